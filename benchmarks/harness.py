@@ -1,0 +1,79 @@
+"""What the benchmark programs share: running a contender as a process of its own, and tables."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+HERE = Path(__file__).parent
+PEER_PYTHON = os.environ.get("PEER_PYTHON", str(HERE.parent / ".peers" / "bin" / "python"))
+CANTER = [sys.executable, "-m", "canter"]
+
+
+@dataclass(frozen=True)
+class Finished:
+    output: str
+    seconds: float
+    peak_bytes: int
+    """The largest resident size of the process, or of one of its children."""
+
+    @property
+    def result(self) -> dict[str, Any]:
+        """The JSON object on the last line of its output."""
+        return json.loads(self.output.splitlines()[-1])
+
+
+def run(command: Sequence[Any], *, cache: Path | None = None) -> Finished:
+    """Run a command to its end, with JAX's compile cache in `cache` if that is given."""
+    env = dict(os.environ)
+    if cache:
+        env["JAX_COMPILATION_CACHE_DIR"] = str(cache)
+        env["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
+        began = time.perf_counter()
+        process = subprocess.Popen(list(map(str, command)), stdout=output, stderr=errors, env=env)
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - began
+        process.returncode = os.waitstatus_to_exitcode(status)
+        output.seek(0)
+        errors.seek(0)
+        if process.returncode:
+            raise SystemExit(f"{command} failed:\n{errors.read()}")
+        unit = 1 if sys.platform == "darwin" else 1024
+        return Finished(output.read(), seconds, usage.ru_maxrss * unit)
+
+
+def run_peer(job: dict[str, Any], *, cache: Path | None = None) -> Finished:
+    if not Path(PEER_PYTHON).exists():
+        raise SystemExit("The peers are not installed. Run `make peers`, or set PEER_PYTHON.")
+    return run([PEER_PYTHON, HERE / "peer.py", json.dumps(job)], cache=cache)
+
+
+def train(
+    target: Any, out: Path, settings: dict[str, Any], *, cache: Path | None = None
+) -> tuple[Finished, list[dict[str, Any]]]:
+    """`canter train` with dotted `settings`, and the rows of metrics that it wrote."""
+    flags = [f"--set={key}={json.dumps(value)}" for key, value in settings.items()]
+    finished = run([*CANTER, "train", target, "--out", out, "--force", *flags], cache=cache)
+    return finished, [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+
+
+def steady_rate(rows: Sequence[dict[str, Any]], after: int) -> float:
+    """Steps a second, from the first row at or past step `after` to the last."""
+    first = next(row for row in rows if row["step"] >= after)
+    return (rows[-1]["step"] - first["step"]) / (rows[-1]["seconds"] - first["seconds"])
+
+
+def print_row(cells: Iterable[Any]) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def print_header(*names: str) -> None:
+    print_row(names)
+    print_row("---" for _ in names)

@@ -1,0 +1,63 @@
+"""One run of Stable-Baselines3 or SBX, in the peers' own environment. Prints one JSON object.
+
+The job names the `library`, `algo`, `env`, `envs`, `vector`, `threads`, `steps` and the model's
+`arguments`. With `after`, it measures the rate from that step on. With `threshold`, it stops at
+the first evaluation that reaches it.
+"""
+
+import importlib
+import json
+import sys
+import time
+from typing import Any
+
+import torch
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.utils import LinearSchedule
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
+
+
+class Watch(BaseCallback):
+    """Acts between an update and the next rollout, so that whole iterations are timed."""
+
+    def __init__(self, job: dict[str, Any]) -> None:
+        super().__init__()
+        self.job = job
+        self.origin: tuple[int, float] | None = None
+        self.evaluated, self.score = 0, float("-inf")
+        if "threshold" in job:
+            self.evaluation_env = make_vec_env(job["env"], job["episodes"], seed=job["seed"] + 1000)
+
+    def _on_rollout_start(self) -> None:
+        job, step = self.job, self.model.num_timesteps
+        if self.origin is None and step >= job.get("after", 0):
+            self.origin = step, time.perf_counter()
+        if "threshold" in job and step >= self.evaluated + job["every"]:
+            self.evaluated = step
+            self.score, _ = evaluate_policy(self.model, self.evaluation_env, job["episodes"])
+
+    def _on_step(self) -> bool:
+        return self.score < self.job.get("threshold", float("inf"))
+
+
+def main(job: dict[str, Any]) -> None:
+    torch.set_num_threads(job["threads"])
+    vector = {"loop": DummyVecEnv, "processes": SubprocVecEnv}[job["vector"]]
+    env = make_vec_env(job["env"], job["envs"], seed=job["seed"], vec_env_cls=vector)
+    arguments = {
+        name: LinearSchedule(value, 0, 1) if name in job.get("schedules", ()) else value
+        for name, value in job["arguments"].items()
+    }
+    algorithm = getattr(importlib.import_module(job["library"]), job["algo"].upper())
+    model = algorithm("MlpPolicy", env, seed=job["seed"], device="cpu", **arguments)
+    watch = Watch(job)
+    model.learn(job["steps"], callback=watch)
+    step, began = watch.origin
+    rate = (model.num_timesteps - step) / (time.perf_counter() - began)
+    print(json.dumps({"rate": rate, "steps": model.num_timesteps, "score": float(watch.score)}))
+
+
+if __name__ == "__main__":
+    main(json.loads(sys.argv[1]))

@@ -1,0 +1,1 @@
+"""A trained policy in a user's hands: load, act, evaluate."""

@@ -1,0 +1,122 @@
+"""A trained policy that takes and gives values in the environment's own form."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from canter.agent.file import Provenance, find_agent, read_agent, write_agent
+from canter.agent.inputs import as_action, as_situation
+from canter.collect.chooser import Chooser, HostChooser
+from canter.core.behaviour import Behaviour
+from canter.core.records import Action, Situation
+from canter.core.runtime import configure_jax
+from canter.core.seeds import draw_keys
+from canter.core.trees import to_device
+from canter.networks.policy import Policy
+
+
+class Agent:
+    """Get one from `canter.train`, `canter.resume` or `canter.load`."""
+
+    def __init__(self, policy: Policy, provenance: Provenance) -> None:
+        configure_jax()
+        self.policy = to_device(policy)
+        self.provenance = provenance
+        self._choosers = {
+            deterministic: HostChooser(Chooser(self.policy, deterministic=deterministic))
+            for deterministic in (True, False)
+        }
+        self._rng = np.random.default_rng()
+
+    @property
+    def behaviour(self) -> Behaviour:
+        """The spaces that this agent was trained for."""
+        return self.policy.behaviour
+
+    def act(
+        self, observation: Any, memory: Any = None, mask: Any = None, deterministic: bool = True
+    ) -> tuple[Any, np.ndarray | None]:
+        """An action that the environment's space contains, and the memory for the next call.
+
+        Args:
+            observation: One observation, as the environment gave it.
+            memory: What the previous call returned, or None at the start of an episode. It stays
+                None for a policy without memory.
+            mask: Which discrete actions are allowed. By default the observation's own
+                `action_mask` entry if it has one, and otherwise all.
+            deterministic: Take the most likely action. Otherwise each call draws anew.
+        """
+        situation = as_situation(self.policy, observation, memory, mask, batched=False)
+        actions, memories = self._choose(situation, deterministic)
+        leaves = self.behaviour.action.leaves
+        action = {
+            name: batch[0, ...] if leaves[name].kind == "box" else batch[0]
+            for name, batch in actions.items()
+        }
+        return self.behaviour.action.join(action), None if memories is None else memories[0]
+
+    def act_batch(
+        self, observations: Any, memory: Any = None, mask: Any = None, deterministic: bool = True
+    ) -> tuple[Any, np.ndarray | None]:
+        """`act` with a leading batch axis on every array, as a vector environment has."""
+        situation = as_situation(self.policy, observations, memory, mask, batched=True)
+        actions, memories = self._choose(situation, deterministic)
+        return self.behaviour.action.join(actions), memories
+
+    def log_prob(
+        self, observations: Any, actions: Any, memory: Any = None, mask: Any = None
+    ) -> np.ndarray:
+        """The log-probability of each action of a batch, `[batch]`.
+
+        A continuous action's is the density in the environment's units, before any clipping.
+        """
+        situation = as_situation(self.policy, observations, memory, mask, batched=True)
+        action = as_action(self.behaviour, actions, len(situation.memory))
+        return (
+            np.asarray(_log_prob(self.policy, situation, action)) - self.behaviour.codec.log_scale
+        )
+
+    def seed(self, seed: int) -> None:
+        """Make the draws that follow repeatable."""
+        self._rng = np.random.default_rng(seed)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the whole policy to one safetensors file, which `canter.load` reads."""
+        write_agent(Path(path), self.policy, self.provenance)
+
+    def _choose(
+        self, situation: Any, deterministic: bool
+    ) -> tuple[Mapping[str, np.ndarray], np.ndarray | None]:
+        key = None if deterministic else draw_keys(self._rng)
+        choose = self._choosers[bool(deterministic)]
+        chosen = choose(situation.observation, situation.mask, situation.memory, key)
+        codec = self.behaviour.codec
+        actions = codec.decode(
+            chosen[:, : codec.continuous], chosen[:, codec.continuous : codec.width]
+        )
+        return actions, chosen[:, codec.width :] if self.policy.memory_size else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (jax.device_get(self.policy), self.provenance)
+
+    def __repr__(self) -> str:
+        learner, step = self.provenance.learner, self.provenance.step
+        spaces = f"{self.behaviour.observation}; {self.behaviour.action}"
+        return f"Agent({learner}, {step:,} steps; {spaces})"
+
+
+def load(path: str | os.PathLike[str], *, best: bool = False) -> Agent:
+    """The latest agent of a run folder, or its `best` evaluated one, or the one in an agent file.
+
+    Nothing that the file names is imported or run.
+    """
+    return Agent(*read_agent(find_agent(Path(path), best=best)))
+
+
+@jax.jit
+def _log_prob(policy: Policy, situation: Situation, action: Action) -> jax.Array:
+    return policy(situation)[0].log_prob(action)

@@ -1,0 +1,95 @@
+"""Scoring a policy over whole episodes."""
+
+import dataclasses
+import functools
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from canter.collect.chooser import Chooser
+from canter.collect.compiled import play_compiled
+from canter.collect.episodes import Episodes
+from canter.collect.host import play_on_host
+from canter.core.seeds import SEED_RANGE, Purpose, draw_keys, generator
+from canter.core.trees import as_key
+from canter.envs.compiled import CompiledEnvs
+from canter.envs.opening import Envs
+from canter.networks.policy import Policy
+
+log = logging.getLogger(__name__)
+
+DEFAULT_LIMIT = 10_000
+"""Decisions after which an episode is given up, if the environment declares no limit."""
+
+
+@dataclass(frozen=True)
+class Score:
+    episodes: int
+    mean_return: float
+    std_return: float
+    success_rate: float | None
+    """The share of episodes whose last `info` had a true `is_success` or `success`."""
+    returns: list[float]
+    faults: int = 0
+    """Episodes that a NaN or an infinity ended. Each counts with the return it had by then."""
+
+    def as_dict(self) -> dict[str, Any]:
+        """What `canter eval --json` prints. `faults` appears only when there were any."""
+        fields = dataclasses.asdict(self)
+        return {name: value for name, value in fields.items() if name != "faults" or value}
+
+
+class Evaluator:
+    """Episode `i` is seeded with `seed + i`, and every episode that is begun is counted.
+
+    Taking the first episodes to finish instead would favour short ones.
+    """
+
+    def __init__(self, envs: Envs, max_steps: int | None = None) -> None:
+        self.envs = envs
+        self._limit = max_steps or envs.task.max_steps or DEFAULT_LIMIT
+        self._has_warned_of_cut = False
+        if isinstance(envs, CompiledEnvs):
+            self._play_compiled = jax.jit(functools.partial(_play_compiled, envs))
+
+    def score(
+        self, policy: Policy, episodes: int, seed: int, *, deterministic: bool = True
+    ) -> Score:
+        played = self._play(Chooser(policy, deterministic=deterministic), episodes, seed)
+        if played.cut.any() and not self._has_warned_of_cut:
+            self._has_warned_of_cut = True
+            log.warning(
+                f"{played.cut.sum()} of {episodes} evaluation episodes were cut before their end, "
+                f"at {self._limit:,} steps at most. evaluation.max_steps sets that limit."
+            )
+        if faults := int(played.faulty.sum()):
+            log.warning(f"NaN or infinity ended {faults} of {episodes} evaluation episodes.")
+        returns = np.asarray(played.returns, np.float64)
+        mean, deviation = float(returns.mean()), float(returns.std())
+        return Score(episodes, mean, deviation, played.success_rate, returns.tolist(), faults)
+
+    def _play(self, chooser: Chooser, episodes: int, seed: int) -> Episodes:
+        envs, rng = self.envs, generator(seed, Purpose.EVALUATION)
+        if isinstance(envs, CompiledEnvs):
+            seeds = ((seed % SEED_RANGE + np.arange(episodes)) % SEED_RANGE).astype(np.int32)
+            limit = np.int32(min(self._limit, 2**31 - 1))
+            return jax.device_get(self._play_compiled(chooser, seeds, limit, draw_keys(rng)))
+        numbers = range(episodes)
+        rounds = [
+            play_on_host(envs, chooser, numbers[start : start + envs.lanes], seed, self._limit, rng)
+            for start in numbers[:: envs.lanes]
+        ]
+        return Episodes(*map(np.concatenate, zip(*rounds, strict=True)))
+
+
+def evaluation_lanes(episodes: int, most: int) -> int:
+    """The fewest lanes that play `episodes` in as few rounds as `most` lanes would."""
+    rounds = -(-episodes // most)
+    return -(-episodes // rounds)
+
+
+def _play_compiled(envs: CompiledEnvs, chooser: Chooser, seeds: Any, limit: Any, key: Any) -> Any:
+    return play_compiled(envs, chooser, seeds, limit, as_key(key))

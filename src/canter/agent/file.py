@@ -1,0 +1,84 @@
+"""The agent file: one policy, with all that is needed to rebuild it, and no code."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from canter.core.behaviour import Behaviour
+from canter.core.errors import RunError, UsageError
+from canter.core.tensors import from_tensors, to_tensors
+from canter.networks.policy import Policy
+from canter.networks.settings import NetworkSettings
+from canter.runs.files import replacing
+from canter.runs.folder import RunFolder
+from canter.runs.tensor_files import TensorFormat
+
+FORMAT = TensorFormat("agent", version=1, max_bytes=2**31)
+
+
+class Provenance(BaseModel):
+    """Where a policy came from. It has no effect on how the policy acts."""
+
+    model_config = ConfigDict(frozen=True)
+
+    learner: str
+    step: int
+    score: float | None = None
+    """The mean return of an evaluation at this very step, if there was one."""
+
+
+class Card(BaseModel):
+    """The body of an agent file."""
+
+    # Strict JSON has no infinity, and many a Box has no bounds.
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings")
+
+    behaviour: Behaviour
+    network: NetworkSettings
+    provenance: Provenance
+
+    def plain(self) -> dict[str, Any]:
+        return json.loads(self.model_dump_json())
+
+
+def write_agent(path: Path, policy: Policy, provenance: Provenance) -> None:
+    tensors = to_tensors(policy)
+    if not all(np.isfinite(tensor).all() for tensor in tensors.values()):
+        raise RunError(f"{path} was not written: the policy holds NaN or infinity.")
+    card = Card(behaviour=policy.behaviour, network=policy.settings, provenance=provenance)
+    with replacing(path) as scratch:
+        FORMAT.write(scratch, tensors, card.plain())
+
+
+def read_agent(path: Path) -> tuple[Policy, Provenance]:
+    tensors, body = FORMAT.read(path)
+    try:
+        card = Card.model_validate(body)
+        # The template holds no memory, so a file cannot claim more than it really contains.
+        policy = from_tensors(Policy(card.behaviour, card.network, rng=None), tensors)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"][:3]))
+        raise FORMAT.damaged(path, f"{place}: {first['msg']}") from None
+    except ValueError as error:
+        raise FORMAT.damaged(path, error) from None
+    return policy, card.provenance
+
+
+def find_agent(path: Path, *, best: bool = False) -> Path:
+    """The agent file that `path` is, or that the run at `path` holds."""
+    if path.is_file():
+        if best:
+            raise UsageError(f"{path} is one agent. Give its run folder to get the best one.")
+        return path
+    folder = RunFolder(path)
+    file = folder.best if best else folder.agent
+    if file.exists():
+        return file
+    RunFolder.existing(path)
+    if best:
+        raise UsageError(f"{path} has no best agent, because it has not been evaluated.")
+    raise UsageError(f"{path} has not saved an agent yet. Continue it with `canter resume {path}`.")

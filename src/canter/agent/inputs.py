@@ -1,0 +1,75 @@
+"""Checking what a user hands to an agent, and putting it in the policy's form."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from canter.core.behaviour import Behaviour
+from canter.core.errors import UsageError
+from canter.core.masks import MASK_KEY, as_mask, check_open
+from canter.core.records import Action, Situation
+from canter.core.spaces import as_stored
+from canter.networks.policy import Policy
+
+
+def as_situation(
+    policy: Policy, observation: Any, memory: Any, mask: Any, *, batched: bool
+) -> Situation:
+    """NumPy arrays with a batch axis, which is added unless the arguments are `batched`."""
+    behaviour = policy.behaviour
+    if mask is None and behaviour.masked and isinstance(observation, Mapping):
+        mask = observation.get(MASK_KEY)
+    try:
+        leaves = _observation(behaviour, observation, batched)
+        count = len(next(iter(leaves.values())))
+        masks = _masks(behaviour, mask if batched or mask is None else [mask], count)
+        memories = _memories(policy.memory_size, memory, count)
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+    return Situation(leaves, masks, memories)
+
+
+def as_action(behaviour: Behaviour, actions: Any, count: int) -> Action:
+    """A batch of `count` actions in the environment's form, as the policy's pair."""
+    try:
+        halves: Any = behaviour.codec.encode(behaviour.action.split(actions), count)
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+    return Action(*halves)
+
+
+def _observation(behaviour: Behaviour, observation: Any, batched: bool) -> dict[str, Any]:
+    space, leaves = behaviour.observation, {}
+    for name, value in space.split(observation).items():
+        if batched and np.ndim(value) == 0:
+            raise ValueError(f"{name} has no batch axis")
+        leaves[name] = as_stored(name, space.leaves[name], value if batched else [value])
+        if not np.isfinite(leaves[name]).all():
+            raise ValueError(f"{name} holds NaN or infinity")
+    if len({len(leaf) for leaf in leaves.values()}) > 1:
+        raise ValueError("the entries of the observations differ in their batch size")
+    return leaves
+
+
+def _masks(behaviour: Behaviour, masks: Any, count: int) -> Any:
+    branches = behaviour.codec.branches
+    if masks is None:
+        return np.ones((count, behaviour.mask_size), bool)
+    if not branches:
+        raise ValueError("a mask was given, but this agent has no discrete actions")
+    if isinstance(masks, tuple):  # A vector environment batches a Tuple branch by branch.
+        masks = list(zip(*masks, strict=True))
+    if len(masks) != count:
+        raise ValueError(f"there are {len(masks)} masks for {count} observations")
+    flat = np.array([as_mask(mask, branches) for mask in masks])
+    check_open(flat, branches)
+    return flat
+
+
+def _memories(size: int, memory: Any, count: int) -> Any:
+    if memory is None:
+        return np.zeros((count, size), np.float32)
+    if np.size(memory) != count * size:
+        raise ValueError("`memory` should be what the previous call returned, or None at first")
+    return np.asarray(memory, np.float32).reshape(count, size)

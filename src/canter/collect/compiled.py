@@ -1,0 +1,79 @@
+"""Playing a policy in JAX environments, as pure functions."""
+
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from canter.collect.chooser import Chooser
+from canter.collect.episodes import Episodes
+from canter.core.records import Situation, Steps
+from canter.core.tensors import stored
+from canter.core.trees import select
+from canter.envs.compiled import CompiledEnvs, Lane, finite
+
+
+class Lanes(eqx.Module):
+    """Where all environments stand, and what the policy remembers in each."""
+
+    envs: Lane = stored("envs")
+    memory: jax.Array = stored("memory")
+
+    @classmethod
+    def start(cls, envs: CompiledEnvs, seeds: jax.Array, memory_size: int) -> Self:
+        """One new episode for each of `seeds`."""
+        return cls(
+            envs.reset(jax.vmap(jax.random.key)(seeds)), jnp.zeros((len(seeds), memory_size))
+        )
+
+    def tick(self, envs: CompiledEnvs, chooser: Chooser, key: jax.Array) -> tuple[Self, Steps]:
+        """One decision in every lane. The `Steps` are `[lane]`, with no time axis."""
+        acting_key, env_key = jax.random.split(key)
+        before = Situation(finite(self.envs.observation), self.envs.mask, self.memory)
+        action, memory = chooser(before, acting_key)
+        moved, outcome = envs.step(self.envs, action, env_key)
+        steps = Steps(
+            before=before,
+            action=action,
+            reward=outcome.reward,
+            after=Situation(outcome.observation, outcome.mask, memory),
+            first=self.envs.age == 0,
+            decided=jnp.ones_like(outcome.last),
+            faulty=outcome.faulty,
+            last=outcome.last,
+            terminal=outcome.terminal,
+            success=outcome.success,
+        )
+        return type(self)(moved, select(moved.age > 0, memory, jnp.zeros_like(memory))), steps
+
+    def collect(
+        self, envs: CompiledEnvs, chooser: Chooser, ticks: int, key: jax.Array
+    ) -> tuple[Self, Steps]:
+        def tick(lanes: Self, key: jax.Array) -> tuple[Self, Steps]:
+            return lanes.tick(envs, chooser, key)
+
+        return jax.lax.scan(tick, self, jax.random.split(key, ticks))
+
+
+def play_compiled(
+    envs: CompiledEnvs, chooser: Chooser, seeds: jax.Array, limit: jax.Array, key: jax.Array
+) -> Episodes:
+    """Play one episode for each of `seeds`, for at most `limit` decisions."""
+
+    def tick(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        count, lanes, so_far = carry
+        lanes, steps = lanes.tick(envs, chooser, jax.random.fold_in(key, count))
+        extended = Episodes(
+            returns=so_far.returns + steps.reward,
+            lengths=so_far.lengths + 1,
+            success=jnp.where(steps.last, steps.success, so_far.success),
+            faulty=steps.faulty,
+            cut=~(steps.last | steps.faulty),
+        )
+        return count + 1, lanes, select(so_far.cut, extended, so_far)
+
+    zeros = jnp.zeros(len(seeds))
+    none = Episodes(zeros, zeros.astype("i"), zeros.astype("int8") - 1, zeros > 0, cut=zeros == 0)
+    carry = (0, Lanes.start(envs, seeds, chooser.policy.memory_size), none)
+    return jax.lax.while_loop(lambda c: (c[0] < limit) & c[2].cut.any(), tick, carry)[2]

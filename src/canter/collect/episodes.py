@@ -1,0 +1,68 @@
+"""Adding steps up into episodes, on the host and in double precision."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from canter.core.records import Steps
+
+
+class Outcomes(NamedTuple):
+    """The part of `Steps` that the books need, without the observations. All `[time, lane]`."""
+
+    reward: Any
+    first: Any
+    decided: Any
+    faulty: Any
+    last: Any
+    success: Any
+
+    @classmethod
+    def of(cls, steps: Steps) -> "Outcomes":
+        return cls(*(getattr(steps, name) for name in cls._fields))
+
+
+class Episodes(NamedTuple):
+    """Some finished episodes. Every field is `[episode]`."""
+
+    returns: Any
+    lengths: Any
+    success: Any
+    """1 or 0, or -1 where the environment did not say."""
+    faulty: Any
+    """A NaN or an infinity ended it."""
+    cut: Any
+    """It had not ended when it was given up."""
+
+    @property
+    def success_rate(self) -> float | None:
+        """None if no episode said. Otherwise one that said nothing counts as a failure."""
+        return float(np.mean(self.success == 1)) if np.any(self.success >= 0) else None
+
+
+@dataclass
+class Tally:
+    """The return and the length of each lane's unfinished episode."""
+
+    returns: np.ndarray
+    lengths: np.ndarray
+
+    def add(self, outcomes: Outcomes) -> Episodes:
+        """Take in the next steps, and give the episodes that came to a proper end in them."""
+        ticks, lanes = outcomes.first.shape
+        kept = outcomes.decided & ~outcomes.faulty
+        # Each lane has a bin for the episode that it is in, and one for each that it may open.
+        carried = np.arange(lanes) * (ticks + 1)
+        bins = carried + np.cumsum(outcomes.first, axis=0)
+        size = lanes * (ticks + 1)
+        returns = np.bincount(bins[kept], outcomes.reward[kept], size).astype(np.float64)
+        lengths = np.bincount(bins[kept], minlength=size)
+        returns[carried] += self.returns
+        lengths[carried] += self.lengths
+        self.returns, self.lengths = returns[bins[-1]], lengths[bins[-1]]
+        ends = kept & outcomes.last
+        never = np.zeros(ends.sum(), bool)
+        return Episodes(
+            returns[bins[ends]], lengths[bins[ends]], outcomes.success[ends], never, never
+        )

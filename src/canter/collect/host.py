@@ -1,0 +1,213 @@
+"""Playing a policy in environments that run on the host."""
+
+import logging
+import time
+from typing import Any
+
+import numpy as np
+
+from canter.collect.chooser import Chooser, HostChooser
+from canter.collect.episodes import Episodes
+from canter.collect.trails import Trails
+from canter.core.masks import MASK_KEY
+from canter.core.records import Action, Situation, Steps
+from canter.core.seeds import draw_keys
+from canter.core.tensors import Tensors
+from canter.envs.host import HostEnvs
+
+log = logging.getLogger(__name__)
+
+
+class _Player:
+    """One tick at a time: choose from the board, then step."""
+
+    def __init__(self, envs: HostEnvs, chooser: Chooser, memory: np.ndarray) -> None:
+        self.memory = memory
+        """For the next decision: zero where that opens an episode."""
+        self.acting_seconds = 0.0
+        self._envs, self._choose = envs, HostChooser(chooser)
+        current = envs.records["current"]
+        self._observation = {name: current[name] for name in envs.task.behaviour.observation.leaves}
+        self._mask = current[MASK_KEY]
+        self._action, self._age = envs.records["action"], envs.records["age"]
+
+    def tick(self, key: np.ndarray) -> np.ndarray:
+        """Returns the memory as the decision left it, also where the episode then ended."""
+        began = time.perf_counter()
+        chosen = self._choose(self._observation, self._mask, self.memory, key)
+        width = self._action.shape[1]
+        self._action[:], memory = chosen[:, :width], chosen[:, width:]
+        self.acting_seconds += time.perf_counter() - began
+        self._envs.step()
+        if memory.size:
+            self.memory = np.where(self._age[:, None] > 0, memory, np.float32(0))
+        return memory
+
+
+class HostCollector:
+    """Collects blocks of steps. A block that is never committed leaves no mark on a snapshot."""
+
+    def __init__(
+        self, envs: HostEnvs, seed: int, memory_size: int, *, replay_actions: bool
+    ) -> None:
+        self.envs = envs
+        self.acting_seconds = 0.0
+        """The policy's share of the time that the latest block took."""
+        self._seed = seed
+        self._keeps_trails = replay_actions and envs.replayable
+        self._memory = np.zeros((envs.lanes, memory_size), np.float32)
+        self._trails = Trails(envs.lanes, envs.task.behaviour.codec.width)
+        self._unchecked = {
+            name: leaf
+            for name, leaf in envs.task.behaviour.observation.leaves.items()
+            if leaf.kind == "box" and np.isfinite(leaf.low + leaf.high).any()
+        }
+
+    def start(self, episodes: np.ndarray | None = None) -> None:
+        """Begin a new episode in every lane."""
+        records = self.envs.records
+        records["episode"] = np.arange(len(records)) if episodes is None else episodes
+        self.envs.reset(self._seed)
+        self._settled = records.copy()
+
+    def collect(self, chooser: Chooser, ticks: int, rng: np.random.Generator) -> Steps:
+        records = self.envs.records
+        history = np.empty((ticks + 1, len(records)), records.dtype)
+        # As bytes, a tick is logged with one plain copy instead of one for each field.
+        history_bytes, board_bytes = history.view(np.uint8), records.view(np.uint8)
+        history_bytes[0] = board_bytes
+        memory_before, memory_after = np.empty((2, ticks, *self._memory.shape), np.float32)
+        player = _Player(self.envs, chooser, self._memory)
+        for tick, key in enumerate(draw_keys(rng, ticks)):
+            memory_before[tick] = player.memory
+            memory_after[tick] = player.tick(key)
+            history_bytes[tick + 1] = board_bytes
+        self.acting_seconds = player.acting_seconds
+        self._pending = history, player.memory
+        self._check_bounds(history[1:])
+        return self._as_steps(history, memory_before, memory_after)
+
+    def commit(self) -> None:
+        """The latest block has been learned from, so a snapshot now starts after it."""
+        history, self._memory = self._pending
+        self._settled = history[-1].copy()
+        if self._keeps_trails:
+            self._trails.extend(history[1:]["action"], self._settled["age"])
+
+    def snapshot(self) -> Tensors:
+        current = self._settled["current"]
+        return {
+            "episode": self._settled["episode"],
+            "age": self._settled["age"],
+            "actions": self._trails.pack(),
+            "memory": self._memory,
+            **{f"current.{name}": current[name] for name in current.dtype.names},
+        }
+
+    def restore(self, snapshot: Tensors) -> str | None:
+        """Return to a snapshot. If episodes have to restart instead, say why."""
+        problem = self._replay(snapshot)
+        if problem is None:
+            self._memory = snapshot["memory"]
+            self._settled = self.envs.records.copy()
+        else:
+            self.envs.records["idle"] = False
+            self.start(snapshot["episode"] + self.envs.lanes)
+        return problem
+
+    def _replay(self, snapshot: Tensors) -> str | None:
+        if not self.envs.replayable:
+            return "a vector environment cannot be put back in an earlier state"
+        if not self._keeps_trails:
+            return "env.restore is off"
+        records, ages = self.envs.records, snapshot["age"]
+        actions = Trails.unpack(snapshot["actions"], ages)
+        if actions is None:
+            return "their actions were not all recorded"
+        self.start(snapshot["episode"])
+        try:
+            for tick, action in enumerate(actions):
+                records["idle"], records["action"] = ages < len(actions) - tick, action
+                self.envs.step()
+        finally:
+            records["idle"] = False
+        current = records["current"]
+        found = {f"current.{name}": current[name] for name in current.dtype.names or ()}
+        found |= {"episode": records["episode"], "age": records["age"]}
+        if not all(np.array_equal(value, snapshot[name]) for name, value in found.items()):
+            return "the environment did not repeat itself from the same seed and actions"
+        self._trails.extend(actions, ages)
+        return None
+
+    def _as_steps(self, history: np.ndarray, *memories: np.ndarray) -> Steps:
+        behaviour = self.envs.task.behaviour
+        before, after = history[:-1], history[1:]
+
+        def situation(view: Any, memory: Any) -> Situation:
+            leaves = {name: view[name] for name in behaviour.observation.leaves}
+            return Situation(leaves, view[MASK_KEY], memory)
+
+        continuous, discrete = np.split(after["action"], [behaviour.codec.continuous], axis=-1)
+        results: dict[str, Any] = {
+            name: after[name]
+            for name in ("reward", "decided", "faulty", "last", "terminal", "success")
+        }
+        halves: Any = (continuous, discrete.astype(np.int32))
+        return Steps(
+            before=situation(before["current"], memories[0]),
+            action=Action(*halves),
+            after=situation(after["outcome"], memories[1]),
+            first=before["age"] == 0,
+            **results,
+        )
+
+    def _check_bounds(self, history: np.ndarray) -> None:
+        """Warn once for each Box that is overstepped. Many simulators do, and it does no harm."""
+        for name, leaf in list(self._unchecked.items()):
+            values = history["outcome"][name].reshape(*history.shape, leaf.size)
+            low, high = leaf.bounds
+            slack = 1e-3 * np.abs(values) + 1e-6
+            outside = (values < low - slack) | (values > high + slack)
+            outside &= (history["decided"] & ~history["faulty"])[..., None]
+            if outside.any():
+                tick, lane, index = np.argwhere(outside)[0]
+                step = history["age"][tick, lane] or "last"
+                log.warning(
+                    f"{self.envs.task.label}, environment {lane}, step {step} of its episode: "
+                    f"{name}[{index}] is {values[tick, lane, index]:g}, outside its bounds of "
+                    f"{low[index]:g} to {high[index]:g}. It is used as it is."
+                )
+                del self._unchecked[name]
+
+
+def play_on_host(
+    envs: HostEnvs,
+    chooser: Chooser,
+    numbers: range,
+    seed: int,
+    limit: int,
+    rng: np.random.Generator,
+) -> Episodes:
+    """Play the episodes with these `numbers`, one to a lane, for at most `limit` decisions."""
+    records, lanes = envs.records, envs.lanes
+    records["episode"] = numbers.start + np.arange(lanes)
+    envs.reset(seed)
+    player = _Player(envs, chooser, np.zeros((lanes, chooser.policy.memory_size), np.float32))
+    returns, lengths = np.zeros(lanes), np.zeros(lanes, int)
+    success, faulty, ended = np.full(lanes, -1), np.zeros(lanes, bool), np.zeros(lanes, bool)
+    playing = np.arange(lanes) < len(numbers)
+    idle, reward, last, age = (records[name] for name in ("idle", "reward", "last", "age"))
+    idle[:] = ~playing
+    for _ in range(limit):
+        player.tick(draw_keys(rng))
+        returns += reward * playing
+        lengths += playing
+        if (over := playing & (last | (age == 0) | records["faulty"])).any():
+            success = np.where(over & last, records["success"], success)
+            faulty |= over & records["faulty"]
+            ended |= over & (last | faulty)
+            playing &= ~over
+            idle[:] = ~playing
+            if not playing.any():
+                break
+    return Episodes(*(x[: len(numbers)] for x in (returns, lengths, success, faulty, ~ended)))

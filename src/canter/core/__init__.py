@@ -1,0 +1,1 @@
+"""What every layer shares: spaces, records, errors, seeds and means over devices."""

@@ -1,0 +1,104 @@
+"""Between a policy's actions and an environment's.
+
+Inside Canter every action is a pair: a continuous vector on which [-1, 1] spans each dimension's
+range, and one zero-based choice for each discrete branch. Either half may be empty.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from canter.core.spaces import Leaf, Space
+
+_NO_BOUND = 1e15
+"""A bound this large, such as the largest float32, is a way of saying that there is none."""
+
+
+@dataclass(frozen=True)
+class _Part:
+    """One leaf's columns in its half of the action, where `value = offset + scale * column`."""
+
+    leaf: Leaf
+    columns: slice
+    offset: np.ndarray
+    scale: np.ndarray
+    rounded: bool
+
+
+class ActionCodec:
+    """Converts batches of actions for one action space."""
+
+    def __init__(self, space: Space) -> None:
+        self.space = space
+        self.continuous = 0
+        self.branches: tuple[int, ...] = ()
+        self.unbounded: list[str] = []
+        """The continuous dimensions that lack a bound, such as `action[2]`."""
+        self._parts = {name: self._place(name, leaf) for name, leaf in space.leaves.items()}
+
+    @property
+    def width(self) -> int:
+        """Continuous dimensions plus branches."""
+        return self.continuous + len(self.branches)
+
+    @property
+    def log_scale(self) -> float:
+        """What a log-density loses when it is stated in the environment's units."""
+        scales = (part.scale[part.scale > 0] for part in self._parts.values())
+        return float(sum(np.log(scale).sum() for scale in scales))
+
+    def decode(self, continuous: Any, discrete: Any, xp: ModuleType = np) -> dict[str, Any]:
+        """From `[batch, continuous]` and `[batch, branches]` to `[batch, *shape]` for each leaf.
+
+        Every result lies within its leaf's bounds. `xp` is `numpy` or `jax.numpy`.
+        """
+        values = {}
+        for name, part in self._parts.items():
+            leaf = part.leaf
+            if leaf.kind == "discrete":
+                value = discrete[:, part.columns] + part.offset
+            else:
+                value = continuous[:, part.columns] * part.scale + part.offset
+                value = xp.round(value) if part.rounded else value
+                value = xp.minimum(xp.maximum(value, leaf.bounds[0]), leaf.bounds[1])
+            values[name] = value.astype(xp.result_type(leaf.dtype)).reshape(len(value), *leaf.shape)
+        return values
+
+    def encode(self, values: Mapping[str, Any], batch: int) -> tuple[np.ndarray, np.ndarray]:
+        """The inverse of `decode`. Raises a `ValueError` for a wrong size or an unknown choice."""
+        continuous = np.zeros((batch, self.continuous), np.float32)
+        discrete = np.zeros((batch, len(self.branches)), np.int32)
+        for name, part in self._parts.items():
+            leaf, value = part.leaf, np.asarray(values[name], np.float64)
+            if value.size != batch * leaf.size:
+                raise ValueError(f"{name} should hold {batch} value(s) of shape {leaf.shape}")
+            columns = value.reshape(batch, leaf.size) - part.offset
+            if leaf.kind == "box":
+                continuous[:, part.columns] = columns / np.where(part.scale > 0, part.scale, 1)
+            elif ((columns >= 0) & (columns < leaf.choices) & (columns % 1 == 0)).all():
+                discrete[:, part.columns] = columns
+            else:
+                raise ValueError(f"{name} holds a value outside its space, {leaf}")
+        return continuous, discrete
+
+    def _place(self, name: str, leaf: Leaf) -> _Part:
+        low, high = leaf.bounds
+        if leaf.kind == "discrete":
+            columns = slice(len(self.branches), len(self.branches) + leaf.size)
+            self.branches += leaf.choices
+            return _Part(leaf, columns, low.astype(np.int32), np.ones(leaf.size), rounded=False)
+
+        has_low, has_high = low > -_NO_BOUND, high < _NO_BOUND
+        self.unbounded += [f"{name}[{index}]" for index in np.flatnonzero(~(has_low & has_high))]
+        # An open side is scaled as if it lay two units from the other; values still pass it.
+        low = np.where(has_low, low, np.where(has_high, high - 2, -1))
+        high = np.where(has_high, high, low + 2)
+        # Half a unit more on each side gives the end values of a whole-number Box a full share.
+        rounded = np.dtype(leaf.dtype).kind != "f"
+        scale = (high - low) / 2 + (0.5 if rounded else 0)
+        columns = slice(self.continuous, self.continuous + leaf.size)
+        self.continuous += leaf.size
+        return _Part(leaf, columns, (low + high) / 2, scale, rounded)

@@ -1,0 +1,48 @@
+"""A behaviour: the contract between one policy and the agents that it controls."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from canter.core.actions import ActionCodec
+from canter.core.spaces import Leaf, Space
+
+
+@dataclass(frozen=True)
+class Behaviour:
+    """What a policy sees and does. A Gymnasium environment has exactly one."""
+
+    observation: Space
+    action: Space
+    masked: bool = False
+    """Whether the environment says which discrete actions are allowed."""
+    action_repeat: int = 1
+    """Simulator steps for which each decision is held."""
+    dropped: tuple[str, ...] = ()
+    """Paths of the environment's observation that the policy does not see."""
+    name: str = "agent"
+
+    @cached_property
+    def codec(self) -> ActionCodec:
+        return ActionCodec(self.action)
+
+    @property
+    def mask_size(self) -> int:
+        """The width of the mask column: zero when the environment gives no masks."""
+        return sum(self.codec.branches) if self.masked else 0
+
+    def conflict_with(self, other: "Behaviour") -> str | None:
+        """Why a policy made for this behaviour cannot play `other`, or None if it can."""
+        if _layout(self.observation) != _layout(other.observation):
+            return _contrast(self.observation, other.observation)
+        if self.action != other.action:
+            return _contrast(self.action, other.action)
+        return None
+
+
+def _layout(space: Space) -> dict[str, Leaf | tuple[int, ...]]:
+    # A network reads a Box by its shape alone, so a variant with other bounds is playable.
+    return {name: leaf.shape if leaf.kind == "box" else leaf for name, leaf in space.leaves.items()}
+
+
+def _contrast(ours: Space, theirs: Space) -> str:
+    return f"the {ours.name} spaces differ.\n  agent:       {ours}\n  environment: {theirs}"

@@ -1,0 +1,62 @@
+"""The errors that Canter raises on purpose, and helpers that word them."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class CanterError(Exception):
+    """Base of every error whose message is meant for the user."""
+
+
+class UsageError(CanterError, ValueError):
+    """The request cannot work as given. The command line exits with 2."""
+
+
+class RunError(CanterError, RuntimeError):
+    """Something failed while the work was under way. The command line exits with 1."""
+
+
+class EnvError(RunError):
+    """An environment raised, died, hung or broke its own spaces."""
+
+
+class SettingError(UsageError):
+    """One setting is at fault. Whoever knows where it was written adds the place."""
+
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(key, problem)
+        self.key = key
+        self.problem = problem
+
+    def __str__(self) -> str:
+        return f"{self.key}: {self.problem}"
+
+
+def nearest(name: str, options: Iterable[str]) -> str | None:
+    """The option that `name` most likely misspells, if any is close."""
+    by_lower_case = {option.lower(): option for option in options}
+    matches = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
+    return by_lower_case[matches[0]] if matches else None
+
+
+def suggest(name: str, options: Iterable[str]) -> str:
+    """A sentence that offers the nearest option, or lists them all when none is near."""
+    options = list(options)
+    if match := nearest(name, options):
+        return f"Did you mean '{match}'?"
+    return f"Choose from: {', '.join(options)}."
+
+
+def install_hint(extra: str) -> str:
+    """How to install one of Canter's extras."""
+    return f'Install it with: pip install "canter[{extra}]"'
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import a module that only one of Canter's extras provides."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise UsageError(f"{error.name} is not installed. {install_hint(extra)}") from None

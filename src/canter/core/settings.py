@@ -1,0 +1,53 @@
+"""The base of every settings section. Each section sits beside the part that it configures."""
+
+import re
+from decimal import Decimal
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+_COUNT = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,2})?)([km]?)")
+_SUFFIXES = {"": 1, "k": 10**3, "m": 10**6}
+
+
+class Section(BaseModel):
+    """An immutable group of settings that refuses unknown keys."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+def setting(default: Any, description: str, *, fixed: bool = False, **limits: Any) -> Any:
+    """Declare one setting. A `fixed` one shapes what a run stores, so `resume` cannot change it."""
+    return Field(default, description=description, json_schema_extra={"fixed": fixed}, **limits)
+
+
+def parse_count(value: Any) -> int:
+    """Read a whole number, also when it is written as `1e6`, `500k`, `2.5M` or `1_000_000`."""
+    match = _COUNT.fullmatch(str(value).strip().replace("_", "").lower())
+    if match:
+        number = Decimal(match[1]) * _SUFFIXES[match[2]]
+        if number == number.to_integral_value():
+            return int(number)
+    raise ValueError("should be a whole number, such as 1000, 500k or 1e6")
+
+
+def parse_count_or_auto(value: Any) -> int | str:
+    """Read the word `auto`, or a whole number from zero up."""
+    if value == "auto":
+        return "auto"
+    try:
+        if (count := parse_count(value)) >= 0:
+            return count
+    except ValueError:
+        pass
+    raise ValueError("should be 'auto' or a whole number from 0 up")
+
+
+def _refuse_truth_value(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+Count = Annotated[int, BeforeValidator(parse_count)]
+Number = Annotated[float, BeforeValidator(_refuse_truth_value)]

@@ -1,0 +1,175 @@
+"""Observation and action spaces as plain data, so that an agent file needs no Gymnasium."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+
+Key = str | int
+Bounds = tuple[int | float, ...]
+
+MAX_VALUES = 2**24
+_LEAF_DTYPES = {np.dtype(code).name for code in "?bBhHiIqQefdg"}
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """One array of a space.
+
+    Gymnasium's Discrete, MultiDiscrete and MultiBinary are all `discrete`: whole numbers between
+    inclusive bounds. A bound holds one value for the whole array, or one for each element.
+    """
+
+    kind: Literal["box", "discrete"]
+    shape: tuple[int, ...]
+    dtype: str
+    low: Bounds
+    high: Bounds
+
+    def __post_init__(self) -> None:
+        if self.dtype not in _LEAF_DTYPES:
+            raise ValueError(f"{self.dtype!r} is not a numeric type")
+        if min(self.shape, default=0) < 0:
+            raise ValueError(f"{self.shape} is not a shape")
+        if not {len(self.low), len(self.high)} <= {1, self.size}:
+            raise ValueError(f"the bounds do not fit shape {self.shape}")
+        if self.kind == "discrete" and not all(abs(x) < 2**31 for x in self.low + self.high):
+            raise ValueError("discrete values must fit in 32 bits")
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @cached_property
+    def bounds(self) -> tuple[np.ndarray, np.ndarray]:
+        """`low` and `high` as `float64[size]`."""
+        low, high = (np.array(bound, np.float64) for bound in (self.low, self.high))
+        return np.broadcast_to(low, self.size), np.broadcast_to(high, self.size)
+
+    @cached_property
+    def choices(self) -> tuple[int, ...]:
+        """How many values each element of a discrete leaf can take."""
+        low, high = self.bounds
+        return tuple((high - low + 1).astype(int).tolist())
+
+    @cached_property
+    def stored_dtype(self) -> np.dtype:
+        """The type in which observations of this leaf are kept."""
+        if self.kind == "box":
+            return np.dtype(np.uint8 if self.dtype in ("uint8", "bool") else np.float32)
+        fits_a_byte = min(self.low, default=0) >= 0 and max(self.high, default=0) < 256
+        return np.dtype(np.uint8 if fits_a_byte else np.int32)
+
+    @cached_property
+    def is_real(self) -> bool:
+        return self.stored_dtype == np.float32
+
+    def __str__(self) -> str:
+        low, high = min(self.low, default=0), max(self.high, default=0)
+        return f"{self.kind} {self.dtype}{list(self.shape)} from {low:g} to {high:g}"
+
+
+@dataclass(frozen=True)
+class Group:
+    """A Dict or Tuple. A tuple's keys are positions, with gaps where a child was dropped."""
+
+    kind: Literal["dict", "tuple"]
+    children: "tuple[tuple[Key, Leaf | Group], ...]"
+
+
+@dataclass(frozen=True)
+class Space:
+    """A tree of leaves. Each is named by its dotted path, such as `observation.arm.angle`."""
+
+    name: str
+    root: Leaf | Group
+
+    def __post_init__(self) -> None:
+        if len(self.leaves) != len(list(_walk(self.root, ()))):
+            raise ValueError("two of its entries share a dotted path; rename one")
+        if not 0 < sum(leaf.size for leaf in self.leaves.values()) <= MAX_VALUES:
+            raise ValueError(f"it should hold from 1 to {MAX_VALUES:,} values")
+
+    @cached_property
+    def leaves(self) -> dict[str, Leaf]:
+        return {self._name_of(path): leaf for path, leaf in _walk(self.root, ())}
+
+    @cached_property
+    def paths(self) -> dict[str, tuple[Key, ...]]:
+        return {self._name_of(path): path for path, _ in _walk(self.root, ())}
+
+    def split(self, value: Any) -> dict[str, Any]:
+        """Take a nested value, or a nested batch, apart into its named leaves."""
+        parts = {}
+        for name, path in self.paths.items():
+            part = value
+            try:
+                for key in path:
+                    part = part[key]
+            except (LookupError, TypeError):
+                raise ValueError(f"{name} is missing") from None
+            parts[name] = part
+        return parts
+
+    def join(self, parts: Mapping[str, Any]) -> Any:
+        """The inverse of `split`."""
+        ordered = (parts[name] for name in self.paths)
+        return _build(self.root, ordered)
+
+    def _name_of(self, path: tuple[Key, ...]) -> str:
+        return ".".join(map(str, (self.name, *path)))
+
+    def __str__(self) -> str:
+        return "; ".join(f"{name}: {leaf}" for name, leaf in self.leaves.items())
+
+
+def _walk(node: Leaf | Group, path: tuple[Key, ...]) -> Iterator[tuple[tuple[Key, ...], Leaf]]:
+    if isinstance(node, Leaf):
+        yield path, node
+    else:
+        for key, child in node.children:
+            yield from _walk(child, (*path, key))
+
+
+def _build(node: Leaf | Group, parts: Iterator[Any]) -> Any:
+    if isinstance(node, Leaf):
+        return next(parts)
+    children = {key: _build(child, parts) for key, child in node.children}
+    return children if node.kind == "dict" else tuple(children.values())
+
+
+def as_stored(name: str, leaf: Leaf, values: Any) -> np.ndarray:
+    """Check a batch of one observation leaf, and give it as `stored_dtype[batch, *shape]`.
+
+    Raises a `ValueError` that says what does not fit. NaN and infinity in a float leaf pass, and
+    so does a float outside its Box: simulators often overstep the bounds that they declare.
+    """
+    try:
+        batch = np.asarray(values)
+    except ValueError:
+        raise ValueError(f"{name} is ragged, but its space has shape {leaf.shape}") from None
+    if batch.dtype.kind == "f" and batch.shape[1:] == leaf.shape and leaf.is_real:
+        return batch.astype(np.float32, copy=False)  # The common case, which runs at every tick.
+    if batch.dtype.kind not in "fiub":
+        raise ValueError(f"{name} holds {_glimpse(batch)}, but its space holds numbers")
+    if batch.shape[1:] != leaf.shape:
+        # A lone number and a one-value array stand for each other.
+        if leaf.size != 1 or batch.size != len(batch):
+            raise ValueError(f"{name} has shape {batch.shape[1:]}, but its space has {leaf.shape}")
+        batch = batch.reshape(-1, *leaf.shape)
+    if leaf.kind == "discrete" or not (leaf.is_real or batch.dtype == np.uint8):
+        low, high = leaf.bounds if leaf.kind == "discrete" else (0, 255)
+        flat = batch.reshape(len(batch), leaf.size)
+        fits = (flat >= low) & (flat <= high)
+        if batch.dtype.kind == "f":
+            fits &= flat == np.floor(flat)
+        if not fits.all():
+            raise ValueError(f"{name} holds {_glimpse(flat[~fits])}, but its space is {leaf}")
+    return batch.astype(leaf.stored_dtype, copy=False)
+
+
+def _glimpse(values: np.ndarray) -> str:
+    return repr(values.ravel()[:1].tolist())[1:-1][:40]

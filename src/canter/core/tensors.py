@@ -1,0 +1,79 @@
+"""Stable names for the arrays of a pytree.
+
+A stored name is declared beside its field with `stored`, so renaming an attribute or moving a
+class never changes a file. Pytrees from elsewhere, such as a JAX environment's state, have no
+such declarations and go by their own keys.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import numpy as np
+from jax.tree_util import DictKey, GetAttrKey, KeyPath, SequenceKey
+
+Tree = TypeVar("Tree")
+Tensors = dict[str, np.ndarray]
+
+
+def stored(name: str) -> Any:
+    """Declare the name under which a module's field is saved. It must never change."""
+    return eqx.field(metadata={"stored_as": name})
+
+
+def named_leaves(tree: Any, prefix: str = "") -> dict[str, Any]:
+    """Every leaf of `tree` by its stored name, in flattening order."""
+    leaves = jax.tree.leaves_with_path(tree)
+    return {prefix + _stored_name(tree, path): leaf for path, leaf in leaves}
+
+
+def to_tensors(tree: Any, prefix: str = "") -> Tensors:
+    """The leaves as NumPy arrays. On the CPU these are views, so a replay is not copied."""
+    return {
+        name: np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
+        for name, leaf in named_leaves(tree, prefix).items()
+    }
+
+
+def from_tensors(template: Tree, tensors: Mapping[str, np.ndarray], prefix: str = "") -> Tree:
+    """`template` with its leaves taken from `tensors`. Raises a `ValueError` if they differ."""
+    leaves: list[Any] = []
+    for name, leaf in named_leaves(template, prefix).items():
+        if name not in tensors:
+            raise ValueError(f"tensor {name} is missing")
+        found: Any = tensors[name]
+        if _is_key(leaf):
+            found = jax.random.wrap_key_data(found, impl=jax.random.key_impl(leaf))
+        if (found.shape, found.dtype) != (leaf.shape, leaf.dtype):
+            raise ValueError(
+                f"tensor {name} is {found.dtype}{list(found.shape)}, "
+                f"but should be {leaf.dtype}{list(leaf.shape)}"
+            )
+        leaves.append(found)
+    return jax.tree.unflatten(jax.tree.structure(template), leaves)
+
+
+def _is_key(leaf: Any) -> bool:
+    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _stored_name(node: Any, path: KeyPath) -> str:
+    parts = []
+    for key in path:
+        if isinstance(key, GetAttrKey):
+            parts.append(_declared_name(node, key.name))
+            node = getattr(node, key.name, None)
+        else:
+            index = key.idx if isinstance(key, SequenceKey) else key.key
+            parts.append(str(index))
+            is_plain = isinstance(key, DictKey | SequenceKey) and node is not None
+            node = node[index] if is_plain else None
+    return ".".join(parts)
+
+
+def _declared_name(node: Any, attribute: str) -> str:
+    fields = dataclasses.fields(node) if dataclasses.is_dataclass(node) else ()
+    declared = {field.name: field.metadata.get("stored_as") for field in fields}
+    return declared.get(attribute) or attribute

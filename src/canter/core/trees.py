@@ -1,0 +1,66 @@
+"""Small operations on pytrees and on the frozen modules made of them."""
+
+import copy
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Tree = TypeVar("Tree")
+
+
+def filled(value: float, *shape: int, dtype: Any = np.float32) -> Any:
+    """A constant array for an initial state.
+
+    It is made on the host, where `jnp.full` would compile a program for each new shape, and it
+    takes no memory until it moves to a device.
+    """
+    return np.broadcast_to(np.array(value, dtype), shape)
+
+
+def updated(module: Tree, **fields: Any) -> Tree:
+    """A copy of a frozen module with some fields replaced. Its `__init__` does not run again."""
+    result = copy.copy(module)
+    for name, value in fields.items():
+        getattr(module, name)  # A misspelt field must raise, not add an attribute.
+        object.__setattr__(result, name, value)
+    return result
+
+
+def take(tree: Tree, index: Any) -> Tree:
+    """`leaf[index]` for every leaf."""
+    return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
+def select(condition: jax.Array, if_true: Tree, if_false: Tree) -> Tree:
+    """Choose between two trees, by a `condition` that spans the leading axes of their leaves."""
+
+    def choose(true_leaf: jax.Array, false_leaf: jax.Array) -> jax.Array:
+        trailing = (1,) * (true_leaf.ndim - condition.ndim)
+        return jnp.where(condition.reshape(condition.shape + trailing), true_leaf, false_leaf)
+
+    return jax.tree.map(choose, if_true, if_false)
+
+
+def merge_leading(tree: Tree, axes: int = 2) -> Tree:
+    """Fold the first `axes` axes of every leaf into one."""
+    return jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, axes), tree)
+
+
+def all_finite(tree: Any) -> jax.Array:
+    """Whether no leaf holds a NaN or an infinity."""
+    return jnp.all(jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]))
+
+
+def to_device(tree: Tree) -> Tree:
+    """A copy on the device that shares no buffer, with the original or between its leaves.
+
+    So one of the two can be donated to a compiled call while the other is still in use.
+    """
+    return jax.device_put(jax.tree.map(np.array, tree))
+
+
+def as_key(raw: Any) -> jax.Array:
+    """JAX keys from the `uint32[..., 2]` of `draw_keys`, whatever JAX's default generator is."""
+    return jax.random.wrap_key_data(raw, impl="threefry2x32")

@@ -1,0 +1,1 @@
+"""Adapters that present every kind of environment as a set of lanes."""

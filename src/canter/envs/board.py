@@ -1,0 +1,175 @@
+"""The board: one record for each lane, through which host environments and a policy talk.
+
+It is a single structured array, so that workers can share it in place and a collector can log a
+whole tick with one copy. `info` dicts and autoreset modes stop here.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from canter.core.behaviour import Behaviour
+from canter.core.errors import EnvError
+from canter.core.masks import MASK_KEY, as_mask, check_open
+from canter.core.spaces import as_stored
+
+Lanes = slice | np.ndarray
+Columns = Mapping[str, Any]
+"""One batch for each observation leaf, and one under `MASK_KEY` if there are masks."""
+
+ALL = slice(None)
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+
+
+def board_dtype(behaviour: Behaviour) -> np.dtype:
+    leaves = behaviour.observation.leaves.items()
+    view: list[Any] = [(name, leaf.stored_dtype, leaf.shape) for name, leaf in leaves]
+    view.append((MASK_KEY, bool, (behaviour.mask_size,)))
+    fields: list[Any] = [
+        # Written by the collector.
+        ("action", np.float32, (behaviour.codec.width,)),  # continuous, then discrete
+        ("idle", bool),  # this lane may be left alone for this tick
+        # What the last tick did; `Steps` explains each.
+        ("outcome", view),
+        ("reward", np.float64),
+        *[(flag, bool) for flag in ("decided", "faulty", "last", "terminal")],
+        ("success", np.int8),
+        # Where the lane stands now: at the outcome, or at the start of its next episode.
+        ("current", view),
+        ("age", np.int64),  # decisions so far in this episode
+        ("episode", np.int64),  # a number that is unique among all lanes
+    ]
+    return np.dtype(fields, align=True)
+
+
+class Board:
+    """Checked writes to some lanes' records. `first_lane` numbers them in error messages."""
+
+    def __init__(
+        self, records: np.ndarray, behaviour: Behaviour, label: str, first_lane: int = 0
+    ) -> None:
+        self.behaviour = behaviour
+        self._label, self._first_lane = label, first_lane
+        self._leaves = behaviour.observation.leaves
+        names = [*self._leaves, *([MASK_KEY] if behaviour.masked else [])]
+        # Looking a field up costs more than writing to it, so each view is made once.
+        self._outcome = {name: records["outcome"][name] for name in names}
+        self._current = {name: records["current"][name] for name in names}
+        self._floats = [name for name, leaf in self._leaves.items() if leaf.is_real]
+        self.idle, self.reward = records["idle"], records["reward"]
+        self.decided, self.faulty = records["decided"], records["faulty"]
+        self.last, self.terminal = records["last"], records["terminal"]
+        self.success, self.age, self.episode = (
+            records["success"],
+            records["age"],
+            records["episode"],
+        )
+        split = behaviour.codec.continuous
+        self._continuous, self._discrete = np.split(records["action"], [split], axis=1)
+
+    def actions(self) -> dict[str, np.ndarray]:
+        """Every lane's action in the environment's units, by leaf."""
+        return self.behaviour.codec.decode(self._continuous, self._discrete)
+
+    def write_outcomes(
+        self, lanes: Lanes, columns: Columns, rewards: Any, terminated: Any, truncated: Any
+    ) -> None:
+        """Record one decision of `lanes`. The other lanes are marked as not having decided."""
+        if lanes is not ALL:
+            self.decided[:] = self.faulty[:] = self.last[:] = False
+        self.decided[lanes] = True
+        self.age[lanes] += 1
+        self._write(self._outcome, lanes, columns)
+        self._write_numbers(self.reward, lanes, rewards, "the reward")
+        self._write_numbers(self.terminal, lanes, terminated, "`terminated`")
+        self._write_numbers(self.last, lanes, truncated, "`truncated`")
+        self.last[lanes] |= self.terminal[lanes]
+        self.faulty[lanes] = ~(np.abs(self.reward[lanes]) < _LARGEST_FLOAT32)
+        if (broken := self._not_finite(self._outcome, lanes)) is not None:
+            self.faulty[lanes] |= broken
+        if np.count_nonzero(self.faulty):
+            self._blank(self._outcome, self.faulty)
+            self.reward[self.faulty], self.last[self.faulty] = 0, False
+        for name, current in self._current.items():
+            current[lanes] = self._outcome[name][lanes]
+        if self.behaviour.masked:
+            self._check_masks(np.flatnonzero(self.decided & ~self.last & ~self.faulty))
+
+    def write_starts(self, lanes: np.ndarray, columns: Columns) -> np.ndarray:
+        """Record the first observation of new episodes. Returns the lanes with a NaN or inf."""
+        self.age[lanes] = 0
+        self._write(self._current, lanes, columns)
+        broken = self._not_finite(self._current, lanes)
+        if self.behaviour.masked:
+            self._check_masks(lanes if broken is None else lanes[~broken])
+        return lanes[:0] if broken is None else lanes[broken]
+
+    def failure(self, lane: int, problem: object) -> EnvError:
+        """An error that names the environment and its step."""
+        age = self.age[lane]
+        moment = f"step {age} of its episode" if age else "reset"
+        return EnvError(
+            f"{self._label}, environment {self._first_lane + lane}, {moment}: {problem}"
+        )
+
+    def _write(self, view: dict[str, np.ndarray], lanes: Lanes, columns: Columns) -> None:
+        for name, target in view.items():
+            try:
+                target[lanes] = self._convert(name, columns[name])
+            except ValueError:
+                # The slow path: lane by lane, to accept mixed forms or to find the one at fault.
+                for lane, value in zip(np.arange(len(target))[lanes], columns[name], strict=False):
+                    try:
+                        target[lane] = self._convert(name, [value])[0]
+                    except ValueError as error:
+                        raise self.failure(lane, error) from None
+
+    def _convert(self, name: str, values: Sequence[Any]) -> Any:
+        if name == MASK_KEY:
+            return [as_mask(value, self.behaviour.codec.branches) for value in values]
+        return as_stored(name, self._leaves[name], values)
+
+    def _write_numbers(self, target: np.ndarray, lanes: Lanes, values: Any, what: str) -> None:
+        try:
+            target[lanes] = values
+        except (ValueError, TypeError):
+            for lane, value in zip(np.arange(len(target))[lanes], values, strict=False):
+                try:
+                    target[lane] = np.asarray(value, np.float64).item()
+                except (ValueError, TypeError):
+                    problem = f"{what} should be one number, but is {value!r:.60}"
+                    raise self.failure(lane, problem) from None
+
+    def _not_finite(self, view: dict[str, np.ndarray], lanes: Lanes) -> np.ndarray | None:
+        """`bool[lanes]`, or None if there are none."""
+        broken = None
+        for name in self._floats:
+            finite = np.isfinite(view[name][lanes])
+            # This runs at every tick, and on small arrays `all` takes ten times as long.
+            if np.count_nonzero(finite) < finite.size:
+                here = ~finite.reshape(len(finite), -1).all(axis=1)
+                broken = here if broken is None else broken | here
+        return broken
+
+    def _blank(self, view: dict[str, np.ndarray], lanes: np.ndarray) -> None:
+        # No NaN may reach a network, even with weight zero: zero times NaN is NaN.
+        for name in self._floats:
+            view[name][lanes] = 0
+
+    def _check_masks(self, lanes: np.ndarray) -> None:
+        masks, branches = self._current[MASK_KEY], self.behaviour.codec.branches
+        try:
+            check_open(masks[lanes], branches)
+        except ValueError:
+            for lane in lanes:
+                try:
+                    check_open(masks[lane][None], branches)
+                except ValueError as error:
+                    raise self.failure(lane, error) from None
+
+
+def success_of(info: Mapping[str, Any]) -> int:
+    """1 or 0 as an episode's last `info` reports it, or -1 if it does not."""
+    reported = info.get("is_success", info.get("success"))
+    return -1 if reported is None else int(np.all(reported))

@@ -1,0 +1,166 @@
+"""Pure-JAX environments, which run inside the compiled program."""
+
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+import equinox as eqx
+import gymnasium
+import jax
+import jax.numpy as jnp
+
+from canter.core.errors import EnvError
+from canter.core.masks import MASK_KEY
+from canter.core.records import Action, Observation
+from canter.core.tensors import stored
+from canter.core.trees import all_finite, select
+from canter.envs.describe import describe, has_mask_entry
+from canter.envs.host import Task
+from canter.envs.settings import EnvSettings
+from canter.envs.source import blamed_on
+
+
+@runtime_checkable
+class JaxEnv(Protocol):
+    """One environment as two pure functions. Canter batches it, and resets it when it ends.
+
+    It may also have the attributes `max_steps` and `reward_threshold`.
+    """
+
+    observation_space: gymnasium.Space
+    action_space: gymnasium.Space
+
+    def reset(self, key: jax.Array) -> tuple[Any, Any]:
+        """The state, which is any pytree, and the observation."""
+
+    def step(self, state: Any, action: Any, key: jax.Array) -> tuple[Any, ...]:
+        """The state, then Gymnasium's five: observation, reward, terminated, truncated, info."""
+
+
+class Lane(eqx.Module):
+    """Where one environment stands."""
+
+    state: Any = stored("state")
+    observation: Observation = stored("observation")
+    mask: jax.Array = stored("mask")
+    age: jax.Array = stored("age")
+    """Decisions so far in this episode."""
+
+
+class Outcome(NamedTuple):
+    """What one decision did. `Steps` explains each field."""
+
+    observation: Observation
+    mask: jax.Array
+    reward: jax.Array
+    faulty: jax.Array
+    last: jax.Array
+    terminal: jax.Array
+    success: jax.Array
+
+
+class CompiledEnvs:
+    """A `JaxEnv` with Canter's action units, episode limit, action repeat and checks."""
+
+    placement = "compiled with the learner"
+
+    def __init__(self, env: JaxEnv, settings: EnvSettings, label: str, lanes: int) -> None:
+        self._env, self.lanes = env, lanes
+        spaces = env.observation_space, env.action_space
+        behaviour = describe(*spaces, settings, masked=has_mask_entry(spaces[0]))
+        own_limit = getattr(env, "max_steps", None)
+        own_limit = own_limit and -(-int(own_limit) // settings.action_repeat)
+        threshold = getattr(env, "reward_threshold", None)
+        self.task = Task(behaviour, label, settings.max_steps or own_limit, threshold)
+
+    def reset(self, keys: jax.Array) -> Lane:
+        """New episodes, from `keys[lane]`."""
+        with blamed_on(self.task.label):
+            return jax.vmap(self._reset_one)(keys)
+
+    def step(self, lanes: Lane, actions: Action, key: jax.Array) -> tuple[Lane, Outcome]:
+        """One decision in every lane. A lane whose episode is over comes back at a new one."""
+        behaviour = self.task.behaviour
+        step_keys, reset_keys = jax.random.split(key, (2, len(lanes.age)))
+        decoded = behaviour.codec.decode(actions.continuous, actions.discrete, jnp)
+        with blamed_on(self.task.label):
+            lanes, outcome = jax.vmap(self._step_one)(lanes, decoded, step_keys)
+        over = outcome.last | outcome.faulty
+        # Most ticks of most tasks end no episode, and a reset can cost more than a step.
+        restart = lambda: select(over, self.reset(reset_keys), lanes)  # noqa: E731
+        return jax.lax.cond(over.any(), restart, lambda: lanes), outcome
+
+    def close(self) -> None:
+        """There is nothing to release."""
+
+    def _reset_one(self, key: jax.Array) -> Lane:
+        state, observation = self._env.reset(key)
+        return Lane(_strong(state), *self._read(observation, "reset"), age=jnp.zeros((), jnp.int32))
+
+    def _step_one(self, lane: Lane, action: Any, key: jax.Array) -> tuple[Lane, Outcome]:
+        behaviour = self.task.behaviour
+        action = behaviour.action.join(action)
+
+        def simulate(state: Any, key: jax.Array) -> tuple[Any, Outcome]:
+            state, observation, reward, terminated, truncated, info = self._env.step(
+                state, action, key
+            )
+            reported = info.get("is_success", info.get("success"))
+            terminal = jnp.asarray(terminated, bool).reshape(())
+            return _strong(state), Outcome(
+                *self._read(observation, "step"),
+                reward=jnp.asarray(reward, jnp.float32).reshape(()),
+                faulty=jnp.zeros((), bool),
+                last=terminal | jnp.asarray(truncated, bool).reshape(()),
+                terminal=terminal,
+                success=jnp.int8(-1) if reported is None else jnp.all(reported).astype(jnp.int8),
+            )
+
+        def hold(count: jax.Array, held: tuple[Any, Outcome]) -> tuple[Any, Outcome]:
+            state, outcome = simulate(held[0], jax.random.fold_in(key, count))
+            outcome = outcome._replace(reward=held[1].reward + outcome.reward)
+            return select(held[1].last, held, (state, outcome))
+
+        state, outcome = simulate(lane.state, key)
+        if behaviour.action_repeat > 1:
+            state, outcome = jax.lax.fori_loop(1, behaviour.action_repeat, hold, (state, outcome))
+        age = lane.age + 1
+        # The starting point counts too: a reset that was not finite has no other check.
+        faulty = ~all_finite((lane.observation, outcome.observation, outcome.reward))
+        out_of_time = age >= self.task.max_steps if self.task.max_steps else False
+        outcome = outcome._replace(
+            observation=finite(outcome.observation),
+            reward=jnp.where(faulty, 0, outcome.reward),
+            faulty=faulty,
+            last=(outcome.last | out_of_time) & ~faulty,
+        )
+        return Lane(state, outcome.observation, outcome.mask, age), outcome
+
+    def _read(self, raw: Any, call: str) -> tuple[Observation, jax.Array]:
+        behaviour = self.task.behaviour
+        observation = {}
+        for name, value in behaviour.observation.split(raw).items():
+            leaf = behaviour.observation.leaves[name]
+            value = jnp.asarray(value).astype(leaf.stored_dtype)
+            if value.shape != leaf.shape and not value.size == leaf.size == 1:
+                raise EnvError(
+                    f"{self.task.label}, {call}: {name} has shape {value.shape}, "
+                    f"but its space has {leaf.shape}"
+                )
+            observation[name] = value.reshape(leaf.shape)
+        parts = jax.tree.leaves(raw[MASK_KEY]) if behaviour.masked else [jnp.zeros(0)]
+        mask = jnp.concatenate([jnp.ravel(part) for part in parts]).astype(bool)
+        if len(mask) != behaviour.mask_size:
+            raise EnvError(
+                f"{self.task.label}, {call}: the action mask has {len(mask)} entries, "
+                f"but should have {behaviour.mask_size}"
+            )
+        return observation, mask
+
+
+def finite(observation: Observation) -> Observation:
+    """With zeros for NaN and infinity, which must not reach a network even with weight zero."""
+    return jax.tree.map(lambda leaf: jnp.where(jnp.isfinite(leaf), leaf, 0), observation)
+
+
+def _strong(state: Any) -> Any:
+    """Without weak types, so that a state read from a checkpoint runs the very same program."""
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf).astype(jnp.asarray(leaf).dtype), state)

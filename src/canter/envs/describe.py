@@ -1,0 +1,114 @@
+"""From Gymnasium's spaces to Canter's own description of them."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from canter.core.behaviour import Behaviour
+from canter.core.errors import SettingError, UsageError, suggest
+from canter.core.masks import MASK_KEY
+from canter.core.spaces import Bounds, Group, Key, Leaf, Space
+from canter.envs.settings import EnvSettings
+
+
+def describe(
+    observation: spaces.Space, action: spaces.Space, settings: EnvSettings, *, masked: bool
+) -> Behaviour:
+    """The behaviour of an environment. An `action_mask` entry is a mask, not an observation."""
+    action_space = _space("action", action, dropped=[])
+    has_choices = any(leaf.kind == "discrete" for leaf in action_space.leaves.values())
+    dropped = [path.removeprefix("observation.") for path in settings.drop]
+    known = list(_paths(observation, ()))
+    for path in dropped:
+        if path not in known:
+            fix = suggest(path, known) if known else "It is not a Dict or a Tuple."
+            raise SettingError("env.drop", f"the observation has no entry '{path}'. {fix}")
+    masked = masked and has_choices
+    hidden = [*dropped, MASK_KEY] if masked else dropped
+    return Behaviour(
+        observation=_space("observation", observation, hidden),
+        action=action_space,
+        masked=masked,
+        action_repeat=settings.action_repeat,
+        dropped=tuple(dropped),
+    )
+
+
+def has_mask_entry(observation: spaces.Space) -> bool:
+    return isinstance(observation, spaces.Dict) and MASK_KEY in observation.spaces
+
+
+def _space(name: str, source: spaces.Space, dropped: list[str]) -> Space:
+    root = _node(source, (name,), dropped)
+    try:
+        return Space(name, root)
+    except ValueError as error:
+        raise UsageError(f"the {name} space cannot be used: {error}.") from None
+
+
+def _node(source: spaces.Space, path: tuple[Key, ...], dropped: list[str]) -> Leaf | Group:
+    if isinstance(source, spaces.Dict | spaces.Tuple):
+        children = tuple(
+            (key, _node(child, (*path, key), dropped))
+            for key, child in _children(source)
+            if _dotted((*path[1:], key)) not in dropped
+        )
+        return Group("dict" if isinstance(source, spaces.Dict) else "tuple", children)
+    limits = _limits(source)
+    if limits is None:
+        can_drop = path[0] == "observation" and len(path) > 1
+        raise UsageError(
+            f"{_dotted(path)} is a {type(source).__name__} space, which Canter cannot use. "
+            + (
+                f"Leave it out with the setting env.drop=[{_dotted(path[1:])}], or convert it "
+                if can_drop
+                else "Convert it "
+            )
+            + "with a wrapper to a Box, Discrete, MultiDiscrete or MultiBinary."
+        )
+    try:
+        return Leaf(
+            "box" if isinstance(source, spaces.Box) else "discrete",
+            tuple(map(int, source.shape or ())),
+            np.dtype(source.dtype).name,
+            *map(_bounds, limits),
+        )
+    except ValueError as error:
+        raise UsageError(f"{_dotted(path)} cannot be used: {error}") from None
+
+
+def _limits(source: spaces.Space) -> tuple[Any, Any] | None:
+    match source:
+        case spaces.Box():
+            return source.low, source.high
+        case spaces.Discrete():
+            return source.start, int(source.start) + int(source.n) - 1
+        case spaces.MultiDiscrete():
+            return source.start, source.start.astype(np.int64) + source.nvec.astype(np.int64) - 1
+        case spaces.MultiBinary():
+            return 0, 1
+    return None
+
+
+def _bounds(values: Any) -> Bounds:
+    flat = np.ravel(values)
+    flat = flat[:1] if (flat == flat[:1]).all() else flat
+    return tuple(map(float if flat.dtype.kind == "f" else int, flat))
+
+
+def _children(source: spaces.Space) -> Iterable[tuple[Key, spaces.Space]]:
+    if isinstance(source, spaces.Dict):
+        return source.spaces.items()
+    return enumerate(source.spaces) if isinstance(source, spaces.Tuple) else ()
+
+
+def _paths(source: spaces.Space, path: tuple[Key, ...]) -> Iterable[str]:
+    for key, child in _children(source):
+        yield _dotted((*path, key))
+        yield from _paths(child, (*path, key))
+
+
+def _dotted(path: tuple[Key, ...]) -> str:
+    return ".".join(map(str, path))

@@ -1,0 +1,180 @@
+"""Gymnasium environments stepped one after another: in this process, or inside a worker."""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from canter.core.masks import MASK_KEY
+from canter.core.seeds import SEED_RANGE
+from canter.envs.board import ALL, Board, Columns, Lanes, board_dtype, success_of
+from canter.envs.describe import describe, has_mask_entry
+from canter.envs.host import MAX_RESET_ATTEMPTS, Task, user_traceback
+from canter.envs.settings import EnvSettings
+from canter.envs.source import blamed_on
+
+log = logging.getLogger(__name__)
+
+MaskReader = Callable[[gymnasium.Env, Any, dict[str, Any]], Any]
+
+
+class Group:
+    """Each episode is reset with its own seed, so a lane's future never depends on the others."""
+
+    replayable = True
+    placement = "in process"
+
+    def __init__(
+        self, envs: Sequence[gymnasium.Env], settings: EnvSettings, label: str, borrowed: int = 0
+    ) -> None:
+        """The first `borrowed` environments are the user's own objects, and are never closed."""
+        self._envs, self._borrowed = envs, borrowed
+        first = envs[0]
+        with blamed_on(label):
+            behaviour = describe(first.observation_space, first.action_space, settings, masked=True)
+            self._read_mask = _find_masks(envs) if behaviour.codec.branches else None
+        if self._read_mask is None:
+            behaviour = describe(
+                first.observation_space, first.action_space, settings, masked=False
+            )
+        spec = first.spec
+        self.task = Task(
+            behaviour,
+            label,
+            max_steps=settings.max_steps or (spec and spec.max_episode_steps),
+            reward_threshold=spec and spec.reward_threshold,
+        )
+        self._seed = 0
+        self.attach(np.zeros(len(envs), board_dtype(behaviour)), 0, len(envs))
+
+    @property
+    def lanes(self) -> int:
+        return len(self._envs)
+
+    def attach(self, records: np.ndarray, first_lane: int, all_lanes: int) -> None:
+        """Work on `records`, which are lanes `first_lane` onwards of `all_lanes`."""
+        self.records = records
+        self._board = Board(records, self.task.behaviour, self.task.label, first_lane)
+        self._all_lanes = all_lanes
+
+    def reset(self, seed: int) -> None:
+        self._seed = seed
+        self._start(np.arange(self.lanes))
+
+    def step(self) -> None:
+        board = self._board
+        lanes: Lanes = np.flatnonzero(~board.idle) if np.count_nonzero(board.idle) else ALL
+        numbers = range(self.lanes) if isinstance(lanes, slice) else lanes.tolist()
+        if not numbers:
+            board.decided[:] = board.faulty[:] = board.last[:] = False
+            return
+        actions, results = self._actions(), []
+        try:
+            for lane in numbers:
+                results.append(self._envs[lane].step(actions[lane]))
+        except (Exception, SystemExit) as error:
+            board.age[lane] += 1
+            raise board.failure(lane, f"step() raised\n{user_traceback(error)}") from error
+        self._check_arity(
+            numbers, results, "step", "observation, reward, terminated, truncated, info"
+        )
+        observations, rewards, terminated, truncated, infos = zip(*results, strict=True)
+        columns = self._columns(numbers, observations, infos)
+        board.write_outcomes(lanes, columns, rewards, terminated, truncated)
+        (ended,) = (board.last | board.faulty).nonzero()
+        if len(ended):
+            for lane in ended.tolist():
+                board.success[lane] = success_of(infos[numbers.index(lane)] or {})
+                board.episode[lane] += self._all_lanes
+            self._start(ended)
+
+    def close(self) -> None:
+        close_all(self._envs[self._borrowed :])
+
+    def _actions(self) -> Sequence[Any]:
+        """One action for each lane, in the form that its space contains."""
+        space, batches = self.task.behaviour.action, self._board.actions()
+        parts = {}
+        for name, leaf in space.leaves.items():
+            batch = batches[name]
+            # Iterating gives NumPy scalars, which suit Discrete; a Box wants arrays even then.
+            is_scalar_box = leaf.kind == "box" and not leaf.shape
+            parts[name] = [np.array(value) for value in batch] if is_scalar_box else list(batch)
+        if space.name in parts:
+            return parts[space.name]
+        return [
+            space.join({name: values[lane] for name, values in parts.items()})
+            for lane in range(self.lanes)
+        ]
+
+    def _start(self, lanes: np.ndarray) -> None:
+        board = self._board
+        for _ in range(MAX_RESET_ATTEMPTS):
+            numbers = lanes.tolist()
+            results = [self._reset_one(lane) for lane in numbers]
+            self._check_arity(numbers, results, "reset", "observation, info")
+            lanes = board.write_starts(lanes, self._columns(numbers, *zip(*results, strict=True)))
+            if not len(lanes):
+                return
+            board.episode[lanes] += self._all_lanes
+        raise board.failure(lanes[0], f"NaN or infinity from {MAX_RESET_ATTEMPTS} resets in a row")
+
+    def _reset_one(self, lane: int) -> Any:
+        self._board.age[lane] = 0
+        seed = (self._seed + int(self._board.episode[lane])) % SEED_RANGE
+        try:
+            return self._envs[lane].reset(seed=seed)
+        except (Exception, SystemExit) as error:
+            raise self._board.failure(lane, f"reset() raised\n{user_traceback(error)}") from error
+
+    def _check_arity(self, lanes: Sequence[int], results: list[Any], call: str, form: str) -> None:
+        size = form.count(",") + 1
+        for lane, result in zip(lanes, results, strict=True):
+            if not isinstance(result, tuple | list) or len(result) != size:
+                raise self._board.failure(lane, f"{call}() should return ({form})")
+
+    def _columns(self, lanes: Any, observations: Sequence[Any], infos: Sequence[Any]) -> Columns:
+        space = self.task.behaviour.observation
+        if space.name in space.leaves and not self._read_mask:
+            return {space.name: observations}
+        rows = []
+        for lane, observation, info in zip(lanes, observations, infos, strict=True):
+            try:
+                rows.append(space.split(observation))
+            except ValueError as error:
+                raise self._board.failure(lane, error) from None
+            if self._read_mask:
+                rows[-1][MASK_KEY] = self._mask(lane, observation, info)
+        return {name: [row[name] for row in rows] for name in rows[0]}
+
+    def _mask(self, lane: int, observation: Any, info: dict[str, Any]) -> Any:
+        assert self._read_mask
+        try:
+            mask = self._read_mask(self._envs[lane], observation, info)
+        except Exception as error:
+            problem = f"reading the action mask raised\n{user_traceback(error)}"
+            raise self._board.failure(lane, problem) from error
+        return np.ones(self.task.behaviour.mask_size, bool) if mask is None else mask
+
+
+def close_all(envs: Sequence[Any]) -> None:
+    """Close every environment. A failure to close must not hide why the run is ending."""
+    for env in envs:
+        try:
+            env.close()
+        except Exception as error:
+            log.warning(f"An environment failed to close: {error!r}")
+
+
+def _find_masks(envs: Sequence[gymnasium.Env]) -> MaskReader | None:
+    if has_mask_entry(envs[0].observation_space):
+        return lambda env, observation, info: observation[MASK_KEY]
+    if envs[0].has_wrapper_attr("action_masks"):
+        return lambda env, observation, info: env.get_wrapper_attr("action_masks")()
+    # All are reset, not just one, so that no result depends on how lanes are split over workers.
+    result = [env.reset(seed=0) for env in envs][0]  # noqa: RUF015
+    if isinstance(result, tuple) and isinstance(result[-1], dict) and MASK_KEY in result[-1]:
+        return lambda env, observation, info: info.get(MASK_KEY)
+    return None

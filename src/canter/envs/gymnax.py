@@ -1,0 +1,57 @@
+"""gymnax environments as `JaxEnv`s."""
+
+import dataclasses
+import sys
+from typing import Any
+
+import jax
+
+from canter.core.errors import import_extra
+from canter.envs.settings import EnvSettings
+from canter.envs.source import call_with, unknown_id
+
+
+class GymnaxEnv:
+    """Gives the true final observation in place of the one that gymnax resets to."""
+
+    def __init__(self, env: Any, params: Any, settings: EnvSettings) -> None:
+        from gymnax.environments.spaces import gymnax_space_to_gym_space
+
+        params = env.default_params if params is None else params
+        if settings.max_steps:
+            params = params.replace(
+                max_steps_in_episode=settings.max_steps * settings.action_repeat
+            )
+        self._env, self._params = env, params
+        self.observation_space = gymnax_space_to_gym_space(env.observation_space(params))
+        self.action_space = gymnax_space_to_gym_space(env.action_space(params))
+        self.max_steps = params.max_steps_in_episode
+
+    def reset(self, key: jax.Array) -> tuple[Any, Any]:
+        observation, state = self._env.reset(key, self._params)
+        return state, observation
+
+    def step(self, state: Any, action: Any, key: jax.Array) -> tuple[Any, ...]:
+        _, state, reward, terminated, truncated, info = self._env.step(
+            key, state, action, self._params
+        )
+        return state, info["final_observation"], reward, terminated, truncated, info
+
+
+def as_gymnax(built: Any, settings: EnvSettings) -> GymnaxEnv | None:
+    """Adapt a gymnax environment, or the `(env, params)` pair that `gymnax.make` returns."""
+    env, params = built if isinstance(built, tuple) and len(built) == 2 else (built, None)
+    is_gymnax = "gymnax" in sys.modules and hasattr(env, "default_params")
+    return GymnaxEnv(env, params, settings) if is_gymnax else None
+
+
+def make_gymnax(name: str, settings: EnvSettings) -> GymnaxEnv:
+    """`env.kwargs` may name both the constructor's arguments and the environment's parameters."""
+    gymnax = import_extra("gymnax", "gymnax")
+    if name not in gymnax.registered_envs:
+        raise unknown_id(name, gymnax.registered_envs, "gymnax")
+    parameters = {field.name for field in dataclasses.fields(gymnax.make(name)[1])}
+    arguments = {key: value for key, value in settings.kwargs.items() if key not in parameters}
+    env, params = call_with(lambda **kwargs: gymnax.make(name, **kwargs), arguments, "env.kwargs")
+    changes = {key: value for key, value in settings.kwargs.items() if key in parameters}
+    return GymnaxEnv(env, params.replace(**changes), settings)

@@ -1,0 +1,54 @@
+"""What a collector needs of environments that run outside the compiled program."""
+
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from canter.core.behaviour import Behaviour
+
+MAX_RESET_ATTEMPTS = 10
+"""A reset whose observation is not finite is tried again, this many times in all."""
+
+_PACKAGE = str(Path(__file__).parents[1])
+
+
+@dataclass(frozen=True)
+class Task:
+    """What is known about an environment before it is played."""
+
+    behaviour: Behaviour
+    label: str
+    max_steps: int | None = None
+    """No episode has more decisions than this."""
+    reward_threshold: float | None = None
+
+
+class HostEnvs(Protocol):
+    task: Task
+    records: np.ndarray
+    """`[lane]`, of `board_dtype`. Every method reads and writes it in place."""
+    replayable: bool
+    """Whether each lane's episode follows from its own seed and actions alone."""
+    placement: str
+    """Where the environments run, in a few words."""
+
+    @property
+    def lanes(self) -> int: ...
+
+    def reset(self, seed: int) -> None:
+        """Start the episode that each record names, seeded with `seed` plus its number."""
+
+    def step(self) -> None:
+        """Apply each record's action. A lane whose episode ends goes on to another by itself."""
+
+    def close(self) -> None: ...
+
+
+def user_traceback(error: BaseException) -> str:
+    """The error's traceback, without the frames that are Canter's own."""
+    report = traceback.TracebackException.from_exception(error)
+    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(_PACKAGE)]
+    return "".join(report.format()).rstrip()

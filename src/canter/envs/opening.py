@@ -1,0 +1,117 @@
+"""From a source to running environments: choosing the adapter, and where it runs."""
+
+import inspect
+import os
+import time
+from typing import Any
+
+import gymnasium
+
+from canter.core.errors import SettingError, UsageError
+from canter.envs.compiled import CompiledEnvs, JaxEnv
+from canter.envs.group import Group, close_all
+from canter.envs.gymnax import as_gymnax, make_gymnax
+from canter.envs.host import HostEnvs
+from canter.envs.settings import EnvSettings
+from canter.envs.source import Source, blamed_on, is_single
+from canter.envs.vector import VectorEnvs, open_envpool
+from canter.envs.workers import WorkerEnvs, can_pickle
+
+Envs = HostEnvs | CompiledEnvs
+
+_WORTHWHILE_SECONDS = 300e-6
+"""The least work for each worker at each tick: about twice what handing a tick over costs."""
+_PROBE_STEPS, _PROBE_SECONDS = 40, 0.05
+
+
+def open_envs(source: Source, count: int, *, fresh: bool = False) -> Envs:
+    """`count` lanes, or as many as a vector environment has.
+
+    An environment object serves as the first lane itself, unless `fresh` ones are asked for.
+    """
+    settings = source.settings
+    if source.given is None and settings.backend == "envpool":
+        _refuse(settings, "EnvPool", "wrappers", "action_repeat")
+        return open_envpool(source.id, settings, count)
+    if source.given is None and settings.backend == "gymnax":
+        with blamed_on(source.label):
+            return _compiled(make_gymnax(source.id, settings), source, count)
+    if isinstance(settings.workers, int) and settings.workers > 0:
+        return WorkerEnvs(source, count, min(settings.workers, count))
+
+    built = source.build(fresh=fresh)
+    owned = fresh or not source.is_object
+    if is_single(built):
+        return _singles(source, built, count, owned=owned)
+    if isinstance(built, gymnasium.vector.VectorEnv):
+        try:
+            _refuse(settings, "a vector environment", "wrappers", "action_repeat", "max_steps")
+            return VectorEnvs(built, settings, source.label, owned=owned)
+        except BaseException:
+            close_all([built] if owned else [])
+            raise
+    return _compiled(as_gymnax(built, settings) or built, source, count)
+
+
+def _singles(source: Source, first: gymnasium.Env, count: int, *, owned: bool) -> HostEnvs:
+    settings, envs = source.settings, [first]
+    try:
+        # Timing takes random actions, which `restore: false` rules out, and uses an instance up.
+        if settings.workers == "auto" and settings.restore and owned and min(_cores(), count) > 1:
+            workers = useful_workers(_step_seconds(first), count, _cores())
+            close_all([envs.pop()])
+            if workers and can_pickle(source):
+                return WorkerEnvs(source, count, workers)
+        while len(envs) < count:
+            envs.append(source.build())
+        return Group(envs, settings, source.label, borrowed=0 if owned else 1)
+    except BaseException:
+        close_all(envs if owned else envs[1:])
+        raise
+
+
+def useful_workers(step_seconds: float, count: int, cores: int) -> int:
+    """As many as can each be given a worthwhile share of a tick; 0 if that is under two."""
+    workers = min(cores, count, int(step_seconds * count / _WORTHWHILE_SECONDS))
+    return workers if workers > 1 else 0
+
+
+def _step_seconds(env: gymnasium.Env) -> float:
+    """The median cost of a step. Zero if the environment fails: the run itself will say how."""
+    costs: list[float] = []
+    try:
+        env.reset(seed=0)
+        while len(costs) < _PROBE_STEPS and sum(costs) < _PROBE_SECONDS:
+            action = env.action_space.sample()
+            began = time.perf_counter()
+            result = env.step(action)
+            costs.append(time.perf_counter() - began)
+            if result[2] or result[3]:
+                env.reset()
+    except (Exception, SystemExit):
+        return 0.0
+    return sorted(costs)[len(costs) // 2]
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _compiled(env: Any, source: Source, count: int) -> CompiledEnvs:
+    if not isinstance(env, JaxEnv) or len(inspect.signature(env.step).parameters) < 3:
+        raise UsageError(
+            f"{source.label} gave {type(env).__name__}, which is not an environment. Return a "
+            "subclass of gymnasium.Env or gymnasium.vector.VectorEnv, or a JAX environment."
+        )
+    _refuse(source.settings, "a JAX environment", "wrappers")
+    return CompiledEnvs(env, source.settings, source.label, count)
+
+
+def _refuse(settings: EnvSettings, kind: str, *names: str) -> None:
+    for name in names:
+        if getattr(settings, name) != EnvSettings.model_fields[name].default:
+            raise SettingError(
+                f"env.{name}",
+                f"Canter cannot apply this inside {kind}. "
+                "Build it into the environment, or give Canter a single Gymnasium environment.",
+            )

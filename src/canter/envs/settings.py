@@ -1,0 +1,49 @@
+"""The `env` section."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, model_validator
+
+from canter.core.settings import Count, Number, Section, parse_count_or_auto, setting
+
+
+class WrapperSettings(Section):
+    id: str = setting(..., "A name in `gymnasium.wrappers`, `module:Name` or `file.py:Name`.")
+    kwargs: dict[str, Any] = setting({}, "Passed to the wrapper after the environment.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: Any) -> Any:
+        return {"id": value} if isinstance(value, str) else value
+
+
+class EnvSettings(Section):
+    id: str | None = setting(
+        None, "A registered id, or a factory: `file.py:make` or `package.module:make`."
+    )
+    backend: Literal["gymnasium", "envpool", "gymnax"] = setting(
+        "gymnasium", "The library in which a registered id is looked up.", fixed=True
+    )
+    count: Count = setting(16, "Environments stepped side by side.", fixed=True, ge=1, le=2**20)
+    workers: Annotated[int | Literal["auto"], BeforeValidator(parse_count_or_auto)] = setting(
+        "auto", "Processes that step them; 0 steps in process. It never changes the result."
+    )
+    kwargs: dict[str, Any] = setting({}, "Passed to the environment's constructor or factory.")
+    wrappers: tuple[WrapperSettings, ...] = setting(
+        (), "Gymnasium wrappers, innermost first: each a name, or `{id: NAME, kwargs: {...}}`."
+    )
+    max_steps: Count | None = setting(
+        None, "Cut episodes after this many decisions, in place of the registered limit.", ge=1
+    )
+    action_repeat: Count = setting(
+        1, "Simulator steps for which each decision is held; rewards add up.", fixed=True, ge=1
+    )
+    drop: tuple[str, ...] = setting(
+        (), "Dotted paths of observation entries that the agent does not see.", fixed=True
+    )
+    restore: bool = setting(
+        True, "Let `resume` replay the actions of unfinished episodes. Turn off for hardware."
+    )
+    timeout: Number = setting(
+        60.0, "Seconds that a worker may take over a step; five times as long to start.", gt=0
+    )

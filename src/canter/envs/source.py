@@ -1,0 +1,217 @@
+"""Building one environment from an id, a factory or an object."""
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
+
+from canter.core.errors import (
+    CanterError,
+    EnvError,
+    SettingError,
+    UsageError,
+    install_hint,
+    nearest,
+    suggest,
+)
+from canter.envs import references
+from canter.envs.host import user_traceback
+from canter.envs.settings import EnvSettings
+
+_EXTRA_BY_PACKAGE = {"gymnasium.envs.box2d": "box2d", "gymnasium.envs.mujoco": "mujoco"}
+
+
+@dataclass(frozen=True)
+class Source:
+    """A recipe for environments. It can be pickled, for a worker to follow."""
+
+    settings: EnvSettings
+    given: Any = None
+    """A factory or an environment from Python, which takes the place of `settings.id`."""
+    spec: EnvSpec | None = None
+    """The registry's entry, carried along because a worker's registry may lack it."""
+
+    @classmethod
+    def find(cls, settings: EnvSettings, given: Any = None) -> "Source":
+        """Check every name in `settings`, so that a mistyped one fails before any work starts."""
+        source = cls(settings, given)
+        with blamed_on(source.label):
+            source._wrappers()
+            if given is not None or settings.backend != "gymnasium":
+                return source
+            spec = _look_up(source.id)
+        return cls(settings, None, spec)
+
+    @property
+    def id(self) -> str:
+        if self.settings.id is None:
+            raise SettingError("env.id", "no environment is named. Give an id or `file.py:make`.")
+        return self.settings.id
+
+    @property
+    def label(self) -> str:
+        if self.given is not None:
+            return getattr(self.given, "__name__", None) or type(_unwrapped(self.given)).__name__
+        parts = references.split_file_reference(self.id)
+        return f"{parts[0].name}:{parts[1]}" if parts else self.id
+
+    @property
+    def is_object(self) -> bool:
+        """Whether the user gave a ready environment, which stays theirs to close."""
+        return self.given is not None and is_env_object(self.given)
+
+    def build(self, *, fresh: bool = True) -> Any:
+        """An environment of any kind. A ready object is copied if a `fresh` one is needed."""
+        with blamed_on(self.label):
+            env = self._copy() if self.is_object and fresh else self._construct()
+            return self._wrap(env) if is_single(env) else env
+
+    def _construct(self) -> Any:
+        settings = self.settings
+        if self.is_object:
+            if settings.kwargs:
+                raise SettingError(
+                    "env.kwargs", "the environment is already built. Pass a factory."
+                )
+            return self.given
+        factory: Callable[..., Any]
+        if self.spec:
+            # Canter checks every step itself, and `max_steps` replaces the registered limit.
+            limit = {"max_episode_steps": -1} if settings.max_steps else {}
+            factory = functools.partial(_make, self.spec, disable_env_checker=True, **limit)
+        else:
+            factory = self.given or references.resolve(self.id, "env.id")
+        if not callable(factory):
+            raise SettingError("env.id", f"{self.label} is not a function or a class.")
+        return call_with(factory, settings.kwargs, "env.kwargs")
+
+    def _copy(self) -> Any:
+        try:
+            return copy.deepcopy(self.given)
+        except Exception as error:
+            raise UsageError(
+                f"these settings need several instances of {self.label}, and it cannot be copied "
+                f"({error}). Pass a function that builds one."
+            ) from None
+
+    def _wrap(self, env: gymnasium.Env) -> gymnasium.Env:
+        settings = self.settings
+        for index, (wrapper, kwargs) in enumerate(self._wrappers()):
+            env = call_with(functools.partial(wrapper, env), kwargs, f"env.wrappers.{index}")
+        if settings.action_repeat > 1:
+            env = ActionRepeat(env, settings.action_repeat)
+        return gymnasium.wrappers.TimeLimit(env, settings.max_steps) if settings.max_steps else env
+
+    def _wrappers(self) -> list[tuple[Callable[..., gymnasium.Env], dict[str, Any]]]:
+        found = []
+        for index, wrapper in enumerate(self.settings.wrappers):
+            key, name = f"env.wrappers.{index}", wrapper.id.removeprefix("gymnasium.wrappers.")
+            if ":" not in name and name not in gymnasium.wrappers.__all__:
+                hint = suggest(name, gymnasium.wrappers.__all__)
+                raise SettingError(key, f"Gymnasium has no wrapper '{name}'. {hint}")
+            reference = name if ":" in name else f"gymnasium.wrappers:{name}"
+            found.append((references.resolve(reference, key), wrapper.kwargs))
+        return found
+
+
+class ActionRepeat(gymnasium.Wrapper):
+    """Holds each action for several steps, or until the episode ends, and adds up the rewards."""
+
+    def __init__(self, env: gymnasium.Env, times: int) -> None:
+        super().__init__(env)
+        self._times = times
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        total: Any = 0.0
+        for _ in range(self._times):
+            observation, reward, terminated, truncated, info = self.env.step(action)
+            total += reward
+            if terminated or truncated:
+                break
+        return observation, total, terminated, truncated, info
+
+
+def is_env_object(value: Any) -> bool:
+    """Whether this is an environment, as opposed to something that builds one."""
+    if isinstance(value, tuple) and len(value) == 2:  # What `gymnax.make` returns.
+        value = value[0]
+    return not inspect.isclass(value) and hasattr(value, "step") and hasattr(value, "reset")
+
+
+def is_single(env: Any) -> bool:
+    """Whether this is one ordinary Gymnasium environment. EnvPool's claim to be both kinds."""
+    return isinstance(env, gymnasium.Env) and not isinstance(env, gymnasium.vector.VectorEnv)
+
+
+@contextmanager
+def blamed_on(label: str) -> Iterator[None]:
+    """Report what a user's code raises as a failure of that environment."""
+    try:
+        yield
+    except CanterError:
+        raise
+    except Exception as error:
+        raise EnvError(f"{label} raised\n{user_traceback(error)}") from error
+
+
+def unknown_id(name: str, known: list[str], registry: str) -> SettingError:
+    match = nearest(name, known)
+    hint = f"Did you mean '{match}'?" if match else "Your own is named as in `file.py:make`."
+    return SettingError("env.id", f"{registry} has no environment '{name}'. {hint}")
+
+
+def _look_up(name: str) -> EnvSpec | None:
+    """The registry's entry for `name`, or None if it names a factory."""
+    if name.endswith(".py"):
+        raise SettingError("env.id", f"say what to call in that file, as in `{name}:make`.")
+    if references.split_file_reference(name):
+        references.resolve(name, "env.id")
+        return None
+    home, _, name = name.rpartition(":")
+    module = references.import_named(home, "env.id") if home else None
+    if name not in gymnasium.registry and callable(getattr(module, name, None)):
+        return None
+    if name not in gymnasium.registry:
+        try:
+            namespace, base, version = parse_env_id(name)
+        except gymnasium.error.Error:
+            raise unknown_id(name, list(gymnasium.registry), "Gymnasium") from None
+        latest = get_env_id(namespace, base, find_highest_version(namespace, base))
+        if version is not None or latest not in gymnasium.registry:
+            known = [latest] if latest in gymnasium.registry else list(gymnasium.registry)
+            raise unknown_id(name, known, "Gymnasium")
+        name = latest
+    return gymnasium.registry[name]
+
+
+def _make(spec: EnvSpec, **kwargs: Any) -> gymnasium.Env:
+    try:
+        return gymnasium.make(spec, **kwargs)
+    except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
+        package = ".".join(str(spec.entry_point).partition(":")[0].split(".")[:3])
+        extra = _EXTRA_BY_PACKAGE.get(package)
+        problem = f"{extra} is not installed. {install_hint(extra)}" if extra else error
+        raise UsageError(f"{spec.id} cannot be built: {problem}") from None
+
+
+def call_with(function: Callable[..., Any], kwargs: dict[str, Any], key: str) -> Any:
+    """Call `function`, telling a mistake in `kwargs` from a failure inside it."""
+    try:
+        return function(**kwargs)
+    except TypeError as error:
+        message = str(error).partition(" was raised from")[0]
+        unexpected = [name for name in kwargs if f"keyword argument '{name}'" in message]
+        missing = "required" in message and error.__traceback__.tb_next is None  # type: ignore[union-attr]
+        if unexpected or missing or (kwargs and "takes no arguments" in message):
+            raise SettingError(".".join([key, *unexpected]), message) from None
+        raise
+
+
+def _unwrapped(env: Any) -> Any:
+    return env[0] if isinstance(env, tuple) else getattr(env, "unwrapped", env)

@@ -1,0 +1,1 @@
+"""The tape: the one layout in which experience is stored and read."""

@@ -1,0 +1,56 @@
+"""The tape's index arithmetic, kept apart from its storage."""
+
+from typing import Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from canter.core.tensors import stored
+from canter.core.trees import filled, updated
+
+
+class Ring(eqx.Module):
+    """Which slots of a `[capacity, lane]` array hold rows, with a cursor for each lane.
+
+    A row's *position* counts from the oldest row that its lane still holds. Nothing here grows
+    with the length of a run, so no counter can overflow.
+    """
+
+    cursor: jax.Array = stored("cursor")
+    """`int32[lane]`: the slot that is written next."""
+    size: jax.Array = stored("size")
+    """`int32[lane]`: how many rows are held."""
+    capacity: int = eqx.field(static=True)
+
+    @classmethod
+    def empty(cls, capacity: int, lanes: int) -> Self:
+        return cls(filled(0, lanes, dtype=jnp.int32), filled(0, lanes, dtype=jnp.int32), capacity)
+
+    def claim(self, present: jax.Array) -> tuple[Self, jax.Array]:
+        """Make room for the rows that are `present`, `bool[time, lane]`, and give their slots.
+
+        A row that is absent, or that a later one would overwrite at once, gets the slot
+        `capacity`, which is out of range.
+        """
+        rank = jnp.cumsum(present, axis=0, dtype=jnp.int32) - 1
+        added = rank[-1] + 1
+        survives = present & (rank >= added - self.capacity)
+        slots = jnp.where(survives, (self.cursor + rank) % self.capacity, self.capacity)
+        cursor = (self.cursor + added) % self.capacity
+        size = jnp.minimum(self.size + added, self.capacity)
+        return updated(self, cursor=cursor, size=size), slots
+
+    def locate(self, positions: jax.Array, lanes: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The slots of some positions, and whether each holds a row."""
+        cursor, size = jnp.asarray(self.cursor)[lanes], jnp.asarray(self.size)[lanes]
+        return (cursor - size + positions) % self.capacity, (positions >= 0) & (positions < size)
+
+    def draw(self, key: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+        """Positions and lanes, uniform over all rows that have a row after them."""
+        starts = jnp.maximum(self.size - 1, 0)
+        ends = jnp.cumsum(starts)
+        drawn = jax.random.randint(key, (count,), 0, jnp.maximum(ends[-1], 1))
+        method = "compare_all" if len(ends) <= 64 else "scan_unrolled"
+        lanes = jnp.searchsorted(ends[:-1], drawn, side="right", method=method)
+        return drawn - (ends - starts)[lanes], lanes

@@ -1,0 +1,53 @@
+"""Many gradient steps in one compiled loop."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from canter.core.records import Metrics
+
+State = TypeVar("State")
+
+
+def repeat(
+    step: Callable[[State, jax.Array], tuple[State, Metrics]],
+    state: State,
+    count: jax.Array,
+    stop_when: Callable[[Metrics], jax.Array] | None = None,
+) -> tuple[State, Metrics]:
+    """Run `step(state, index)` `count` times, or until `stop_when` holds for its metrics.
+
+    `count` is traced, so a different amount of data never recompiles. Each metric is averaged
+    over the steps that measured it.
+    """
+    step = jax.jit(step)  # So that finding the metrics' names does not trace it a second time.
+    start = jnp.zeros((), jnp.int32)
+    names = sorted(jax.eval_shape(step, state, start)[1])
+
+    def advance(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        state, index, _, totals, counts = carry
+        state, metrics = step(state, index)
+        values = jnp.stack([metrics[name] for name in names])
+        measured = ~jnp.isnan(values)
+        go_on = index + 1 < count
+        if stop_when is not None:
+            go_on &= ~stop_when(metrics)
+        return state, index + 1, go_on, totals + jnp.where(measured, values, 0), counts + measured
+
+    zeros = jnp.zeros(len(names))
+    carry = (state, start, count > 0, zeros, zeros)
+    state, _, _, totals, counts = jax.lax.while_loop(lambda carry: carry[2], advance, carry)
+    return state, dict(zip(names, totals / counts, strict=True))
+
+
+def once_in(
+    period: int, counter: jax.Array, step: Callable[[State], tuple[State, Metrics]], state: State
+) -> tuple[State, Metrics]:
+    """Run `step` when `counter` is a multiple of `period`. Otherwise its metrics are unmeasured."""
+    if period == 1:
+        return step(state)
+    step = jax.jit(step)
+    unmeasured = dict.fromkeys(jax.eval_shape(step, state)[1], jnp.float32(jnp.nan))
+    return jax.lax.cond(counter % period == 0, step, lambda state: (state, unmeasured), state)

@@ -1,0 +1,1 @@
+"""Stateless formulas that know nothing of networks or settings."""

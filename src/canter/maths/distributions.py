@@ -1,0 +1,117 @@
+"""Distributions over actions. All take any leading axes."""
+
+import math
+from collections.abc import Sequence
+from typing import Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from canter.core.records import Action
+
+_HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
+_INSIDE_ONE = 1 - 1e-6
+_FORBIDDEN = -1e9
+"""A logit whose probability is exactly zero. Minus infinity would make `0 * log 0` a NaN."""
+
+
+class Gaussian(eqx.Module):
+    """A diagonal Gaussian over `[..., dimensions]`, passed through tanh if `squashed`."""
+
+    mean: jax.Array
+    log_std: jax.Array
+    squashed: bool = eqx.field(static=True)
+
+    def mode(self) -> jax.Array:
+        return jnp.tanh(self.mean) if self.squashed else self.mean
+
+    def sample(self, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """A differentiable draw, and its log-density `[...]`."""
+        noise = jax.random.normal(key, self.mean.shape, self.mean.dtype)
+        raw = self.mean + jnp.exp(self.log_std) * noise
+        return jnp.tanh(raw) if self.squashed else raw, self._log_density(raw, noise)
+
+    def log_prob(self, value: jax.Array) -> jax.Array:
+        raw = jnp.arctanh(jnp.clip(value, -_INSIDE_ONE, _INSIDE_ONE)) if self.squashed else value
+        return self._log_density(raw, (raw - self.mean) * jnp.exp(-self.log_std))
+
+    def entropy(self) -> jax.Array:
+        each = jnp.broadcast_to(self.log_std + 0.5 + _HALF_LOG_TWO_PI, self.mean.shape)
+        if self.squashed:
+            # The change that tanh makes has no closed form; Gauss-Hermite quadrature gives it.
+            points, weights = np.polynomial.hermite_e.hermegauss(12)
+            raw = self.mean[..., None] + jnp.exp(self.log_std)[..., None] * points.astype("f")
+            each += _log_tanh_slope(raw) @ (weights / weights.sum()).astype("f")
+        return each.sum(-1)
+
+    def _log_density(self, raw: jax.Array, noise: jax.Array) -> jax.Array:
+        each = -0.5 * jnp.square(noise) - self.log_std - _HALF_LOG_TWO_PI
+        return (each - _log_tanh_slope(raw) if self.squashed else each).sum(-1)
+
+
+def _log_tanh_slope(raw: jax.Array) -> jax.Array:
+    """log(1 - tanh(raw)^2), in a form that stays finite where tanh rounds to one."""
+    return 2 * (math.log(2) - raw - jax.nn.softplus(-2 * raw))
+
+
+class Branches(eqx.Module):
+    """Independent categorical choices, padded to the widest so that all are computed at once."""
+
+    log_probs: jax.Array
+    """`[..., branch, choice]`."""
+
+    @classmethod
+    def from_logits(cls, logits: jax.Array, sizes: Sequence[int], mask: jax.Array) -> Self:
+        """From `[..., sum(sizes)]`. A `mask` of width zero allows everything."""
+        if mask.shape[-1]:
+            logits = jnp.where(mask, logits, _FORBIDDEN)
+        return cls(jax.nn.log_softmax(by_branch(logits, sizes, padding=_FORBIDDEN)))
+
+    def mode(self) -> jax.Array:
+        return jnp.argmax(self.log_probs, -1).astype(jnp.int32)
+
+    def sample(self, key: jax.Array) -> jax.Array:
+        return jax.random.categorical(key, self.log_probs).astype(jnp.int32)
+
+    def log_prob(self, choices: jax.Array) -> jax.Array:
+        # A comparison and a sum have a far cheaper gradient on the CPU than a gather has.
+        chosen = choices[..., None] == jnp.arange(self.log_probs.shape[-1])
+        return jnp.where(chosen, self.log_probs, 0).sum((-2, -1))
+
+    def entropy(self) -> jax.Array:
+        return -(jnp.exp(self.log_probs) * self.log_probs).sum((-2, -1))
+
+
+def by_branch(flat: jax.Array, sizes: Sequence[int], padding: float) -> jax.Array:
+    """From `[..., sum(sizes)]` to `[..., len(sizes), max(sizes)]`."""
+    widest = max(sizes, default=1)
+    if all(size == widest for size in sizes):
+        return flat.reshape(*flat.shape[:-1], len(sizes), widest)
+    exists = np.arange(widest) < np.array(sizes)[:, None]
+    source = np.cumsum(exists).reshape(exists.shape) - 1
+    return jnp.where(exists, flat[..., source], padding)
+
+
+class ActionDistribution(eqx.Module):
+    """The joint distribution of an action's two halves, which are independent."""
+
+    continuous: Gaussian
+    discrete: Branches
+
+    def mode(self) -> Action:
+        return Action(self.continuous.mode(), self.discrete.mode())
+
+    def sample(self, key: jax.Array) -> Action:
+        keys = (key, key)
+        if self.continuous.mean.size and self.discrete.log_probs.size:
+            # Splitting a key costs as much as a small network does, so only hybrids pay for it.
+            keys = tuple(jax.random.split(key))
+        return Action(self.continuous.sample(keys[0])[0], self.discrete.sample(keys[1]))
+
+    def log_prob(self, action: Action) -> jax.Array:
+        return self.continuous.log_prob(action.continuous) + self.discrete.log_prob(action.discrete)
+
+    def entropy(self) -> jax.Array:
+        return self.continuous.entropy() + self.discrete.entropy()

@@ -1,0 +1,45 @@
+"""Value targets. Time is the first axis; `valid` is `[time, batch]`, the rest add a stream axis.
+
+Step t leads from row t to row t + 1. A termination is a zero in `discounts`. Any other boundary
+(a time limit, padding, an agent that vanished) is a step that is not `valid`: sums stop before
+it and bootstrap from the last row that they reached.
+"""
+
+import jax
+import jax.numpy as jnp
+
+
+def generalised_advantages(
+    rewards: jax.Array, discounts: jax.Array, values: jax.Array, valid: jax.Array, trace: float
+) -> jax.Array:
+    """GAE (Schulman et al. 2016, eq. 16), with `trace` as its lambda. Zero where not `valid`.
+
+    `values` has one more row than `rewards`, `discounts` and the result.
+    """
+    errors = rewards + discounts * values[1:] - values[:-1]
+
+    def back(later: jax.Array, step: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
+        error, discount, counts = step
+        advantage = jnp.where(counts[..., None], error + discount * trace * later, 0)
+        return advantage, advantage
+
+    steps = (errors, discounts, valid)
+    return jax.lax.scan(back, jnp.zeros_like(errors[0]), steps, reverse=True)[1]
+
+
+def n_step_sums(
+    rewards: jax.Array, discounts: jax.Array, valid: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The parts of the target `total + discount * V(rows[reach])` for row 0.
+
+    Returns `total` and `discount`, both `[batch, stream]`, and `reach`, `int32[batch]`.
+    """
+    total, discount = jnp.zeros_like(rewards[0]), jnp.ones_like(rewards[0])
+    reach, unbroken = jnp.zeros(valid.shape[1:], jnp.int32), jnp.ones_like(valid[0])
+    # Unrolled: n is small, and for n = 1 this reduces to the plain one-step target.
+    for step in range(len(rewards)):
+        unbroken &= valid[step]
+        total += jnp.where(unbroken[..., None], discount * rewards[step], 0)
+        discount *= jnp.where(unbroken[..., None], discounts[step], 1)
+        reach += unbroken
+    return total, discount, reach

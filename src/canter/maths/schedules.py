@@ -1,0 +1,16 @@
+"""Values that change over a run. `progress` goes from 0 at its start to 1 at its end."""
+
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+
+Shape = Literal["constant", "linear", "cosine"]
+
+
+def anneal(start: float, end: float | None, shape: Shape, progress: jax.Array) -> jax.Array | float:
+    """The value on the way from `start` to `end`. With no `end` it stays at `start`."""
+    if end is None or shape == "constant":
+        return start
+    covered = progress if shape == "linear" else (1 - jnp.cos(jnp.pi * progress)) / 2
+    return start + (end - start) * covered

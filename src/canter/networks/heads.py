@@ -1,0 +1,48 @@
+"""From features to a distribution over actions."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from canter.core.actions import ActionCodec
+from canter.core.tensors import stored
+from canter.core.trees import filled
+from canter.maths.distributions import ActionDistribution, Branches, Gaussian
+from canter.networks.layers import Dense, Initialiser
+from canter.networks.settings import NetworkSettings
+
+LOG_STD_RANGE = (-10.0, 2.0)
+_GAIN = 0.01
+"""Small, so that a new policy is centred and uniform whatever it sees."""
+
+
+class ActionHead(eqx.Module):
+    """A Gaussian for the continuous half and a categorical for each branch."""
+
+    mean: Dense = stored("mean")
+    log_std: Dense | jax.Array = stored("log_std")
+    logits: Dense = stored("logits")
+    branches: tuple[int, ...] = eqx.field(static=True)
+    squashed: bool = eqx.field(static=True)
+
+    def __init__(
+        self, features: int, codec: ActionCodec, settings: NetworkSettings, rng: Initialiser
+    ) -> None:
+        self.mean = Dense(features, codec.continuous, rng, _GAIN)
+        self.log_std = (
+            Dense(features, codec.continuous, rng, _GAIN, bias=settings.log_std)
+            if settings.deviation == "state"
+            else filled(settings.log_std, codec.continuous)
+        )
+        self.logits = Dense(features, sum(codec.branches), rng, _GAIN)
+        self.branches = codec.branches
+        self.squashed = settings.squash
+
+    def __call__(self, features: jax.Array, mask: jax.Array) -> ActionDistribution:
+        log_std = self.log_std
+        if isinstance(log_std, Dense):
+            log_std = jnp.clip(log_std(features), *LOG_STD_RANGE)
+        return ActionDistribution(
+            Gaussian(self.mean(features), log_std, self.squashed),
+            Branches.from_logits(self.logits(features), self.branches, mask),
+        )

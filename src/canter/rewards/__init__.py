@@ -1,0 +1,1 @@
+"""Reward streams, added to a batch when it is read."""

@@ -1,0 +1,60 @@
+"""Writing files so that a kill, a power cut or a full disk leaves the old version whole."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from canter.core.errors import RunError
+
+PARTIAL_PREFIX = ".canter-partial-"
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn a failed write into an error that names the file."""
+    try:
+        yield
+    except OSError as error:
+        raise RunError(
+            f"could not write {path}: {error.strerror or error}. "
+            "Check that the disk has room and can be written to."
+        ) from error
+
+
+@contextmanager
+def replacing(path: Path, *, with_folder: bool = False) -> Iterator[Path]:
+    """Give a scratch file to write, which becomes `path` only once it is whole and on disk.
+
+    With `with_folder`, a parent folder that does not exist yet appears in the same instant.
+    """
+    new_folder = with_folder and not path.parent.exists()
+    target = path.parent if new_folder else path
+    # A folder, because a library may leave temporary files of its own beside the one it writes.
+    scratch = target.with_name(PARTIAL_PREFIX + target.name)
+    try:
+        with writing(path):
+            scratch.mkdir(parents=True, exist_ok=True)
+            yield scratch / path.name
+            with (scratch / path.name).open("rb+") as file:
+                os.fsync(file.fileno())
+            (scratch if new_folder else scratch / path.name).replace(target)
+            _sync_folder(target.parent)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def remove_partial_files(folder: Path) -> None:
+    """Clear away what a process that was killed inside `replacing` left in `folder`."""
+    for scratch in folder.glob(PARTIAL_PREFIX + "*"):
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _sync_folder(folder: Path) -> None:
+    if os.name == "posix":  # Windows cannot open a folder, and journals renames by itself.
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

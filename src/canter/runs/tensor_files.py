@@ -1,0 +1,112 @@
+"""Agents and checkpoints on disk: safetensors files with a version, a JSON body and a checksum."""
+
+import json
+import re
+import struct
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from canter.core.errors import UsageError
+
+MAX_HEADER_BYTES = 16 * 2**20
+MAX_DEPTH = 100
+
+
+class DamagedFileError(UsageError):
+    """The file is cut, altered, or was never one of Canter's."""
+
+
+@dataclass(frozen=True)
+class TensorFormat:
+    name: str
+    version: int
+    max_bytes: int | None = None
+
+    def write(self, path: Path, tensors: Mapping[str, np.ndarray], body: Mapping[str, Any]) -> None:
+        # safetensors reads memory as it lies, whatever an array's strides say.
+        dense = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
+        text = json.dumps(body)
+        checksums = {name: _checksum(tensor) for name, tensor in sorted(dense.items())}
+        entry = {
+            "format": self.name,
+            "version": self.version,
+            "body": text,
+            "body_crc32": zlib.crc32(text.encode()),
+            "tensor_crc32": checksums,
+        }
+        try:
+            # One entry, because several are written in an order that differs from run to run.
+            safetensors.numpy.save_file(dense, path, metadata={"canter": json.dumps(entry)})
+        except safetensors.SafetensorError as error:
+            raise OSError(str(error)) from error
+
+    def read(
+        self, path: Path, wanted: Callable[[str], bool] = lambda name: True
+    ) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+        """The `wanted` tensors and the body, both checked against their checksums."""
+        try:
+            self._check_size(path)
+            with safetensors.safe_open(path, framework="numpy") as file:
+                entry = self._read_entry(path, file.metadata() or {})
+                checksums = entry["tensor_crc32"]
+                tensors = {name: file.get_tensor(name) for name in checksums if wanted(name)}
+            intact = zlib.crc32(entry["body"].encode()) == entry["body_crc32"] and all(
+                _checksum(tensor) == checksums[name] for name, tensor in tensors.items()
+            )
+            if not intact:
+                raise ValueError("its checksum does not match")
+            return tensors, _parse(entry["body"])
+        except UsageError:
+            raise
+        except PermissionError as error:
+            raise UsageError(f"cannot read {path}: {error.strerror}") from None
+        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+            raise self.damaged(path, error) from None
+        except (safetensors.SafetensorError, struct.error):
+            raise self.damaged(path, "it is cut short, or is not a safetensors file") from None
+
+    def damaged(self, path: Path, reason: object) -> DamagedFileError:
+        return DamagedFileError(f"{path} is not a whole Canter {self.name} file: {reason}")
+
+    def _check_size(self, path: Path) -> None:
+        size = path.stat().st_size
+        if self.max_bytes is not None and size > self.max_bytes:
+            raise UsageError(f"{path} is over the {self.max_bytes >> 20:,} MB limit on its kind")
+        with path.open("rb") as file:
+            (header_bytes,) = struct.unpack("<Q", file.read(8))
+        if MAX_HEADER_BYTES < header_bytes < size:
+            raise ValueError(f"its header is over the {MAX_HEADER_BYTES >> 20} MB limit")
+
+    def _read_entry(self, path: Path, metadata: Mapping[str, str]) -> dict[str, Any]:
+        if "canter" not in metadata:
+            raise ValueError("another program wrote it")
+        entry = _parse(metadata["canter"])
+        if entry["format"] != self.name:
+            raise ValueError(f"its format is {entry['format']!r:.40}")
+        if entry["version"] > self.version:
+            raise UsageError(
+                f"{path} has format version {entry['version']}, and this Canter reads up to "
+                f"version {self.version}. Upgrade Canter to open it."
+            )
+        return entry
+
+
+def _checksum(tensor: np.ndarray) -> int:
+    description = f"{tensor.dtype.name}{tensor.shape}".encode()
+    return zlib.crc32(tensor.reshape(-1).view(np.uint8).data, zlib.crc32(description))
+
+
+def _parse(text: str) -> dict[str, Any]:
+    outside_strings = re.sub(r'"(?:[^"\\]++|\\.)*+"?', "", text).encode()
+    characters = np.frombuffer(outside_strings, np.uint8)
+    opens, closes = (np.isin(characters, list(marks)).astype(np.int8) for marks in (b"[{", b"]}"))
+    if np.cumsum(opens - closes).max(initial=0) > MAX_DEPTH:
+        raise ValueError(f"it nests deeper than the limit of {MAX_DEPTH} levels")
+    return dict(json.loads(text))

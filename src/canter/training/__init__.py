@@ -1,0 +1,1 @@
+"""Assembles the parts from settings and drives the loop."""

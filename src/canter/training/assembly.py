@@ -1,0 +1,102 @@
+"""Assembling a run's parts from its settings."""
+
+import dataclasses
+import logging
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from typing import Any
+
+from canter.agent.evaluation import Evaluator, evaluation_lanes
+from canter.core.errors import SettingError
+from canter.core.records import Rows
+from canter.core.runtime import configure_jax
+from canter.envs.opening import Envs, open_envs
+from canter.envs.source import Source
+from canter.envs.workers import WorkerEnvs
+from canter.experience.tape import row_bytes
+from canter.learners.kinds import LEARNERS
+from canter.training.draft import Draft, Values, merge
+from canter.training.memory import DEFAULT_BUDGET, check_replay_fits
+from canter.training.pipeline import Pipeline
+from canter.training.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Parts:
+    settings: Settings
+    """Complete: with the defaults that depend on the environment."""
+    envs: Envs
+    evaluator: Evaluator | None
+    pipeline: Pipeline
+
+
+def assemble(draft: Draft, given: Any, defaults: Values, stack: ExitStack) -> Parts:
+    """Open the environments, which `stack` then closes, and build a learner that fits them."""
+    configure_jax()
+    source = Source.find(draft.resolve(defaults).env, given)
+    if source.is_object:
+        # An object may be a robot or hold a connection, so it is copied only on request.
+        defaults = merge(defaults, {"env": {"count": 1}, "evaluation": {"every": 0}})
+        if draft.get("evaluation"):
+            defaults["evaluation"] = {}
+    settings = draft.resolve(defaults)
+    envs = stack.enter_context(closing(open_envs(source, settings.env.count)))
+    if draft.get("env.count") is not None and envs.lanes != settings.env.count:
+        problem = (
+            f"{source.label} is a vector of {envs.lanes} environments, and sets its own count."
+        )
+        raise SettingError("env.count", problem)
+    settings = draft.resolve(
+        merge(_fitted(settings, envs), defaults, {"env": {"count": envs.lanes}})
+    )
+    pipeline = Pipeline.create(settings, envs.task.behaviour)
+    _check_replay(settings, pipeline)
+    evaluator = None
+    if settings.evaluation.every != 0:
+        lanes = evaluation_lanes(settings.evaluation.episodes, envs.lanes)
+        workers = envs.workers if isinstance(envs, WorkerEnvs) else 0
+        placed = dataclasses.replace(
+            source, settings=source.settings.model_copy(update={"workers": workers})
+        )
+        evaluation_envs = stack.enter_context(closing(open_envs(placed, lanes, fresh=True)))
+        evaluator = Evaluator(evaluation_envs, settings.evaluation.max_steps)
+    return Parts(settings, envs, evaluator, pipeline)
+
+
+def announce(parts: Parts) -> None:
+    """Say what was picked."""
+    settings, task = parts.settings, parts.envs.task
+    learner, network = settings.learner, settings.network
+    goal = f"{settings.total_steps:,} steps"
+    if settings.steps is None and task.reward_threshold is not None and parts.evaluator:
+        goal = f"an evaluation reaches {task.reward_threshold:g}, or {goal}"
+    layers = "x".join(map(str, network.hidden)) or "no"
+    log.info(
+        f"{task.label}: {learner.kind}, seed {settings.seed}, until {goal}\n"
+        f"  {settings.env.count} environment{'s' * (settings.env.count > 1)} {parts.envs.placement}"
+        f"{', with action masks' * task.behaviour.masked}\n"
+        f"  {layers} {network.activation} layers, rollout {learner.rollout}, "
+        f"batch {learner.batch}, learning rate {learner.learning_rate:g}, "
+        f"gamma {settings.rewards.extrinsic.gamma:g}"
+    )
+
+
+def _fitted(settings: Settings, envs: Envs) -> Values:
+    """The defaults that depend on the spaces and on the number of lanes."""
+    learner, behaviour = LEARNERS[settings.learner.kind], envs.task.behaviour
+    fitted = learner.defaults_for(behaviour, envs.lanes)
+    if settings.replay:
+        affordable = DEFAULT_BUDGET // row_bytes(Rows.layout(behaviour, memory_size=0))
+        fitted["replay"] = {"size": min(settings.replay.size, affordable)}
+    return fitted
+
+
+def _check_replay(settings: Settings, pipeline: Pipeline) -> None:
+    if replay := settings.replay:
+        least = settings.env.count * (replay.n_step + 1)
+        if replay.size < least:
+            problem = f"each environment needs n_step + 1 rows. Raise it to at least {least:,}."
+            raise SettingError("replay.size", problem)
+        check_replay_fits(replay.size, row_bytes(pipeline.row_layout))

@@ -1,0 +1,36 @@
+"""A run's `config.yaml`: its resolved settings, from which `canter train` repeats it."""
+
+from pathlib import Path
+from typing import Any
+
+from canter.core.errors import SettingError
+from canter.runs.yaml_files import format_yaml
+from canter.training.draft import map_paths, relative
+from canter.training.settings import Settings
+
+
+def plain_settings(settings: Settings, folder: Path) -> dict[str, Any]:
+    """As lists, dicts, text and numbers, with paths relative to `folder`."""
+    values = _plain(settings.model_dump(), ())
+    if settings.replay is None:
+        del values["replay"]
+    return map_paths(values, relative, folder)
+
+
+def config_text(settings: Settings, folder: Path) -> str:
+    header = "# The resolved settings of a Canter run. Paths start from this file's folder.\n"
+    return header + format_yaml(plain_settings(settings, folder))
+
+
+def _plain(value: Any, path: tuple[str, ...]) -> Any:
+    if isinstance(value, dict):
+        return {key: _plain(item, (*path, str(key))) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, path) for item in value]
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    raise SettingError(
+        ".".join(path),
+        f"a run stores only numbers, text, lists and dicts, not a {type(value).__name__}. "
+        "Build the environment in a factory function instead.",
+    )

@@ -1,0 +1,91 @@
+"""Progress on standard error: a live bar on a terminal, and plain lines anywhere else."""
+
+import contextlib
+import datetime
+import logging
+import sys
+import time
+from collections.abc import Mapping
+from typing import Any, Self
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+_SECONDS_BETWEEN_LINES = 5.0
+
+
+class Display(logging.Handler):
+    """While it is entered, it also shows what Canter logs. A `quiet` one shows only warnings."""
+
+    def __init__(self, *, quiet: bool = False) -> None:
+        super().__init__(logging.WARNING if quiet else logging.INFO)
+        self._quiet = quiet
+        self._bar: Progress | None = None
+        self._returns: dict[str, float] = {}
+        self._logger = logging.getLogger("canter")
+
+    def __enter__(self) -> Self:
+        self._previous_level = self._logger.level
+        self._logger.setLevel(self.level)
+        self._logger.addHandler(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar:
+            self._bar.stop()
+        self._logger.removeHandler(self)
+        self._logger.setLevel(self._previous_level)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        self._print(prefix + record.getMessage())
+
+    def begin(self, step: int, total: int) -> None:
+        self._total, self._last_line = total, time.monotonic()
+        self._origin: tuple[int, float] = (step, time.monotonic())
+        self._has_compiled = False
+        self._rate = 0.0
+        if not self._quiet and sys.stderr is not None and sys.stderr.isatty():
+            columns = BarColumn(bar_width=None), TextColumn("{task.description}")
+            self._bar = Progress(*columns, console=Console(stderr=True), redirect_stdout=False)
+            self._task = self._bar.add_task("compiling", total=total, completed=step)
+            self._bar.start()
+
+    def advance(self, step: int) -> None:
+        """After each iteration."""
+        now = time.monotonic()
+        self._rate = (step - self._origin[0]) / max(now - self._origin[1], 1e-9)
+        if not self._has_compiled:  # The first iteration says little about the rest.
+            self._origin, self._has_compiled = (step, now), True
+        if self._bar:
+            self._bar.update(self._task, completed=step, description=self._status(step))
+
+    def report(self, row: Mapping[str, Any], *, is_last: bool) -> None:
+        """After each row of metrics."""
+        for label, name in (("return", "episode/return"), ("eval", "eval/mean_return")):
+            if name in row:
+                self._returns[label] = row[name]
+        is_due = time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES
+        if self._bar:
+            self._bar.update(self._task, description=self._status(row["step"]))
+        elif not self._quiet and (is_due or is_last or "eval/mean_return" in row):
+            self._last_line = time.monotonic()
+            self._print(self._status(row["step"]))
+
+    def _status(self, step: int) -> str:
+        left = datetime.timedelta(seconds=round(max(self._total - step, 0) / max(self._rate, 1e-3)))
+        parts = [f"{step:,}/{self._total:,} steps", f"{self._rate:,.0f}/s", f"{left} left"]
+        parts += [f"{label} {_short(value)}" for label, value in self._returns.items()]
+        return "  ".join(parts)
+
+    def _print(self, line: str) -> None:
+        if self._bar:
+            self._bar.console.print(line, markup=False, highlight=False, soft_wrap=True)
+            return
+        # A closed pipe or terminal must not cost the run.
+        with contextlib.suppress(OSError):
+            print(line, file=sys.stderr, flush=True)
+
+
+def _short(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"

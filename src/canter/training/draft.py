@@ -1,0 +1,169 @@
+"""Settings as the user wrote them, in layers, with the place that each one came from."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import ValidationError
+
+from canter.core.errors import SettingError, UsageError, suggest
+from canter.envs.references import split_file_reference
+from canter.learners.kinds import LEARNERS
+from canter.runs.yaml_files import MAX_DEPTH, KeyPath, parse_yaml, read_yaml
+from canter.training.complaints import explain
+from canter.training.settings import VERSION, Settings, default_settings
+
+Values = dict[str, Any]
+
+
+class Draft:
+    """Later layers win. A path is made absolute as it comes in, from its layer's folder."""
+
+    def __init__(self) -> None:
+        self.values: Values = {}
+        self._places: dict[KeyPath, str] = {}
+
+    def add_file(self, path: Path) -> None:
+        content, lines = read_yaml(path)
+        if not isinstance(content, dict):
+            found = "is empty" if content is None else f"holds a {type(content).__name__}"
+            raise UsageError(
+                f"{path} {found}. It should hold settings, such as `env: {{id: ...}}`."
+            )
+        self.values = merge(self.values, map_paths(content, absolute, path.parent))
+        self._places |= {key: f"{path}, line {line}" for key, line in lines.items()}
+
+    def add(self, values: Mapping[str, Any], place: str) -> None:
+        """Add nested values. The outermost keys may be dotted, as in `{"learner.batch": 64}`."""
+        if not isinstance(values, Mapping):
+            raise UsageError(f"{place} should be a dict, not {type(values).__name__}.")
+        for key, value in values.items():
+            path = tuple(str(key).split("."))
+            nested = _plain(value, depth=len(path))
+            for name in reversed(path):
+                nested = {name: nested}
+            self.values = merge(self.values, map_paths(nested, absolute, Path.cwd()))
+            self._places |= dict.fromkeys(_key_paths(nested, ()), place)
+
+    def add_assignment(self, text: str) -> None:
+        """Add one `--set KEY=VALUE`, whose value is YAML."""
+        key, equals, value = text.partition("=")
+        if not equals or not key.strip():
+            raise UsageError(f"--set {text}: write KEY=VALUE, as in --set learner.batch=64")
+        self.add({key.strip(): parse_yaml(value, f"--set {key}")}, "--set")
+
+    def get(self, key: str) -> Any:
+        """What the user wrote for a dotted key, or None."""
+        value: Any = self.values
+        for name in key.split("."):
+            value = value.get(name) if isinstance(value, dict) else None
+        return value
+
+    def resolve(self, defaults: Values | None = None) -> Settings:
+        """Validate, over `defaults`, which lie in turn over those of the chosen learner."""
+        version = self.get("version")
+        with self.locating():
+            if isinstance(version, int) and version > VERSION:
+                raise SettingError("version", f"this Canter reads up to {VERSION}. Upgrade Canter.")
+            values = merge({"learner": {"kind": "ppo"}}, defaults or {}, self.values)
+            kind = _kind(values["learner"])
+            if values.get("replay") and default_settings(kind).replay is None:
+                raise SettingError("replay", f"{kind} keeps no replay. Remove this, or use sac.")
+        try:
+            return Settings.model_validate(merge(default_settings(kind).model_dump(), values))
+        except ValidationError as error:
+            problems = [self._located(problem) for problem in explain(error, kind)]
+            raise UsageError("\n".join(problems)) from None
+
+    @contextmanager
+    def locating(self) -> Iterator[None]:
+        """Add to a `SettingError` the place where that setting was written."""
+        try:
+            yield
+        except SettingError as error:
+            raise UsageError(self._located(error)) from None
+
+    def _located(self, error: SettingError) -> str:
+        path = tuple(error.key.split("."))
+        # The key's own place, or else that of the nearest section around it.
+        candidates = [(error.key,), *(path[:length] for length in range(len(path), 0, -1))]
+        place = next((self._places[key] for key in candidates if key in self._places), None)
+        return f"{place}: {error}" if place else str(error)
+
+
+def merge(*layers: Mapping[str, Any]) -> Values:
+    """Nested dicts joined key by key. A section left empty in a later layer changes nothing."""
+    merged: Values = {}
+    for layer in layers:
+        for key, value in layer.items():
+            below = merged.get(key)
+            if isinstance(value, Mapping):
+                merged[key] = merge(below if isinstance(below, dict) else {}, value)
+            elif value is not None or not isinstance(below, dict):
+                merged[key] = value
+    return merged
+
+
+def map_paths(values: Values, convert: Callable[[Path, Path], str], folder: Path) -> Values:
+    """`values` with `convert(path, folder)` applied to every setting that may name a file."""
+
+    def reference(value: Any) -> Any:
+        if isinstance(value, dict) and "id" in value:
+            return value | {"id": reference(value["id"])}
+        parts = split_file_reference(value) if isinstance(value, str) else None
+        return f"{convert(parts[0], folder)}:{parts[1]}" if parts else value
+
+    values = dict(values)
+    if isinstance(env := values.get("env"), dict):
+        values["env"] = env = dict(reference(env))
+        if isinstance(env.get("wrappers"), list | tuple):
+            env["wrappers"] = [reference(wrapper) for wrapper in env["wrappers"]]
+    if isinstance(values.get("warm_start"), str):
+        values["warm_start"] = convert(Path(values["warm_start"]), folder)
+    return values
+
+
+def absolute(path: Path, folder: Path) -> str:
+    """`path`, read as starting from `folder`."""
+    return str((folder / path.expanduser()).resolve())
+
+
+def relative(path: Path, folder: Path) -> str:
+    """The inverse of `absolute`, so that a moved project still finds its files."""
+    try:
+        return Path(os.path.relpath(path, folder.resolve())).as_posix()
+    except ValueError:  # Windows has no relative path between drives.
+        return str(path)
+
+
+def _kind(section: Any) -> str:
+    if not isinstance(section, dict):
+        raise SettingError("learner", f"should be a section, as in `learner: {{kind: {section}}}`.")
+    kind = str(section["kind"])
+    if kind not in LEARNERS:
+        raise SettingError(
+            "learner.kind", f"there is no learner '{kind}'. {suggest(kind, LEARNERS)}"
+        )
+    return kind
+
+
+def _plain(value: Any, depth: int) -> Any:
+    """With Python's own types in place of NumPy's scalars and of paths."""
+    if depth > MAX_DEPTH:
+        raise UsageError(f"the settings are nested deeper than the limit of {MAX_DEPTH} levels.")
+    if isinstance(value, Mapping):
+        return {key: _plain(item, depth + 1) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_plain(item, depth + 1) for item in value)
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _key_paths(value: Any, path: KeyPath) -> Iterator[KeyPath]:
+    for key, item in value.items() if isinstance(value, dict) else ():
+        yield (*path, str(key))
+        yield from _key_paths(item, (*path, str(key)))

@@ -1,0 +1,52 @@
+"""Ctrl-C and SIGTERM, held back until the run is in a state that can be saved."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Self
+
+
+class Interrupts:
+    """While this is entered, a signal is raised only inside `allowed` or by `check`.
+
+    Ctrl-C becomes `KeyboardInterrupt`, and SIGTERM `SystemExit(143)`.
+    """
+
+    def __init__(self) -> None:
+        self._pending: int | None = None
+        self._is_allowed = False
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self._previous[number] = signal.signal(number, self._receive)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    @contextmanager
+    def allowed(self) -> Iterator[None]:
+        """For work that may be slow or stuck, and that can be thrown away half done."""
+        self._is_allowed = True
+        try:
+            self.check()
+            yield
+        finally:
+            self._is_allowed = False
+            # An environment may have swallowed the exception, or turned it into another.
+            self.check()
+
+    def check(self) -> None:
+        if self._pending is not None:
+            self._is_allowed = False
+            is_ctrl_c = self._pending == signal.SIGINT
+            raise KeyboardInterrupt if is_ctrl_c else SystemExit(128 + self._pending)
+
+    def _receive(self, number: int, frame: object) -> None:
+        self._pending = number
+        if self._is_allowed:
+            self.check()

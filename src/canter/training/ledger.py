@@ -1,0 +1,99 @@
+"""A run's books: its counters, and what has been measured since the last row of metrics."""
+
+import math
+from collections import deque
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel
+
+from canter.collect.episodes import Episodes, Outcomes, Tally
+
+PHASES = ("environment", "acting", "updating", "evaluating", "saving")
+
+
+class Ledger(BaseModel):
+    """Saved with every checkpoint, so a resumed run writes the rows that an unbroken one would."""
+
+    step: int = 0
+    iterations: int = 0
+    updates: int = 0
+    episodes: int = 0
+    faults: int = 0
+    seconds: float = 0.0
+    seconds_by_phase: dict[str, float] = dict.fromkeys(PHASES, 0.0)
+    reported_step: int = 0
+    reported_seconds: float = 0.0
+    evaluated_step: int = 0
+    score: float | None = None
+    """The mean return of the evaluation at `evaluated_step`."""
+    sums: dict[str, tuple[float, float]] = {}
+    """For each metric, its total and its weight since `reported_step`."""
+    tells_success: bool = False
+    open_returns: list[float] = []
+    open_lengths: list[int] = []
+
+    def add_steps(self, outcomes: Outcomes) -> None:
+        lanes = outcomes.first.shape[1]
+        returns, lengths = self.open_returns or [0.0] * lanes, self.open_lengths or [0] * lanes
+        tally = Tally(np.array(returns), np.array(lengths))
+        self._add_episodes(tally.add(outcomes))
+        self.open_returns, self.open_lengths = tally.returns.tolist(), tally.lengths.tolist()
+        self.step += int(outcomes.decided.sum())
+        self.faults += int(outcomes.faulty.sum())
+        self.iterations += 1
+
+    def add_metric(self, name: str, mean: float, weight: float = 1) -> None:
+        if math.isfinite(mean):
+            total, so_far = self.sums.get(name, (0.0, 0.0))
+            self.sums[name] = (total + mean * weight, so_far + weight)
+
+    def row(self) -> dict[str, Any]:
+        """The next row of metrics."""
+        elapsed = max(self.seconds - self.reported_seconds, 1e-9)
+        return {
+            "step": self.step,
+            "updates": self.updates,
+            "seconds": round(self.seconds, 3),
+            "episodes": self.episodes,
+            "faults": self.faults,
+            **{name: total / weight for name, (total, weight) in sorted(self.sums.items())},
+            "time/steps_per_second": round((self.step - self.reported_step) / elapsed, 1),
+            **{f"time/{phase}": round(spent, 3) for phase, spent in self.seconds_by_phase.items()},
+        }
+
+    def close_row(self) -> None:
+        self.reported_step, self.reported_seconds, self.sums = self.step, self.seconds, {}
+
+    def _add_episodes(self, episodes: Episodes) -> None:
+        if count := len(episodes.returns):
+            self.episodes += count
+            self.add_metric("episode/return", float(episodes.returns.mean()), count)
+            self.add_metric("episode/length", float(episodes.lengths.mean()), count)
+            self.tells_success |= episodes.success_rate is not None
+            if self.tells_success:
+                self.add_metric("episode/success_rate", episodes.success_rate or 0.0, count)
+
+
+class FaultWatch:
+    """The share of recent steps that gave NaN or infinity. A resume starts it afresh."""
+
+    WINDOW = 1000
+    LIMIT = 0.05
+
+    def __init__(self) -> None:
+        self._blocks: deque[tuple[int, int]] = deque()
+        self.steps = self.faults = 0
+
+    def add(self, outcomes: Outcomes) -> None:
+        self._blocks.append((int(outcomes.decided.sum()), int(outcomes.faulty.sum())))
+        self.steps += self._blocks[-1][0]
+        self.faults += self._blocks[-1][1]
+        while self.steps - self._blocks[0][0] >= self.WINDOW:
+            steps, faults = self._blocks.popleft()
+            self.steps, self.faults = self.steps - steps, self.faults - faults
+
+    @property
+    def is_exceeded(self) -> bool:
+        # Measured against a full window, so that one early fault does not end the run.
+        return self.faults > self.LIMIT * max(self.steps, self.WINDOW)

@@ -1,0 +1,48 @@
+"""What a callback is given."""
+
+import math
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from types import MappingProxyType
+from typing import Any
+
+from canter.agent.agent import Agent
+from canter.core.errors import UsageError
+
+
+class Report:
+    """One row of metrics, just before it is written."""
+
+    def __init__(self, row: dict[str, Any], make_agent: Callable[[], Agent]) -> None:
+        self._row, self._own_names = row, set(row)
+        self._make_agent = make_agent
+        self.stop_requested = False
+
+    @property
+    def step(self) -> int:
+        return self._row["step"]
+
+    @property
+    def metrics(self) -> Mapping[str, Any]:
+        """The row, as in `metrics.jsonl`."""
+        return MappingProxyType(self._row)
+
+    @cached_property
+    def agent(self) -> Agent:
+        """The agent at this step. Read it during the callback; it then stays as it is."""
+        return self._make_agent()
+
+    def log(self, name: str, value: float) -> None:
+        """Add a number to this row, for `metrics.jsonl` and TensorBoard. NaN is left out."""
+        if name in self._own_names:
+            raise UsageError(f"'{name}' is one of Canter's own metrics. Log under another name.")
+        if math.isfinite(value):
+            self._row[str(name)] = float(value)
+
+    def stop(self) -> None:
+        """Save and end the run after this row. `resume` can continue it."""
+        self.stop_requested = True
+
+
+Callback = Callable[[Report], object]
+"""Called for each row of metrics. Returning False is the same as calling `stop`."""

@@ -1,0 +1,72 @@
+"""Starting from another run's weights."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from canter.agent.file import find_agent, read_agent
+from canter.core.errors import SettingError, UsageError
+from canter.core.tensors import Tensors, from_tensors, to_tensors
+from canter.networks.policy import Policy
+from canter.runs.folder import RunFolder
+from canter.training.pipeline import Pipeline
+
+log = logging.getLogger(__name__)
+
+_POLICY = "learner.policy."
+_SHAPING = ("hidden", "activation", "layer_norm", "normalize")
+
+
+@dataclass(frozen=True)
+class WarmStart:
+    """The policy always carries over. From a run of the same learner, the critics do too."""
+
+    path: Path
+    policy: Policy
+    learner: str
+    tensors: Tensors
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            policy, provenance = read_agent(find_agent(path))
+        except UsageError as error:
+            raise SettingError("warm_start", str(error)) from None
+        prefix = f"{policy.behaviour.name}."
+
+        def is_learned(name: str) -> bool:
+            name = name.removeprefix(prefix)
+            is_weight = name.startswith("learner.") and not name.startswith("learner.optimiser.")
+            # The critics' unit is the reward normaliser's, so the two go together.
+            return is_weight or (name.startswith("rewards.") and ".moments." in name)
+
+        try:
+            checkpoint = RunFolder(path).checkpoints.newest(is_learned) if path.is_dir() else None
+        except UsageError as error:
+            log.warning(f"Only the policy carries over: {error}")
+            checkpoint = None
+        stored = checkpoint.tensors if checkpoint else {}
+        tensors = {name.removeprefix(prefix): tensor for name, tensor in stored.items()}
+        return cls(path, policy, provenance.learner, tensors)
+
+    def defaults(self, kind: str | None) -> dict[str, Any]:
+        """The settings that the new run inherits, unless the user says otherwise."""
+        same_learner = kind in (None, self.learner)
+        network = self.policy.settings.model_dump(include=None if same_learner else set(_SHAPING))
+        return {"learner": {"kind": self.learner}, "network": network}
+
+    def apply(self, pipeline: Pipeline, kind: str) -> Pipeline:
+        ours, theirs = pipeline.policy, self.policy
+        if conflict := theirs.behaviour.conflict_with(ours.behaviour):
+            raise SettingError("warm_start", f"{self.path} does not fit here: {conflict}")
+        for name in _SHAPING:
+            if (value := getattr(theirs.settings, name)) != getattr(ours.settings, name):
+                problem = f"the weights of {self.path} are for {value}. Leave this setting out."
+                raise SettingError(f"network.{name}", problem)
+        tensors = to_tensors(pipeline)
+        offered = (self.tensors if kind == self.learner else {}) | to_tensors(theirs, _POLICY)
+        taken = {name: tensor for name, tensor in offered.items() if name in tensors}
+        what = "weights" if any(not name.startswith(_POLICY) for name in taken) else "policy"
+        log.info(f"Starting from the {what} of {self.path}.")
+        return from_tensors(pipeline, tensors | taken)
