@@ -159,8 +159,7 @@ def _add_flags(
     for text in assignments or []:
         draft.add_assignment(text)
     for flag, (key, value) in flags.items():
-        if value is not None:
-            draft.add({key: value}, flag)
+        draft.add_given({key: value}, flag)
 
 
 def _new_folder(target: str) -> Path:

@@ -95,14 +95,7 @@ class HostCollector:
             self._trails.extend(history[1:]["action"], self._settled["age"])
 
     def snapshot(self) -> Tensors:
-        current = self._settled["current"]
-        return {
-            "episode": self._settled["episode"],
-            "age": self._settled["age"],
-            "actions": self._trails.pack(),
-            "memory": self._memory,
-            **{f"current.{name}": current[name] for name in current.dtype.names},
-        }
+        return _standing(self._settled) | {"actions": self._trails.pack(), "memory": self._memory}
 
     def restore(self, snapshot: Tensors) -> str | None:
         """Return to a snapshot. If episodes have to restart instead, say why."""
@@ -131,9 +124,7 @@ class HostCollector:
                 self.envs.step()
         finally:
             records["idle"] = False
-        current = records["current"]
-        found = {f"current.{name}": current[name] for name in current.dtype.names or ()}
-        found |= {"episode": records["episode"], "age": records["age"]}
+        found = _standing(records)
         if not all(np.array_equal(value, snapshot[name]) for name, value in found.items()):
             return "the environment did not repeat itself from the same seed and actions"
         self._trails.extend(actions, ages)
@@ -178,6 +169,13 @@ class HostCollector:
                     f"{low[index]:g} to {high[index]:g}. It is used as it is."
                 )
                 del self._unchecked[name]
+
+
+def _standing(records: np.ndarray) -> Tensors:
+    """Where the lanes stand: which episode, how far in, and what they see."""
+    current = records["current"]
+    seen = {f"current.{name}": current[name] for name in current.dtype.names or ()}
+    return {"episode": records["episode"], "age": records["age"], **seen}
 
 
 def play_on_host(

@@ -23,6 +23,11 @@ def stored(name: str) -> Any:
     return eqx.field(metadata={"stored_as": name})
 
 
+def static() -> Any:
+    """Declare a field that holds no array: it is compiled in, and rebuilt rather than saved."""
+    return eqx.field(static=True)
+
+
 def named_leaves(tree: Any, prefix: str = "") -> dict[str, Any]:
     """Every leaf of `tree` by its stored name, in flattening order."""
     leaves = jax.tree.leaves_with_path(tree)

@@ -43,8 +43,8 @@ class Group:
         self.task = Task(
             behaviour,
             label,
-            max_steps=settings.max_steps or (spec and spec.max_episode_steps),
-            reward_threshold=spec and spec.reward_threshold,
+            max_steps=settings.max_steps or (spec.max_episode_steps if spec else None),
+            reward_threshold=spec.reward_threshold if spec else None,
         )
         self._seed = 0
         self.attach(np.zeros(len(envs), board_dtype(behaviour)), 0, len(envs))

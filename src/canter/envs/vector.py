@@ -84,7 +84,7 @@ class VectorEnvs:
             )
         columns = {name: _pick(column, lanes) for name, column in columns.items()}
         board.write_outcomes(lanes, columns, rewards[lanes], terminated[lanes], truncated[lanes])
-        for lane in np.flatnonzero(ended):
+        for lane in np.flatnonzero(ended).tolist():
             board.success[lane] = success_of(_info_of(final_info, lane))
 
         started, broken = self._resetting, board.faulty & ~ended
@@ -145,7 +145,7 @@ class VectorEnvs:
         if "final_obs" not in info:
             raise EnvError(f"{self.task.label} resets in the same step, but gives no 'final_obs'")
         columns = {name: list(column) for name, column in columns.items()}
-        for lane in np.flatnonzero(ended):
+        for lane in np.flatnonzero(ended).tolist():
             final = self.task.behaviour.observation.split(info["final_obs"][lane])
             if self.task.behaviour.masked:
                 source = info["final_obs"][lane] if self._mask_in_observation else {}

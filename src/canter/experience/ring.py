@@ -6,7 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from canter.core.tensors import stored
+from canter.core.tensors import static, stored
 from canter.core.trees import filled, updated
 
 
@@ -21,7 +21,7 @@ class Ring(eqx.Module):
     """`int32[lane]`: the slot that is written next."""
     size: jax.Array = stored("size")
     """`int32[lane]`: how many rows are held."""
-    capacity: int = eqx.field(static=True)
+    capacity: int = static()
 
     @classmethod
     def empty(cls, capacity: int, lanes: int) -> Self:

@@ -6,6 +6,8 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
+from canter.core.tensors import static
+
 
 class Minibatches(eqx.Module):
     """Every epoch visits each usable sample once, in minibatches of nearly equal size."""
@@ -13,7 +15,7 @@ class Minibatches(eqx.Module):
     orders: jax.Array
     """`int32[epoch, limit]`: sample indices, the `usable` ones first."""
     usable: jax.Array
-    size: int = eqx.field(static=True)
+    size: int = static()
 
     @classmethod
     def shuffle(cls, valid: jax.Array, limit: int, size: int, epochs: int, key: jax.Array) -> Self:

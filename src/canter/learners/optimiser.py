@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from canter.core.devices import mean_over_devices
-from canter.core.tensors import named_leaves, stored
+from canter.core.tensors import named_leaves, static, stored
 from canter.core.trees import filled, updated
 
 Tree = TypeVar("Tree")
@@ -24,8 +24,8 @@ class Adam(eqx.Module):
     count: jax.Array = stored("count")
     first_moment: jax.Array = stored("first_moment")
     second_moment: jax.Array = stored("second_moment")
-    max_norm: float | None = eqx.field(static=True)
-    epsilon: float = eqx.field(static=True)
+    max_norm: float | None = static()
+    epsilon: float = static()
 
     def __init__(self, weights: Any, max_norm: float | None = None, epsilon: float = 1e-8) -> None:
         size = sum(leaf.size for leaf in jax.tree.leaves(weights))

@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple, Self
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 
@@ -10,7 +9,7 @@ from canter.core.behaviour import Behaviour
 from canter.core.devices import weighted_mean, weighted_means
 from canter.core.records import Action, Batch, Metrics, Situation
 from canter.core.settings import Count, Number, setting
-from canter.core.tensors import stored
+from canter.core.tensors import static, stored
 from canter.core.trees import merge_leading, take, updated
 from canter.learners.base import Learner, LearnerSettings
 from canter.learners.minibatches import Minibatches
@@ -77,7 +76,7 @@ class PPO(Learner):
     critic: Critic = stored("critic")
     actor_optimiser: Adam = stored("optimiser.actor")
     critic_optimiser: Adam = stored("optimiser.critic")
-    settings: PPOSettings = eqx.field(static=True)
+    settings: PPOSettings = static()
 
     @classmethod
     def defaults_for(cls, behaviour: Behaviour, lanes: int) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 import math
 from typing import Any, ClassVar, Self
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
@@ -13,7 +12,7 @@ from canter.core.devices import weighted_mean
 from canter.core.errors import SettingError
 from canter.core.records import Action, Batch, Metrics, Situation
 from canter.core.settings import Count, Number, setting
-from canter.core.tensors import stored
+from canter.core.tensors import static, stored
 from canter.core.trees import filled, take, updated
 from canter.learners.base import Learner, ReplayLearnerSettings
 from canter.learners.optimiser import Adam
@@ -67,7 +66,7 @@ class SAC(Learner):
     actor_optimiser: Adam = stored("optimiser.actor")
     critic_optimiser: Adam = stored("optimiser.critics")
     temperature_optimiser: Adam = stored("optimiser.temperature")
-    settings: SACSettings = eqx.field(static=True)
+    settings: SACSettings = static()
 
     @classmethod
     def defaults_for(cls, behaviour: Behaviour, lanes: int) -> dict[str, Any]:

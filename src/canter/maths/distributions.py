@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from canter.core.records import Action
+from canter.core.tensors import static
 
 _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 _INSIDE_ONE = 1 - 1e-6
@@ -22,7 +23,7 @@ class Gaussian(eqx.Module):
 
     mean: jax.Array
     log_std: jax.Array
-    squashed: bool = eqx.field(static=True)
+    squashed: bool = static()
 
     def mode(self) -> jax.Array:
         return jnp.tanh(self.mean) if self.squashed else self.mean

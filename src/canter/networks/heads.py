@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 
 from canter.core.actions import ActionCodec
-from canter.core.tensors import stored
+from canter.core.tensors import static, stored
 from canter.core.trees import filled
 from canter.maths.distributions import ActionDistribution, Branches, Gaussian
 from canter.networks.layers import Dense, Initialiser
@@ -22,8 +22,8 @@ class ActionHead(eqx.Module):
     mean: Dense = stored("mean")
     log_std: Dense | jax.Array = stored("log_std")
     logits: Dense = stored("logits")
-    branches: tuple[int, ...] = eqx.field(static=True)
-    squashed: bool = eqx.field(static=True)
+    branches: tuple[int, ...] = static()
+    squashed: bool = static()
 
     def __init__(
         self, features: int, codec: ActionCodec, settings: NetworkSettings, rng: Initialiser

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from canter.core.tensors import stored
+from canter.core.tensors import static, stored
 from canter.core.trees import filled
 from canter.networks.settings import Activation, NetworkSettings
 
@@ -68,8 +68,8 @@ class MLP(eqx.Module):
 
     layers: Sequence[Dense] = stored("dense")
     norms: Sequence[LayerNorm | None] = stored("norm")
-    activation: Activation = eqx.field(static=True)
-    size: int = eqx.field(static=True)
+    activation: Activation = static()
+    size: int = static()
 
     def __init__(self, inputs: int, settings: NetworkSettings, rng: Initialiser) -> None:
         widths = (inputs, *settings.hidden)

@@ -6,7 +6,7 @@ import jax
 from canter.core.behaviour import Behaviour
 from canter.core.errors import SettingError
 from canter.core.records import Situation
-from canter.core.tensors import stored
+from canter.core.tensors import static, stored
 from canter.maths.distributions import ActionDistribution
 from canter.networks.heads import ActionHead
 from canter.networks.layers import MLP, Initialiser
@@ -27,8 +27,8 @@ class Actor(eqx.Module):
 class Policy(eqx.Module):
     preprocessor: Preprocessor = stored("normaliser")
     actor: Actor = stored("actor")
-    behaviour: Behaviour = eqx.field(static=True)
-    settings: NetworkSettings = eqx.field(static=True)
+    behaviour: Behaviour = static()
+    settings: NetworkSettings = static()
 
     def __init__(self, behaviour: Behaviour, settings: NetworkSettings, rng: Initialiser) -> None:
         if settings.squash and (unbounded := behaviour.codec.unbounded):

@@ -9,7 +9,7 @@ import numpy as np
 
 from canter.core.records import Observation
 from canter.core.spaces import Leaf, Space
-from canter.core.tensors import stored
+from canter.core.tensors import static, stored
 from canter.core.trees import updated
 from canter.maths.moments import RunningMoments
 
@@ -21,7 +21,7 @@ class Preprocessor(eqx.Module):
     """Flattens every leaf into one vector: one-hot if discrete, standardised if a Box."""
 
     moments: dict[str, RunningMoments] = stored("moments")
-    space: Space = eqx.field(static=True)
+    space: Space = static()
 
     def __init__(self, space: Space, *, normalize: bool) -> None:
         self.space = space

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from canter.core.records import Steps, Window
 from canter.core.settings import Number, Section, setting
-from canter.core.tensors import stored
+from canter.core.tensors import static, stored
 from canter.core.trees import filled, updated
 from canter.maths.moments import RunningMoments
 
@@ -28,7 +28,7 @@ class Extrinsic(eqx.Module):
     moments: RunningMoments = stored("moments")
     """Of the discounted return, each lane's running sum of which is `running`."""
     running: jax.Array = stored("running_return")
-    settings: ExtrinsicSettings = eqx.field(static=True)
+    settings: ExtrinsicSettings = static()
 
     def __init__(self, settings: ExtrinsicSettings, lanes: int) -> None:
         self.settings = settings

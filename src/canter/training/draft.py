@@ -48,6 +48,10 @@ class Draft:
             self.values = merge(self.values, map_paths(nested, absolute, Path.cwd()))
             self._places |= dict.fromkeys(_key_paths(nested, ()), place)
 
+    def add_given(self, values: Mapping[str, Any], place: str = "") -> None:
+        """Add arguments or flags, for which None means that they were left out."""
+        self.add({key: value for key, value in values.items() if value is not None}, place)
+
     def add_assignment(self, text: str) -> None:
         """Add one `--set KEY=VALUE`, whose value is YAML."""
         key, equals, value = text.partition("=")

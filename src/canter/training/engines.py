@@ -160,6 +160,8 @@ class HostEngine(Engine):
 class CompiledEngine(Engine):
     """One call does everything, so all of its time is booked as updating."""
 
+    _lanes: Lanes
+
     def __init__(self, settings: Settings, pipeline: Pipeline, envs: CompiledEnvs) -> None:
         super().__init__(settings, pipeline)
         self._envs = envs

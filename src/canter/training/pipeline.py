@@ -8,7 +8,7 @@ import jax
 from canter.core.behaviour import Behaviour
 from canter.core.records import Metrics, Rows, Steps
 from canter.core.seeds import Purpose, generator
-from canter.core.tensors import stored
+from canter.core.tensors import static, stored
 from canter.core.trees import all_finite, as_key, updated
 from canter.experience.settings import ReplaySettings
 from canter.experience.tape import Tape, rows_of
@@ -33,8 +33,8 @@ class Orders(NamedTuple):
 class Pipeline(eqx.Module):
     learner: Learner = stored("learner")
     rewards: RewardStreams = stored("rewards")
-    replay: ReplaySettings | None = eqx.field(static=True)
-    batch: int = eqx.field(static=True)
+    replay: ReplaySettings | None = static()
+    batch: int = static()
 
     @classmethod
     def create(cls, settings: Settings, behaviour: Behaviour, *, blank: bool = False) -> Self:

@@ -86,7 +86,7 @@ def is_fixed(field: FieldInfo) -> bool:
 def default_settings(kind: str) -> Settings:
     """Every setting that applies to one kind of learner, at its default."""
     learner = LEARNERS[kind]
-    replay = {} if issubclass(learner.Settings, ReplayLearnerSettings) else None
+    replay: Any = {} if issubclass(learner.Settings, ReplayLearnerSettings) else None
     return Settings.model_validate(
         {"learner": {"kind": kind}, "replay": replay, **learner.defaults}
     )

@@ -69,12 +69,10 @@ def train(
     draft = Draft()
     given = add_target(draft, target)
     draft.add({} if settings is None else settings, "settings")
-    named = {"learner.kind": algo, "steps": steps, "seed": seed, "env.count": envs}
-    named["warm_start"] = warm_start and os.fspath(warm_start)
-    draft.add({key: value for key, value in named.items() if value is not None}, "")
-    return start_run(
-        draft, given, out and Path(out), force=force, callback=callback, progress=progress
-    )
+    named: Values = {"learner.kind": algo, "steps": steps, "seed": seed, "env.count": envs}
+    draft.add_given(named | {"warm_start": warm_start})
+    folder = None if out is None else Path(out)
+    return start_run(draft, given, folder, force=force, callback=callback, progress=progress)
 
 
 def resume(
@@ -100,7 +98,7 @@ def resume(
     draft = read_config(folder)
     given = None if env is None else add_target(draft, env)
     draft.add({} if settings is None else settings, "settings")
-    draft.add({} if steps is None else {"steps": steps}, "")
+    draft.add_given({"steps": steps})
     return resume_run(folder, draft, given, callback=callback, progress=progress)
 
 
@@ -181,7 +179,9 @@ def _loop(
     callback: Callback | None,
     stack: ExitStack,
 ) -> Loop:
-    archive = folder and stack.enter_context(closing(Archive(folder, parts.settings, ledger.step)))
+    archive = None
+    if folder:
+        archive = stack.enter_context(closing(Archive(folder, parts.settings, ledger.step)))
     task = parts.envs.task
     return Loop(
         parts.settings,

@@ -1,0 +1,41 @@
+# Every target sets up what it needs in .venv, from Python 3.11 or later alone.
+PYTHON ?= python3
+SCRIPTS := $(if $(filter Windows_NT,$(OS)),Scripts,bin)
+BIN := .venv/$(SCRIPTS)
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test quick lint docs peers
+
+demo: .venv/.base  ## Train an agent and score it.
+	$(BIN)/canter train CartPole-v1 --steps 50k --out runs/demo --force
+	$(BIN)/canter eval runs/demo
+
+test: lint  ## Every check that CI runs.
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+quick: lint  ## Without the tests that train to a score or start processes.
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slow"
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: .venv/.base  ## Rewrite the generated table in docs/settings.md.
+	$(BIN)/python scripts/settings_reference.py
+
+peers:  ## What the benchmarks compare against, in an environment of its own.
+	$(PYTHON) -m venv .peers
+	.peers/$(SCRIPTS)/python -m pip install --quiet --requirement benchmarks/peers.txt
+
+.venv/pyvenv.cfg:
+	$(PYTHON) -m venv .venv
+
+.venv/.base: pyproject.toml constraints.txt | .venv/pyvenv.cfg
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/.dev: pyproject.toml constraints.txt | .venv/pyvenv.cfg
+	$(INSTALL) --editable ".[all,dev]"
+	touch $@ .venv/.base

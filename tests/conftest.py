@@ -1,0 +1,55 @@
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    # One compile cache for all tests and the processes that they start, apart from the user's.
+    os.environ["XDG_CACHE_HOME"] = str(config.rootpath / ".pytest_cache")
+
+
+@dataclass
+class Result:
+    code: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys, tmp_path):
+    """Run the `canter` command in this process, from an empty folder."""
+    from canter.cli import main
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["canter", *map(str, arguments)])
+        monkeypatch.setattr(sys, "path", list(sys.path))
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return Result(ended.value.code or 0, *capsys.readouterr())
+
+    monkeypatch.chdir(tmp_path)
+    return run
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Run a new Python process in an empty folder, with the tests' helpers importable."""
+
+    def run(*arguments, **variables):
+        env = os.environ | {"PYTHONPATH": str(Path(__file__).parent)} | variables
+        command = [sys.executable, *map(str, arguments)]
+        done = subprocess.run(
+            command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=300, check=False
+        )
+        return Result(done.returncode, done.stdout, done.stderr)
+
+    return run

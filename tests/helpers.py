@@ -1,0 +1,94 @@
+"""Settings that many tests share, so that they share compilations too, and ways to read runs."""
+
+import json
+from contextlib import closing
+from pathlib import Path
+
+import jax
+import numpy as np
+from safetensors.numpy import load_file
+
+from canter.collect.chooser import Chooser
+from canter.collect.host import HostCollector
+from canter.core.tensors import to_tensors
+from canter.envs.opening import open_envs
+from canter.envs.settings import EnvSettings
+from canter.envs.source import Source
+from canter.networks.policy import Policy
+from canter.networks.settings import NetworkSettings
+from canter.training.draft import merge
+
+TASKS = Path(__file__).with_name("tasks.py")
+JAX_TASKS = Path(__file__).with_name("jax_tasks.py")
+WALK = f"{TASKS}:Walk"
+
+_COMMON = {
+    "env": {"count": 4, "workers": 0},
+    "network": {"hidden": [32]},
+    "evaluation": {"every": 0, "episodes": 4},
+    "metrics": {"every": 128},
+}
+_TINY = {
+    "ppo": {
+        "learner": {"kind": "ppo", "rollout": 32, "batch": 64, "epochs": 4, "learning_rate": 0.01}
+    },
+    "sac": {
+        "learner": {"kind": "sac", "rollout": 8, "batch": 64, "warmup": 64, "learning_rate": 0.005},
+        "replay": {"size": 600},
+    },
+}
+
+
+def tiny(kind="ppo", **sections):
+    return merge(_COMMON, _TINY[kind], sections)
+
+
+def write_settings(path, settings):
+    path.write_text(json.dumps(settings, default=str))
+    return path
+
+
+def rows(run):
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def timeless(run):
+    """A run's metrics without what depends on the clock."""
+    return [
+        {name: value for name, value in row.items() if not name.startswith(("time/", "seconds"))}
+        for row in rows(run)
+    ]
+
+
+def checkpoint_steps(run):
+    return sorted(int(folder.name) for folder in (run / "checkpoints").glob("[0-9]*"))
+
+
+def final_state(run):
+    """The bytes of every tensor in the newest checkpoint."""
+    file = run / "checkpoints" / str(checkpoint_steps(run)[-1]) / "state.safetensors"
+    return {name: tensor.tobytes() for name, tensor in load_file(file).items()}
+
+
+def weights(agent):
+    return {name: tensor.tobytes() for name, tensor in to_tensors(agent.policy).items()}
+
+
+def opened(target, count=2, **settings):
+    name = target if isinstance(target, str) else None
+    source = Source.find(
+        EnvSettings(id=name, **{"workers": 0} | settings), None if name else target
+    )
+    return closing(open_envs(source, count))
+
+
+def new_policy(behaviour, **network):
+    return Policy(behaviour, NetworkSettings(hidden=(8,), **network), np.random.default_rng(0))
+
+
+def collect(envs, ticks):
+    """The steps of an untrained policy in host environments."""
+    collector = HostCollector(envs, seed=0, memory_size=0, replay_actions=False)
+    collector.start()
+    chooser = Chooser(jax.device_put(new_policy(envs.task.behaviour)))
+    return collector.collect(chooser, ticks, np.random.default_rng(0))

@@ -1,0 +1,134 @@
+"""The tape against a plain list for each lane."""
+
+import collections
+
+import jax
+import numpy as np
+import pytest
+from helpers import collect, opened
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+from tasks import Counter
+
+from canter.collect.episodes import Outcomes, Tally
+from canter.collect.trails import Trails
+from canter.core.records import Action, Rows, Situation
+from canter.experience.tape import Tape, row_bytes, rows_of
+
+LANES, BLOCK = 3, 6
+append = jax.jit(Tape.append)
+whole = jax.jit(Tape.whole)
+sample = jax.jit(Tape.sample, static_argnums=(2, 3))
+blocks = st.lists(arrays(bool, (2, BLOCK, LANES), fill=st.nothing()), min_size=1, max_size=5)
+
+
+def tagged(tags, first):
+    """Rows whose observation and reward are both their tag."""
+    empty = np.zeros((*tags.shape, 0), np.float32)
+    situation = Situation({"observation": tags}, empty.astype(bool), empty)
+    return Rows(situation, Action(empty, empty.astype(np.int32)), tags, first, first, first)
+
+
+def filled(capacity, history):
+    """A tape and its model, in which each lane is a list of (tag, first)."""
+    tape = Tape.empty(tagged(np.float32(0), np.False_), capacity, LANES)
+    model = [collections.deque(maxlen=capacity) for _ in range(LANES)]
+    for number, (present, first) in enumerate(history):
+        tags = np.arange(BLOCK * LANES, dtype=np.float32).reshape(BLOCK, LANES) + 100 * number + 1
+        tape = append(tape, tagged(tags, first), present)
+        for time, lane in np.argwhere(present):
+            model[lane].append((tags[time, lane], first[time, lane]))
+    return tape, [list(lane) for lane in model]
+
+
+def is_transition(lane, position):
+    return position + 1 < len(lane) and not lane[position + 1][1]
+
+
+@pytest.mark.parametrize("capacity", [4, 11])
+@given(history=blocks)
+def test_a_whole_read_gives_each_lanes_newest_rows(capacity, history):
+    tape, model = filled(capacity, history)
+    window = jax.device_get(whole(tape))
+    for index, lane in enumerate(model):
+        assert window.rows.reward[: len(lane), index].tolist() == [tag for tag, _ in lane]
+        assert window.valid[:, index].tolist() == [
+            is_transition(lane, t) for t in range(capacity - 1)
+        ]
+
+
+@pytest.mark.parametrize("capacity", [4, 11])
+@given(history=blocks)
+def test_sampled_windows_follow_their_lane_and_reach_every_transition(capacity, history):
+    tape, model = filled(capacity, history)
+    places = {tag: (lane, t) for lane in model for t, (tag, _) in enumerate(lane)}
+    window = jax.device_get(sample(tape, jax.random.key(0), 600, 3))
+    seen = set()
+    for tags, valid in zip(window.rows.reward.T, window.valid.T, strict=True):
+        if not valid.any():
+            continue
+        lane, start = places[tags[0]]
+        assert valid.tolist() == [is_transition(lane, start + t) for t in range(3)]
+        expected = [tag for tag, _ in lane[start : start + 4]]
+        assert tags[: len(expected)].tolist() == expected
+        seen |= {tags[0]} if valid[0] else set()
+    assert seen == {tag for tag, place in places.items() if is_transition(*place)}
+
+
+def test_sampling_is_uniform_over_lanes_of_different_lengths():
+    present = np.arange(BLOCK)[:, None] < np.array([6, 0, 2])
+    tape, _ = filled(11, [(present, np.zeros_like(present))])
+    counts = collections.Counter(sample(tape, jax.random.key(0), 6000, 1).rows.reward[0].tolist())
+    assert list(counts.values()) == pytest.approx([1000] * 6, rel=0.15)
+
+
+@given(history=blocks)
+def test_a_tape_comes_back_whole_from_its_tensors(history):
+    tape, model = filled(11, history)
+    tensors = tape.to_tensors("")
+    assert len(tensors["rows.reward"]) == max(map(len, model))
+    restored = jax.eval_shape(lambda: tape).from_tensors(tensors, "")
+    assert jax.tree.all(jax.tree.map(np.array_equal, restored, tape))
+
+
+def test_the_last_observation_survives_a_wrapped_replay():
+    with opened(Counter, count=1) as envs:
+        steps, layout = collect(envs, 20), Rows.layout(envs.task.behaviour, 0)
+    tape = append(Tape.empty(layout, 8, 1), *rows_of(steps, continuing=True))
+    window = jax.device_get(sample(tape, jax.random.key(0), 200, 1))
+    before, after = window.rows.situation.observation["observation"][:, window.valid[0], 0]
+    assert set(zip(before, after, strict=True)) == {(0, 1), (1, 2), (2, 3)}
+    assert row_bytes(layout) == 4 + 4 + 4 + 3  # One observation, not two.
+
+
+@given(st.lists(arrays(bool, (2, BLOCK, LANES), fill=st.nothing()), min_size=1, max_size=4))
+def test_episodes_and_their_actions_are_tracked_across_blocks(history):
+    tally, trails = Tally(np.zeros(LANES), np.zeros(LANES, int)), Trails(LANES, 1)
+    model = [[] for _ in range(LANES)]
+    for number, (last, faulty) in enumerate(history):
+        rewards = np.arange(BLOCK * LANES, dtype=np.float32).reshape(BLOCK, LANES) + number
+        first, expected, faulty = np.zeros_like(last), [], faulty & ~last
+        for time, lane in np.ndindex(BLOCK, LANES):
+            first[time, lane] = not model[lane]
+            model[lane].append(rewards[time, lane])
+            if last[time, lane]:
+                expected.append((sum(model[lane]), len(model[lane])))
+            if last[time, lane] or faulty[time, lane]:
+                model[lane] = []
+        episodes = tally.add(Outcomes(rewards, first, np.ones_like(last), faulty, last, last))
+        assert list(zip(episodes.returns, episodes.lengths, strict=True)) == expected
+
+        ages = np.array([len(lane) for lane in model])
+        trails.extend(rewards[..., None], ages)
+        actions = Trails.unpack(trails.pack(), ages)
+        assert [actions[len(actions) - age :, n, 0].tolist() for n, age in enumerate(ages)] == model
+
+
+def test_an_endless_episode_stops_being_recorded(monkeypatch):
+    monkeypatch.setattr("canter.collect.trails.MAX_LENGTH", 10)
+    trails = Trails(1, 1)
+    for age in (6, 12, 18):
+        trails.extend(np.ones((6, 1, 1), np.float32), np.array([age]))
+    assert len(trails.pack()) == 0
+    assert Trails.unpack(trails.pack(), np.array([18])) is None
