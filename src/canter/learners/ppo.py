@@ -31,7 +31,7 @@ class PPOSettings(LearnerSettings):
     gae_lambda: Number = setting(0.95, "0 trusts the critic; 1 trusts the rewards.", ge=0, le=1)
     clip: Number = setting(0.2, "How far a probability ratio may leave 1 and still gain.", gt=0)
     final_clip: Number | None = setting(None, "`clip` moves linearly to this over the run.", ge=0)
-    entropy: Number = setting(0.0, "The weight of the entropy bonus.", ge=0)
+    entropy: Number = setting(0.01, "The weight of the entropy bonus.", ge=0)
     final_entropy: Number | None = setting(None, "`entropy` moves linearly to this.", ge=0)
     value_clip: Number | None = setting(
         None, "How far a value may move in one update and still gain. Null turns it off.", gt=0
@@ -80,7 +80,12 @@ class PPO(Learner):
 
     @classmethod
     def defaults_for(cls, behaviour: Behaviour, lanes: int) -> dict[str, Any]:
-        return {"learner": {"rollout": max(2048 // lanes, 16)}}
+        learner: dict[str, Any] = {"rollout": max(2048 // lanes, 16)}
+        if behaviour.codec.continuous:
+            # A narrow Gaussian turns a small step into a large change, and a bonus widens it
+            # without limit.
+            learner |= {"learning_rate": 5e-4, "batch": 128, "entropy": 0.0}
+        return {"learner": learner}
 
     @classmethod
     def create(cls, settings: PPOSettings, policy: Policy, streams: int, rng: Initialiser) -> Self:
