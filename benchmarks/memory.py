@@ -30,9 +30,7 @@ def replay(scratch: Path) -> None:
         )
         peaks.append(finished.peak_bytes)
     added, raw = peaks[1] - peaks[0], 1_000_000 * RAW_BYTES
-    print(
-        f"A full replay: {added / 1e6:.0f} MB, {added / raw:.2f} times its {raw / 1e6:.0f} MB.\n"
-    )
+    print(f"A full replay: {added / 1e6:.0f} MB, {added / raw:.2f} times its {raw / 1e6:.0f} MB.\n")
 
 
 def length(scratch: Path) -> None:

@@ -82,6 +82,8 @@ class Walk(gymnasium.Env):
                 observation = np.array([0, np.nan])
             case "infinite reward":
                 reward = -np.inf
+            case "huge":
+                observation = np.array([0, 1e20])
             case "shape":
                 observation = np.zeros(3)
             case "unseeded":

@@ -36,7 +36,9 @@ def test_the_examples_run(page, cli, tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text(encoding="utf-8")):
+    for target, anchor in re.findall(
+        r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text(encoding="utf-8")
+    ):
         text = (page.parent / (target or page.name)).read_text(encoding="utf-8")
         headings = [line.lstrip("# ").lower().replace(" ", "-") for line in text.splitlines()]
         assert not anchor or anchor in headings

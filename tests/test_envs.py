@@ -7,17 +7,21 @@ import gymnasium
 import jax
 import numpy as np
 import pytest
+from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
 from helpers import TASKS, WALK, collect, new_policy, opened
 from jax_tasks import JaxCounter, JaxWalk
-from tasks import Counter, Doors, Walk
+from tasks import UNIT, Counter, Doors, Walk
 
 import canter
 from canter.collect.chooser import Chooser
 from canter.collect.compiled import Lanes
+from canter.core.masks import as_mask
 from canter.core.records import Rows
 from canter.envs.compiled import CompiledEnvs
+from canter.envs.describe import describe
 from canter.envs.opening import useful_workers
+from canter.envs.settings import EnvSettings
 from canter.experience.tape import Tape, rows_of
 
 
@@ -81,6 +85,7 @@ def test_wrappers_apply_innermost_first():
 FAULTY = {
     "observation": lambda: Walk("nan", at=3),
     "reward": lambda: Walk("infinite reward", at=3),
+    "huge": lambda: Walk("huge", at=3),
     "jax": lambda: JaxWalk(nan_at=3),
     **{
         mode.name: functools.partial(
@@ -140,6 +145,22 @@ def test_a_vector_environments_masks_are_obeyed(source, mode):
     allowed = np.take_along_axis(steps.before.mask, steps.action.discrete, axis=-1)
     assert allowed[steps.decided].all()
     assert (steps.before.mask[steps.decided].sum(-1) == 2).all()
+
+
+def test_a_nested_mask_follows_the_order_of_the_action_space():
+    actions = spaces.Dict(move=spaces.Discrete(3), aim=UNIT, attack=spaces.Discrete(2))
+    codec = describe(UNIT, actions, EnvSettings(), masked=True).codec
+    assert codec.branches == (3, 2)
+    assert as_mask({"attack": [1, 0], "move": [0, 0, 1]}, codec).tolist() == [0, 0, 1, 1, 0]
+
+
+def test_a_jax_state_that_changes_type_is_named():
+    class Drifting(JaxCounter):
+        def step(self, count, action, key):
+            return count + 0.5, *super().step(count, action, key)[1:]
+
+    with pytest.raises(canter.UsageError, match=r"state is int32\[\] after reset, and float32"):
+        opened(Drifting)
 
 
 def test_a_mask_that_forbids_everything_names_the_environment_and_branch():

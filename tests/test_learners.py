@@ -76,7 +76,7 @@ def test_the_soft_target_takes_the_lesser_critic_and_sums_n_steps():
     soft = 4 - 0.5 * np.array(log_prob)
     # The second window meets the time limit after one step, and bootstraps there.
     expected = [2 + 0.5 * 2 + 0.25 * soft[0], 2 + 0.5 * soft[1]]
-    assert np.ravel(sac.soft_targets(batch, inputs, key)) == approx(expected)
+    assert np.ravel(jax.jit(type(sac).soft_targets)(sac, batch, inputs, key)) == approx(expected)
 
 
 def train_probe(tmp_path, kind, kwargs, **sections):
@@ -191,8 +191,8 @@ def test_the_kl_limit_ends_an_update_early(tmp_path):
         settings = tiny(learner={"target_kl": limit})
         canter.train(WALK, steps=256, out=tmp_path / name, settings=settings)
     assert [row["updates"] for row in rows(tmp_path / "free")] == [8, 16]
-    # The first minibatch of an update is always at zero, and the second is over the limit.
-    assert [row["updates"] for row in rows(tmp_path / "limited")] == [2, 4]
+    # An update's first minibatch is always at zero, and its second, over the limit, is not used.
+    assert [row["updates"] for row in rows(tmp_path / "limited")] == [1, 2]
 
 
 def test_the_learning_rate_falls_over_the_runs_total(tmp_path):

@@ -95,7 +95,9 @@ def test_masks_are_obeyed_while_learning(source):
 @pytest.mark.parametrize("kind", ["ppo", "sac"])
 @pytest.mark.parametrize("target", [WALK, f"{TASKS}:walk_vector", f"{JAX_TASKS}:JaxWalk"])
 def test_each_kind_of_environment_is_learned(kind, target):
-    score = worst_score(target, tiny(kind), 8000 if kind == "ppo" else 3000)
+    score = worst_score(
+        target, tiny(kind, learner={"learning_rate": 0.004}), 8000 if kind == "ppo" else 3000
+    )
     assert score.success_rate > 0.9  # An untrained policy reaches about 0.15.
 
 

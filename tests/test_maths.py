@@ -124,7 +124,7 @@ def test_squashed_gaussian_is_a_density_that_agrees_with_its_samples():
     assert jnp.exp(gaussian.log_prob(grid)).mean() * 2 == approx(1, abs=1e-3)
     values, log_probs = gaussian.sample(jax.random.key(0))
     np.testing.assert_allclose(gaussian.log_prob(values), log_probs, atol=1e-2)
-    assert gaussian.entropy()[0] == approx(-log_probs.mean(), abs=0.02)
+    assert gaussian.entropy()[0] == approx(-log_probs.mean().item(), abs=0.02)
 
 
 def test_a_saturated_squash_stays_finite():

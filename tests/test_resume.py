@@ -22,6 +22,7 @@ from safetensors.numpy import load_file
 from tasks import Walk
 
 import canter
+from canter.runs.checkpoints import Checkpoints
 
 STEPS = 1280
 KINDS = ["ppo", "sac"]
@@ -152,8 +153,6 @@ def test_a_signal_saves_first(name, code, unbroken, cli, tmp_path):
 
 
 def test_a_signal_during_a_save_waits_for_it(unbroken, tmp_path, monkeypatch):
-    from canter.runs.checkpoints import Checkpoints
-
     def save(self, step, *content):
         if step == 512:
             signal.raise_signal(signal.SIGINT)
@@ -250,6 +249,40 @@ def test_episodes_that_cannot_be_restored_restart_with_one_line(env, reason, tmp
     assert reason in warning
     assert resumed.provenance.step >= STEPS
     assert weights(resumed)["actor.head.mean.weight"] == weights(stopped)["actor.head.mean.weight"]
+
+
+def test_an_environment_that_rejects_the_replayed_actions_restarts(tmp_path, caplog):
+    train(tmp_path, settings_for("ppo"), callback=stop_at(256))
+    fails_once = iter(["raise"])
+    canter.resume(tmp_path, env=lambda: Walk(next(fails_once, None), at=1))
+    assert "episodes restart: replaying their actions failed (ZeroDivisionError" in caplog.text
+    assert canter.resume(tmp_path).provenance.step == STEPS  # It still knows its environment.
+
+
+def test_a_row_that_was_due_at_a_checkpoint_is_written_once(unbroken, tmp_path):
+    def fail(report):
+        if report.step == 384:
+            raise LookupError
+
+    with pytest.raises(LookupError):
+        train(tmp_path / "run", settings_for("ppo"), callback=fail)
+    # A copy made now is what a kill would leave: the row is written, the checkpoint is older.
+    killed = tmp_path / "killed"
+
+    def copy(report):
+        if report.step == 512:
+            shutil.copytree(tmp_path / "run", killed)
+
+    canter.resume(tmp_path / "run", callback=copy)
+    canter.resume(killed)
+    assert_same_run(killed, unbroken["ppo"])
+
+
+def test_a_large_replay_resumes_from_a_mapped_file(unbroken, tmp_path, monkeypatch):
+    monkeypatch.setattr("canter.runs.tensor_files._MAPPED_FROM_VALUES", 100)
+    train(tmp_path, settings_for("sac"), callback=stop_at(384))
+    canter.resume(tmp_path)
+    assert_same_run(tmp_path, unbroken["sac"])
 
 
 def test_hardware_gets_one_instance_and_no_step_beyond_the_runs_own(tmp_path):

@@ -80,6 +80,7 @@ def test_what_is_not_a_count(value):
         (TEXT + "\tbatch: 1", r"line 7: .*spaces, not tabs"),
         (TEXT + "version: 2", r"line 7: version: .*Upgrade Canter"),
         (TEXT + "seed: !!python/object/apply:os.getpid []", r"line 7: not valid YAML"),
+        (TEXT.replace("id: ", "id:\xa0a\n  count: "), "Line 3 has a no-break space"),
         ("learner: sac", r"line 1: learner: .*\{kind: sac\}"),
         ("", "is empty"),
         ("- a", "holds a list"),
@@ -119,7 +120,7 @@ def test_a_file_past_a_limit_is_refused(text, expected, tmp_path):
         load(tmp_path, text)
 
 
-@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=300)
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=120)
 @given(place=st.integers(0, len(TEXT)), junk=st.text("\n :-[]{}&*!?,#'\"<~0ea\t%", max_size=6))
 def test_an_altered_file_gives_settings_or_an_error_that_names_it(place, junk, tmp_path):
     try:

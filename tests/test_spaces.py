@@ -123,6 +123,11 @@ def test_a_value_that_does_not_fit_is_described(space, value, problem):
         as_stored("observation", behaviour_of(SPACES[space], UNIT).observation.root, [value])
 
 
+def test_a_tuples_entry_is_dropped_by_its_number():
+    space = spaces.Tuple([UNIT, spaces.Text(3)])
+    assert list(behaviour_of(space, UNIT, drop=[1]).observation.leaves) == ["observation.0"]
+
+
 def test_a_bare_number_fits_a_one_value_box():
     leaf = behaviour_of(UNIT, UNIT).observation.root
     assert as_stored("observation", leaf, [0.5, 1]).tolist() == [[0.5], [1.0]]

@@ -1,6 +1,7 @@
 """The tape against a plain list for each lane."""
 
 import collections
+from unittest import mock
 
 import jax
 import numpy as np
@@ -88,7 +89,8 @@ def test_a_tape_comes_back_whole_from_its_tensors(history):
     tape, model = filled(11, history)
     tensors = tape.to_tensors("")
     assert len(tensors["rows.reward"]) == max(map(len, model))
-    restored = jax.eval_shape(lambda: tape).from_tensors(tensors, "")
+    with mock.patch("canter.experience.tape._PIECE_BYTES", 2 * 4 * LANES):
+        restored = filled(11, [])[0].refilled(tensors, "")
     assert jax.tree.all(jax.tree.map(np.array_equal, restored, tape))
 
 

@@ -13,6 +13,7 @@ from tasks import UNIT, Quiz, Walk
 from tensorboardX.proto.event_pb2 import Event
 
 import canter
+from canter.training.engines import HostEngine
 
 
 def read_events(run):
@@ -71,7 +72,9 @@ def test_the_best_agent_is_the_best_evaluated_one(tmp_path):
 
 
 def test_without_steps_a_run_ends_at_the_reward_threshold(tmp_path):
-    spec = gymnasium.envs.registration.EnvSpec("Easy-v0", Walk, reward_threshold=-6)
+    spec = gymnasium.envs.registration.EnvSpec(
+        "Easy-v0", Walk, reward_threshold=-6, disable_env_checker=True
+    )
     settings = tiny(evaluation={"every": 256})
     canter.train(lambda: spec.make(), out=tmp_path, settings=settings)
     scores = [row["eval/mean_return"] for row in rows(tmp_path) if "eval/mean_return" in row]
@@ -105,17 +108,31 @@ def test_many_faults_save_and_stop_with_the_cause(tmp_path):
 
 
 def test_weights_that_diverge_are_never_saved(tmp_path):
-    rewards = iter([0] * 256 + [3e38] * 1000)
-
-    def explosive():
-        return Quiz(UNIT, UNIT, lambda rng: (0.0, None), lambda *_: next(rewards))
-
-    settings = tiny("sac", checkpoint={"every": 32})
+    settings = tiny("sac", learner={"learning_rate": 1e30}, checkpoint={"every": 32})
     with pytest.raises(canter.RunError, match="diverged"):
-        canter.train(explosive, steps=1000, out=tmp_path, settings=settings)
-    assert checkpoint_steps(tmp_path)[-1] == 256
+        canter.train(WALK, steps=1000, out=tmp_path, settings=settings)
+    assert checkpoint_steps(tmp_path)[-1] == 64
     for file in tmp_path.rglob("*.safetensors"):
         assert all(np.isfinite(tensor).all() for tensor in load_file(file).values())
+
+
+def test_the_replay_is_never_copied_not_even_by_a_checkpoint(tmp_path, monkeypatch):
+    def iterate(engine, *arguments):
+        result = original(engine, *arguments)
+        addresses.add(engine.tape.rows.reward.unsafe_buffer_pointer())
+        return result
+
+    addresses, original = set(), HostEngine.iterate
+    monkeypatch.setattr(HostEngine, "iterate", iterate)
+    canter.train(WALK, steps=320, out=tmp_path, settings=tiny("sac", checkpoint={"every": 64}))
+    assert len(addresses) == 1
+
+
+def test_a_factory_must_build_a_new_environment_each_time():
+    shared = Walk()
+    for env, evaluation in (({"count": 2}, {"every": 0}), ({"count": 1}, {"every": 64})):
+        with pytest.raises(canter.UsageError, match="the same environment twice"):
+            canter.train(lambda: shared, settings=tiny(env=env, evaluation=evaluation))
 
 
 def test_a_replay_that_cannot_fit_is_refused_with_its_size(tmp_path):

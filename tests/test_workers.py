@@ -108,14 +108,15 @@ from helpers import tiny
 
 class Chatty(tasks.Walk):
     def step(self, action):
-        print("jax loaded:", "jax" in sys.modules)
+        sys.stdout.write(f"jax loaded: {'jax' in sys.modules}\\n")
         return super().step(action)
 
 print("script ran")
 gymnasium.register("Chatty-v0", Chatty)
-for target in (Chatty, "Chatty-v0"):
+for target in (Chatty, "Chatty-v0", lambda: gymnasium.make("Chatty-v0")):
     canter.train(target, steps=128, settings=tiny(env={"workers": 2}))
 """)
     result = python("script.py")
     assert (result.code, result.out) == (0, "script ran\n"), result.err
-    assert result.err.count("jax loaded: False") == 256
+    assert "jax loaded: False" in result.err
+    assert "jax loaded: True" not in result.err

@@ -7,7 +7,7 @@ import numpy as np
 
 from canter.core.behaviour import Behaviour
 from canter.core.errors import UsageError
-from canter.core.masks import MASK_KEY, as_mask, check_open
+from canter.core.masks import MASK_KEY, as_mask, check_open, unbatch
 from canter.core.records import Action, Situation
 from canter.core.spaces import as_stored
 from canter.networks.policy import Policy
@@ -58,11 +58,10 @@ def _masks(behaviour: Behaviour, masks: Any, count: int) -> Any:
         return np.ones((count, behaviour.mask_size), bool)
     if not branches:
         raise ValueError("a mask was given, but this agent has no discrete actions")
-    if isinstance(masks, tuple):  # A vector environment batches a Tuple branch by branch.
-        masks = list(zip(*masks, strict=True))
-    if len(masks) != count:
-        raise ValueError(f"there are {len(masks)} masks for {count} observations")
-    flat = np.array([as_mask(mask, branches) for mask in masks])
+    try:
+        flat = np.array([as_mask(unbatch(masks, n), behaviour.codec) for n in range(count)])
+    except IndexError:
+        raise ValueError(f"there are fewer masks than the {count} observations") from None
     check_open(flat, branches)
     return flat
 

@@ -1,16 +1,15 @@
 """The subcommands. Each imports what it needs when it runs, so that `--help` never loads JAX."""
 
 import contextlib
-import itertools
 import json
 import re
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import canter
+from canter.cli.surroundings import new_run_folder, results_only
 from canter.core.errors import UsageError
 
 if TYPE_CHECKING:
@@ -85,10 +84,9 @@ def train(
         "--from": ("warm_start", warm_start),
     }
     _add_flags(draft, assignments, flags)
-    out = out or _new_folder(target)
-    with _results_only():
-        agent = start_run(draft, None, out, force=force)
-    _print_outcome(agent, out)
+    with contextlib.nullcontext(out) if out else new_run_folder(target) as folder, results_only():
+        agent = start_run(draft, None, folder, force=force)
+    _print_outcome(agent, folder)
 
 
 @app.command()
@@ -101,7 +99,7 @@ def resume(run: Run, steps: Steps = None, assignments: Assignments = None) -> No
     folder = RunFolder.existing(run)
     draft = read_config(folder)
     _add_flags(draft, assignments, {"--steps": ("steps", steps)})
-    with _results_only():
+    with results_only():
         agent = resume_run(folder, draft, None)
     _print_outcome(agent, run)
 
@@ -132,7 +130,7 @@ def evaluate(
         draft.add_assignment(text)
     if draft.get("env.id") is None:
         raise UsageError(f"{run} names no environment. Give one with --set env.id=ID.")
-    with _results_only(), Display():
+    with results_only(), Display():
         score = score_agent(agent, draft, None, episodes, seed, deterministic=not sample)
     summary = f"return {score.mean_return:.5g} +- {score.std_return:.3g} over {episodes} episodes"
     if score.success_rate is not None:
@@ -160,18 +158,6 @@ def _add_flags(
         draft.add_assignment(text)
     for flag, (key, value) in flags.items():
         draft.add_given({key: value}, flag)
-
-
-def _new_folder(target: str) -> Path:
-    last = re.split(r"[/\\]", target)[-1]
-    name = re.sub(r"[^\w.-]+", "-", re.sub(r"\.(py|ya?ml)\b", "", last)).strip("-.") or "run"
-    folders = (Path("runs", f"{name}-{n}" if n > 1 else name) for n in itertools.count(1))
-    return next(folder for folder in folders if not folder.exists())
-
-
-def _results_only() -> contextlib.AbstractContextManager[Any]:
-    """Keep standard output for results, whatever an environment prints."""
-    return contextlib.redirect_stdout(sys.stderr)
 
 
 def _print_outcome(agent: "canter.Agent", folder: Path) -> None:

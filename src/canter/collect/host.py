@@ -1,6 +1,5 @@
 """Playing a policy in environments that run on the host."""
 
-import logging
 import time
 from typing import Any
 
@@ -9,13 +8,13 @@ import numpy as np
 from canter.collect.chooser import Chooser, HostChooser
 from canter.collect.episodes import Episodes
 from canter.collect.trails import Trails
+from canter.core.errors import EnvError
 from canter.core.masks import MASK_KEY
 from canter.core.records import Action, Situation, Steps
 from canter.core.seeds import draw_keys
 from canter.core.tensors import Tensors
+from canter.envs.bounds import BoundsWatch
 from canter.envs.host import HostEnvs
-
-log = logging.getLogger(__name__)
 
 
 class _Player:
@@ -57,11 +56,7 @@ class HostCollector:
         self._keeps_trails = replay_actions and envs.replayable
         self._memory = np.zeros((envs.lanes, memory_size), np.float32)
         self._trails = Trails(envs.lanes, envs.task.behaviour.codec.width)
-        self._unchecked = {
-            name: leaf
-            for name, leaf in envs.task.behaviour.observation.leaves.items()
-            if leaf.kind == "box" and np.isfinite(leaf.low + leaf.high).any()
-        }
+        self._bounds = BoundsWatch(envs.task)
 
     def start(self, episodes: np.ndarray | None = None) -> None:
         """Begin a new episode in every lane."""
@@ -84,7 +79,7 @@ class HostCollector:
             history_bytes[tick + 1] = board_bytes
         self.acting_seconds = player.acting_seconds
         self._pending = history, player.memory
-        self._check_bounds(history[1:])
+        self._bounds.check(history[1:])
         return self._as_steps(history, memory_before, memory_after)
 
     def commit(self) -> None:
@@ -99,12 +94,15 @@ class HostCollector:
 
     def restore(self, snapshot: Tensors) -> str | None:
         """Return to a snapshot. If episodes have to restart instead, say why."""
-        problem = self._replay(snapshot)
+        try:
+            problem = self._replay(snapshot)
+        except EnvError as error:
+            problem = f"replaying their actions failed ({str(error).splitlines()[-1]})"
+        self.envs.records["idle"] = False
         if problem is None:
             self._memory = snapshot["memory"]
             self._settled = self.envs.records.copy()
         else:
-            self.envs.records["idle"] = False
             self.start(snapshot["episode"] + self.envs.lanes)
         return problem
 
@@ -118,12 +116,9 @@ class HostCollector:
         if actions is None:
             return "their actions were not all recorded"
         self.start(snapshot["episode"])
-        try:
-            for tick, action in enumerate(actions):
-                records["idle"], records["action"] = ages < len(actions) - tick, action
-                self.envs.step()
-        finally:
-            records["idle"] = False
+        for tick, action in enumerate(actions):
+            records["idle"], records["action"] = ages < len(actions) - tick, action
+            self.envs.step()
         found = _standing(records)
         if not all(np.array_equal(value, snapshot[name]) for name, value in found.items()):
             return "the environment did not repeat itself from the same seed and actions"
@@ -151,24 +146,6 @@ class HostCollector:
             first=before["age"] == 0,
             **results,
         )
-
-    def _check_bounds(self, history: np.ndarray) -> None:
-        """Warn once for each Box that is overstepped. Many simulators do, and it does no harm."""
-        for name, leaf in list(self._unchecked.items()):
-            values = history["outcome"][name].reshape(*history.shape, leaf.size)
-            low, high = leaf.bounds
-            slack = 1e-3 * np.abs(values) + 1e-6
-            outside = (values < low - slack) | (values > high + slack)
-            outside &= (history["decided"] & ~history["faulty"])[..., None]
-            if outside.any():
-                tick, lane, index = np.argwhere(outside)[0]
-                step = history["age"][tick, lane] or "last"
-                log.warning(
-                    f"{self.envs.task.label}, environment {lane}, step {step} of its episode: "
-                    f"{name}[{index}] is {values[tick, lane, index]:g}, outside its bounds of "
-                    f"{low[index]:g} to {high[index]:g}. It is used as it is."
-                )
-                del self._unchecked[name]
 
 
 def _standing(records: np.ndarray) -> Tensors:

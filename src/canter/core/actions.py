@@ -11,10 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from canter.core.spaces import Leaf, Space
-
-_NO_BOUND = 1e15
-"""A bound this large, such as the largest float32, is a way of saying that there is none."""
+from canter.core.spaces import FINITE_LIMIT, Leaf, Space
 
 
 @dataclass(frozen=True)
@@ -64,7 +61,9 @@ class ActionCodec:
                 value = continuous[:, part.columns] * part.scale + part.offset
                 value = xp.round(value) if part.rounded else value
                 value = xp.minimum(xp.maximum(value, leaf.bounds[0]), leaf.bounds[1])
-            values[name] = value.astype(xp.result_type(leaf.dtype)).reshape(len(value), *leaf.shape)
+            values[name] = value.astype(
+                leaf.dtype if xp is np else _at_most_32_bits(leaf.dtype)
+            ).reshape(len(value), *leaf.shape)
         return values
 
     def encode(self, values: Mapping[str, Any], batch: int) -> tuple[np.ndarray, np.ndarray]:
@@ -91,7 +90,7 @@ class ActionCodec:
             self.branches += leaf.choices
             return _Part(leaf, columns, low.astype(np.int32), np.ones(leaf.size), rounded=False)
 
-        has_low, has_high = low > -_NO_BOUND, high < _NO_BOUND
+        has_low, has_high = low > -FINITE_LIMIT, high < FINITE_LIMIT
         self.unbounded += [f"{name}[{index}]" for index in np.flatnonzero(~(has_low & has_high))]
         # An open side is scaled as if it lay two units from the other; values still pass it.
         low = np.where(has_low, low, np.where(has_high, high - 2, -1))
@@ -102,3 +101,8 @@ class ActionCodec:
         columns = slice(self.continuous, self.continuous + leaf.size)
         self.continuous += leaf.size
         return _Part(leaf, columns, (low + high) / 2, scale, rounded)
+
+
+def _at_most_32_bits(dtype: str) -> str:
+    """JAX narrows wider types in any case, but warns when it is asked for one."""
+    return dtype.replace("64", "32")

@@ -1,20 +1,25 @@
 """Action masks: one flag for each choice, branch after branch. True means allowed."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
+from canter.core.actions import ActionCodec
+from canter.core.spaces import Leaf, Nest
+
 MASK_KEY = "action_mask"
 
 
-def as_mask(value: Any, branches: Sequence[int]) -> np.ndarray:
-    """One mask as `bool[sum(branches)]`, from a flat array or from one array for each branch."""
-    flags = _flatten(value)
-    if flags.size != sum(branches):
+def as_mask(value: Any, codec: ActionCodec, xp: ModuleType = np) -> Any:
+    """One mask as `bool[choices]`: from a flat array, or from arrays nested like the actions."""
+    parts = [xp.ravel(xp.asarray(part)) for part in _parts(value, codec.space.root)]
+    flags = xp.concatenate(parts) if parts else xp.zeros(0)
+    if flags.size != sum(codec.branches):
         raise ValueError(
-            f"the action mask has {flags.size} entries, but should have {sum(branches)}: "
-            f"one for each choice of branches {list(branches)}, true where it is allowed"
+            f"the action mask has {flags.size} entries, but should have {sum(codec.branches)}: "
+            f"one for each choice of branches {list(codec.branches)}, true where it is allowed"
         )
     return flags != 0
 
@@ -30,9 +35,23 @@ def check_open(masks: np.ndarray, branches: Sequence[int]) -> None:
         )
 
 
-def _flatten(value: Any) -> np.ndarray:
+def unbatch(masks: Any, index: int) -> Any:
+    """One mask from a batch, in which a vector environment keeps any nesting outermost."""
+    if isinstance(masks, Mapping):
+        return {key: unbatch(part, index) for key, part in masks.items()}
+    return (
+        tuple(unbatch(part, index) for part in masks) if isinstance(masks, tuple) else masks[index]
+    )
+
+
+def _parts(value: Any, node: Leaf | Nest) -> Iterator[Any]:
+    """In the order of the action space, which need not be that of a dict's own keys."""
+    children = node.children if isinstance(node, Nest) else ()
     if isinstance(value, Mapping):
-        value = [value[key] for key in sorted(value)]
-    if isinstance(value, list | tuple) and not all(map(np.isscalar, value)):
-        return np.concatenate([_flatten(part) for part in value])
-    return np.ravel(value)
+        for key, child in children:
+            yield from _parts(value.get(key), child)
+    elif isinstance(value, list | tuple) and not all(map(np.isscalar, value)):
+        for index, part in enumerate(value):
+            yield from _parts(part, children[index][1] if len(children) == len(value) else node)
+    elif value is not None:
+        yield value

@@ -7,11 +7,20 @@ import jax
 import platformdirs
 from jax.experimental.compilation_cache import compilation_cache
 
+from canter.core.errors import UsageError
+
 _MAX_BYTES = 2**30
 
 
-@functools.cache
 def configure_jax() -> None:
+    """Called before each piece of work; only the first call changes anything."""
+    if jax.config.values["jax_enable_x64"]:
+        raise UsageError("Canter computes in float32. Turn off JAX's jax_enable_x64 option.")
+    _configure_once()
+
+
+@functools.cache
+def _configure_once() -> None:
     # Canter waits for each call, so handing it to another thread only adds two wake-ups to every
     # tick. JAX reads this when it first uses the CPU, and ignores it afterwards.
     jax.config.update("jax_cpu_enable_async_dispatch", False)

@@ -12,6 +12,8 @@ Key = str | int
 Bounds = tuple[int | float, ...]
 
 MAX_VALUES = 2**24
+FINITE_LIMIT = 1e15
+"""A larger size counts as infinite: a sum of its squares would overflow float32."""
 _LEAF_DTYPES = {np.dtype(code).name for code in "?bBhHiIqQefdg"}
 
 
@@ -73,11 +75,11 @@ class Leaf:
 
 
 @dataclass(frozen=True)
-class Group:
+class Nest:
     """A Dict or Tuple. A tuple's keys are positions, with gaps where a child was dropped."""
 
     kind: Literal["dict", "tuple"]
-    children: "tuple[tuple[Key, Leaf | Group], ...]"
+    children: "tuple[tuple[Key, Leaf | Nest], ...]"
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,7 @@ class Space:
     """A tree of leaves. Each is named by its dotted path, such as `observation.arm.angle`."""
 
     name: str
-    root: Leaf | Group
+    root: Leaf | Nest
 
     def __post_init__(self) -> None:
         if len(self.leaves) != len(list(_walk(self.root, ()))):
@@ -126,7 +128,7 @@ class Space:
         return "; ".join(f"{name}: {leaf}" for name, leaf in self.leaves.items())
 
 
-def _walk(node: Leaf | Group, path: tuple[Key, ...]) -> Iterator[tuple[tuple[Key, ...], Leaf]]:
+def _walk(node: Leaf | Nest, path: tuple[Key, ...]) -> Iterator[tuple[tuple[Key, ...], Leaf]]:
     if isinstance(node, Leaf):
         yield path, node
     else:
@@ -134,7 +136,7 @@ def _walk(node: Leaf | Group, path: tuple[Key, ...]) -> Iterator[tuple[tuple[Key
             yield from _walk(child, (*path, key))
 
 
-def _build(node: Leaf | Group, parts: Iterator[Any]) -> Any:
+def _build(node: Leaf | Nest, parts: Iterator[Any]) -> Any:
     if isinstance(node, Leaf):
         return next(parts)
     children = {key: _build(child, parts) for key, child in node.children}

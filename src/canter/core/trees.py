@@ -1,6 +1,5 @@
 """Small operations on pytrees and on the frozen modules made of them."""
 
-import copy
 from typing import Any, TypeVar
 
 import jax
@@ -21,10 +20,12 @@ def filled(value: float, *shape: int, dtype: Any = np.float32) -> Any:
 
 def updated(module: Tree, **fields: Any) -> Tree:
     """A copy of a frozen module with some fields replaced. Its `__init__` does not run again."""
-    result = copy.copy(module)
+    # Not `copy.copy`: Equinox keeps every module alive that it made but did not initialise.
+    result = object.__new__(type(module))
+    vars(result).update(vars(module))
     for name, value in fields.items():
         getattr(module, name)  # A misspelt field must raise, not add an attribute.
-        object.__setattr__(result, name, value)
+        vars(result)[name] = value
     return result
 
 

@@ -12,14 +12,13 @@ import numpy as np
 from canter.core.behaviour import Behaviour
 from canter.core.errors import EnvError
 from canter.core.masks import MASK_KEY, as_mask, check_open
-from canter.core.spaces import as_stored
+from canter.core.spaces import FINITE_LIMIT, as_stored
 
 Lanes = slice | np.ndarray
 Columns = Mapping[str, Any]
 """One batch for each observation leaf, and one under `MASK_KEY` if there are masks."""
 
 ALL = slice(None)
-_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 def board_dtype(behaviour: Behaviour) -> np.dtype:
@@ -85,10 +84,12 @@ class Board:
         self._write_numbers(self.terminal, lanes, terminated, "`terminated`")
         self._write_numbers(self.last, lanes, truncated, "`truncated`")
         self.last[lanes] |= self.terminal[lanes]
-        self.faulty[lanes] = ~(np.abs(self.reward[lanes]) < _LARGEST_FLOAT32)
+        self.faulty[lanes] = ~(np.abs(self.reward[lanes]) < FINITE_LIMIT)
         if (broken := self._not_finite(self._outcome, lanes)) is not None:
             self.faulty[lanes] |= broken
         if np.count_nonzero(self.faulty):
+            if any(reward is None for reward in rewards):  # NumPy has read it as NaN.
+                raise self.failure(int(self.faulty.argmax()), "the reward is None, not a number")
             self._blank(self._outcome, self.faulty)
             self.reward[self.faulty], self.last[self.faulty] = 0, False
         for name, current in self._current.items():
@@ -127,7 +128,7 @@ class Board:
 
     def _convert(self, name: str, values: Sequence[Any]) -> Any:
         if name == MASK_KEY:
-            return [as_mask(value, self.behaviour.codec.branches) for value in values]
+            return [as_mask(value, self.behaviour.codec) for value in values]
         return as_stored(name, self._leaves[name], values)
 
     def _write_numbers(self, target: np.ndarray, lanes: Lanes, values: Any, what: str) -> None:
@@ -145,7 +146,7 @@ class Board:
         """`bool[lanes]`, or None if there are none."""
         broken = None
         for name in self._floats:
-            finite = np.isfinite(view[name][lanes])
+            finite = np.abs(view[name][lanes]) < FINITE_LIMIT
             # This runs at every tick, and on small arrays `all` takes ten times as long.
             if np.count_nonzero(finite) < finite.size:
                 here = ~finite.reshape(len(finite), -1).all(axis=1)

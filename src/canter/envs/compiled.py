@@ -6,12 +6,14 @@ import equinox as eqx
 import gymnasium
 import jax
 import jax.numpy as jnp
+from jax.tree_util import keystr
 
-from canter.core.errors import EnvError
-from canter.core.masks import MASK_KEY
+from canter.core.errors import EnvError, UsageError
+from canter.core.masks import MASK_KEY, as_mask
 from canter.core.records import Action, Observation
+from canter.core.spaces import FINITE_LIMIT
 from canter.core.tensors import stored
-from canter.core.trees import all_finite, select
+from canter.core.trees import select, take
 from canter.envs.describe import describe, has_mask_entry
 from canter.envs.host import Task
 from canter.envs.settings import EnvSettings
@@ -70,6 +72,7 @@ class CompiledEnvs:
         own_limit = own_limit and -(-int(own_limit) // settings.action_repeat)
         threshold = getattr(env, "reward_threshold", None)
         self.task = Task(behaviour, label, settings.max_steps or own_limit, threshold)
+        self._check_state_keeps_its_form()
 
     def reset(self, keys: jax.Array) -> Lane:
         """New episodes, from `keys[lane]`."""
@@ -124,7 +127,8 @@ class CompiledEnvs:
             state, outcome = jax.lax.fori_loop(1, behaviour.action_repeat, hold, (state, outcome))
         age = lane.age + 1
         # The starting point counts too: a reset that was not finite has no other check.
-        faulty = ~all_finite((lane.observation, outcome.observation, outcome.reward))
+        checked = jax.tree.leaves((lane.observation, outcome.observation, outcome.reward))
+        faulty = ~jnp.stack([_is_sane(leaf).all() for leaf in checked]).all()
         out_of_time = age >= self.task.max_steps if self.task.max_steps else False
         outcome = outcome._replace(
             observation=finite(outcome.observation),
@@ -146,19 +150,47 @@ class CompiledEnvs:
                     f"but its space has {leaf.shape}"
                 )
             observation[name] = value.reshape(leaf.shape)
-        parts = jax.tree.leaves(raw[MASK_KEY]) if behaviour.masked else [jnp.zeros(0)]
-        mask = jnp.concatenate([jnp.ravel(part) for part in parts]).astype(bool)
-        if len(mask) != behaviour.mask_size:
-            raise EnvError(
-                f"{self.task.label}, {call}: the action mask has {len(mask)} entries, "
-                f"but should have {behaviour.mask_size}"
-            )
-        return observation, mask
+        if not behaviour.masked:
+            return observation, jnp.zeros(0, bool)
+        try:
+            return observation, as_mask(raw[MASK_KEY], behaviour.codec, jnp)
+        except ValueError as error:
+            raise EnvError(f"{self.task.label}, {call}: {error}") from None
+
+    def _check_state_keeps_its_form(self) -> None:
+        """JAX's own error for this is a page long, and would come only once the run has begun."""
+
+        def both_states() -> tuple[Any, Any]:
+            codec, key = self.task.behaviour.codec, jax.random.key(0)
+            halves = jnp.zeros((1, codec.continuous)), jnp.zeros((1, len(codec.branches)), int)
+            action = codec.space.join(take(codec.decode(*halves, jnp), 0))
+            state = _strong(self._env.reset(key)[0])
+            return state, _strong(self._env.step(state, action, key)[0])
+
+        with blamed_on(self.task.label):
+            states = jax.eval_shape(both_states)
+        first, later = (
+            {
+                f"state{keystr(path)}": f"{x.dtype}{list(x.shape)}"
+                for path, x in jax.tree.leaves_with_path(state)
+            }
+            for state in states
+        )
+        for name in first | later:
+            if first.get(name) != later.get(name):
+                raise UsageError(
+                    f"{self.task.label}: {name} is {first.get(name, 'absent')} after reset, and "
+                    f"{later.get(name, 'absent')} after step. Give it one shape and type in both."
+                )
 
 
 def finite(observation: Observation) -> Observation:
     """With zeros for NaN and infinity, which must not reach a network even with weight zero."""
-    return jax.tree.map(lambda leaf: jnp.where(jnp.isfinite(leaf), leaf, 0), observation)
+    return jax.tree.map(lambda leaf: jnp.where(_is_sane(leaf), leaf, 0), observation)
+
+
+def _is_sane(values: jax.Array) -> jax.Array:
+    return jnp.abs(values.astype(jnp.float32)) < FINITE_LIMIT
 
 
 def _strong(state: Any) -> Any:

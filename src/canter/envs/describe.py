@@ -9,7 +9,7 @@ from gymnasium import spaces
 from canter.core.behaviour import Behaviour
 from canter.core.errors import SettingError, UsageError, suggest
 from canter.core.masks import MASK_KEY
-from canter.core.spaces import Bounds, Group, Key, Leaf, Space
+from canter.core.spaces import Bounds, Key, Leaf, Nest, Space
 from canter.envs.settings import EnvSettings
 
 
@@ -18,14 +18,13 @@ def describe(
 ) -> Behaviour:
     """The behaviour of an environment. An `action_mask` entry is a mask, not an observation."""
     action_space = _space("action", action, dropped=[])
-    has_choices = any(leaf.kind == "discrete" for leaf in action_space.leaves.values())
     dropped = [path.removeprefix("observation.") for path in settings.drop]
     known = list(_paths(observation, ()))
     for path in dropped:
         if path not in known:
             fix = suggest(path, known) if known else "It is not a Dict or a Tuple."
             raise SettingError("env.drop", f"the observation has no entry '{path}'. {fix}")
-    masked = masked and has_choices
+    masked = masked and has_choices(action)
     hidden = [*dropped, MASK_KEY] if masked else dropped
     return Behaviour(
         observation=_space("observation", observation, hidden),
@@ -34,6 +33,12 @@ def describe(
         action_repeat=settings.action_repeat,
         dropped=tuple(dropped),
     )
+
+
+def has_choices(action: spaces.Space) -> bool:
+    """Whether any part of it is discrete, so that a mask can apply."""
+    is_discrete = isinstance(action, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary)
+    return is_discrete or any(has_choices(child) for _, child in _children(action))
 
 
 def has_mask_entry(observation: spaces.Space) -> bool:
@@ -48,14 +53,16 @@ def _space(name: str, source: spaces.Space, dropped: list[str]) -> Space:
         raise UsageError(f"the {name} space cannot be used: {error}.") from None
 
 
-def _node(source: spaces.Space, path: tuple[Key, ...], dropped: list[str]) -> Leaf | Group:
+def _node(source: spaces.Space, path: tuple[Key, ...], dropped: list[str]) -> Leaf | Nest:
     if isinstance(source, spaces.Dict | spaces.Tuple):
+        if odd := [key for key, _ in _children(source) if type(key) not in (str, int)]:
+            raise UsageError(f"{_dotted(path)} has the key {odd[0]!r}. Use text or a plain int.")
         children = tuple(
             (key, _node(child, (*path, key), dropped))
             for key, child in _children(source)
             if _dotted((*path[1:], key)) not in dropped
         )
-        return Group("dict" if isinstance(source, spaces.Dict) else "tuple", children)
+        return Nest("dict" if isinstance(source, spaces.Dict) else "tuple", children)
     limits = _limits(source)
     if limits is None:
         can_drop = path[0] == "observation" and len(path) > 1

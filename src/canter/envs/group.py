@@ -10,7 +10,7 @@ import numpy as np
 from canter.core.masks import MASK_KEY
 from canter.core.seeds import SEED_RANGE
 from canter.envs.board import ALL, Board, Columns, Lanes, board_dtype, success_of
-from canter.envs.describe import describe, has_mask_entry
+from canter.envs.describe import describe, has_choices, has_mask_entry
 from canter.envs.host import MAX_RESET_ATTEMPTS, Task, user_traceback
 from canter.envs.settings import EnvSettings
 from canter.envs.source import blamed_on
@@ -33,12 +33,9 @@ class Group:
         self._envs, self._borrowed = envs, borrowed
         first = envs[0]
         with blamed_on(label):
-            behaviour = describe(first.observation_space, first.action_space, settings, masked=True)
-            self._read_mask = _find_masks(envs) if behaviour.codec.branches else None
-        if self._read_mask is None:
-            behaviour = describe(
-                first.observation_space, first.action_space, settings, masked=False
-            )
+            spaces = first.observation_space, first.action_space
+            self._read_mask = _find_masks(envs) if has_choices(first.action_space) else None
+        behaviour = describe(*spaces, settings, masked=self._read_mask is not None)
         spec = first.spec
         self.task = Task(
             behaviour,

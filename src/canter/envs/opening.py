@@ -1,13 +1,14 @@
 """From a source to running environments: choosing the adapter, and where it runs."""
 
 import inspect
+import logging
 import os
 import time
 from typing import Any
 
 import gymnasium
 
-from canter.core.errors import SettingError, UsageError
+from canter.core.errors import CanterError, SettingError, UsageError
 from canter.envs.compiled import CompiledEnvs, JaxEnv
 from canter.envs.group import Group, close_all
 from canter.envs.gymnax import as_gymnax, make_gymnax
@@ -15,7 +16,9 @@ from canter.envs.host import HostEnvs
 from canter.envs.settings import EnvSettings
 from canter.envs.source import Source, blamed_on, is_single
 from canter.envs.vector import VectorEnvs, open_envpool
-from canter.envs.workers import WorkerEnvs, can_pickle
+from canter.envs.workers import WorkerEnvs
+
+log = logging.getLogger(__name__)
 
 Envs = HostEnvs | CompiledEnvs
 
@@ -58,16 +61,27 @@ def _singles(source: Source, first: gymnasium.Env, count: int, *, owned: bool) -
     try:
         # Timing takes random actions, which `restore: false` rules out, and uses an instance up.
         if settings.workers == "auto" and settings.restore and owned and min(_cores(), count) > 1:
-            workers = useful_workers(_step_seconds(first), count, _cores())
+            envs.append(source.build())
+            workers = useful_workers(_step_seconds(envs[-1]), count, _cores())
             close_all([envs.pop()])
-            if workers and can_pickle(source):
-                return WorkerEnvs(source, count, workers)
+            if workers and (spread := _try_workers(source, count, workers)):
+                close_all(envs)
+                return spread
         while len(envs) < count:
             envs.append(source.build())
         return Group(envs, settings, source.label, borrowed=0 if owned else 1)
     except BaseException:
         close_all(envs if owned else envs[1:])
         raise
+
+
+def _try_workers(source: Source, count: int, workers: int) -> WorkerEnvs | None:
+    try:
+        return WorkerEnvs(source, count, workers)
+    except CanterError as error:
+        reason = str(error).splitlines()[-1].removesuffix(" Set it to 0.")
+        log.info(f"Stepping in process, because workers cannot build {source.label}: {reason}")
+        return None
 
 
 def useful_workers(step_seconds: float, count: int, cores: int) -> int:

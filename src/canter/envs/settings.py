@@ -38,7 +38,7 @@ class EnvSettings(Section):
     action_repeat: Count = setting(
         1, "Simulator steps for which each decision is held; rewards add up.", fixed=True, ge=1
     )
-    drop: tuple[str, ...] = setting(
+    drop: tuple[Annotated[str, BeforeValidator(str)], ...] = setting(
         (), "Dotted paths of observation entries that the agent does not see.", fixed=True
     )
     restore: bool = setting(

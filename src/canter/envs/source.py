@@ -3,9 +3,10 @@
 import copy
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import gymnasium
@@ -36,6 +37,11 @@ class Source:
     """A factory or an environment from Python, which takes the place of `settings.id`."""
     spec: EnvSpec | None = None
     """The registry's entry, carried along because a worker's registry may lack it."""
+    built: MutableMapping[int, Any] = field(default_factory=weakref.WeakValueDictionary)
+    """By `id`, to catch a factory that hands out one instance again and again."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.settings, self.given, self.spec)
 
     @classmethod
     def find(cls, settings: EnvSettings, given: Any = None) -> "Source":
@@ -70,7 +76,17 @@ class Source:
         """An environment of any kind. A ready object is copied if a `fresh` one is needed."""
         with blamed_on(self.label):
             env = self._copy() if self.is_object and fresh else self._construct()
+            self._check_is_new(env)
             return self._wrap(env) if is_single(env) else env
+
+    def _check_is_new(self, env: Any) -> None:
+        if isinstance(env, gymnasium.Env | gymnasium.vector.VectorEnv):
+            if id(env.unwrapped) in self.built:
+                raise UsageError(
+                    f"{self.label} returned the same environment twice. Build a new one in each "
+                    "call, or pass the environment itself in place of a function."
+                )
+            self.built[id(env.unwrapped)] = env.unwrapped
 
     def _construct(self) -> Any:
         settings = self.settings
@@ -102,11 +118,12 @@ class Source:
 
     def _wrap(self, env: gymnasium.Env) -> gymnasium.Env:
         settings = self.settings
+        if settings.max_steps:
+            # Innermost, where a registered limit is, so that wrappers see the episode end.
+            env = gymnasium.wrappers.TimeLimit(env, settings.max_steps * settings.action_repeat)
         for index, (wrapper, kwargs) in enumerate(self._wrappers()):
             env = call_with(functools.partial(wrapper, env), kwargs, f"env.wrappers.{index}")
-        if settings.action_repeat > 1:
-            env = ActionRepeat(env, settings.action_repeat)
-        return gymnasium.wrappers.TimeLimit(env, settings.max_steps) if settings.max_steps else env
+        return ActionRepeat(env, settings.action_repeat) if settings.action_repeat > 1 else env
 
     def _wrappers(self) -> list[tuple[Callable[..., gymnasium.Env], dict[str, Any]]]:
         found = []

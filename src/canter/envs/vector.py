@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from canter.core.errors import EnvError, import_extra
-from canter.core.masks import MASK_KEY
+from canter.core.masks import MASK_KEY, unbatch
 from canter.core.seeds import SEED_RANGE
 from canter.envs.board import ALL, Board, board_dtype, success_of
 from canter.envs.describe import describe, has_mask_entry
@@ -191,11 +191,8 @@ def _pick(column: Any, lanes: Any) -> Any:
 def _info_of(info: dict[str, Any], lane: int) -> dict[str, Any]:
     """One lane's mask and success flags from a batched dict, where `_KEY` says who has `KEY`."""
 
-    def of_lane(batch: Any) -> Any:
-        return tuple(part[lane] for part in batch) if isinstance(batch, tuple) else batch[lane]
-
     return {
-        key: of_lane(info[key])
+        key: unbatch(info[key], lane)
         for key in (MASK_KEY, "is_success", "success")
         if key in info and (f"_{key}" not in info or info[f"_{key}"][lane])
     }

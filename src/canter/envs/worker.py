@@ -12,9 +12,11 @@ import select
 import signal
 import threading
 import time
+import warnings
 from pathlib import Path
 from typing import IO, Any
 
+import gymnasium
 import numpy as np
 import psutil
 
@@ -42,6 +44,13 @@ class Worker:
 
     def __init__(self) -> None:
         self.envs: list[Any] = []
+
+    def register(self, specs: list[bytes]) -> None:
+        warnings.filterwarnings("ignore", message=".*Overriding environment")
+        for pickled in specs:
+            with contextlib.suppress(Exception):  # If the run needs it, building will say so.
+                spec = pickle.loads(pickled)
+                gymnasium.registry.setdefault(spec.id, spec)
 
     def build(self, recipe: bytes, count: int) -> Any:
         source: Source = pickle.loads(recipe)

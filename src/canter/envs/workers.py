@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 import cloudpickle
+import gymnasium
 import numpy as np
 import psutil
 
@@ -39,6 +40,7 @@ _BOOTSTRAP = (
 
 class WorkerEnvs:
     replayable = True
+    records: np.ndarray
 
     def __init__(self, source: Source, lanes: int, workers: int) -> None:
         self.lanes, self.workers = lanes, workers
@@ -69,12 +71,14 @@ class WorkerEnvs:
         deadline = time.monotonic() + _SECONDS_TO_CLOSE
         for worker in self._processes:
             worker.end(deadline)
+        self.records = np.empty(0)  # Unmaps the file.
         self._remove_file()
 
     def _start(self, recipe: bytes, edges: list[int]) -> None:
         shares = list(itertools.pairwise(edges))
         self._processes.extend(_Process(number) for number in range(len(shares)))
         threading.Thread(target=self._watch, daemon=True, name="canter-watchdog").start()
+        self._call("register", [(_registrations(),)] * len(shares))
         self.task: Task = self._call("build", [(recipe, end - start) for start, end in shares])[0]
         dtype = board_dtype(self.task.behaviour)
         # A plain file, because `multiprocessing.shared_memory` leaves a tracker process running.
@@ -82,7 +86,7 @@ class WorkerEnvs:
         self._file = Path(name)
         with os.fdopen(descriptor, "wb") as file:
             file.write(bytes(self.lanes * dtype.itemsize))
-        self.records: np.ndarray = map_records(self._file, dtype)
+        self.records = map_records(self._file, dtype)
         self._call("attach", [(self._file, start) for start, _ in shares])
         self._remove_file()
 
@@ -184,11 +188,18 @@ class _Process:
         return f"died with exit code {code}{cause}"
 
 
-def can_pickle(source: Source) -> bool:
-    try:
-        return bool(_pickled(source))
-    except SettingError:
-        return False
+def _registrations() -> list[bytes]:
+    """What this process has added to Gymnasium's registry, for a factory that calls `make`."""
+    pickles = []
+    for spec in gymnasium.registry.values():
+        if not _home_of(spec.entry_point).startswith("gymnasium.envs."):
+            with contextlib.suppress(Exception):  # Most entries have nothing to do with this run.
+                pickles.append(cloudpickle.dumps(spec))
+    return pickles
+
+
+def _home_of(entry_point: Any) -> str:
+    return str(getattr(entry_point, "__module__", entry_point))
 
 
 def _pickled(source: Source) -> bytes:

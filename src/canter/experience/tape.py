@@ -1,5 +1,6 @@
 """The tape: a `[time, lane]` ring of rows, in which each observation is stored once."""
 
+import functools
 import math
 from typing import Any, Self
 
@@ -10,8 +11,10 @@ import numpy as np
 
 from canter.core.records import Rows, Steps, Window
 from canter.core.tensors import Tensors, from_tensors, stored, to_tensors
-from canter.core.trees import merge_leading, take, updated
+from canter.core.trees import merge_leading, take, to_device, updated
 from canter.experience.ring import Ring
+
+_PIECE_BYTES = 2**24
 
 
 class Tape(eqx.Module):
@@ -64,20 +67,31 @@ class Tape(eqx.Module):
         rows = jax.tree.map(lambda column: np.asarray(column)[:used], self.rows)
         return to_tensors(updated(self, rows=rows), prefix)
 
-    def from_tensors(self, tensors: Tensors, prefix: str) -> Self:
-        """The inverse of `to_tensors`, for a tape whose leaves need only be shapes and types."""
+    def refilled(self, tensors: Tensors, prefix: str) -> Self:
+        """The inverse of `to_tensors`. It writes into this empty tape, and uses it up."""
         ring = from_tensors(self.ring, tensors, prefix + "ring.")
         used = int(np.max(ring.size))
 
-        def shorten(column: Any) -> Any:
+        def shorten(column: jax.Array) -> Any:
             return jax.ShapeDtypeStruct((used, *column.shape[1:]), column.dtype)
 
-        def lengthen(column: np.ndarray) -> np.ndarray:
-            unused = [(0, ring.capacity - used)] + [(0, 0)] * (column.ndim - 1)
-            return np.pad(column, unused) if used < ring.capacity else column
+        saved = from_tensors(jax.tree.map(shorten, self.rows), tensors, prefix + "rows.")
+        return updated(self, rows=jax.tree.map(_refill, self.rows, saved), ring=to_device(ring))
 
-        rows = from_tensors(jax.tree.map(shorten, self.rows), tensors, prefix + "rows.")
-        return updated(self, rows=jax.tree.map(lengthen, rows), ring=ring)
+
+_write_from = jax.jit(
+    functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=0), donate_argnums=0
+)
+
+
+def _refill(column: jax.Array, saved: np.ndarray) -> jax.Array:
+    """Piece by piece and in place, so that a replay as large as the memory can be restored."""
+    if not saved.size:
+        return column
+    rows = max(_PIECE_BYTES // saved[0].nbytes, 1)
+    for start in range(0, len(saved), rows):
+        column = _write_from(column, np.asarray(saved[start : start + rows]), start)
+    return column
 
 
 def rows_of(steps: Steps, *, continuing: bool) -> tuple[Rows, jax.Array]:

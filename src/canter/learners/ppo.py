@@ -10,7 +10,7 @@ from canter.core.devices import weighted_mean, weighted_means
 from canter.core.records import Action, Batch, Metrics, Situation
 from canter.core.settings import Count, Number, setting
 from canter.core.tensors import static, stored
-from canter.core.trees import merge_leading, take, updated
+from canter.core.trees import merge_leading, select, take, updated
 from canter.learners.base import Learner, LearnerSettings
 from canter.learners.minibatches import Minibatches
 from canter.learners.optimiser import Adam
@@ -37,7 +37,7 @@ class PPOSettings(LearnerSettings):
         None, "How far a value may move in one update and still gain. Null turns it off.", gt=0
     )
     target_kl: Number | None = setting(
-        None, "End an update at the first minibatch whose KL divergence exceeds this.", gt=0
+        None, "End an update before the first minibatch whose KL divergence exceeds this.", gt=0
     )
 
 
@@ -102,17 +102,21 @@ class PPO(Learner):
         return self.critic(self.policy.preprocessor(situation.observation))
 
     def update(self, batch: Batch, progress: jax.Array, key: jax.Array) -> tuple[Self, Metrics]:
-        settings = self.settings
+        settings, limit = self.settings, self.settings.target_kl
         samples, valid = self._prepare(batch), batch.valid.ravel()
         decisions = settings.rollout * batch.valid.shape[1]
         minibatches = Minibatches.shuffle(valid, decisions, settings.batch, settings.epochs, key)
 
         def step(learner: Self, index: jax.Array) -> tuple[Self, Metrics]:
             chosen, weights = minibatches[index]
-            return learner._descend(take(samples, chosen), weights, progress)
+            stepped, metrics = learner._descend(take(samples, chosen), weights, progress)
+            return (
+                stepped if limit is None else select(too_far(metrics), learner, stepped)
+            ), metrics
 
-        limit = settings.target_kl
-        too_far = None if limit is None else lambda metrics: metrics["policy/kl"] > limit
+        def too_far(metrics: Metrics) -> jax.Array:
+            return metrics["policy/kl"] > (jnp.inf if limit is None else limit)
+
         learner, metrics = repeat(step, self, minibatches.count, too_far)
         explained = explained_variance(samples.value.sum(-1), samples.target.sum(-1), valid)
         return learner, metrics | {

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -39,7 +40,7 @@ def replacing(path: Path, *, with_folder: bool = False) -> Iterator[Path]:
             yield scratch / path.name
             with (scratch / path.name).open("rb+") as file:
                 os.fsync(file.fileno())
-            (scratch if new_folder else scratch / path.name).replace(target)
+            _rename(scratch if new_folder else scratch / path.name, target)
             _sync_folder(target.parent)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
@@ -49,6 +50,17 @@ def remove_partial_files(folder: Path) -> None:
     """Clear away what a process that was killed inside `replacing` left in `folder`."""
     for scratch in folder.glob(PARTIAL_PREFIX + "*"):
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _rename(source: Path, target: Path) -> None:
+    # Windows refuses while a reader or a virus scanner has the file open, which is not for long.
+    for pause in (0.05, 0.2, 1, 4) if os.name == "nt" else ():
+        try:
+            source.replace(target)
+            return
+        except PermissionError:
+            time.sleep(pause)
+    source.replace(target)
 
 
 def _sync_folder(folder: Path) -> None:

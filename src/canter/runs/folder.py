@@ -9,7 +9,7 @@ import filelock
 
 from canter.core.errors import UsageError
 from canter.runs.checkpoints import Checkpoints
-from canter.runs.files import remove_partial_files, replacing
+from canter.runs.files import remove_partial_files, replacing, writing
 from canter.runs.metrics import EVENT_FILES, METRICS_FILE
 
 VERSION = 1
@@ -85,7 +85,8 @@ class RunFolder:
             scratch.write_text(json.dumps({"format": "run", "version": VERSION}))
         # The settings go first: without them, what a kill leaves behind cannot be resumed.
         for file in self._own_files():
-            file.unlink(missing_ok=True)
+            with writing(file):
+                file.unlink(missing_ok=True)
         self.checkpoints.prune(keep=0)
 
     def write_config(self, text: str) -> None:

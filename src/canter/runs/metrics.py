@@ -73,7 +73,9 @@ class _EventFile:
         self._path = folder / EVENT_FILES.replace("*", str(int(time.time())))
         with writing(self._path):
             for earlier in folder.glob(EVENT_FILES):
-                earlier.unlink()
+                # Windows refuses while TensorBoard has it open. The next resume tries again.
+                with contextlib.suppress(PermissionError):
+                    earlier.unlink()
             self._writer = RecordWriter(str(self._path.resolve()))
         self._write(file_version="brain.Event:2")
 

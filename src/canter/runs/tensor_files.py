@@ -1,6 +1,7 @@
 """Agents and checkpoints on disk: safetensors files with a version, a JSON body and a checksum."""
 
 import json
+import math
 import re
 import struct
 import zlib
@@ -17,6 +18,7 @@ from canter.core.errors import UsageError
 
 MAX_HEADER_BYTES = 16 * 2**20
 MAX_DEPTH = 100
+_MAPPED_FROM_VALUES = 2**22
 
 
 class DamagedFileError(UsageError):
@@ -56,7 +58,7 @@ class TensorFormat:
             with safetensors.safe_open(path, framework="numpy") as file:
                 entry = self._read_entry(path, file.metadata() or {})
                 checksums = entry["tensor_crc32"]
-                tensors = {name: file.get_tensor(name) for name in checksums if wanted(name)}
+                tensors = {name: _load(path, file, name) for name in checksums if wanted(name)}
             intact = zlib.crc32(entry["body"].encode()) == entry["body_crc32"] and all(
                 _checksum(tensor) == checksums[name] for name, tensor in tensors.items()
             )
@@ -96,6 +98,18 @@ class TensorFormat:
                 f"version {self.version}. Upgrade Canter to open it."
             )
         return entry
+
+
+def _load(path: Path, file: Any, name: str) -> np.ndarray:
+    """A large tensor is mapped instead of read, so that resuming never holds a replay twice."""
+    part = file.get_slice(name)
+    shape = tuple(part.get_shape())
+    if math.prod(shape) < _MAPPED_FROM_VALUES:
+        return file.get_tensor(name)
+    with path.open("rb") as raw:
+        (header_bytes,) = struct.unpack("<Q", raw.read(8))
+        start = json.loads(raw.read(header_bytes))[name]["data_offsets"][0]
+    return np.memmap(path, part[:1].dtype, "r", 8 + header_bytes + start, shape)
 
 
 def _checksum(tensor: np.ndarray) -> int:

@@ -50,11 +50,10 @@ def parse_yaml(text: str, source: str) -> Any:
         raise UsageError(f"{place}: {key}. Keep only one of the two.") from None
     except MarkedYAMLError as error:
         problem = ", ".join(filter(None, (error.context, error.problem)))
-        hint = " Indent with spaces, not tabs." if "'\\t'" in problem else ""
         place = _place(source, error.problem_mark or error.context_mark)
-        raise UsageError(f"{place}: not valid YAML: {problem}.{hint}") from None
+        raise UsageError(f"{place}: not valid YAML: {problem}.{_hint(text, problem)}") from None
     except ReaderError as error:
-        line = text.count("\n", 0, error.position) + 1
+        line = _line_at(text, error.position)
         raise UsageError(f"{source}, line {line}: a character that is not text") from None
     except (YAMLError, ValueError, TypeError, KeyError, AssertionError) as error:
         raise UsageError(f"{source}: not valid YAML: {error}") from None
@@ -84,6 +83,19 @@ def _yaml() -> YAML:
 
 def _place(source: str, mark: Any) -> str:
     return f"{source}, line {mark.line + 1}" if mark else source
+
+
+def _hint(text: str, problem: str) -> str:
+    """Causes that cannot be seen in an editor."""
+    if "'\\t'" in problem:
+        return " Indent with spaces, not tabs."
+    if (position := text.find("\N{NO-BREAK SPACE}")) >= 0:
+        return f" Line {_line_at(text, position)} has a no-break space; use an ordinary one."
+    return ""
+
+
+def _line_at(text: str, position: int) -> int:
+    return text.count("\n", 0, position) + 1
 
 
 def _check_limits(text: str, source: str) -> None:

@@ -1,7 +1,6 @@
 """What a training run writes into its folder, and how it is read back."""
 
 import logging
-from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
@@ -12,7 +11,6 @@ from canter.core.tensors import Tensors
 from canter.networks.policy import Policy
 from canter.runs.folder import RunFolder
 from canter.runs.metrics import MetricsWriter
-from canter.training.config_file import plain_settings
 from canter.training.draft import Draft
 from canter.training.ledger import Ledger
 from canter.training.settings import Settings, each_setting, is_fixed
@@ -32,10 +30,10 @@ class Manifest(BaseModel):
 class Archive:
     """A run folder that this process has locked."""
 
-    def __init__(self, folder: RunFolder, settings: Settings, step: int) -> None:
+    def __init__(self, folder: RunFolder, settings: Settings, reported_step: int) -> None:
         self.path = folder.path
         self._folder, self._settings = folder, settings
-        self.metrics = MetricsWriter(folder.path, step)
+        self.metrics = MetricsWriter(folder.path, reported_step)
         self._best_score = _stored_best_score(folder)
 
     def save(
@@ -46,7 +44,7 @@ class Archive:
         body = {
             "agent": card.plain(),
             "ledger": ledger.model_dump(),
-            "fixed": fixed_settings(self._settings, self.path),
+            "fixed": fixed_settings(self._settings),
         }
         self.metrics.sync()
         # The agent goes first, so that a run whose last checkpoint exists is wholly finished.
@@ -77,12 +75,10 @@ def read_config(folder: RunFolder) -> Draft:
     return draft
 
 
-def fixed_settings(settings: Settings, folder: Path) -> dict[str, Any]:
-    draft = Draft()
-    draft.values = plain_settings(settings, folder)
-    keys = [key for key, field, _ in each_setting(settings) if is_fixed(field)]
-    keys.remove("warm_start")  # It acts only at step 0, and its path changes when a run moves.
-    return {key: draft.get(key) for key in keys}
+def fixed_settings(settings: Settings) -> dict[str, Any]:
+    """As plain data, by dotted key."""
+    fixed = {key: value for key, field, value in each_setting(settings) if is_fixed(field)}
+    return {key: list(value) if isinstance(value, tuple) else value for key, value in fixed.items()}
 
 
 def _stored_best_score(folder: RunFolder) -> tuple[float, int]:

@@ -11,7 +11,7 @@ from canter.training.settings import Settings
 
 def plain_settings(settings: Settings, folder: Path) -> dict[str, Any]:
     """As lists, dicts, text and numbers, with paths relative to `folder`."""
-    values = _plain(settings.model_dump(), ())
+    values = _storable(settings.model_dump(), ())
     if settings.replay is None:
         del values["replay"]
     return map_paths(values, relative, folder)
@@ -22,11 +22,11 @@ def config_text(settings: Settings, folder: Path) -> str:
     return header + format_yaml(plain_settings(settings, folder))
 
 
-def _plain(value: Any, path: tuple[str, ...]) -> Any:
+def _storable(value: Any, path: tuple[str, ...]) -> Any:
     if isinstance(value, dict):
-        return {key: _plain(item, (*path, str(key))) for key, item in value.items()}
+        return {key: _storable(item, (*path, str(key))) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item, path) for item in value]
+        return [_storable(item, path) for item in value]
     if value is None or type(value) in (bool, int, float, str):
         return value
     raise SettingError(

@@ -42,7 +42,7 @@ class Draft:
             raise UsageError(f"{place} should be a dict, not {type(values).__name__}.")
         for key, value in values.items():
             path = tuple(str(key).split("."))
-            nested = _plain(value, depth=len(path))
+            nested = _native(value, depth=len(path))
             for name in reversed(path):
                 nested = {name: nested}
             self.values = merge(self.values, map_paths(nested, absolute, Path.cwd()))
@@ -146,7 +146,7 @@ def relative(path: Path, folder: Path) -> str:
 def _kind(section: Any) -> str:
     if not isinstance(section, dict):
         raise SettingError("learner", f"should be a section, as in `learner: {{kind: {section}}}`.")
-    kind = str(section["kind"])
+    kind = str(section["kind"] or "")
     if kind not in LEARNERS:
         raise SettingError(
             "learner.kind", f"there is no learner '{kind}'. {suggest(kind, LEARNERS)}"
@@ -154,14 +154,14 @@ def _kind(section: Any) -> str:
     return kind
 
 
-def _plain(value: Any, depth: int) -> Any:
+def _native(value: Any, depth: int) -> Any:
     """With Python's own types in place of NumPy's scalars and of paths."""
     if depth > MAX_DEPTH:
         raise UsageError(f"the settings are nested deeper than the limit of {MAX_DEPTH} levels.")
     if isinstance(value, Mapping):
-        return {key: _plain(item, depth + 1) for key, item in value.items()}
+        return {key: _native(item, depth + 1) for key, item in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(_plain(item, depth + 1) for item in value)
+        return type(value)(_native(item, depth + 1) for item in value)
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     return value.item() if isinstance(value, np.generic) else value

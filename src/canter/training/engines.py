@@ -56,8 +56,7 @@ class Engine(abc.ABC):
         """Continue from a `snapshot`. If episodes have to restart, say why."""
         self.pipeline = to_device(from_tensors(self.pipeline, tensors, self._prefix))
         if self.settings.replay:
-            tape = jax.eval_shape(self._empty_tape).from_tensors(tensors, f"{self._prefix}replay.")
-            self.tape = jax.device_put(tape)
+            self.tape = jax.jit(self._empty_tape)().refilled(tensors, f"{self._prefix}replay.")
         lanes = {k.removeprefix("lanes."): v for k, v in tensors.items() if k.startswith("lanes.")}
         return self._restore_lanes(lanes)
 

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM, held back until the run is in a state that can be saved."""
+"""Ctrl-C, SIGTERM and a closed terminal, held back until the run can be saved."""
 
 import signal
 import threading
@@ -10,7 +10,7 @@ from typing import Any, Self
 class Interrupts:
     """While this is entered, a signal is raised only inside `allowed` or by `check`.
 
-    Ctrl-C becomes `KeyboardInterrupt`, and SIGTERM `SystemExit(143)`.
+    Ctrl-C becomes `KeyboardInterrupt`, and any other `SystemExit(128 + its number)`.
     """
 
     def __init__(self) -> None:
@@ -20,7 +20,7 @@ class Interrupts:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in _stopping_signals():
                 self._previous[number] = signal.signal(number, self._receive)
         return self
 
@@ -50,3 +50,10 @@ class Interrupts:
         self._pending = number
         if self._is_allowed:
             self.check()
+
+
+def _stopping_signals() -> list[signal.Signals]:
+    hang_up = getattr(signal, "SIGHUP", None)
+    # Under `nohup` it is ignored, and must stay so.
+    is_fatal = hang_up is not None and signal.getsignal(hang_up) == signal.SIG_DFL
+    return [signal.SIGINT, signal.SIGTERM, *([hang_up] if hang_up and is_fatal else [])]

@@ -45,7 +45,7 @@ class Settings(Section):
     )
     seed: Count = setting(0, "All randomness derives from it.", fixed=True, ge=0)
     warm_start: str | None = setting(
-        None, "A run or an agent file whose weights this run starts from.", fixed=True
+        None, "A run or an agent file whose weights this run starts from. It acts at step 0 only."
     )
     learner: SerializeAsAny[LearnerSettings]
     network: NetworkSettings = NetworkSettings()

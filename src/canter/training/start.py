@@ -96,7 +96,10 @@ def resume(
     """
     folder = RunFolder.existing(Path(run))
     draft = read_config(folder)
+    stored_name = draft.get("env.id")
     given = None if env is None else add_target(draft, env)
+    if draft.get("env.id") is None:
+        draft.add_given({"env.id": stored_name})
     draft.add({} if settings is None else settings, "settings")
     draft.add_given({"steps": steps})
     return resume_run(folder, draft, given, callback=callback, progress=progress)
@@ -156,7 +159,7 @@ def resume_run(
         parts = assemble(draft, given, {}, stack)
         if checkpoint:
             engine, ledger = _restored_engine(parts, checkpoint, manifest), manifest.ledger
-            checkpoint.tensors.clear()  # The engine has its own copy of the replay.
+            checkpoint.tensors.clear()  # They keep the file mapped, which Windows cannot delete.
         else:  # It was killed before its first checkpoint, so it has nothing to lose.
             engine, ledger = _new_engine(parts, _read_warm_start(draft)[0]), Ledger()
         config = config_text(parts.settings, folder.path)
@@ -181,7 +184,9 @@ def _loop(
 ) -> Loop:
     archive = None
     if folder:
-        archive = stack.enter_context(closing(Archive(folder, parts.settings, ledger.step)))
+        archive = stack.enter_context(
+            closing(Archive(folder, parts.settings, ledger.reported_step))
+        )
     task = parts.envs.task
     return Loop(
         parts.settings,
@@ -201,7 +206,7 @@ def _read_warm_start(draft: Draft) -> tuple[WarmStart | None, Values]:
     if not isinstance(path, str):
         return None, {}
     warm = WarmStart.read(Path(path))
-    return warm, warm.defaults(draft.get("learner.kind"))
+    return warm, warm.defaults(str(draft.get("learner.kind") or warm.learner))
 
 
 def _new_engine(parts: Parts, warm: WarmStart | None) -> Engine:
@@ -238,7 +243,7 @@ def _check_changes(draft: Draft, manifest: Manifest, folder: RunFolder) -> None:
     # Before validation, to which another learner's settings would look like many mistakes.
     refuse_changed({"learner.kind": draft.get("learner.kind")})
     settings: Settings = draft.resolve()
-    refuse_changed(fixed_settings(settings, folder.path))
+    refuse_changed(fixed_settings(settings))
     if settings.total_steps < manifest.ledger.step and settings.steps != read_config(folder).get(
         "steps"
     ):

@@ -8,6 +8,7 @@ from typing import Any, Self
 from canter.agent.file import find_agent, read_agent
 from canter.core.errors import SettingError, UsageError
 from canter.core.tensors import Tensors, from_tensors, to_tensors
+from canter.learners.kinds import LEARNERS
 from canter.networks.policy import Policy
 from canter.runs.folder import RunFolder
 from canter.training.pipeline import Pipeline
@@ -50,11 +51,15 @@ class WarmStart:
         tensors = {name.removeprefix(prefix): tensor for name, tensor in stored.items()}
         return cls(path, policy, provenance.learner, tensors)
 
-    def defaults(self, kind: str | None) -> dict[str, Any]:
+    def defaults(self, kind: str) -> dict[str, Any]:
         """The settings that the new run inherits, unless the user says otherwise."""
-        same_learner = kind in (None, self.learner)
-        network = self.policy.settings.model_dump(include=None if same_learner else set(_SHAPING))
-        return {"learner": {"kind": self.learner}, "network": network}
+        behaviour, network = self.policy.behaviour, self.policy.settings.model_dump()
+        if kind in LEARNERS and kind != self.learner:
+            # The new learner may need another kind of head, but the body has to stay.
+            needed = LEARNERS[kind].defaults.get("network", {}).keys() - set(_SHAPING)
+            network = {name: value for name, value in network.items() if name not in needed}
+        env = {"action_repeat": behaviour.action_repeat, "drop": behaviour.dropped}
+        return {"learner": {"kind": self.learner}, "network": network, "env": env}
 
     def apply(self, pipeline: Pipeline, kind: str) -> Pipeline:
         ours, theirs = pipeline.policy, self.policy

@@ -1,0 +1,52 @@
+"""What a command arranges around its one call: a folder to run in, and a clean output."""
+
+import contextlib
+import ctypes
+import itertools
+import os
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from canter.core.errors import UsageError
+
+
+@contextlib.contextmanager
+def new_run_folder(target: str) -> Iterator[Path]:
+    """A folder in `runs/` named after `target`, which goes again if nothing is put in it.
+
+    It is made at once, so that runs which start together never pick the same name.
+    """
+    last = re.split(r"[/\\]", target)[-1]
+    name = re.sub(r"[^\w.-]+", "-", re.sub(r"\.(py|ya?ml)\b", "", last)).strip("-.") or "run"
+    for number in itertools.count(1):
+        folder = Path("runs", f"{name}-{number}" if number > 1 else name)
+        try:
+            folder.mkdir(parents=True)
+            break
+        except OSError as error:
+            if not os.path.lexists(folder):
+                raise UsageError(f"cannot make {folder}: {error.strerror}. Give --out.") from None
+    try:
+        yield folder
+    finally:
+        with contextlib.suppress(OSError):
+            folder.rmdir()
+            folder.parent.rmdir()
+
+
+@contextlib.contextmanager
+def results_only() -> Iterator[None]:
+    """Keep standard output for results, whatever an environment prints from Python or from C."""
+    sys.stdout.flush()
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        if os.name == "posix":
+            ctypes.CDLL(None).fflush(None)  # C's own buffer would otherwise empty at exit.
+        os.dup2(original, 1)
+        os.close(original)

@@ -1,0 +1,41 @@
+"""Noticing observations that leave their Box."""
+
+import logging
+
+import numpy as np
+
+from canter.envs.host import Task
+
+log = logging.getLogger(__name__)
+
+
+class BoundsWatch:
+    """Warns once for each Box that is overstepped. Many simulators do, and it does no harm."""
+
+    def __init__(self, task: Task) -> None:
+        self._label = task.label
+        self._watched = {
+            name: leaf
+            for name, leaf in task.behaviour.observation.leaves.items()
+            if leaf.is_real and np.isfinite(leaf.low + leaf.high).any()
+        }
+
+    def check(self, history: np.ndarray) -> None:
+        """Look through `[time, lane]` records of a board."""
+        kept = (history["decided"] & ~history["faulty"])[..., None]
+        for name, leaf in list(self._watched.items()):
+            values = history["outcome"][name].reshape(*history.shape, leaf.size)
+            low, high = leaf.bounds
+            # The slack forgives rounding.
+            outside = values < (low - 1e-3 * np.abs(low) - 1e-6)
+            outside |= values > (high + 1e-3 * np.abs(high) + 1e-6)
+            if (outside := outside & kept).any():
+                tick, lane, index = np.argwhere(outside)[0]
+                age = history["age"][tick, lane]
+                moment = f"step {age}" if age else "last step"
+                log.warning(
+                    f"{self._label}, environment {lane}, {moment} of "
+                    f"its episode: {name}[{index}] is {values[tick, lane, index]:g}, outside its "
+                    f"bounds of {low[index]:g} to {high[index]:g}. It is used as it is."
+                )
+                del self._watched[name]
