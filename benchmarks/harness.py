@@ -31,7 +31,9 @@ class Finished:
 
 def run(command: Sequence[Any], *, cache: Path | None = None) -> Finished:
     """Run a command to its end, with JAX's compile cache in `cache` if that is given."""
-    env = dict(os.environ)
+    # On the path, this folder's own environments can be named as `module:id`.
+    paths = [str(HERE), *filter(None, [os.environ.get("PYTHONPATH")])]
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
     if cache:
         env["JAX_COMPILATION_CACHE_DIR"] = str(cache)
         env["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"

@@ -1,8 +1,8 @@
-"""One run of Stable-Baselines3 or SBX, in the peers' own environment. Prints one JSON object.
+"""One run of SB3, sb3-contrib or SBX, in the peers' own environment. Prints one JSON object.
 
 The job names the `library`, `algo`, `env`, `envs`, `vector`, `threads`, `steps` and the model's
-`arguments`. With `after`, it measures the rate from that step on. With `threshold`, it stops at
-the first evaluation that reaches it.
+`arguments`, and perhaps its `policy` and stacked `frames`. With `after`, it measures the rate
+from that step on. With `threshold`, it stops at the first evaluation that reaches it.
 """
 
 import importlib
@@ -16,7 +16,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.utils import LinearSchedule
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFrameStack
 
 
 class Watch(BaseCallback):
@@ -46,12 +46,15 @@ def main(job: dict[str, Any]) -> None:
     torch.set_num_threads(job["threads"])
     vector = {"loop": DummyVecEnv, "processes": SubprocVecEnv}[job["vector"]]
     env = make_vec_env(job["env"], job["envs"], seed=job["seed"], vec_env_cls=vector)
+    if "frames" in job:
+        env = VecFrameStack(env, job["frames"])
     arguments = {
         name: LinearSchedule(value, 0, 1) if name in job.get("schedules", ()) else value
         for name, value in job["arguments"].items()
     }
-    algorithm = getattr(importlib.import_module(job["library"]), job["algo"].upper())
-    model = algorithm("MlpPolicy", env, seed=job["seed"], device="cpu", **arguments)
+    algorithm = getattr(importlib.import_module(job["library"]), job["algo"])
+    policy = job.get("policy", "MlpPolicy")
+    model = algorithm(policy, env, seed=job["seed"], device="cpu", **arguments)
     watch = Watch(job)
     model.learn(job["steps"], callback=watch)
     step, began = watch.origin

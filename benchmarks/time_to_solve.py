@@ -9,7 +9,7 @@ from harness import CANTER, print_header, print_row, run, run_peer, train
 # RL Zoo's settings, evaluated as often and over as many episodes as Canter is at first.
 ZOO = {
     "library": "stable_baselines3",
-    "algo": "ppo",
+    "algo": "PPO",
     "env": "CartPole-v1",
     "envs": 8,
     "vector": "loop",

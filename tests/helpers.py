@@ -10,17 +10,20 @@ from safetensors.numpy import load_file
 
 from canter.collect.chooser import Chooser
 from canter.collect.host import HostCollector
+from canter.core.settings import merge
 from canter.core.tensors import to_tensors
 from canter.envs.opening import open_envs
 from canter.envs.settings import EnvSettings
 from canter.envs.source import Source
 from canter.networks.policy import Policy
 from canter.networks.settings import NetworkSettings
-from canter.training.draft import merge
+from canter.training.draft import Draft
+from canter.training.pipeline import Pipeline
 
 TASKS = Path(__file__).with_name("tasks.py")
 JAX_TASKS = Path(__file__).with_name("jax_tasks.py")
 WALK = f"{TASKS}:Walk"
+RIDDLE = f"{TASKS.with_name('riddle.py')}:Riddle"
 
 _COMMON = {
     "env": {"count": 4, "workers": 0},
@@ -28,19 +31,16 @@ _COMMON = {
     "evaluation": {"every": 0, "episodes": 4},
     "metrics": {"every": 128},
 }
-_TINY = {
-    "ppo": {
-        "learner": {"kind": "ppo", "rollout": 32, "batch": 64, "epochs": 4, "learning_rate": 0.01}
-    },
-    "sac": {
-        "learner": {"kind": "sac", "rollout": 8, "batch": 64, "warmup": 64, "learning_rate": 0.005},
-        "replay": {"size": 600},
-    },
+_ON_POLICY = {"learner": {"rollout": 32, "batch": 64, "epochs": 4, "learning_rate": 0.01}}
+_REPLAY = {
+    "learner": {"rollout": 8, "batch": 64, "warmup": 64, "learning_rate": 0.005},
+    "replay": {"size": 600},
 }
 
 
 def tiny(kind="ppo", **sections):
-    return merge(_COMMON, _TINY[kind], sections)
+    sizes = _ON_POLICY if kind in ("ppo", "trpo") else _REPLAY
+    return merge(_COMMON, sizes, {"learner": {"kind": kind}}, sections)
 
 
 def write_settings(path, settings):
@@ -86,9 +86,15 @@ def new_policy(behaviour, **network):
     return Policy(behaviour, NetworkSettings(hidden=(8,), **network), np.random.default_rng(0))
 
 
-def collect(envs, ticks):
-    """The steps of an untrained policy in host environments."""
-    collector = HostCollector(envs, seed=0, memory_size=0, replay_actions=False)
+def new_pipeline(behaviour, settings, blank=False):
+    draft = Draft()
+    draft.add(settings, "")
+    return jax.device_put(Pipeline.create(draft.resolve(), behaviour, blank=blank))
+
+
+def collect(envs, ticks, policy=None):
+    """The steps of a policy, by default an untrained one, in host environments."""
+    policy = policy or jax.device_put(new_policy(envs.task.behaviour))
+    collector = HostCollector(envs, seed=0, memory_size=policy.memory.size, replay_actions=False)
     collector.start()
-    chooser = Chooser(jax.device_put(new_policy(envs.task.behaviour)))
-    return collector.collect(chooser, ticks, np.random.default_rng(0))
+    return collector.collect(Chooser(policy), ticks, np.random.default_rng(0))

@@ -42,3 +42,21 @@ class JaxCounter:
 
     def step(self, count, action, key):
         return count + 1, count + 1, 1.0, count + 1 == self.length, False, {}
+
+
+class JaxDoors:
+    """One step, in which the mask allows one of two doors, or none if they are `sealed`."""
+
+    observation_space = spaces.Dict(view=spaces.Box(-1, 1, (1,)), action_mask=spaces.MultiBinary(2))
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, sealed=False):
+        self.sealed = sealed
+
+    def reset(self, key):
+        is_open = (jax.random.permutation(key, 2) == 0) & (not self.sealed)
+        return is_open, {"view": jnp.zeros(1), "action_mask": is_open}
+
+    def step(self, is_open, action, key):
+        end = {"view": jnp.zeros(1), "action_mask": jnp.zeros(2, bool)}
+        return is_open, end, is_open[action], True, False, {}

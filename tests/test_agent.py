@@ -121,14 +121,14 @@ def test_tensor_names_are_stable(run, tmp_path):
     names = set(load_file(tmp_path / "checkpoints/32/state.safetensors"))
     assert names >= {
         "agent.learner.policy.actor.head.log_std.weight",
-        "agent.learner.critics.1.body.dense.0.bias",
-        "agent.learner.target_critics.0.head.weight",
+        "agent.learner.critics.online.1.body.dense.0.bias",
+        "agent.learner.critics.target.0.head.weight",
         "agent.learner.log_temperature",
         "agent.learner.optimiser.temperature.second_moment",
         "agent.rewards.streams.extrinsic.running_return",
-        "agent.replay.rows.situation.observation.observation",
-        "agent.replay.rows.action.continuous",
-        "agent.replay.ring.cursor",
+        "agent.tape.rows.situation.observation.observation",
+        "agent.tape.rows.action.continuous",
+        "agent.tape.ring.cursor",
         "lanes.actions",
     }
 

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
-from helpers import TASKS, WALK, collect, new_policy, opened
-from jax_tasks import JaxCounter, JaxWalk
+from helpers import TASKS, WALK, collect, new_policy, opened, tiny
+from jax_tasks import JaxCounter, JaxDoors, JaxWalk
 from tasks import UNIT, Counter, Doors, Walk
 
 import canter
@@ -37,8 +37,8 @@ def play(target, ticks, count=2, **settings):
 
     @jax.jit
     def store(steps):
-        tape = Tape.empty(Rows.layout(behaviour, 0), 2 * ticks, count)
-        return tape.append(*rows_of(steps, continuing=True)).whole()
+        tape = Tape.empty(Rows.layout(behaviour, 0, 0), 2 * ticks, count).append(*rows_of(steps))
+        return tape.newest(tape.ring.size, 2 * ticks - 1)
 
     window = jax.device_get(store(steps))
     seen = next(iter(window.rows.situation.observation.values()))[..., 0]
@@ -166,6 +166,24 @@ def test_a_jax_state_that_changes_type_is_named():
 def test_a_mask_that_forbids_everything_names_the_environment_and_branch():
     with pytest.raises(canter.RunError, match=r"environment 0.*every choice of branch 0"):
         play(lambda: Doors(sealed=True), 1)
+
+
+def test_a_jax_environments_closed_mask_is_named_in_training_and_in_evaluation():
+    agent = canter.train(JaxDoors, steps=128, settings=tiny())
+    sealed, problem = lambda: JaxDoors(sealed=True), r"environment 0.*every choice of branch 0"
+    with pytest.raises(canter.RunError, match=problem):
+        canter.train(sealed, steps=128, settings=tiny())
+    with pytest.raises(canter.RunError, match=problem):
+        canter.evaluate(agent, sealed)
+
+
+def test_a_mask_of_the_wrong_length_is_named_with_the_right_one():
+    class Short(Doors):
+        def action_masks(self):
+            return [True] * 3
+
+    with pytest.raises(canter.CanterError, match="mask has 3 entries, but should have 4"):
+        play(Short, 1)
 
 
 @pytest.mark.parametrize("name", ["wrappers", "action_repeat", "max_steps"])

@@ -2,26 +2,23 @@
 
 import math
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from gymnasium import spaces
-from helpers import TASKS, WALK, collect, opened, rows, tiny, weights
+from helpers import TASKS, WALK, collect, new_pipeline, opened, rows, tiny, weights
 from pytest import approx
 from safetensors.numpy import load_file
 from tasks import UNIT, Counter, Quiz
 
 import canter
-from canter.core.records import Rows
 from canter.core.tensors import to_tensors
-from canter.experience.tape import Tape, rows_of
+from canter.learners.base import Update
 from canter.learners.minibatches import Minibatches
 from canter.learners.optimiser import Adam
 from canter.learners.ppo import PPO, clipped_objective, value_error
-from canter.training.draft import Draft
-from canter.training.pipeline import Orders, Pipeline
+from canter.training.pipeline import Orders
 
 COUNTER = f"{TASKS}:Counter"
 ZERO = np.zeros((1, 1))
@@ -60,31 +57,15 @@ def test_each_epoch_visits_each_usable_sample_once():
     assert first != second
 
 
-def test_the_soft_target_takes_the_lesser_critic_and_sums_n_steps():
-    draft = Draft()
-    changes = {"learner": {"temperature": 0.5}, "env": {"count": 1}}
-    draft.add(tiny("sac", rewards={"extrinsic": {"gamma": 0.5, "weight": 2}}, **changes), "")
-    with opened(Counter, count=1) as envs:
-        steps, behaviour = collect(envs, 3), envs.task.behaviour
-    pipeline = Pipeline.create(draft.resolve(), behaviour, blank=True)
-    heads = lambda sac: [critic.head.bias for critic in sac.targets]  # noqa: E731
-    sac = eqx.tree_at(heads, pipeline.learner, [np.float32([7]), np.float32([4])])
-    tape = Tape.empty(Rows.layout(behaviour, 0), 6, 1).append(*rows_of(steps, continuing=True))
-    batch = pipeline.rewards(tape.window(jnp.array([0, 2]), jnp.array([0, 0]), length=2))
-    inputs, key = sac.policy.preprocessor(batch.rows.situation.observation), jax.random.key(0)
-    _, log_prob = sac.policy.actor(inputs[0], np.zeros((2, 0))).continuous.sample(key)
-    soft = 4 - 0.5 * np.array(log_prob)
-    # The second window meets the time limit after one step, and bootstraps there.
-    expected = [2 + 0.5 * 2 + 0.25 * soft[0], 2 + 0.5 * soft[1]]
-    assert np.ravel(jax.jit(type(sac).soft_targets)(sac, batch, inputs, key)) == approx(expected)
-
-
 def train_probe(tmp_path, kind, kwargs, **sections):
     sections["rewards"] = {"extrinsic": {"gamma": 0.9, **sections.pop("extrinsic", {})}}
     settings = tiny(kind, env={"kwargs": kwargs}, **sections)
+    if "replay" in settings:
+        settings["learner"] |= {"tau": 0.1, "schedule": "linear"}
     if kind == "sac":
-        settings["learner"] |= {"temperature": 0, "tau": 0.1, "schedule": "linear"}
-    canter.train(COUNTER, steps=12_000 if kind == "ppo" else 4000, out=tmp_path, settings=settings)
+        settings["learner"]["temperature"] = 0
+    steps = 4000 if "replay" in settings else 12_000
+    canter.train(COUNTER, steps=steps, out=tmp_path, settings=settings)
     return canter.load_critic(tmp_path)
 
 
@@ -93,6 +74,9 @@ LEARNERS = {
     "ppo, lambda 0": ("ppo", {"learner": {"gae_lambda": 0}}),
     "sac": ("sac", {}),
     "sac, 3 steps": ("sac", {"replay": {"n_step": 3}}),
+    "trpo": ("trpo", {}),
+    "trpo, linear": ("trpo", {"learner": {"critic": "linear"}}),
+    "td3, priorities": ("td3", {"replay": {"priority": "td"}}),
 }
 
 
@@ -137,7 +121,7 @@ def test_the_temperature_is_tuned_to_the_target_entropy_with_a_delayed_actor(tmp
     assert np.mean([row["policy/entropy"] for row in rows(tmp_path)[-10:]]) == approx(-1.5, abs=0.2)
     counts = load_file(tmp_path / "checkpoints/6016/state.safetensors")
     assert (
-        counts["agent.learner.optimiser.critics.count"]
+        counts["agent.learner.critics.optimiser.count"]
         == rows(tmp_path)[-1]["updates"]
         == 6016 - 64
     )
@@ -146,14 +130,17 @@ def test_the_temperature_is_tuned_to_the_target_entropy_with_a_delayed_actor(tmp
 
 def test_an_update_sees_the_inputs_that_acting_saw(monkeypatch):
     def spy(learner, batch, progress, key):
-        return learner, {"mean": learner.policy.preprocessor.moments["observation"].mean[0]}
+        moments = learner.policy.preprocessor.moments["observation"]
+        return Update(learner, {"mean": moments.mean[0]})
 
     monkeypatch.setattr(PPO, "update", spy)
-    draft = Draft()
-    draft.add(tiny(env={"count": 1}), "")
     with opened(Counter, count=1) as envs:
-        steps, pipeline = collect(envs, 3), Pipeline.create(draft.resolve(), envs.task.behaviour)
-    pipeline, _, metrics = pipeline.absorb(None, steps, Orders(0.0, 0, np.zeros(2, np.uint32)))
+        steps, pipeline = (
+            collect(envs, 3),
+            new_pipeline(envs.task.behaviour, tiny(env={"count": 1})),
+        )
+    orders = Orders(0.0, 0, np.zeros(2, np.uint32))
+    pipeline, _, metrics = pipeline.absorb(pipeline.empty_store(1), steps, orders)
     assert metrics["mean"] == 0
     assert pipeline.policy.preprocessor.moments["observation"].mean == 1
 

@@ -63,7 +63,7 @@ def test_each_stream_has_its_own_discount():
     ],
 )
 def test_n_step_sums(discounts, valid, expected):
-    parts = n_step_sums(column(1, 2, 4), column(*discounts), flags(*valid))
+    parts = n_step_sums(column(1, 2, 4), column(*discounts), flags(*valid), length=1)
     assert [part.item() for part in parts] == approx(expected)
 
 

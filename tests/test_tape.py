@@ -1,6 +1,7 @@
 """The tape against a plain list for each lane."""
 
 import collections
+import functools
 from unittest import mock
 
 import jax
@@ -15,20 +16,37 @@ from tasks import Counter
 from canter.collect.episodes import Outcomes, Tally
 from canter.collect.trails import Trails
 from canter.core.records import Action, Rows, Situation
+from canter.core.trees import updated
+from canter.experience.priorities import SumTree
+from canter.experience.store import Places, Store
 from canter.experience.tape import Tape, row_bytes, rows_of
 
 LANES, BLOCK = 3, 6
 append = jax.jit(Tape.append)
-whole = jax.jit(Tape.whole)
-sample = jax.jit(Tape.sample, static_argnums=(2, 3))
+store_append = jax.jit(Store.append)
+draw = jax.jit(Store.draw, static_argnums=(2, 3))
 blocks = st.lists(arrays(bool, (2, BLOCK, LANES), fill=st.nothing()), min_size=1, max_size=5)
+
+
+@jax.jit
+def whole(tape):
+    return tape.newest(tape.ring.size, tape.ring.capacity - 1)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def sample(tape, key, count, length):
+    return tape.window(*tape.ring.draw(key, count), length)
 
 
 def tagged(tags, first):
     """Rows whose observation and reward are both their tag."""
     empty = np.zeros((*tags.shape, 0), np.float32)
     situation = Situation({"observation": tags}, empty.astype(bool), empty)
-    return Rows(situation, Action(empty, empty.astype(np.int32)), tags, first, first, first)
+    return Rows(situation, Action(empty, empty.astype(np.int32)), tags, first, first, first, empty)
+
+
+def block_tags(number):
+    return np.arange(BLOCK * LANES, dtype=np.float32).reshape(BLOCK, LANES) + 100 * number + 1
 
 
 def filled(capacity, history):
@@ -36,7 +54,7 @@ def filled(capacity, history):
     tape = Tape.empty(tagged(np.float32(0), np.False_), capacity, LANES)
     model = [collections.deque(maxlen=capacity) for _ in range(LANES)]
     for number, (present, first) in enumerate(history):
-        tags = np.arange(BLOCK * LANES, dtype=np.float32).reshape(BLOCK, LANES) + 100 * number + 1
+        tags = block_tags(number)
         tape = append(tape, tagged(tags, first), present)
         for time, lane in np.argwhere(present):
             model[lane].append((tags[time, lane], first[time, lane]))
@@ -96,12 +114,74 @@ def test_a_tape_comes_back_whole_from_its_tensors(history):
 
 def test_the_last_observation_survives_a_wrapped_replay():
     with opened(Counter, count=1) as envs:
-        steps, layout = collect(envs, 20), Rows.layout(envs.task.behaviour, 0)
-    tape = append(Tape.empty(layout, 8, 1), *rows_of(steps, continuing=True))
+        steps, layout = collect(envs, 20), Rows.layout(envs.task.behaviour, 0, 0)
+    tape = append(Tape.empty(layout, 8, 1), *rows_of(steps))
     window = jax.device_get(sample(tape, jax.random.key(0), 200, 1))
     before, after = window.rows.situation.observation["observation"][:, window.valid[0], 0]
     assert set(zip(before, after, strict=True)) == {(0, 1), (1, 2), (2, 3)}
     assert row_bytes(layout) == 4 + 4 + 4 + 3  # One observation, not two.
+
+
+@given(history=blocks)
+def test_stacked_frames_stay_in_their_episode_and_are_never_made_up(history):
+    tape, model = filled(11, history)
+    window = jax.device_get(whole(updated(tape, frames=3)))
+    stacks = window.rows.situation.observation["observation"]
+
+    def frames(lane, position):
+        """None if one of them has been overwritten."""
+        places = [position]
+        for _ in range(2):
+            places.insert(0, places[0] - (places[0] < 0 or not lane[places[0]][1]))
+        return [lane[place][0] for place in places] if places[0] >= 0 else None
+
+    for index, lane in enumerate(model):
+        for t in range(len(lane) - 1):
+            assert window.valid[t, index] == (is_transition(lane, t) and bool(frames(lane, t)))
+            if window.valid[t, index]:
+                assert stacks[t : t + 2, index].tolist() == [frames(lane, t), frames(lane, t + 1)]
+
+
+def test_a_sum_tree_draws_in_proportion_across_its_levels():
+    items, priorities = np.array([3, 40, 40, 1500, 7]), np.float32([1, 2, 0.5, 5, 9])
+    tree = SumTree.empty(2000).set(items, np.full(5, 30, np.float32), items != 7)
+    tree = tree.set(items, priorities, items != 7)
+    counts = collections.Counter(tree.draw(jax.random.key(0), 8000).tolist())
+    assert counts == pytest.approx({3: 1000, 40: 2000, 1500: 5000}, rel=0.1)
+
+
+def prioritised(capacity, history):
+    store = Store.empty(filled(capacity, [])[0], prioritised=True)
+    for number, (present, first) in enumerate(history):
+        store = store_append(store, tagged(block_tags(number), first), present)
+    return store
+
+
+@given(history=blocks)
+def test_priorities_reach_every_transition(history):
+    store, (_, model) = prioritised(11, history), filled(11, history)
+    positions, lanes, chance = jax.device_get(draw(store, jax.random.key(0), 600, 1))
+    drawn = set(zip(lanes[chance > 0].tolist(), positions[chance > 0].tolist(), strict=True))
+    assert drawn == {
+        (index, t) for index, lane in enumerate(model) for t in range(11) if is_transition(lane, t)
+    }
+
+
+def test_errors_set_the_chance_of_a_draw_and_new_rows_get_the_highest():
+    present = np.arange(BLOCK)[:, None] < np.array([4, 0, 0])
+    opening = present & (np.arange(BLOCK)[:, None] == 0)
+    store = prioritised(11, [(present, opening)])
+    places = Places(np.arange(3), np.zeros(3, int), None)
+    store = store.with_errors(places, np.float32([[1, -4, 9]]), np.ones((1, 3), bool), 0.5)
+    store = store_append(store, tagged(block_tags(1), np.zeros_like(opening)), opening)
+    positions, _, chance = jax.device_get(draw(store, jax.random.key(0), 9000, 1))
+    assert np.bincount(positions) == pytest.approx([1000, 2000, 3000, 3000], rel=0.1)
+    assert chance == pytest.approx(np.array([1, 2, 3, 3])[positions], rel=1e-4)
+
+    # A window of two is drawn as often as its transitions are together, each from two starts.
+    positions, _, chance = jax.device_get(draw(store, jax.random.key(0), 9000, 2))
+    assert chance == pytest.approx(np.array([3, 5, 6, 3])[positions], rel=1e-4)
+    assert np.bincount(positions)[1:] == pytest.approx([2500, 3000, 1500], rel=0.1)
 
 
 @given(st.lists(arrays(bool, (2, BLOCK, LANES), fill=st.nothing()), min_size=1, max_size=4))

@@ -147,9 +147,10 @@ def test_a_replay_that_cannot_fit_is_refused_with_its_size(tmp_path):
 @pytest.mark.parametrize(
     ("target", "settings", "expected"),
     [
-        ("CartPole-v1", {"learner.kind": "sac"}, "sac needs continuous actions.*Use ppo"),
+        (WALK, {"learner.kind": "td3", "network.squash": False}, "td3 needs squashed actions"),
+        (WALK, {"learner": {"kind": "trpo", "kl_step": 0.1, "target_kl": 1}}, "must lie between"),
         (WALK, {"learner.kind": "sac", "network.squash": False}, "network.squash"),
-        (WALK, {"learner.kind": "sac", "replay.size": 4}, "Raise it to at least 8"),
+        (WALK, {"learner.kind": "sac", "replay.size": 4}, "Raise it to 8"),
         (WALK, {"replay.n_step": 3}, "ppo keeps no replay"),
         (f"{TASKS}:walk_vector", {"env.count": 3}, "vector of 4"),
     ],

@@ -98,7 +98,7 @@ class Agent:
         actions = codec.decode(
             chosen[:, : codec.continuous], chosen[:, codec.continuous : codec.width]
         )
-        return actions, chosen[:, codec.width :] if self.policy.memory_size else None
+        return actions, chosen[:, codec.width :] if self.policy.memory.size else None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (jax.device_get(self.policy), self.provenance)

@@ -76,7 +76,11 @@ class Evaluator:
         if isinstance(envs, CompiledEnvs):
             seeds = ((seed % SEED_RANGE + np.arange(episodes)) % SEED_RANGE).astype(np.int32)
             limit = np.int32(min(self._limit, 2**31 - 1))
-            return jax.device_get(self._play_compiled(chooser, seeds, limit, draw_keys(rng)))
+            played, is_open = jax.device_get(
+                self._play_compiled(chooser, seeds, limit, draw_keys(rng))
+            )
+            envs.check_stayed_open(is_open)
+            return played
         numbers = range(episodes)
         rounds = [
             play_on_host(envs, chooser, numbers[start : start + envs.lanes], seed, self._limit, rng)

@@ -2,14 +2,15 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from canter.core.behaviour import Behaviour
-from canter.core.errors import RunError, UsageError
+from canter.core.errors import RunError, SettingError, UsageError
 from canter.core.tensors import from_tensors, to_tensors
+from canter.networks.heads import HeadKind
 from canter.networks.policy import Policy
 from canter.networks.settings import NetworkSettings
 from canter.runs.files import replacing
@@ -38,7 +39,17 @@ class Card(BaseModel):
 
     behaviour: Behaviour
     network: NetworkSettings
+    head: HeadKind
     provenance: Provenance
+
+    @classmethod
+    def of(cls, policy: Policy, provenance: Provenance) -> Self:
+        return cls(
+            behaviour=policy.behaviour,
+            network=policy.settings,
+            head=policy.head_kind,
+            provenance=provenance,
+        )
 
     def plain(self) -> dict[str, Any]:
         return json.loads(self.model_dump_json())
@@ -48,9 +59,8 @@ def write_agent(path: Path, policy: Policy, provenance: Provenance) -> None:
     tensors = to_tensors(policy)
     if not all(np.isfinite(tensor).all() for tensor in tensors.values()):
         raise RunError(f"{path} was not written: the policy holds NaN or infinity.")
-    card = Card(behaviour=policy.behaviour, network=policy.settings, provenance=provenance)
     with replacing(path) as scratch:
-        FORMAT.write(scratch, tensors, card.plain())
+        FORMAT.write(scratch, tensors, Card.of(policy, provenance).plain())
 
 
 def read_agent(path: Path) -> tuple[Policy, Provenance]:
@@ -58,11 +68,13 @@ def read_agent(path: Path) -> tuple[Policy, Provenance]:
     try:
         card = Card.model_validate(body)
         # The template holds no memory, so a file cannot claim more than it really contains.
-        policy = from_tensors(Policy(card.behaviour, card.network, rng=None), tensors)
+        policy = from_tensors(Policy(card.behaviour, card.network, None, card.head), tensors)
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"][:3]))
         raise FORMAT.damaged(path, f"{place}: {first['msg']}") from None
+    except SettingError as error:
+        raise UsageError(f"{path} cannot be rebuilt: {error.problem}") from None
     except ValueError as error:
         raise FORMAT.damaged(path, error) from None
     return policy, card.provenance

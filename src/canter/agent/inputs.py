@@ -1,6 +1,6 @@
 """Checking what a user hands to an agent, and putting it in the policy's form."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,17 +14,23 @@ from canter.networks.policy import Policy
 
 
 def as_situation(
-    policy: Policy, observation: Any, memory: Any, mask: Any, *, batched: bool
+    policy: Policy,
+    observation: Any,
+    memory: Any,
+    mask: Any,
+    *,
+    batched: bool,
+    for_critic: bool = False,
 ) -> Situation:
     """NumPy arrays with a batch axis, which is added unless the arguments are `batched`."""
     behaviour = policy.behaviour
     if mask is None and behaviour.masked and isinstance(observation, Mapping):
         mask = observation.get(MASK_KEY)
     try:
-        leaves = _observation(behaviour, observation, batched)
+        leaves = _observation(behaviour, observation, batched, () if for_critic else policy.unseen)
         count = len(next(iter(leaves.values())))
         masks = _masks(behaviour, mask if batched or mask is None else [mask], count)
-        memories = _memories(policy.memory_size, memory, count)
+        memories = _memories(policy.memory.size, memory, count)
     except ValueError as error:
         raise UsageError(str(error)) from None
     return Situation(leaves, masks, memories)
@@ -39,10 +45,12 @@ def as_action(behaviour: Behaviour, actions: Any, count: int) -> Action:
     return Action(*halves)
 
 
-def _observation(behaviour: Behaviour, observation: Any, batched: bool) -> dict[str, Any]:
+def _observation(
+    behaviour: Behaviour, observation: Any, batched: bool, unseen: Container[str]
+) -> dict[str, Any]:
     space, leaves = behaviour.observation, {}
-    for name, value in space.split(observation).items():
-        if batched and np.ndim(value) == 0:
+    for name, value in space.split(observation, ignoring=unseen).items():
+        if batched and not isinstance(value, list | tuple) and np.ndim(value) == 0:
             raise ValueError(f"{name} has no batch axis")
         leaves[name] = as_stored(name, space.leaves[name], value if batched else [value])
         if not np.isfinite(leaves[name]).all():

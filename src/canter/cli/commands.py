@@ -32,6 +32,9 @@ Steps = Annotated[str | None, _option("--steps", "N", "The run's total decisions
 Assignments = Annotated[
     list[str] | None, _option("--set", "KEY=VALUE", "Any setting by its dotted key; YAML value.")
 ]
+Plugins = Annotated[
+    list[Path] | None, _option("--plugin", "FILE", "A Python file that registers your own kinds.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
@@ -56,7 +59,9 @@ def train(
         str,
         typer.Argument(metavar="TARGET", help="A Gymnasium id, file.py:make, or a YAML file."),
     ],
-    algo: Annotated[str | None, _option("--algo", "KIND", "The learner: ppo or sac.")] = None,
+    algo: Annotated[
+        str | None, _option("--algo", "KIND", "The learner: ppo, trpo, sac, td3, ddpg or dqn.")
+    ] = None,
     steps: Steps = None,
     seed: Annotated[int | None, _option("--seed", "S", "All randomness derives from it.")] = None,
     envs: Annotated[int | None, _option("--envs", "N", "Environments side by side.")] = None,
@@ -68,6 +73,7 @@ def train(
         Path | None, _option("--from", "RUN", "Start from this run's weights.")
     ] = None,
     assignments: Assignments = None,
+    plugins: Plugins = None,
 ) -> None:
     """Train an agent. Without --steps, until the environment's reward threshold or 1M steps."""
     from canter.training.draft import Draft
@@ -83,14 +89,16 @@ def train(
         "--envs": ("env.count", envs),
         "--from": ("warm_start", warm_start),
     }
-    _add_flags(draft, assignments, flags)
+    _add_flags(draft, assignments, plugins, flags)
     with contextlib.nullcontext(out) if out else new_run_folder(target) as folder, results_only():
         agent = start_run(draft, None, folder, force=force)
     _print_outcome(agent, folder)
 
 
 @app.command()
-def resume(run: Run, steps: Steps = None, assignments: Assignments = None) -> None:
+def resume(
+    run: Run, steps: Steps = None, assignments: Assignments = None, plugins: Plugins = None
+) -> None:
     """Continue a run from its newest checkpoint, to the weights that it would have reached."""
     from canter.runs.folder import RunFolder
     from canter.training.archive import read_config
@@ -98,7 +106,7 @@ def resume(run: Run, steps: Steps = None, assignments: Assignments = None) -> No
 
     folder = RunFolder.existing(run)
     draft = read_config(folder)
-    _add_flags(draft, assignments, {"--steps": ("steps", steps)})
+    _add_flags(draft, assignments, plugins, {"--steps": ("steps", steps)})
     with results_only():
         agent = resume_run(folder, draft, None)
     _print_outcome(agent, run)
@@ -114,6 +122,7 @@ def evaluate(
     assignments: Annotated[
         list[str] | None, _option("--set", "env.KEY=VALUE", "Change the environment.")
     ] = None,
+    plugins: Plugins = None,
     as_json: AsJson = False,
 ) -> None:
     """Score a run's agent over whole episodes."""
@@ -121,9 +130,11 @@ def evaluate(
     from canter.training.draft import Draft
     from canter.training.scoring import score_agent
 
-    agent, draft = canter.load(run, best=best), Draft()
+    draft = Draft()
     if (config := (run if run.is_dir() else run.parent) / "config.yaml").is_file():
         draft.add_file(config)
+    _load_plugins(draft, plugins)
+    agent = canter.load(run, best=best)
     for text in assignments or []:
         if not re.match(r"\s*(env\b|evaluation\.max_steps\b)", text):
             raise UsageError(f"--set {text}: eval can change only env.* and evaluation.max_steps.")
@@ -141,23 +152,37 @@ def evaluate(
 @app.command()
 def inspect(
     path: Annotated[Path, typer.Argument(metavar="PATH", help="A run, agent or settings file.")],
+    plugins: Plugins = None,
     as_json: AsJson = False,
 ) -> None:
     """Describe a run, an agent or a settings file. Nothing that it names is run."""
     from canter.runs.yaml_files import format_yaml
+    from canter.training.draft import Draft
     from canter.training.inspection import inspect_path
 
+    _load_plugins(Draft(), plugins)
     description = inspect_path(path)
     print(json.dumps(description) if as_json else format_yaml(description).rstrip())
 
 
 def _add_flags(
-    draft: "Draft", assignments: list[str] | None, flags: dict[str, tuple[str, Any]]
+    draft: "Draft",
+    assignments: list[str] | None,
+    plugins: list[Path] | None,
+    flags: dict[str, tuple[str, Any]],
 ) -> None:
     for text in assignments or []:
         draft.add_assignment(text)
+    if plugins:
+        draft.add_plugins(plugins)
     for flag, (key, value) in flags.items():
         draft.add_given({key: value}, flag)
+
+
+def _load_plugins(draft: "Draft", plugins: list[Path] | None) -> None:
+    _add_flags(draft, None, plugins, {})
+    with results_only():
+        draft.load_plugins()
 
 
 def _print_outcome(agent: "canter.Agent", folder: Path) -> None:

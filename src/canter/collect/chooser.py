@@ -11,7 +11,7 @@ import numpy as np
 
 from canter.core.records import Action, Situation
 from canter.core.trees import as_key, select
-from canter.maths.distributions import Branches
+from canter.maths.distributions import ActionDistribution, Branches
 from canter.networks.policy import Policy
 
 
@@ -26,14 +26,17 @@ class Chooser(eqx.Module):
     def __call__(self, situation: Situation, key: jax.Array) -> tuple[Action, jax.Array]:
         """Actions and next memories for `[lane]` situations."""
         distribution, memory = self.policy(situation)
+        action = self._pick(distribution, situation.mask, key)
+        return action, self.policy.remember(memory, action)
+
+    def _pick(self, distribution: ActionDistribution, mask: jax.Array, key: jax.Array) -> Action:
         if self.deterministic:
-            return distribution.mode(), memory
+            return distribution.mode()
         if self.random_share is None:
-            return distribution.sample(key), memory
+            return distribution.sample(key)
         policy_key, coin_key, uniform_key = jax.random.split(key, 3)
-        at_random = jax.random.bernoulli(coin_key, self.random_share, (len(memory),))
-        uniform = self._uniform(situation.mask, uniform_key)
-        return select(at_random, uniform, distribution.sample(policy_key)), memory
+        at_random = jax.random.bernoulli(coin_key, self.random_share, (len(mask),))
+        return select(at_random, self._uniform(mask, uniform_key), distribution.sample(policy_key))
 
     def _uniform(self, mask: jax.Array, key: jax.Array) -> Action:
         codec = self.policy.behaviour.codec

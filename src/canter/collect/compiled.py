@@ -10,7 +10,7 @@ from canter.collect.chooser import Chooser
 from canter.collect.episodes import Episodes
 from canter.core.records import Situation, Steps
 from canter.core.tensors import stored
-from canter.core.trees import select
+from canter.core.trees import select, updated
 from canter.envs.compiled import CompiledEnvs, Lane, finite
 
 
@@ -33,11 +33,12 @@ class Lanes(eqx.Module):
         before = Situation(finite(self.envs.observation), self.envs.mask, self.memory)
         action, memory = chooser(before, acting_key)
         moved, outcome = envs.step(self.envs, action, env_key)
+        kept = chooser.policy.memory.recurrent
         steps = Steps(
-            before=before,
+            before=updated(before, memory=self.memory[:, :kept]),
             action=action,
             reward=outcome.reward,
-            after=Situation(outcome.observation, outcome.mask, memory),
+            after=Situation(outcome.observation, outcome.mask, memory[:, :kept]),
             first=self.envs.age == 0,
             decided=jnp.ones_like(outcome.last),
             faulty=outcome.faulty,
@@ -58,11 +59,15 @@ class Lanes(eqx.Module):
 
 def play_compiled(
     envs: CompiledEnvs, chooser: Chooser, seeds: jax.Array, limit: jax.Array, key: jax.Array
-) -> Episodes:
-    """Play one episode for each of `seeds`, for at most `limit` decisions."""
+) -> tuple[Episodes, jax.Array]:
+    """Play one episode for each of `seeds`, for at most `limit` decisions.
+
+    Also gives which branches always had an allowed choice, `bool[episode, branch]`.
+    """
 
     def tick(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        count, lanes, so_far = carry
+        count, lanes, so_far, is_open = carry
+        is_open &= envs.open_branches(lanes.envs.mask) | ~so_far.cut[:, None]
         lanes, steps = lanes.tick(envs, chooser, jax.random.fold_in(key, count))
         extended = Episodes(
             returns=so_far.returns + steps.reward,
@@ -71,9 +76,10 @@ def play_compiled(
             faulty=steps.faulty,
             cut=~(steps.last | steps.faulty),
         )
-        return count + 1, lanes, select(so_far.cut, extended, so_far)
+        return count + 1, lanes, select(so_far.cut, extended, so_far), is_open
 
     zeros = jnp.zeros(len(seeds))
     none = Episodes(zeros, zeros.astype("i"), zeros.astype("int8") - 1, zeros > 0, cut=zeros == 0)
-    carry = (0, Lanes.start(envs, seeds, chooser.policy.memory_size), none)
-    return jax.lax.while_loop(lambda c: (c[0] < limit) & c[2].cut.any(), tick, carry)[2]
+    lanes = Lanes.start(envs, seeds, chooser.policy.memory.size)
+    carry = (0, lanes, none, envs.open_branches(lanes.envs.mask))
+    return jax.lax.while_loop(lambda c: (c[0] < limit) & c[2].cut.any(), tick, carry)[2:]

@@ -71,11 +71,12 @@ class HostCollector:
         # As bytes, a tick is logged with one plain copy instead of one for each field.
         history_bytes, board_bytes = history.view(np.uint8), records.view(np.uint8)
         history_bytes[0] = board_bytes
-        memory_before, memory_after = np.empty((2, ticks, *self._memory.shape), np.float32)
+        kept = chooser.policy.memory.recurrent
+        memory_before, memory_after = np.empty((2, ticks, len(records), kept), np.float32)
         player = _Player(self.envs, chooser, self._memory)
         for tick, key in enumerate(draw_keys(rng, ticks)):
-            memory_before[tick] = player.memory
-            memory_after[tick] = player.tick(key)
+            memory_before[tick] = player.memory[:, :kept]
+            memory_after[tick] = player.tick(key)[:, :kept]
             history_bytes[tick + 1] = board_bytes
         self.acting_seconds = player.acting_seconds
         self._pending = history, player.memory
@@ -167,7 +168,7 @@ def play_on_host(
     records, lanes = envs.records, envs.lanes
     records["episode"] = numbers.start + np.arange(lanes)
     envs.reset(seed)
-    player = _Player(envs, chooser, np.zeros((lanes, chooser.policy.memory_size), np.float32))
+    player = _Player(envs, chooser, np.zeros((lanes, chooser.policy.memory.size), np.float32))
     returns, lengths = np.zeros(lanes), np.zeros(lanes, int)
     success, faulty, ended = np.full(lanes, -1), np.zeros(lanes, bool), np.zeros(lanes, bool)
     playing = np.arange(lanes) < len(numbers)

@@ -1,7 +1,9 @@
 """A behaviour: the contract between one policy and the agents that it controls."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from canter.core.actions import ActionCodec
 from canter.core.spaces import Leaf, Space
@@ -17,6 +19,8 @@ class Behaviour:
     """Whether the environment says which discrete actions are allowed."""
     action_repeat: int = 1
     """Simulator steps for which each decision is held."""
+    frame_stack: int = 1
+    """How many of the latest observations the policy sees."""
     dropped: tuple[str, ...] = ()
     """Paths of the environment's observation that the policy does not see."""
     name: str = "agent"
@@ -30,18 +34,35 @@ class Behaviour:
         """The width of the mask column: zero when the environment gives no masks."""
         return sum(self.codec.branches) if self.masked else 0
 
-    def conflict_with(self, other: "Behaviour") -> str | None:
-        """Why a policy made for this behaviour cannot play `other`, or None if it can."""
-        if _layout(self.observation) != _layout(other.observation):
+    @property
+    def env_settings(self) -> dict[str, Any]:
+        """Those that are part of what a policy's observations and actions mean."""
+        rows = [leaf.shape[0] for leaf in self.observation.leaves.values() if leaf.ragged]
+        return ({"max_entities": rows[0]} if rows else {}) | {
+            "action_repeat": self.action_repeat,
+            "frame_stack": self.frame_stack,
+            "drop": self.dropped,
+        }
+
+    def conflict_with(self, other: "Behaviour", ignoring: Container[str] = ()) -> str | None:
+        """Why a policy made for this behaviour cannot play `other`, or None if it can.
+
+        It is `ignoring` the observation leaves that it does not read.
+        """
+        if _layout(self.observation, ignoring) != _layout(other.observation, ignoring):
             return _contrast(self.observation, other.observation)
         if self.action != other.action:
             return _contrast(self.action, other.action)
         return None
 
 
-def _layout(space: Space) -> dict[str, Leaf | tuple[int, ...]]:
+def _layout(space: Space, ignoring: Container[str]) -> dict[str, Leaf | tuple[int, ...]]:
     # A network reads a Box by its shape alone, so a variant with other bounds is playable.
-    return {name: leaf.shape if leaf.kind == "box" else leaf for name, leaf in space.leaves.items()}
+    return {
+        name: leaf.shape if leaf.kind == "box" else leaf
+        for name, leaf in space.leaves.items()
+        if name not in ignoring
+    }
 
 
 def _contrast(ours: Space, theirs: Space) -> str:

@@ -29,10 +29,15 @@ def check_open(masks: np.ndarray, branches: Sequence[int]) -> None:
     starts = np.cumsum([0, *branches[:-1]])
     is_open = np.logical_or.reduceat(masks, starts, axis=1)
     if not is_open.all():
-        raise ValueError(
-            f"the action mask forbids every choice of branch {np.argwhere(~is_open)[0, 1]}; "
-            "allow at least one, such as a 'do nothing' action, or end the episode"
-        )
+        raise ValueError(closed_branch(np.argwhere(~is_open)[0, 1]))
+
+
+def closed_branch(branch: int) -> str:
+    """What is wrong with a mask that leaves a branch no choice."""
+    return (
+        f"the action mask forbids every choice of branch {branch}; "
+        "allow at least one, such as a 'do nothing' action, or end the episode"
+    )
 
 
 def unbatch(masks: Any, index: int) -> Any:

@@ -10,7 +10,10 @@ from canter.core.behaviour import Behaviour
 from canter.core.tensors import stored
 
 Observation = dict[str, jax.Array]
-"""Raw values by leaf name, each `[..., *leaf.shape]` in the leaf's stored type."""
+"""Raw values by leaf name, each `[..., *leaf.shape]` in the leaf's stored type.
+
+In a window of stacked frames, a frame axis comes before the leaf's own.
+"""
 
 Metrics = dict[str, jax.Array]
 """Scalars by name. NaN means that this update did not measure it."""
@@ -30,7 +33,10 @@ class Situation(eqx.Module):
     mask: jax.Array = stored("mask")
     """`bool[..., choices]`: which discrete actions are allowed."""
     memory: jax.Array = stored("memory")
-    """`float32[..., size]`: the policy's memory before it sees this observation."""
+    """`float32[..., size]`: the policy's memory before it sees this observation.
+
+    In `Steps` and `Rows` it is the LSTM's state alone.
+    """
 
 
 class Steps(eqx.Module):
@@ -72,9 +78,11 @@ class Rows(eqx.Module):
     first: jax.Array = stored("first")
     last: jax.Array = stored("last")
     terminal: jax.Array = stored("terminal")
+    critic_memory: jax.Array = stored("critic_memory")
+    """The memory of each critic, end to end, before it sees this observation."""
 
     @classmethod
-    def layout(cls, behaviour: Behaviour, memory_size: int) -> Self:
+    def layout(cls, behaviour: Behaviour, memory_size: int, critic_memory_size: int) -> Self:
         """One row, with a shape and a type in place of each array."""
 
         def column(dtype: Any, *shape: int) -> Any:
@@ -94,6 +102,7 @@ class Rows(eqx.Module):
             first=column(bool),
             last=column(bool),
             terminal=column(bool),
+            critic_memory=column(jnp.float32, critic_memory_size),
         )
 
 
@@ -104,6 +113,11 @@ class Window(eqx.Module):
     """`[length + 1, batch, ...]`."""
     valid: jax.Array
     """`bool[length, batch]`: rows t and t + 1 form a transition."""
+    weights: jax.Array
+    """`float32[trained, batch]`: how much each transition counts, and zero if it is not `valid`.
+
+    A replayed window is `n_step - 1` steps longer than `trained`, to hold their future.
+    """
 
 
 class Batch(eqx.Module):
@@ -115,3 +129,4 @@ class Batch(eqx.Module):
     """`float32[length, batch, stream]`, weighted."""
     discounts: jax.Array
     """`float32[length, batch, stream]`: each stream's gamma, or zero where it stops."""
+    weights: jax.Array

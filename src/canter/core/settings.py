@@ -1,6 +1,7 @@
 """The base of every settings section. Each section sits beside the part that it configures."""
 
 import re
+from collections.abc import Mapping
 from decimal import Decimal
 from typing import Annotated, Any
 
@@ -19,6 +20,19 @@ class Section(BaseModel):
 def setting(default: Any, description: str, *, fixed: bool = False, **limits: Any) -> Any:
     """Declare one setting. A `fixed` one shapes what a run stores, so `resume` cannot change it."""
     return Field(default, description=description, json_schema_extra={"fixed": fixed}, **limits)
+
+
+def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Nested dicts joined key by key. A section left empty in a later layer changes nothing."""
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        for key, value in layer.items():
+            below = merged.get(key)
+            if isinstance(value, Mapping):
+                merged[key] = merge(below if isinstance(below, dict) else {}, value)
+            elif value is not None or not isinstance(below, dict):
+                merged[key] = value
+    return merged
 
 
 def parse_count(value: Any) -> int:

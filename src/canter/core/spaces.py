@@ -1,7 +1,7 @@
 """Observation and action spaces as plain data, so that an agent file needs no Gymnasium."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -30,12 +30,16 @@ class Leaf:
     dtype: str
     low: Bounds
     high: Bounds
+    ragged: bool = False
+    """A Sequence of vectors, as rows. Each ends with an added 1, and rows of zeros pad the rest."""
 
     def __post_init__(self) -> None:
         if self.dtype not in _LEAF_DTYPES:
             raise ValueError(f"{self.dtype!r} is not a numeric type")
         if min(self.shape, default=0) < 0:
             raise ValueError(f"{self.shape} is not a shape")
+        if self.ragged and len(self.shape) != 2:
+            raise ValueError(f"{self.shape} is not a shape of rows")
         if not {len(self.low), len(self.high)} <= {1, self.size}:
             raise ValueError(f"the bounds do not fit shape {self.shape}")
         if self.kind == "discrete" and not all(abs(x) < 2**31 for x in self.low + self.high):
@@ -70,6 +74,8 @@ class Leaf:
         return self.stored_dtype == np.float32
 
     def __str__(self) -> str:
+        if self.ragged:
+            return f"up to {self.shape[0]} entities of {self.shape[1] - 1} values"
         low, high = min(self.low, default=0), max(self.high, default=0)
         return f"{self.kind} {self.dtype}{list(self.shape)} from {low:g} to {high:g}"
 
@@ -103,10 +109,12 @@ class Space:
     def paths(self) -> dict[str, tuple[Key, ...]]:
         return {self._name_of(path): path for path, _ in _walk(self.root, ())}
 
-    def split(self, value: Any) -> dict[str, Any]:
+    def split(self, value: Any, ignoring: Container[str] = ()) -> dict[str, Any]:
         """Take a nested value, or a nested batch, apart into its named leaves."""
         parts = {}
         for name, path in self.paths.items():
+            if name in ignoring:
+                continue
             part = value
             try:
                 for key in path:
@@ -149,6 +157,8 @@ def as_stored(name: str, leaf: Leaf, values: Any) -> np.ndarray:
     Raises a `ValueError` that says what does not fit. NaN and infinity in a float leaf pass, and
     so does a float outside its Box: simulators often overstep the bounds that they declare.
     """
+    if leaf.ragged:
+        return _padded(name, leaf, values)
     try:
         batch = np.asarray(values)
     except ValueError:
@@ -171,6 +181,23 @@ def as_stored(name: str, leaf: Leaf, values: Any) -> np.ndarray:
         if not fits.all():
             raise ValueError(f"{name} holds {_glimpse(flat[~fits])}, but its space is {leaf}")
     return batch.astype(leaf.stored_dtype, copy=False)
+
+
+def _padded(name: str, leaf: Leaf, sequences: Any) -> np.ndarray:
+    batch = np.zeros((len(sequences), *leaf.shape), np.float32)
+    most, width = leaf.shape[0], leaf.shape[1] - 1
+    for rows, sequence in zip(batch, sequences, strict=True):
+        try:
+            entities = np.asarray(sequence, np.float32).reshape(len(sequence), width)
+        except (ValueError, TypeError):
+            raise ValueError(f"{name} should be a sequence of {width} values each") from None
+        if len(entities) > most:
+            raise ValueError(
+                f"{name} holds {len(entities)} entities, and there is room for {most}. "
+                "Train with a larger env.max_entities, or leave out the least important"
+            )
+        rows[: len(entities), :width], rows[: len(entities), width] = entities, 1
+    return batch
 
 
 def _glimpse(values: np.ndarray) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 Tree = TypeVar("Tree")
 
 
-def filled(value: float, *shape: int, dtype: Any = np.float32) -> Any:
+def filled(value: Any, *shape: int, dtype: Any = np.float32) -> Any:
     """A constant array for an initial state.
 
     It is made on the host, where `jnp.full` would compile a program for each new shape, and it

@@ -6,10 +6,11 @@ import equinox as eqx
 import gymnasium
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.tree_util import keystr
 
 from canter.core.errors import EnvError, UsageError
-from canter.core.masks import MASK_KEY, as_mask
+from canter.core.masks import MASK_KEY, as_mask, closed_branch
 from canter.core.records import Action, Observation
 from canter.core.spaces import FINITE_LIMIT
 from canter.core.tensors import stored
@@ -90,6 +91,19 @@ class CompiledEnvs:
         # Most ticks of most tasks end no episode, and a reset can cost more than a step.
         restart = lambda: select(over, self.reset(reset_keys), lanes)  # noqa: E731
         return jax.lax.cond(over.any(), restart, lambda: lanes), outcome
+
+    def open_branches(self, masks: jax.Array) -> jax.Array:
+        """`bool[..., branch]`: whether each has an allowed choice in `masks[..., choices]`."""
+        if not masks.size:
+            return masks
+        branches = jax.lax.split(masks, self.task.behaviour.codec.branches, masks.ndim - 1)
+        return jnp.stack([branch.any(-1) for branch in branches], axis=-1)
+
+    def check_stayed_open(self, is_open: np.ndarray) -> None:
+        """Compiled code cannot raise, so it hands over `open_branches` as `[lane, branch]`."""
+        if not is_open.all():
+            lane, branch = np.argwhere(~is_open)[0]
+            raise EnvError(f"{self.task.label}, environment {lane}: {closed_branch(branch)}")
 
     def close(self) -> None:
         """There is nothing to release."""

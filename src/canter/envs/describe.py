@@ -17,7 +17,7 @@ def describe(
     observation: spaces.Space, action: spaces.Space, settings: EnvSettings, *, masked: bool
 ) -> Behaviour:
     """The behaviour of an environment. An `action_mask` entry is a mask, not an observation."""
-    action_space = _space("action", action, dropped=[])
+    action_space = _space("action", action, dropped=[], max_entities=0)
     dropped = [path.removeprefix("observation.") for path in settings.drop]
     known = list(_paths(observation, ()))
     for path in dropped:
@@ -27,10 +27,11 @@ def describe(
     masked = masked and has_choices(action)
     hidden = [*dropped, MASK_KEY] if masked else dropped
     return Behaviour(
-        observation=_space("observation", observation, hidden),
+        observation=_space("observation", observation, hidden, settings.max_entities),
         action=action_space,
         masked=masked,
         action_repeat=settings.action_repeat,
+        frame_stack=settings.frame_stack,
         dropped=tuple(dropped),
     )
 
@@ -45,24 +46,30 @@ def has_mask_entry(observation: spaces.Space) -> bool:
     return isinstance(observation, spaces.Dict) and MASK_KEY in observation.spaces
 
 
-def _space(name: str, source: spaces.Space, dropped: list[str]) -> Space:
-    root = _node(source, (name,), dropped)
+def _space(name: str, source: spaces.Space, dropped: list[str], max_entities: int) -> Space:
+    root = _node(source, (name,), dropped, max_entities)
     try:
         return Space(name, root)
     except ValueError as error:
         raise UsageError(f"the {name} space cannot be used: {error}.") from None
 
 
-def _node(source: spaces.Space, path: tuple[Key, ...], dropped: list[str]) -> Leaf | Nest:
+def _node(
+    source: spaces.Space, path: tuple[Key, ...], dropped: list[str], max_entities: int
+) -> Leaf | Nest:
     if isinstance(source, spaces.Dict | spaces.Tuple):
         if odd := [key for key, _ in _children(source) if type(key) not in (str, int)]:
             raise UsageError(f"{_dotted(path)} has the key {odd[0]!r}. Use text or a plain int.")
         children = tuple(
-            (key, _node(child, (*path, key), dropped))
+            (key, _node(child, (*path, key), dropped, max_entities))
             for key, child in _children(source)
             if _dotted((*path[1:], key)) not in dropped
         )
         return Nest("dict" if isinstance(source, spaces.Dict) else "tuple", children)
+    element = source.feature_space if isinstance(source, spaces.Sequence) else None
+    if max_entities and isinstance(element, spaces.Box):
+        shape = (max_entities, element.low.size + 1)
+        return Leaf("box", shape, "float32", (-np.inf,), (np.inf,), ragged=True)
     limits = _limits(source)
     if limits is None:
         can_drop = path[0] == "observation" and len(path) > 1
@@ -80,7 +87,8 @@ def _node(source: spaces.Space, path: tuple[Key, ...], dropped: list[str]) -> Le
             "box" if isinstance(source, spaces.Box) else "discrete",
             tuple(map(int, source.shape or ())),
             np.dtype(source.dtype).name,
-            *map(_bounds, limits),
+            _bounds(limits[0]),
+            _bounds(limits[1]),
         )
     except ValueError as error:
         raise UsageError(f"{_dotted(path)} cannot be used: {error}") from None

@@ -34,7 +34,7 @@ def reference_to(target: Any) -> str | None:
 def resolve(reference: str, key: str) -> Any:
     """The object that a reference names. `key` is the setting to blame if there is none."""
     home, _, name = reference.rpartition(":")
-    module = _load_file(Path(home), key) if home.endswith(".py") else import_named(home, key)
+    module = load_file(Path(home), key) if home.endswith(".py") else import_named(home, key)
     if not hasattr(module, name):
         public = [
             other
@@ -56,7 +56,8 @@ def import_named(module: str, key: str) -> ModuleType:
         ) from None
 
 
-def _load_file(path: Path, key: str) -> ModuleType:
+def load_file(path: Path, key: str) -> ModuleType:
+    """Import a Python file, unless it has been imported already."""
     path = path.resolve()
     if not path.is_file():
         others = [other.name for other in path.parent.glob("*.py")]
@@ -68,7 +69,8 @@ def _load_file(path: Path, key: str) -> ModuleType:
         if getattr(sys.modules.get(name), "__file__", None) == str(path):
             return sys.modules[name]
     spec = importlib.util.spec_from_file_location(unique, path)
-    assert spec and spec.loader
+    if not (spec and spec.loader):
+        raise SettingError(key, f"{path} is not a .py file.")
     module = sys.modules[unique] = importlib.util.module_from_spec(spec)
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))  # So that the file can import its neighbours.

@@ -38,6 +38,12 @@ class EnvSettings(Section):
     action_repeat: Count = setting(
         1, "Simulator steps for which each decision is held; rewards add up.", fixed=True, ge=1
     )
+    frame_stack: Count = setting(
+        1, "How many of the latest observations the agent sees.", fixed=True, ge=1, le=256
+    )
+    max_entities: Count = setting(
+        32, "The most elements that a Sequence observation may have.", fixed=True, ge=1
+    )
     drop: tuple[Annotated[str, BeforeValidator(str)], ...] = setting(
         (), "Dotted paths of observation entries that the agent does not see.", fixed=True
     )

@@ -125,7 +125,8 @@ class VectorEnvs:
         try:
             columns = behaviour.observation.split(observations)
             for name, column in columns.items():
-                if np.shape(column)[:1] != (self.lanes,):
+                is_ragged = behaviour.observation.leaves[name].ragged
+                if not is_ragged and np.shape(column)[:1] != (self.lanes,):
                     raise ValueError(f"{name} has shape {np.shape(column)}, for {self.lanes} lanes")
         except ValueError as error:
             raise EnvError(f"{self.task.label}: {error}") from None
@@ -183,9 +184,9 @@ def _limits(env: VectorEnv) -> tuple[int | None, float | None]:
 def _pick(column: Any, lanes: Any) -> Any:
     if lanes is ALL:
         return column
-    return (
-        [column[lane] for lane in lanes] if isinstance(column, list) else np.asarray(column)[lanes]
-    )
+    if isinstance(column, list | tuple):
+        return [column[lane] for lane in lanes]
+    return np.asarray(column)[lanes]
 
 
 def _info_of(info: dict[str, Any], lane: int) -> dict[str, Any]:

@@ -46,6 +46,10 @@ class Ring(eqx.Module):
         cursor, size = jnp.asarray(self.cursor)[lanes], jnp.asarray(self.size)[lanes]
         return (cursor - size + positions) % self.capacity, (positions >= 0) & (positions < size)
 
+    def position_of(self, slots: jax.Array, lanes: jax.Array) -> jax.Array:
+        """The inverse of `locate`."""
+        return (slots - jnp.asarray(self.cursor - self.size)[lanes]) % self.capacity
+
     def draw(self, key: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
         """Positions and lanes, uniform over all rows that have a row after them."""
         starts = jnp.maximum(self.size - 1, 0)

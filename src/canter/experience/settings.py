@@ -1,6 +1,8 @@
 """The `replay` section."""
 
-from canter.core.settings import Count, Section, setting
+from typing import Literal
+
+from canter.core.settings import Count, Number, Section, setting
 
 
 class ReplaySettings(Section):
@@ -9,3 +11,11 @@ class ReplaySettings(Section):
         fixed=True, ge=2, lt=2**31,
     )  # fmt: skip
     n_step: Count = setting(1, "Rewards summed before a target bootstraps.", ge=1, le=100)
+    priority: Literal["none", "td"] = setting(
+        "none", "`td` draws transitions by the size of their latest error.", fixed=True
+    )
+    priority_exponent: Number = setting(0.6, "0 is uniform; 1 is in proportion.", ge=0, le=1)
+    importance: Number = setting(
+        0.4, "How fully weights undo the bias of priorities. It rises to 1 over the run.",
+        ge=0, le=1,
+    )  # fmt: skip

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from canter.core.records import Rows, Steps, Window
-from canter.core.tensors import Tensors, from_tensors, stored, to_tensors
+from canter.core.tensors import Tensors, from_tensors, static, stored, to_tensors
 from canter.core.trees import merge_leading, take, to_device, updated
 from canter.experience.ring import Ring
 
@@ -22,15 +22,17 @@ class Tape(eqx.Module):
 
     rows: Rows = stored("rows")
     ring: Ring = stored("ring")
+    frames: int = static()
+    """How many observations are stacked when a row is read. Each is still stored once."""
 
     @classmethod
-    def empty(cls, layout: Rows, capacity: int, lanes: int) -> Self:
+    def empty(cls, layout: Rows, capacity: int, lanes: int, frames: int = 1) -> Self:
         """`capacity` rows for each lane, laid out as `Rows.layout` says."""
 
         def allocate(column: Any) -> jax.Array:
             return jnp.zeros((capacity, lanes, *column.shape), column.dtype)
 
-        return cls(jax.tree.map(allocate, layout), Ring.empty(capacity, lanes))
+        return cls(jax.tree.map(allocate, layout), Ring.empty(capacity, lanes), frames)
 
     @property
     def lanes(self) -> int:
@@ -46,20 +48,50 @@ class Tape(eqx.Module):
 
         return updated(self, rows=jax.tree.map(write, self.rows, rows), ring=ring)
 
+    def read(self, positions: jax.Array, lanes: jax.Array, count: int) -> tuple[Rows, jax.Array]:
+        """`count` rows from each of `positions[batch]` in `lanes[batch]`, and which ones exist."""
+        positions += jnp.arange(count)[:, None]
+        slots, exists = self.ring.locate(positions, lanes)
+        rows = take(self.rows, (slots, lanes))
+        if self.frames == 1:
+            return rows, exists
+        stack = [slots]
+        for _ in range(self.frames - 1):
+            # An episode's first frame stands in for those before it.
+            positions -= ~self.rows.first[stack[0], lanes]
+            stack.insert(0, self.ring.locate(positions, lanes)[0])
+        frames = take(self.rows.situation.observation, (jnp.stack(stack, -1), lanes[:, None]))
+        situation = updated(rows.situation, observation=frames)
+        return updated(rows, situation=situation), exists & (positions >= 0)
+
     def window(self, positions: jax.Array, lanes: jax.Array, length: int) -> Window:
         """The `length + 1` rows from each of `positions[batch]` in `lanes[batch]`."""
-        slots, exists = self.ring.locate(positions + jnp.arange(length + 1)[:, None], lanes)
-        rows = take(self.rows, (slots, lanes))
-        return Window(rows, valid=exists[:-1] & exists[1:] & ~rows.first[1:])
+        rows, exists = self.read(positions, lanes, length + 1)
+        valid = exists[:-1] & exists[1:] & ~rows.first[1:]
+        return Window(rows, valid, weights=valid.astype(jnp.float32))
 
-    def whole(self) -> Window:
-        """Every lane from its oldest row."""
+    def newest(self, added: jax.Array, most: int) -> Window:
+        """The transitions that lead to each lane's `added[lane]` newest rows, `most` at most."""
+        return self.window(self._before(added), jnp.arange(self.lanes), most)
+
+    def with_critic_memory(self, added: jax.Array, memories: jax.Array) -> Self:
+        """With `memories[most, lane, size]` in all but the first row of `newest(added, most)`."""
         lanes = jnp.arange(self.lanes)
-        return self.window(jnp.zeros_like(lanes), lanes, self.ring.capacity - 1)
+        positions = self._before(added) + 1 + jnp.arange(len(memories))[:, None]
+        slots, exists = self.ring.locate(positions, lanes)
+        place = self.rows.critic_memory.at[jnp.where(exists, slots, self.ring.capacity), lanes]
+        rows = updated(self.rows, critic_memory=place.set(memories, mode="drop"))
+        return updated(self, rows=rows)
 
-    def sample(self, key: jax.Array, batch: int, length: int) -> Window:
-        """Windows from uniformly drawn rows. One that starts on an episode's end is not valid."""
-        return self.window(*self.ring.draw(key, batch), length)
+    def resized(self, capacity: int) -> Self:
+        """A tape of another capacity, with as many of the newest rows as fit."""
+        lanes, size = jnp.arange(self.lanes), jnp.minimum(self.ring.size, capacity)
+        slots, _ = self.ring.locate(self.ring.size - size + jnp.arange(capacity)[:, None], lanes)
+        ring = Ring(size % capacity, size, capacity)
+        return updated(self, rows=take(self.rows, (slots, lanes)), ring=ring)
+
+    def _before(self, added: jax.Array) -> jax.Array:
+        return jnp.maximum(self.ring.size - added - 1, 0)
 
     def to_tensors(self, prefix: str) -> Tensors:
         """For a checkpoint, without the slots that no lane has reached yet."""
@@ -94,21 +126,22 @@ def _refill(column: jax.Array, saved: np.ndarray) -> jax.Array:
     return column
 
 
-def rows_of(steps: Steps, *, continuing: bool) -> tuple[Rows, jax.Array]:
+def rows_of(steps: Steps, critic_memory_size: int = 0) -> tuple[Rows, jax.Array]:
     """The rows that `[time, lane]` steps add to a tape, `[2 * time, lane]`, and which are present.
 
-    A step adds its outcome, and before that its starting point if it opens an episode. A tape
-    that is not `continuing` from the previous steps also needs each lane's starting point.
+    A step adds its outcome, and before that its starting point if it opens an episode. The
+    critics' memory is left at zero.
     """
     never = jnp.zeros_like(steps.first)
     no_action, no_reward = jax.tree.map(jnp.zeros_like, (steps.action, steps.reward))
-    starts = Rows(steps.before, no_action, no_reward, steps.first, last=never, terminal=never)
-    outcomes = Rows(steps.after, steps.action, steps.reward, never, steps.last, steps.terminal)
-    opens = jnp.asarray(steps.first)
-    opens = opens if continuing else opens.at[0].set(True)
+    blank = jnp.zeros((*never.shape, critic_memory_size))
+    starts = Rows(steps.before, no_action, no_reward, steps.first, never, never, blank)
+    outcomes = Rows(
+        steps.after, steps.action, steps.reward, never, steps.last, steps.terminal, blank
+    )
     pairs = jax.tree.map(
         lambda start, outcome: jnp.stack([start, outcome], axis=1),
-        (starts, opens),
+        (starts, steps.first),
         (outcomes, steps.kept),
     )
     return merge_leading(pairs)

@@ -1,66 +1,78 @@
-"""What the training loop asks of a learner, and the settings that learners share."""
+"""What the training loop asks of a learner."""
 
 import abc
-from collections.abc import Mapping
-from typing import Any, ClassVar, Self
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 
 from canter.core.behaviour import Behaviour
-from canter.core.records import Action, Batch, Metrics, Situation
-from canter.core.settings import Count, Number, Section, setting
-from canter.maths.schedules import Shape, anneal
+from canter.core.records import Action, Batch, Metrics, Rows
+from canter.core.trees import select, updated
+from canter.learners.settings import LearnerSettings
+from canter.networks.heads import HeadKind
+from canter.networks.inputs import plan_inputs
 from canter.networks.layers import Initialiser
 from canter.networks.policy import Policy
+from canter.networks.preprocessing import Inputs
+from canter.networks.settings import NetworkSettings
+
+State = TypeVar("State")
 
 
-class LearnerSettings(Section):
-    kind: str = setting("ppo", "The update rule.", fixed=True)
-    learning_rate: Number = setting(1e-3, "Adam's step size for the actor.", ge=0)
-    critic_learning_rate: Number | None = setting(
-        None, "Adam's step size for the critic. Null means `learning_rate`.", ge=0
-    )
-    schedule: Shape = setting("linear", "How learning rates fall to zero over the run.")
-    max_grad_norm: Number | None = setting(
-        0.5, "Each network's gradient is scaled down to this length. Null turns it off.", gt=0
-    )
-    rollout: Count = setting(128, "Decisions by each environment between updates.", ge=1)
-    batch: Count = setting(256, "Decisions in each gradient step.", ge=1)
+@dataclass(frozen=True)
+class Problem:
+    """What a learner is asked to solve."""
 
-    def rates(self, progress: jax.Array) -> tuple[jax.Array | float, jax.Array | float]:
-        """The actor's and the critic's learning rates at this point of the run."""
-        actor, critic = self.learning_rate, self.critic_learning_rate
-        critic = actor if critic is None else critic
-        return anneal(actor, 0, self.schedule, progress), anneal(critic, 0, self.schedule, progress)
+    behaviour: Behaviour
+    network: NetworkSettings
+    lanes: int
+    streams: int
+
+    @property
+    def has_images(self) -> bool:
+        return any(each.form == "image" for each in plan_inputs(self.behaviour, self.network))
 
 
-class ReplayLearnerSettings(LearnerSettings):
-    """A learner with these settings is given one batch of replayed windows for each update."""
+class Update(NamedTuple, Generic[State]):
+    learner: State
+    metrics: Metrics
+    errors: jax.Array | None = None
+    """A replay learner's TD error for each of the batch's weights, flattened, for priorities."""
 
-    warmup: Count = setting(1000, "Steps of uniformly random actions before any update.", ge=0)
-    updates_per_step: Number = setting(0.5, "Gradient steps for each agent decision.", gt=0)
-    policy_delay: Count = setting(1, "Critic updates for each update of the actor.", ge=1)
-    tau: Number = setting(0.01, "How far each update moves the target networks.", gt=0, le=1)
+
+class Remembers(Protocol):
+    """A trunk, or something that is called like one."""
+
+    @property
+    def memory_size(self) -> int: ...
+
+    def __call__(self, inputs: Inputs, memory: jax.Array) -> tuple[jax.Array, jax.Array]: ...
 
 
 class Learner(eqx.Module):
     """An update rule with all its state: an immutable pytree, so saving it is a checkpoint."""
 
-    Settings: ClassVar[type[LearnerSettings]]
+    Settings: ClassVar[type[LearnerSettings]] = LearnerSettings
     defaults: ClassVar[Mapping[str, Any]] = {}
     """What suits this learner in the other sections of the settings."""
+    actions: ClassVar[tuple[str, ...]] = ("continuous", "discrete")
+    """The halves of an action that it can learn."""
+    head: ClassVar[HeadKind] = "stochastic"
 
     policy: eqx.AbstractVar[Policy]
 
     @classmethod
-    def defaults_for(cls, behaviour: Behaviour, lanes: int) -> dict[str, Any]:
-        """Further defaults, which depend on the spaces and on the number of environments."""
+    def defaults_for(cls, problem: Problem) -> dict[str, Any]:
+        """Further defaults, which depend on the spaces, the network and the number of lanes."""
         return {}
 
     @classmethod
     @abc.abstractmethod
-    def create(cls, settings: Any, policy: Policy, streams: int, rng: Initialiser) -> Self:
+    def create(cls, settings: Any, problem: Problem, policy: Policy, rng: Initialiser) -> Self:
         """A new learner. Raises a `SettingError` if it cannot soundly train this policy."""
 
     @property
@@ -69,9 +81,50 @@ class Learner(eqx.Module):
         """Gradient steps so far."""
 
     @abc.abstractmethod
-    def update(self, batch: Batch, progress: jax.Array, key: jax.Array) -> tuple[Self, Metrics]:
+    def update(self, batch: Batch, progress: jax.Array, key: jax.Array) -> Update[Self]:
         """Learn from a whole rollout, or from one replayed batch. `progress` runs from 0 to 1."""
 
-    @abc.abstractmethod
-    def values(self, situation: Situation, action: Action | None) -> jax.Array:
-        """The critic's estimate `[batch, stream]`; a Q-function's is for `action` or the mode."""
+    def values(self, inputs: Inputs, rows: Rows, action: Action | None) -> jax.Array | None:
+        """The critic's estimates `[time * batch, stream]`, or None if there is no critic.
+
+        `inputs` is `policy.read(rows)`. A Q-function scores `action[time * batch]`, or else the
+        policy's mode.
+        """
+        return None
+
+    @property
+    def critic_trunks(self) -> Sequence[Remembers]:
+        """Those whose memory the tape is to store, each in an equal share of `critic_memory`."""
+        return ()
+
+    @property
+    def critic_memory_size(self) -> int:
+        return sum(trunk.memory_size for trunk in self.critic_trunks)
+
+    def critic_memory_after(self, inputs: Inputs, memory: jax.Array) -> jax.Array:
+        """The critics' `memory[batch, critic_memory_size]` once they have seen `inputs`."""
+        if not self.critic_memory_size:
+            return memory
+        trunks = self.critic_trunks
+        shares = jnp.split(memory, len(trunks), axis=-1)
+        after = [trunk(inputs, share)[1] for trunk, share in zip(trunks, shares, strict=True)]
+        return jnp.concatenate(after, axis=-1)
+
+    def burned_in(self, lead: Rows, has_lead: jax.Array, rows: Rows) -> Rows:
+        """`rows`, starting from what today's weights remember of the `lead` rows before them.
+
+        A stored state goes stale as the weights move (Kapturowski et al. 2019). A window that
+        lacks its lead keeps it all the same.
+        """
+        inputs = self.policy.read(lead)
+        _, memory = self.policy.actor.trunk(inputs, lead.situation.memory[0])
+        critic_memory = self.critic_memory_after(inputs, lead.critic_memory[0])
+
+        def refreshed(column: jax.Array, fresh: jax.Array) -> jax.Array:
+            return column.at[0].set(select(has_lead, fresh, column[0]))
+
+        return updated(
+            rows,
+            situation=updated(rows.situation, memory=refreshed(rows.situation.memory, memory)),
+            critic_memory=refreshed(rows.critic_memory, critic_memory),
+        )

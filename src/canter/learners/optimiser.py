@@ -28,9 +28,8 @@ class Adam(eqx.Module):
     epsilon: float = static()
 
     def __init__(self, weights: Any, max_norm: float | None = None, epsilon: float = 1e-8) -> None:
-        size = sum(leaf.size for leaf in jax.tree.leaves(weights))
         self.count = filled(0, dtype=jnp.int32)
-        self.first_moment = self.second_moment = filled(0, size)
+        self.first_moment = self.second_moment = filled(0, size_of(weights))
         self.max_norm = max_norm
         self.epsilon = epsilon
 
@@ -43,6 +42,10 @@ class Adam(eqx.Module):
         direction, state = optax.scale_by_adam(eps=self.epsilon).update(flat, state)
         optimiser = updated(self, count=state.count, first_moment=state.mu, second_moment=state.nu)
         return moved(weights, -rate * direction), optimiser
+
+
+def size_of(tree: Any) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(tree))
 
 
 def flatten(tree: Any) -> jax.Array:

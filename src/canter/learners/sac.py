@@ -1,190 +1,181 @@
-"""Soft actor-critic with a learned temperature (Haarnoja et al. 2018, arXiv 1812.05905)."""
+"""Soft actor-critic with learned temperatures (Haarnoja et al. 2018, arXiv 1812.05905).
+
+Over discrete choices it takes exact expectations instead of samples (Christodoulou 2019).
+"""
 
 import math
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-import optax
 
-from canter.core.behaviour import Behaviour
 from canter.core.devices import weighted_mean
 from canter.core.errors import SettingError
-from canter.core.records import Action, Batch, Metrics, Situation
-from canter.core.settings import Count, Number, setting
+from canter.core.records import Action, Batch, Metrics, Rows
+from canter.core.settings import Count, Number, merge, setting
 from canter.core.tensors import static, stored
-from canter.core.trees import filled, take, updated
-from canter.learners.base import Learner, ReplayLearnerSettings
+from canter.core.trees import filled, updated
+from canter.learners import replay_defaults
+from canter.learners.base import Learner, Problem, Update
+from canter.learners.ensemble import Ensemble, Fit
 from canter.learners.optimiser import Adam
 from canter.learners.repetition import once_in
-from canter.maths.returns import n_step_sums
-from canter.maths.schedules import Shape
-from canter.networks.critic import Critic
+from canter.learners.settings import ReplayLearnerSettings
+from canter.learners.transitions import Transitions
+from canter.maths.distributions import ActionDistribution
 from canter.networks.layers import Initialiser
 from canter.networks.policy import Actor, Policy
-
-Twins = tuple[Critic, Critic]
+from canter.networks.preprocessing import Inputs
+from canter.networks.trunk import Trunk
 
 
 class SACSettings(ReplayLearnerSettings):
-    schedule: Shape = setting("constant", "How learning rates fall to zero over the run.")
-    max_grad_norm: Number | None = setting(
-        None, "Each network's gradient is scaled down to this length. Null turns it off.", gt=0
-    )
-    rollout: Count = setting(8, "Decisions by each environment between updates.", ge=1)
+    policy_delay: Count = setting(1, "Critic updates for each update of the actor.", ge=1)
     temperature: Number | None = setting(
         None, "A fixed weight for the entropy bonus. Null tunes it automatically.", ge=0
     )
     initial_temperature: Number = setting(0.2, "Where automatic tuning starts.", fixed=True, gt=0)
     target_entropy: Number | None = setting(
-        None, "What automatic tuning aims for. Null means minus the number of action dimensions."
+        None, "What tuning aims for in continuous actions. Null: minus their number."
     )
-
-
-def _least(critics: Twins, inputs: jax.Array, action: jax.Array) -> jax.Array:
-    return jnp.minimum(*(critic(inputs, action) for critic in critics))
+    target_entropy_share: Number = setting(
+        0.2, "What it aims for in each branch, as a share of the most that its mask allows.",
+        gt=0, lt=1,
+    )  # fmt: skip
 
 
 class SAC(Learner):
+    """An action's *parts* are its continuous half, if it has one, and then each branch."""
+
     Settings = SACSettings
-    defaults: ClassVar[dict[str, Any]] = {
-        "env": {"count": 4},
-        "network": {
-            "hidden": [128, 128],
-            "activation": "relu",
-            "normalize": False,
-            "deviation": "state",
-            "squash": True,
-        },
-        "rewards": {"extrinsic": {"normalize": False}},
-    }
+    defaults = merge(replay_defaults.DEFAULTS, {"network": {"deviation": "state", "squash": True}})
 
     policy: Policy = stored("policy")
-    critics: Twins = stored("critics")
-    targets: Twins = stored("target_critics")
-    log_temperature: jax.Array = stored("log_temperature")
+    ensemble: Ensemble = stored("critics")
+    log_temperatures: jax.Array = stored("log_temperature")
+    """`[part]`."""
     actor_optimiser: Adam = stored("optimiser.actor")
-    critic_optimiser: Adam = stored("optimiser.critics")
     temperature_optimiser: Adam = stored("optimiser.temperature")
     settings: SACSettings = static()
 
     @classmethod
-    def defaults_for(cls, behaviour: Behaviour, lanes: int) -> dict[str, Any]:
-        return {"learner": {"rollout": max(32 // lanes, 1)}}
+    def defaults_for(cls, problem: Problem) -> dict[str, Any]:
+        return replay_defaults.defaults_for(problem)
 
     @classmethod
-    def create(cls, settings: SACSettings, policy: Policy, streams: int, rng: Initialiser) -> Self:
-        behaviour = policy.behaviour
-        if behaviour.codec.branches:
-            raise SettingError(
-                "learner.kind", f"sac needs continuous actions, not {behaviour.action}. Use ppo."
-            )
-        if not policy.settings.squash:
+    def create(
+        cls, settings: SACSettings, problem: Problem, policy: Policy, rng: Initialiser
+    ) -> Self:
+        codec = problem.behaviour.codec
+        if codec.continuous and not policy.settings.squash:
             raise SettingError(
                 "network.squash",
                 "sac needs squashed actions: a clipped Gaussian can earn entropy without limit. "
                 "Set it to true.",
             )
-        inputs = policy.preprocessor.size + behaviour.codec.continuous
-        first, second = (Critic(inputs, streams, policy.settings, rng) for _ in range(2))
-        log_temperature = filled(math.log(settings.initial_temperature))
+        parts = bool(codec.continuous) + len(codec.branches)
+        log_temperatures = filled(math.log(settings.initial_temperature), parts)
         return cls(
             policy=policy,
-            critics=(first, second),
-            targets=(first, second),
-            log_temperature=log_temperature,
+            ensemble=Ensemble(2, policy, problem.streams, settings.max_grad_norm, rng),
+            log_temperatures=log_temperatures,
             actor_optimiser=Adam(policy.actor, settings.max_grad_norm),
-            critic_optimiser=Adam((first, second), settings.max_grad_norm),
-            temperature_optimiser=Adam(log_temperature),
+            temperature_optimiser=Adam(log_temperatures),
             settings=settings,
         )
 
     @property
     def updates(self) -> jax.Array:
-        return self.critic_optimiser.count
+        return self.ensemble.optimiser.count
 
     @property
-    def temperature(self) -> jax.Array:
-        fixed = self.settings.temperature
-        return jnp.exp(self.log_temperature) if fixed is None else jnp.float32(fixed)
+    def critic_trunks(self) -> list[Trunk]:
+        return self.ensemble.trunks
 
-    def values(self, situation: Situation, action: Action | None) -> jax.Array:
-        action = self.policy(situation)[0].mode() if action is None else action
-        inputs = self.policy.preprocessor(situation.observation)
-        return _least(self.critics, inputs, action.continuous)
+    @property
+    def temperatures(self) -> jax.Array:
+        fixed, learned = self.settings.temperature, jnp.exp(self.log_temperatures)
+        return learned if fixed is None else jnp.full_like(learned, fixed)
 
-    def update(self, batch: Batch, progress: jax.Array, key: jax.Array) -> tuple[Self, Metrics]:
+    def values(self, inputs: Inputs, rows: Rows, action: Action | None) -> jax.Array:
+        return self.ensemble.values(self.policy, inputs, rows, action)
+
+    def update(self, batch: Batch, progress: jax.Array, key: jax.Array) -> Update[Self]:
+        settings, transitions = self.settings, Transitions.of(batch)
         critic_key, actor_key = jax.random.split(key)
-        actor_rate, critic_rate = self.settings.rates(progress)
-        inputs = self.policy.preprocessor(batch.rows.situation.observation)
-        learner, critic_metrics = self._update_critics(batch, inputs, critic_rate, critic_key)
+        actor_rate, critic_rate = settings.rates(progress)
+        targets = self.soft_targets(transitions, critic_key)
+        ensemble, policy, fit = self.ensemble.fitted(self.policy, transitions, targets, critic_rate)
+        learner, metrics = once_in(
+            settings.policy_delay,
+            self.updates,
+            lambda learner: learner._update_actor(transitions, fit, actor_rate, actor_key),
+            updated(self, policy=policy, ensemble=ensemble.followed(settings.tau)),
+        )
+        return Update(learner, fit.metrics | metrics, fit.errors)
 
-        def update_actor(learner: Self) -> tuple[Self, Metrics]:
-            mask = batch.rows.situation.mask[0]
-            return learner._update_actor(inputs[0], mask, batch.valid[0], actor_rate, actor_key)
-
-        delay = self.settings.policy_delay
-        learner, actor_metrics = once_in(delay, self.updates, update_actor, learner)
-        return learner, critic_metrics | actor_metrics
-
-    def soft_targets(self, batch: Batch, inputs: jax.Array, key: jax.Array) -> jax.Array:
-        """The n-step form of the paper's equations 3 and 5: `[batch, stream]`."""
-        total, discount, reach = n_step_sums(batch.rewards, batch.discounts, batch.valid)
-        ends = 1 if len(batch.valid) == 1 else (reach, jnp.arange(len(reach)))
-        inputs, mask = take((inputs, batch.rows.situation.mask), ends)
-        action, log_prob = self.policy.actor(inputs, mask).continuous.sample(key)
+    def soft_targets(self, transitions: Transitions, key: jax.Array) -> jax.Array:
+        """The n-step form of the paper's equations 3 and 5: `[sample, stream]`."""
+        later = self.policy.read(transitions.later)
+        action, entropies = _draw(transitions.end_distribution(self.policy.actor, later), key)
+        values = self.ensemble.least_at_ends(transitions, later, *action)
         # The actor maximises the sum over streams, so each carries an equal share of the bonus.
-        bonus = -self.temperature * log_prob[:, None] / total.shape[-1]
-        return total + discount * (_least(self.targets, inputs, action) + bonus)
-
-    def _update_critics(
-        self, batch: Batch, inputs: jax.Array, rate: jax.Array | float, key: jax.Array
-    ) -> tuple[Self, Metrics]:
-        target = self.soft_targets(batch, inputs, key)
-        action, weights = batch.rows.action.continuous[1], batch.valid[0]
-
-        def loss(critics: Twins) -> tuple[jax.Array, Metrics]:
-            values = jnp.stack([critic(inputs[0], action) for critic in critics], axis=1)
-            error = weighted_mean(jnp.square(values - target[:, None]) / 2, weights).mean()
-            value = weighted_mean(values.sum(-1), weights).mean()
-            return error, {"critic/loss": error, "critic/value": value}
-
-        gradient, metrics = jax.grad(loss, has_aux=True)(self.critics)
-        critics, optimiser = self.critic_optimiser.step(self.critics, gradient, rate)
-        targets = optax.incremental_update(critics, self.targets, self.settings.tau)
-        return updated(self, critics=critics, targets=targets, critic_optimiser=optimiser), metrics
+        bonus = (entropies * self.temperatures).sum(-1, keepdims=True) / values.shape[-1]
+        return transitions.targets(values + bonus)
 
     def _update_actor(
-        self,
-        inputs: jax.Array,
-        mask: jax.Array,
-        weights: jax.Array,
-        rate: jax.Array | float,
-        key: jax.Array,
+        self, transitions: Transitions, fit: Fit, rate: jax.Array | float, key: jax.Array
     ) -> tuple[Self, Metrics]:
-        def loss(actor: Actor) -> tuple[jax.Array, jax.Array]:
-            action, log_prob = actor(inputs, mask).continuous.sample(key)
-            value = _least(self.critics, inputs, action).sum(-1)
-            entropy = -weighted_mean(log_prob, weights)
-            return -weighted_mean(value, weights) - self.temperature * entropy, entropy
+        weights, temperatures = transitions.weights, self.temperatures
 
-        (total, entropy), gradient = jax.value_and_grad(loss, has_aux=True)(self.policy.actor)
+        def loss(actor: Actor) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+            distribution = actor.over(fit.inputs, transitions.rows)
+            action, entropies = _draw(distribution, key)
+            value = weighted_mean(self.ensemble.least(fit.features, *action).sum(-1), weights)
+            entropies = weighted_mean(entropies, weights)
+            greatest = weighted_mean(distribution.discrete.greatest_entropies(), weights)
+            return -value - (temperatures * entropies).sum(), (entropies, greatest)
+
+        (total, (entropies, greatest)), gradient = jax.value_and_grad(loss, has_aux=True)(
+            self.policy.actor
+        )
         actor, optimiser = self.actor_optimiser.step(self.policy.actor, gradient, rate)
         learner = updated(self, policy=updated(self.policy, actor=actor), actor_optimiser=optimiser)
-        return learner._update_temperature(entropy, rate), {
+        return learner._update_temperatures(entropies, greatest, rate), {
             "policy/loss": total,
-            "policy/entropy": entropy,
-            "policy/temperature": self.temperature,
+            "policy/entropy": entropies.sum(),
             "policy/learning_rate": jnp.float32(rate),
+            **dict(zip(self._temperature_names, temperatures, strict=True)),
         }
 
-    def _update_temperature(self, entropy: jax.Array, rate: jax.Array | float) -> Self:
-        """Equation 18, stepped in the logarithm, which keeps the temperature positive."""
-        if self.settings.temperature is not None:
+    def _update_temperatures(
+        self, entropies: jax.Array, greatest: jax.Array, rate: jax.Array | float
+    ) -> Self:
+        """Equation 18, stepped in the logarithm, which keeps a temperature positive."""
+        settings, dimensions = self.settings, self.policy.behaviour.codec.continuous
+        if settings.temperature is not None:
             return self
-        target = self.settings.target_entropy
-        target = -self.policy.behaviour.codec.continuous if target is None else target
-        log_temperature, optimiser = self.temperature_optimiser.step(
-            self.log_temperature, entropy - target, rate
+        target = -dimensions if settings.target_entropy is None else settings.target_entropy
+        targets = jnp.append(
+            jnp.full(int(dimensions > 0), target), settings.target_entropy_share * greatest
         )
-        return updated(self, log_temperature=log_temperature, temperature_optimiser=optimiser)
+        logarithms, optimiser = self.temperature_optimiser.step(
+            self.log_temperatures, entropies - targets, rate
+        )
+        return updated(self, log_temperatures=logarithms, temperature_optimiser=optimiser)
+
+    @property
+    def _temperature_names(self) -> list[str]:
+        codec = self.policy.behaviour.codec
+        parts = ["_continuous"] * bool(codec.continuous)
+        parts += [f"_{branch}" for branch in range(len(codec.branches))]
+        return [f"policy/temperature{part * (len(parts) > 1)}" for part in parts]
+
+
+def _draw(
+    distribution: ActionDistribution, key: jax.Array
+) -> tuple[tuple[jax.Array, jax.Array], jax.Array]:
+    """A continuous sample with the choices' probabilities, and the entropies `[sample, part]`."""
+    continuous, log_prob = distribution.continuous.sample(key)
+    entropies = [-log_prob[:, None]] * bool(continuous.size) + [distribution.discrete.entropies()]
+    return (continuous, distribution.discrete.probs), jnp.concatenate(entropies, axis=-1)

@@ -47,6 +47,12 @@ class Gaussian(eqx.Module):
             each += _log_tanh_slope(raw) @ (weights / weights.sum()).astype("f")
         return each.sum(-1)
 
+    def kl(self, other: Self) -> jax.Array:
+        """KL(self || other), which tanh leaves as it is."""
+        log_ratio = self.log_std - other.log_std
+        distance = (self.mean - other.mean) * jnp.exp(-other.log_std)
+        return ((jnp.expm1(2 * log_ratio) + jnp.square(distance)) / 2 - log_ratio).sum(-1)
+
     def _log_density(self, raw: jax.Array, noise: jax.Array) -> jax.Array:
         each = -0.5 * jnp.square(noise) - self.log_std - _HALF_LOG_TWO_PI
         return (each - _log_tanh_slope(raw) if self.squashed else each).sum(-1)
@@ -62,13 +68,31 @@ class Branches(eqx.Module):
 
     log_probs: jax.Array
     """`[..., branch, choice]`."""
+    sizes: tuple[int, ...] = static()
 
     @classmethod
     def from_logits(cls, logits: jax.Array, sizes: Sequence[int], mask: jax.Array) -> Self:
         """From `[..., sum(sizes)]`. A `mask` of width zero allows everything."""
-        if mask.shape[-1]:
-            logits = jnp.where(mask, logits, _FORBIDDEN)
-        return cls(jax.nn.log_softmax(by_branch(logits, sizes, padding=_FORBIDDEN)))
+        return cls(jax.nn.log_softmax(_allowed_by_branch(logits, sizes, mask)), tuple(sizes))
+
+    @classmethod
+    def nearly_greedy(
+        cls, values: jax.Array, sizes: Sequence[int], mask: jax.Array, chance: jax.Array
+    ) -> Self:
+        """Each branch takes its best allowed choice, or with this `chance` any allowed one."""
+        best = _is_choice(best_choices(values, sizes, mask), max(sizes, default=1))
+        allowed = _allowed_by_branch(jnp.zeros_like(values), sizes, mask) == 0
+        chance = jnp.minimum(chance, 0.999)  # So that the best choice is always the mode.
+        even = allowed / jnp.maximum(allowed.sum(-1, keepdims=True), 1)
+        probs = (1 - chance) * best + chance * even
+        return cls(jnp.maximum(jnp.log(probs), _FORBIDDEN), tuple(sizes))
+
+    @property
+    def probs(self) -> jax.Array:
+        """`[..., sum(sizes)]`."""
+        padded = jnp.exp(self.log_probs)
+        parts = [padded[..., branch, :size] for branch, size in enumerate(self.sizes)]
+        return jnp.concatenate(parts, -1) if parts else jnp.zeros((*padded.shape[:-2], 0))
 
     def mode(self) -> jax.Array:
         return jnp.argmax(self.log_probs, -1).astype(jnp.int32)
@@ -78,11 +102,46 @@ class Branches(eqx.Module):
 
     def log_prob(self, choices: jax.Array) -> jax.Array:
         # A comparison and a sum have a far cheaper gradient on the CPU than a gather has.
-        chosen = choices[..., None] == jnp.arange(self.log_probs.shape[-1])
+        chosen = _is_choice(choices, self.log_probs.shape[-1])
         return jnp.where(chosen, self.log_probs, 0).sum((-2, -1))
 
     def entropy(self) -> jax.Array:
         return -(jnp.exp(self.log_probs) * self.log_probs).sum((-2, -1))
+
+    def entropies(self) -> jax.Array:
+        """`[..., branch]`."""
+        return -(jnp.exp(self.log_probs) * self.log_probs).sum(-1)
+
+    def greatest_entropies(self) -> jax.Array:
+        """`[..., branch]`: those of an even choice among what is allowed."""
+        return jnp.log((self.log_probs > _FORBIDDEN / 2).sum(-1))
+
+    def kl(self, other: Self) -> jax.Array:
+        """KL(self || other), for two that allow the same choices."""
+        return (jnp.exp(self.log_probs) * (self.log_probs - other.log_probs)).sum((-2, -1))
+
+
+def best_choices(values: jax.Array, sizes: Sequence[int], mask: jax.Array) -> jax.Array:
+    """Each branch's allowed choice with the highest of `values[..., sum(sizes)]`."""
+    return jnp.argmax(_allowed_by_branch(values, sizes, mask, -jnp.inf), -1).astype(jnp.int32)
+
+
+def one_hot(choices: jax.Array, sizes: Sequence[int]) -> jax.Array:
+    """From `int[..., len(sizes)]` to `float32[..., sum(sizes)]`, as one comparison."""
+    branch = np.repeat(np.arange(len(sizes)), sizes)
+    option = np.arange(len(branch)) - np.cumsum([0, *sizes])[branch]
+    repeated = choices if len(sizes) <= 1 else choices[..., branch]
+    return (repeated == option.astype(np.int32)).astype(jnp.float32)
+
+
+def _is_choice(choices: jax.Array, widest: int) -> jax.Array:
+    return choices[..., None] == jnp.arange(widest)
+
+
+def _allowed_by_branch(
+    flat: jax.Array, sizes: Sequence[int], mask: jax.Array, otherwise: float = _FORBIDDEN
+) -> jax.Array:
+    return by_branch(jnp.where(mask, flat, otherwise) if mask.shape[-1] else flat, sizes, otherwise)
 
 
 def by_branch(flat: jax.Array, sizes: Sequence[int], padding: float) -> jax.Array:
@@ -116,3 +175,6 @@ class ActionDistribution(eqx.Module):
 
     def entropy(self) -> jax.Array:
         return self.continuous.entropy() + self.discrete.entropy()
+
+    def kl(self, other: Self) -> jax.Array:
+        return self.continuous.kl(other.continuous) + self.discrete.kl(other.discrete)

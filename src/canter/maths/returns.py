@@ -28,16 +28,18 @@ def generalised_advantages(
 
 
 def n_step_sums(
-    rewards: jax.Array, discounts: jax.Array, valid: jax.Array
+    rewards: jax.Array, discounts: jax.Array, valid: jax.Array, length: int
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The parts of the target `total + discount * V(rows[reach])` for row 0.
+    """The parts of the target `total + discount * V(rows[t + reach])` for each t below `length`.
 
-    Returns `total` and `discount`, both `[batch, stream]`, and `reach`, `int32[batch]`.
+    The steps after those serve only as their future, so n is `len(rewards) - length + 1`. Returns
+    `total` and `discount`, both `[length, batch, stream]`, and `reach`, `int32[length, batch]`.
     """
-    total, discount = jnp.zeros_like(rewards[0]), jnp.ones_like(rewards[0])
-    reach, unbroken = jnp.zeros(valid.shape[1:], jnp.int32), jnp.ones_like(valid[0])
+    total, discount = jnp.zeros_like(rewards[:length]), jnp.ones_like(rewards[:length])
+    reach, unbroken = jnp.zeros_like(valid[:length], jnp.int32), jnp.ones_like(valid[:length])
     # Unrolled: n is small, and for n = 1 this reduces to the plain one-step target.
-    for step in range(len(rewards)):
+    for ahead in range(len(rewards) - length + 1):
+        step = slice(ahead, ahead + length)
         unbroken &= valid[step]
         total += jnp.where(unbroken[..., None], discount * rewards[step], 0)
         discount *= jnp.where(unbroken[..., None], discounts[step], 1)

@@ -1,5 +1,7 @@
 """From features to a distribution over actions."""
 
+from typing import Literal
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -16,7 +18,7 @@ _GAIN = 0.01
 """Small, so that a new policy is centred and uniform whatever it sees."""
 
 
-class ActionHead(eqx.Module):
+class StochasticHead(eqx.Module):
     """A Gaussian for the continuous half and a categorical for each branch."""
 
     mean: Dense = stored("mean")
@@ -46,3 +48,37 @@ class ActionHead(eqx.Module):
             Gaussian(self.mean(features), log_std, self.squashed),
             Branches.from_logits(self.logits(features), self.branches, mask),
         )
+
+
+class GreedyHead(eqx.Module):
+    """One best action, and exploration around it that the learner sets and no gradient trains."""
+
+    mean: Dense = stored("mean")
+    logits: Dense = stored("logits")
+    """Each choice's value."""
+    noise: jax.Array = stored("noise")
+    """The deviation of a continuous action, and the chance that a branch chooses at random."""
+    branches: tuple[int, ...] = static()
+
+    def __init__(
+        self, features: int, codec: ActionCodec, settings: NetworkSettings, rng: Initialiser
+    ) -> None:
+        self.mean = Dense(features, codec.continuous, rng, _GAIN)
+        self.logits = Dense(features, sum(codec.branches), rng, _GAIN)
+        self.noise = filled(0)
+        self.branches = codec.branches
+
+    def __call__(self, features: jax.Array, mask: jax.Array) -> ActionDistribution:
+        noise = jax.lax.stop_gradient(self.noise)
+        log_std = jnp.maximum(jnp.log(noise), LOG_STD_RANGE[0])
+        return ActionDistribution(
+            Gaussian(jnp.tanh(self.mean(features)), log_std, squashed=False),
+            Branches.nearly_greedy(self.logits(features), self.branches, mask, noise),
+        )
+
+
+HeadKind = Literal["stochastic", "greedy"]
+HEADS: dict[HeadKind, type[StochasticHead | GreedyHead]] = {
+    "stochastic": StochasticHead,
+    "greedy": GreedyHead,
+}

@@ -1,6 +1,6 @@
 """From raw observations to a network's inputs. Nothing here is learned by gradient."""
 
-from typing import Self
+from typing import NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -8,67 +8,136 @@ import jax.numpy as jnp
 import numpy as np
 
 from canter.core.records import Observation
-from canter.core.spaces import Leaf, Space
+from canter.core.spaces import Leaf
 from canter.core.tensors import static, stored
 from canter.core.trees import updated
+from canter.maths.distributions import one_hot
 from canter.maths.moments import RunningMoments
+from canter.networks.inputs import Input
 
 CLIP = 10.0
 """A standardised value is kept within this many deviations of the mean."""
 
+PREVIOUS_ACTION = "previous_action"
+
+
+class Unread(eqx.Module):
+    """A leaf that waits for its encoder. It stays raw until then: as floats, images are large."""
+
+    raw: jax.Array
+    moments: RunningMoments | None
+    input: Input = static()
+
+    def prepared(self, samples: jax.Array) -> jax.Array:
+        """Some of `raw`, along one axis, as `float32[sample, *input.shape]`."""
+        return _prepared(self.input, self.moments, samples[None])[0]
+
+
+class Inputs(NamedTuple):
+    """What the networks read, with the leading axes `[time, batch]`."""
+
+    leaves: dict[str, jax.Array]
+    """`float32`: vectors and entities in their `Input.shape`, and what encoders have given."""
+    unread: dict[str, Unread]
+    first: jax.Array
+    """Where an episode opens, and memory starts from zero."""
+
 
 class Preprocessor(eqx.Module):
-    """Flattens every leaf into one vector: one-hot if discrete, standardised if a Box."""
+    """Scales and standardises each leaf, and lays it out as its `Input` says.
+
+    A vector has statistics for each element, an image for each channel, and entities for each
+    feature. Stacked frames share theirs.
+    """
 
     moments: dict[str, RunningMoments] = stored("moments")
-    space: Space = static()
+    plan: tuple[Input, ...] = static()
 
-    def __init__(self, space: Space, *, normalize: bool) -> None:
-        self.space = space
+    def __init__(self, plan: tuple[Input, ...]) -> None:
+        self.plan = plan
         self.moments = {
-            name: RunningMoments.empty(*leaf.shape)
-            for name, leaf in space.leaves.items()
-            if normalize and leaf.kind == "box"
+            each.name: RunningMoments.empty(*_statistics_shape(each))
+            for each in plan
+            if each.normalize
         }
 
-    @property
-    def size(self) -> int:
-        leaves = self.space.leaves.values()
-        return sum(leaf.size if leaf.kind == "box" else sum(leaf.choices) for leaf in leaves)
-
-    def __call__(self, observation: Observation) -> jax.Array:
-        """`float32[..., size]`."""
-        parts = []
-        for name, leaf in self.space.leaves.items():
-            value = observation[name]
-            leading = value.shape[: value.ndim - len(leaf.shape)]
-            if leaf.kind == "discrete":
-                parts.append(_one_hot(leaf, value.reshape(*leading, leaf.size)))
-                continue
-            value = _as_float(leaf, value)
-            if moments := self.moments.get(name):
-                value = jnp.clip((value - moments.mean) / moments.deviation, -CLIP, CLIP)
-            parts.append(value.reshape(*leading, leaf.size))
-        return jnp.concatenate(parts, axis=-1)
+    def __call__(
+        self, observation: Observation, previous_action: jax.Array, first: jax.Array
+    ) -> Inputs:
+        """From `[time, batch, (frame,) *leaf.shape]`. Leaves that are absent stay absent."""
+        inputs = Inputs({PREVIOUS_ACTION: previous_action}, {}, first)
+        for each in (each for each in self.plan if each.name in observation):
+            raw, moments = observation[each.name], self.moments.get(each.name)
+            if each.encoder:
+                inputs.unread[each.name] = Unread(raw, moments, each)
+            else:
+                inputs.leaves[each.name] = _prepared(each, moments, raw)
+        return inputs
 
     def including(self, observation: Observation, present: jax.Array) -> Self:
-        """With the statistics updated by the observations that are `present`."""
-        moments = {
-            name: moments.including(_as_float(self.space.leaves[name], observation[name]), present)
-            for name, moments in self.moments.items()
-        }
+        """With the statistics updated by the single frames that are `present`, `[time, lane]`."""
+        moments = {}
+        for each in (each for each in self.plan if each.normalize):
+            frames = observation[each.name][:, :, None]
+            values, counts = _scaled(each, frames), present[:, :, None]
+            if each.form == "entities":
+                counts = counts[..., None] & _is_real(frames)
+            elif each.form == "image":
+                # Neighbouring pixels say nearly the same, and a rollout has many millions.
+                step = max(min(values.shape[3:5]) // 16, 1)
+                values = values[:, :, :, ::step, ::step]
+                counts = jnp.broadcast_to(counts[..., None, None], values.shape[:-1])
+            moments[each.name] = self.moments[each.name].including(values, counts)
         return updated(self, moments=moments)
 
 
-def _as_float(leaf: Leaf, value: jax.Array) -> jax.Array:
-    value = value.astype(jnp.float32)
-    is_intensity = leaf.dtype == "uint8" and leaf.high == (255,)
-    return value / 255 if is_intensity else value
+def _prepared(each: Input, moments: RunningMoments | None, raw: jax.Array) -> jax.Array:
+    frames = raw if each.frames > 1 else raw[:, :, None]
+    if each.form == "vector" and each.leaf.kind == "discrete":
+        values = _one_hot(each.leaf, frames.reshape(*frames.shape[:3], each.leaf.size))
+    else:
+        values = _scaled(each, frames)
+    if moments:
+        values = jnp.clip((values - moments.mean) / moments.deviation, -CLIP, CLIP)
+    if each.form == "image":
+        values = jnp.moveaxis(values, 2, -2)
+    elif each.form == "entities":
+        values = _tagged(values, _is_real(frames))
+    return values.reshape(*raw.shape[:2], *each.shape)
+
+
+def _statistics_shape(each: Input) -> tuple[int, ...]:
+    if each.form == "image":
+        return (each.shape[-1] // each.frames,)
+    return each.leaf.shape[-1:] if each.form == "entities" else each.leaf.shape
+
+
+def _scaled(each: Input, frames: jax.Array) -> jax.Array:
+    """As floats. An image becomes `[time, batch, frame, height, width, channel]`."""
+    values = frames.astype(jnp.float32) / each.scale
+    if each.form != "image":
+        return values
+    if len(each.leaf.shape) == 2:
+        return values[..., None]
+    if each.channels_first:
+        values = jnp.moveaxis(values, -3, -1)
+    if len(each.leaf.shape) == 4:  # The environment stacks frames of its own.
+        values = jnp.moveaxis(values, 3, -2)
+    return values.reshape(*values.shape[:5], -1)
+
+
+def _is_real(entities: jax.Array) -> jax.Array:
+    return (entities != 0).any(-1)
+
+
+def _tagged(entities: jax.Array, real: jax.Array) -> jax.Array:
+    """`[time, batch, frame, row, feature]`, with each row's age and whether it is `real`."""
+    frames = entities.shape[2]
+    age = np.linspace(1, 0, frames, dtype=np.float32)[:, None]
+    tags = [jnp.broadcast_to(age, real.shape)] * (frames > 1) + [real]
+    return jnp.concatenate([entities, jnp.stack(tags, -1, dtype=jnp.float32)], axis=-1)
 
 
 def _one_hot(leaf: Leaf, values: jax.Array) -> jax.Array:
-    """From `[..., size]` to `[..., sum(choices)]`, as one comparison for all elements."""
-    element = np.repeat(np.arange(leaf.size), leaf.choices)
-    option = np.concatenate([np.arange(count) for count in leaf.choices]) + leaf.bounds[0][element]
-    repeated = values if leaf.size == 1 else values[..., element]
-    return (repeated == option.astype(np.int32)).astype(jnp.float32)
+    """From `[..., size]` to `[..., sum(choices)]`."""
+    return one_hot(values - leaf.bounds[0].astype(np.int32), leaf.choices)

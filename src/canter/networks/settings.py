@@ -1,13 +1,30 @@
 """The `network` section."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
 from canter.core.settings import Count, Number, Section, setting
 
 Activation = Literal["tanh", "relu", "elu", "swish"]
 Width = Annotated[Count, Field(ge=1, le=2**16)]
+
+
+class InputSettings(Section):
+    """How one entry of the observation is read, where Canter's guess will not do."""
+
+    kind: str | None = setting(None, "`vector`, `image`, `entities`, or an encoder's kind.")
+    channels: Literal["first", "last"] | None = setting(None, "Where an image's channels are.")
+    scale: Number | None = setting(None, "Values are divided by this, as by 255 for uint8.", gt=0)
+    normalize: bool | None = setting(None, "In place of `network.normalize`.")
+    goal: bool = setting(False, "It sets the last dense layer's weights, through a hypernetwork.")
+    critic_only: bool = setting(False, "The policy does not see it, and does not need it to act.")
+    options: dict[str, JsonValue] = setting({}, "Passed to the constructor of your own encoder.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_kind(cls, value: Any) -> Any:
+        return {"kind": value} if isinstance(value, str) else value
 
 
 class NetworkSettings(Section):
@@ -20,6 +37,29 @@ class NetworkSettings(Section):
     normalize: bool = setting(
         True, "Standardise Box observations by their running mean and deviation.", fixed=True
     )
+    inputs: dict[Annotated[str, BeforeValidator(str)], InputSettings] = setting(
+        {}, "How entries of the observation are read, by their dotted paths.", fixed=True
+    )
+    vision: str = setting(
+        "auto", "The image encoder. `auto`: the first of simple, match3 and flat that fits.",
+        fixed=True,
+    )  # fmt: skip
+    shared_encoder: bool = setting(
+        True, "The actor and the critics share their image encoders.", fixed=True
+    )
+    attention: Width = setting(
+        64, "The width of the attention over entities, which has 4 heads.",
+        fixed=True, multiple_of=4,
+    )  # fmt: skip
+    hypernetwork: Width = setting(32, "The width of the network that reads goals.", fixed=True)
+    memory: Count = setting(
+        0, "LSTM units of the actor, and of each critic.", fixed=True, ge=0, le=2**16
+    )
+    previous_action: bool = setting(False, "The last action is an input.", fixed=True)
+    sequence: Count = setting(32, "With memory: decisions in each training window.", ge=1)
+    burn_in: Count = setting(
+        0, "With memory: earlier decisions that refresh a window's stored state.", ge=0
+    )
     deviation: Literal["free", "state"] = setting(
         "free", "Whether a Gaussian's width is a parameter, or depends on the state.", fixed=True
     )
@@ -29,3 +69,12 @@ class NetworkSettings(Section):
     log_std: Number = setting(
         -0.5, "Log of a Gaussian's initial deviation; the action range is 2 wide.", fixed=True
     )
+
+    @property
+    def window(self) -> tuple[int, int]:
+        """The decisions of burn-in, and those that are trained on. Without memory, 0 and 1."""
+        return (self.burn_in, self.sequence) if self.memory else (0, 1)
+
+    def __hash__(self) -> int:
+        # It is compiled into programs, so it needs a hash, which its dicts lack.
+        return hash((self.hidden, self.memory, frozenset(self.inputs)))

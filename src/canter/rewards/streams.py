@@ -15,6 +15,11 @@ from canter.rewards.extrinsic import Extrinsic, ExtrinsicSettings
 class RewardSettings(Section):
     extrinsic: ExtrinsicSettings = ExtrinsicSettings()
 
+    @property
+    def names(self) -> list[str]:
+        """Of the streams that are in use."""
+        return ["extrinsic"]
+
 
 class RewardStreams(eqx.Module):
     streams: dict[str, Extrinsic] = stored("streams")
@@ -34,5 +39,6 @@ class RewardStreams(eqx.Module):
 
     def __call__(self, window: Window) -> Batch:
         """Add rewards as a window is read, so that they always reflect the latest statistics."""
-        rewards, discounts = zip(*(self.streams[name](window) for name in self.names), strict=True)
-        return Batch(window.rows, window.valid, jnp.stack(rewards, -1), jnp.stack(discounts, -1))
+        pairs = [self.streams[name](window) for name in self.names]
+        rewards, discounts = (jnp.stack(parts, -1) for parts in zip(*pairs, strict=True))
+        return Batch(window.rows, window.valid, rewards, discounts, window.weights)

@@ -4,6 +4,7 @@ import logging
 from typing import Any
 
 from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
 
 from canter.agent.file import Card, Provenance, read_agent, write_agent
 from canter.core.errors import UsageError
@@ -40,9 +41,8 @@ class Archive:
         self, policy: Policy, provenance: Provenance, tensors: Tensors, ledger: Ledger
     ) -> None:
         """Write the latest agent and a checkpoint, and only then remove older checkpoints."""
-        card = Card(behaviour=policy.behaviour, network=policy.settings, provenance=provenance)
         body = {
-            "agent": card.plain(),
+            "agent": Card.of(policy, provenance).plain(),
             "ledger": ledger.model_dump(),
             "fixed": fixed_settings(self._settings),
         }
@@ -78,7 +78,7 @@ def read_config(folder: RunFolder) -> Draft:
 def fixed_settings(settings: Settings) -> dict[str, Any]:
     """As plain data, by dotted key."""
     fixed = {key: value for key, field, value in each_setting(settings) if is_fixed(field)}
-    return {key: list(value) if isinstance(value, tuple) else value for key, value in fixed.items()}
+    return to_jsonable_python(fixed)
 
 
 def _stored_best_score(folder: RunFolder) -> tuple[float, int]:

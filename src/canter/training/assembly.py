@@ -7,17 +7,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from canter.agent.evaluation import Evaluator, evaluation_lanes
+from canter.core.behaviour import Behaviour
 from canter.core.errors import SettingError
-from canter.core.records import Rows
 from canter.core.runtime import configure_jax
+from canter.core.settings import merge
 from canter.envs.opening import Envs, open_envs
 from canter.envs.source import Source
 from canter.envs.workers import WorkerEnvs
 from canter.experience.tape import row_bytes
 from canter.learners.kinds import LEARNERS
-from canter.training.draft import Draft, Values, merge
+from canter.networks.settings import InputSettings
+from canter.training.draft import Draft, Values
 from canter.training.memory import DEFAULT_BUDGET, check_replay_fits
-from canter.training.pipeline import Pipeline
+from canter.training.pipeline import Pipeline, problem_of
 from canter.training.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -48,9 +50,7 @@ def assemble(draft: Draft, given: Any, defaults: Values, stack: ExitStack) -> Pa
             f"{source.label} is a vector of {envs.lanes} environments, and sets its own count."
         )
         raise SettingError("env.count", problem)
-    settings = draft.resolve(
-        merge(_fitted(settings, envs), defaults, {"env": {"count": envs.lanes}})
-    )
+    settings = _fitted(draft, merge(defaults, {"env": {"count": envs.lanes}}), envs.task.behaviour)
     pipeline = Pipeline.create(settings, envs.task.behaviour)
     _check_replay(settings, pipeline)
     evaluator = None
@@ -73,30 +73,35 @@ def announce(parts: Parts) -> None:
     if settings.steps is None and task.reward_threshold is not None and parts.evaluator:
         goal = f"an evaluation reaches {task.reward_threshold:g}, or {goal}"
     layers = "x".join(map(str, network.hidden)) or "no"
+    memory = f"an LSTM of {network.memory}, " * bool(network.memory)
+    plan = parts.pipeline.policy.preprocessor.plan
+    notable = [each for each in plan if each.form != "vector" or each.settings != InputSettings()]
     log.info(
         f"{task.label}: {learner.kind}, seed {settings.seed}, until {goal}\n"
         f"  {settings.env.count} environment{'s' * (settings.env.count > 1)} {parts.envs.placement}"
         f"{', with action masks' * task.behaviour.masked}\n"
-        f"  {layers} {network.activation} layers, rollout {learner.rollout}, "
+        f"  {memory}{layers} {network.activation} layers, rollout {learner.rollout}, "
         f"batch {learner.batch}, learning rate {learner.learning_rate:g}, "
-        f"gamma {settings.rewards.extrinsic.gamma:g}"
+        f"gamma {settings.rewards.extrinsic.gamma:g}" + "".join(f"\n  {each}" for each in notable)
     )
 
 
-def _fitted(settings: Settings, envs: Envs) -> Values:
-    """The defaults that depend on the spaces and on the number of lanes."""
-    learner, behaviour = LEARNERS[settings.learner.kind], envs.task.behaviour
-    fitted = learner.defaults_for(behaviour, envs.lanes)
-    if settings.replay:
-        affordable = DEFAULT_BUDGET // row_bytes(Rows.layout(behaviour, memory_size=0))
-        fitted["replay"] = {"size": min(settings.replay.size, affordable)}
-    return fitted
+def _fitted(draft: Draft, defaults: Values, behaviour: Behaviour) -> Settings:
+    """With the defaults that depend on the spaces, the network and the number of lanes."""
+    settings = draft.resolve(defaults)
+    fitted = LEARNERS[settings.learner.kind].defaults_for(problem_of(settings, behaviour))
+    settings = draft.resolve(merge(fitted, defaults))
+    if not settings.replay:
+        return settings
+    layout = Pipeline.create(settings, behaviour, blank=True).row_layout
+    size = min(settings.replay.size, DEFAULT_BUDGET // row_bytes(layout))
+    return draft.resolve(merge(fitted, {"replay": {"size": size}}, defaults))
 
 
 def _check_replay(settings: Settings, pipeline: Pipeline) -> None:
     if replay := settings.replay:
-        least = settings.env.count * (replay.n_step + 1)
-        if replay.size < least:
-            problem = f"each environment needs n_step + 1 rows. Raise it to at least {least:,}."
+        window = replay.n_step + sum(settings.network.window) + settings.env.frame_stack - 1
+        if replay.size < (least := settings.env.count * window):
+            problem = f"each environment needs a window of {window} rows. Raise it to {least:,}."
             raise SettingError("replay.size", problem)
         check_replay_fits(replay.size, row_bytes(pipeline.row_layout))

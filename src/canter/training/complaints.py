@@ -9,6 +9,7 @@ from pydantic import ValidationError
 from canter.core.errors import SettingError, nearest, suggest
 from canter.envs.settings import WrapperSettings
 from canter.learners.kinds import LEARNERS
+from canter.networks.settings import InputSettings
 from canter.training.settings import default_settings, each_setting
 
 _MOST_PROBLEMS = 10
@@ -45,11 +46,16 @@ def _unknown(path: list[str], kind: str) -> str:
     key, name, section = ".".join(path), path[-1], "".join(f"{part}." for part in path[:-1])
     if section.startswith("env.wrappers."):
         return f"no such setting. {suggest(name, WrapperSettings.model_fields)}"
+    if section.startswith("network.inputs."):
+        return (
+            f"no such setting. {suggest(name, InputSettings.model_fields)} A nested entry's path "
+            "is one key, as in `inputs: {arm.angle: {kind: vector}}`."
+        )
     keys = _keys(kind)
     if key in keys:
         return "a file takes no dotted keys. Write each part on its own line, indented."
     if owners := [other for other in LEARNERS if key in _keys(other)]:
-        return f"this is a setting of {' and '.join(owners)}, and the learner is {kind}."
+        return f"this is a setting of {', '.join(owners)}, and the learner is {kind}."
     inside = (other.removeprefix(section) for other in keys if other.startswith(section))
     siblings = list(dict.fromkeys(other.partition(".")[0] for other in inside))
     # The right name in the wrong section is likelier than a loose match in this one.

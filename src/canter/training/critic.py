@@ -5,13 +5,15 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from canter.agent.inputs import as_action, as_situation
 from canter.core.errors import UsageError
-from canter.core.records import Action, Situation
+from canter.core.records import Action, Rows, Situation
 from canter.core.tensors import from_tensors
-from canter.core.trees import to_device
+from canter.core.trees import take, to_device, updated
+from canter.experience.tape import Tape
 from canter.runs.folder import RunFolder
 from canter.training.archive import Manifest, read_config
 from canter.training.pipeline import Pipeline
@@ -23,25 +25,30 @@ class RunCritic:
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = to_device(pipeline)
 
-    def values(
-        self, observations: Any, actions: Any = None, memory: Any = None, mask: Any = None
-    ) -> np.ndarray:
+    def values(self, observations: Any, actions: Any = None, mask: Any = None) -> np.ndarray:
         """The expected discounted return from each observation of a batch, `[batch]`.
 
         It is in the environment's units times the reward's weight, and SAC's includes its entropy
         bonus. A Q-function scores `actions`, or by default the policy's most likely ones.
+        Where the past matters (memory, stacked frames, the linear baseline), the batch is read as
+        one episode from its start.
         """
         policy = self._pipeline.policy
-        situation = as_situation(policy, observations, memory, mask, batched=True)
+        if actions is None and policy.settings.previous_action:
+            raise UsageError("this critic sees the previous action. Give the episode's `actions`.")
+        situation = as_situation(policy, observations, None, mask, batched=True, for_critic=True)
         count = len(situation.memory)
         action = None if actions is None else as_action(policy.behaviour, actions, count)
-        return np.asarray(_values(self._pipeline, situation, action))
+        values = _values(self._pipeline, situation, action)
+        if values is None:
+            raise UsageError("this run's learner has no critic.")
+        return np.asarray(values)
 
 
 def load_critic(run: str | os.PathLike[str]) -> RunCritic:
     """The critic in a run's newest checkpoint. No environment is built."""
     folder = RunFolder.existing(Path(run))
-    checkpoint = folder.checkpoints.newest(lambda name: ".replay." not in name)
+    checkpoint = folder.checkpoints.newest(lambda name: ".tape." not in name)
     if checkpoint is None:
         raise UsageError(f"{run} has no checkpoint, which is where a critic is kept.")
     behaviour = Manifest.model_validate(checkpoint.body).agent.behaviour
@@ -53,7 +60,20 @@ def load_critic(run: str | os.PathLike[str]) -> RunCritic:
 
 
 @jax.jit
-def _values(pipeline: Pipeline, situation: Situation, action: Action | None) -> jax.Array:
-    rewards = pipeline.rewards
-    values = pipeline.learner.values(situation, action)[:, rewards.names.index("extrinsic")]
-    return values * rewards.streams["extrinsic"].unit
+def _values(pipeline: Pipeline, situation: Situation, action: Action | None) -> jax.Array | None:
+    rows = _as_episode(pipeline, situation, action)
+    values = pipeline.learner.values(pipeline.policy.read(rows), rows, action)
+    stream, rewards = pipeline.rewards.names.index("extrinsic"), pipeline.rewards.streams
+    return None if values is None else values[:, stream] * rewards["extrinsic"].unit
+
+
+def _as_episode(pipeline: Pipeline, situation: Situation, action: Action | None) -> Rows:
+    """`[time, 1]`, through a tape, which stacks the frames."""
+    count, frames = len(situation.memory), pipeline.policy.behaviour.frame_stack
+    tape = Tape.empty(pipeline.row_layout, count, 1, frames)
+    rows = take(tape.rows, (slice(None), 0))
+    situation = updated(situation, memory=rows.situation.memory)
+    led_here = jax.tree.map(lambda x: jnp.roll(x, 1, axis=0), action or rows.action)
+    rows = updated(rows, situation=situation, action=led_here, first=jnp.arange(count) == 0)
+    tape = updated(tape, rows=take(rows, (slice(None), None)))
+    return tape.read(jnp.zeros(1, int), jnp.zeros(1, int), count)[0]

@@ -1,7 +1,7 @@
 """Settings as the user wrote them, in layers, with the place that each one came from."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 from pydantic import ValidationError
 
-from canter.core.errors import SettingError, UsageError, suggest
-from canter.envs.references import split_file_reference
+from canter.core.errors import SettingError, UsageError
+from canter.core.settings import merge
+from canter.envs.references import load_file, split_file_reference
+from canter.envs.source import blamed_on
 from canter.learners.kinds import LEARNERS
 from canter.runs.yaml_files import MAX_DEPTH, KeyPath, parse_yaml, read_yaml
 from canter.training.complaints import explain
@@ -66,6 +68,20 @@ class Draft:
             value = value.get(name) if isinstance(value, dict) else None
         return value
 
+    def add_plugins(self, files: Iterable[Path]) -> None:
+        """Add to those that are named already."""
+        named = self.get("plugins") or []
+        if isinstance(named, list | tuple):
+            more = [absolute(file, Path.cwd()) for file in files]
+            self.add({"plugins": list(dict.fromkeys([*map(str, named), *more]))}, "--plugin")
+
+    def load_plugins(self) -> None:
+        """Run the files that the settings name, which register their kinds."""
+        plugins = self.get("plugins")
+        for file in plugins if isinstance(plugins, list | tuple) else ():
+            with self.locating(), blamed_on(f"the plugin {file}"):
+                load_file(Path(str(file)), "plugins")
+
     def resolve(self, defaults: Values | None = None) -> Settings:
         """Validate, over `defaults`, which lie in turn over those of the chosen learner."""
         version = self.get("version")
@@ -75,7 +91,10 @@ class Draft:
             values = merge({"learner": {"kind": "ppo"}}, defaults or {}, self.values)
             kind = _kind(values["learner"])
             if values.get("replay") and default_settings(kind).replay is None:
-                raise SettingError("replay", f"{kind} keeps no replay. Remove this, or use sac.")
+                raise SettingError(
+                    "replay",
+                    f"{kind} keeps no replay. Remove this, or use one that does, such as sac.",
+                )
         try:
             return Settings.model_validate(merge(default_settings(kind).model_dump(), values))
         except ValidationError as error:
@@ -98,19 +117,6 @@ class Draft:
         return f"{place}: {error}" if place else str(error)
 
 
-def merge(*layers: Mapping[str, Any]) -> Values:
-    """Nested dicts joined key by key. A section left empty in a later layer changes nothing."""
-    merged: Values = {}
-    for layer in layers:
-        for key, value in layer.items():
-            below = merged.get(key)
-            if isinstance(value, Mapping):
-                merged[key] = merge(below if isinstance(below, dict) else {}, value)
-            elif value is not None or not isinstance(below, dict):
-                merged[key] = value
-    return merged
-
-
 def map_paths(values: Values, convert: Callable[[Path, Path], str], folder: Path) -> Values:
     """`values` with `convert(path, folder)` applied to every setting that may name a file."""
 
@@ -127,6 +133,8 @@ def map_paths(values: Values, convert: Callable[[Path, Path], str], folder: Path
             env["wrappers"] = [reference(wrapper) for wrapper in env["wrappers"]]
     if isinstance(values.get("warm_start"), str):
         values["warm_start"] = convert(Path(values["warm_start"]), folder)
+    if isinstance(plugins := values.get("plugins"), list | tuple):
+        values["plugins"] = [convert(Path(x), folder) if isinstance(x, str) else x for x in plugins]
     return values
 
 
@@ -147,10 +155,7 @@ def _kind(section: Any) -> str:
     if not isinstance(section, dict):
         raise SettingError("learner", f"should be a section, as in `learner: {{kind: {section}}}`.")
     kind = str(section["kind"] or "")
-    if kind not in LEARNERS:
-        raise SettingError(
-            "learner.kind", f"there is no learner '{kind}'. {suggest(kind, LEARNERS)}"
-        )
+    LEARNERS.find(kind, "learner.kind")
     return kind
 
 

@@ -20,8 +20,8 @@ from canter.core.trees import as_key, to_device
 from canter.envs.compiled import CompiledEnvs
 from canter.envs.host import HostEnvs
 from canter.envs.opening import Envs
-from canter.experience.tape import Tape
-from canter.learners.base import ReplayLearnerSettings
+from canter.experience.store import Store
+from canter.learners.settings import ReplayLearnerSettings
 from canter.training.interrupts import Interrupts
 from canter.training.pipeline import Orders, Pipeline
 from canter.training.settings import Settings
@@ -37,10 +37,11 @@ class Iteration(NamedTuple):
 class Engine(abc.ABC):
     """Holds all of a run's arrays. Between iterations they are exactly a checkpoint."""
 
+    store: Store
+
     def __init__(self, settings: Settings, pipeline: Pipeline) -> None:
         self.settings = settings
         self.pipeline = pipeline
-        self.tape: Tape | None = None
         self.is_sound = True
         """False while the arrays are with a compiled call, and for good if they went bad."""
         self._prefix = f"{pipeline.policy.behaviour.name}."
@@ -48,22 +49,19 @@ class Engine(abc.ABC):
 
     def start(self) -> None:
         self.pipeline = to_device(self.pipeline)
-        if self.settings.replay:
-            self.tape = jax.jit(self._empty_tape)()
+        self.store = self._empty_store()
         self._start_lanes()
 
     def restore(self, tensors: Tensors) -> str | None:
         """Continue from a `snapshot`. If episodes have to restart, say why."""
         self.pipeline = to_device(from_tensors(self.pipeline, tensors, self._prefix))
-        if self.settings.replay:
-            self.tape = jax.jit(self._empty_tape)().refilled(tensors, f"{self._prefix}replay.")
+        self.store = self._empty_store().refilled(tensors, f"{self._prefix}tape.")
         lanes = {k.removeprefix("lanes."): v for k, v in tensors.items() if k.startswith("lanes.")}
         return self._restore_lanes(lanes)
 
     def snapshot(self) -> Tensors:
         tensors = to_tensors(self.pipeline, self._prefix)
-        if self.tape is not None:
-            tensors |= self.tape.to_tensors(f"{self._prefix}replay.")
+        tensors |= self.store.to_tensors(f"{self._prefix}tape.")
         return tensors | {f"lanes.{name}": tensor for name, tensor in self._lane_tensors().items()}
 
     @abc.abstractmethod
@@ -79,17 +77,16 @@ class Engine(abc.ABC):
     @abc.abstractmethod
     def _lane_tensors(self) -> Tensors: ...
 
-    def _empty_tape(self) -> Tape:
-        assert self.settings.replay
-        lanes = self.settings.env.count
-        return Tape.empty(self.pipeline.row_layout, -(-self.settings.replay.size // lanes), lanes)
+    def _empty_store(self) -> Store:
+        return jax.jit(lambda: self.pipeline.empty_store(self.settings.env.count))()
 
     def _random_share(self, step: int) -> Any:
         learner = self.settings.learner
         if not isinstance(learner, ReplayLearnerSettings):
             return None
         # A warm start fills the replay with its own policy, which is better than chance.
-        return np.float32(step < learner.warmup and self.settings.warm_start is None)
+        is_warming_up = step < learner.warmup and self.settings.warm_start is None
+        return np.float32(1 if is_warming_up else learner.random_share)
 
     def _orders(self, number: int, step: int, decisions: int) -> Orders:
         learner, updates = self.settings.learner, 0
@@ -121,21 +118,22 @@ _absorb = jax.jit(Pipeline.absorb, donate_argnums=(0, 1))
 class HostEngine(Engine):
     def __init__(self, settings: Settings, pipeline: Pipeline, envs: HostEnvs) -> None:
         super().__init__(settings, pipeline)
-        memory_size, restore = pipeline.policy.memory_size, settings.env.restore
+        memory_size, restore = pipeline.policy.memory.size, settings.env.restore
         self._collector = HostCollector(
             envs, self._episode_seed, memory_size, replay_actions=restore
         )
 
     def iterate(self, number: int, step: int, interrupts: Interrupts) -> Iteration:
         began = time.perf_counter()
-        chooser = Chooser(self.pipeline.policy, self._random_share(step))
+        # With no random actions, a leaner program acts.
+        chooser = Chooser(self.pipeline.policy, self._random_share(step) or None)
         rng = generator(self.settings.seed, Purpose.ACTING, number)
         with interrupts.allowed():
             steps = self._collector.collect(chooser, self.settings.learner.rollout, rng)
         collected = time.perf_counter()
         orders = self._orders(number, step, decisions=int(steps.decided.sum()))
         self.is_sound = False
-        self.pipeline, self.tape, metrics = _absorb(self.pipeline, self.tape, steps, orders)
+        self.pipeline, self.store, metrics = _absorb(self.pipeline, self.store, steps, orders)
         metrics = self._checked(metrics, step)
         self._collector.commit()
         acting = self._collector.acting_seconds
@@ -165,7 +163,7 @@ class CompiledEngine(Engine):
         super().__init__(settings, pipeline)
         self._envs = envs
         self._iterate = jax.jit(self._collect_and_absorb, donate_argnums=0)
-        memory_size = pipeline.policy.memory_size
+        memory_size = pipeline.policy.memory.size
         self._new_lanes = jax.jit(functools.partial(Lanes.start, envs, memory_size=memory_size))
         self._seeds = ((self._episode_seed + np.arange(envs.lanes)) % SEED_RANGE).astype(np.int32)
 
@@ -174,22 +172,23 @@ class CompiledEngine(Engine):
         key = draw_keys(generator(self.settings.seed, Purpose.ACTING, number))
         orders = self._orders(number, step, self.settings.learner.rollout * self._envs.lanes)
         self.is_sound = False
-        state = self.pipeline, self.tape, self._lanes
-        state, outcomes, metrics = self._iterate(state, self._random_share(step), key, orders)
-        self.pipeline, self.tape, self._lanes = state
+        state = self.pipeline, self.store, self._lanes
+        state, results = self._iterate(state, self._random_share(step), key, orders)
+        self.pipeline, self.store, self._lanes = state
+        outcomes, is_open, metrics = jax.device_get(results)
+        self._envs.check_stayed_open(is_open)
         metrics = self._checked(metrics, step)
-        return Iteration(
-            jax.device_get(outcomes), metrics, {"updating": time.perf_counter() - began}
-        )
+        return Iteration(outcomes, metrics, {"updating": time.perf_counter() - began})
 
     def _collect_and_absorb(self, state: Any, random_share: Any, key: Any, orders: Orders) -> Any:
-        pipeline, tape, lanes = state
+        pipeline, store, lanes = state
         chooser = Chooser(pipeline.policy, random_share)
         lanes, steps = lanes.collect(
             self._envs, chooser, self.settings.learner.rollout, as_key(key)
         )
-        pipeline, tape, metrics = pipeline.absorb(tape, steps, orders)
-        return (pipeline, tape, lanes), Outcomes.of(steps), metrics
+        pipeline, store, metrics = pipeline.absorb(store, steps, orders)
+        is_open = self._envs.open_branches(steps.before.mask).all(0)
+        return (pipeline, store, lanes), (Outcomes.of(steps), is_open, metrics)
 
     def _start_lanes(self) -> None:
         self._lanes = self._new_lanes(self._seeds)

@@ -51,10 +51,13 @@ def _agent(path: Path) -> dict[str, Any]:
     leaves = behaviour.observation.leaves | behaviour.action.leaves
     return {
         **provenance.model_dump(),
-        "parameters": sum(leaf.size for leaf in jax.tree.leaves(policy.actor)),
+        "parameters": sum(leaf.size for leaf in jax.tree.leaves(policy.weights)),
         "spaces": {name: str(leaf) for name, leaf in leaves.items()},
         "masked": behaviour.masked,
         "action_repeat": behaviour.action_repeat,
+        "frame_stack": behaviour.frame_stack,
+        "inputs": [str(each) for each in policy.preprocessor.plan],
+        "memory_size": policy.memory.size,
         "network": policy.settings.model_dump(mode="json"),
     }
 

@@ -45,15 +45,14 @@ def score_agent(
 ) -> Score:
     behaviour = agent.behaviour
     draft.add({"evaluation.episodes": episodes, "seed": seed}, "")
-    # These two are part of what the policy's actions and observations mean.
-    inherited = {"action_repeat": behaviour.action_repeat, "drop": behaviour.dropped}
-    settings = draft.resolve({"env": inherited})
+    draft.load_plugins()
+    settings = draft.resolve({"env": behaviour.env_settings})
     episodes = settings.evaluation.episodes
     with draft.locating():
         source = Source.find(settings.env, given)
         lanes = 1 if source.is_object else evaluation_lanes(episodes, settings.env.count)
         with closing(open_envs(source, lanes)) as envs:
-            if conflict := behaviour.conflict_with(envs.task.behaviour):
+            if conflict := behaviour.conflict_with(envs.task.behaviour, agent.policy.unseen):
                 raise UsageError(f"this agent cannot play {source.label}: {conflict}")
             evaluator = Evaluator(envs, settings.evaluation.max_steps)
             return evaluator.score(

@@ -6,11 +6,11 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, SerializeAsAny, field_validator
 from pydantic.fields import FieldInfo
 
-from canter.core.settings import Count, Section, parse_count_or_auto, setting
+from canter.core.settings import Count, Section, merge, parse_count_or_auto, setting
 from canter.envs.settings import EnvSettings
 from canter.experience.settings import ReplaySettings
-from canter.learners.base import LearnerSettings, ReplayLearnerSettings
 from canter.learners.kinds import LEARNERS
+from canter.learners.settings import LearnerSettings, ReplayLearnerSettings
 from canter.networks.settings import NetworkSettings
 from canter.rewards.streams import RewardSettings
 
@@ -47,6 +47,7 @@ class Settings(Section):
     warm_start: str | None = setting(
         None, "A run or an agent file whose weights this run starts from. It acts at step 0 only."
     )
+    plugins: tuple[str, ...] = setting((), "Python files that register your own kinds.")
     learner: SerializeAsAny[LearnerSettings]
     network: NetworkSettings = NetworkSettings()
     replay: ReplaySettings | None = None
@@ -88,5 +89,5 @@ def default_settings(kind: str) -> Settings:
     learner = LEARNERS[kind]
     replay: Any = {} if issubclass(learner.Settings, ReplayLearnerSettings) else None
     return Settings.model_validate(
-        {"learner": {"kind": kind}, "replay": replay, **learner.defaults}
+        merge({"replay": replay}, learner.defaults, {"learner": {"kind": kind}})
     )

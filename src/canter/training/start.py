@@ -117,6 +117,7 @@ def start_run(
     """Check everything first, so that a mistake never costs the run that `force` would replace."""
     with ExitStack() as stack, draft.locating():
         display = stack.enter_context(Display(quiet=not progress))
+        draft.load_plugins()
         warm, inherited = _read_warm_start(draft)
         folder = RunFolder(out) if out else None
         draft.resolve(inherited)
@@ -147,6 +148,7 @@ def resume_run(
     with ExitStack() as stack, draft.locating():
         display = stack.enter_context(Display(quiet=not progress))
         stack.enter_context(folder.locked())
+        draft.load_plugins()
         checkpoint = folder.checkpoints.newest()
         if checkpoint:
             manifest = Manifest.model_validate(checkpoint.body)

@@ -16,7 +16,8 @@ from canter.training.pipeline import Pipeline
 log = logging.getLogger(__name__)
 
 _POLICY = "learner.policy."
-_SHAPING = ("hidden", "activation", "layer_norm", "normalize")
+_FREE = ("deviation", "squash", "log_std", "sequence", "burn_in")
+"""The network's settings that shape only its head, or no weights at all."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class WarmStart:
 
         def is_learned(name: str) -> bool:
             name = name.removeprefix(prefix)
-            is_weight = name.startswith("learner.") and not name.startswith("learner.optimiser.")
+            is_weight = name.startswith("learner.") and ".optimiser." not in name
             # The critics' unit is the reward normaliser's, so the two go together.
             return is_weight or (name.startswith("rewards.") and ".moments." in name)
 
@@ -56,22 +57,30 @@ class WarmStart:
         behaviour, network = self.policy.behaviour, self.policy.settings.model_dump()
         if kind in LEARNERS and kind != self.learner:
             # The new learner may need another kind of head, but the body has to stay.
-            needed = LEARNERS[kind].defaults.get("network", {}).keys() - set(_SHAPING)
+            needed = LEARNERS[kind].defaults.get("network", {}).keys() & _FREE
             network = {name: value for name, value in network.items() if name not in needed}
-        env = {"action_repeat": behaviour.action_repeat, "drop": behaviour.dropped}
+        env = behaviour.env_settings
         return {"learner": {"kind": self.learner}, "network": network, "env": env}
 
     def apply(self, pipeline: Pipeline, kind: str) -> Pipeline:
         ours, theirs = pipeline.policy, self.policy
         if conflict := theirs.behaviour.conflict_with(ours.behaviour):
             raise SettingError("warm_start", f"{self.path} does not fit here: {conflict}")
-        for name in _SHAPING:
-            if (value := getattr(theirs.settings, name)) != getattr(ours.settings, name):
+        needed, found = _shaping(theirs), _shaping(ours)
+        for key, value in needed.items():
+            if value != found[key]:
                 problem = f"the weights of {self.path} are for {value}. Leave this setting out."
-                raise SettingError(f"network.{name}", problem)
+                raise SettingError(key, problem)
         tensors = to_tensors(pipeline)
         offered = (self.tensors if kind == self.learner else {}) | to_tensors(theirs, _POLICY)
+        offered.pop(f"{_POLICY}actor.head.noise", None)  # Exploration starts afresh.
         taken = {name: tensor for name, tensor in offered.items() if name in tensors}
         what = "weights" if any(not name.startswith(_POLICY) for name in taken) else "policy"
         log.info(f"Starting from the {what} of {self.path}.")
         return from_tensors(pipeline, tensors | taken)
+
+
+def _shaping(policy: Policy) -> dict[str, Any]:
+    network = policy.settings.model_dump(exclude=set(_FREE))
+    settings = {f"network.{name}": value for name, value in network.items()}
+    return settings | {"env.frame_stack": policy.behaviour.frame_stack}

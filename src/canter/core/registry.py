@@ -1,0 +1,59 @@
+"""Parts that settings name by `kind`: Canter's own, and those that users add."""
+
+import functools
+import importlib.metadata
+import logging
+from collections.abc import Iterator, Mapping
+from typing import TypeVar
+
+from canter.core.errors import SettingError, UsageError, suggest
+
+log = logging.getLogger(__name__)
+
+Part = TypeVar("Part")
+
+ENTRY_POINTS = "canter.plugins"
+
+
+class Registry(Mapping[str, Part]):
+    def __init__(self, noun: str, built_in: Mapping[str, Part]) -> None:
+        self.built_in = dict(built_in)
+        self._noun = noun
+        self._parts = dict(built_in)
+
+    def add(self, kind: str, part: Part) -> None:
+        """A user's kind may be added again, as happens when a notebook's cell is run again."""
+        if kind in self.built_in:
+            raise UsageError(f"'{kind}' is one of Canter's own {self._noun}s. Pick another name.")
+        self._parts[kind] = part
+
+    def find(self, kind: str, key: str) -> Part:
+        """The part of this kind. `key` is the setting to blame if there is none."""
+        if kind not in self._parts:
+            _load_installed_plugins()
+        if kind not in self._parts:
+            raise SettingError(
+                key,
+                f"there is no {self._noun} '{kind}'. {suggest(kind, self._parts)} "
+                "For one of your own, import its file first, or give --plugin FILE.",
+            )
+        return self._parts[kind]
+
+    def __getitem__(self, kind: str) -> Part:
+        return self._parts[kind]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._parts)
+
+    def __len__(self) -> int:
+        return len(self._parts)
+
+
+@functools.cache
+def _load_installed_plugins() -> None:
+    """All of them, so that no file can choose what is imported."""
+    for entry in importlib.metadata.entry_points(group=ENTRY_POINTS):
+        try:
+            entry.load()
+        except Exception as error:
+            log.warning(f"The plugin '{entry.name}' failed to load: {error!r}")

@@ -1,0 +1,51 @@
+"""Drawing items in proportion to their priority, at a cost that barely grows with their number."""
+
+from collections.abc import Sequence
+from typing import Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from canter.core.tensors import stored
+from canter.core.trees import updated
+
+FAN_OUT = 32
+"""A wide tree has few levels, and a level costs more to start than to add up."""
+
+
+class SumTree(eqx.Module):
+    levels: Sequence[jax.Array] = stored("level")
+    """Each `[node, FAN_OUT]`, from the items up to one node. An entry sums a node below it."""
+
+    @classmethod
+    def empty(cls, items: int) -> Self:
+        levels: list[jax.Array] = []
+        while not levels or items > 1:
+            items = -(-items // FAN_OUT)
+            levels.append(jnp.zeros((items, FAN_OUT)))
+        return cls(levels)
+
+    def __getitem__(self, items: jax.Array) -> jax.Array:
+        return self.levels[0][jnp.divmod(items, FAN_OUT)]
+
+    def set(self, items: jax.Array, priorities: jax.Array, where: jax.Array) -> Self:
+        """All three are `[count]`. An item that is named twice gets the larger priority."""
+        levels = []
+        for level in self.levels:
+            items, entries = jnp.divmod(items, FAN_OUT)
+            place = jnp.where(where, items, len(level)), entries
+            # Which of two writes to one place wins is not defined, but their maximum is.
+            level = level.at[place].set(0, mode="drop").at[place].max(priorities, mode="drop")
+            levels.append(level)
+            # Summed afresh, not adjusted, so that rounding errors never pile up.
+            priorities = level[items].sum(-1)
+        return updated(self, levels=levels)
+
+    def draw(self, key: jax.Array, count: int) -> jax.Array:
+        items = jnp.zeros(count, jnp.int32)
+        shares = jax.random.uniform(key, (len(self.levels), count, 1))
+        for level, share in zip(reversed(self.levels), shares, strict=True):
+            ends = jnp.cumsum(level[items], axis=-1)
+            items = items * FAN_OUT + (ends[:, :-1] <= share * ends[:, -1:]).sum(-1)
+        return items

@@ -1,0 +1,132 @@
+"""TRPO's two critics, each with the way in which it is fitted."""
+
+from typing import Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from canter.core.devices import sum_over_devices, weighted_mean
+from canter.core.errors import SettingError
+from canter.core.records import Metrics, Rows
+from canter.core.tensors import static, stored
+from canter.core.trees import filled, merge_leading, updated
+from canter.learners.base import Learner
+from canter.learners.optimiser import Adam
+from canter.learners.repetition import repeat
+from canter.learners.rollout import Rollout
+from canter.learners.settings import RolloutLearnerSettings
+from canter.networks.critic import Critic
+from canter.networks.layers import Initialiser
+from canter.networks.policy import Policy
+from canter.networks.preprocessing import Inputs
+from canter.networks.trunk import Trunk
+
+_RIDGE = 2.0
+_MAX_INPUTS = 2000
+"""The fit's cost grows with the cube of this."""
+
+
+class NeuralBaseline(eqx.Module):
+    """It reads a shared encoder but does not train it: only a bounded step may move the policy."""
+
+    critic: Critic = stored("network")
+    optimiser: Adam = stored("optimiser")
+    settings: RolloutLearnerSettings = static()
+
+    def __init__(
+        self, settings: RolloutLearnerSettings, policy: Policy, streams: int, rng: Initialiser
+    ) -> None:
+        self.critic = Critic(policy, streams, rng)
+        self.optimiser = Adam(self.critic, settings.max_grad_norm, epsilon=1e-5)
+        self.settings = settings
+
+    @property
+    def trunk(self) -> Trunk:
+        return self.critic.trunk
+
+    @property
+    def updates(self) -> jax.Array:
+        return self.optimiser.count
+
+    def over(self, inputs: Inputs, rows: Rows) -> jax.Array:
+        return self.critic.over(inputs, rows)
+
+    def fitted(
+        self, learner: Learner, rollout: Rollout, progress: jax.Array, key: jax.Array
+    ) -> tuple[Self, Metrics]:
+        minibatches, (_, rate) = rollout.shuffle(self.settings, key), self.settings.rates(progress)
+
+        def step(baseline: Self, index: jax.Array) -> tuple[Self, Metrics]:
+            rows, samples, weights = rollout.take(learner, *minibatches[index])
+            inputs = learner.policy.read(rows)
+            loss, gradient = jax.value_and_grad(
+                lambda critic: _error(critic.over(inputs, rows), samples.target, weights)
+            )(baseline.critic)
+            critic, optimiser = baseline.optimiser.step(baseline.critic, gradient, rate)
+            return updated(baseline, critic=critic, optimiser=optimiser), {"critic/loss": loss}
+
+        return repeat(step, self, minibatches.count)
+
+
+class LinearFeatures(eqx.Module):
+    """The inputs s and the episode's age t, as [s, s^2, t/100, (t/100)^2, 1]. It remembers t."""
+
+    names: tuple[str, ...] = static()
+
+    @property
+    def memory_size(self) -> int:
+        return 1
+
+    def __call__(self, inputs: Inputs, memory: jax.Array) -> tuple[jax.Array, jax.Array]:
+        def tick(age: jax.Array, first: jax.Array) -> tuple[jax.Array, jax.Array]:
+            age = jnp.where(first[:, None], 0, age)
+            return age + 1, age / 100
+
+        memory, time = jax.lax.scan(tick, memory, inputs.first)
+        linear = jnp.concatenate([*(inputs.leaves[name] for name in self.names), time], axis=-1)
+        features = jnp.concatenate([linear, jnp.square(linear), jnp.ones_like(time)], axis=-1)
+        return merge_leading(features), memory
+
+
+class LinearBaseline(eqx.Module):
+    """Fitted to each rollout by ridge regression, and used for the next (Duan et al. 2016)."""
+
+    trunk: LinearFeatures = stored("features")
+    weight: jax.Array = stored("weight")
+    updates: jax.Array = stored("fits")
+
+    def __init__(
+        self, settings: RolloutLearnerSettings, policy: Policy, streams: int, rng: Initialiser
+    ) -> None:
+        plan = policy.preprocessor.plan
+        size = sum(each.shape[0] for each in plan)
+        if size > _MAX_INPUTS or any(each.form != "vector" for each in plan):
+            raise SettingError(
+                "learner.critic",
+                f"the linear baseline takes vectors of up to {_MAX_INPUTS:,} values in all, not "
+                f"{'; '.join(map(str, plan))}. Use neural.",
+            )
+        self.trunk = LinearFeatures(tuple(each.name for each in plan))
+        self.weight = filled(0, 2 * (size + 1) + 1, streams)
+        self.updates = filled(0, dtype=jnp.int32)
+
+    def over(self, inputs: Inputs, rows: Rows) -> jax.Array:
+        return self.trunk(inputs, rows.critic_memory[0])[0] @ self.weight
+
+    def fitted(
+        self, learner: Learner, rollout: Rollout, progress: jax.Array, key: jax.Array
+    ) -> tuple[Self, Metrics]:
+        rows, samples, weights = rollout.whole(learner)
+        features, _ = self.trunk(learner.policy.read(rows), rows.critic_memory[0])
+        counted = (features * weights[:, None]).T
+        gram, moment = sum_over_devices((counted @ features, counted @ samples.target))
+        # The relative part keeps the matrix invertible in float32 when inputs are large.
+        ridge = _RIDGE + 1e-6 * jnp.diagonal(gram)
+        weight = jnp.linalg.solve(gram + jnp.diag(ridge), moment)
+        loss = _error(features @ weight, samples.target, weights)
+        return updated(self, weight=weight, updates=self.updates + 1), {"critic/loss": loss}
+
+
+def _error(values: jax.Array, targets: jax.Array, weights: jax.Array) -> jax.Array:
+    return weighted_mean(jnp.square(values - targets).mean(-1) / 2, weights)

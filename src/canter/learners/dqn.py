@@ -1,0 +1,163 @@
+"""Double deep Q-learning (van Hasselt et al. 2016), with a set of outputs for each branch."""
+
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+
+from canter.core.devices import weighted_mean
+from canter.core.errors import SettingError
+from canter.core.records import Action, Batch, Metrics, Rows
+from canter.core.settings import Count, Number, merge, setting
+from canter.core.tensors import static, stored
+from canter.core.trees import merge_leading, updated
+from canter.learners import replay_defaults
+from canter.learners.base import Learner, Problem, Update
+from canter.learners.optimiser import Adam
+from canter.learners.repetition import once_in
+from canter.learners.settings import ReplayLearnerSettings
+from canter.learners.transitions import Transitions
+from canter.maths.distributions import best_choices, one_hot
+from canter.maths.schedules import anneal
+from canter.networks.critic import over_choices
+from canter.networks.encoders import Encoders
+from canter.networks.layers import Dense, Initialiser
+from canter.networks.policy import Actor, Policy
+from canter.networks.preprocessing import Inputs
+
+
+class DQNSettings(ReplayLearnerSettings):
+    epsilon: Number = setting(
+        1.0, "The chance at first that a branch chooses at random.", ge=0, le=1
+    )
+    final_epsilon: Number = setting(0.05, "`epsilon` moves linearly to this.", ge=0, le=1)
+    exploration: Number = setting(0.2, "The share of the run which that takes.", gt=0, le=1)
+    target_every: Count = setting(1, "Updates between two moves of the target network.", ge=1)
+    huber: Number | None = setting(
+        None, "Past this error the loss grows only linearly. Null keeps it squared.", gt=0
+    )
+
+
+class QNetwork(eqx.Module):
+    """The policy's outputs are the values of all streams together, so it acts by itself.
+
+    Each further stream has a head here, and the first stream's value is what they leave.
+    """
+
+    shared: Encoders = stored("shared")
+    actor: Actor = stored("actor")
+    further: Dense = stored("further_streams")
+
+    def __call__(self, features: jax.Array) -> jax.Array:
+        """`[sample, stream, choice]`."""
+        hidden = self.actor.body(features)
+        total = self.actor.head.logits(hidden)[:, None]
+        further = self.further(hidden).reshape(len(total), -1, total.shape[-1])
+        return jnp.concatenate([total - further.sum(1, keepdims=True), further], axis=1)
+
+    def over(self, inputs: Inputs, rows: Rows) -> jax.Array:
+        return self(self.actor.trunk(inputs, rows.situation.memory[0])[0])
+
+
+class DQN(Learner):
+    Settings = DQNSettings
+    defaults = merge(
+        replay_defaults.DEFAULTS,
+        {
+            "learner": {"batch": 128, "updates_per_step": 0.25, "schedule": "linear"},
+            "replay": {"n_step": 3},
+        },
+    )
+    actions = ("discrete",)
+    head = "greedy"
+
+    policy: Policy = stored("policy")
+    further: Dense = stored("further_streams")
+    target: QNetwork = stored("target")
+    optimiser: Adam = stored("optimiser.network")
+    settings: DQNSettings = static()
+
+    @classmethod
+    def defaults_for(cls, problem: Problem) -> dict[str, Any]:
+        return replay_defaults.defaults_for(problem)
+
+    @classmethod
+    def create(
+        cls, settings: DQNSettings, problem: Problem, policy: Policy, rng: Initialiser
+    ) -> Self:
+        if policy.unseen:
+            raise SettingError(
+                "network.inputs",
+                f"{settings.kind} acts by its critic, so nothing can be critic_only. "
+                "Use sac or ppo, or drop the entry with env.drop.",
+            )
+        policy = policy.with_noise(settings.epsilon)
+        outputs = (problem.streams - 1) * sum(problem.behaviour.codec.branches)
+        further = Dense(policy.actor.body.size, outputs, rng, gain=0.01)
+        network = QNetwork(*policy.weights, further)
+        return cls(policy, further, network, Adam(network, settings.max_grad_norm), settings)
+
+    @property
+    def updates(self) -> jax.Array:
+        return self.optimiser.count
+
+    @property
+    def network(self) -> QNetwork:
+        return QNetwork(*self.policy.weights, self.further)
+
+    def values(self, inputs: Inputs, rows: Rows, action: Action | None) -> jax.Array:
+        values = self.network.over(inputs, rows)
+        if action is None:
+            return self._of(values, self._best(values, merge_leading(rows.situation.mask)))
+        return self._of(values, action.discrete)
+
+    def update(self, batch: Batch, progress: jax.Array, key: jax.Array) -> Update[Self]:
+        settings, transitions = self.settings, Transitions.of(batch)
+        _, rate = settings.rates(progress)
+        gradient, (errors, metrics) = jax.grad(self._loss, has_aux=True)(
+            self.network, transitions, self.targets(transitions)
+        )
+        network, optimiser = self.optimiser.step(self.network, gradient, rate)
+        target, _ = once_in(
+            settings.target_every,
+            optimiser.count,
+            lambda target: (optax.incremental_update(network, target, settings.tau), {}),
+            self.target,
+        )
+        explored = jnp.minimum(progress / settings.exploration, 1)
+        epsilon = jnp.float32(anneal(settings.epsilon, settings.final_epsilon, "linear", explored))
+        policy = self.policy.with_weights((network.shared, network.actor)).with_noise(epsilon)
+        learner = type(self)(policy, network.further, target, optimiser, settings)
+        metrics |= {"policy/epsilon": epsilon, "policy/learning_rate": jnp.float32(rate)}
+        return Update(learner, metrics, errors)
+
+    def targets(self, transitions: Transitions) -> jax.Array:
+        """The online network picks the allowed choices, and the target network scores them."""
+
+        def at_ends(network: QNetwork) -> jax.Array:
+            later = updated(self.policy, shared=network.shared).read(transitions.later)
+            memory = transitions.rows.situation.memory[0]
+            return network(transitions.end_features(network.actor.trunk, later, memory))
+
+        best = self._best(at_ends(self.network), transitions.end_mask)
+        return transitions.targets(self._of(at_ends(self.target), best))
+
+    def _loss(
+        self, network: QNetwork, transitions: Transitions, targets: jax.Array
+    ) -> tuple[jax.Array, tuple[jax.Array, Metrics]]:
+        inputs = updated(self.policy, shared=network.shared).read(transitions.rows)
+        values = self._of(network.over(inputs, transitions.rows), transitions.action.discrete)
+        errors, limit = values - targets, self.settings.huber
+        losses = optax.l2_loss(errors) if limit is None else optax.huber_loss(errors, delta=limit)
+        loss = weighted_mean(losses.mean(-1), transitions.weights)
+        value = weighted_mean(values.sum(-1), transitions.weights)
+        return loss, (jnp.abs(errors).sum(-1), {"critic/loss": loss, "critic/value": value})
+
+    def _best(self, values: jax.Array, mask: jax.Array) -> jax.Array:
+        return best_choices(values.sum(1), self.policy.behaviour.codec.branches, mask)
+
+    def _of(self, values: jax.Array, choices: jax.Array) -> jax.Array:
+        branches = self.policy.behaviour.codec.branches
+        return over_choices(values, one_hot(choices, branches), len(branches))

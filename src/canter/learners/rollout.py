@@ -1,0 +1,141 @@
+"""A rollout as on-policy learners read it: decisions with their advantages, in sequences."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from canter.core.records import Action, Batch, Rows
+from canter.core.tensors import static
+from canter.core.trees import merge_leading, take
+from canter.learners.base import Learner
+from canter.learners.minibatches import Minibatches
+from canter.learners.settings import RolloutLearnerSettings
+from canter.maths.moments import explained_variance, standardise
+from canter.maths.returns import generalised_advantages
+
+_BLOCK = 256
+"""Rows that pass through the networks at once, which bounds the memory that images take."""
+
+
+class Samples(NamedTuple):
+    """Decisions along one axis, as they stood before the update."""
+
+    action: Action
+    log_prob: jax.Array
+    advantage: jax.Array
+    """Summed over streams, and standardised over the rollout."""
+    value: jax.Array
+    """`[sample, stream]`, like `target`."""
+    target: jax.Array
+
+
+class Minibatch(NamedTuple):
+    rows: Rows
+    """`[time, sequence]`: the rows in which the decisions were made."""
+    samples: Samples
+    """`[time * sequence]`, like `weights`."""
+    weights: jax.Array
+
+
+class Rollout(eqx.Module):
+    """Each lane's decisions, cut into sequences. Without memory a sequence is one decision.
+
+    Final observations are left out, since nothing is decided in them and no memory outlives them.
+    So a sequence runs on from one episode into the next, and padding is rare.
+    """
+
+    rows: Rows
+    samples: Samples
+    """Like `rows`, flat over the whole window, in which `places` finds the decisions."""
+    places: jax.Array
+    """`int32[decision, lane]`."""
+    counts: jax.Array
+    """`int32[lane]`: how many decisions there are."""
+    explained_variance: jax.Array
+    burn_in: int = static()
+    length: int = static()
+
+    @classmethod
+    def of(cls, batch: Batch, learner: Learner, settings: RolloutLearnerSettings) -> Self:
+        """Values and log-probabilities are found here, all at once, which keeps acting cheap."""
+        valid, rows = batch.valid, merge_leading(batch.rows)
+        ticks, lanes = valid.shape
+        # The action that was chosen in a row is stored in the next one.
+        action = merge_leading(jax.tree.map(lambda x: jnp.roll(x, -1, axis=0), batch.rows.action))
+        used = (jnp.where(valid.any(1), jnp.arange(ticks), 0).max() + 2) * lanes
+        values, log_prob = _in_blocks(lambda part: _assess(learner, *part), (rows, action), used)
+        values = values.reshape(ticks + 1, lanes, -1)
+        advantages = generalised_advantages(
+            batch.rewards, batch.discounts, values, valid, settings.gae_lambda
+        )
+        values, targets = values[:-1], values[:-1] + advantages
+        estimates = merge_leading((standardise(advantages.sum(-1), valid), values, targets))
+        times = jax.vmap(lambda lane: jnp.nonzero(lane, size=settings.rollout)[0], 1, 1)(valid)
+        burn_in, length = learner.policy.settings.window
+        return cls(
+            rows=rows,
+            samples=Samples(action, log_prob, *estimates),
+            places=times * lanes + jnp.arange(lanes),
+            counts=valid.sum(0, dtype=jnp.int32),
+            explained_variance=explained_variance(values.sum(-1), targets.sum(-1), valid),
+            burn_in=burn_in,
+            length=min(length, settings.rollout, settings.batch),
+        )
+
+    def shuffle(self, settings: RolloutLearnerSettings, key: jax.Array) -> Minibatches:
+        """The sequences' numbers, in minibatches of about `settings.batch` decisions."""
+        usable = self._usable
+        size = settings.batch // self.length
+        return Minibatches.shuffle(usable, len(usable), size, settings.epochs, key)
+
+    def whole(self, learner: Learner) -> Minibatch:
+        return self.take(learner, jnp.arange(len(self._usable)), self._usable)
+
+    def take(self, learner: Learner, sequences: jax.Array, counted: jax.Array) -> Minibatch:
+        """Some sequences by number. Those that are not `counted` get no weight."""
+        starts, lanes = jnp.divmod(sequences, len(self.counts))
+        times = starts * self.length + jnp.arange(self.length)[:, None]
+        places = self.places.at[times, lanes].get(mode="clip")
+        rows = take(self.rows, places)
+        if self.burn_in:
+            earlier = times[0] + jnp.arange(-self.burn_in, 0)[:, None]
+            lead = take(self.rows, self.places[jnp.maximum(earlier, 0), lanes])
+            rows = learner.burned_in(lead, earlier[0] >= 0, rows)
+        weights = counted & (times < self.counts[lanes]) if self.length > 1 else counted
+        return Minibatch(rows, take(self.samples, places.ravel()), weights.ravel())
+
+    @property
+    def _usable(self) -> jax.Array:
+        starts = jnp.arange(0, len(self.places), self.length)
+        return (starts[:, None] < self.counts).ravel()
+
+
+def _assess(learner: Learner, rows: Rows, action: Action) -> tuple[Any, jax.Array]:
+    """Each row holds the memory that it was reached with, so each can be taken by itself."""
+    rows, policy = take(rows, None), learner.policy
+    inputs = policy.read(rows)
+    return learner.values(inputs, rows, None), policy.actor.over(inputs, rows).log_prob(action)
+
+
+def _in_blocks(function: Callable[[Any], Any], samples: Any, used: jax.Array) -> Any:
+    """`function(samples)` for the first `used` samples at least, and zeros for the rest."""
+    total = len(jax.tree.leaves(samples)[0])
+    size, function = min(_BLOCK, total), jax.jit(function)
+
+    def block(start: jax.Array) -> Any:
+        return function(
+            jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, size), samples)
+        )
+
+    def fill(index: jax.Array, results: Any) -> Any:
+        # Both slicing and writing move a block that would pass the end back by the same amount.
+        start = index * size
+        write = lambda whole, part: jax.lax.dynamic_update_slice_in_dim(whole, part, start, 0)  # noqa: E731
+        return jax.tree.map(write, results, block(start))
+
+    shapes = jax.eval_shape(block, jnp.zeros((), jnp.int32))
+    zeros = jax.tree.map(lambda x: jnp.zeros((total, *x.shape[1:]), x.dtype), shapes)
+    return jax.lax.fori_loop(0, -(-used // size), fill, zeros)

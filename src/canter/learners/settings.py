@@ -1,0 +1,42 @@
+"""The settings that learners share."""
+
+import jax
+
+from canter.core.settings import Count, Number, Section, setting
+from canter.maths.schedules import Shape, anneal
+
+
+class LearnerSettings(Section):
+    kind: str = setting("ppo", "The update rule.", fixed=True)
+    learning_rate: Number = setting(1e-3, "Adam's step size.", ge=0)
+    critic_learning_rate: Number | None = setting(
+        None, "Adam's step size for the critic. Null means `learning_rate`.", ge=0
+    )
+    schedule: Shape = setting("linear", "How learning rates fall to zero over the run.")
+    max_grad_norm: Number | None = setting(
+        0.5, "Each network's gradient is scaled down to this length. Null turns it off.", gt=0
+    )
+    rollout: Count = setting(128, "Decisions by each environment between updates.", ge=1)
+    batch: Count = setting(256, "Decisions in each gradient step.", ge=1)
+
+    def rates(self, progress: jax.Array) -> tuple[jax.Array | float, jax.Array | float]:
+        """The actor's and the critic's learning rates at this point of the run."""
+        actor, critic = self.learning_rate, self.critic_learning_rate
+        critic = actor if critic is None else critic
+        return anneal(actor, 0, self.schedule, progress), anneal(critic, 0, self.schedule, progress)
+
+
+class RolloutLearnerSettings(LearnerSettings):
+    epochs: Count = setting(10, "Passes over each rollout.", ge=1)
+    gae_lambda: Number = setting(0.95, "0 trusts the critic; 1 trusts the rewards.", ge=0, le=1)
+
+
+class ReplayLearnerSettings(LearnerSettings):
+    """A learner with these settings is given one batch of replayed windows for each update."""
+
+    warmup: Count = setting(1000, "Steps of uniformly random actions before any update.", ge=0)
+    random_share: Number = setting(
+        0.0, "The share of uniformly random actions after the warm-up.", ge=0, le=1
+    )
+    updates_per_step: Number = setting(0.5, "Gradient steps for each agent decision.", gt=0)
+    tau: Number = setting(0.01, "How far each update moves the target networks.", gt=0, le=1)

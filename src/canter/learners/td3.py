@@ -1,0 +1,144 @@
+"""Twin delayed DDPG (Fujimoto et al. 2018), and plain DDPG (Lillicrap et al. 2016) as a preset."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import optax
+from pydantic import field_validator
+
+from canter.core.devices import weighted_mean
+from canter.core.errors import SettingError
+from canter.core.records import Action, Batch, Metrics, Rows
+from canter.core.settings import Count, Number, merge, setting
+from canter.core.tensors import static, stored
+from canter.core.trees import updated
+from canter.learners import replay_defaults
+from canter.learners.base import Learner, Problem, Update
+from canter.learners.ensemble import Ensemble, Fit
+from canter.learners.optimiser import Adam
+from canter.learners.repetition import once_in
+from canter.learners.settings import ReplayLearnerSettings
+from canter.learners.transitions import Transitions
+from canter.networks.layers import Initialiser
+from canter.networks.policy import Actor, Policy
+from canter.networks.preprocessing import Inputs
+from canter.networks.trunk import Trunk
+
+
+class TD3Settings(ReplayLearnerSettings):
+    """Noise and actions are in units in which the action range is 2 wide."""
+
+    critics: Count = setting(2, "Targets take the lowest of this many.", fixed=True, ge=1, le=64)
+    policy_delay: Count = setting(2, "Critic updates for each update of the actor.", ge=1)
+    action_noise: Number = setting(0.1, "The deviation of exploration noise.", ge=0)
+    target_noise: Number = setting(0.2, "The deviation of the noise in a target's action.", ge=0)
+    target_noise_clip: Number = setting(0.5, "The most that this noise can be.", ge=0)
+    action_penalty: Number = setting(0.0, "The weight of the actor's mean squared action.", ge=0)
+    target_clip: tuple[Number, Number] | None = setting(
+        None, "The lowest and the highest return there can be, which targets are kept between."
+    )
+
+    @field_validator("target_clip")
+    @classmethod
+    def _is_ordered(cls, limits: Any) -> Any:
+        if limits and limits[0] >= limits[1]:
+            raise ValueError("should be [lowest, highest]")
+        return limits
+
+
+class TD3(Learner):
+    Settings = TD3Settings
+    defaults = merge(replay_defaults.DEFAULTS, {"network": {"squash": True}})
+    actions = ("continuous",)
+    head = "greedy"
+
+    policy: Policy = stored("policy")
+    target_actor: Actor = stored("target_actor")
+    ensemble: Ensemble = stored("critics")
+    actor_optimiser: Adam = stored("optimiser.actor")
+    settings: TD3Settings = static()
+
+    @classmethod
+    def defaults_for(cls, problem: Problem) -> dict[str, Any]:
+        return replay_defaults.defaults_for(problem)
+
+    @classmethod
+    def create(
+        cls, settings: TD3Settings, problem: Problem, policy: Policy, rng: Initialiser
+    ) -> Self:
+        if not policy.settings.squash:
+            raise SettingError(
+                "network.squash",
+                f"{settings.kind} needs squashed actions: its actor would climb the critic far "
+                "past the bounds. Set it to true.",
+            )
+        policy, limit = policy.with_noise(settings.action_noise), settings.max_grad_norm
+        ensemble = Ensemble(settings.critics, policy, problem.streams, limit, rng)
+        return cls(policy, policy.actor, ensemble, Adam(policy.actor, limit), settings)
+
+    @property
+    def updates(self) -> jax.Array:
+        return self.ensemble.optimiser.count
+
+    @property
+    def critic_trunks(self) -> list[Trunk]:
+        return self.ensemble.trunks
+
+    def values(self, inputs: Inputs, rows: Rows, action: Action | None) -> jax.Array:
+        return self.ensemble.values(self.policy, inputs, rows, action)
+
+    def update(self, batch: Batch, progress: jax.Array, key: jax.Array) -> Update[Self]:
+        settings, transitions = self.settings, Transitions.of(batch)
+        actor_rate, critic_rate = settings.rates(progress)
+        targets = self.targets(transitions, key)
+        ensemble, policy, fit = self.ensemble.fitted(self.policy, transitions, targets, critic_rate)
+        learner, metrics = once_in(
+            settings.policy_delay,
+            self.updates,
+            lambda learner: learner._update_actor(transitions, fit, actor_rate),
+            updated(self, policy=policy.with_noise(settings.action_noise), ensemble=ensemble),
+        )
+        return Update(learner, fit.metrics | metrics, fit.errors)
+
+    def targets(self, transitions: Transitions, key: jax.Array) -> jax.Array:
+        """The n-step form of the paper's equations 10 and 14: `[sample, stream]`."""
+        settings, later = self.settings, self.policy.read(transitions.later)
+        action = transitions.end_distribution(self.target_actor, later).mode()
+        continuous = action.continuous
+        if settings.target_noise:
+            noise = settings.target_noise * jax.random.normal(key, continuous.shape)
+            noise = jnp.clip(noise, -settings.target_noise_clip, settings.target_noise_clip)
+            continuous = jnp.clip(continuous + noise, -1, 1)
+        values = self.ensemble.least_at_ends(transitions, later, continuous, action.discrete)
+        return jnp.clip(transitions.targets(values), *(settings.target_clip or ()))
+
+    def _update_actor(
+        self, transitions: Transitions, fit: Fit, rate: jax.Array | float
+    ) -> tuple[Self, Metrics]:
+        settings = self.settings
+
+        def loss(actor: Actor) -> jax.Array:
+            action = actor.over(fit.inputs, transitions.rows).mode()
+            value = self.ensemble.critics[0](fit.features[0], action.continuous, action.discrete)
+            penalty = settings.action_penalty * jnp.square(action.continuous).mean(-1)
+            return weighted_mean(penalty - value.sum(-1), transitions.weights)
+
+        total, gradient = jax.value_and_grad(loss)(self.policy.actor)
+        actor, optimiser = self.actor_optimiser.step(self.policy.actor, gradient, rate)
+        learner = updated(
+            self,
+            policy=updated(self.policy, actor=actor),
+            target_actor=optax.incremental_update(actor, self.target_actor, settings.tau),
+            ensemble=self.ensemble.followed(settings.tau),
+            actor_optimiser=optimiser,
+        )
+        return learner, {"policy/loss": total, "policy/learning_rate": jnp.float32(rate)}
+
+
+class DDPG(TD3):
+    """TD3 without its three changes."""
+
+    defaults = merge(
+        TD3.defaults, {"learner": {"critics": 1, "policy_delay": 1, "target_noise": 0}}
+    )

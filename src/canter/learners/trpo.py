@@ -1,0 +1,129 @@
+"""Trust region policy optimisation (Schulman et al. 2015)."""
+
+from typing import Any, ClassVar, Literal, Self
+
+import jax
+import jax.numpy as jnp
+
+from canter.core.devices import weighted_mean
+from canter.core.errors import SettingError
+from canter.core.records import Action, Batch, Metrics, Rows
+from canter.core.settings import Count, Number, setting
+from canter.core.tensors import static, stored
+from canter.core.trees import updated
+from canter.learners.base import Learner, Problem, Remembers, Update
+from canter.learners.baselines import LinearBaseline, NeuralBaseline
+from canter.learners.kl_schedule import KLSchedule
+from canter.learners.optimiser import moved, size_of
+from canter.learners.rollout import Minibatch, Rollout
+from canter.learners.settings import RolloutLearnerSettings
+from canter.learners.trust_region import Search, trusted_step
+from canter.maths.distributions import ActionDistribution
+from canter.networks.layers import Initialiser
+from canter.networks.policy import Policy
+from canter.networks.preprocessing import Inputs
+
+
+class TRPOSettings(RolloutLearnerSettings):
+    """`learning_rate`, `batch` and `epochs` are the neural critic's alone."""
+
+    target_kl: Number = setting(0.01, "The bound on each step's mean KL divergence.", gt=0)
+    damping: Number = setting(0.1, "Added to the diagonal of the Fisher matrix.", ge=0)
+    solver_steps: Count = setting(10, "Steps of conjugate gradient.", ge=1)
+    backtracks: Count = setting(15, "Step lengths that are tried before giving up.", ge=1)
+    shrink: Number = setting(0.8, "Each step length, against the one before.", gt=0, lt=1)
+    critic: Literal["neural", "linear"] = setting(
+        "neural",
+        "A network, or a regression on the inputs, the time and their squares.",
+        fixed=True,
+    )
+    kl_step: Number = setting(
+        0.0, "Every 10 updates, the bound rises by this if returns did, and else falls.", ge=0
+    )
+    min_kl: Number = setting(0.001, "The least that `kl_step` takes the bound to.", gt=0)
+    max_kl: Number = setting(0.02, "The most that `kl_step` takes the bound to.", gt=0)
+
+
+class TRPO(Learner):
+    Settings = TRPOSettings
+    defaults: ClassVar[dict[str, Any]] = {"learner": {"batch": 128, "epochs": 5}}
+
+    policy: Policy = stored("policy")
+    baseline: NeuralBaseline | LinearBaseline = stored("critic")
+    schedule: KLSchedule = stored("optimiser.kl_schedule")
+    settings: TRPOSettings = static()
+
+    @classmethod
+    def defaults_for(cls, problem: Problem) -> dict[str, Any]:
+        network = {"hidden": [128], "activation": "relu"} if problem.has_images else {}
+        return {"learner": {"rollout": max(2048 // problem.lanes, 16)}, "network": network}
+
+    @classmethod
+    def create(
+        cls, settings: TRPOSettings, problem: Problem, policy: Policy, rng: Initialiser
+    ) -> Self:
+        if settings.kl_step and not settings.min_kl <= settings.target_kl <= settings.max_kl:
+            limits = f"min_kl ({settings.min_kl:g}) and max_kl ({settings.max_kl:g})"
+            raise SettingError("learner.target_kl", f"with kl_step it must lie between {limits}.")
+        kind = NeuralBaseline if settings.critic == "neural" else LinearBaseline
+        baseline = kind(settings, policy, problem.streams, rng)
+        return cls(policy, baseline, KLSchedule(problem.lanes), settings)
+
+    @property
+    def updates(self) -> jax.Array:
+        return self.baseline.updates
+
+    @property
+    def critic_trunks(self) -> tuple[Remembers]:
+        return (self.baseline.trunk,)
+
+    @property
+    def bound(self) -> jax.Array:
+        settings = self.settings
+        if not settings.kl_step:
+            return jnp.float32(settings.target_kl)
+        return jnp.clip(settings.target_kl + self.schedule.offset, settings.min_kl, settings.max_kl)
+
+    def values(self, inputs: Inputs, rows: Rows, action: Action | None) -> jax.Array:
+        return self.baseline.over(inputs, rows)
+
+    def update(self, batch: Batch, progress: jax.Array, key: jax.Array) -> Update[Self]:
+        settings, schedule = self.settings, self.schedule
+        rollout = Rollout.of(batch, self, settings)
+        learner, metrics = self._improve(rollout.whole(self))
+        # After the step, so that the critic fits the shared encoder as it will next be read.
+        baseline, fit = self.baseline.fitted(learner, rollout, progress, key)
+        if settings.kl_step:
+            limits = settings.min_kl - settings.target_kl, settings.max_kl - settings.target_kl
+            schedule = schedule.after(batch, settings.kl_step, *limits)
+        metrics |= fit | {"critic/explained_variance": rollout.explained_variance}
+        return Update(updated(learner, baseline=baseline, schedule=schedule), metrics)
+
+    def _improve(self, minibatch: Minibatch) -> tuple[Self, Metrics]:
+        (rows, samples, counted), settings = minibatch, self.settings
+
+        def changed(change: jax.Array) -> Policy:
+            return self.policy.with_weights(moved(self.policy.weights, change))
+
+        def distributions(change: jax.Array) -> ActionDistribution:
+            policy = changed(change)
+            return policy.actor.over(policy.read(rows), rows)
+
+        def surrogate(distribution: ActionDistribution) -> jax.Array:
+            # Padding has no action of its own, and its ratio could overflow.
+            log_ratio = distribution.log_prob(samples.action) - samples.log_prob
+            return weighted_mean(jnp.exp(log_ratio * counted) * samples.advantage, counted)
+
+        search = Search(
+            settings.damping, settings.solver_steps, settings.backtracks, settings.shrink
+        )
+        size = size_of(self.policy.weights)
+        step = trusted_step(distributions, size, surrogate, counted, self.bound, search)
+        return updated(self, policy=changed(step.change)), {
+            "policy/loss": -step.gain,
+            "policy/entropy": step.entropy,
+            "policy/kl": step.kl,
+            "policy/kl_bound": self.bound,
+            "policy/step_fraction": step.fraction,
+            "policy/rejected_share": jnp.float32(step.fraction == 0),
+        }

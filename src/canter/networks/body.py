@@ -1,0 +1,75 @@
+"""The dense layers between a trunk and a head."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from canter.core.tensors import static, stored
+from canter.networks.layers import Dense, Initialiser, LayerNorm, standardised
+from canter.networks.settings import Activation, NetworkSettings
+
+ACTIVATIONS: dict[Activation, Callable[[jax.Array], jax.Array]] = {
+    "tanh": jnp.tanh,
+    "relu": jax.nn.relu,
+    "elu": jax.nn.elu,
+    "swish": jax.nn.swish,
+}
+
+
+class Hypernetwork(eqx.Module):
+    """Makes a dense layer's weights from a goal (Ha et al. 2016), to add to the layer's own."""
+
+    layers: Sequence[Dense] = stored("dense")
+    maker: Dense = stored("maker")
+
+    def __init__(self, goal: int, inputs: int, outputs: int, width: int, rng: Initialiser) -> None:
+        self.layers = [Dense(size, width, rng, math.sqrt(2)) for size in (goal, width)]
+        self.maker = Dense(width * inputs, outputs, rng)
+
+    def __call__(self, goal: jax.Array, inputs: jax.Array) -> jax.Array:
+        for layer in self.layers:
+            goal = jax.nn.swish(layer(goal))
+        # The same as making each sample's matrix and applying it, but as one large product.
+        pairs = standardised(goal)[:, :, None] * inputs[:, None, :]
+        return self.maker(pairs.reshape(len(pairs), -1))
+
+
+class MLP(eqx.Module):
+    """The hidden layers that `NetworkSettings` describes, each followed by its activation."""
+
+    layers: Sequence[Dense] = stored("dense")
+    norms: Sequence[LayerNorm | None] = stored("norm")
+    hypernetwork: Hypernetwork | None = stored("hypernetwork")
+    activation: Activation = static()
+    goal_size: int = static()
+    size: int = static()
+
+    def __init__(
+        self, inputs: int, settings: NetworkSettings, rng: Initialiser, goal_size: int = 0
+    ) -> None:
+        """The first `goal_size` inputs are a goal, on which the last layer's weights depend."""
+        widths = (inputs, *settings.hidden)
+        self.layers = [Dense(a, b, rng, math.sqrt(2)) for a, b in itertools.pairwise(widths)]
+        self.norms = [LayerNorm(width) if settings.layer_norm else None for width in widths[1:]]
+        self.hypernetwork = (
+            Hypernetwork(goal_size, widths[-2], widths[-1], settings.hypernetwork, rng)
+            if goal_size
+            else None
+        )
+        self.activation = settings.activation
+        self.goal_size = goal_size
+        self.size = widths[-1]
+
+    def __call__(self, features: jax.Array) -> jax.Array:
+        """From `[batch, inputs]` to `[batch, size]`."""
+        goal = features[:, : self.goal_size]
+        for layer, norm in zip(self.layers, self.norms, strict=True):
+            outputs = layer(features)
+            if self.hypernetwork and layer is self.layers[-1]:
+                outputs += self.hypernetwork(goal, features)
+            features = ACTIVATIONS[self.activation](norm(outputs) if norm else outputs)
+        return features

@@ -1,0 +1,85 @@
+"""Convolution and pooling over `[batch, height, width, channel]`, with fast gradients on a CPU."""
+
+import functools
+import math
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from canter.core.tensors import static, stored
+from canter.core.trees import filled
+from canter.networks.layers import Initialiser, orthogonal
+
+
+class Convolution(eqx.Module):
+    weight: jax.Array = stored("weight")
+    """`[kernel, kernel, inputs, outputs]`."""
+    bias: jax.Array = stored("bias")
+    stride: int = static()
+    padding: int = static()
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        kernel: int,
+        rng: Initialiser,
+        stride: int = 1,
+        padding: int = 0,
+        gain: float = math.sqrt(2),
+    ) -> None:
+        weight = orthogonal(rng, kernel * kernel * inputs, outputs, gain)
+        self.weight = weight.reshape(kernel, kernel, inputs, outputs)
+        self.bias = filled(0, outputs)
+        self.stride = stride
+        self.padding = padding
+
+    def __call__(self, images: jax.Array) -> jax.Array:
+        if self.padding:
+            images = jnp.pad(images, [(0, 0), *[(self.padding, self.padding)] * 2, (0, 0)])
+        convolve = convolve_by_product if jax.default_backend() == "cpu" else convolve_natively
+        return convolve(images, self.weight, self.stride) + self.bias
+
+
+def convolve_natively(images: jax.Array, weight: jax.Array, stride: int) -> jax.Array:
+    return jax.lax.conv_general_dilated(
+        images, weight, (stride, stride), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC")
+    )
+
+
+def convolve_by_product(images: jax.Array, weight: jax.Array, stride: int) -> jax.Array:
+    """The same as one matrix product, whose gradient XLA computes many times faster on a CPU.
+
+    Folding the stride into the channels first leaves a few dense slices to join, in place of
+    many strided ones.
+    """
+    kernel, outputs = len(weight), weight.shape[-1]
+    rows, columns = ((side - kernel) // stride + 1 for side in images.shape[1:3])
+    span = -(-kernel // stride)
+    cells = _folded(images, rows + span - 1, columns + span - 1, stride)
+    shifts = [cells[:, i : i + rows, j : j + columns] for i in range(span) for j in range(span)]
+    patches = jnp.concatenate(shifts, axis=-1)
+    matrix = _folded(weight.reshape(1, kernel, kernel, -1), span, span, stride).reshape(-1, outputs)
+    return (patches.reshape(-1, len(matrix)) @ matrix).reshape(-1, rows, columns, outputs)
+
+
+def _folded(images: jax.Array, rows: int, columns: int, stride: int) -> jax.Array:
+    """Cut or zero-padded to `rows` by `columns` squares of side `stride`, each as one pixel."""
+    batch, height, width, channels = images.shape
+    edges = [(0, 0, 0), (0, rows * stride - height, 0), (0, columns * stride - width, 0), (0, 0, 0)]
+    images = jax.lax.pad(images, jnp.zeros((), images.dtype), edges)
+    squares = images.reshape(batch, rows, stride, columns, stride * channels).swapaxes(2, 3)
+    return squares.reshape(batch, rows, columns, stride * stride * channels)
+
+
+def max_pool(images: jax.Array, window: int, stride: int) -> jax.Array:
+    """As maxima of slices, one axis after the other: XLA's own has a slow gradient on a CPU."""
+    for axis in (1, 2):
+        last = images.shape[axis] - window
+        slices = (
+            jax.lax.slice_in_dim(images, shift, shift + last + 1, stride, axis)
+            for shift in range(window)
+        )
+        images = functools.reduce(jnp.maximum, slices)
+    return images

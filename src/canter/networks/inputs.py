@@ -1,0 +1,178 @@
+"""Deciding how each leaf of an observation is read: guessed from its space, or as settings say."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from canter.core.behaviour import Behaviour
+from canter.core.errors import SettingError, nearest, suggest
+from canter.core.spaces import Leaf, Space
+from canter.networks.kinds import ENCODERS
+from canter.networks.settings import InputSettings, NetworkSettings
+from canter.networks.vision import ImageEncoder
+
+Form = Literal["vector", "image", "entities", "array"]
+"""`array` is for a user's encoder, which gets the leaf in its own shape."""
+
+_FORMS: dict[str | None, Form] = {"vector": "vector", "image": "image", "entities": "entities"}
+RESERVED_KINDS = ("auto", *_FORMS)
+_AUTO_VISION = ("simple", "match3", "flat")
+_SMALLEST_PICTURE = {2: 20, 3: 5, 4: 5}
+"""By the number of axes. A smaller Box is more likely a table of numbers."""
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    leaf: Leaf
+    frames: int
+    form: Form
+    encoder: str | None
+    channels_first: bool
+    scale: float
+    normalize: bool
+    settings: InputSettings
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of one decision's value after preprocessing, with its stacked frames."""
+        leaf, frames = self.leaf, self.frames
+        if self.form == "image":
+            height, width = _sides(leaf.shape, self.channels_first)
+            return height, width, frames * leaf.size // (height * width)
+        if self.form == "entities":
+            # Each row gains its frame's age if there are several, and whether it is real.
+            return frames * leaf.shape[0], leaf.shape[1] + (frames > 1) + 1
+        if self.form == "array":
+            return (frames, *leaf.shape) if frames > 1 else leaf.shape
+        return (frames * (leaf.size if leaf.kind == "box" else sum(leaf.choices)),)
+
+    def __hash__(self) -> int:
+        return hash((self.name, self.form))
+
+    def __str__(self) -> str:
+        layout = f", channels {'first' if self.channels_first else 'last'}" * (self.form == "image")
+        roles = ", goal" * self.settings.goal + ", critic only" * self.settings.critic_only
+        encoder = f", {self.encoder} encoder" if self.encoder else ""
+        return f"{self.name}: {self.form} {'x'.join(map(str, self.shape))}{layout}{encoder}{roles}"
+
+
+def plan_inputs(behaviour: Behaviour, network: NetworkSettings) -> tuple[Input, ...]:
+    """One `Input` for each leaf. Raises a `SettingError` for one that cannot be read as asked."""
+    space = behaviour.observation
+    if network.vision != "auto":
+        ENCODERS.find(network.vision, "network.vision")
+    keys = _keys_by_leaf(space, network)
+    inputs = tuple(
+        _plan(name, leaf, behaviour.frame_stack, network, keys.get(name))
+        for name, leaf in space.leaves.items()
+        if leaf.size
+    )
+    if all(each.settings.critic_only for each in inputs):
+        raise SettingError("network.inputs", "every entry is critic_only. Leave the policy one.")
+    if any(each.settings.goal for each in inputs) and not network.hidden:
+        raise SettingError("network.hidden", "a goal sets the last dense layer, so give one.")
+    return inputs
+
+
+def _keys_by_leaf(space: Space, network: NetworkSettings) -> dict[str, str]:
+    """The key of `network.inputs` that applies to a leaf: the one that names it most closely."""
+    keys: dict[str, str] = {}
+    for key in sorted(network.inputs, key=lambda key: len(key.removeprefix(space.name))):
+        # An entry may itself be called `observation`, as in goal environments.
+        for path in (f"{space.name}.{key}.", f"{key}."):
+            if names := [name for name in space.leaves if f"{name}.".startswith(path)]:
+                keys |= dict.fromkeys(names, key)
+                break
+        else:
+            known = [name.removeprefix(f"{space.name}.") for name in space.leaves]
+            problem = f"the observation has no entry '{key}'. {suggest(key, known)}"
+            raise SettingError(f"network.inputs.{key}", problem)
+    return keys
+
+
+def _plan(name: str, leaf: Leaf, frames: int, network: NetworkSettings, key: str | None) -> Input:
+    settings = InputSettings() if key is None else network.inputs[key]
+    key = f"network.inputs.{key or name.removeprefix('observation.')}"
+    channels_first = _has_channels_first(leaf.shape, settings)
+    form = _form(leaf, settings, channels_first, key)
+    _check_form(name, leaf, form, settings, key)
+    encoder = None if settings.kind in _FORMS else settings.kind
+    if form == "image":
+        sides = _sides(leaf.shape, channels_first)
+        blamed = f"{key}.kind" if encoder else "network.vision"
+        encoder = _image_encoder(encoder or network.vision, name, sides, blamed)
+    is_bytes = leaf.high == (255,) and (leaf.dtype == "uint8" or form == "image")
+    scale = settings.scale or (255.0 if is_bytes and leaf.kind == "box" else 1.0)
+    normalize = network.normalize if settings.normalize is None else settings.normalize
+    normalize = normalize and leaf.kind == "box"
+    return Input(name, leaf, frames, form, encoder, channels_first, scale, normalize, settings)
+
+
+def _form(leaf: Leaf, settings: InputSettings, channels_first: bool, key: str) -> Form:
+    if settings.kind in _FORMS:
+        return _FORMS[settings.kind]
+    if settings.kind is not None:
+        if settings.kind not in ENCODERS and (match := nearest(settings.kind, map(str, _FORMS))):
+            raise SettingError(key, f"there is no kind '{settings.kind}'. Did you mean '{match}'?")
+        encoder = ENCODERS.find(settings.kind, f"{key}.kind")
+        return "image" if issubclass(encoder, ImageEncoder) else "array"
+    if leaf.ragged:
+        return "entities"
+    least = _SMALLEST_PICTURE.get(len(leaf.shape), math.inf)
+    holds_intensities = leaf.dtype in ("uint8", "bool") or (
+        min(leaf.low) == 0 and leaf.high in ((1,), (255,))
+    )
+    is_image = (
+        least < math.inf and holds_intensities and min(_sides(leaf.shape, channels_first)) >= least
+    )
+    return "image" if is_image or settings.channels else "vector"
+
+
+def _check_form(name: str, leaf: Leaf, form: Form, settings: InputSettings, key: str) -> None:
+    if form == "image" and len(leaf.shape) not in _SMALLEST_PICTURE:
+        raise SettingError(
+            key,
+            f"an image has a height, a width and perhaps channels, but {name} is {leaf}. "
+            "Reshape it with a wrapper, or use kind: vector.",
+        )
+    if form == "entities" and (leaf.kind != "box" or len(leaf.shape) != 2):
+        raise SettingError(
+            key,
+            f"entities are a Sequence of vectors, or a Box with a row for each, but {name} is "
+            f"{leaf}. Reshape it with a wrapper, or use kind: vector.",
+        )
+    if form == "entities" and settings.goal:
+        raise SettingError(key, "entities cannot be a goal. Mark a vector or an image.")
+
+
+def _image_encoder(kind: str, name: str, sides: tuple[int, int], key: str) -> str:
+    def least(kind: str) -> int:
+        return getattr(ENCODERS[kind], "smallest_side", 1)
+
+    if kind == "auto":
+        return next(kind for kind in _AUTO_VISION if least(kind) <= min(sides))
+    if least(kind) > min(sides):
+        fitting = [other for other in ENCODERS.built_in if least(other) <= min(sides)]
+        raise SettingError(
+            key,
+            f"{name} is {sides[0]}x{sides[1]} pixels, and {kind} needs at least {least(kind)} "
+            f"on each side. Use {' or '.join(fitting)}, or enlarge the image. If its channels "
+            "were taken for a side, say where they are under network.inputs.",
+        )
+    return kind
+
+
+def _has_channels_first(shape: tuple[int, ...], settings: InputSettings) -> bool:
+    if len(shape) < 3:
+        return False
+    if settings.channels:
+        return settings.channels == "first"
+    # Of two equal sides, neither is the channels; otherwise these are the shorter end.
+    first, middle, last = shape[-3:]
+    return first != last and (middle == last or (middle != first and first < last))
+
+
+def _sides(shape: tuple[int, ...], channels_first: bool) -> tuple[int, int]:
+    height, width = shape[-2:] if channels_first or len(shape) == 2 else shape[-3:-1]
+    return height, width

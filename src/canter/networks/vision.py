@@ -1,0 +1,104 @@
+"""Image encoders. Each ends at its flattened features."""
+
+import math
+from collections.abc import Sequence
+from typing import ClassVar
+
+import equinox as eqx
+import jax
+
+from canter.core.tensors import stored
+from canter.networks.convolution import Convolution, max_pool
+from canter.networks.encoder import Encoder
+from canter.networks.layers import Initialiser
+
+
+class ImageEncoder(Encoder):
+    """An encoder that is given `[batch, height, width, channel]`, whatever the space's layout."""
+
+    smallest_side: ClassVar[int] = 1
+
+
+class Plain(ImageEncoder):
+    """Convolutions without padding, each followed by a leaky ReLU."""
+
+    design: ClassVar[Sequence[tuple[int, int, int]]]
+    """Each layer's filters, kernel and stride."""
+
+    layers: Sequence[Convolution] = stored("conv")
+
+    def __init__(self, shape: tuple[int, ...], rng: Initialiser) -> None:
+        channels = [shape[-1], *(filters for filters, _, _ in self.design)]
+        self.layers = [
+            Convolution(inputs, filters, kernel, rng, stride)
+            for inputs, (filters, kernel, stride) in zip(channels, self.design, strict=False)
+        ]
+
+    def __call__(self, images: jax.Array) -> jax.Array:
+        for layer in self.layers:
+            images = jax.nn.leaky_relu(layer(images))
+        return images.reshape(len(images), -1)
+
+
+class Flat(Plain):
+    """No convolution: the dense layers read the pixels."""
+
+    design = ()
+
+
+class Simple(Plain):
+    """Mnih et al. 2013."""
+
+    design = ((16, 8, 4), (32, 4, 2))
+    smallest_side = 20
+
+
+class Nature(Plain):
+    """Mnih et al. 2015."""
+
+    design = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
+    smallest_side = 36
+
+
+class Match3(Plain):
+    """For boards, on which every cell matters (Gudmundsson et al. 2018)."""
+
+    design = ((35, 3, 1), (144, 3, 1))
+    smallest_side = 5
+
+
+class Stage(eqx.Module):
+    """A convolution, a pooling that halves the image, and two residual blocks."""
+
+    entry: Convolution = stored("entry")
+    blocks: Sequence[Sequence[Convolution]] = stored("block")
+
+    def __init__(self, inputs: int, filters: int, rng: Initialiser) -> None:
+        self.entry = Convolution(inputs, filters, 3, rng, padding=1, gain=1)
+        # A block starts near the identity, so that six of them do not inflate the features.
+        self.blocks = [
+            [Convolution(filters, filters, 3, rng, padding=1, gain=g) for g in (math.sqrt(2), 0.3)]
+            for _ in range(2)
+        ]
+
+    def __call__(self, images: jax.Array) -> jax.Array:
+        images = max_pool(self.entry(images), window=3, stride=2)
+        for first, second in self.blocks:
+            images += second(jax.nn.swish(first(jax.nn.swish(images))))
+        return images
+
+
+class ResNet(ImageEncoder):
+    """Espeholt et al. 2018."""
+
+    smallest_side = 15
+
+    stages: Sequence[Stage] = stored("stage")
+
+    def __init__(self, shape: tuple[int, ...], rng: Initialiser) -> None:
+        self.stages = [Stage(*pair, rng) for pair in ((shape[-1], 16), (16, 32), (32, 32))]
+
+    def __call__(self, images: jax.Array) -> jax.Array:
+        for stage in self.stages:
+            images = stage(images)
+        return jax.nn.swish(images).reshape(len(images), -1)

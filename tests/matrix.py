@@ -1,0 +1,75 @@
+"""Which features combine. `test_matrix.py` trains every case, and `make docs` tabulates them."""
+
+import itertools
+from typing import NamedTuple
+
+
+class Case(NamedTuple):
+    learner: str
+    actions: str
+    observation: str
+    memory: str = "none"
+    mask: bool = False
+    priorities: bool = False
+    """With n-step returns."""
+
+    @property
+    def features(self):
+        return [(name, value) for name, value in self._asdict().items() if value]
+
+    @property
+    def pairs(self):
+        return set(itertools.combinations(self.features, 2))
+
+    def __str__(self):
+        return "-".join(name if value is True else value for name, value in self.features)
+
+
+FEATURES = {
+    "learner": ["ppo", "trpo", "sac", "td3", "ddpg", "dqn"],
+    "actions": ["continuous", "discrete", "branches", "hybrid"],
+    "observation": ["vector", "cameras", "entities", "goal"],
+    "memory": ["none", "lstm", "stack"],
+    "mask": [True],
+    "priorities": [True],
+}
+
+_CONTINUOUS_ONLY = [("actions", "discrete"), ("actions", "branches"), ("actions", "hybrid")]
+REFUSED = {
+    *itertools.product([("learner", "td3"), ("learner", "ddpg")], _CONTINUOUS_ONLY),
+    *itertools.product([("learner", "dqn")], [("actions", "continuous"), ("actions", "hybrid")]),
+    *itertools.product([("learner", "ppo"), ("learner", "trpo")], [("priorities", True)]),
+}
+MEANINGLESS = set(
+    itertools.product(
+        [("learner", "td3"), ("learner", "ddpg"), ("actions", "continuous")], [("mask", True)]
+    )
+)
+
+CASES = [
+    Case("ppo", "branches", "vector", "stack", mask=True),
+    Case("ppo", "continuous", "cameras"),
+    Case("ppo", "hybrid", "cameras"),
+    Case("ppo", "discrete", "entities"),
+    Case("ppo", "hybrid", "goal", "lstm"),
+    Case("trpo", "continuous", "vector", "lstm"),
+    Case("trpo", "branches", "cameras"),
+    Case("trpo", "hybrid", "entities", mask=True),
+    Case("trpo", "discrete", "goal", "stack", mask=True),
+    Case("sac", "hybrid", "vector", "stack", mask=True, priorities=True),
+    Case("sac", "discrete", "cameras", priorities=True),
+    Case("sac", "continuous", "entities"),
+    Case("sac", "branches", "goal", "lstm", mask=True, priorities=True),
+    Case("td3", "continuous", "vector", "stack"),
+    Case("td3", "continuous", "cameras"),
+    Case("td3", "continuous", "entities", "lstm", priorities=True),
+    Case("td3", "continuous", "goal"),
+    Case("ddpg", "continuous", "vector"),
+    Case("ddpg", "continuous", "cameras", "stack"),
+    Case("ddpg", "continuous", "entities"),
+    Case("ddpg", "continuous", "goal", "lstm", priorities=True),
+    Case("dqn", "discrete", "vector", mask=True),
+    Case("dqn", "discrete", "cameras", "lstm", mask=True, priorities=True),
+    Case("dqn", "branches", "entities", "stack", mask=True),
+    Case("dqn", "branches", "goal"),
+]
