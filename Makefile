@@ -22,8 +22,8 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-docs: .venv/.base  ## Rewrite the generated table in docs/settings.md.
-	$(BIN)/python scripts/settings_reference.py
+docs: .venv/.base  ## Rewrite the generated tables in docs/.
+	$(BIN)/python scripts/doc_tables.py
 
 peers:  ## What the benchmarks compare against, in an environment of its own.
 	$(PYTHON) -m venv .peers

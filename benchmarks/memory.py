@@ -1,12 +1,13 @@
-"""What a full replay costs, and whether a long run slows down or grows. Both on HalfCheetah-v5."""
+"""What a full replay costs, and whether a long run slows down or grows."""
 
+import argparse
 import statistics
 import tempfile
 from pathlib import Path
 
 from harness import print_header, print_row, steady_rate, train
 
-ENV = "HalfCheetah-v5"
+ENV, PIXELS = "HalfCheetah-v5", "pixels:Pixels-v0"
 RAW_BYTES = 4 * (17 + 6 + 1) + 1
 """One step: an observation, an action and a reward as float32, and a byte of flags."""
 
@@ -33,6 +34,25 @@ def replay(scratch: Path) -> None:
     print(f"A full replay: {added / 1e6:.0f} MB, {added / raw:.2f} times its {raw / 1e6:.0f} MB.\n")
 
 
+def images(scratch: Path) -> None:
+    """The whole process's peak, with a replay of stacked 84x84 frames that has filled."""
+    settings = {
+        "learner": {"kind": "dqn", "updates_per_step": 0.001, "batch": 32},
+        "env": {"count": 8, "frame_stack": 4},
+        "evaluation.every": 0,
+        "steps": 102_000,
+    }
+    peaks = []
+    for size in (1000, 100_000):
+        settings["replay.size"] = size
+        short = settings | {"steps": 3000}
+        train(PIXELS, scratch / "run", short, cache=scratch / "cache")
+        run = settings if size > 1000 else short
+        peaks.append(train(PIXELS, scratch / "run", run, cache=scratch / "cache")[0].peak_bytes)
+    added = peaks[1] - peaks[0]
+    print(f"100k frames: {added / 1e6:.0f} MB, in a process of {peaks[1] / 1e6:.0f} MB.\n")
+
+
 def length(scratch: Path) -> None:
     print_header("Learner", "Steps", "Steps/s", "Ten times as long", "Peak MB", "Ten times as long")
     for kind, (settings, steps) in LENGTHS.items():
@@ -52,6 +72,9 @@ def length(scratch: Path) -> None:
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        replay(Path(folder))
-        length(Path(folder))
+    parts = {"replay": replay, "images": images, "length": length}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=list(parts), metavar="|".join(parts))
+    for name in parser.parse_args().parts:
+        with tempfile.TemporaryDirectory() as folder:
+            parts[name](Path(folder))

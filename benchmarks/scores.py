@@ -1,4 +1,7 @@
-"""Final scores: the last policy's mean over evaluation episodes, for each of several seeds."""
+"""Final scores: the last policy's mean over evaluation episodes, for each of several seeds.
+
+Some cases need `pip install popgym minigrid`.
+"""
 
 import argparse
 import json
@@ -9,13 +12,36 @@ from pathlib import Path
 from harness import CANTER, HERE, print_header, print_row, run, train
 
 EXAMPLES = HERE.parent / "examples"
+POLE, REPEAT = (f"popgym:popgym-{name}Easy-v0" for name in ("PositionOnlyCartPole", "RepeatPrevious"))
+RECURRENT = {
+    "ppo": {"steps": 2_000_000, "network.memory": 64},
+    "sac": {"learner.kind": "sac", "steps": 300_000, "network.memory": 64},
+}
 CASES = {
     "ppo-lunarlander": ("LunarLander-v3", {"steps": 1_000_000}, 200),
     "ppo-hopper": ("Hopper-v5", {"steps": 1_000_000}, 2400),
     "sac-pendulum": ("Pendulum-v1", {"learner.kind": "sac", "steps": 20_000}, -180),
     "ppo-halfcheetah": (EXAMPLES / "ppo-halfcheetah.yaml", {}, 4500),
     "sac-halfcheetah": (EXAMPLES / "sac-halfcheetah.yaml", {}, 6000),
+    "trpo-hopper": ("Hopper-v5", {"learner.kind": "trpo", "steps": 1_000_000}, 2500),
+    "td3-pendulum": ("Pendulum-v1", {"learner.kind": "td3", "steps": 20_000}, -180),
+    "ddpg-pendulum": ("Pendulum-v1", {"learner.kind": "ddpg", "steps": 20_000}, -180),
+    "dqn-cartpole": ("CartPole-v1", {"learner.kind": "dqn", "steps": 100_000}, 475),
+    "ppo-taxi": ("Taxi-v4", {"steps": 1_000_000}, 7),
+    "ppo-doorkey": (
+        "minigrid:MiniGrid-DoorKey-5x5-v0",
+        {"steps": 300_000, "env.drop": ["mission", "direction"]},
+        0.9,
+    ),
 }
+for kind, recurrent in RECURRENT.items():
+    for label, task in (("pole", POLE), ("repeat", REPEAT)):
+        CASES[f"{kind}-{label}"] = (task, recurrent, 0.9)
+        CASES[f"{kind}-{label}-no-memory"] = (task, recurrent | {"network.memory": 0}, "below 0.9")
+
+
+def rounded(score: float) -> str:
+    return f"{score:.2f}" if abs(score) < 10 else f"{score:,.0f}"
 
 
 def main() -> None:
@@ -38,9 +64,9 @@ def main() -> None:
                 scored = run([*CANTER, "eval", folder, "--episodes", options.episodes, "--json"])
             scores.append(scored.result["mean_return"])
             seconds.append(finished.seconds)
-        each = ", ".join(f"{score:.0f}" for score in scores)
+        each = "; ".join(map(rounded, scores))
         print_row(
-            [name, goal, f"{statistics.mean(scores):.0f}", each, f"{statistics.mean(seconds):.0f}"]
+            [name, goal, rounded(statistics.mean(scores)), each, f"{statistics.mean(seconds):.0f}"]
         )
 
 

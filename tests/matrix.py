@@ -34,6 +34,21 @@ FEATURES = {
     "priorities": [True],
 }
 
+LABELS = {
+    ("actions", "continuous"): "Continuous actions",
+    ("actions", "discrete"): "One discrete branch",
+    ("actions", "branches"): "Several branches",
+    ("actions", "hybrid"): "Continuous and discrete together",
+    ("mask", True): "Action masks",
+    ("observation", "vector"): "Vectors",
+    ("observation", "cameras"): "Cameras beside vectors",
+    ("observation", "entities"): "Entities",
+    ("observation", "goal"): "Goals, by hypernetwork",
+    ("memory", "lstm"): "LSTM",
+    ("memory", "stack"): "Stacked frames",
+    ("priorities", True): "Priorities and n-step returns",
+}
+
 _CONTINUOUS_ONLY = [("actions", "discrete"), ("actions", "branches"), ("actions", "hybrid")]
 REFUSED = {
     *itertools.product([("learner", "td3"), ("learner", "ddpg")], _CONTINUOUS_ONLY),

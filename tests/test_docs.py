@@ -1,4 +1,4 @@
-"""The manual's examples run, and its generated table is current."""
+"""The manual's examples run, and its generated tables are current."""
 
 import re
 import runpy
@@ -44,6 +44,6 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in headings
 
 
-def test_the_settings_table_is_current():
-    script = runpy.run_path(ROOT / "scripts/settings_reference.py")
-    assert script["PAGE"].read_text(encoding="utf-8") == script["page"](), "Run `make docs`."
+def test_the_generated_tables_are_current():
+    for page, text in runpy.run_path(ROOT / "scripts/doc_tables.py")["pages"]().items():
+        assert page.read_text(encoding="utf-8") == text, "Run `make docs`."
