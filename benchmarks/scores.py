@@ -12,10 +12,17 @@ from pathlib import Path
 from harness import CANTER, HERE, print_header, print_row, run, train
 
 EXAMPLES = HERE.parent / "examples"
-POLE, REPEAT = (f"popgym:popgym-{name}Easy-v0" for name in ("PositionOnlyCartPole", "RepeatPrevious"))
+POLE, REPEAT = (
+    f"popgym:popgym-{name}Easy-v0" for name in ("PositionOnlyCartPole", "RepeatPrevious")
+)
 RECURRENT = {
     "ppo": {"steps": 2_000_000, "network.memory": 64},
-    "sac": {"learner.kind": "sac", "steps": 300_000, "network.memory": 64},
+    # The update ratio is the default with memory, stated so that the control has it too.
+    "sac": {
+        "learner": {"kind": "sac", "updates_per_step": 0.125},
+        "steps": 300_000,
+        "network.memory": 64,
+    },
 }
 CASES = {
     "ppo-lunarlander": ("LunarLander-v3", {"steps": 1_000_000}, 200),
@@ -52,22 +59,17 @@ def main() -> None:
     parser.add_argument("--settings", type=json.loads, default={}, help="JSON with dotted keys")
     options = parser.parse_args()
 
-    print_header("Case", "Target", "Mean", "Each seed", "Seconds a run")
+    print_header("Case", "Target", "Mean", "Each seed")
     for name in options.cases:
         target, settings, goal = CASES[name]
-        scores, seconds = [], []
+        scores = []
         for seed in options.seeds:
             with tempfile.TemporaryDirectory() as folder:
-                finished, _ = train(
-                    target, Path(folder), settings | options.settings | {"seed": seed}
-                )
+                train(target, Path(folder), settings | options.settings | {"seed": seed})
                 scored = run([*CANTER, "eval", folder, "--episodes", options.episodes, "--json"])
             scores.append(scored.result["mean_return"])
-            seconds.append(finished.seconds)
         each = "; ".join(map(rounded, scores))
-        print_row(
-            [name, goal, rounded(statistics.mean(scores)), each, f"{statistics.mean(seconds):.0f}"]
-        )
+        print_row([name, goal, rounded(statistics.mean(scores)), each])
 
 
 if __name__ == "__main__":

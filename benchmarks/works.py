@@ -80,7 +80,7 @@ WORKS = {
                 "tau": 1,
                 "target_every": 2500,
             },
-            "network": {"hidden": [64, 64], "activation": "relu"},
+            "network": {"hidden": [64, 64], "activation": "relu", "normalize": False},
             "replay": {"n_step": 1},
         },
         peer={"algo": "DQN", "arguments": {}},

@@ -90,8 +90,9 @@ def test_burn_in_refreshes_a_stale_state():
     lead, true = read(tape, 0, 4), read(tape, 4, 3)
     situation = updated(true.situation, memory=true.situation.memory + 1)
     stale = updated(true, situation=situation, critic_memory=true.critic_memory + 1)
-    for has_lead, expected in ((True, true), (False, stale)):
-        found = take(pipeline.learner.burned_in(lead, jnp.array([has_lead]), stale), 0)
+    burned_in = jax.jit(type(pipeline.learner).burned_in)
+    for has_lead, expected in jax.device_get([(True, true), (False, stale)]):
+        found = take(burned_in(pipeline.learner, lead, jnp.array([has_lead]), stale), 0)
         assert np.array(found.situation.memory) == approx(expected.situation.memory[0], abs=1e-6)
         assert np.array(found.critic_memory) == approx(expected.critic_memory[0], abs=1e-6)
 

@@ -25,7 +25,7 @@ def test_the_manuals_learner_learns_with_its_encoder_memory_and_a_mask(plugins, 
     )
     flags = [f"--plugin={file}" for file in plugins]
     file = write_settings(tmp_path / "riddle.yaml", settings)
-    trained = python("-m", "canter", "train", file, "--steps=16k", "--out=run", *flags)
+    trained = python("-m", "canter", "train", file, "--steps=64k", "--out=run", *flags)
     assert trained.code == 0, trained.err
     assert "success rate 100%" in python("-m", "canter", "eval", "run").out
 

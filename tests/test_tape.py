@@ -174,8 +174,8 @@ def test_errors_set_the_chance_of_a_draw_and_new_rows_get_the_highest():
     places = Places(np.arange(3), np.zeros(3, int), None)
     store = store.with_errors(places, np.float32([[1, -4, 9]]), np.ones((1, 3), bool), 0.5)
     store = store_append(store, tagged(block_tags(1), np.zeros_like(opening)), opening)
-    positions, _, chance = jax.device_get(draw(store, jax.random.key(0), 9000, 1))
-    assert np.bincount(positions) == pytest.approx([1000, 2000, 3000, 3000], rel=0.1)
+    positions, _, chance = jax.device_get(draw(store, jax.random.key(0), 90_000, 1))
+    assert np.bincount(positions) == pytest.approx([10_000, 20_000, 30_000, 30_000], rel=0.05)
     assert chance == pytest.approx(np.array([1, 2, 3, 3])[positions], rel=1e-4)
 
     # A window of two is drawn as often as its transitions are together, each from two starts.

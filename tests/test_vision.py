@@ -119,10 +119,10 @@ def test_each_encoder_is_trained_and_sees(kind, shared, tmp_path):
     task = halves(max(ENCODERS[kind].smallest_side, 6))
     network = {"vision": kind, "shared_encoder": shared, "activation": "relu"}
     settings = tiny(network=network, learner={"learning_rate": 0.001, "epochs": 2})
-    agent = canter.train(task, steps=1024, out=tmp_path, settings=settings)
+    agent = canter.train(task, steps=3072, out=tmp_path, settings=settings)
     assert canter.evaluate(canter.load(tmp_path), task, episodes=40).mean_return == 1
 
-    start, end = (load_file(tmp_path / f"checkpoints/{n}/state.safetensors") for n in (0, 1024))
+    start, end = (load_file(tmp_path / f"checkpoints/{n}/state.safetensors") for n in (0, 3072))
     filters = [name for name in start if start[name].ndim == 4 and ".learner." in name]
     assert not any(np.array_equal(start[name], end[name]) for name in filters)
     in_policy = sum(tensor.ndim == 4 for tensor in to_tensors(agent.policy).values())

@@ -67,7 +67,8 @@ class DQN(Learner):
         replay_defaults.DEFAULTS,
         {
             "learner": {"batch": 128, "updates_per_step": 0.25, "schedule": "linear"},
-            "replay": {"n_step": 3},
+            "network": {"normalize": True},
+            "replay": {"n_step": 5},
         },
     )
     actions = ("discrete",)

@@ -60,7 +60,12 @@ class SAC(Learner):
 
     @classmethod
     def defaults_for(cls, problem: Problem) -> dict[str, Any]:
-        return replay_defaults.defaults_for(problem)
+        defaults = replay_defaults.defaults_for(problem)
+        if not problem.behaviour.codec.continuous:
+            # A choice's entropy is never negative, so a bonus that starts above the rewards builds
+            # up in the values and swamps them for a long time.
+            defaults["learner"] |= {"initial_temperature": 0.01}
+        return defaults
 
     @classmethod
     def create(
