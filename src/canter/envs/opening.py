@@ -22,8 +22,8 @@ log = logging.getLogger(__name__)
 
 Envs = HostEnvs | CompiledEnvs
 
-_WORTHWHILE_SECONDS = 300e-6
-"""The least work for each worker at each tick: about twice what handing a tick over costs."""
+_WORTHWHILE_SECONDS = 200e-6
+"""The least work for each worker at each tick: a little more than handing a tick over costs."""
 _PROBE_STEPS, _PROBE_SECONDS = 40, 0.05
 
 
