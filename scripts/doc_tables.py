@@ -5,6 +5,7 @@ import runpy
 from collections.abc import Iterable
 from pathlib import Path
 
+from canter.curricula.settings import KINDS
 from canter.learners.kinds import LEARNERS
 from canter.training.settings import default_settings, each_setting, is_fixed
 
@@ -21,12 +22,20 @@ def settings_table() -> str:
     defaults: dict[str, dict[str, list[str]]] = {}
     meanings: dict[str, dict[str, list[str]]] = {}
     for kind in LEARNERS.built_in:
-        for key, field, value in each_setting(default_settings(kind)):
-            if field.description:
-                default = "`" + json.dumps(value).replace('"', "") + "`"
-                meaning = field.description + " *Fixed.*" * is_fixed(field)
-                defaults.setdefault(key, {}).setdefault(default, []).append(kind)
-                meanings.setdefault(key, {}).setdefault(meaning, []).append(kind)
+        declared = {
+            key: (field, value)
+            for name in KINDS
+            for key, field, value in each_setting(
+                default_settings(kind, hindsight={}, curriculum={"kind": name})
+            )
+            if field.description
+        }
+        for key, (field, value) in declared.items():
+            default = "`" + json.dumps(value).replace('"', "") + "`"
+            meaning = field.description + " *Fixed.*" * is_fixed(field)
+            defaults.setdefault(key, {}).setdefault(default, []).append(kind)
+            meanings.setdefault(key, {}).setdefault(meaning, []).append(kind)
+    defaults["curriculum.kind"] = {"none": list(LEARNERS.built_in)}
     defaults["learner.kind"] = {"`ppo`": list(LEARNERS.built_in)}
 
     def by_kind(texts: dict[str, list[str]], joint: str) -> str:

@@ -1,6 +1,8 @@
 """Settings that many tests share, so that they share compilations too, and ways to read runs."""
 
+import dataclasses
 import json
+import shutil
 from contextlib import closing
 from pathlib import Path
 
@@ -8,6 +10,7 @@ import jax
 import numpy as np
 from safetensors.numpy import load_file
 
+import canter
 from canter.collect.chooser import Chooser
 from canter.collect.host import HostCollector
 from canter.core.settings import merge
@@ -22,6 +25,7 @@ from canter.training.pipeline import Pipeline
 
 TASKS = Path(__file__).with_name("tasks.py")
 JAX_TASKS = Path(__file__).with_name("jax_tasks.py")
+GOAL_TASKS = Path(__file__).with_name("goal_tasks.py")
 WALK = f"{TASKS}:Walk"
 RIDDLE = f"{TASKS.with_name('riddle.py')}:Riddle"
 
@@ -70,16 +74,25 @@ def final_state(run):
     return {name: tensor.tobytes() for name, tensor in load_file(file).items()}
 
 
+def assert_resumes_exactly(run, env=None):
+    """A finished run loses its last checkpoint, and comes to the same one again."""
+    unbroken = final_state(run), timeless(run)
+    shutil.rmtree(run / "checkpoints" / str(checkpoint_steps(run)[-1]))
+    assert checkpoint_steps(run)[-1] > 0
+    canter.resume(run, env)
+    assert (final_state(run), timeless(run)) == unbroken
+
+
 def weights(agent):
     return {name: tensor.tobytes() for name, tensor in to_tensors(agent.policy).items()}
 
 
-def opened(target, count=2, **settings):
+def opened(target, count=2, info=None, openings=None, **settings):
     name = target if isinstance(target, str) else None
     source = Source.find(
         EnvSettings(id=name, **{"workers": 0} | settings), None if name else target
     )
-    return closing(open_envs(source, count))
+    return closing(open_envs(dataclasses.replace(source, info=info, openings=openings), count))
 
 
 def new_policy(behaviour, **network):

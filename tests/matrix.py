@@ -26,7 +26,7 @@ class Case(NamedTuple):
 
 
 FEATURES = {
-    "learner": ["ppo", "trpo", "sac", "td3", "ddpg", "dqn"],
+    "learner": ["ppo", "trpo", "sac", "td3", "ddpg", "dqn", "softq"],
     "actions": ["continuous", "discrete", "branches", "hybrid"],
     "observation": ["vector", "cameras", "entities", "goal"],
     "memory": ["none", "lstm", "stack"],
@@ -50,15 +50,14 @@ LABELS = {
 }
 
 _CONTINUOUS_ONLY = [("actions", "discrete"), ("actions", "branches"), ("actions", "hybrid")]
+_CONTINUOUS_LEARNERS = [("learner", "td3"), ("learner", "ddpg"), ("learner", "softq")]
 REFUSED = {
-    *itertools.product([("learner", "td3"), ("learner", "ddpg")], _CONTINUOUS_ONLY),
+    *itertools.product(_CONTINUOUS_LEARNERS, _CONTINUOUS_ONLY),
     *itertools.product([("learner", "dqn")], [("actions", "continuous"), ("actions", "hybrid")]),
     *itertools.product([("learner", "ppo"), ("learner", "trpo")], [("priorities", True)]),
 }
 MEANINGLESS = set(
-    itertools.product(
-        [("learner", "td3"), ("learner", "ddpg"), ("actions", "continuous")], [("mask", True)]
-    )
+    itertools.product([*_CONTINUOUS_LEARNERS, ("actions", "continuous")], [("mask", True)])
 )
 
 CASES = [
@@ -87,4 +86,8 @@ CASES = [
     Case("dqn", "discrete", "cameras", "lstm", mask=True, priorities=True),
     Case("dqn", "branches", "entities", "stack", mask=True),
     Case("dqn", "branches", "goal"),
+    Case("softq", "continuous", "vector", "lstm", priorities=True),
+    Case("softq", "continuous", "cameras"),
+    Case("softq", "continuous", "entities"),
+    Case("softq", "continuous", "goal", "stack"),
 ]

@@ -16,8 +16,8 @@ import canter
 from canter.core.tensors import to_tensors
 from canter.learners.base import Update
 from canter.learners.minibatches import Minibatches
-from canter.learners.optimiser import Adam
 from canter.learners.ppo import PPO, clipped_objective, value_error
+from canter.maths.optimiser import Adam
 from canter.training.pipeline import Orders
 
 COUNTER = f"{TASKS}:Counter"

@@ -1,10 +1,9 @@
 """Every sound pair of features learns, resumes exactly, and is the same agent once loaded."""
 
 import itertools
-import shutil
 
 import pytest
-from helpers import RIDDLE, checkpoint_steps, final_state, timeless, tiny
+from helpers import RIDDLE, assert_resumes_exactly, tiny
 from matrix import CASES, FEATURES, MEANINGLESS, REFUSED, Case
 from riddle import Riddle
 
@@ -38,6 +37,8 @@ def settings_for(case):
         settings["network"]["inputs"] = {"goal": {"goal": True}}
     if case.observation == "cameras":
         settings["network"]["normalize"] = False
+    if case.learner == "softq":
+        settings["rewards"] = {"extrinsic": {"weight": 10}}
     if case.priorities:
         settings["replay"] |= {"priority": "td", "n_step": 2}
     return settings
@@ -63,12 +64,7 @@ def test_a_case_is_learned_saved_and_resumed(case, tmp_path):
     scored = score(agent, settings)
     assert scored.success_rate >= SOLVED
     assert score(canter.load(tmp_path), settings) == scored
-
-    unbroken = final_state(tmp_path), timeless(tmp_path)
-    shutil.rmtree(tmp_path / "checkpoints" / str(checkpoint_steps(tmp_path)[-1]))
-    assert 0 < checkpoint_steps(tmp_path)[-1] < settings["steps"]
-    canter.resume(tmp_path)
-    assert (final_state(tmp_path), timeless(tmp_path)) == unbroken
+    assert_resumes_exactly(tmp_path)
 
 
 class Unmasked(Riddle):

@@ -3,10 +3,13 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from canter.tasks import register_tasks
+
 if TYPE_CHECKING:
     from canter.agent.agent import Agent, load
     from canter.agent.evaluation import Score
     from canter.core.errors import CanterError, RunError, UsageError
+    from canter.training.composition import compose
     from canter.training.critic import load_critic
     from canter.training.reports import Report
     from canter.training.scoring import evaluate
@@ -19,6 +22,7 @@ __all__ = [
     "RunError",
     "Score",
     "UsageError",
+    "compose",
     "evaluate",
     "load",
     "load_critic",
@@ -34,12 +38,15 @@ _HOMES = {
     "RunError": "core.errors",
     "Score": "agent.evaluation",
     "UsageError": "core.errors",
+    "compose": "training.composition",
     "evaluate": "training.scoring",
     "load": "agent.agent",
     "load_critic": "training.critic",
     "resume": "training.start",
     "train": "training.start",
 }
+
+register_tasks()
 
 
 def __getattr__(name: str) -> Any:

@@ -11,10 +11,10 @@ from canter.core.tensors import static, stored
 from canter.core.trees import updated
 from canter.learners.base import Learner, Problem, Update
 from canter.learners.kinds import LEARNERS
-from canter.learners.optimiser import Adam
 from canter.learners.rollout import Rollout
 from canter.learners.settings import LearnerSettings, ReplayLearnerSettings, RolloutLearnerSettings
 from canter.learners.transitions import Transitions
+from canter.maths.optimiser import Adam
 from canter.networks.convolution import Convolution
 from canter.networks.critic import Critic, QCritic
 from canter.networks.encoder import Encoder

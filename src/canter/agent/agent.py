@@ -12,6 +12,7 @@ from canter.agent.file import Provenance, find_agent, read_agent, write_agent
 from canter.agent.inputs import as_action, as_situation
 from canter.collect.chooser import Chooser, HostChooser
 from canter.core.behaviour import Behaviour
+from canter.core.errors import UsageError
 from canter.core.records import Action, Situation
 from canter.core.runtime import configure_jax
 from canter.core.seeds import draw_keys
@@ -74,6 +75,8 @@ class Agent:
 
         A continuous action's is the density in the environment's units, before any clipping.
         """
+        if self.policy.head_kind == "sampler":
+            raise UsageError("soft Q-learning's sampler has no density. Draw from it instead.")
         situation = as_situation(self.policy, observations, memory, mask, batched=True)
         action = as_action(self.behaviour, actions, len(situation.memory))
         return (

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from canter.core.behaviour import Behaviour
 from canter.core.errors import RunError, SettingError, UsageError
 from canter.core.tensors import from_tensors, to_tensors
+from canter.networks.composed import ComposedPolicy
 from canter.networks.heads import HeadKind
 from canter.networks.policy import Policy
 from canter.networks.settings import NetworkSettings
@@ -31,6 +32,15 @@ class Provenance(BaseModel):
     """The mean return of an evaluation at this very step, if there was one."""
 
 
+class Parent(BaseModel):
+    """One of the soft Q-functions that a composed policy adds up."""
+
+    model_config = ConfigDict(frozen=True)
+
+    network: NetworkSettings
+    weight: float
+
+
 class Card(BaseModel):
     """The body of an agent file."""
 
@@ -41,15 +51,27 @@ class Card(BaseModel):
     network: NetworkSettings
     head: HeadKind
     provenance: Provenance
+    parents: tuple[Parent, ...] = ()
 
     @classmethod
     def of(cls, policy: Policy, provenance: Provenance) -> Self:
+        pairs: Any = ()
+        if isinstance(policy, ComposedPolicy):
+            pairs = zip(policy.parents, policy.shares, strict=True)
         return cls(
             behaviour=policy.behaviour,
             network=policy.settings,
             head=policy.head_kind,
             provenance=provenance,
+            parents=tuple(Parent(network=each.settings, weight=share) for each, share in pairs),
         )
+
+    def template(self) -> Policy:
+        """It holds no memory, so a file cannot claim more than it really contains."""
+        if not self.parents:
+            return Policy(self.behaviour, self.network, None, self.head)
+        parents = [Policy(self.behaviour, each.network, None, "sampler") for each in self.parents]
+        return ComposedPolicy(parents, [each.weight for each in self.parents], None)
 
     def plain(self) -> dict[str, Any]:
         return json.loads(self.model_dump_json())
@@ -67,8 +89,7 @@ def read_agent(path: Path) -> tuple[Policy, Provenance]:
     tensors, body = FORMAT.read(path)
     try:
         card = Card.model_validate(body)
-        # The template holds no memory, so a file cannot claim more than it really contains.
-        policy = from_tensors(Policy(card.behaviour, card.network, None, card.head), tensors)
+        policy = from_tensors(card.template(), tensors)
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"][:3]))

@@ -60,7 +60,8 @@ def train(
         typer.Argument(metavar="TARGET", help="A Gymnasium id, file.py:make, or a YAML file."),
     ],
     algo: Annotated[
-        str | None, _option("--algo", "KIND", "The learner: ppo, trpo, sac, td3, ddpg or dqn.")
+        str | None,
+        _option("--algo", "KIND", "The learner: ppo, trpo, sac, td3, ddpg, dqn or softq."),
     ] = None,
     steps: Steps = None,
     seed: Annotated[int | None, _option("--seed", "S", "All randomness derives from it.")] = None,
@@ -147,6 +148,27 @@ def evaluate(
     if score.success_rate is not None:
         summary += f", success rate {score.success_rate:.0%}"
     print(json.dumps(score.as_dict()) if as_json else summary)
+
+
+@app.command()
+def compose(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN RUN...", help="Runs of softq.")],
+    out: Annotated[Path, _option("--out", "RUN", "The new run folder.")],
+    weights: Annotated[
+        str | None, _option("--weights", "W,W...", "One for each run's Q-function; by default 1.")
+    ] = None,
+    updates: Annotated[str, typer.Option(metavar="N", help="Steps of the new sampler.")] = "5000",
+    seed: Annotated[int, typer.Option(metavar="S", help="All randomness derives from it.")] = 0,
+    force: Annotated[bool, typer.Option("--force", help="Replace the run in --out.")] = False,
+    plugins: Plugins = None,
+) -> None:
+    """Add soft Q-functions up, and train a policy for their sum on the runs' replays."""
+    from canter.training.draft import Draft
+
+    _load_plugins(Draft(), plugins)
+    shares: Any = None if weights is None else weights.split(",")
+    canter.compose(runs, out, shares, updates, seed, force=force)
+    print(f"{out}: composed of {', '.join(map(str, runs))}")
 
 
 @app.command()

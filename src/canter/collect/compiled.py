@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from canter.collect.chooser import Chooser
 from canter.collect.episodes import Episodes
-from canter.core.records import Situation, Steps
+from canter.core.records import INFO, Situation, Steps
 from canter.core.tensors import stored
 from canter.core.trees import select, updated
 from canter.envs.compiled import CompiledEnvs, Lane, finite
@@ -21,18 +21,21 @@ class Lanes(eqx.Module):
     memory: jax.Array = stored("memory")
 
     @classmethod
-    def start(cls, envs: CompiledEnvs, seeds: jax.Array, memory_size: int) -> Self:
+    def start(
+        cls, envs: CompiledEnvs, memory_size: int, seeds: jax.Array, openings: Any = None
+    ) -> Self:
         """One new episode for each of `seeds`."""
-        return cls(
-            envs.reset(jax.vmap(jax.random.key)(seeds)), jnp.zeros((len(seeds), memory_size))
-        )
+        keys = jax.vmap(jax.random.key)(seeds)
+        return cls(envs.reset(keys, openings), jnp.zeros((len(seeds), memory_size)))
 
-    def tick(self, envs: CompiledEnvs, chooser: Chooser, key: jax.Array) -> tuple[Self, Steps]:
+    def tick(
+        self, envs: CompiledEnvs, chooser: Chooser, key: jax.Array, openings: Any = None
+    ) -> tuple[Self, Steps]:
         """One decision in every lane. The `Steps` are `[lane]`, with no time axis."""
         acting_key, env_key = jax.random.split(key)
         before = Situation(finite(self.envs.observation), self.envs.mask, self.memory)
         action, memory = chooser(before, acting_key)
-        moved, outcome = envs.step(self.envs, action, env_key)
+        moved, outcome = envs.step(self.envs, action, env_key, openings)
         kept = chooser.policy.memory.recurrent
         steps = Steps(
             before=updated(before, memory=self.memory[:, :kept]),
@@ -45,16 +48,19 @@ class Lanes(eqx.Module):
             last=outcome.last,
             terminal=outcome.terminal,
             success=outcome.success,
+            extras={INFO + name: value for name, value in outcome.info.items()},
         )
         return type(self)(moved, select(moved.age > 0, memory, jnp.zeros_like(memory))), steps
 
     def collect(
-        self, envs: CompiledEnvs, chooser: Chooser, ticks: int, key: jax.Array
+        self, envs: CompiledEnvs, chooser: Chooser, ticks: int, key: jax.Array, openings: Any = None
     ) -> tuple[Self, Steps]:
-        def tick(lanes: Self, key: jax.Array) -> tuple[Self, Steps]:
-            return lanes.tick(envs, chooser, key)
+        """An episode that begins after a tick has that tick's `openings[tick, lane, size]`."""
 
-        return jax.lax.scan(tick, self, jax.random.split(key, ticks))
+        def tick(lanes: Self, given: tuple[Any, Any]) -> tuple[Self, Steps]:
+            return lanes.tick(envs, chooser, *given)
+
+        return jax.lax.scan(tick, self, (jax.random.split(key, ticks), openings))
 
 
 def play_compiled(
@@ -80,6 +86,6 @@ def play_compiled(
 
     zeros = jnp.zeros(len(seeds))
     none = Episodes(zeros, zeros.astype("i"), zeros.astype("int8") - 1, zeros > 0, cut=zeros == 0)
-    lanes = Lanes.start(envs, seeds, chooser.policy.memory.size)
+    lanes = Lanes.start(envs, chooser.policy.memory.size, seeds)
     carry = (0, lanes, none, envs.open_branches(lanes.envs.mask))
     return jax.lax.while_loop(lambda c: (c[0] < limit) & c[2].cut.any(), tick, carry)[2:]

@@ -10,7 +10,7 @@ from canter.collect.episodes import Episodes
 from canter.collect.trails import Trails
 from canter.core.errors import EnvError
 from canter.core.masks import MASK_KEY
-from canter.core.records import Action, Situation, Steps
+from canter.core.records import INFO, Action, Situation, Steps
 from canter.core.seeds import draw_keys
 from canter.core.tensors import Tensors
 from canter.envs.bounds import BoundsWatch
@@ -58,14 +58,18 @@ class HostCollector:
         self._trails = Trails(envs.lanes, envs.task.behaviour.codec.width)
         self._bounds = BoundsWatch(envs.task)
 
-    def start(self, episodes: np.ndarray | None = None) -> None:
-        """Begin a new episode in every lane."""
+    def start(self, openings: Any = None, episodes: np.ndarray | None = None) -> None:
+        """Begin a new episode in every lane, with a curriculum's `openings[lane, size]`."""
         records = self.envs.records
+        records["opening"] = 0 if openings is None else openings
         records["episode"] = np.arange(len(records)) if episodes is None else episodes
         self.envs.reset(self._seed)
         self._settled = records.copy()
 
-    def collect(self, chooser: Chooser, ticks: int, rng: np.random.Generator) -> Steps:
+    def collect(
+        self, chooser: Chooser, ticks: int, rng: np.random.Generator, openings: Any = None
+    ) -> Steps:
+        """An episode that begins after a tick has that tick's `openings[tick, lane, size]`."""
         records = self.envs.records
         history = np.empty((ticks + 1, len(records)), records.dtype)
         # As bytes, a tick is logged with one plain copy instead of one for each field.
@@ -75,6 +79,8 @@ class HostCollector:
         memory_before, memory_after = np.empty((2, ticks, len(records), kept), np.float32)
         player = _Player(self.envs, chooser, self._memory)
         for tick, key in enumerate(draw_keys(rng, ticks)):
+            if openings is not None:
+                records["opening"] = openings[tick]
             memory_before[tick] = player.memory[:, :kept]
             memory_after[tick] = player.tick(key)[:, :kept]
             history_bytes[tick + 1] = board_bytes
@@ -93,10 +99,10 @@ class HostCollector:
     def snapshot(self) -> Tensors:
         return _standing(self._settled) | {"actions": self._trails.pack(), "memory": self._memory}
 
-    def restore(self, snapshot: Tensors) -> str | None:
-        """Return to a snapshot. If episodes have to restart instead, say why."""
+    def restore(self, snapshot: Tensors, openings: Any = None) -> str | None:
+        """Return to a snapshot whose episodes had these `openings`. If they restart, say why."""
         try:
-            problem = self._replay(snapshot)
+            problem = self._replay(snapshot, openings)
         except EnvError as error:
             problem = f"replaying their actions failed ({str(error).splitlines()[-1]})"
         self.envs.records["idle"] = False
@@ -104,10 +110,10 @@ class HostCollector:
             self._memory = snapshot["memory"]
             self._settled = self.envs.records.copy()
         else:
-            self.start(snapshot["episode"] + self.envs.lanes)
+            self.start(openings, snapshot["episode"] + self.envs.lanes)
         return problem
 
-    def _replay(self, snapshot: Tensors) -> str | None:
+    def _replay(self, snapshot: Tensors, openings: Any) -> str | None:
         if not self.envs.replayable:
             return "a vector environment cannot be put back in an earlier state"
         if not self._keeps_trails:
@@ -116,7 +122,7 @@ class HostCollector:
         actions = Trails.unpack(snapshot["actions"], ages)
         if actions is None:
             return "their actions were not all recorded"
-        self.start(snapshot["episode"])
+        self.start(openings, snapshot["episode"])
         for tick, action in enumerate(actions):
             records["idle"], records["action"] = ages < len(actions) - tick, action
             self.envs.step()
@@ -139,6 +145,7 @@ class HostCollector:
             name: after[name]
             for name in ("reward", "decided", "faulty", "last", "terminal", "success")
         }
+        results["extras"] = {INFO + name: after["info"][name] for name in self.envs.task.info}
         halves: Any = (continuous, discrete.astype(np.int32))
         return Steps(
             before=situation(before["current"], memories[0]),

@@ -32,6 +32,12 @@ def check_open(masks: np.ndarray, branches: Sequence[int]) -> None:
         raise ValueError(closed_branch(np.argwhere(~is_open)[0, 1]))
 
 
+def most_preferred(preferences: Any, branches: Sequence[int], xp: ModuleType = np) -> Any:
+    """From `[..., sum(branches)]` to each branch's choice with the highest, `[..., branch]`."""
+    parts = xp.split(preferences, np.cumsum(branches[:-1], dtype=int), axis=-1)
+    return xp.stack([part.argmax(-1) for part in parts], axis=-1)
+
+
 def closed_branch(branch: int) -> str:
     """What is wrong with a mask that leaves a branch no choice."""
     return (

@@ -1,5 +1,6 @@
 """The records that flow one way through an iteration: `Steps`, then `Rows`, then a `Batch`."""
 
+from collections.abc import Mapping
 from typing import Any, Self
 
 import equinox as eqx
@@ -14,6 +15,8 @@ Observation = dict[str, jax.Array]
 
 In a window of stacked frames, a frame axis comes before the leaf's own.
 """
+
+INFO = "info."
 
 Metrics = dict[str, jax.Array]
 """Scalars by name. NaN means that this update did not measure it."""
@@ -62,6 +65,8 @@ class Steps(eqx.Module):
     """It closed because the task ended, not because time ran out."""
     success: jax.Array
     """Where `last`: 1 or 0 as the environment reported it, or -1 if it did not."""
+    extras: dict[str, jax.Array] = eqx.field(default_factory=dict)
+    """Columns that a part has asked for, about `after`. Entries of `info` start with `INFO`."""
 
     @property
     def kept(self) -> jax.Array:
@@ -80,9 +85,17 @@ class Rows(eqx.Module):
     terminal: jax.Array = stored("terminal")
     critic_memory: jax.Array = stored("critic_memory")
     """The memory of each critic, end to end, before it sees this observation."""
+    extras: dict[str, jax.Array] = stored("extras", default_factory=dict)
+    """Those of the step that led here."""
 
     @classmethod
-    def layout(cls, behaviour: Behaviour, memory_size: int, critic_memory_size: int) -> Self:
+    def layout(
+        cls,
+        behaviour: Behaviour,
+        memory_size: int,
+        critic_memory_size: int,
+        extras: Mapping[str, Any] | None = None,
+    ) -> Self:
         """One row, with a shape and a type in place of each array."""
 
         def column(dtype: Any, *shape: int) -> Any:
@@ -103,6 +116,7 @@ class Rows(eqx.Module):
             last=column(bool),
             terminal=column(bool),
             critic_memory=column(jnp.float32, critic_memory_size),
+            extras=dict(extras or {}),
         )
 
 
@@ -118,6 +132,8 @@ class Window(eqx.Module):
 
     A replayed window is `n_step - 1` steps longer than `trained`, to hold their future.
     """
+    imitation: jax.Array | None = None
+    """Like `weights`: how strongly the policy is also drawn to the action that was taken."""
 
 
 class Batch(eqx.Module):
@@ -130,3 +146,4 @@ class Batch(eqx.Module):
     discounts: jax.Array
     """`float32[length, batch, stream]`: each stream's gamma, or zero where it stops."""
     weights: jax.Array
+    imitation: jax.Array | None = None

@@ -20,6 +20,8 @@ class Purpose(IntEnum):
     ACTING = 2
     LEARNING = 3
     EVALUATION = 4
+    OPENINGS = 5
+    WALKS = 6
 
 
 def generator(seed: int, purpose: Purpose, counter: int = 0) -> np.random.Generator:

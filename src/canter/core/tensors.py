@@ -18,9 +18,9 @@ Tree = TypeVar("Tree")
 Tensors = dict[str, np.ndarray]
 
 
-def stored(name: str) -> Any:
+def stored(name: str, **default: Any) -> Any:
     """Declare the name under which a module's field is saved. It must never change."""
-    return eqx.field(metadata={"stored_as": name})
+    return eqx.field(metadata={"stored_as": name}, **default)
 
 
 def static() -> Any:

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from canter.core.behaviour import Behaviour
 from canter.core.errors import EnvError
-from canter.core.masks import MASK_KEY, as_mask, check_open
+from canter.core.masks import MASK_KEY, as_mask, check_open, most_preferred
 from canter.core.spaces import FINITE_LIMIT, as_stored
+from canter.envs.host import Task
 
 Lanes = slice | np.ndarray
 Columns = Mapping[str, Any]
@@ -21,7 +21,8 @@ Columns = Mapping[str, Any]
 ALL = slice(None)
 
 
-def board_dtype(behaviour: Behaviour) -> np.dtype:
+def board_dtype(task: Task) -> np.dtype:
+    behaviour = task.behaviour
     leaves = behaviour.observation.leaves.items()
     view: list[Any] = [(name, leaf.stored_dtype, leaf.shape) for name, leaf in leaves]
     view.append((MASK_KEY, bool, (behaviour.mask_size,)))
@@ -29,11 +30,13 @@ def board_dtype(behaviour: Behaviour) -> np.dtype:
         # Written by the collector.
         ("action", np.float32, (behaviour.codec.width,)),  # continuous, then discrete
         ("idle", bool),  # this lane may be left alone for this tick
+        ("opening", np.float64, (task.opening_size,)),  # for the lane's next episode
         # What the last tick did; `Steps` explains each.
         ("outcome", view),
         ("reward", np.float64),
         *[(flag, bool) for flag in ("decided", "faulty", "last", "terminal")],
         ("success", np.int8),
+        ("info", [(name, np.float32, entry.shape) for name, entry in task.info.items()]),
         # Where the lane stands now: at the outcome, or at the start of its next episode.
         ("current", view),
         ("age", np.int64),  # decisions so far in this episode
@@ -45,11 +48,11 @@ def board_dtype(behaviour: Behaviour) -> np.dtype:
 class Board:
     """Checked writes to some lanes' records. `first_lane` numbers them in error messages."""
 
-    def __init__(
-        self, records: np.ndarray, behaviour: Behaviour, label: str, first_lane: int = 0
-    ) -> None:
-        self.behaviour = behaviour
-        self._label, self._first_lane = label, first_lane
+    def __init__(self, records: np.ndarray, task: Task, first_lane: int = 0) -> None:
+        self.behaviour = behaviour = task.behaviour
+        self._label, self._first_lane = task.label, first_lane
+        self._info = {name: records["info"][name] for name in task.info}
+        self.opening = records["opening"]
         self._leaves = behaviour.observation.leaves
         names = [*self._leaves, *([MASK_KEY] if behaviour.masked else [])]
         # Looking a field up costs more than writing to it, so each view is made once.
@@ -70,6 +73,24 @@ class Board:
     def actions(self) -> dict[str, np.ndarray]:
         """Every lane's action in the environment's units, by leaf."""
         return self.behaviour.codec.decode(self._continuous, self._discrete)
+
+    def choose(self, continuous: Any = 0, preferences: Any = 1) -> None:
+        """Set actions without a policy: each branch takes the allowed choice that it likes best.
+
+        `preferences[lane, choice]` are positive. The defaults give the most neutral action.
+        """
+        self._continuous[:] = continuous
+        if branches := self.behaviour.codec.branches:
+            allowed = self._current.get(MASK_KEY, np.ones(sum(branches)))
+            self._discrete[:] = most_preferred(preferences * allowed, branches)
+
+    def write_info(self, lane: int, info: Mapping[str, Any]) -> None:
+        for name, column in self._info.items():
+            try:
+                column[lane] = info.get(name, 0)
+            except (ValueError, TypeError):
+                problem = f"info[{name!r}] should be numbers of shape {column.shape[1:]}"
+                raise self.failure(lane, f"{problem}, but is {info[name]!r:.60}") from None
 
     def write_outcomes(
         self, lanes: Lanes, columns: Columns, rewards: Any, terminated: Any, truncated: Any

@@ -1,5 +1,6 @@
 """Pure-JAX environments, which run inside the compiled program."""
 
+import dataclasses
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import equinox as eqx
@@ -10,15 +11,17 @@ import numpy as np
 from jax.tree_util import keystr
 
 from canter.core.errors import EnvError, UsageError
+from canter.core.goals import Goals, Questions, Verdict
 from canter.core.masks import MASK_KEY, as_mask, closed_branch
 from canter.core.records import Action, Observation
 from canter.core.spaces import FINITE_LIMIT
 from canter.core.tensors import stored
-from canter.core.trees import select, take
+from canter.core.trees import merge_leading, select, take
 from canter.envs.describe import describe, has_mask_entry
 from canter.envs.host import Task
-from canter.envs.settings import EnvSettings
-from canter.envs.source import blamed_on
+from canter.envs.infos import layout_of
+from canter.envs.openings import StateOpenings
+from canter.envs.source import Source, blamed_on
 
 
 @runtime_checkable
@@ -58,6 +61,7 @@ class Outcome(NamedTuple):
     last: jax.Array
     terminal: jax.Array
     success: jax.Array
+    info: dict[str, jax.Array]
 
 
 class CompiledEnvs:
@@ -65,32 +69,54 @@ class CompiledEnvs:
 
     placement = "compiled with the learner"
 
-    def __init__(self, env: JaxEnv, settings: EnvSettings, label: str, lanes: int) -> None:
-        self._env, self.lanes = env, lanes
+    def __init__(self, env: JaxEnv, source: Source, lanes: int) -> None:
+        self.env: Any = env
+        self.lanes, self._openings, settings = lanes, source.openings, source.settings
         spaces = env.observation_space, env.action_space
         behaviour = describe(*spaces, settings, masked=has_mask_entry(spaces[0]))
         own_limit = getattr(env, "max_steps", None)
         own_limit = own_limit and -(-int(own_limit) // settings.action_repeat)
         threshold = getattr(env, "reward_threshold", None)
-        self.task = Task(behaviour, label, settings.max_steps or own_limit, threshold)
-        self._check_state_keeps_its_form()
+        self.task = Task(behaviour, source.label, settings.max_steps or own_limit, threshold)
+        info = self._trial()
+        if source.info is not None:
+            self.task = dataclasses.replace(self.task, info=layout_of(info, source.info))
 
-    def reset(self, keys: jax.Array) -> Lane:
-        """New episodes, from `keys[lane]`."""
+    def reset(self, keys: jax.Array, openings: jax.Array | None = None) -> Lane:
+        """New episodes, from `keys[lane]` and a curriculum's `openings[lane, size]`."""
         with blamed_on(self.task.label):
-            return jax.vmap(self._reset_one)(keys)
+            return jax.vmap(self._reset_one)(keys, openings)
 
-    def step(self, lanes: Lane, actions: Action, key: jax.Array) -> tuple[Lane, Outcome]:
-        """One decision in every lane. A lane whose episode is over comes back at a new one."""
-        behaviour = self.task.behaviour
+    def advance(self, lanes: Lane, actions: Action, keys: jax.Array) -> tuple[Lane, Outcome]:
+        """One decision in every lane, whatever has ended."""
+        decoded = self.task.behaviour.codec.decode(actions.continuous, actions.discrete, jnp)
+        with blamed_on(self.task.label):
+            return jax.vmap(self._step_one)(lanes, decoded, keys)
+
+    def step(
+        self, lanes: Lane, actions: Action, key: jax.Array, openings: jax.Array | None = None
+    ) -> tuple[Lane, Outcome]:
+        """The same, but a lane whose episode is over comes back at a new one."""
         step_keys, reset_keys = jax.random.split(key, (2, len(lanes.age)))
-        decoded = behaviour.codec.decode(actions.continuous, actions.discrete, jnp)
-        with blamed_on(self.task.label):
-            lanes, outcome = jax.vmap(self._step_one)(lanes, decoded, step_keys)
+        lanes, outcome = self.advance(lanes, actions, step_keys)
         over = outcome.last | outcome.faulty
         # Most ticks of most tasks end no episode, and a reset can cost more than a step.
-        restart = lambda: select(over, self.reset(reset_keys), lanes)  # noqa: E731
+        restart = lambda: select(over, self.reset(reset_keys, openings), lanes)  # noqa: E731
         return jax.lax.cond(over.any(), restart, lambda: lanes), outcome
+
+    def judge(self, questions: Questions) -> Verdict:
+        space, shape = Goals.of(self.task.behaviour.observation).desired, questions.asked.shape
+        *goals, info = merge_leading(questions[:3], len(shape))
+        info = {name: info[name].astype(x.jax_type) for name, x in self.task.info.items()}
+
+        def answers(name: str, dtype: Any) -> jax.Array | None:
+            if not hasattr(self.env, name):
+                return None
+            with blamed_on(f"{self.task.label}'s {name}"):
+                batch = jax.vmap(getattr(self.env, name))(*map(space.join, goals), info)
+                return jnp.where(questions.asked, batch.reshape(shape), 0).astype(dtype)
+
+        return Verdict(answers("compute_reward", jnp.float32), answers("compute_terminated", bool))
 
     def open_branches(self, masks: jax.Array) -> jax.Array:
         """`bool[..., branch]`: whether each has an allowed choice in `masks[..., choices]`."""
@@ -108,8 +134,15 @@ class CompiledEnvs:
     def close(self) -> None:
         """There is nothing to release."""
 
-    def _reset_one(self, key: jax.Array) -> Lane:
-        state, observation = self._env.reset(key)
+    def _begin(self, key: jax.Array, opening: jax.Array | None) -> tuple[Any, Any]:
+        if self._openings is None or opening is None:
+            return self.env.reset(key)
+        if isinstance(self._openings, StateOpenings):
+            return self.env.reset_to(opening, key)
+        return self.env.reset(key, options=self._openings.options(opening))
+
+    def _reset_one(self, key: jax.Array, opening: jax.Array | None) -> Lane:
+        state, observation = self._begin(key, opening)
         return Lane(_strong(state), *self._read(observation, "reset"), age=jnp.zeros((), jnp.int32))
 
     def _step_one(self, lane: Lane, action: Any, key: jax.Array) -> tuple[Lane, Outcome]:
@@ -117,7 +150,7 @@ class CompiledEnvs:
         action = behaviour.action.join(action)
 
         def simulate(state: Any, key: jax.Array) -> tuple[Any, Outcome]:
-            state, observation, reward, terminated, truncated, info = self._env.step(
+            state, observation, reward, terminated, truncated, info = self.env.step(
                 state, action, key
             )
             reported = info.get("is_success", info.get("success"))
@@ -129,6 +162,10 @@ class CompiledEnvs:
                 last=terminal | jnp.asarray(truncated, bool).reshape(()),
                 terminal=terminal,
                 success=jnp.int8(-1) if reported is None else jnp.all(reported).astype(jnp.int8),
+                info={
+                    name: jnp.broadcast_to(jnp.float32(info.get(name, 0)), entry.shape)
+                    for name, entry in self.task.info.items()
+                },
             )
 
         def hold(count: jax.Array, held: tuple[Any, Outcome]) -> tuple[Any, Outcome]:
@@ -171,18 +208,23 @@ class CompiledEnvs:
         except ValueError as error:
             raise EnvError(f"{self.task.label}, {call}: {error}") from None
 
-    def _check_state_keeps_its_form(self) -> None:
-        """JAX's own error for this is a page long, and would come only once the run has begun."""
+    def _trial(self) -> dict[str, Any]:
+        """Check that the state keeps its form, and give the shapes in a step's `info`.
 
-        def both_states() -> tuple[Any, Any]:
+        JAX's own error for this is a page long, and would come only once the run has begun.
+        """
+
+        def reset_and_step() -> tuple[Any, Any, Any]:
             codec, key = self.task.behaviour.codec, jax.random.key(0)
             halves = jnp.zeros((1, codec.continuous)), jnp.zeros((1, len(codec.branches)), int)
             action = codec.space.join(take(codec.decode(*halves, jnp), 0))
-            state = _strong(self._env.reset(key)[0])
-            return state, _strong(self._env.step(state, action, key)[0])
+            opening = jnp.zeros(self._openings.size) if self._openings else None
+            state = _strong(self._begin(key, opening)[0])
+            later, *_, info = self.env.step(state, action, key)
+            return state, _strong(later), {k: x for k, x in info.items() if eqx.is_array_like(x)}
 
         with blamed_on(self.task.label):
-            states = jax.eval_shape(both_states)
+            *states, info = jax.eval_shape(reset_and_step)
         first, later = (
             {
                 f"state{keystr(path)}": f"{x.dtype}{list(x.shape)}"
@@ -196,6 +238,7 @@ class CompiledEnvs:
                     f"{self.task.label}: {name} is {first.get(name, 'absent')} after reset, and "
                     f"{later.get(name, 'absent')} after step. Give it one shape and type in both."
                 )
+        return info
 
 
 def finite(observation: Observation) -> Observation:

@@ -1,5 +1,7 @@
 """Gymnasium environments stepped one after another: in this process, or inside a worker."""
 
+import dataclasses
+import functools
 import logging
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,13 +9,15 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from canter.core.goals import Questions, Verdict
 from canter.core.masks import MASK_KEY
 from canter.core.seeds import SEED_RANGE
 from canter.envs.board import ALL, Board, Columns, Lanes, board_dtype, success_of
 from canter.envs.describe import describe, has_choices, has_mask_entry
 from canter.envs.host import MAX_RESET_ATTEMPTS, Task, user_traceback
-from canter.envs.settings import EnvSettings
-from canter.envs.source import blamed_on
+from canter.envs.infos import layout_of
+from canter.envs.judges import HostJudge
+from canter.envs.source import Source, blamed_on
 
 log = logging.getLogger(__name__)
 
@@ -26,12 +30,10 @@ class Group:
     replayable = True
     placement = "in process"
 
-    def __init__(
-        self, envs: Sequence[gymnasium.Env], settings: EnvSettings, label: str, borrowed: int = 0
-    ) -> None:
+    def __init__(self, envs: Sequence[gymnasium.Env], source: Source, borrowed: int = 0) -> None:
         """The first `borrowed` environments are the user's own objects, and are never closed."""
         self._envs, self._borrowed = envs, borrowed
-        first = envs[0]
+        first, settings, label = envs[0], source.settings, source.label
         with blamed_on(label):
             spaces = first.observation_space, first.action_space
             self._read_mask = _find_masks(envs) if has_choices(first.action_space) else None
@@ -43,8 +45,13 @@ class Group:
             max_steps=settings.max_steps or (spec.max_episode_steps if spec else None),
             reward_threshold=spec.reward_threshold if spec else None,
         )
-        self._seed = 0
-        self.attach(np.zeros(len(envs), board_dtype(behaviour)), 0, len(envs))
+        self._seed, self._openings = 0, None
+        if source.info is not None:
+            self.task = dataclasses.replace(self.task, info=layout_of(self._trial(), source.info))
+        if source.openings:
+            self._openings = source.openings
+            self.task = dataclasses.replace(self.task, opening_size=source.openings.size)
+        self._attach_own()
 
     @property
     def lanes(self) -> int:
@@ -53,7 +60,7 @@ class Group:
     def attach(self, records: np.ndarray, first_lane: int, all_lanes: int) -> None:
         """Work on `records`, which are lanes `first_lane` onwards of `all_lanes`."""
         self.records = records
-        self._board = Board(records, self.task.behaviour, self.task.label, first_lane)
+        self.board = Board(records, self.task, first_lane)
         self._all_lanes = all_lanes
 
     def reset(self, seed: int) -> None:
@@ -61,7 +68,7 @@ class Group:
         self._start(np.arange(self.lanes))
 
     def step(self) -> None:
-        board = self._board
+        board = self.board
         lanes: Lanes = np.flatnonzero(~board.idle) if np.count_nonzero(board.idle) else ALL
         numbers = range(self.lanes) if isinstance(lanes, slice) else lanes.tolist()
         if not numbers:
@@ -80,19 +87,44 @@ class Group:
         observations, rewards, terminated, truncated, infos = zip(*results, strict=True)
         columns = self._columns(numbers, observations, infos)
         board.write_outcomes(lanes, columns, rewards, terminated, truncated)
+        if self.task.info:
+            for lane, info in zip(numbers, infos, strict=True):
+                board.write_info(lane, info or {})
         (ended,) = (board.last | board.faulty).nonzero()
         if len(ended):
             for lane in ended.tolist():
                 board.success[lane] = success_of(infos[numbers.index(lane)] or {})
                 board.episode[lane] += self._all_lanes
-            self._start(ended)
+            self._restart(ended)
+
+    def judge(self, questions: Questions) -> Verdict:
+        return self._judge(questions)
 
     def close(self) -> None:
         close_all(self._envs[self._borrowed :])
 
+    @functools.cached_property
+    def _judge(self) -> HostJudge:
+        return HostJudge(self._envs[0], self.task)
+
+    def _attach_own(self) -> None:
+        self.attach(np.zeros(self.lanes, board_dtype(self.task)), 0, self.lanes)
+
+    def _trial(self) -> dict[str, Any]:
+        """The `info` of one neutral step. All take it, for the reason that all are reset."""
+        self._attach_own()
+        self.reset(0)
+        self.board.choose()
+        with blamed_on(self.task.label):
+            results = [env.step(a) for env, a in zip(self._envs, self._actions(), strict=True)]
+            return dict(results[0][-1] or {})
+
+    def _restart(self, lanes: np.ndarray) -> None:
+        self._start(lanes)
+
     def _actions(self) -> Sequence[Any]:
         """One action for each lane, in the form that its space contains."""
-        space, batches = self.task.behaviour.action, self._board.actions()
+        space, batches = self.task.behaviour.action, self.board.actions()
         parts = {}
         for name, leaf in space.leaves.items():
             batch = batches[name]
@@ -107,7 +139,7 @@ class Group:
         ]
 
     def _start(self, lanes: np.ndarray) -> None:
-        board = self._board
+        board = self.board
         for _ in range(MAX_RESET_ATTEMPTS):
             numbers = lanes.tolist()
             results = [self._reset_one(lane) for lane in numbers]
@@ -119,18 +151,21 @@ class Group:
         raise board.failure(lanes[0], f"NaN or infinity from {MAX_RESET_ATTEMPTS} resets in a row")
 
     def _reset_one(self, lane: int) -> Any:
-        self._board.age[lane] = 0
-        seed = (self._seed + int(self._board.episode[lane])) % SEED_RANGE
+        self.board.age[lane] = 0
+        seed = (self._seed + int(self.board.episode[lane])) % SEED_RANGE
         try:
+            if self._openings:
+                options = self._openings.options(self.board.opening[lane])
+                return self._envs[lane].reset(seed=seed, options=options)
             return self._envs[lane].reset(seed=seed)
         except (Exception, SystemExit) as error:
-            raise self._board.failure(lane, f"reset() raised\n{user_traceback(error)}") from error
+            raise self.board.failure(lane, f"reset() raised\n{user_traceback(error)}") from error
 
     def _check_arity(self, lanes: Sequence[int], results: list[Any], call: str, form: str) -> None:
         size = form.count(",") + 1
         for lane, result in zip(lanes, results, strict=True):
             if not isinstance(result, tuple | list) or len(result) != size:
-                raise self._board.failure(lane, f"{call}() should return ({form})")
+                raise self.board.failure(lane, f"{call}() should return ({form})")
 
     def _columns(self, lanes: Any, observations: Sequence[Any], infos: Sequence[Any]) -> Columns:
         space = self.task.behaviour.observation
@@ -141,7 +176,7 @@ class Group:
             try:
                 rows.append(space.split(observation))
             except ValueError as error:
-                raise self._board.failure(lane, error) from None
+                raise self.board.failure(lane, error) from None
             if self._read_mask:
                 rows[-1][MASK_KEY] = self._mask(lane, observation, info)
         return {name: [row[name] for row in rows] for name in rows[0]}
@@ -152,7 +187,7 @@ class Group:
             mask = self._read_mask(self._envs[lane], observation, info)
         except Exception as error:
             problem = f"reading the action mask raised\n{user_traceback(error)}"
-            raise self._board.failure(lane, problem) from error
+            raise self.board.failure(lane, problem) from error
         return np.ones(self.task.behaviour.mask_size, bool) if mask is None else mask
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from canter.core.errors import import_extra
+from canter.core.errors import SettingError, import_extra, suggest
 from canter.envs.settings import EnvSettings
 from canter.envs.source import call_with, unknown_id
 
@@ -27,15 +27,21 @@ class GymnaxEnv:
         self.action_space = gymnax_space_to_gym_space(env.action_space(params))
         self.max_steps = params.max_steps_in_episode
 
-    def reset(self, key: jax.Array) -> tuple[Any, Any]:
-        observation, state = self._env.reset(key, self._params)
-        return state, observation
+    def reset(self, key: jax.Array, options: Any = None) -> tuple[Any, Any]:
+        """`options` replace some of the environment's parameters for this episode."""
+        options, known = options or {}, [field.name for field in dataclasses.fields(self._params)]
+        for name in options.keys() - known:
+            problem = f"the environment has no such parameter. {suggest(name, known)}"
+            raise SettingError(f"curriculum.parameters.{name}", problem)
+        observation, state = self._env.reset(key, self._params.replace(**options))
+        return (state, options), observation
 
     def step(self, state: Any, action: Any, key: jax.Array) -> tuple[Any, ...]:
+        state, options = state
         _, state, reward, terminated, truncated, info = self._env.step(
-            key, state, action, self._params
+            key, state, action, self._params.replace(**options)
         )
-        return state, info["final_observation"], reward, terminated, truncated, info
+        return (state, options), info["final_observation"], reward, terminated, truncated, info
 
 
 def as_gymnax(built: Any, settings: EnvSettings) -> GymnaxEnv | None:

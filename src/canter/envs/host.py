@@ -1,13 +1,15 @@
 """What a collector needs of environments that run outside the compiled program."""
 
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 
 from canter.core.behaviour import Behaviour
+from canter.core.goals import Questions, Verdict
+from canter.envs.infos import InfoLayout
 
 MAX_RESET_ATTEMPTS = 10
 """A reset whose observation is not finite is tried again, this many times in all."""
@@ -24,6 +26,9 @@ class Task:
     max_steps: int | None = None
     """No episode has more decisions than this."""
     reward_threshold: float | None = None
+    info: InfoLayout = field(default_factory=dict)
+    """The entries of each step's `info` that are kept."""
+    opening_size: int = 0
 
 
 class HostEnvs(Protocol):
@@ -43,6 +48,9 @@ class HostEnvs(Protocol):
 
     def step(self) -> None:
         """Apply each record's action. A lane whose episode ends goes on to another by itself."""
+
+    def judge(self, questions: Questions) -> Verdict:
+        """Only a goal environment can."""
 
     def close(self) -> None: ...
 

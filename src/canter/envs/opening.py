@@ -13,10 +13,12 @@ from canter.envs.compiled import CompiledEnvs, JaxEnv
 from canter.envs.group import Group, close_all
 from canter.envs.gymnax import as_gymnax, make_gymnax
 from canter.envs.host import HostEnvs
+from canter.envs.openings import ParameterOpenings
 from canter.envs.settings import EnvSettings
 from canter.envs.source import Source, blamed_on, is_single
 from canter.envs.vector import VectorEnvs, open_envpool
 from canter.envs.workers import WorkerEnvs
+from canter.tasks import is_built_in
 
 log = logging.getLogger(__name__)
 
@@ -34,31 +36,52 @@ def open_envs(source: Source, count: int, *, fresh: bool = False) -> Envs:
     """
     settings = source.settings
     if source.given is None and settings.backend == "envpool":
+        _check_takes_options(None, source)
         _refuse(settings, "EnvPool", "wrappers", "action_repeat")
         return open_envpool(source.id, settings, count)
     if source.given is None and settings.backend == "gymnax":
         with blamed_on(source.label):
             return _compiled(make_gymnax(source.id, settings), source, count)
-    if isinstance(settings.workers, int) and settings.workers > 0:
+    if isinstance(settings.workers, int) and settings.workers > 0 and not _is_bare_task(source):
         return WorkerEnvs(source, count, min(settings.workers, count))
 
     built = source.build(fresh=fresh)
     owned = fresh or not source.is_object
+    if (compiled := as_jax_env(built, source)) is not None:
+        return _compiled(compiled, source, count)
     if is_single(built):
         return _singles(source, built, count, owned=owned)
     if isinstance(built, gymnasium.vector.VectorEnv):
         try:
+            _check_takes_options(None, source)
             _refuse(settings, "a vector environment", "wrappers", "action_repeat", "max_steps")
-            return VectorEnvs(built, settings, source.label, owned=owned)
+            return VectorEnvs(built, settings, source.label, owned=owned, info=source.info)
         except BaseException:
             close_all([built] if owned else [])
             raise
-    return _compiled(as_gymnax(built, settings) or built, source, count)
+    raise UsageError(
+        f"{source.label} gave {type(built).__name__}, which is not an environment. Return a "
+        "subclass of gymnasium.Env or gymnasium.vector.VectorEnv, or a JAX environment."
+    )
+
+
+def as_jax_env(built: Any, source: Source) -> JaxEnv | None:
+    """What `source` has built, if it can be compiled with the learner."""
+    if isinstance(built, gymnasium.Env | gymnasium.vector.VectorEnv):
+        return built.unwrapped.task if _is_bare_task(source) else None  # type: ignore[union-attr]
+    env = as_gymnax(built, source.settings) or built
+    is_pure = isinstance(env, JaxEnv) and len(inspect.signature(env.step).parameters) >= 3
+    return env if is_pure else None
+
+
+def _is_bare_task(source: Source) -> bool:
+    return is_built_in(source.spec) and not source.settings.wrappers
 
 
 def _singles(source: Source, first: gymnasium.Env, count: int, *, owned: bool) -> HostEnvs:
     settings, envs = source.settings, [first]
     try:
+        _check_takes_options(first.unwrapped, source)
         # Timing takes random actions, which `restore: false` rules out, and uses an instance up.
         if settings.workers == "auto" and settings.restore and owned and min(_cores(), count) > 1:
             envs.append(source.build())
@@ -69,7 +92,7 @@ def _singles(source: Source, first: gymnasium.Env, count: int, *, owned: bool) -
                 return spread
         while len(envs) < count:
             envs.append(source.build())
-        return Group(envs, settings, source.label, borrowed=0 if owned else 1)
+        return Group(envs, source, borrowed=0 if owned else 1)
     except BaseException:
         close_all(envs if owned else envs[1:])
         raise
@@ -112,13 +135,22 @@ def _cores() -> int:
 
 
 def _compiled(env: Any, source: Source, count: int) -> CompiledEnvs:
-    if not isinstance(env, JaxEnv) or len(inspect.signature(env.step).parameters) < 3:
-        raise UsageError(
-            f"{source.label} gave {type(env).__name__}, which is not an environment. Return a "
-            "subclass of gymnasium.Env or gymnasium.vector.VectorEnv, or a JAX environment."
-        )
+    _check_takes_options(env, source)
     _refuse(source.settings, "a JAX environment", "wrappers")
-    return CompiledEnvs(env, source.settings, source.label, count)
+    return CompiledEnvs(env, source, count)
+
+
+def _check_takes_options(env: Any, source: Source) -> None:
+    """None stands for a vector environment, which resets its lanes without them."""
+    if not isinstance(source.openings, ParameterOpenings):
+        return
+    accepted = inspect.signature(env.reset).parameters.values() if env else ()
+    if not any(each.name == "options" or each.kind is each.VAR_KEYWORD for each in accepted):
+        raise SettingError(
+            "curriculum.kind",
+            f"{source.label} takes no parameters at reset. Lessons need one Gymnasium or JAX "
+            "environment whose reset has an `options` argument.",
+        )
 
 
 def _refuse(settings: EnvSettings, kind: str, *names: str) -> None:

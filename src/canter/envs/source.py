@@ -23,7 +23,9 @@ from canter.core.errors import (
 )
 from canter.envs import references
 from canter.envs.host import user_traceback
+from canter.envs.openings import Openings, StateOpenings, resettable
 from canter.envs.settings import EnvSettings
+from canter.tasks import is_built_in
 
 _EXTRA_BY_PACKAGE = {"gymnasium.envs.box2d": "box2d", "gymnasium.envs.mujoco": "mujoco"}
 
@@ -37,11 +39,16 @@ class Source:
     """A factory or an environment from Python, which takes the place of `settings.id`."""
     spec: EnvSpec | None = None
     """The registry's entry, carried along because a worker's registry may lack it."""
+    info: tuple[str, ...] | None = None
+    """To keep the numeric entries of `info`: those that a first step may not have."""
+    openings: Openings | None = None
+    spare: list[Any] = field(default_factory=list)
+    """What `peek` has built, until `build` hands it out."""
     built: MutableMapping[int, Any] = field(default_factory=weakref.WeakValueDictionary)
     """By `id`, to catch a factory that hands out one instance again and again."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.settings, self.given, self.spec)
+        return type(self), (self.settings, self.given, self.spec, self.info, self.openings)
 
     @classmethod
     def find(cls, settings: EnvSettings, given: Any = None) -> "Source":
@@ -72,12 +79,27 @@ class Source:
         """Whether the user gave a ready environment, which stays theirs to close."""
         return self.given is not None and is_env_object(self.given)
 
+    def peek(self) -> Any:
+        """An environment to look at, which is the one that `build` gives next.
+
+        None for a backend that builds its own.
+        """
+        if not self.spare and (self.given is not None or self.settings.backend == "gymnasium"):
+            self.spare.append(self.build(fresh=False))
+        return self.spare[0] if self.spare else None
+
     def build(self, *, fresh: bool = True) -> Any:
         """An environment of any kind. A ready object is copied if a `fresh` one is needed."""
-        with blamed_on(self.label):
-            env = self._copy() if self.is_object and fresh else self._construct()
-            self._check_is_new(env)
-            return self._wrap(env) if is_single(env) else env
+        is_copy = self.is_object and fresh
+        if self.spare and not is_copy:
+            env = self.spare.pop()
+        else:
+            with blamed_on(self.label):
+                env = self._copy() if is_copy else self._construct()
+                self._check_is_new(env)
+                env = self._wrap(env) if is_single(env) else env
+        needs_states = is_single(env) and isinstance(self.openings, StateOpenings)
+        return resettable(env) if needs_states else env
 
     def _check_is_new(self, env: Any) -> None:
         if isinstance(env, gymnasium.Env | gymnasium.vector.VectorEnv):
@@ -119,6 +141,8 @@ class Source:
     def _wrap(self, env: gymnasium.Env) -> gymnasium.Env:
         settings = self.settings
         if settings.max_steps:
+            if is_built_in(env.spec):
+                env.set_wrapper_attr("max_steps", None)
             # Innermost, where a registered limit is, so that wrappers see the episode end.
             env = gymnasium.wrappers.TimeLimit(env, settings.max_steps * settings.action_repeat)
         for index, (wrapper, kwargs) in enumerate(self._wrappers()):
@@ -164,6 +188,13 @@ def is_env_object(value: Any) -> bool:
 def is_single(env: Any) -> bool:
     """Whether this is one ordinary Gymnasium environment. EnvPool's claim to be both kinds."""
     return isinstance(env, gymnasium.Env) and not isinstance(env, gymnasium.vector.VectorEnv)
+
+
+def attribute_of(env: Any, name: str) -> Any:
+    """From the outermost wrapper that has it, or None."""
+    if is_single(env):
+        return env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
+    return getattr(env, name, None) or getattr(getattr(env, "unwrapped", None), name, None)
 
 
 @contextmanager

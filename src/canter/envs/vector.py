@@ -1,20 +1,25 @@
 """A Gymnasium vector environment in any autoreset mode: a user's own, or EnvPool's."""
 
-from collections.abc import Callable
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from canter.core.errors import EnvError, import_extra
+from canter.core.goals import Questions, Verdict
 from canter.core.masks import MASK_KEY, unbatch
 from canter.core.seeds import SEED_RANGE
 from canter.envs.board import ALL, Board, board_dtype, success_of
 from canter.envs.describe import describe, has_mask_entry
 from canter.envs.group import close_all
 from canter.envs.host import MAX_RESET_ATTEMPTS, Task
+from canter.envs.infos import layout_of
+from canter.envs.judges import HostJudge
 from canter.envs.settings import EnvSettings
-from canter.envs.source import blamed_on, unknown_id
+from canter.envs.source import attribute_of, blamed_on, unknown_id
 
 
 class VectorEnvs:
@@ -31,6 +36,7 @@ class VectorEnvs:
         *,
         owned: bool = True,
         reseed: Callable[[int], VectorEnv] | None = None,
+        info: tuple[str, ...] | None = None,
     ) -> None:
         """`reseed` builds a new environment, for one that takes its seed only when it is built."""
         self._env, self._owned, self._reseed = env, owned, reseed
@@ -46,10 +52,12 @@ class VectorEnvs:
         with blamed_on(label):
             masked = self._mask_in_observation or MASK_KEY in env.reset()[1]
         self.task = Task(describe(*spaces, settings, masked=masked), label, *_limits(env))
-        self.records = np.zeros(self.lanes, board_dtype(self.task.behaviour))
-        self._board = Board(self.records, self.task.behaviour, label)
         self._resetting = np.zeros(self.lanes, bool)
         """Lanes that will spend the next step on a reset, and ignore its action."""
+        self._make_board()
+        if info is not None:
+            self.task = dataclasses.replace(self.task, info=layout_of(self._trial(), info))
+            self._make_board()
 
     def reset(self, seed: int) -> None:
         # Lane i gets this seed plus i, by Gymnasium's convention.
@@ -66,9 +74,30 @@ class VectorEnvs:
         with blamed_on(self.task.label):
             self._step()
 
+    def judge(self, questions: Questions) -> Verdict:
+        return self._judge(questions)
+
     def close(self) -> None:
         if self._owned:
             close_all([self._env])
+
+    @functools.cached_property
+    def _judge(self) -> HostJudge:
+        return HostJudge(with_goal_rules(self._env), self.task)
+
+    def _make_board(self) -> None:
+        self.records = np.zeros(self.lanes, board_dtype(self.task))
+        self._board = Board(self.records, self.task)
+
+    def _trial(self) -> dict[str, Any]:
+        """The first lane's `info` after one neutral step."""
+        self.reset(self.lanes)
+        self._board.choose()
+        with blamed_on(self.task.label):
+            info = self._env.step(self.task.behaviour.action.join(self._board.actions()))[-1]
+        final = info.get("final_info", {})
+        names = [name for name in info | final if not name.startswith(("_", "final_"))]
+        return _info_of(info, 0, names) | _info_of(final, 0, names)
 
     def _step(self) -> None:
         board, space = self._board, self.task.behaviour.action
@@ -86,6 +115,10 @@ class VectorEnvs:
         board.write_outcomes(lanes, columns, rewards[lanes], terminated[lanes], truncated[lanes])
         for lane in np.flatnonzero(ended).tolist():
             board.success[lane] = success_of(_info_of(final_info, lane))
+        for lane in range(self.lanes) if self.task.info else ():
+            board.write_info(
+                lane, _info_of(final_info if ended[lane] else info, lane, self.task.info)
+            )
 
         started, broken = self._resetting, board.faulty & ~ended
         if self._mode is AutoresetMode.NEXT_STEP:
@@ -172,6 +205,19 @@ def open_envpool(name: str, settings: EnvSettings, count: int) -> VectorEnvs:
     return envs
 
 
+def with_goal_rules(env: VectorEnv) -> Any:
+    """What has this vector's `compute_reward`: the vector itself, or one of its environments."""
+    inner = env.unwrapped
+    if attribute_of(env, "compute_reward") is None:
+        if isinstance(inner, SyncVectorEnv):
+            return inner.envs[0]
+        if isinstance(inner, AsyncVectorEnv):
+            # Its own are in other processes, which any error in a call would end.
+            close_all([spare := inner.env_fns[0]()])
+            return spare
+    return env
+
+
 def _limits(env: VectorEnv) -> tuple[int | None, float | None]:
     """The episode limit and the reward threshold, wherever this kind of vector keeps them."""
     inner = env.unwrapped
@@ -189,11 +235,12 @@ def _pick(column: Any, lanes: Any) -> Any:
     return np.asarray(column)[lanes]
 
 
-def _info_of(info: dict[str, Any], lane: int) -> dict[str, Any]:
-    """One lane's mask and success flags from a batched dict, where `_KEY` says who has `KEY`."""
-
+def _info_of(
+    info: dict[str, Any], lane: int, keys: Iterable[str] = (MASK_KEY, "is_success", "success")
+) -> dict[str, Any]:
+    """One lane's entries of a batched dict, where `_KEY` says who has `KEY`."""
     return {
         key: unbatch(info[key], lane)
-        for key in (MASK_KEY, "is_success", "success")
+        for key in keys
         if key in info and (f"_{key}" not in info or info[f"_{key}"][lane])
     }

@@ -21,6 +21,7 @@ import numpy as np
 import psutil
 
 from canter.core.errors import CanterError, EnvError, SettingError
+from canter.core.goals import Questions, Verdict
 from canter.envs.board import board_dtype
 from canter.envs.group import Group, close_all
 from canter.envs.host import user_traceback
@@ -59,16 +60,19 @@ class Worker:
             if not is_single(self.envs[-1]):
                 problem = "only single Gymnasium environments run in workers. Set it to 0 or auto."
                 raise SettingError("env.workers", problem)
-        self.group = Group(self.envs, source.settings, source.label)
+        self.group = Group(self.envs, source)
         return self.group.task
 
     def attach(self, path: Path, first_lane: int) -> None:
-        records = map_records(path, board_dtype(self.group.task.behaviour))
+        records = map_records(path, board_dtype(self.group.task))
         share = records[first_lane : first_lane + self.group.lanes]
         self.group.attach(share, first_lane, len(records))
 
     def reset(self, seed: int) -> None:
         self.group.reset(seed)
+
+    def judge(self, questions: Questions) -> Verdict:
+        return self.group.judge(questions)
 
 
 def serve(requests: IO[bytes], replies: IO[bytes]) -> None:

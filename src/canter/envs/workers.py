@@ -25,6 +25,7 @@ import numpy as np
 import psutil
 
 from canter.core.errors import EnvError, SettingError
+from canter.core.goals import Questions, Verdict
 from canter.envs.board import board_dtype
 from canter.envs.host import Task
 from canter.envs.source import Source
@@ -64,6 +65,11 @@ class WorkerEnvs:
         for worker in self._processes:
             worker.receive(self._timeout)
 
+    def judge(self, questions: Questions) -> Verdict:
+        worker = self._processes[0]
+        worker.send(CALL + pickle.dumps(("judge", (questions,))))
+        return worker.receive(self._timeout * _START_ALLOWANCE)
+
     def close(self) -> None:
         self._closed.set()
         for worker in self._processes:
@@ -80,7 +86,7 @@ class WorkerEnvs:
         threading.Thread(target=self._watch, daemon=True, name="canter-watchdog").start()
         self._call("register", [(_registrations(),)] * len(shares))
         self.task: Task = self._call("build", [(recipe, end - start) for start, end in shares])[0]
-        dtype = board_dtype(self.task.behaviour)
+        dtype = board_dtype(self.task)
         # A plain file, because `multiprocessing.shared_memory` leaves a tracker process running.
         descriptor, name = tempfile.mkstemp(prefix="canter-board-")
         self._file = Path(name)

@@ -1,6 +1,6 @@
 """What a learner keeps of its experience, and how windows are drawn from it."""
 
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from canter.core.records import Rows
 from canter.core.tensors import Tensors, from_tensors, stored, to_tensors
 from canter.core.trees import to_device, updated
+from canter.experience.episodes import EpisodeIndex
 from canter.experience.priorities import SumTree
 from canter.experience.tape import Tape
 
@@ -41,17 +42,23 @@ class Store(eqx.Module):
 
     tape: Tape
     priorities: Priorities | None
+    episodes: EpisodeIndex | None
 
     @classmethod
-    def empty(cls, tape: Tape, *, prioritised: bool) -> Self:
+    def empty(cls, tape: Tape, *, prioritised: bool, indexed: bool = False) -> Self:
         items = tape.ring.capacity * tape.lanes
-        return cls(tape, Priorities(SumTree.empty(items), jnp.ones(())) if prioritised else None)
+        return cls(
+            tape,
+            Priorities(SumTree.empty(items), jnp.ones(())) if prioritised else None,
+            EpisodeIndex.empty(tape.ring.capacity, tape.lanes) if indexed else None,
+        )
 
     def append(self, rows: Rows, present: jax.Array) -> Self:
-        store = updated(self, tape=self.tape.append(rows, present))
+        ring = self.tape.ring
+        episodes = self.episodes and self.episodes.append(ring, rows.first, present)
+        store = updated(self, tape=self.tape.append(rows, present), episodes=episodes)
         if self.priorities is None:
             return store
-        ring = self.tape.ring
         _, slots = ring.claim(present)
         priorities = jnp.where(rows.first, 0, self.priorities.highest)
         return store._set(slots, jnp.arange(self.tape.lanes), priorities, slots < ring.capacity)
@@ -81,13 +88,16 @@ class Store(eqx.Module):
         return self._set(slots, places.lanes, priorities, exists)
 
     def to_tensors(self, prefix: str) -> Tensors:
-        priorities = to_tensors(self.priorities, f"{prefix}priorities.")
-        return self.tape.to_tensors(prefix) | priorities
+        return self.tape.to_tensors(prefix) | to_tensors(self._indices, prefix)
 
     def refilled(self, tensors: Tensors, prefix: str) -> Self:
         """The inverse of `to_tensors`. It uses this empty store up."""
-        priorities = to_device(from_tensors(self.priorities, tensors, f"{prefix}priorities."))
-        return type(self)(self.tape.refilled(tensors, prefix), priorities)
+        indices = to_device(from_tensors(self._indices, tensors, prefix))
+        return type(self)(self.tape.refilled(tensors, prefix), **indices)
+
+    @property
+    def _indices(self) -> dict[str, Any]:
+        return {"priorities": self.priorities, "episodes": self.episodes}
 
     def _set(self, slots: jax.Array, lanes: jax.Array, values: jax.Array, where: jax.Array) -> Self:
         assert self.priorities

@@ -133,12 +133,13 @@ def rows_of(steps: Steps, critic_memory_size: int = 0) -> tuple[Rows, jax.Array]
     critics' memory is left at zero.
     """
     never = jnp.zeros_like(steps.first)
-    no_action, no_reward = jax.tree.map(jnp.zeros_like, (steps.action, steps.reward))
-    blank = jnp.zeros((*never.shape, critic_memory_size))
-    starts = Rows(steps.before, no_action, no_reward, steps.first, never, never, blank)
-    outcomes = Rows(
-        steps.after, steps.action, steps.reward, never, steps.last, steps.terminal, blank
+    no_action, no_reward, no_extras = jax.tree.map(
+        jnp.zeros_like, (steps.action, steps.reward, steps.extras)
     )
+    blank = jnp.zeros((*never.shape, critic_memory_size))
+    starts = Rows(steps.before, no_action, no_reward, steps.first, never, never, blank, no_extras)
+    flags = never, steps.last, steps.terminal
+    outcomes = Rows(steps.after, steps.action, steps.reward, *flags, blank, steps.extras)
     pairs = jax.tree.map(
         lambda start, outcome: jnp.stack([start, outcome], axis=1),
         (starts, steps.first),

@@ -31,6 +31,8 @@ class Problem:
     network: NetworkSettings
     lanes: int
     streams: int
+    relabels: bool = False
+    """Whether hindsight gives replayed steps new goals."""
 
     @property
     def has_images(self) -> bool:
@@ -91,6 +93,15 @@ class Learner(eqx.Module):
         policy's mode.
         """
         return None
+
+    @property
+    def holds_normaliser(self) -> bool:
+        """Whether the statistics of the observations must stay as they are."""
+        return False
+
+    def inherits(self, name: str) -> bool:
+        """Whether a warm start is to take over the tensor with this stored name."""
+        return True
 
     @property
     def critic_trunks(self) -> Sequence[Remembers]:

@@ -12,10 +12,10 @@ from canter.core.records import Metrics, Rows
 from canter.core.tensors import static, stored
 from canter.core.trees import filled, merge_leading, updated
 from canter.learners.base import Learner
-from canter.learners.optimiser import Adam
 from canter.learners.repetition import repeat
 from canter.learners.rollout import Rollout
 from canter.learners.settings import RolloutLearnerSettings
+from canter.maths.optimiser import Adam
 from canter.networks.critic import Critic
 from canter.networks.layers import Initialiser
 from canter.networks.policy import Policy

@@ -8,21 +8,21 @@ import jax.numpy as jnp
 import optax
 
 from canter.core.devices import weighted_mean
-from canter.core.errors import SettingError
 from canter.core.records import Action, Batch, Metrics, Rows
 from canter.core.settings import Count, Number, merge, setting
 from canter.core.tensors import static, stored
 from canter.core.trees import merge_leading, updated
 from canter.learners import replay_defaults
 from canter.learners.base import Learner, Problem, Update
-from canter.learners.optimiser import Adam
 from canter.learners.repetition import once_in
 from canter.learners.settings import ReplayLearnerSettings
 from canter.learners.transitions import Transitions
 from canter.maths.distributions import best_choices, one_hot
+from canter.maths.optimiser import Adam
 from canter.maths.schedules import anneal
 from canter.networks.critic import over_choices
 from canter.networks.encoders import Encoders
+from canter.networks.heads import GreedyHead
 from canter.networks.layers import Dense, Initialiser
 from canter.networks.policy import Actor, Policy
 from canter.networks.preprocessing import Inputs
@@ -52,6 +52,7 @@ class QNetwork(eqx.Module):
 
     def __call__(self, features: jax.Array) -> jax.Array:
         """`[sample, stream, choice]`."""
+        assert isinstance(self.actor.head, GreedyHead)
         hidden = self.actor.body(features)
         total = self.actor.head.logits(hidden)[:, None]
         further = self.further(hidden).reshape(len(total), -1, total.shape[-1])
@@ -88,12 +89,7 @@ class DQN(Learner):
     def create(
         cls, settings: DQNSettings, problem: Problem, policy: Policy, rng: Initialiser
     ) -> Self:
-        if policy.unseen:
-            raise SettingError(
-                "network.inputs",
-                f"{settings.kind} acts by its critic, so nothing can be critic_only. "
-                "Use sac or ppo, or drop the entry with env.drop.",
-            )
+        replay_defaults.refuse_critic_only(policy, settings.kind)
         policy = policy.with_noise(settings.epsilon)
         outputs = (problem.streams - 1) * sum(problem.behaviour.codec.branches)
         further = Dense(policy.actor.body.size, outputs, rng, gain=0.01)

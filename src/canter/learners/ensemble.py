@@ -13,9 +13,9 @@ from canter.core.devices import weighted_mean
 from canter.core.records import Action, Metrics, Rows
 from canter.core.tensors import stored
 from canter.core.trees import updated
-from canter.learners.optimiser import Adam
 from canter.learners.transitions import Transitions
 from canter.maths.distributions import one_hot
+from canter.maths.optimiser import Adam
 from canter.networks.critic import QCritic
 from canter.networks.layers import Initialiser
 from canter.networks.policy import Policy

@@ -7,12 +7,19 @@ from canter.learners.base import Learner
 from canter.learners.dqn import DQN
 from canter.learners.ppo import PPO
 from canter.learners.sac import SAC
+from canter.learners.settings import ReplayLearnerSettings
+from canter.learners.softq import SoftQ
 from canter.learners.td3 import DDPG, TD3
 from canter.learners.trpo import TRPO
 
 LEARNERS = Registry[type[Learner]](
-    "learner", {"ppo": PPO, "trpo": TRPO, "sac": SAC, "td3": TD3, "ddpg": DDPG, "dqn": DQN}
+    "learner",
+    {"ppo": PPO, "trpo": TRPO, "sac": SAC, "td3": TD3, "ddpg": DDPG, "dqn": DQN, "softq": SoftQ},
 )
+
+
+def keeps_replay(kind: str) -> bool:
+    return issubclass(LEARNERS[kind].Settings, ReplayLearnerSettings)
 
 
 def check_actions(kind: str, behaviour: Behaviour) -> None:

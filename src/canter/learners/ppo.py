@@ -11,10 +11,10 @@ from canter.core.settings import Number, setting
 from canter.core.tensors import static, stored
 from canter.core.trees import select, updated
 from canter.learners.base import Learner, Problem, Update
-from canter.learners.optimiser import Adam
 from canter.learners.repetition import repeat
 from canter.learners.rollout import Minibatch, Rollout
 from canter.learners.settings import RolloutLearnerSettings
+from canter.maths.optimiser import Adam
 from canter.maths.schedules import anneal
 from canter.networks.critic import Critic
 from canter.networks.layers import Initialiser

@@ -1,8 +1,13 @@
-"""The defaults that replay learners share."""
+"""The defaults and checks that replay learners share."""
 
 from typing import Any
 
+from canter.core.errors import SettingError
+from canter.core.goals import ACHIEVED, DESIRED
+from canter.core.settings import merge
 from canter.learners.base import Problem
+from canter.networks.inputs import can_subtract, plan_inputs
+from canter.networks.policy import Policy
 
 DEFAULTS: dict[str, Any] = {
     "env": {"count": 4},
@@ -26,4 +31,29 @@ def defaults_for(problem: Problem) -> dict[str, Any]:
         defaults["learner"] |= {"updates_per_step": 0.125}
         # Stored states are large, and old ones are stale.
         defaults["replay"] = {"size": 200_000}
-    return defaults
+    return merge(defaults, _for_hindsight(problem)) if problem.relabels else defaults
+
+
+def _for_hindsight(problem: Problem) -> dict[str, Any]:
+    inputs = {each.name: each for each in plan_inputs(problem.behaviour, problem.network)}
+    goals = [inputs.get(f"observation.{key}") for key in (DESIRED, ACHIEVED)]
+    is_offset = goals[0] and goals[1] and can_subtract(goals[0], goals[1])
+    return {
+        "learner": {"warmup": 500},
+        "network": {
+            "normalize": True,
+            "inputs": {DESIRED: {"relative_to": ACHIEVED}} if is_offset else {},
+        },
+        # The later actions of an n-step return aimed at another goal, which biases it low.
+        "replay": {"n_step": 1},
+        "rewards": {"extrinsic": {"gamma": 0.95}},
+    }
+
+
+def refuse_critic_only(policy: Policy, kind: str) -> None:
+    if policy.unseen:
+        raise SettingError(
+            "network.inputs",
+            f"{kind} acts by its critic, so nothing can be critic_only. "
+            "Use sac or ppo, or drop the entry with env.drop.",
+        )

@@ -18,11 +18,11 @@ from canter.core.trees import filled, updated
 from canter.learners import replay_defaults
 from canter.learners.base import Learner, Problem, Update
 from canter.learners.ensemble import Ensemble, Fit
-from canter.learners.optimiser import Adam
 from canter.learners.repetition import once_in
 from canter.learners.settings import ReplayLearnerSettings
 from canter.learners.transitions import Transitions
 from canter.maths.distributions import ActionDistribution
+from canter.maths.optimiser import Adam
 from canter.networks.layers import Initialiser
 from canter.networks.policy import Actor, Policy
 from canter.networks.preprocessing import Inputs
@@ -136,7 +136,11 @@ class SAC(Learner):
         def loss(actor: Actor) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
             distribution = actor.over(fit.inputs, transitions.rows)
             action, entropies = _draw(distribution, key)
-            value = weighted_mean(self.ensemble.least(fit.features, *action).sum(-1), weights)
+            values = self.ensemble.least(fit.features, *action).sum(-1)
+            if transitions.imitation is not None:
+                mode = distribution.continuous.mode()
+                values -= transitions.imitation_loss(mode, distribution.discrete)
+            value = weighted_mean(values, weights)
             entropies = weighted_mean(entropies, weights)
             greatest = weighted_mean(distribution.discrete.greatest_entropies(), weights)
             return -value - (temperatures * entropies).sum(), (entropies, greatest)

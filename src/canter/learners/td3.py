@@ -16,10 +16,10 @@ from canter.core.trees import updated
 from canter.learners import replay_defaults
 from canter.learners.base import Learner, Problem, Update
 from canter.learners.ensemble import Ensemble, Fit
-from canter.learners.optimiser import Adam
 from canter.learners.repetition import once_in
 from canter.learners.settings import ReplayLearnerSettings
 from canter.learners.transitions import Transitions
+from canter.maths.optimiser import Adam
 from canter.networks.layers import Initialiser
 from canter.networks.policy import Actor, Policy
 from canter.networks.preprocessing import Inputs
@@ -61,7 +61,10 @@ class TD3(Learner):
 
     @classmethod
     def defaults_for(cls, problem: Problem) -> dict[str, Any]:
-        return replay_defaults.defaults_for(problem)
+        # Far from a sparse reward the critic is flat, and would let actions drift to their bounds.
+        searching = {"action_noise": 0.2, "random_share": 0.3, "action_penalty": 1.0}
+        learner = searching if problem.relabels else {}
+        return merge(replay_defaults.defaults_for(problem), {"learner": learner})
 
     @classmethod
     def create(
@@ -122,6 +125,8 @@ class TD3(Learner):
             action = actor.over(fit.inputs, transitions.rows).mode()
             value = self.ensemble.critics[0](fit.features[0], action.continuous, action.discrete)
             penalty = settings.action_penalty * jnp.square(action.continuous).mean(-1)
+            if transitions.imitation is not None:
+                penalty += transitions.imitation_loss(action.continuous)
             return weighted_mean(penalty - value.sum(-1), transitions.weights)
 
         total, gradient = jax.value_and_grad(loss)(self.policy.actor)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from canter.core.records import Action, Batch, Rows
 from canter.core.trees import merge_leading, take
-from canter.maths.distributions import ActionDistribution
+from canter.maths.distributions import ActionDistribution, Branches
 from canter.maths.returns import n_step_sums
 from canter.networks.policy import Actor
 from canter.networks.preprocessing import Inputs
@@ -25,6 +25,7 @@ class Transitions(eqx.Module):
     total: jax.Array
     """`[sample, stream]`, like `discount`."""
     discount: jax.Array
+    imitation: jax.Array | None
     later: Rows
     """What the networks must read to know the ends: with memory the window, else just those."""
     ends: jax.Array | None
@@ -41,7 +42,7 @@ class Transitions(eqx.Module):
             later = take(later, slice(1, None) if is_one_step else (times, jnp.arange(count)))
             ends = None  # type: ignore[assignment]
         action = take(batch.rows.action, slice(1, length + 1))
-        flat = merge_leading((action, batch.weights, total, discount))
+        flat = merge_leading((action, batch.weights, total, discount, batch.imitation))
         return cls(take(batch.rows, slice(length)), *flat, later, ends)
 
     @property
@@ -60,6 +61,15 @@ class Transitions(eqx.Module):
         if end_values.shape != self.total.shape:
             raise ValueError(f"values {end_values.shape} do not match rewards {self.total.shape}")
         return self.total + self.discount * end_values
+
+    def imitation_loss(self, continuous: jax.Array, discrete: Branches | None = None) -> jax.Array:
+        """`[sample]`: how far a policy's actions are from those that it is to be drawn to."""
+        assert self.imitation is not None
+        squared = jnp.square(continuous - jnp.clip(self.action.continuous, -1, 1))
+        surprise = 0 if discrete is None else -discrete.log_prob(self.action.discrete)
+        # A step that is not valid has no action, and its stand-in may be a forbidden one.
+        loss = squared.sum(-1) / max(squared.shape[-1], 1) + surprise
+        return jnp.where(self.weights > 0, self.imitation * loss, 0)
 
     def _at_ends(self, values: jax.Array) -> jax.Array:
         return values if self.ends is None else values[self.ends]

@@ -14,11 +14,11 @@ from canter.core.trees import updated
 from canter.learners.base import Learner, Problem, Remembers, Update
 from canter.learners.baselines import LinearBaseline, NeuralBaseline
 from canter.learners.kl_schedule import KLSchedule
-from canter.learners.optimiser import moved, size_of
 from canter.learners.rollout import Minibatch, Rollout
 from canter.learners.settings import RolloutLearnerSettings
 from canter.learners.trust_region import Search, trusted_step
 from canter.maths.distributions import ActionDistribution
+from canter.maths.optimiser import moved, size_of
 from canter.networks.layers import Initialiser
 from canter.networks.policy import Policy
 from canter.networks.preprocessing import Inputs

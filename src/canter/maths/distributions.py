@@ -44,7 +44,7 @@ class Gaussian(eqx.Module):
             # The change that tanh makes has no closed form; Gauss-Hermite quadrature gives it.
             points, weights = np.polynomial.hermite_e.hermegauss(12)
             raw = self.mean[..., None] + jnp.exp(self.log_std)[..., None] * points.astype("f")
-            each += _log_tanh_slope(raw) @ (weights / weights.sum()).astype("f")
+            each += log_tanh_slope(raw) @ (weights / weights.sum()).astype("f")
         return each.sum(-1)
 
     def kl(self, other: Self) -> jax.Array:
@@ -55,10 +55,10 @@ class Gaussian(eqx.Module):
 
     def _log_density(self, raw: jax.Array, noise: jax.Array) -> jax.Array:
         each = -0.5 * jnp.square(noise) - self.log_std - _HALF_LOG_TWO_PI
-        return (each - _log_tanh_slope(raw) if self.squashed else each).sum(-1)
+        return (each - log_tanh_slope(raw) if self.squashed else each).sum(-1)
 
 
-def _log_tanh_slope(raw: jax.Array) -> jax.Array:
+def log_tanh_slope(raw: jax.Array) -> jax.Array:
     """log(1 - tanh(raw)^2), in a form that stays finite where tanh rounds to one."""
     return 2 * (math.log(2) - raw - jax.nn.softplus(-2 * raw))
 

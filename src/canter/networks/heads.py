@@ -77,8 +77,8 @@ class GreedyHead(eqx.Module):
         )
 
 
-HeadKind = Literal["stochastic", "greedy"]
-HEADS: dict[HeadKind, type[StochasticHead | GreedyHead]] = {
+HeadKind = Literal["stochastic", "greedy", "sampler"]
+HEADS: dict[str, type[StochasticHead | GreedyHead]] = {
     "stochastic": StochasticHead,
     "greedy": GreedyHead,
 }

@@ -1,7 +1,7 @@
 """Deciding how each leaf of an observation is read: guessed from its space, or as settings say."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from canter.core.behaviour import Behaviour
@@ -32,6 +32,8 @@ class Input:
     scale: float
     normalize: bool
     settings: InputSettings
+    origin: str | None = None
+    """The leaf that is subtracted from this one."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -53,6 +55,7 @@ class Input:
     def __str__(self) -> str:
         layout = f", channels {'first' if self.channels_first else 'last'}" * (self.form == "image")
         roles = ", goal" * self.settings.goal + ", critic only" * self.settings.critic_only
+        roles += f", relative to {self.origin}" * bool(self.origin)
         encoder = f", {self.encoder} encoder" if self.encoder else ""
         return f"{self.name}: {self.form} {'x'.join(map(str, self.shape))}{layout}{encoder}{roles}"
 
@@ -72,7 +75,30 @@ def plan_inputs(behaviour: Behaviour, network: NetworkSettings) -> tuple[Input, 
         raise SettingError("network.inputs", "every entry is critic_only. Leave the policy one.")
     if any(each.settings.goal for each in inputs) and not network.hidden:
         raise SettingError("network.hidden", "a goal sets the last dense layer, so give one.")
-    return inputs
+    return tuple(replace(each, origin=_origin(each, inputs, keys)) for each in inputs)
+
+
+def _origin(each: Input, inputs: tuple[Input, ...], keys: dict[str, str]) -> str | None:
+    if (path := each.settings.relative_to) is None:
+        return None
+    fitting = {
+        other.name.removeprefix("observation."): other.name
+        for other in inputs
+        if other is not each and can_subtract(each, other)
+    }
+    if path in fitting or path in fitting.values():
+        return fitting.get(path, path)
+    raise SettingError(
+        f"network.inputs.{keys[each.name]}.relative_to",
+        f"'{path}' is not a real vector of the shape of {each.name} that the same networks see. "
+        + (suggest(path, fitting) if fitting else "No entry is."),
+    )
+
+
+def can_subtract(each: Input, other: Input) -> bool:
+    are_alike = each.leaf.shape == other.leaf.shape and each.form == other.form == "vector"
+    is_seen = each.settings.critic_only or not other.settings.critic_only
+    return are_alike and is_seen and each.leaf.is_real and other.leaf.is_real
 
 
 def _keys_by_leaf(space: Space, network: NetworkSettings) -> dict[str, str]:

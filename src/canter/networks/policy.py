@@ -19,6 +19,7 @@ from canter.networks.inputs import plan_inputs
 from canter.networks.layers import Initialiser
 from canter.networks.memory import MemoryLayout, encode_action
 from canter.networks.preprocessing import Inputs, Preprocessor
+from canter.networks.sampler import SamplerHead
 from canter.networks.settings import NetworkSettings
 from canter.networks.trunk import Trunk
 
@@ -28,7 +29,7 @@ class Actor(eqx.Module):
 
     trunk: Trunk = stored("trunk")
     body: MLP = stored("body")
-    head: StochasticHead | GreedyHead = stored("head")
+    head: StochasticHead | GreedyHead | SamplerHead = stored("head")
 
     def __call__(self, features: jax.Array, mask: jax.Array) -> ActionDistribution:
         """From the trunk's `features[sample, size]`."""
@@ -75,8 +76,12 @@ class Policy(eqx.Module):
         self.shared = Encoders(seen if settings.shared_encoder else (), rng)
         action_size = (codec.continuous + sum(codec.branches)) * settings.previous_action
         trunk = Trunk(seen, self.shared, action_size, settings, rng)
-        body = MLP(trunk.size, settings, rng, trunk.goal_size)
-        self.actor = Actor(trunk, body, HEADS[head_kind](body.size, codec, settings, rng))
+        if head_kind == "sampler":
+            head = SamplerHead(trunk.size, trunk.goal_size, codec.continuous, settings, rng)
+            self.actor = Actor(trunk, MLP(trunk.size, NetworkSettings(hidden=()), rng), head)
+        else:
+            body = MLP(trunk.size, settings, rng, trunk.goal_size)
+            self.actor = Actor(trunk, body, HEADS[head_kind](body.size, codec, settings, rng))
         stacked = seen if behaviour.frame_stack > 1 else ()
         self.memory = MemoryLayout(trunk.memory_size, action_size, stacked)
 

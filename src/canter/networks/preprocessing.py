@@ -1,5 +1,6 @@
 """From raw observations to a network's inputs. Nothing here is learned by gradient."""
 
+from collections.abc import Container
 from typing import NamedTuple, Self
 
 import equinox as eqx
@@ -67,18 +68,22 @@ class Preprocessor(eqx.Module):
         """From `[time, batch, (frame,) *leaf.shape]`. Leaves that are absent stay absent."""
         inputs = Inputs({PREVIOUS_ACTION: previous_action}, {}, first)
         for each in (each for each in self.plan if each.name in observation):
-            raw, moments = observation[each.name], self.moments.get(each.name)
+            raw, moments = _relative(each, observation), self.moments.get(each.name)
             if each.encoder:
                 inputs.unread[each.name] = Unread(raw, moments, each)
             else:
                 inputs.leaves[each.name] = _prepared(each, moments, raw)
         return inputs
 
-    def including(self, observation: Observation, present: jax.Array) -> Self:
+    def including(
+        self, observation: Observation, present: jax.Array, only: Container[str] | None = None
+    ) -> Self:
         """With the statistics updated by the single frames that are `present`, `[time, lane]`."""
-        moments = {}
-        for each in (each for each in self.plan if each.normalize):
-            frames = observation[each.name][:, :, None]
+        moments = dict(self.moments)
+        for each in self.plan:
+            if not each.normalize or (only is not None and each.name not in only):
+                continue
+            frames = _relative(each, observation)[:, :, None]
             values, counts = _scaled(each, frames), present[:, :, None]
             if each.form == "entities":
                 counts = counts[..., None] & _is_real(frames)
@@ -89,6 +94,11 @@ class Preprocessor(eqx.Module):
                 counts = jnp.broadcast_to(counts[..., None, None], values.shape[:-1])
             moments[each.name] = self.moments[each.name].including(values, counts)
         return updated(self, moments=moments)
+
+
+def _relative(each: Input, observation: Observation) -> jax.Array:
+    raw = observation[each.name]
+    return raw - observation[each.origin] if each.origin else raw
 
 
 def _prepared(each: Input, moments: RunningMoments | None, raw: jax.Array) -> jax.Array:

@@ -19,6 +19,7 @@ class InputSettings(Section):
     normalize: bool | None = setting(None, "In place of `network.normalize`.")
     goal: bool = setting(False, "It sets the last dense layer's weights, through a hypernetwork.")
     critic_only: bool = setting(False, "The policy does not see it, and does not need it to act.")
+    relative_to: str | None = setting(None, "Another entry, which is first subtracted from it.")
     options: dict[str, JsonValue] = setting({}, "Passed to the constructor of your own encoder.")
 
     @model_validator(mode="before")

@@ -41,4 +41,6 @@ class RewardStreams(eqx.Module):
         """Add rewards as a window is read, so that they always reflect the latest statistics."""
         pairs = [self.streams[name](window) for name in self.names]
         rewards, discounts = (jnp.stack(parts, -1) for parts in zip(*pairs, strict=True))
-        return Batch(window.rows, window.valid, rewards, discounts, window.weights)
+        return Batch(
+            window.rows, window.valid, rewards, discounts, window.weights, window.imitation
+        )

@@ -14,9 +14,12 @@ from canter.runs.folder import RunFolder
 from canter.runs.metrics import MetricsWriter
 from canter.training.draft import Draft
 from canter.training.ledger import Ledger
-from canter.training.settings import Settings, each_setting, is_fixed
+from canter.training.settings import OPTIONAL_SECTIONS, Settings, each_setting, is_fixed
 
 log = logging.getLogger(__name__)
+
+COMPOSED = "compose"
+"""What stands in place of the learner's kind in the agent of `canter compose`."""
 
 
 class Manifest(BaseModel):
@@ -78,6 +81,7 @@ def read_config(folder: RunFolder) -> Draft:
 def fixed_settings(settings: Settings) -> dict[str, Any]:
     """As plain data, by dotted key."""
     fixed = {key: value for key, field, value in each_setting(settings) if is_fixed(field)}
+    fixed |= {name: None for name in OPTIONAL_SECTIONS if getattr(settings, name) is None}
     return to_jsonable_python(fixed)
 
 

@@ -11,13 +11,16 @@ from canter.core.behaviour import Behaviour
 from canter.core.errors import SettingError
 from canter.core.runtime import configure_jax
 from canter.core.settings import merge
+from canter.envs.group import close_all
 from canter.envs.opening import Envs, open_envs
 from canter.envs.source import Source
 from canter.envs.workers import WorkerEnvs
 from canter.experience.tape import row_bytes
 from canter.learners.kinds import LEARNERS
 from canter.networks.settings import InputSettings
+from canter.training.coach import Coach, open_curriculum
 from canter.training.draft import Draft, Values
+from canter.training.goal_defaults import goal_defaults
 from canter.training.memory import DEFAULT_BUDGET, check_replay_fits
 from canter.training.pipeline import Pipeline, problem_of
 from canter.training.settings import Settings
@@ -32,26 +35,34 @@ class Parts:
     envs: Envs
     evaluator: Evaluator | None
     pipeline: Pipeline
+    coach: Coach | None
 
 
 def assemble(draft: Draft, given: Any, defaults: Values, stack: ExitStack) -> Parts:
     """Open the environments, which `stack` then closes, and build a learner that fits them."""
     configure_jax()
-    source = Source.find(draft.resolve(defaults).env, given)
+    source = Source.find(draft.provisional(defaults).env, given)
+    stack.callback(close_all, [] if source.is_object else source.spare)
+    defaults = merge(goal_defaults(draft, defaults, source), defaults)
     if source.is_object:
         # An object may be a robot or hold a connection, so it is copied only on request.
         defaults = merge(defaults, {"env": {"count": 1}, "evaluation": {"every": 0}})
         if draft.get("evaluation"):
             defaults["evaluation"] = {}
     settings = draft.resolve(defaults)
-    envs = stack.enter_context(closing(open_envs(source, settings.env.count)))
+    curriculum, openings = None, None
+    if settings.curriculum:
+        curriculum, openings = open_curriculum(settings.curriculum, source, stack)
+    info = settings.hindsight.info if settings.hindsight and settings.relabels else None
+    training = dataclasses.replace(source, info=info, openings=openings)
+    envs = stack.enter_context(closing(open_envs(training, settings.env.count)))
     if draft.get("env.count") is not None and envs.lanes != settings.env.count:
         problem = (
             f"{source.label} is a vector of {envs.lanes} environments, and sets its own count."
         )
         raise SettingError("env.count", problem)
     settings = _fitted(draft, merge(defaults, {"env": {"count": envs.lanes}}), envs.task.behaviour)
-    pipeline = Pipeline.create(settings, envs.task.behaviour)
+    pipeline = Pipeline.create(settings, envs.task.behaviour, envs.task.info)
     _check_replay(settings, pipeline)
     evaluator = None
     if settings.evaluation.every != 0:
@@ -62,7 +73,8 @@ def assemble(draft: Draft, given: Any, defaults: Values, stack: ExitStack) -> Pa
         )
         evaluation_envs = stack.enter_context(closing(open_envs(placed, lanes, fresh=True)))
         evaluator = Evaluator(evaluation_envs, settings.evaluation.max_steps)
-    return Parts(settings, envs, evaluator, pipeline)
+    coach = Coach(curriculum, settings) if curriculum else None
+    return Parts(settings, envs, evaluator, pipeline, coach)
 
 
 def announce(parts: Parts) -> None:
@@ -76,8 +88,14 @@ def announce(parts: Parts) -> None:
     memory = f"an LSTM of {network.memory}, " * bool(network.memory)
     plan = parts.pipeline.policy.preprocessor.plan
     notable = [each for each in plan if each.form != "vector" or each.settings != InputSettings()]
+    additions = (
+        f" with {settings.hindsight.strategy} hindsight"
+        if settings.hindsight and settings.relabels
+        else ""
+    )
+    additions += f", {settings.curriculum.kind} curriculum" if settings.curriculum else ""
     log.info(
-        f"{task.label}: {learner.kind}, seed {settings.seed}, until {goal}\n"
+        f"{task.label}: {learner.kind}{additions}, seed {settings.seed}, until {goal}\n"
         f"  {settings.env.count} environment{'s' * (settings.env.count > 1)} {parts.envs.placement}"
         f"{', with action masks' * task.behaviour.masked}\n"
         f"  {memory}{layers} {network.activation} layers, rollout {learner.rollout}, "

@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from canter.core.errors import SettingError, nearest, suggest
+from canter.curricula.settings import KINDS, Lesson, Sampler, Until
 from canter.envs.settings import WrapperSettings
 from canter.learners.kinds import LEARNERS
 from canter.networks.settings import InputSettings
@@ -21,12 +22,13 @@ _WORDING = {
 }
 
 
-def explain(error: ValidationError, kind: str) -> Iterator[SettingError]:
-    """`kind` is the learner in use, which decides what keys there are."""
+def explain(error: ValidationError, kind: str, curriculum: Any) -> Iterator[SettingError]:
+    """The kinds of the learner and the `curriculum` in use decide what keys there are."""
     for detail in error.errors()[:_MOST_PROBLEMS]:
         path = [str(part) for part in detail["loc"]]
         unknown = detail["type"] in ("extra_forbidden", "invalid_key")
-        yield SettingError(".".join(path), _unknown(path, kind) if unknown else _invalid(detail))
+        problem = _unknown(path, kind, curriculum) if unknown else _invalid(detail)
+        yield SettingError(".".join(path), problem)
 
 
 def _invalid(detail: Mapping[str, Any]) -> str:
@@ -42,7 +44,7 @@ def _invalid(detail: Mapping[str, Any]) -> str:
     )
 
 
-def _unknown(path: list[str], kind: str) -> str:
+def _unknown(path: list[str], kind: str, curriculum: Any) -> str:
     key, name, section = ".".join(path), path[-1], "".join(f"{part}." for part in path[:-1])
     if section.startswith("env.wrappers."):
         return f"no such setting. {suggest(name, WrapperSettings.model_fields)}"
@@ -51,9 +53,14 @@ def _unknown(path: list[str], kind: str) -> str:
             f"no such setting. {suggest(name, InputSettings.model_fields)} A nested entry's path "
             "is one key, as in `inputs: {arm.angle: {kind: vector}}`."
         )
-    keys = _keys(kind)
+    if section.startswith("curriculum.parameters."):
+        part: Any = {"value": Sampler, "until": Until}.get(path[-2], Lesson)
+        return f"no such setting. {suggest(name, part.model_fields)}"
+    keys = _keys(kind, "reverse" if curriculum == "reverse" else "lessons")
     if key in keys:
         return "a file takes no dotted keys. Write each part on its own line, indented."
+    if owners := [other for other in KINDS if key in _keys(kind, other)]:
+        return f"this is a setting of the {owners[0]} curriculum."
     if owners := [other for other in LEARNERS if key in _keys(other)]:
         return f"this is a setting of {', '.join(owners)}, and the learner is {kind}."
     inside = (other.removeprefix(section) for other in keys if other.startswith(section))
@@ -67,5 +74,6 @@ def _unknown(path: list[str], kind: str) -> str:
     return f"no such setting. {suggest(name, siblings)}"
 
 
-def _keys(kind: str) -> list[str]:
-    return [key for key, _, _ in each_setting(default_settings(kind))]
+def _keys(kind: str, curriculum: str = "lessons") -> list[str]:
+    settings = default_settings(kind, hindsight={}, curriculum={"kind": curriculum})
+    return [key for key, _, _ in each_setting(settings)]

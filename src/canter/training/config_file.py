@@ -6,14 +6,15 @@ from typing import Any
 from canter.core.errors import SettingError
 from canter.runs.yaml_files import format_yaml
 from canter.training.draft import map_paths, relative
-from canter.training.settings import Settings
+from canter.training.settings import OPTIONAL_SECTIONS, Settings
 
 
 def plain_settings(settings: Settings, folder: Path) -> dict[str, Any]:
     """As lists, dicts, text and numbers, with paths relative to `folder`."""
     values = _storable(settings.model_dump(), ())
-    if settings.replay is None:
-        del values["replay"]
+    for section in OPTIONAL_SECTIONS:
+        if values[section] is None:
+            del values[section]
     return map_paths(values, relative, folder)
 
 

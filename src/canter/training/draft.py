@@ -13,12 +13,14 @@ from canter.core.errors import SettingError, UsageError
 from canter.core.settings import merge
 from canter.envs.references import load_file, split_file_reference
 from canter.envs.source import blamed_on
-from canter.learners.kinds import LEARNERS
+from canter.learners.kinds import LEARNERS, keeps_replay
 from canter.runs.yaml_files import MAX_DEPTH, KeyPath, parse_yaml, read_yaml
 from canter.training.complaints import explain
 from canter.training.settings import VERSION, Settings, default_settings
 
 Values = dict[str, Any]
+
+DEFAULT_LEARNER, GOAL_LEARNER = "ppo", "sac"
 
 
 class Draft:
@@ -68,6 +70,10 @@ class Draft:
             value = value.get(name) if isinstance(value, dict) else None
         return value
 
+    @property
+    def asks_for_hindsight(self) -> bool:
+        return self.get("hindsight") is not None and self.get("hindsight.strategy") != "none"
+
     def add_plugins(self, files: Iterable[Path]) -> None:
         """Add to those that are named already."""
         named = self.get("plugins") or []
@@ -88,18 +94,30 @@ class Draft:
         with self.locating():
             if isinstance(version, int) and version > VERSION:
                 raise SettingError("version", f"this Canter reads up to {VERSION}. Upgrade Canter.")
-            values = merge({"learner": {"kind": "ppo"}}, defaults or {}, self.values)
+            usual = GOAL_LEARNER if self.asks_for_hindsight else DEFAULT_LEARNER
+            values = merge({"learner": {"kind": usual}}, defaults or {}, self.values)
             kind = _kind(values["learner"])
-            if values.get("replay") and default_settings(kind).replay is None:
-                raise SettingError(
-                    "replay",
-                    f"{kind} keeps no replay. Remove this, or use one that does, such as sac.",
-                )
+            for key in ["replay"] * bool(values.get("replay")) + [
+                "hindsight"
+            ] * self.asks_for_hindsight:
+                if not keeps_replay(kind):
+                    problem = "keeps no replay. Remove this, or use one that does, such as sac."
+                    raise SettingError(key, f"{kind} {problem}")
         try:
             return Settings.model_validate(merge(default_settings(kind).model_dump(), values))
         except ValidationError as error:
-            problems = [self._located(problem) for problem in explain(error, kind)]
-            raise UsageError("\n".join(problems)) from None
+            problems = explain(error, kind, self.get("curriculum.kind"))
+            raise UsageError("\n".join(map(self._located, problems))) from None
+
+    def provisional(self, defaults: Values) -> Settings:
+        """`resolve` before the environment is known, which may yet call for another learner."""
+        errors = []
+        for kind in (None, GOAL_LEARNER, "dqn"):
+            try:
+                return self.resolve(merge({"learner": {"kind": kind}} if kind else {}, defaults))
+            except UsageError as error:
+                errors.append(error)
+        raise errors[0]
 
     @contextmanager
     def locating(self) -> Iterator[None]:

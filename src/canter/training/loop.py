@@ -43,6 +43,7 @@ class Loop:
     callback: Callback | None
     _faults: FaultWatch = field(default_factory=FaultWatch)
     _is_stopping: bool = False
+    _doubts_rewards: bool = False
 
     def run(self, *, is_new: bool) -> Agent:
         self._clock = time.perf_counter()
@@ -89,6 +90,7 @@ class Loop:
             ledger.seconds_by_phase[phase] += spent
         self.display.advance(ledger.step)
 
+        self._watch_rewards(result.metrics)
         self._faults.add(result.outcomes)
         if ledger.faults and not faults_before:
             log.warning(
@@ -100,6 +102,15 @@ class Loop:
                 f"{self.task.label} gave NaN or infinity in {self._faults.faults:,} of the last "
                 f"{self._faults.steps:,} steps, over the limit of {FaultWatch.LIMIT:.0%}. "
                 "The simulation is unstable: check its time step and the range of its actions."
+            )
+
+    def _watch_rewards(self, metrics: dict[str, float]) -> None:
+        if metrics.get("hindsight/mismatched_share") and not self._doubts_rewards:
+            self._doubts_rewards = True
+            log.warning(
+                f"{self.task.label} paid a reward that its compute_reward does not give, so steps "
+                "with new goals are paid by another rule. Check for wrappers that change rewards "
+                "or goals. If it reads `info` that only some steps have, set hindsight.info."
             )
 
     def _attend(self) -> None:

@@ -46,7 +46,7 @@ def score_agent(
     behaviour = agent.behaviour
     draft.add({"evaluation.episodes": episodes, "seed": seed}, "")
     draft.load_plugins()
-    settings = draft.resolve({"env": behaviour.env_settings})
+    settings = draft.provisional({"env": behaviour.env_settings})
     episodes = settings.evaluation.episodes
     with draft.locating():
         source = Source.find(settings.env, given)

@@ -7,15 +7,18 @@ from pydantic import BaseModel, BeforeValidator, SerializeAsAny, field_validator
 from pydantic.fields import FieldInfo
 
 from canter.core.settings import Count, Section, merge, parse_count_or_auto, setting
+from canter.curricula.settings import KINDS, CurriculumSettings
 from canter.envs.settings import EnvSettings
 from canter.experience.settings import ReplaySettings
-from canter.learners.kinds import LEARNERS
-from canter.learners.settings import LearnerSettings, ReplayLearnerSettings
+from canter.hindsight.settings import HindsightSettings
+from canter.learners.kinds import LEARNERS, keeps_replay
+from canter.learners.settings import LearnerSettings
 from canter.networks.settings import NetworkSettings
 from canter.rewards.streams import RewardSettings
 
 VERSION = 1
 DEFAULT_STEPS = 1_000_000
+OPTIONAL_SECTIONS = ("replay", "hindsight", "curriculum")
 
 
 class EvaluationSettings(Section):
@@ -51,7 +54,9 @@ class Settings(Section):
     learner: SerializeAsAny[LearnerSettings]
     network: NetworkSettings = NetworkSettings()
     replay: ReplaySettings | None = None
+    hindsight: HindsightSettings | None = None
     rewards: RewardSettings = RewardSettings()
+    curriculum: SerializeAsAny[CurriculumSettings] | None = None
     evaluation: EvaluationSettings = EvaluationSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     metrics: MetricsSettings = MetricsSettings()
@@ -59,6 +64,20 @@ class Settings(Section):
     @property
     def total_steps(self) -> int:
         return self.steps or DEFAULT_STEPS
+
+    @property
+    def relabels(self) -> bool:
+        return self.hindsight is not None and self.hindsight.strategy != "none"
+
+    @field_validator("curriculum", mode="before")
+    @classmethod
+    def _by_curriculum_kind(cls, value: Any) -> Any:
+        if not isinstance(value, Mapping):
+            return value
+        kind = value.get("kind", "lessons" if "parameters" in value else None)
+        if not isinstance(kind, str) or kind not in KINDS:
+            return CurriculumSettings.model_validate({} if kind is None else {"kind": kind})
+        return KINDS[kind].model_validate({**value, "kind": kind})
 
     @field_validator("learner", mode="before")
     @classmethod
@@ -84,10 +103,9 @@ def is_fixed(field: FieldInfo) -> bool:
     return isinstance(extra, dict) and bool(extra.get("fixed"))
 
 
-def default_settings(kind: str) -> Settings:
+def default_settings(kind: str, **optional: Any) -> Settings:
     """Every setting that applies to one kind of learner, at its default."""
-    learner = LEARNERS[kind]
-    replay: Any = {} if issubclass(learner.Settings, ReplayLearnerSettings) else None
+    replay: Any = {} if keeps_replay(kind) else None
     return Settings.model_validate(
-        merge({"replay": replay}, learner.defaults, {"learner": {"kind": kind}})
+        merge({"replay": replay}, LEARNERS[kind].defaults, {"learner": {"kind": kind}}, optional)
     )

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from canter.agent.agent import Agent
+from canter.agent.file import read_agent
 from canter.core.errors import SettingError, UsageError
 from canter.runs.checkpoints import Checkpoint
 from canter.runs.folder import RunFolder
-from canter.training.archive import Archive, Manifest, fixed_settings, read_config
+from canter.training.archive import COMPOSED, Archive, Manifest, fixed_settings, read_config
 from canter.training.assembly import Parts, announce, assemble
 from canter.training.config_file import config_text
 from canter.training.display import Display
@@ -22,7 +23,7 @@ from canter.training.interrupts import Interrupts
 from canter.training.ledger import Ledger
 from canter.training.loop import Loop
 from canter.training.reports import Callback
-from canter.training.settings import Settings
+from canter.training.settings import OPTIONAL_SECTIONS, Settings
 from canter.training.targets import add_target
 from canter.training.warm_start import WarmStart
 
@@ -50,7 +51,7 @@ def train(
     Args:
         target: A Gymnasium id, `file.py:make`, a YAML settings file, a function or class that
             builds an environment, or an environment.
-        algo: The learner, `ppo` unless the settings name another.
+        algo: The learner. By default `ppo`, or for a goal environment one with hindsight.
         steps: The run's total decisions. By default it ends when an evaluation reaches the
             environment's reward threshold, or at one million.
         seed: All randomness derives from it. 0 unless the settings name another.
@@ -120,7 +121,7 @@ def start_run(
         draft.load_plugins()
         warm, inherited = _read_warm_start(draft)
         folder = RunFolder(out) if out else None
-        draft.resolve(inherited)
+        draft.provisional(inherited)
         if folder:
             folder.check_free(force=force)
         parts = assemble(draft, given, inherited, stack)
@@ -150,6 +151,15 @@ def resume_run(
         stack.enter_context(folder.locked())
         draft.load_plugins()
         checkpoint = folder.checkpoints.newest()
+        if (
+            not checkpoint
+            and folder.agent.exists()
+            and read_agent(folder.agent)[1].learner == COMPOSED
+        ):
+            raise UsageError(
+                f"{folder.path} was made by `canter compose`, and has no training to continue. "
+                "Compose again with more --updates, or train a new run --from it."
+            )
         if checkpoint:
             manifest = Manifest.model_validate(checkpoint.body)
             _check_changes(draft, manifest, folder)
@@ -213,7 +223,7 @@ def _read_warm_start(draft: Draft) -> tuple[WarmStart | None, Values]:
 
 def _new_engine(parts: Parts, warm: WarmStart | None) -> Engine:
     pipeline = warm.apply(parts.pipeline, parts.settings.learner.kind) if warm else parts.pipeline
-    engine = engine_for(parts.settings, pipeline, parts.envs)
+    engine = engine_for(parts.settings, pipeline, parts.envs, parts.coach)
     engine.start()
     announce(parts)
     return engine
@@ -226,7 +236,7 @@ def _restored_engine(parts: Parts, checkpoint: Checkpoint, manifest: Manifest) -
         raise SettingError("env.id", conflict or "action masks have appeared or gone since then.")
     announce(parts)
     log.info(f"Resuming from step {checkpoint.step:,}.")
-    engine = engine_for(parts.settings, parts.pipeline, parts.envs)
+    engine = engine_for(parts.settings, parts.pipeline, parts.envs, parts.coach)
     if reason := engine.restore(checkpoint.tensors):
         log.warning(f"The learner resumes exactly, but episodes restart: {reason}.")
     return engine
@@ -245,6 +255,7 @@ def _check_changes(draft: Draft, manifest: Manifest, folder: RunFolder) -> None:
     # Before validation, to which another learner's settings would look like many mistakes.
     refuse_changed({"learner.kind": draft.get("learner.kind")})
     settings: Settings = draft.resolve()
+    refuse_changed({name: getattr(settings, name) and name for name in OPTIONAL_SECTIONS})
     refuse_changed(fixed_settings(settings))
     if settings.total_steps < manifest.ledger.step and settings.steps != read_config(folder).get(
         "steps"

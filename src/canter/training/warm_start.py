@@ -11,6 +11,7 @@ from canter.core.tensors import Tensors, from_tensors, to_tensors
 from canter.learners.kinds import LEARNERS
 from canter.networks.policy import Policy
 from canter.runs.folder import RunFolder
+from canter.training.archive import COMPOSED
 from canter.training.pipeline import Pipeline
 
 log = logging.getLogger(__name__)
@@ -50,7 +51,8 @@ class WarmStart:
             checkpoint = None
         stored = checkpoint.tensors if checkpoint else {}
         tensors = {name.removeprefix(prefix): tensor for name, tensor in stored.items()}
-        return cls(path, policy, provenance.learner, tensors)
+        learner = "softq" if provenance.learner == COMPOSED else provenance.learner
+        return cls(path, policy, learner, tensors)
 
     def defaults(self, kind: str) -> dict[str, Any]:
         """The settings that the new run inherits, unless the user says otherwise."""
@@ -66,6 +68,9 @@ class WarmStart:
         ours, theirs = pipeline.policy, self.policy
         if conflict := theirs.behaviour.conflict_with(ours.behaviour):
             raise SettingError("warm_start", f"{self.path} does not fit here: {conflict}")
+        if (ours.head_kind == "sampler") != (theirs.head_kind == "sampler"):
+            problem = f"{kind} and {self.learner} have no dense layers in common to carry over."
+            raise SettingError("warm_start", problem)
         needed, found = _shaping(theirs), _shaping(ours)
         for key, value in needed.items():
             if value != found[key]:
@@ -74,7 +79,11 @@ class WarmStart:
         tensors = to_tensors(pipeline)
         offered = (self.tensors if kind == self.learner else {}) | to_tensors(theirs, _POLICY)
         offered.pop(f"{_POLICY}actor.head.noise", None)  # Exploration starts afresh.
-        taken = {name: tensor for name, tensor in offered.items() if name in tensors}
+        taken = {
+            name: tensor
+            for name, tensor in offered.items()
+            if name in tensors and pipeline.learner.inherits(name.removeprefix("learner."))
+        }
         what = "weights" if any(not name.startswith(_POLICY) for name in taken) else "policy"
         log.info(f"Starting from the {what} of {self.path}.")
         return from_tensors(pipeline, tensors | taken)

@@ -1,0 +1,1 @@
+"""Choosing how each episode begins."""

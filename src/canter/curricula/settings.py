@@ -1,0 +1,115 @@
+"""The `curriculum` section."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, StrictInt, field_validator, model_validator
+
+from canter.core.settings import Count, Number, Section, setting
+
+Value = StrictInt | Number
+
+
+class CurriculumSettings(Section):
+    kind: Literal["reverse", "lessons"] = setting(..., "How episodes begin.", fixed=True)
+    success_return: Number | None = setting(
+        None, "An episode succeeds from this return. Null: as its `info` says, or else above 0."
+    )
+
+
+class ReverseSettings(CurriculumSettings):
+    goal: tuple[Number, ...] | None = setting(
+        None, "A state at the goal. Null: the environment's `goal_state`.", fixed=True
+    )
+    starts: Count = setting(64, "New starts in each round.", fixed=True, ge=1, le=2**20)
+    old_starts: Count = setting(32, "Those from the archive.", fixed=True, ge=0, le=2**20)
+    attempts: Number = setting(4.0, "A round's episodes for each of its starts.", ge=2)
+    min_success: Number = setting(0.1, "A good start succeeds more often than this.", ge=0, le=1)
+    max_success: Number = setting(0.9, "And less often than this.", ge=0, le=1)
+    walks: Count = setting(64, "Random walks from good starts in each round.", ge=1)
+    walk_steps: Count = setting(50, "The decisions in each.", ge=1)
+    noise: Number = setting(1.0, "The first deviation of their actions.", fixed=True, gt=0)
+    min_noise: Number = setting(0.1, "The least that it adapts to.", gt=0)
+    max_noise: Number = setting(1.0, "The most that it adapts to.", gt=0)
+    target_success: Number | None = setting(
+        0.5, "It rises when new starts succeed more often than this. Null holds it.", ge=0, le=1
+    )
+    archive: Count = setting(10_000, "How many of the latest good starts are kept.", ge=1)
+    spacing: Number = setting(0.0, "A start is kept only if no kept one is this near.", ge=0)
+
+    @model_validator(mode="after")
+    def _is_ordered(self) -> Self:
+        if self.min_success >= self.max_success or self.min_noise > self.max_noise:
+            raise ValueError("should have each min_ setting below its max_ setting")
+        return self
+
+
+class Sampler(Section):
+    """One of the four. A bare number is a constant."""
+
+    constant: Value | None = None
+    uniform: tuple[Number, Number] | None = None
+    gaussian: tuple[Number, Annotated[Number, Field(ge=0)]] | None = None
+    ranges: Annotated[tuple[tuple[Number, Number], ...], Field(min_length=1)] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_number(cls, value: Any) -> Any:
+        return {"constant": value} if isinstance(value, int | float | str) else value
+
+    @model_validator(mode="after")
+    def _is_one(self) -> Self:
+        if sum(value is not None for _, value in self) != 1:
+            raise ValueError("should be a number, or have one of uniform, gaussian and ranges")
+        if any(low > high for low, high in self.intervals):
+            raise ValueError("should have ranges as [lowest, highest]")
+        return self
+
+    @property
+    def intervals(self) -> tuple[tuple[float, float], ...]:
+        return (self.uniform,) if self.uniform else self.ranges or ()
+
+
+class Until(Section):
+    """A lesson ends when its one measure is above the number given."""
+
+    reward: Number | None = None
+    success: Annotated[Number, Field(ge=0, lt=1)] | None = None
+    progress: Annotated[Number, Field(ge=0, lt=1)] | None = None
+    episodes: Annotated[Count, Field(ge=1, le=10**6)] = 20
+    smoothing: bool = False
+
+    @model_validator(mode="after")
+    def _is_one(self) -> Self:
+        if sum(x is not None for x in (self.reward, self.success, self.progress)) != 1:
+            raise ValueError("should have one of reward, success and progress")
+        return self
+
+
+class Lesson(Section):
+    name: Annotated[str, BeforeValidator(str)] = ""
+    value: Sampler
+    until: Until | None = None
+
+
+def _as_lessons(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [{"value": value}]
+
+
+Course = Annotated[tuple[Lesson, ...], BeforeValidator(_as_lessons), Field(min_length=1)]
+
+
+class LessonSettings(CurriculumSettings):
+    parameters: dict[str, Course] = setting(
+        {}, "By the name of an option of `reset`: a number, a sampler or a list of lessons."
+    )
+
+    @field_validator("parameters")
+    @classmethod
+    def _can_advance(cls, parameters: dict[str, tuple[Lesson, ...]]) -> Any:
+        for name, lessons in parameters.items():
+            if any(lesson.until is None for lesson in lessons[:-1]):
+                raise ValueError(f"should have `until` in every lesson of {name} but the last")
+        return parameters
+
+
+KINDS: dict[str, type[CurriculumSettings]] = {"reverse": ReverseSettings, "lessons": LessonSettings}

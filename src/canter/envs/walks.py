@@ -1,0 +1,137 @@
+"""Random walks through an environment's states, which pass through its goal."""
+
+import abc
+import dataclasses
+from contextlib import ExitStack
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from canter.core.errors import SettingError
+from canter.core.masks import most_preferred
+from canter.core.records import Action
+from canter.core.seeds import SEED_RANGE, draw_keys
+from canter.core.trees import as_key
+from canter.envs.compiled import CompiledEnvs, Lane
+from canter.envs.group import Group, close_all
+from canter.envs.host import Task
+from canter.envs.opening import as_jax_env
+from canter.envs.openings import RESETTABLE, StateOpenings, lacks_for_states, resettable
+from canter.envs.source import Source, attribute_of, blamed_on, is_single
+
+
+class Walker(abc.ABC):
+    def __init__(self, task: Task, size: int, goal: Any) -> None:
+        self.label, self.size = task.label, size
+        self.goal = None if goal is None else np.asarray(goal, np.float64).ravel()
+        self._codec = task.behaviour.codec
+
+    def walk(
+        self, origins: np.ndarray, steps: int, noise: float, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The states after each step, `[step, walk, size]`, and in which an episode would go on.
+
+        Continuous actions have the deviation `noise`, and choices are even among those allowed.
+        A walk is over when it fails, and its later states are NaN.
+        """
+        shape = steps, len(origins)
+        continuous = noise * rng.standard_normal((*shape, self._codec.continuous), np.float32)
+        preferences = 1 - rng.random((*shape, sum(self._codec.branches)), np.float32)
+        states, terminal, failed = self._play(origins, continuous, preferences, rng)
+        is_over = np.logical_or.accumulate(failed | ~np.isfinite(states).all(-1))
+        return np.where(is_over[..., None], np.nan, states.astype(np.float64)), ~is_over & ~terminal
+
+    @abc.abstractmethod
+    def _play(
+        self, origins: np.ndarray, continuous: Any, preferences: Any, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For each `[step, walk]`: the state, and whether the step terminated, and failed."""
+
+
+class _Unending(Group):
+    def _restart(self, lanes: np.ndarray) -> None:
+        """A walk goes on where an episode would end."""
+
+
+class HostWalker(Walker):
+    def __init__(self, env: Any, source: Source) -> None:
+        env = resettable(env)
+        self._read = env.get_wrapper_attr("read_state")
+        with blamed_on(source.label):
+            env.reset(seed=0)
+            size = len(self._read())
+        self._group = _Unending([env], dataclasses.replace(source, openings=StateOpenings(size)))
+        super().__init__(self._group.task, size, attribute_of(env, "goal_state"))
+
+    def _play(
+        self, origins: np.ndarray, continuous: Any, preferences: Any, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        group, board = self._group, self._group.board
+        states = np.full((*continuous.shape[:2], self.size), np.nan)
+        terminal, failed = np.zeros((2, *continuous.shape[:2]), bool)
+        for walk, origin in enumerate(origins):
+            board.opening[:], board.episode[:] = origin, 0
+            group.reset(int(rng.integers(SEED_RANGE)))
+            for place in ((step, walk) for step in range(len(states))):
+                board.choose(continuous[place], preferences[place])
+                group.step()
+                terminal[place] = board.terminal[0]
+                failed[place] = board.faulty[0] or (terminal[place] and board.success[0] == 0)
+                if failed[place]:
+                    break
+                with blamed_on(self.label):
+                    states[place] = self._read()
+        return states, terminal, failed
+
+
+class CompiledWalker(Walker):
+    def __init__(self, env: Any, source: Source) -> None:
+        with blamed_on(source.label):
+            size = jax.eval_shape(lambda: env.read_state(env.reset(jax.random.key(0))[0])).size
+        self._envs = CompiledEnvs(env, dataclasses.replace(source, openings=StateOpenings(size)), 1)
+        self._compiled = jax.jit(self._scan)
+        super().__init__(self._envs.task, size, getattr(env, "goal_state", None))
+
+    def _play(
+        self, origins: np.ndarray, continuous: Any, preferences: Any, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        keys = draw_keys(rng, len(continuous) + 1, len(origins))
+        return jax.device_get(self._compiled(origins, continuous, preferences, keys))
+
+    def _scan(self, origins: jax.Array, continuous: Any, preferences: Any, keys: Any) -> Any:
+        envs, branches, keys = self._envs, self._codec.branches, as_key(keys)
+
+        def step(lanes: Lane, drawn: tuple[jax.Array, ...]) -> tuple[Lane, Any]:
+            continuous, liked, keys = drawn
+            liked = liked * lanes.mask if lanes.mask.size else liked
+            choices = most_preferred(liked, branches, jnp) if branches else liked.astype(int)
+            lanes, outcome = envs.advance(lanes, Action(continuous, choices), keys)
+            states = jax.vmap(envs.env.read_state)(lanes.state).reshape(len(keys), -1)
+            failed = outcome.faulty | (outcome.terminal & (outcome.success == 0))
+            return lanes, (states, outcome.terminal, failed)
+
+        start = envs.reset(keys[0], origins)
+        return jax.lax.scan(step, start, (continuous, preferences, keys[1:]))[1]
+
+
+def open_walker(source: Source, stack: ExitStack) -> Walker:
+    """On an instance of its own, which `stack` closes. Raises a `SettingError` if it cannot."""
+    source, built = dataclasses.replace(source, info=None), source.peek()
+    compiled = None if built is None else as_jax_env(built, source)
+    if compiled is None and is_single(built):
+        lacking = lacks_for_states(built)
+    else:
+        lacking = [name for name in RESETTABLE if not hasattr(compiled, name)]
+    if lacking:
+        raise SettingError(
+            "curriculum.kind",
+            f"{source.label} cannot be reset to a state. A reverse curriculum needs one Gymnasium "
+            f"or JAX environment with the methods {' and '.join(lacking)}, or a MuJoCo one.",
+        )
+    if compiled is not None:
+        return CompiledWalker(compiled, source)
+    env = source.build()
+    stack.callback(close_all, [env])
+    return HostWalker(env, source)

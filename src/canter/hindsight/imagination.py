@@ -1,0 +1,43 @@
+"""Goals that today's policy would reach from a replayed step, by a model (Yang et al. 2021)."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from canter.core.goals import Goals
+from canter.core.records import Observation, Rows
+from canter.core.trees import select, take, updated
+from canter.hindsight.dynamics import Dynamics
+from canter.networks.policy import Policy
+
+
+def imagined_goals(model: Dynamics, policy: Policy, rows: Rows, key: jax.Array) -> Observation:
+    """From each of `[sample]` rows, what the policy has achieved after 0 to `horizon` steps.
+
+    It aims at the row's own goal all the while, and the row's mask stays in force.
+    """
+    goals, settings = Goals.of(policy.behaviour.observation), model.settings
+    is_stacked = policy.behaviour.frame_stack > 1
+    stop_key, noise_key = jax.random.split(key)
+    stops = jax.random.randint(stop_key, rows.reward.shape, 0, settings.horizon + 1)
+    noise = jax.random.normal(noise_key, (settings.horizon, *rows.action.continuous.shape))
+
+    def newest(rows: Rows) -> Observation:
+        seen = rows.situation.observation
+        return take(seen, (slice(None), -1)) if is_stacked else seen
+
+    def step(count: jax.Array, carry: tuple[Rows, Observation]) -> Any:
+        rows, chosen = carry
+        seen, mask = rows.situation.observation, rows.situation.mask
+        features, memory = policy.actor.trunk(policy.read(take(rows, None)), rows.situation.memory)
+        action = policy.actor(features, mask).mode()
+        action = updated(action, continuous=action.continuous + settings.noise * noise[count])
+        state = model(newest(rows), action)
+        chosen = select(count < stops, goals.achieved_in(state), chosen)
+        if is_stacked:
+            state = {k: jnp.concatenate([seen[k][:, 1:], x[:, None]], 1) for k, x in state.items()}
+        situation = updated(rows.situation, observation=seen | state, memory=memory)
+        return updated(rows, situation=situation, action=action), chosen
+
+    return jax.lax.fori_loop(0, settings.horizon, step, (rows, goals.achieved_in(newest(rows))))[1]

@@ -1,0 +1,148 @@
+"""Giving replayed windows new goals, and the rewards and endings that go with them."""
+
+from typing import Any, NamedTuple, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from canter.core.behaviour import Behaviour
+from canter.core.devices import weighted_mean
+from canter.core.goals import Goals, Questions, Verdict
+from canter.core.records import Metrics, Observation, Rows, Steps, Window
+from canter.core.tensors import static, stored
+from canter.core.trees import merge_leading, select, take, updated
+from canter.experience.store import Places, Store
+from canter.experience.tape import Tape
+from canter.hindsight.dynamics import Dynamics
+from canter.hindsight.endings import Endings, info_in
+from canter.hindsight.imagination import imagined_goals
+from canter.hindsight.settings import HindsightSettings
+from canter.hindsight.strategies import goal_positions, uniform_between
+from canter.networks.layers import Initialiser
+from canter.networks.policy import Policy
+
+
+class Labels(NamedTuple):
+    """New goals for some windows, in which the rows of one episode share theirs."""
+
+    goals: Observation
+    """`[row, window, ...]`, like `is_new`."""
+    is_new: jax.Array
+    is_trained: jax.Array
+    """`[trained, window]`: false for a step that lies past the row which gave its goal."""
+
+
+class Hindsight(eqx.Module):
+    endings: Endings = stored("endings")
+    model: Dynamics | None = stored("model")
+    settings: HindsightSettings = static()
+    behaviour: Behaviour = static()
+
+    def __init__(self, settings: HindsightSettings, behaviour: Behaviour, rng: Initialiser) -> None:
+        self.endings = Endings()
+        self.model = (
+            Dynamics(settings.model, behaviour, rng) if settings.strategy == "model" else None
+        )
+        self.settings = settings
+        self.behaviour = behaviour
+
+    @property
+    def goals(self) -> Goals:
+        return Goals.of(self.behaviour.observation)
+
+    def including(self, steps: Steps) -> tuple[Self, Metrics]:
+        """With what fresh, annotated steps show."""
+        model, metrics = self.model.including(steps) if self.model else (None, {})
+        if self.behaviour.action_repeat == 1:
+            agrees = jnp.isclose(steps.extras["goal.reward"], steps.reward, rtol=1e-3, atol=1e-4)
+            metrics["hindsight/mismatched_share"] = weighted_mean(1.0 - agrees, steps.kept)
+        return updated(self, endings=self.endings.including(steps), model=model), metrics
+
+    def label(
+        self,
+        store: Store,
+        places: Places,
+        lengths: tuple[int, int],
+        policy: Policy,
+        updates: jax.Array,
+        key: jax.Array,
+    ) -> tuple[Labels, Questions]:
+        """For windows of which `lengths` gives the steps that are trained on, and all steps."""
+        trained, length = lengths
+        window = updated(store.tape, frames=1).window(places.positions, places.lanes, length)
+        rows, times = window.rows, jnp.arange(length + 1)[:, None]
+        coin_key, goal_key = jax.random.split(key)
+        positions = places.positions + times[:trained]
+        # Every trained row draws, and those of each episode then take what its first one drew.
+        goals, until = self._draw(store, positions, places.lanes, policy, updates, goal_key)
+        is_new = jax.random.bernoulli(coin_key, self.settings.share, positions.shape)
+        goals, until, is_new = _spread((goals, until, is_new), rows.first)
+        goals = select(is_new, goals, self.goals.desired_in(rows.situation.observation))
+        labels = Labels(goals, is_new, (positions < until[:trained]) | ~is_new[:trained])
+        after = take((rows.situation.observation, goals, rows.extras, is_new), slice(1, None))
+        achieved, info = self.goals.achieved_in(after[0]), info_in(after[2])
+        return labels, Questions(achieved, after[1], info, window.valid & after[3])
+
+    def relabelled(self, window: Window, labels: Labels, verdict: Verdict) -> Window:
+        rows, is_new = self.with_goals(window.rows, labels), labels.is_new[1:]
+        extras, reward, terminal = take((rows.extras, rows.reward, rows.terminal), slice(1, None))
+        if self.behaviour.action_repeat > 1:
+            # The sum over a held action is known for the old goal alone, and both must be alike.
+            reward = extras["goal.reward"]
+        new = verdict.reward, self.endings.terminal(terminal, extras, verdict)
+        reward, terminal = select(is_new, new, (reward, terminal))
+        rows = updated(
+            rows, reward=rows.reward.at[1:].set(reward), terminal=rows.terminal.at[1:].set(terminal)
+        )
+        imitation = None
+        if self.model and self.model.settings.imitation:
+            imitation = self.model.settings.imitation * labels.is_new[: len(window.weights)]
+        return Window(rows, window.valid, window.weights * labels.is_trained, imitation)
+
+    def with_goals(self, rows: Rows, labels: Labels) -> Rows:
+        """`labels` may have one row, which then serves all of `rows`."""
+        seen = dict(rows.situation.observation)
+        for name, goal in labels.goals.items():
+            goal = goal[:, :, None] if self.behaviour.frame_stack > 1 else goal
+            seen[name] = select(labels.is_new, goal, seen[name])
+        return updated(rows, situation=updated(rows.situation, observation=seen))
+
+    def _draw(
+        self,
+        store: Store,
+        positions: jax.Array,
+        lanes: jax.Array,
+        policy: Policy,
+        updates: jax.Array,
+        key: jax.Array,
+    ) -> tuple[Observation, jax.Array]:
+        """A goal for each of `positions[trained, window]`, and the last position that it suits."""
+        assert store.episodes
+        strategy, ring = self.settings.strategy, store.tape.ring
+        start, end = store.episodes.extent(ring, positions, lanes)
+        if strategy == "random":
+            found, lanes = (x.reshape(positions.shape) for x in ring.draw(key, positions.size))
+            return self._achieved_at(store.tape, found + 1, lanes), end
+        if self.model:
+            branch_key, model_key = jax.random.split(key)
+            found = uniform_between(positions + 1, jnp.minimum(end, positions[-1] + 1), branch_key)
+            rows, _ = store.tape.read(found.ravel(), jnp.tile(lanes, len(found)), 1)
+            goals = imagined_goals(self.model, policy, merge_leading(rows), model_key)
+            return {k: x.reshape(*found.shape, *x.shape[1:]) for k, x in goals.items()}, found
+        sight = updates / self.settings.cut_updates
+        found = goal_positions(strategy, positions, (start, end), sight, key)
+        return self._achieved_at(store.tape, found, lanes), end if strategy == "episode" else found
+
+    def _achieved_at(self, tape: Tape, positions: jax.Array, lanes: jax.Array) -> Observation:
+        achieved = self.goals.achieved_in(tape.rows.situation.observation)
+        return take(achieved, (tape.ring.locate(positions, lanes)[0], lanes))
+
+
+def _spread(drawn: Any, first: jax.Array) -> Any:
+    """From `[trained, window]` to every row: each gets that of its episode's first trained row."""
+    trained, count = jax.tree.leaves(drawn)[0].shape[:2]
+    if trained == 1:
+        return jax.tree.map(lambda x: jnp.broadcast_to(x, (len(first), *x.shape[1:])), drawn)
+    owners = jax.lax.cummax(jnp.where(first, jnp.arange(len(first))[:, None], 0))
+    return take(drawn, (jnp.minimum(owners, trained - 1), jnp.arange(count)))

@@ -1,0 +1,32 @@
+"""The `hindsight` section."""
+
+from typing import Literal
+
+from canter.core.settings import Count, Number, Section, setting
+from canter.networks.settings import Width
+
+Strategy = Literal["none", "future", "final", "episode", "random", "cut", "model"]
+
+
+class ModelSettings(Section):
+    hidden: tuple[Width, ...] = setting(
+        (128, 128), "Widths of each member's dense layers.", fixed=True, max_length=64
+    )
+    members: Count = setting(3, "Networks whose predictions are averaged.", fixed=True, ge=1, le=64)
+    learning_rate: Number = setting(1e-3, "Adam's step size.", ge=0)
+    horizon: Count = setting(5, "Steps that the policy takes in the model.", ge=1, le=1000)
+    noise: Number = setting(0.2, "The deviation of the noise in those steps' actions.", ge=0)
+    imitation: Number = setting(
+        3.0, "How strongly the policy is drawn to an action whose goal the model gave.", ge=0
+    )
+
+
+class HindsightSettings(Section):
+    strategy: Strategy = setting("future", "Where a step's new goal comes from.", fixed=True)
+    share: Number = setting(0.8, "The share of replayed steps that get a new goal.", ge=0, le=1)
+    cut_updates: Count = setting(500, "Updates until `cut` sees to an episode's end.", ge=1)
+    info: tuple[str, ...] = setting(
+        (), "Numbers in `info` that `compute_reward` reads, and that only some steps have.",
+        fixed=True,
+    )  # fmt: skip
+    model: ModelSettings = ModelSettings()

@@ -1,0 +1,215 @@
+"""Soft Q-learning, with a sampler that amortised SVGD trains (Haarnoja et al. 2017)."""
+
+import math
+from typing import Any, Literal, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+
+from canter.core.devices import weighted_mean
+from canter.core.errors import SettingError
+from canter.core.records import Action, Batch, Metrics, Rows
+from canter.core.settings import Count, merge, setting
+from canter.core.tensors import static, stored
+from canter.core.trees import updated
+from canter.learners import replay_defaults
+from canter.learners.base import Learner, Problem, Update
+from canter.learners.repetition import once_in
+from canter.learners.settings import ReplayLearnerSettings
+from canter.learners.transitions import Transitions
+from canter.maths.distributions import log_tanh_slope
+from canter.maths.optimiser import Adam
+from canter.maths.svgd import Kernel, stein_directions
+from canter.networks.encoders import Encoders
+from canter.networks.layers import Dense, Initialiser
+from canter.networks.policy import Policy
+from canter.networks.preprocessing import Inputs
+from canter.networks.sampler import Implicit, Paired
+from canter.networks.trunk import Trunk
+
+
+class SoftQSettings(ReplayLearnerSettings):
+    """The temperature is 1, and `rewards.extrinsic.weight` plays the part of its inverse."""
+
+    particles: Count = setting(16, "Samples for each state in a step of the sampler.", ge=4)
+    kernel: Kernel = setting("gaussian", "`imq`, the inverse multiquadric, reaches further.")
+    value_samples: Count = setting(16, "Uniform actions that estimate a soft value.", ge=1)
+    target_every: Count = setting(1, "Updates between two moves of the target network.", ge=1)
+    freeze: Literal["none", "q", "sampler"] = setting("none", "A network that is not trained.")
+    inherit: Literal["both", "q", "sampler"] = setting("both", "What a warm start takes over.")
+
+
+class SoftQNetwork(eqx.Module):
+    """The policy's Q is that of all streams together. Each further stream has a head here."""
+
+    shared: Encoders = stored("shared")
+    trunk: Trunk = stored("trunk")
+    q: Paired = stored("q")
+    further: Dense = stored("further_streams")
+
+    def __call__(self, features: jax.Array, actions: jax.Array) -> jax.Array:
+        """`[sample, particle, stream]`."""
+        hidden = self.q.hidden(features, actions)
+        further = self.further(hidden)
+        return jnp.concatenate([self.q.head(hidden) - further.sum(-1, keepdims=True), further], -1)
+
+
+class SoftQ(Learner):
+    """Q trains the trunk, which the sampler only reads."""
+
+    Settings = SoftQSettings
+    defaults = merge(
+        replay_defaults.DEFAULTS,
+        {"learner": {"batch": 64}, "network": {"hidden": [64, 64], "squash": True}},
+    )
+    actions = ("continuous",)
+    head = "sampler"
+
+    policy: Policy = stored("policy")
+    further: Dense = stored("further_streams")
+    target: SoftQNetwork = stored("target")
+    q_optimiser: Adam = stored("optimiser.q")
+    sampler_optimiser: Adam = stored("optimiser.sampler")
+    settings: SoftQSettings = static()
+
+    @classmethod
+    def defaults_for(cls, problem: Problem) -> dict[str, Any]:
+        return replay_defaults.defaults_for(problem)
+
+    @classmethod
+    def create(
+        cls, settings: SoftQSettings, problem: Problem, policy: Policy, rng: Initialiser
+    ) -> Self:
+        replay_defaults.refuse_critic_only(policy, settings.kind)
+        if not policy.settings.squash:
+            raise SettingError("network.squash", "softq's sampler ends in tanh. Set it to true.")
+        head: Any = policy.actor.head
+        further = Dense(head.q.body.size, problem.streams - 1, rng, gain=0.01)
+        network = SoftQNetwork(policy.shared, policy.actor.trunk, head.q, further)
+        optimisers = (Adam(part, settings.max_grad_norm) for part in (network, head.sampler))
+        return cls(policy, further, network, *optimisers, settings)  # type: ignore[call-arg, arg-type]
+
+    @property
+    def updates(self) -> jax.Array:
+        return jnp.maximum(self.q_optimiser.count, self.sampler_optimiser.count)
+
+    @property
+    def network(self) -> SoftQNetwork:
+        return SoftQNetwork(self.policy.shared, self.policy.actor.trunk, self._head.q, self.further)
+
+    @property
+    def holds_normaliser(self) -> bool:
+        return self.settings.freeze != "none"
+
+    def inherits(self, name: str) -> bool:
+        is_q = not name.startswith("policy.") or name.startswith("policy.actor.head.q.")
+        is_sampler = name.startswith("policy.actor.head.sampler.")
+        return {"both": True, "q": not is_sampler, "sampler": not is_q}[self.settings.inherit]
+
+    def values(self, inputs: Inputs, rows: Rows, action: Action | None) -> jax.Array:
+        implicit: Any = self.policy.actor.over(inputs, rows)
+        action = implicit.mode() if action is None else action
+        return self.network(implicit.features, action.continuous[:, None])[:, 0]
+
+    def update(self, batch: Batch, progress: jax.Array, key: jax.Array) -> Update[Self]:
+        settings, transitions = self.settings, Transitions.of(batch)
+        value_key, particle_key = jax.random.split(key)
+        sampler_rate, q_rate = settings.rates(progress)
+        gradient, (features, errors, metrics) = jax.grad(self._loss, has_aux=True)(
+            self.network, transitions, self.targets(transitions, value_key)
+        )
+        learner = self if settings.freeze == "q" else self._with_q_stepped(gradient, q_rate)
+        if settings.freeze != "sampler":
+            learner, more = learner._with_sampler_stepped(
+                transitions, features, sampler_rate, particle_key
+            )
+            metrics |= more
+        return Update(learner, metrics, errors)
+
+    def targets(self, transitions: Transitions, key: jax.Array) -> jax.Array:
+        """With the paper's equation 10 for the soft value: `[sample, stream]`."""
+        later = updated(self.policy, shared=self.target.shared).read(transitions.later)
+        memory = transitions.rows.situation.memory[0]
+        features = transitions.end_features(self.target.trunk, later, memory)
+        count, dimensions = self.settings.value_samples, self.policy.behaviour.codec.continuous
+        actions = jax.random.uniform(key, (count, dimensions), minval=-1)
+        values = self.target(features, jnp.broadcast_to(actions, (len(features), *actions.shape)))
+        totals = values.sum(-1)
+        soft = jax.nn.logsumexp(totals, axis=1) - math.log(count) + dimensions * math.log(2)
+        # Each stream gets its expected value, and an equal share of the rest, which is entropy.
+        expected = (jax.nn.softmax(totals)[..., None] * values).sum(1)
+        return transitions.targets(
+            expected + ((soft - expected.sum(-1)) / values.shape[-1])[:, None]
+        )
+
+    def _loss(
+        self, network: SoftQNetwork, transitions: Transitions, targets: jax.Array
+    ) -> tuple[jax.Array, tuple[jax.Array, jax.Array, Metrics]]:
+        rows, weights = transitions.rows, transitions.weights
+        inputs = updated(self.policy, shared=network.shared).read(rows)
+        features, _ = network.trunk(inputs, rows.situation.memory[0])
+        if self.settings.freeze == "sampler":  # What it reads must not move either.
+            features = jax.lax.stop_gradient(features)
+        values = network(features, transitions.action.continuous[:, None])[:, 0]
+        loss = weighted_mean(jnp.square(values - targets).mean(-1) / 2, weights)
+        metrics = {"critic/loss": loss, "critic/value": weighted_mean(values.sum(-1), weights)}
+        return loss, (features, jnp.abs(values - targets).sum(-1), metrics)
+
+    def _with_q_stepped(self, gradient: SoftQNetwork, rate: jax.Array | float) -> Self:
+        network, optimiser = self.q_optimiser.step(self.network, gradient, rate)
+        target, _ = once_in(
+            self.settings.target_every,
+            optimiser.count,
+            lambda target: (optax.incremental_update(network, target, self.settings.tau), {}),
+            self.target,
+        )
+        actor = updated(
+            self.policy.actor, trunk=network.trunk, head=updated(self._head, q=network.q)
+        )
+        policy = self.policy.with_weights((network.shared, actor))
+        return updated(
+            self, policy=policy, further=network.further, target=target, q_optimiser=optimiser
+        )
+
+    def _with_sampler_stepped(
+        self, transitions: Transitions, features: jax.Array, rate: jax.Array | float, key: jax.Array
+    ) -> tuple[Self, Metrics]:
+        implicit = self._head(features, transitions.end_mask)
+
+        def loss(sampler: Paired) -> tuple[jax.Array, Metrics]:
+            losses, actions = sampler_loss(implicit._replace(sampler=sampler), self.settings, key)
+            if transitions.imitation is not None:
+                losses += transitions.imitation_loss(actions.mean(1))
+            spread = weighted_mean(actions.std(1).mean(-1), transitions.weights)
+            return weighted_mean(losses, transitions.weights), {"policy/spread": spread}
+
+        gradient, metrics = jax.grad(loss, has_aux=True)(implicit.sampler)
+        sampler, optimiser = self.sampler_optimiser.step(implicit.sampler, gradient, rate)
+        actor = updated(self.policy.actor, head=updated(self._head, sampler=sampler))
+        learner = updated(
+            self, policy=updated(self.policy, actor=actor), sampler_optimiser=optimiser
+        )
+        return learner, metrics | {"policy/learning_rate": jnp.float32(rate)}
+
+    @property
+    def _head(self) -> Any:
+        return self.policy.actor.head
+
+
+def sampler_loss(
+    implicit: Implicit, settings: SoftQSettings, key: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """`[sample]` losses whose gradient moves a sampler towards exp(Q), and the actions it drew.
+
+    The particles move before tanh, where nothing bounds them, so the target there has the
+    change of variable in it. A kernel on squashed actions would lean towards the centre.
+    """
+    fixed_key, moved_key = jax.random.split(key)
+    moved = implicit.particles(moved_key, settings.particles // 2)
+    frozen = jax.lax.stop_gradient(implicit)
+    fixed = frozen.particles(fixed_key, settings.particles - settings.particles // 2)
+    scores = jax.grad(lambda x: frozen.values(jnp.tanh(x)).sum() + log_tanh_slope(x).sum())(fixed)
+    directions = stein_directions(jax.lax.stop_gradient(moved), fixed, scores, settings.kernel)
+    return -(directions * moved).sum(-1).mean(-1), jnp.tanh(moved)

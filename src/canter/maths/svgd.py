@@ -1,0 +1,39 @@
+"""Stein variational gradient descent (Liu and Wang 2016), for a batch of distributions."""
+
+import math
+from collections.abc import Callable
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+
+Kernel = Literal["gaussian", "imq"]
+
+_KERNELS: dict[Kernel, Callable[[jax.Array], jax.Array]] = {
+    "gaussian": lambda squared: jnp.exp(-squared),
+    "imq": lambda squared: jax.lax.rsqrt(1 + squared),
+}
+_LEAST_BANDWIDTH = 1e-3
+
+
+def stein_directions(
+    moved: jax.Array, fixed: jax.Array, scores: jax.Array, kernel: Kernel
+) -> jax.Array:
+    """Where each of `moved[batch, i, dimension]` should go, to be more like the target.
+
+    `fixed[batch, j, dimension]` are other samples of the same distribution, at least two, and
+    `scores` are the gradients of the target's log-density at them.
+    """
+    offsets = fixed[:, :, None] - moved[:, None]
+    squared = jnp.square(offsets).sum(-1)
+    median = _median(squared.reshape(len(squared), -1))
+    bandwidth = jnp.maximum(median / math.log(fixed.shape[1]), _LEAST_BANDWIDTH)[:, None, None]
+    values, slopes = jax.jvp(_KERNELS[kernel], (squared / bandwidth,), (jnp.ones_like(squared),))
+    attraction = values[..., None] * scores[:, :, None]
+    repulsion = (2 * slopes / bandwidth)[..., None] * offsets
+    return (attraction + repulsion).mean(1)
+
+
+def _median(values: jax.Array) -> jax.Array:
+    """The upper one along the last axis. On a CPU, sorting takes many times as long as this."""
+    return jax.lax.top_k(values, -(-values.shape[-1] // 2))[0][..., -1]

@@ -1,0 +1,75 @@
+"""A built-in task as a Gymnasium environment."""
+
+import functools
+import importlib
+from typing import Any
+
+import gymnasium
+import jax
+import numpy as np
+
+from canter.core.trees import as_key
+
+_FOR_HINDSIGHT = ("compute_reward",)
+_FOR_CURRICULA = ("goal_state", "read_state", "reset_to")
+
+
+class GymnasiumTask(gymnasium.Env):
+    """Canter trains on `task` itself, unless it is wrapped."""
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 20}  # noqa: RUF012
+    _state: Any
+    _age: int
+
+    def __init__(self, task: str, render_mode: str | None = None, **kwargs: Any) -> None:
+        module, _, name = task.partition(":")
+        self.task = getattr(importlib.import_module(f"canter.tasks.{module}"), name)(**kwargs)
+        self.observation_space = self.task.observation_space
+        self.action_space = self.task.action_space
+        self.max_steps: int | None = self.task.max_steps
+        self.render_mode = render_mode
+        for name in (*_FOR_HINDSIGHT, *_FOR_CURRICULA):
+            if hasattr(self.task, name):
+                setattr(self, name, getattr(self, f"_{name}"))
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        return self._begin(_call(self.task, "reset", self._key()))
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        action = np.asarray(action, np.float32)
+        self._state, *results = _call(self.task, "step", self._key(), self._state, action)
+        observation, reward, terminated, _, info = jax.tree.map(np.array, results)
+        self._age += 1
+        out_of_time = self.max_steps is not None and self._age >= self.max_steps
+        info = {name: value.item() for name, value in info.items()}
+        return observation, float(reward), bool(terminated), out_of_time, info
+
+    def render(self) -> Any:
+        return self.task.render(jax.device_get(self._state)) if self.render_mode else None
+
+    def _compute_reward(self, achieved_goal: Any, desired_goal: Any, info: Any) -> Any:
+        return self.task.compute_reward(np.asarray(achieved_goal), np.asarray(desired_goal), info)
+
+    @property
+    def _goal_state(self) -> np.ndarray:
+        return self.task.goal_state
+
+    def _read_state(self) -> np.ndarray:
+        return np.array(self.task.read_state(self._state))
+
+    def _reset_to(self, state: Any) -> tuple[Any, dict[str, Any]]:
+        return self._begin(_call(self.task, "reset_to", self._key(), np.asarray(state, np.float32)))
+
+    def _begin(self, start: tuple[Any, Any]) -> tuple[Any, dict[str, Any]]:
+        self._state, self._age = start[0], 0
+        return jax.tree.map(np.array, start[1]), {}
+
+    def _key(self) -> np.ndarray:
+        return self.np_random.integers(2**32, size=2, dtype=np.uint32)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _call(task: Any, method: str, key: Any, *arguments: Any) -> Any:
+    """Tasks with the same arguments are equal, so all their instances share one program."""
+    return getattr(task, method)(*arguments, as_key(key))

@@ -1,0 +1,89 @@
+"""Between a curriculum and the lanes: dealing out openings, and telling it how each went."""
+
+from contextlib import ExitStack
+
+import numpy as np
+
+from canter.collect.episodes import Outcomes, Tally
+from canter.core.seeds import Purpose, generator
+from canter.core.tensors import Tensors
+from canter.curricula.base import Curriculum, Results
+from canter.curricula.lessons import Lessons, openings_of
+from canter.curricula.reverse import Reverse
+from canter.curricula.settings import CurriculumSettings, LessonSettings, ReverseSettings
+from canter.envs.openings import Openings, StateOpenings
+from canter.envs.source import Source
+from canter.envs.walks import open_walker
+from canter.training.settings import Settings
+
+_OWN = "lanes."
+
+
+def open_curriculum(
+    settings: CurriculumSettings, source: Source, stack: ExitStack
+) -> tuple[Curriculum, Openings]:
+    if isinstance(settings, LessonSettings):
+        return Lessons(settings), openings_of(settings)
+    assert isinstance(settings, ReverseSettings)
+    walker = open_walker(source, stack)
+    return Reverse(settings, walker), StateOpenings(walker.size)
+
+
+class Coach:
+    """Every lane is dealt an opening for every tick, and uses it if its episode ends there.
+
+    So no environment calls back, and a new lesson compiles nothing.
+    """
+
+    playing: np.ndarray
+    """`[lane, size]`: the openings of the episodes that are under way."""
+
+    def __init__(self, curriculum: Curriculum, settings: Settings) -> None:
+        self._curriculum, self._settings = curriculum, settings
+        self._lanes = settings.env.count
+        self._tally = Tally(np.zeros(self._lanes), np.zeros(self._lanes, int))
+
+    def start(self) -> None:
+        self.playing, self._tickets = (dealt[0] for dealt in self._draw(0, 0, ticks=1))
+
+    def deal(self, iteration: int, step: int) -> np.ndarray:
+        """`[tick, lane, size]`."""
+        self._dealt = self._draw(iteration + 1, step, self._settings.learner.rollout)
+        return self._dealt[0]
+
+    def review(self, outcomes: Outcomes) -> dict[str, float]:
+        """Once the ticks of the latest deal have been played and learned from."""
+        openings, tickets = (
+            np.concatenate([current[None], dealt])
+            for current, dealt in zip((self.playing, self._tickets), self._dealt, strict=True)
+        )
+        # For each tick, and then for the next block: which of those the lane's episode began with.
+        used = (outcomes.last | outcomes.faulty) * np.arange(1, len(tickets))[:, None]
+        began = np.maximum.accumulate(np.pad(used, [(1, 0), (0, 0)])), np.arange(self._lanes)
+        tickets = tickets[began]
+        self.playing, self._tickets = openings[began[0][-1], began[1]], tickets[-1]
+        episodes = self._tally.add(outcomes)
+        succeeded = np.where(episodes.success < 0, episodes.returns > 0, episodes.success > 0)
+        assert self._settings.curriculum
+        if (least := self._settings.curriculum.success_return) is not None:
+            succeeded = episodes.returns >= least
+        ended = tickets[:-1][outcomes.decided & outcomes.last]
+        return self._curriculum.record(Results(ended, episodes.returns, succeeded))
+
+    def snapshot(self) -> Tensors:
+        own = {"opening": self.playing, "ticket": self._tickets, **vars(self._tally)}
+        return self._curriculum.snapshot() | {_OWN + name: x for name, x in own.items()}
+
+    def restore(self, tensors: Tensors) -> None:
+        self._curriculum.restore(tensors)
+        self.playing, self._tickets, *tally = (
+            np.array(tensors[_OWN + name]) for name in ("opening", "ticket", "returns", "lengths")
+        )
+        self._tally = Tally(*tally)
+
+    def _draw(self, counter: int, step: int, ticks: int) -> tuple[np.ndarray, np.ndarray]:
+        seed, progress = self._settings.seed, step / self._settings.total_steps
+        self._curriculum.prepare(progress, generator(seed, Purpose.WALKS, counter))
+        rng = generator(seed, Purpose.OPENINGS, counter)
+        openings, tickets = self._curriculum.draw(ticks * self._lanes, rng)
+        return openings.reshape(ticks, self._lanes, -1), tickets.reshape(ticks, self._lanes)
