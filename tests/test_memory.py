@@ -1,5 +1,7 @@
 """An LSTM, stacked frames and the previous action: learning reads them just as acting did."""
 
+from contextlib import ExitStack
+
 import gymnasium
 import jax
 import jax.numpy as jnp
@@ -15,6 +17,8 @@ import canter
 from canter.core.trees import take, updated
 from canter.experience.tape import Tape, rows_of
 from canter.networks.lstm import LSTM, scan_steps
+from canter.training.assembly import assemble
+from canter.training.draft import Draft
 
 EVERYTHING = {"memory": 8, "previous_action": True, "sequence": 5, "burn_in": 2}
 
@@ -137,3 +141,18 @@ def test_act_carries_all_memory_in_its_second_result(tmp_path):
 
     assert np.mean([play(seed, remembers=True) for seed in range(20)]) == 1
     assert np.mean([play(seed, remembers=False) for seed in range(20)]) < 0.8
+
+
+def test_a_window_is_never_shorter_than_the_settings_say():
+    def sizes(**given):
+        draft = Draft()
+        draft.add({"env": {"id": WALK, "count": 128, "workers": 0}, "network.memory": 4}, "")
+        draft.add(given | {"evaluation.every": 0}, "")
+        with ExitStack() as stack:
+            settings = assemble(draft, None, {}, stack).settings
+        return settings.network.sequence, settings.learner.rollout, settings.learner.batch
+
+    assert sizes(network={"sequence": 64}) == (64, 64, 256)
+    assert sizes(learner={"rollout": 8}) == (8, 8, 128)
+    with pytest.raises(canter.UsageError, match=r"longer than learner\.rollout, 8"):
+        sizes(network={"sequence": 64}, learner={"rollout": 8})

@@ -9,9 +9,13 @@ from pytest import approx
 from tasks import UNIT, Quiz
 
 import canter
+from canter.envs.describe import describe
+from canter.envs.settings import EnvSettings
 from canter.networks.attention import Attention
 from canter.networks.body import MLP
+from canter.networks.inputs import plan_inputs
 from canter.networks.settings import NetworkSettings
+from canter.training.draft import Draft
 
 
 def test_attention_ignores_order_and_padding():
@@ -105,3 +109,14 @@ def test_an_entry_that_cannot_be_read_as_asked_is_refused(problem):
     settings = tiny(env={"kwargs": {"observation": "goal"}}, network=MISTAKES[problem])
     with pytest.raises(canter.UsageError, match=problem):
         canter.train(RIDDLE, settings=settings)
+
+
+def test_a_closer_key_and_a_later_layer_add_to_an_entrys_settings():
+    draft = Draft()
+    draft.add({"network.inputs": {"state": {"critic_only": True}, "state.a": "vector"}}, "")
+    draft.add({"network.inputs": {"state.a": {"scale": 2}}}, "")
+    space = spaces.Dict(view=UNIT, state=spaces.Dict(a=UNIT))
+    behaviour = describe(space, UNIT, EnvSettings(), masked=False)
+    found = plan_inputs(behaviour, draft.resolve().network)
+    (settings,) = (each.settings for each in found if each.name == "observation.state.a")
+    assert (settings.critic_only, settings.kind, settings.scale) == (True, "vector", 2)

@@ -10,12 +10,14 @@ import pytest
 from gymnasium import spaces
 from helpers import TASKS, collect, new_pipeline, opened, rows, tiny
 from pytest import approx
+from safetensors.numpy import load_file
 from tasks import UNIT, Counter, Quiz
 
 import canter
 from canter.core.trees import updated
 from canter.experience.tape import Tape, rows_of
 from canter.learners.transitions import Transitions
+from canter.maths.distributions import best_choices
 
 KEY = jax.random.key(0)
 
@@ -39,10 +41,14 @@ def two_windows(task, kind, **learner):
     settings = tiny(kind, env={"count": 1}, learner=learner, rewards=rewards)
     with opened(task, count=1) as envs:
         steps, pipeline = collect(envs, 3), new_pipeline(envs.task.behaviour, settings, blank=True)
-    tape = Tape.empty(pipeline.row_layout, 6, 1).append(*rows_of(steps))
-    window = tape.window(jnp.array([0, 2]), jnp.array([0, 0]), length=2)
-    batch = pipeline.rewards(updated(window, weights=window.weights[:1]))
-    return pipeline.learner, Transitions.of(batch)
+
+    @jax.jit
+    def transitions(pipeline, steps):
+        tape = Tape.empty(pipeline.row_layout, 6, 1).append(*rows_of(steps))
+        window = tape.window(jnp.array([0, 2]), jnp.array([0, 0]), length=2)
+        return Transitions.of(pipeline.rewards(updated(window, weights=window.weights[:1])))
+
+    return pipeline.learner, transitions(pipeline, steps)
 
 
 def from_ends(values):
@@ -194,3 +200,23 @@ def test_priorities_spend_updates_on_large_errors(tmp_path):
         replay = {"priority": "td", "priority_exponent": 1, "size": 5000, "n_step": 1}
         canter.train(lottery, steps=2000, settings=tiny("dqn", replay=replay))
     assert np.mean(drawn[-200:]) > 0.1
+
+
+def test_a_warm_start_levels_dqns_target_and_lets_its_policy_act(tmp_path):
+    settings = tiny(
+        "dqn", learner={"warmup": 0, "exploration": 0.5, "final_epsilon": 0.2, "rollout": 32}
+    )
+    canter.train(Ladder, steps=128, out=tmp_path / "old", settings=settings)
+    start = tmp_path / "old/agent.safetensors"
+    canter.train(
+        Ladder, steps=128, seed=1, out=tmp_path / "new", warm_start=start, settings=settings
+    )
+    new = load_file(tmp_path / "new/checkpoints/0/state.safetensors")
+    name = "actor.head.logits.weight"
+    assert np.array_equal(new[f"agent.learner.target.{name}"], load_file(start)[name])
+    assert new["agent.learner.policy.actor.head.noise"] == approx(0.05)
+
+
+def test_a_mask_that_allows_nothing_does_not_pick_the_first_choice():
+    values, mask = jnp.array([1, 5, 3, 2, 9.0]), jnp.array([0, 0, 0, 1, 0], bool)
+    assert best_choices(values, (3, 2), mask).tolist() == [1, 0]

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import TASKS, WALK, rows, tiny
+from helpers import TASKS, WALK, assert_resumes_exactly, rows, tiny
 from pytest import approx
 from safetensors.numpy import load_file
 
@@ -89,7 +89,9 @@ def test_a_rejected_step_is_logged_and_leaves_the_weights_exactly(tmp_path):
 @pytest.mark.parametrize("critic", ["neural", "linear"])
 def test_either_critic_learns_within_a_bound_that_adapts(critic, tmp_path):
     learner = {"critic": critic, "target_kl": 0.02, "kl_step": 0.005, "max_kl": 0.03}
-    agent = canter.train(WALK, steps=8000, out=tmp_path, settings=tiny("trpo", learner=learner))
+    settings = tiny("trpo", learner=learner, checkpoint={"every": 6000})
+    agent = canter.train(WALK, steps=8000, out=tmp_path, settings=settings)
+    assert_resumes_exactly(tmp_path)
     assert canter.evaluate(agent, WALK, episodes=40).success_rate > 0.9
     assert all(row["policy/kl"] <= row["policy/kl_bound"] for row in rows(tmp_path))
     assert max(row["policy/kl_bound"] for row in rows(tmp_path)) == approx(0.03)

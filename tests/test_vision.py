@@ -128,3 +128,30 @@ def test_each_encoder_is_trained_and_sees(kind, shared, tmp_path):
     in_policy = sum(tensor.ndim == 4 for tensor in to_tensors(agent.policy).values())
     assert len(filters) == in_policy * (1 if shared else 2)
     assert bool(filters) == (kind != "flat")
+
+
+def test_images_taken_in_blocks_give_the_same_features_and_gradients(monkeypatch):
+    policy = new_policy(behaviour_of(spaces.Box(0, 255, (20, 20, 1), np.uint8)))
+    images = np.random.default_rng(0).integers(256, size=(1, 5, 20, 20, 1), dtype=np.uint8)
+    inputs = policy.preprocessor({"observation": images}, None, np.zeros((1, 5), bool))
+
+    def results():
+        total = lambda encoders: (encoders(inputs).leaves["observation"] ** 2).mean()  # noqa: E731
+        return jax.device_get(jax.tree.leaves(jax.jit(jax.value_and_grad(total))(policy.shared)))
+
+    whole = results()
+    monkeypatch.setattr("canter.networks.encoders._BLOCK_VALUES", 2 * 20 * 20)
+    for found, expected in zip(results(), whole, strict=True):
+        assert found == approx(expected, abs=1e-5)
+
+
+def test_an_agent_refuses_pictures_on_another_scale():
+    policy = new_policy(behaviour_of(spaces.Box(0, 255, (20, 20, 1), np.uint8)))
+    assert policy.conflict_with(behaviour_of(spaces.Box(0, 255, (20, 20, 1)))) is None
+    for low in (0, -1):
+        assert "misread" in policy.conflict_with(behaviour_of(spaces.Box(low, 1, (20, 20, 1))))
+
+
+def test_an_encoder_with_no_image_to_read_is_refused():
+    with pytest.raises(canter.UsageError, match=r"network\.vision: nothing here is taken for an"):
+        new_policy(behaviour_of(spaces.Box(0, 255, (4, 4, 3), np.uint8)), vision="nature")

@@ -57,7 +57,7 @@ class Behaviour:
 
 
 def _layout(space: Space, ignoring: Container[str]) -> dict[str, Leaf | tuple[int, ...]]:
-    # A network reads a Box by its shape alone, so a variant with other bounds is playable.
+    # A variant with other bounds may be playable. `Policy.conflict_with` decides.
     return {
         name: leaf.shape if leaf.kind == "box" else leaf
         for name, leaf in space.leaves.items()

@@ -78,7 +78,17 @@ class CompiledEnvs:
         own_limit = own_limit and -(-int(own_limit) // settings.action_repeat)
         threshold = getattr(env, "reward_threshold", None)
         self.task = Task(behaviour, source.label, settings.max_steps or own_limit, threshold)
+        if ragged := [name for name, leaf in behaviour.observation.leaves.items() if leaf.ragged]:
+            raise UsageError(
+                f"{source.label}: {ragged[0]} is a Sequence, and JAX needs fixed shapes. Use a Box "
+                "with rows of zeros as padding, and mark it `entities` under network.inputs."
+            )
         info = self._trial()
+        if MASK_KEY in info and behaviour.codec.branches and not behaviour.masked:
+            raise UsageError(
+                f"{source.label} has a mask in `info`, which its reset cannot give. "
+                f"Make it the entry {MASK_KEY} of a Dict observation."
+            )
         if source.info is not None:
             self.task = dataclasses.replace(self.task, info=layout_of(info, source.info))
 

@@ -61,6 +61,8 @@ class Learner(eqx.Module):
     Settings: ClassVar[type[LearnerSettings]] = LearnerSettings
     defaults: ClassVar[Mapping[str, Any]] = {}
     """What suits this learner in the other sections of the settings."""
+    warm_defaults: ClassVar[Mapping[str, Any]] = {}
+    """What suits it in its own section after a warm start."""
     actions: ClassVar[tuple[str, ...]] = ("continuous", "discrete")
     """The halves of an action that it can learn."""
     head: ClassVar[HeadKind] = "stochastic"
@@ -102,6 +104,10 @@ class Learner(eqx.Module):
     def inherits(self, name: str) -> bool:
         """Whether a warm start is to take over the tensor with this stored name."""
         return True
+
+    def with_targets_level(self) -> Self:
+        """With its copies of the policy equal to the policy, which a warm start has replaced."""
+        return self
 
     @property
     def critic_trunks(self) -> Sequence[Remembers]:

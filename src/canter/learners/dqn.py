@@ -1,6 +1,6 @@
 """Double deep Q-learning (van Hasselt et al. 2016), with a set of outputs for each branch."""
 
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -72,6 +72,7 @@ class DQN(Learner):
             "replay": {"n_step": 5},
         },
     )
+    warm_defaults: ClassVar[dict[str, Any]] = {"epsilon": 0.05}
     actions = ("discrete",)
     head = "greedy"
 
@@ -103,6 +104,9 @@ class DQN(Learner):
     @property
     def network(self) -> QNetwork:
         return QNetwork(*self.policy.weights, self.further)
+
+    def with_targets_level(self) -> Self:
+        return updated(self, target=self.network)
 
     def values(self, inputs: Inputs, rows: Rows, action: Action | None) -> jax.Array:
         values = self.network.over(inputs, rows)

@@ -28,7 +28,8 @@ def defaults_for(problem: Problem) -> dict[str, Any]:
     if problem.has_images:
         defaults["learner"] |= {"batch": 64, "updates_per_step": 0.25, "learning_rate": 3e-4}
     if problem.network.memory:
-        defaults["learner"] |= {"updates_per_step": 0.125}
+        # At a constant rate a recurrent policy keeps swinging, and may end on a bad turn.
+        defaults["learner"] |= {"updates_per_step": 0.125, "schedule": "linear"}
         # Stored states are large, and old ones are stale.
         defaults["replay"] = {"size": 200_000}
     return merge(defaults, _for_hindsight(problem)) if problem.relabels else defaults

@@ -108,6 +108,9 @@ class SoftQ(Learner):
         is_sampler = name.startswith("policy.actor.head.sampler.")
         return {"both": True, "q": not is_sampler, "sampler": not is_q}[self.settings.inherit]
 
+    def with_targets_level(self) -> Self:
+        return updated(self, target=self.network)
+
     def values(self, inputs: Inputs, rows: Rows, action: Action | None) -> jax.Array:
         implicit: Any = self.policy.actor.over(inputs, rows)
         action = implicit.mode() if action is None else action

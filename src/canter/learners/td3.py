@@ -88,6 +88,9 @@ class TD3(Learner):
     def critic_trunks(self) -> list[Trunk]:
         return self.ensemble.trunks
 
+    def with_targets_level(self) -> Self:
+        return updated(self, target_actor=self.policy.actor)
+
     def values(self, inputs: Inputs, rows: Rows, action: Action | None) -> jax.Array:
         return self.ensemble.values(self.policy, inputs, rows, action)
 

@@ -122,8 +122,15 @@ class Branches(eqx.Module):
 
 
 def best_choices(values: jax.Array, sizes: Sequence[int], mask: jax.Array) -> jax.Array:
-    """Each branch's allowed choice with the highest of `values[..., sum(sizes)]`."""
-    return jnp.argmax(_allowed_by_branch(values, sizes, mask, -jnp.inf), -1).astype(jnp.int32)
+    """Each branch's allowed choice with the highest of `values[..., sum(sizes)]`.
+
+    A mask that allows nothing, as one at a time limit may, says nothing.
+    """
+    allowed = _allowed_by_branch(values, sizes, mask, -jnp.inf)
+    if mask.shape[-1]:
+        is_closed = (allowed == -jnp.inf).all(-1, keepdims=True)
+        allowed = jnp.where(is_closed, by_branch(values, sizes, -jnp.inf), allowed)
+    return jnp.argmax(allowed, -1).astype(jnp.int32)
 
 
 def one_hot(choices: jax.Array, sizes: Sequence[int]) -> jax.Array:

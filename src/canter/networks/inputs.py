@@ -6,6 +6,7 @@ from typing import Literal
 
 from canter.core.behaviour import Behaviour
 from canter.core.errors import SettingError, nearest, suggest
+from canter.core.settings import merge
 from canter.core.spaces import Leaf, Space
 from canter.networks.kinds import ENCODERS
 from canter.networks.settings import InputSettings, NetworkSettings
@@ -49,6 +50,11 @@ class Input:
             return (frames, *leaf.shape) if frames > 1 else leaf.shape
         return (frames * (leaf.size if leaf.kind == "box" else sum(leaf.choices)),)
 
+    def would_misread(self, leaf: Leaf) -> bool:
+        """Whether a leaf of this shape, by its type and bounds, calls for another form or scale."""
+        form = _form(leaf, self.settings, self.channels_first, "network.inputs")
+        return (form, _scale(leaf, form, self.settings)) != (self.form, self.scale)
+
     def __hash__(self) -> int:
         return hash((self.name, self.form))
 
@@ -67,18 +73,24 @@ def plan_inputs(behaviour: Behaviour, network: NetworkSettings) -> tuple[Input, 
         ENCODERS.find(network.vision, "network.vision")
     keys = _keys_by_leaf(space, network)
     inputs = tuple(
-        _plan(name, leaf, behaviour.frame_stack, network, keys.get(name))
+        _plan(name, leaf, behaviour.frame_stack, network, keys.get(name, []))
         for name, leaf in space.leaves.items()
         if leaf.size
     )
     if all(each.settings.critic_only for each in inputs):
         raise SettingError("network.inputs", "every entry is critic_only. Leave the policy one.")
+    if network.vision != "auto" and not any(each.form == "image" for each in inputs):
+        raise SettingError(
+            "network.vision",
+            f"nothing here is taken for an image ({space}). Mark one, as in "
+            "`network.inputs: {observation: image}`, or leave this setting out.",
+        )
     if any(each.settings.goal for each in inputs) and not network.hidden:
         raise SettingError("network.hidden", "a goal sets the last dense layer, so give one.")
     return tuple(replace(each, origin=_origin(each, inputs, keys)) for each in inputs)
 
 
-def _origin(each: Input, inputs: tuple[Input, ...], keys: dict[str, str]) -> str | None:
+def _origin(each: Input, inputs: tuple[Input, ...], keys: dict[str, list[str]]) -> str | None:
     if (path := each.settings.relative_to) is None:
         return None
     fitting = {
@@ -89,7 +101,7 @@ def _origin(each: Input, inputs: tuple[Input, ...], keys: dict[str, str]) -> str
     if path in fitting or path in fitting.values():
         return fitting.get(path, path)
     raise SettingError(
-        f"network.inputs.{keys[each.name]}.relative_to",
+        f"network.inputs.{keys[each.name][-1]}.relative_to",
         f"'{path}' is not a real vector of the shape of {each.name} that the same networks see. "
         + (suggest(path, fitting) if fitting else "No entry is."),
     )
@@ -101,14 +113,14 @@ def can_subtract(each: Input, other: Input) -> bool:
     return are_alike and is_seen and each.leaf.is_real and other.leaf.is_real
 
 
-def _keys_by_leaf(space: Space, network: NetworkSettings) -> dict[str, str]:
-    """The key of `network.inputs` that applies to a leaf: the one that names it most closely."""
-    keys: dict[str, str] = {}
+def _keys_by_leaf(space: Space, network: NetworkSettings) -> dict[str, list[str]]:
+    """The keys of `network.inputs` that apply to a leaf, ending with the closest."""
+    keys: dict[str, list[str]] = {}
     for key in sorted(network.inputs, key=lambda key: len(key.removeprefix(space.name))):
         # An entry may itself be called `observation`, as in goal environments.
         for path in (f"{space.name}.{key}.", f"{key}."):
             if names := [name for name in space.leaves if f"{name}.".startswith(path)]:
-                keys |= dict.fromkeys(names, key)
+                keys |= {name: [*keys.get(name, ()), key] for name in names}
                 break
         else:
             known = [name.removeprefix(f"{space.name}.") for name in space.leaves]
@@ -117,9 +129,10 @@ def _keys_by_leaf(space: Space, network: NetworkSettings) -> dict[str, str]:
     return keys
 
 
-def _plan(name: str, leaf: Leaf, frames: int, network: NetworkSettings, key: str | None) -> Input:
-    settings = InputSettings() if key is None else network.inputs[key]
-    key = f"network.inputs.{key or name.removeprefix('observation.')}"
+def _plan(name: str, leaf: Leaf, frames: int, network: NetworkSettings, keys: list[str]) -> Input:
+    said = (network.inputs[key].model_dump(exclude_defaults=True) for key in keys)
+    settings = InputSettings(**merge(*said))
+    key = f"network.inputs.{keys[-1] if keys else name.removeprefix('observation.')}"
     channels_first = _has_channels_first(leaf.shape, settings)
     form = _form(leaf, settings, channels_first, key)
     _check_form(name, leaf, form, settings, key)
@@ -128,11 +141,15 @@ def _plan(name: str, leaf: Leaf, frames: int, network: NetworkSettings, key: str
         sides = _sides(leaf.shape, channels_first)
         blamed = f"{key}.kind" if encoder else "network.vision"
         encoder = _image_encoder(encoder or network.vision, name, sides, blamed)
-    is_bytes = leaf.high == (255,) and (leaf.dtype == "uint8" or form == "image")
-    scale = settings.scale or (255.0 if is_bytes and leaf.kind == "box" else 1.0)
+    scale = _scale(leaf, form, settings)
     normalize = network.normalize if settings.normalize is None else settings.normalize
     normalize = normalize and leaf.kind == "box"
     return Input(name, leaf, frames, form, encoder, channels_first, scale, normalize, settings)
+
+
+def _scale(leaf: Leaf, form: Form, settings: InputSettings) -> float:
+    is_bytes = leaf.high == (255,) and (leaf.dtype == "uint8" or form == "image")
+    return settings.scale or (255.0 if is_bytes and leaf.kind == "box" else 1.0)
 
 
 def _form(leaf: Leaf, settings: InputSettings, channels_first: bool, key: str) -> Form:

@@ -95,6 +95,19 @@ class Policy(eqx.Module):
         """All that gradients train."""
         return self.shared, self.actor
 
+    def conflict_with(self, other: Behaviour, *, acting_only: bool = False) -> str | None:
+        """Why these weights cannot serve in another environment, or None if they can."""
+        ignored = self.unseen if acting_only else frozenset()
+        if conflict := self.behaviour.conflict_with(other, ignored):
+            return conflict
+        for each in (each for each in self.preprocessor.plan if each.name not in ignored):
+            if each.would_misread(leaf := other.observation.leaves[each.name]):
+                return (
+                    f"{each.name} would be misread, as it is scaled or laid out by its bounds."
+                    f"\n  agent:       {each.leaf}\n  environment: {leaf}"
+                )
+        return None
+
     def with_weights(self, weights: tuple[Encoders, Actor]) -> Self:
         return updated(self, shared=weights[0], actor=weights[1])
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, JsonValue, model_validator
+from pydantic import BeforeValidator, Field, JsonValue, field_validator, model_validator
 
 from canter.core.settings import Count, Number, Section, setting
 
@@ -26,6 +26,11 @@ class InputSettings(Section):
     @classmethod
     def _from_kind(cls, value: Any) -> Any:
         return {"kind": value} if isinstance(value, str) else value
+
+    @field_validator("kind")
+    @classmethod
+    def _guessed(cls, kind: str | None) -> str | None:
+        return None if kind == "auto" else kind
 
 
 class NetworkSettings(Section):

@@ -108,12 +108,28 @@ def _fitted(draft: Draft, defaults: Values, behaviour: Behaviour) -> Settings:
     """With the defaults that depend on the spaces, the network and the number of lanes."""
     settings = draft.resolve(defaults)
     fitted = LEARNERS[settings.learner.kind].defaults_for(problem_of(settings, behaviour))
+    fitted = merge(fitted, _room_for_sequences(draft, draft.resolve(merge(fitted, defaults))))
     settings = draft.resolve(merge(fitted, defaults))
     if not settings.replay:
         return settings
     layout = Pipeline.create(settings, behaviour, blank=True).row_layout
     size = min(settings.replay.size, DEFAULT_BUDGET // row_bytes(layout))
     return draft.resolve(merge(fitted, {"replay": {"size": size}}, defaults))
+
+
+def _room_for_sequences(draft: Draft, settings: Settings) -> Values:
+    """Defaults under which a training window is as long as `network.sequence` says."""
+    if not settings.network.memory:
+        return {}
+    learner, sequence = settings.learner, settings.network.sequence
+    windows_in = {"batch": 4} if settings.replay else {"batch": 4, "rollout": 1}
+    for name in (name for name in windows_in if draft.get(f"learner.{name}") is not None):
+        if (limit := getattr(learner, name)) < sequence and draft.get("network.sequence"):
+            problem = f"a window cannot be longer than learner.{name}, {limit}. Change either."
+            raise SettingError("network.sequence", problem)
+        sequence = min(sequence, limit)
+    sizes = {name: max(getattr(learner, name), n * sequence) for name, n in windows_in.items()}
+    return {"network": {"sequence": sequence}, "learner": sizes}
 
 
 def _check_replay(settings: Settings, pipeline: Pipeline) -> None:

@@ -37,7 +37,7 @@ class Draft:
             raise UsageError(
                 f"{path} {found}. It should hold settings, such as `env: {{id: ...}}`."
             )
-        self.values = merge(self.values, map_paths(content, absolute, path.parent))
+        self.values = merge(self.values, map_paths(_spelt_out(content), absolute, path.parent))
         self._places |= {key: f"{path}, line {line}" for key, line in lines.items()}
 
     def add(self, values: Mapping[str, Any], place: str) -> None:
@@ -49,7 +49,7 @@ class Draft:
             nested = _native(value, depth=len(path))
             for name in reversed(path):
                 nested = {name: nested}
-            self.values = merge(self.values, map_paths(nested, absolute, Path.cwd()))
+            self.values = merge(self.values, map_paths(_spelt_out(nested), absolute, Path.cwd()))
             self._places |= dict.fromkeys(_key_paths(nested, ()), place)
 
     def add_given(self, values: Mapping[str, Any], place: str = "") -> None:
@@ -167,6 +167,15 @@ def relative(path: Path, folder: Path) -> str:
         return Path(os.path.relpath(path, folder.resolve())).as_posix()
     except ValueError:  # Windows has no relative path between drives.
         return str(path)
+
+
+def _spelt_out(values: Values) -> Values:
+    """With an input's bare kind as a section, so that a later layer adds to it."""
+    network = values.get("network")
+    if not (isinstance(network, dict) and isinstance(inputs := network.get("inputs"), dict)):
+        return values
+    inputs = {key: {"kind": x} if isinstance(x, str) else x for key, x in inputs.items()}
+    return values | {"network": network | {"inputs": inputs}}
 
 
 def _kind(section: Any) -> str:

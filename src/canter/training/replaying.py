@@ -96,7 +96,8 @@ class Replaying:
             window = self._window(learner, source.tape, places, own)
             if places.chance is not None:
                 # Every loss is a weighted mean, so the weights need no scale.
-                exponent = anneal(self.replay.importance, 1.0, "linear", orders.progress)
+                exponents = self.replay.importance, self.replay.final_importance
+                exponent = anneal(*exponents, "linear", orders.progress)
                 importance = jnp.where(places.chance > 0, places.chance**-exponent, 0)
                 window = updated(window, weights=window.weights * importance)
             learner, metrics, errors = learner.update(rewards(window), orders.progress, update_key)

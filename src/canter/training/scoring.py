@@ -52,7 +52,7 @@ def score_agent(
         source = Source.find(settings.env, given)
         lanes = 1 if source.is_object else evaluation_lanes(episodes, settings.env.count)
         with closing(open_envs(source, lanes)) as envs:
-            if conflict := behaviour.conflict_with(envs.task.behaviour, agent.policy.unseen):
+            if conflict := agent.policy.conflict_with(envs.task.behaviour, acting_only=True):
                 raise UsageError(f"this agent cannot play {source.label}: {conflict}")
             evaluator = Evaluator(envs, settings.evaluation.max_steps)
             return evaluator.score(

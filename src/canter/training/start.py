@@ -231,7 +231,7 @@ def _new_engine(parts: Parts, warm: WarmStart | None) -> Engine:
 
 def _restored_engine(parts: Parts, checkpoint: Checkpoint, manifest: Manifest) -> Engine:
     trained, found = manifest.agent.behaviour, parts.envs.task.behaviour
-    conflict = trained.conflict_with(found)
+    conflict = manifest.agent.template().conflict_with(found)
     if conflict or trained.masked != found.masked:
         raise SettingError("env.id", conflict or "action masks have appeared or gone since then.")
     announce(parts)

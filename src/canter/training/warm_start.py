@@ -8,6 +8,7 @@ from typing import Any, Self
 from canter.agent.file import find_agent, read_agent
 from canter.core.errors import SettingError, UsageError
 from canter.core.tensors import Tensors, from_tensors, to_tensors
+from canter.core.trees import updated
 from canter.learners.kinds import LEARNERS
 from canter.networks.policy import Policy
 from canter.runs.folder import RunFolder
@@ -61,12 +62,17 @@ class WarmStart:
             # The new learner may need another kind of head, but the body has to stay.
             needed = LEARNERS[kind].defaults.get("network", {}).keys() & _FREE
             network = {name: value for name, value in network.items() if name not in needed}
+        network.pop("sequence", None)  # It has to fit the new run's rollouts and batches.
+        learner = {
+            "kind": self.learner,
+            **(LEARNERS[kind].warm_defaults if kind in LEARNERS else {}),
+        }
         env = behaviour.env_settings
-        return {"learner": {"kind": self.learner}, "network": network, "env": env}
+        return {"learner": learner, "network": network, "env": env}
 
     def apply(self, pipeline: Pipeline, kind: str) -> Pipeline:
         ours, theirs = pipeline.policy, self.policy
-        if conflict := theirs.behaviour.conflict_with(ours.behaviour):
+        if conflict := theirs.conflict_with(ours.behaviour):
             raise SettingError("warm_start", f"{self.path} does not fit here: {conflict}")
         if (ours.head_kind == "sampler") != (theirs.head_kind == "sampler"):
             problem = f"{kind} and {self.learner} have no dense layers in common to carry over."
@@ -86,7 +92,8 @@ class WarmStart:
         }
         what = "weights" if any(not name.startswith(_POLICY) for name in taken) else "policy"
         log.info(f"Starting from the {what} of {self.path}.")
-        return from_tensors(pipeline, tensors | taken)
+        pipeline = from_tensors(pipeline, tensors | taken)
+        return updated(pipeline, learner=pipeline.learner.with_targets_level())
 
 
 def _shaping(policy: Policy) -> dict[str, Any]:
