@@ -2,7 +2,8 @@
 
 The job names the `library`, `algo`, `env`, `envs`, `vector`, `threads`, `steps` and the model's
 `arguments`, and perhaps its `policy` and stacked `frames`. With `after`, it measures the rate
-from that step on. With `threshold`, it stops at the first evaluation that reaches it.
+from that step on. With `threshold`, it stops at the first evaluation that reaches it;
+with `hindsight`, the arguments of its replay buffer, that is a rate of success.
 """
 
 import importlib
@@ -12,11 +13,18 @@ import time
 from typing import Any
 
 import torch
+from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.utils import LinearSchedule
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFrameStack
+from stable_baselines3.common.vec_env import (
+    DummyVecEnv,
+    SubprocVecEnv,
+    VecFrameStack,
+    VecNormalize,
+    sync_envs_normalization,
+)
 
 
 class Watch(BaseCallback):
@@ -29,6 +37,8 @@ class Watch(BaseCallback):
         self.evaluated, self.score = 0, float("-inf")
         if "threshold" in job:
             self.evaluation_env = make_vec_env(job["env"], job["episodes"], seed=job["seed"] + 1000)
+            if "hindsight" in job:
+                self.evaluation_env = VecNormalize(self.evaluation_env, training=False)
 
     def _on_rollout_start(self) -> None:
         job, step = self.job, self.model.num_timesteps
@@ -36,7 +46,21 @@ class Watch(BaseCallback):
             self.origin = step, time.perf_counter()
         if "threshold" in job and step >= self.evaluated + job["every"]:
             self.evaluated = step
-            self.score, _ = evaluate_policy(self.model, self.evaluation_env, job["episodes"])
+            self.score = self._evaluate()
+
+    def _evaluate(self) -> float:
+        arguments = self.model, self.evaluation_env, self.job["episodes"]
+        if "hindsight" not in self.job:
+            return evaluate_policy(*arguments)[0]
+        successes = []
+
+        def note(step: dict[str, Any], _: Any) -> None:
+            if step["done"]:
+                successes.append(step["info"]["is_success"])
+
+        sync_envs_normalization(self.training_env, self.evaluation_env)
+        evaluate_policy(*arguments, callback=note)
+        return sum(successes) / len(successes)
 
     def _on_step(self) -> bool:
         return self.score < self.job.get("threshold", float("inf"))
@@ -52,6 +76,12 @@ def main(job: dict[str, Any]) -> None:
         name: LinearSchedule(value, 0, 1) if name in job.get("schedules", ()) else value
         for name, value in job["arguments"].items()
     }
+    if "hindsight" in job:
+        env = VecNormalize(env)
+        arguments |= {
+            "replay_buffer_class": HerReplayBuffer,
+            "replay_buffer_kwargs": job["hindsight"],
+        }
     algorithm = getattr(importlib.import_module(job["library"]), job["algo"])
     policy = job.get("policy", "MlpPolicy")
     model = algorithm(policy, env, seed=job["seed"], device="cpu", **arguments)

@@ -30,8 +30,7 @@ ZOO = {
     "threads": 1,
     "steps": 20_000,
     "hindsight": {"goal_selection_strategy": "future", "n_sampled_goal": 4},
-    "normalize": True,
-    "success": SOLVED,
+    "threshold": SOLVED,
     "every": 500,
     "episodes": 20,
     "arguments": {

@@ -46,7 +46,6 @@ class HostJudge:
                 terminated = np.zeros(asked.shape, bool)
                 terminated[asked] = self._terminated(achieved, desired, info)
                 return verdict._replace(terminated=terminated)
-
         return verdict
 
 

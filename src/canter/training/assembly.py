@@ -108,6 +108,8 @@ def _fitted(draft: Draft, defaults: Values, behaviour: Behaviour) -> Settings:
     """With the defaults that depend on the spaces, the network and the number of lanes."""
     settings = draft.resolve(defaults)
     fitted = LEARNERS[settings.learner.kind].defaults_for(problem_of(settings, behaviour))
+    if "inputs" in defaults.get("network", {}):  # A warm start's weights read them as they are.
+        fitted.get("network", {}).pop("inputs", None)
     fitted = merge(fitted, _room_for_sequences(draft, draft.resolve(merge(fitted, defaults))))
     settings = draft.resolve(merge(fitted, defaults))
     if not settings.replay:
