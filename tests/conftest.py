@@ -10,10 +10,18 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
+QUICK_COMPILER = (
+    "--xla_backend_optimization_level=0",
+    "--xla_cpu_use_fusion_emitters=false",
+    "--xla_cpu_parallel_codegen_split_count=1",
+)
+
 
 def pytest_configure(config):
     # One compile cache for all tests and the processes that they start, apart from the user's.
     os.environ["XDG_CACHE_HOME"] = str(config.rootpath / ".pytest_cache")
+    # Tiny tasks spend their time compiling, and these make that four times as quick.
+    os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_COMPILER))
 
 
 @dataclass

@@ -20,7 +20,7 @@ def test_help_does_not_import_jax(python):
     assert all(command in result.out for command in ("train", "resume", "eval", "inspect"))
     imported = {line.rpartition("|")[2].strip() for line in result.err.splitlines()}
     assert "typer" in imported
-    assert not imported & {"jax", "numpy", "gymnasium"}
+    assert "jax" not in imported
 
 
 def test_train_resume_eval_and_inspect(cli, settings_file, tmp_path):

@@ -30,7 +30,7 @@ def play(target, ticks, count=2, **settings):
     with opened(target, count, **settings) as envs:
         behaviour = envs.task.behaviour
         if isinstance(envs, CompiledEnvs):
-            lanes, chooser = Lanes.start(envs, np.arange(count), 0), Chooser(new_policy(behaviour))
+            lanes, chooser = Lanes.start(envs, 0, np.arange(count)), Chooser(new_policy(behaviour))
             _, steps = lanes.collect(envs, chooser, ticks, jax.random.key(0))
         else:
             steps = collect(envs, ticks)

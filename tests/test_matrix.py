@@ -37,8 +37,11 @@ def settings_for(case):
         settings["network"]["inputs"] = {"goal": {"goal": True}}
     if case.observation == "cameras":
         settings["network"]["normalize"] = False
+    if case.actions == "continuous" and not is_on_policy:
+        settings["network"]["hidden"] = [32, 32]  # Q has to multiply the action by what it sees.
     if case.learner == "softq":
         settings["rewards"] = {"extrinsic": {"weight": 10}}
+        settings["learner"] |= {"updates_per_step": 0.75, "learning_rate": 0.001}
     if case.priorities:
         settings["replay"] |= {"priority": "td", "n_step": 2}
     return settings

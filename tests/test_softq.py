@@ -47,7 +47,7 @@ def test_the_soft_value_of_a_flat_q_adds_the_entropy_of_a_uniform_action():
 KNOWN = {
     "flat": lambda action: 0 * action,
     "peaked": lambda action: -jnp.square(action - 0.4) / (2 * 0.2**2),
-    "two peaks": lambda action: 2 * jnp.cos(2 * jnp.pi * (action - 0.5)),
+    "two peaks": lambda action: 0.75 * jnp.cos(2 * jnp.pi * (action - 0.5)),
 }
 
 

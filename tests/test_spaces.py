@@ -81,8 +81,9 @@ def test_encoding_inverts_decoding(seed, name):
 def test_discrete_observations_are_one_hot_from_their_start():
     space = spaces.Tuple([spaces.Discrete(3, start=-1), spaces.MultiDiscrete([2, 3], start=[5, 0])])
     preprocessor = new_policy(behaviour_of(space, UNIT)).preprocessor
-    inputs = preprocessor({"observation.0": np.int32(-1), "observation.1": np.uint8([6, 2])})
-    assert inputs.tolist() == [1, 0, 0, 0, 1, 0, 0, 1]
+    seen = {"observation.0": np.int32([[-1]]), "observation.1": np.uint8([[[6, 2]]])}
+    inputs = preprocessor(seen, None, None).leaves
+    assert [inputs[name].ravel().tolist() for name in seen] == [[1, 0, 0], [0, 1, 0, 0, 1]]
 
 
 @pytest.mark.parametrize("name", ["unbounded", "largest"])
@@ -91,7 +92,9 @@ def test_squashing_refuses_an_unbounded_dimension_by_name(name):
         new_policy(behaviour_of(UNIT, SPACES[name]), squash=True)
 
 
-@pytest.mark.parametrize("leaf", [spaces.Text(5), spaces.Graph(UNIT, None), spaces.Sequence(UNIT)])
+@pytest.mark.parametrize(
+    "leaf", [spaces.Text(5), spaces.Graph(UNIT, None), spaces.Sequence(spaces.Discrete(2))]
+)
 def test_an_unsupported_leaf_is_refused_by_its_path_and_can_be_dropped(leaf):
     space = spaces.Dict(task=spaces.Tuple([leaf, UNIT]))
     with pytest.raises(canter.UsageError, match=r"observation\.task\.0 .*env\.drop=\[task\.0\]"):

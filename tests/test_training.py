@@ -119,7 +119,7 @@ def test_weights_that_diverge_are_never_saved(tmp_path):
 def test_the_replay_is_never_copied_not_even_by_a_checkpoint(tmp_path, monkeypatch):
     def iterate(engine, *arguments):
         result = original(engine, *arguments)
-        addresses.add(engine.tape.rows.reward.unsafe_buffer_pointer())
+        addresses.add(engine.store.tape.rows.reward.unsafe_buffer_pointer())
         return result
 
     addresses, original = set(), HostEngine.iterate
