@@ -16,11 +16,11 @@ POLE, REPEAT = (
     f"popgym:popgym-{name}Easy-v0" for name in ("PositionOnlyCartPole", "RepeatPrevious")
 )
 RECURRENT = {
-    "ppo": {"steps": 2_000_000, "network.memory": 64},
-    # The update ratio is the default with memory, stated so that the control has it too.
+    "ppo": {"steps": 300_000, "network.memory": 64},
+    # These are the defaults with memory, stated so that the control has them too.
     "sac": {
-        "learner": {"kind": "sac", "updates_per_step": 0.125},
-        "steps": 300_000,
+        "learner": {"kind": "sac", "updates_per_step": 0.125, "schedule": "linear"},
+        "steps": 150_000,
         "network.memory": 64,
     },
 }

@@ -90,10 +90,14 @@ def test_a_mujoco_environment_starts_from_a_state_under_its_wrappers():
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["ppo", "dqn"])
 def test_a_reverse_curriculum_reaches_a_start_that_chance_cannot(kind, tmp_path):
-    curriculum = {"kind": "reverse", "starts": 12, "old_starts": 4, "walks": 8, "walk_steps": 2}
+    curriculum = {"kind": "reverse", "starts": 12, "old_starts": 4, "walks": 8, "walk_steps": 4}
     sections = {"steps": 20_000, "evaluation": {"every": 4000}, "checkpoint": {"every": 18_000}}
-    replay = {"replay": {"size": 20_000, "n_step": 1}} if kind == "dqn" else {}
-    settings = tiny(kind, rewards={"extrinsic": {"gamma": 0.95}}, **sections, **replay)
+    own = {
+        # A policy that grows sure of a rung before it has stood there never climbs it.
+        "ppo": {"learner": {"entropy": 0.2, "learning_rate": 0.003}},
+        "dqn": {"replay": {"size": 20_000, "n_step": 1}},
+    }
+    settings = tiny(kind, rewards={"extrinsic": {"gamma": 0.95}}, **sections, **own[kind])
     canter.train(LADDER, out=tmp_path, settings=settings | {"curriculum": curriculum})
     scores = [row["eval/success_rate"] for row in rows(tmp_path) if "eval/success_rate" in row]
     assert scores[-1] == 1
