@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 .PHONY: demo test quick lint docs peers
 
 demo: .venv/.base  ## Train an agent and score it.
-	$(BIN)/canter train CartPole-v1 --steps 50k --out runs/demo --force
+	$(BIN)/canter train CartPole-v1 --out runs/demo --force
 	$(BIN)/canter eval runs/demo
 
 test: lint  ## Every check that CI runs.
