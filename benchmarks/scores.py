@@ -45,6 +45,7 @@ for kind, recurrent in RECURRENT.items():
     for label, task in (("pole", POLE), ("repeat", REPEAT)):
         CASES[f"{kind}-{label}"] = (task, recurrent, 0.9)
         CASES[f"{kind}-{label}-no-memory"] = (task, recurrent | {"network.memory": 0}, "below 0.9")
+CASES["sac-pole"] = (POLE, RECURRENT["sac"] | {"steps": 300_000}, 0.9)
 
 
 def rounded(score: float) -> str:
