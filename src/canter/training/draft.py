@@ -97,12 +97,11 @@ class Draft:
             usual = GOAL_LEARNER if self.asks_for_hindsight else DEFAULT_LEARNER
             values = merge({"learner": {"kind": usual}}, defaults or {}, self.values)
             kind = _kind(values["learner"])
-            for key in ["replay"] * bool(values.get("replay")) + [
-                "hindsight"
-            ] * self.asks_for_hindsight:
-                if not keeps_replay(kind):
-                    problem = "keeps no replay. Remove this, or use one that does, such as sac."
-                    raise SettingError(key, f"{kind} {problem}")
+            if (values.get("replay") or self.asks_for_hindsight) and not keeps_replay(kind):
+                raise SettingError(
+                    "replay" if values.get("replay") else "hindsight",
+                    f"{kind} keeps no replay. Remove this, or use one that does, such as sac.",
+                )
         try:
             return Settings.model_validate(merge(default_settings(kind).model_dump(), values))
         except ValidationError as error:
