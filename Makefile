@@ -4,13 +4,13 @@ SCRIPTS := $(if $(filter Windows_NT,$(OS)),Scripts,bin)
 BIN := .venv/$(SCRIPTS)
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test quick lint docs peers
+.PHONY: demo test quick lint docs release proto peers
 
 demo: .venv/.base  ## Train an agent and score it.
 	$(BIN)/canter train CartPole-v1 --out runs/demo --force
 	$(BIN)/canter eval runs/demo
 
-test: lint  ## Every check that CI runs.
+test: lint .venv/.node  ## Every check that CI runs.
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 quick: lint  ## Without the tests that train to a score or start processes.
@@ -25,12 +25,23 @@ lint: .venv/.dev
 docs: .venv/.base  ## Rewrite the generated tables in docs/.
 	$(BIN)/python scripts/doc_tables.py
 
+release: .venv/.dev  ## Store this version's names and runs, which the tests then hold later ones to.
+	$(BIN)/python tests/releases.py
+
+proto: .venv/.dev  ## Regenerate the module of Unity's messages.
+	$(BIN)/python -m grpc_tools.protoc -Isrc --python_out=src --pyi_out=src src/canter/unity/messages.proto
+
 peers:  ## What the benchmarks compare against, in an environment of its own.
 	$(PYTHON) -m venv .peers
 	.peers/$(SCRIPTS)/python -m pip install --quiet --requirement benchmarks/peers.txt
 
 .venv/pyvenv.cfg:
 	$(PYTHON) -m venv .venv
+
+# For the manual's JavaScript example, which is skipped where there is no npm.
+.venv/.node: | .venv/pyvenv.cfg
+	if command -v npm >/dev/null; then \
+	  npm install --silent --no-save --prefix .venv/node onnxruntime-web@1.31.1 && touch $@; fi
 
 .venv/.base: pyproject.toml constraints.txt | .venv/pyvenv.cfg
 	$(INSTALL) --editable .

@@ -1,6 +1,7 @@
 """Steps a second at equal work: the same environment, network, batch and gradient steps."""
 
 import argparse
+import dataclasses
 import itertools
 import statistics
 import tempfile
@@ -73,13 +74,23 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("works", nargs="*", default=list(WORKS), metavar="|".join(WORKS))
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--peers", nargs="+", default=list(PEERS), choices=list(PEERS))
+    parser.add_argument("--peer-device", default="cpu", help="Canter takes JAX's default")
+    parser.add_argument("--longer", type=int, default=1, help="times as many steps")
     options = parser.parse_args()
     print_header(
         "Work", "Library", "Steps/s", "Canter's lead", "First and last process", "Peak MB", "Notes"
     )
     for label in options.works:
+        work, names = WORKS[label], ("Canter", *options.peers)
+        steps = {
+            name: options.longer * count for name, count in work.steps.items() if name in names
+        }
+        work = dataclasses.replace(
+            work, steps=steps, peer=work.peer | {"device": options.peer_device}
+        )
         with tempfile.TemporaryDirectory() as scratch:
-            compare(label, WORKS[label], options.rounds, Path(scratch))
+            compare(label, work, options.rounds, Path(scratch))
 
 
 if __name__ == "__main__":

@@ -1,12 +1,13 @@
 """What the benchmark programs share: running a contender as a process of its own, and tables."""
 
+import argparse
 import json
 import os
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -66,6 +67,10 @@ def train(
     return finished, [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
 
 
+def score(out: Path, *flags: str, episodes: int = 100) -> dict[str, Any]:
+    return run([*CANTER, "eval", out, "--episodes", episodes, "--json", *flags]).result
+
+
 def steady_rate(rows: Sequence[dict[str, Any]], after: int) -> float:
     """Steps a second, from the first row at or past step `after` to the last."""
     first = next(row for row in rows if row["step"] >= after)
@@ -79,3 +84,15 @@ def print_row(cells: Iterable[Any]) -> None:
 def print_header(*names: str) -> None:
     print_row(names)
     print_row("---" for _ in names)
+
+
+def measure(description: str, *measures: Callable[[Sequence[int], Path], None]) -> None:
+    """Run those that the command line names, each with the seeds and a path to train into."""
+    parts = {each.__name__: each for each in measures}
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("parts", nargs="*", default=list(parts), metavar="|".join(parts))
+    parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3], help="tune on others")
+    options = parser.parse_args()
+    for part in options.parts:
+        with tempfile.TemporaryDirectory() as folder:
+            parts[part](options.seeds, Path(folder, "out"))

@@ -1,7 +1,7 @@
 """One run of SB3, sb3-contrib or SBX, in the peers' own environment. Prints one JSON object.
 
 The job names the `library`, `algo`, `env`, `envs`, `vector`, `threads`, `steps` and the model's
-`arguments`, and perhaps its `policy` and stacked `frames`. With `after`, it measures the rate
+`arguments`, and perhaps its `policy`, `device` and `frames`. With `after`, it measures the rate
 from that step on. With `threshold`, it stops at the first evaluation that reaches it;
 with `hindsight`, the arguments of its replay buffer, that is a rate of success.
 """
@@ -84,7 +84,7 @@ def main(job: dict[str, Any]) -> None:
         }
     algorithm = getattr(importlib.import_module(job["library"]), job["algo"])
     policy = job.get("policy", "MlpPolicy")
-    model = algorithm(policy, env, seed=job["seed"], device="cpu", **arguments)
+    model = algorithm(policy, env, seed=job["seed"], device=job.get("device", "cpu"), **arguments)
     watch = Watch(job)
     model.learn(job["steps"], callback=watch)
     step, began = watch.origin

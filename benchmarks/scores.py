@@ -9,7 +9,7 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from harness import CANTER, HERE, print_header, print_row, run, train
+from harness import HERE, print_header, print_row, score, train
 
 EXAMPLES = HERE.parent / "examples"
 POLE, REPEAT = (
@@ -33,6 +33,7 @@ CASES = {
     "trpo-hopper": ("Hopper-v5", {"learner.kind": "trpo", "steps": 1_000_000}, 2500),
     "td3-pendulum": ("Pendulum-v1", {"learner.kind": "td3", "steps": 20_000}, -180),
     "ddpg-pendulum": ("Pendulum-v1", {"learner.kind": "ddpg", "steps": 20_000}, -180),
+    "softq-pendulum": ("Pendulum-v1", {"learner.kind": "softq", "steps": 40_000}, -250),
     "dqn-cartpole": ("CartPole-v1", {"learner.kind": "dqn", "steps": 100_000}, 475),
     "ppo-taxi": ("Taxi-v4", {"steps": 1_000_000}, 7),
     "ppo-doorkey": (
@@ -48,8 +49,8 @@ for kind, recurrent in RECURRENT.items():
 CASES["sac-pole"] = (POLE, RECURRENT["sac"] | {"steps": 300_000}, 0.9)
 
 
-def rounded(score: float) -> str:
-    return f"{score:.2f}" if abs(score) < 10 else f"{score:,.0f}"
+def rounded(mean: float) -> str:
+    return f"{mean:.2f}" if abs(mean) < 10 else f"{mean:,.0f}"
 
 
 def main() -> None:
@@ -67,8 +68,7 @@ def main() -> None:
         for seed in options.seeds:
             with tempfile.TemporaryDirectory() as folder:
                 train(target, Path(folder), settings | options.settings | {"seed": seed})
-                scored = run([*CANTER, "eval", folder, "--episodes", options.episodes, "--json"])
-            scores.append(scored.result["mean_return"])
+                scores.append(score(Path(folder), episodes=options.episodes)["mean_return"])
         each = "; ".join(map(rounded, scores))
         print_row([name, goal, rounded(statistics.mean(scores)), each])
 

@@ -1,23 +1,21 @@
 """Sparse rewards and many solutions. The Fetch parts need gymnasium-robotics and mujoco<3.12."""
 
-import argparse
 import collections
 import statistics
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import gymnasium
 import numpy as np
-from harness import CANTER, HERE, print_header, print_row, run, run_peer, train
+from harness import CANTER, HERE, measure, print_header, print_row, run, run_peer, score, train
 
 import canter
 
 EXAMPLES = HERE.parent / "examples"
 REACH, PUSH = (f"gymnasium_robotics:Fetch{name}-v4" for name in ("Reach", "Push"))
 STRATEGIES = ("none", "future", "final", "episode", "random", "cut", "model")
-SOLVED, EPISODES = 0.9, 50
+SOLVED = 0.9
 
 # RL Zoo's settings for FetchReach, with SAC.
 ZOO = {
@@ -43,11 +41,7 @@ ZOO = {
 }
 
 
-def score(out: Path, *flags: str) -> dict[str, Any]:
-    return run([*CANTER, "eval", out, "--episodes", EPISODES, "--json", *flags]).result
-
-
-def steps_to_solve(env: str, seed: int, steps: int, settings: dict[str, Any]) -> int | None:
+def steps_to_solve(env: str, **arguments: Any) -> int | None:
     """The first evaluation with enough successes."""
     solved = []
 
@@ -56,7 +50,7 @@ def steps_to_solve(env: str, seed: int, steps: int, settings: dict[str, Any]) ->
             solved.append(report.step)
             report.stop()
 
-    canter.train(env, steps=steps, seed=seed, settings=settings, callback=watch, progress=False)
+    canter.train(env, callback=watch, **arguments)
     return solved[0] if solved else None
 
 
@@ -76,21 +70,29 @@ def reach(seeds: Sequence[int], out: Path) -> None:
 
 
 def push(seeds: Sequence[int], out: Path) -> None:
-    steps = steps_to_solve(
-        PUSH, seeds[0], 1_000_000, {"evaluation": {"every": 25_000, "episodes": 50}}
-    )
-    print(f"FetchPush, seed {seeds[0]}: {SOLVED} at step {steps}.\n")
+    """It ends at an evaluation that succeeds, and is then scored on other episodes."""
+    settings = {"evaluation": {"every": 25_000, "episodes": 40}}
+    steps = steps_to_solve(PUSH, steps=1_000_000, seed=seeds[0], out=out, settings=settings)
+    print(f"FetchPush, seed {seeds[0]}: {score(out)['success_rate']} at step {steps or '1M'}.\n")
 
 
 def strategies(seeds: Sequence[int], out: Path) -> None:
     print_header("Strategy", "Point", "FourRoom")
     for strategy in STRATEGIES:
         settings = {"hindsight.strategy": strategy, "evaluation": {"every": 256, "episodes": 100}}
+        arguments = {"steps": 30_000, "settings": settings, "progress": False}
         cells = (
-            [steps_to_solve(f"canter/{name}-v0", seed, 30_000, settings) for seed in seeds]
+            [steps_to_solve(f"canter/{name}-v0", seed=seed, **arguments) for seed in seeds]
             for name in ("Point", "FourRoom")
         )
         print_row([strategy, *("; ".join(f"{n:,}" if n else "never" for n in x) for x in cells)])
+
+
+def rooms(seeds: Sequence[int], out: Path) -> None:
+    print_header("Seed", "FourRoom's success at 30k")
+    for seed in seeds:
+        train("canter/FourRoom-v0", out, {"seed": seed, "steps": 30_000})
+        print_row([seed, score(out, episodes=500)["success_rate"]])
 
 
 def multigoal(seeds: Sequence[int], out: Path) -> None:
@@ -155,11 +157,4 @@ def cost(seeds: Sequence[int], out: Path) -> None:
 
 
 if __name__ == "__main__":
-    parts = {x.__name__: x for x in (reach, push, strategies, multigoal, composition, maze, cost)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=list(parts), metavar="|".join(parts))
-    parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3], help="tune on others")
-    options = parser.parse_args()
-    for part in options.parts:
-        with tempfile.TemporaryDirectory() as folder:
-            parts[part](options.seeds, Path(folder, "out"))
+    measure(__doc__, reach, push, strategies, rooms, multigoal, composition, maze, cost)

@@ -26,6 +26,14 @@ def pytest_configure(config):
     os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_COMPILER))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def configured_jax():
+    """As every entry point leaves it, also for tests that call a layer directly."""
+    from canter.core.runtime import configure_jax
+
+    configure_jax()
+
+
 @dataclass
 class Result:
     code: int

@@ -2,19 +2,25 @@
 
 import dataclasses
 import json
+import os
 import shutil
+import warnings
 from contextlib import closing
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
+import pytest
 from safetensors.numpy import load_file
 
 import canter
+from canter.agent.file import Provenance
 from canter.collect.chooser import Chooser
 from canter.collect.host import HostCollector
 from canter.core.settings import merge
-from canter.core.tensors import to_tensors
+from canter.core.tensors import from_tensors, to_tensors
+from canter.envs.describe import describe
 from canter.envs.opening import open_envs
 from canter.envs.settings import EnvSettings
 from canter.envs.source import Source
@@ -26,6 +32,7 @@ from canter.training.pipeline import Pipeline
 TASKS = Path(__file__).with_name("tasks.py")
 JAX_TASKS = Path(__file__).with_name("jax_tasks.py")
 GOAL_TASKS = Path(__file__).with_name("goal_tasks.py")
+DEMO_TASKS = Path(__file__).with_name("demo_tasks.py")
 WALK = f"{TASKS}:Walk"
 RIDDLE = f"{TASKS.with_name('riddle.py')}:Riddle"
 
@@ -36,6 +43,7 @@ _COMMON = {
     "metrics": {"every": 128},
 }
 _ON_POLICY = {"learner": {"rollout": 32, "batch": 64, "epochs": 4, "learning_rate": 0.01}}
+_CLONING = {"learner": {"rollout": 16, "batch": 64, "learning_rate": 0.01}}
 _REPLAY = {
     "learner": {"rollout": 8, "batch": 64, "warmup": 64, "learning_rate": 0.005},
     "replay": {"size": 600},
@@ -43,8 +51,18 @@ _REPLAY = {
 
 
 def tiny(kind="ppo", **sections):
-    sizes = _ON_POLICY if kind in ("ppo", "trpo") else _REPLAY
+    sizes = (dict.fromkeys(["ppo", "trpo", "poca"], _ON_POLICY) | {"bc": _CLONING}).get(
+        kind, _REPLAY
+    )
     return merge(_COMMON, sizes, {"learner": {"kind": kind}}, sections)
+
+
+def shared(path):
+    """A file or folder of other people's data, which is kept beside the repository."""
+    found = Path(__file__).parents[2] / "shared/data" / path
+    if not found.exists():
+        pytest.skip(f"{path} is not part of this repository, and is absent")
+    return found
 
 
 def write_settings(path, settings):
@@ -99,6 +117,19 @@ def new_policy(behaviour, **network):
     return Policy(behaviour, NetworkSettings(hidden=(8,), **network), np.random.default_rng(0))
 
 
+def restless_agent(observation, action, head="stochastic", frames=1, seed=0, **network):
+    """Untrained, but with no weight or statistic at its plain first value, which hides mistakes."""
+    env, rng = EnvSettings(frame_stack=frames, max_entities=4), np.random.default_rng(seed)
+    settings = NetworkSettings(**{"hidden": (8, 8), "attention": 8, "hypernetwork": 4} | network)
+    policy = Policy(describe(observation, action, env, masked=True), settings, rng, head)
+    tensors = {}
+    for name, tensor in to_tensors(policy).items():
+        noise = rng.standard_normal(tensor.shape) / np.sqrt(np.prod(tensor.shape[:-1]) or 1)
+        is_positive = name.endswith(("variance", ".noise"))
+        tensors[name] = np.array(tensor + 0.4 * (abs(noise) + 0.5 if is_positive else noise), "f")
+    return canter.Agent(from_tensors(policy, tensors), Provenance(learner="ppo", step=0))
+
+
 def new_pipeline(behaviour, settings, blank=False):
     draft = Draft()
     draft.add(settings, "")
@@ -111,3 +142,27 @@ def collect(envs, ticks, policy=None):
     collector = HostCollector(envs, seed=0, memory_size=policy.memory.size, replay_actions=False)
     collector.start()
     return collector.collect(Chooser(policy), ticks, np.random.default_rng(0))
+
+
+def demonstrate(folder, env, expert, episodes=10, **storage):
+    """A dataset of what `expert(env)` does, written by Minari's own collector."""
+    import minari
+
+    class MasksOnly(minari.StepDataCallback):
+        """The collector needs the same entries in every `info`."""
+
+        def __call__(self, env, obs, info, **step):
+            masks = {name: np.array(x) for name, x in info.items() if name == "action_mask"}
+            obs = np.float32(obs) if isinstance(obs, list) else obs
+            return super().__call__(env, obs, masks, **step)
+
+    with mock.patch.dict(os.environ, MINARI_DATASETS_PATH=str(folder)):
+        collector = minari.DataCollector(env, MasksOnly, record_infos=True, **storage)
+        for seed in range(episodes):
+            collector.reset(seed=seed)
+            while not any(collector.step(expert(env.unwrapped))[2:4]):
+                pass
+        with warnings.catch_warnings(action="ignore"):  # It asks for an author and a licence.
+            collector.create_dataset("shown/expert-v0")
+        collector.close()
+    return folder / "shown/expert-v0"

@@ -97,9 +97,10 @@ class Walk(gymnasium.Env):
 class Quiz(gymnasium.Env):
     """One step: `ask(rng)` gives an observation and a secret, and `mark` scores the action."""
 
-    def __init__(self, observation_space, action_space, ask, mark):
+    def __init__(self, observation_space, action_space, ask=None, mark=lambda secret, action: 0):
         self.observation_space, self.action_space = observation_space, action_space
-        self.ask, self.mark = ask, mark
+        observation_space.seed(0)
+        self.ask, self.mark = ask or (lambda rng: (observation_space.sample(), None)), mark
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from helpers import WALK, rows, tiny, write_settings
+from races import build_torcs
 
 EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.yaml"))
 
@@ -104,5 +105,8 @@ def test_a_mistake_exits_with_2_and_one_message(arguments, expected, cli, tmp_pa
 def test_each_example_trains(example, cli, tmp_path):
     pytest.importorskip("mujoco", reason="the mujoco extra is not installed")
     flags = ["--steps", 1, "--set", "evaluation.episodes=1", "--set", "env.workers=0"]
+    if "Torcs" in (text := example.read_text()):
+        flags += ["--set", f"env.kwargs={json.dumps(build_torcs(tmp_path), default=str)}"]
     assert cli("train", example, "--out", "run", *flags).code == 0
-    assert "eval/mean_return" in rows(tmp_path / "run")[-1]
+    merit = "self_play/rating" if "self_play" in text else "eval/mean_return"
+    assert merit in rows(tmp_path / "run")[-1]

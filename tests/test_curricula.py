@@ -13,10 +13,11 @@ from pytest import approx
 
 import canter
 from canter.curricula.base import Results
-from canter.curricula.lessons import Lessons, sample
+from canter.curricula.lessons import Lessons
 from canter.curricula.reverse import Reverse
-from canter.curricula.settings import LessonSettings, ReverseSettings, Sampler
+from canter.curricula.settings import LessonSettings, ReverseSettings
 from canter.envs.openings import StateOpenings
+from canter.envs.samplers import Sampler
 from canter.envs.settings import EnvSettings
 from canter.envs.source import Source
 from canter.envs.walks import open_walker
@@ -40,28 +41,31 @@ def play_round(curriculum, chance):
     """Each start succeeds with its `chance`. Gives the metrics of the next round."""
     starts, tickets = curriculum.draw(20_000, RNG(0))
     wins = RNG(1).random(len(starts)) < chance(starts[:, 0])
-    curriculum.record(Results(tickets, wins, wins))
+    results = Results(tickets, wins, starts[:, 0], wins)  # The further, the longer.
+    curriculum.record(results)
     curriculum.prepare(0, RNG(2))
-    return curriculum.record(Results(tickets, wins, wins))  # These tickets are stale now.
+    return curriculum.record(results)  # These tickets are stale now.
 
 
 def test_good_starts_are_archived_and_walked_from_and_the_noise_follows_success():
     walker = Line()
-    curriculum = Reverse(ReverseSettings(kind="reverse", walk_steps=4, noise=0.5), walker)
+    curriculum = Reverse(
+        ReverseSettings(kind="reverse", starts=192, walks=999, walk_steps=6, noise=0.5), walker
+    )
     curriculum.prepare(0, RNG(0))
     assert walker.origins == {0}
 
-    metrics = play_round(curriculum, lambda x: np.select([x < 2, x < 4], [1, 0.5]))
-    assert walker.origins == {2, 3}
-    assert curriculum.snapshot()["archive"].ravel().tolist() in ([2, 3], [3, 2])
+    metrics = play_round(curriculum, lambda x: np.select([x < 3, x < 5], [1, 0.5]))
+    assert walker.origins == {2, 3, 4, 5}  # The good ones, the slowest easy and the nearest hard.
+    assert sorted(curriculum.snapshot()["archive"].ravel()) == [2, 3, 4]
     assert curriculum.snapshot()["tries"].sum() == 0
-    assert set(curriculum.snapshot()["starts"][64:].ravel()) == {2, 3}
+    assert set(curriculum.snapshot()["starts"][192:].ravel()) == {2, 3, 4}
     assert metrics["curriculum/noise"] == approx(0.5, abs=0.25)
 
     assert play_round(curriculum, lambda x: 1)["curriculum/noise"] > 0.7
-    assert walker.origins == {3, 4, 5, 6, 7}  # All were easy, so it goes on from the new ones.
+    assert min(walker.origins) >= 9  # All were easy, so it goes on from the furthest.
     play_round(curriculum, lambda x: 0)
-    assert walker.origins == {2, 3}  # All were too hard, so it falls back on the archive.
+    assert {0, 2, 3, 4} <= walker.origins  # All were too hard, so it falls back on the archive.
     assert play_round(curriculum, lambda x: 0)["curriculum/noise"] == 0.1
 
 
@@ -130,7 +134,7 @@ def test_evaluation_keeps_the_tasks_own_starts_and_a_compiled_run_resumes(tmp_pa
     ],
 )
 def test_each_sampler_has_its_moments(sampler, mean, deviation):
-    values = sample(Sampler.model_validate(sampler), 20_000, RNG(0))
+    values = Sampler.model_validate(sampler).draw(20_000, RNG(0))
     assert (values.mean(), values.std()) == approx((mean, deviation), abs=0.06)
 
 
@@ -139,7 +143,7 @@ def lessons_after(until, *blocks):
     course = [{"value": n, "until": until} for n in range(3)]
     lessons, played = Lessons(LessonSettings(kind="lessons", parameters={"n": course})), []
     for number, returns in enumerate(map(np.array, blocks), 1):
-        lessons.record(Results(lessons.draw(len(returns), RNG(0))[1], returns, returns > 0))
+        lessons.record(Results(lessons.draw(len(returns), RNG(0))[1], returns, 1, returns > 0))
         lessons.prepare(number / len(blocks), RNG(0))
         played.append(lessons.draw(1, RNG(0))[0].item())
     return played
@@ -226,6 +230,7 @@ def lessons(**parameters):
         (Ladder, lessons(rung=[{"value": 1}, {"value": 2}]), "`until` in every lesson of rung"),
         (Ladder, lessons(rung={"unifrom": [1, 2]}), "Did you mean 'uniform'"),
         (Ladder, lessons(rung={"uniform": [2, 1]}), r"as \[lowest, highest\]"),
+        ("canter/Maze-v0", {"kind": "reverse", "goal": [2, 2]}, "found no new state"),
         (JaxCounter, lessons(pay=1), "takes no parameters at reset"),
         (f"{TASKS}:walk_vector", lessons(pay=1), "takes no parameters at reset"),
     ],
@@ -234,3 +239,24 @@ def test_what_cannot_work_is_refused_at_the_start(task, curriculum, message, tmp
     with pytest.raises(canter.UsageError, match=message):
         canter.train(task, out=tmp_path / "run", settings={"curriculum": curriculum})
     assert not (tmp_path / "run").exists()
+
+
+def test_lessons_are_refused_where_only_gymnasiums_wrappers_would_get_them():
+    settings = {"curriculum": lessons(radius=0.1), "env.wrappers": ["ClipAction"]}
+    with pytest.raises(canter.UsageError, match="takes no parameters at reset"):
+        canter.train("canter/Point-v0", settings=settings)
+
+
+def test_a_wrapper_can_make_an_environment_resettable():
+    class Placed(gymnasium.Wrapper):
+        def read_state(self):
+            return self.unwrapped.state
+
+        def reset_to(self, state):
+            self.unwrapped.state = state
+            return self.unwrapped._get_obs(), {}
+
+    with ExitStack() as stack:
+        source = Source.find(EnvSettings(), lambda: Placed(gymnasium.make("Pendulum-v1")))
+        states, _ = open_walker(source, stack).walk(np.array([[3.0, 0]]), 1, 0.1, RNG(0))
+    assert states[0, 0] == approx([3, 0], abs=0.2)

@@ -26,7 +26,7 @@ from tasks import Scaled
 from test_tape import LANES, block_tags, blocks, filled, store_append, tagged
 
 import canter
-from canter.core.goals import Goals, Questions
+from canter.core.goals import Goals, Questions, Verdict
 from canter.core.settings import merge
 from canter.core.trees import updated
 from canter.experience.store import Store
@@ -180,7 +180,7 @@ def lists_of_dicts(achieved, desired, info):
 
 
 @pytest.mark.parametrize(
-    ("rule", "calls"), [(whole_batches, 1), (silently_single, 3), (lists_of_dicts, 1)]
+    ("rule", "calls"), [(whole_batches, 2), (silently_single, 3), (lists_of_dicts, 1)]
 )
 def test_compute_reward_is_called_in_whichever_way_it_takes(rule, calls):
     env, counted = Tagged(), []
@@ -193,6 +193,41 @@ def test_compute_reward_is_called_in_whichever_way_it_takes(rule, calls):
         counted.clear()
         envs.judge(questions)
     assert len(counted) == calls
+
+
+@pytest.mark.parametrize(
+    ("rule", "rewards"),
+    [
+        (lambda achieved, desired, info: float(np.max(info["toll"]) > 0), [0, 1, 0]),
+        (lambda achieved, desired, info: achieved[..., 0] - np.sum(info["toll"]), [1, -4, 1]),
+        (lambda achieved, desired, info: 7, [7, 7, 7]),
+    ],
+)
+def test_a_rule_that_only_seemed_to_take_batches_is_found_out_later(rule, rewards):
+    env, goals = Tagged(), {DESIRED: np.ones((3, 2), np.float32)}
+    env.compute_reward = rule
+    with opened(lambda: env, count=1, info=()) as envs:
+        for tolls in np.float32([[0, 0, 0], [0, 5, 0]]):
+            verdict = envs.judge(Questions(goals, goals, {"toll": tolls}, np.ones(3, bool)))
+    assert verdict.reward.tolist() == rewards
+
+
+@pytest.mark.parametrize(("best", "ends"), [(1.0, True), (0.0, False)])
+def test_before_any_success_only_a_goal_that_pays_is_taken_to_end(best, ends):
+    extras = {"goal.best_reward": np.float32([best]), "goal.reached": np.array([False])}
+    verdict = Verdict(np.float32([best]), None)
+    assert Endings().terminal(np.array([False]), extras, verdict).tolist() == [ends]
+
+
+def test_an_info_entry_that_changes_its_shape_does_not_end_the_run(caplog):
+    class Touching(Tagged):
+        def step(self, action):
+            *result, info = super().step(action)
+            return *result, info | {"contacts": [0] * int(self.place[1])}
+
+    with opened(Touching, info=()) as envs:
+        assert collect(envs, 5).extras["info.toll"][-1] == approx(5 / 8)
+    assert caplog.text.count("info['contacts'] is [0, 0]") == 1
 
 
 @pytest.mark.parametrize("mode", list(gymnasium.vector.AutoresetMode))

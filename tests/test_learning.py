@@ -113,11 +113,17 @@ def test_blackjack_is_learned():
     agent = canter.train("Blackjack-v1", steps=20_000, settings=tiny())
     stick, hit = 0, 1
     assert agent.act((20, 6, 0))[0] == stick
-    assert agent.act((8, 10, 0))[0] == hit
+    assert agent.act((11, 6, 0))[0] == hit
 
 
 @pytest.mark.parametrize("backend", ["gymnasium", "envpool", "gymnax"])
 def test_the_defaults_balance_a_pole(backend):
     pytest.importorskip(backend, reason=f"the {backend} extra is not installed")
-    settings = {"env": {"backend": backend}, "evaluation": {"every": 0}}
-    assert worst_score("CartPole-v1", settings, 40_000).mean_return > 300  # Untrained: about 20.
+    settings = {"env": {"backend": backend}}
+
+    def until_solved(report):  # gymnax states no reward threshold.
+        return report.step < 200_000 and report.metrics.get("eval/mean_return", 0) < 475
+
+    for seed in (0, 1):
+        agent = canter.train("CartPole-v1", seed=seed, settings=settings, callback=until_solved)
+        assert canter.evaluate(agent, "CartPole-v1", settings=settings).mean_return > 400

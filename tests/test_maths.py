@@ -7,11 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from pytest import approx
+from scipy import stats
 
 from canter.core.devices import weighted_mean
 from canter.core.records import Action
 from canter.maths.distributions import ActionDistribution, Branches, Gaussian
 from canter.maths.moments import RunningMoments, explained_variance, standardise
+from canter.maths.permutations import permutations
 from canter.maths.returns import generalised_advantages, n_step_sums
 from canter.maths.schedules import anneal
 
@@ -167,3 +169,14 @@ def test_the_halves_of_a_hybrid_action_are_independent():
 )
 def test_schedules_a_third_of_the_way(shape, end, expected):
     assert anneal(4, end, shape, jnp.float32(1 / 3)) == approx(expected)
+
+
+@pytest.mark.parametrize("used", [1, 2, 5, 64, 97])
+def test_permutations_hold_each_number_once_and_mix_evenly(used):
+    rows = np.array(permutations(jax.random.key(0), 20_000, 100, used))
+    assert (np.sort(rows[:, :used]) == np.arange(used)).all()
+    assert rows.max() < used
+    # Neighbouring decisions are nearly alike, so they above all must be parted.
+    places, gaps = rows[:, 0], (rows[:, 1] - rows[:, 0]) % used
+    for counts in (np.bincount(places, minlength=used), np.bincount(gaps, minlength=used)[1:]):
+        assert len(counts) < 2 or stats.chisquare(counts).pvalue > 1e-4

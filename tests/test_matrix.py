@@ -1,4 +1,4 @@
-"""Every sound pair of features learns, resumes exactly, and is the same agent once loaded."""
+"""Every sound pair of features learns, resumes exactly, and is the same once loaded or exported."""
 
 import itertools
 
@@ -39,9 +39,15 @@ def settings_for(case):
         settings["network"]["normalize"] = False
     if case.actions == "continuous" and not is_on_policy:
         settings["network"]["hidden"] = [32, 32]  # Q has to multiply the action by what it sees.
+    if case.learner in ("td3", "ddpg"):  # Or one run in ten sticks at a bound.
+        settings["learner"]["action_penalty"] = 0.1
+    if (case.learner, case.observation) == ("dqn", "entities"):  # Or one run in eight falls short.
+        settings = merge(settings, {"learner": {"exploration": 0.6}, "replay": {"size": 2000}})
     if case.learner == "softq":
         settings["rewards"] = {"extrinsic": {"weight": 10}}
-        settings["learner"] |= {"updates_per_step": 0.75, "learning_rate": 0.001}
+        # With equal rates, one run in six fails on the cameras.
+        rates = {"learning_rate": 0.0003, "critic_learning_rate": 0.002}
+        settings["learner"] |= rates | {"updates_per_step": 0.75}
     if case.priorities:
         settings["replay"] |= {"priority": "td", "n_step": 2}
     return settings
@@ -61,12 +67,16 @@ def test_the_cases_cover_every_sound_pair():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES, ids=str)
-def test_a_case_is_learned_saved_and_resumed(case, tmp_path):
+def test_a_case_is_learned_saved_exported_and_resumed(case, tmp_path):
     settings = settings_for(case)
     agent = canter.train(RIDDLE, out=tmp_path, settings=settings)
     scored = score(agent, settings)
     assert scored.success_rate >= SOLVED
     assert score(canter.load(tmp_path), settings) == scored
+    for target in ("any", "unity"):
+        agreement = agent.export(tmp_path / "model.onnx", target)
+        assert agreement.action <= 1e-5
+        assert agreement.ties == 0 or case.learner == "softq"  # Its best samples are much alike.
     assert_resumes_exactly(tmp_path)
 
 

@@ -17,7 +17,7 @@ import canter
 from canter.core.trees import take, updated
 from canter.experience.tape import Tape, rows_of
 from canter.networks.lstm import LSTM, scan_steps
-from canter.training.assembly import assemble
+from canter.training.assembly import assemble, find_source
 from canter.training.draft import Draft
 
 EVERYTHING = {"memory": 8, "previous_action": True, "sequence": 5, "burn_in": 2}
@@ -149,7 +149,7 @@ def test_a_window_is_never_shorter_than_the_settings_say():
         draft.add({"env": {"id": WALK, "count": 128, "workers": 0}, "network.memory": 4}, "")
         draft.add(given | {"evaluation.every": 0}, "")
         with ExitStack() as stack:
-            settings = assemble(draft, None, {}, stack).settings
+            settings = assemble(draft, find_source(draft, None, {}, stack), {}, stack).settings
         return settings.network.sequence, settings.learner.rollout, settings.learner.batch
 
     assert sizes(network={"sequence": 64}) == (64, 64, 256)

@@ -150,5 +150,5 @@ def test_a_run_stores_plain_data_only(tmp_path):
     stored = load(tmp_path, config_text(draft.resolve(), tmp_path))
     assert (stored.learner.learning_rate, stored.env.kwargs) == (0.5, {"range": [0, np.inf]})
     draft.add({"env.kwargs.reward": abs}, "")
-    with pytest.raises(canter.UsageError, match=r"env\.kwargs\.reward: .*factory"):
+    with pytest.raises(canter.UsageError, match=r"env\.kwargs\.reward: .*file\.py:make"):
         config_text(draft.resolve(), tmp_path)

@@ -138,4 +138,8 @@ def test_either_network_can_be_inherited_and_frozen(part, other, tmp_path):
         return {x for x in (part, other, "moments") if any(f".{x}." in name for name in same)}
 
     assert kept(freeze=part) == {part, "moments"}
-    assert kept(freeze=other) == {"moments"}
+    assert kept() == set()
+    with pytest.raises(canter.UsageError, match=f"learner.freeze: no {other} network is inherited"):
+        kept(freeze=other)
+    with pytest.raises(canter.UsageError, match=f"learner.inherit: no {part} network"):
+        canter.train(WALK, settings=merge(common, {"learner": {"inherit": part}}))

@@ -13,7 +13,7 @@ from tasks import UNIT, Quiz, Walk
 from tensorboardX.proto.event_pb2 import Event
 
 import canter
-from canter.training.engines import HostEngine
+from canter.training.host_engine import HostEngine
 
 
 def read_events(run):

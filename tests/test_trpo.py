@@ -89,7 +89,10 @@ def test_a_rejected_step_is_logged_and_leaves_the_weights_exactly(tmp_path):
 @pytest.mark.parametrize("critic", ["neural", "linear"])
 def test_either_critic_learns_within_a_bound_that_adapts(critic, tmp_path):
     learner = {"critic": critic, "target_kl": 0.02, "kl_step": 0.005, "max_kl": 0.03}
-    settings = tiny("trpo", learner=learner, checkpoint={"every": 6000})
+    # The values are even in the position, which one layer of tanh is slow to fit.
+    settings = tiny(
+        "trpo", learner=learner, network={"activation": "relu"}, checkpoint={"every": 6000}
+    )
     agent = canter.train(WALK, steps=8000, out=tmp_path, settings=settings)
     assert_resumes_exactly(tmp_path)
     assert canter.evaluate(agent, WALK, episodes=40).success_rate > 0.9

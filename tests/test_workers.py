@@ -35,7 +35,7 @@ def test_the_number_of_workers_changes_nothing(tmp_path):
 
 
 def test_auto_gives_slow_environments_to_workers(monkeypatch):
-    monkeypatch.setattr("canter.envs.opening._cores", lambda: 2)
+    monkeypatch.setattr("canter.envs.opening.core_count", lambda: 2)
 
     def slow():
         return gymnasium.wrappers.TransformReward(Walk(), lambda r: time.sleep(0.002) or r)

@@ -1,14 +1,16 @@
-"""What it takes to write your own encoder or learner. docs/extending.md has an example of each."""
+"""What it takes to write your own encoder, reward, learner or side channel."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from canter.core.devices import weighted_mean
 from canter.core.errors import SettingError, UsageError
-from canter.core.records import Batch
+from canter.core.records import Batch, Steps, Window
 from canter.core.settings import setting
 from canter.core.tensors import static, stored
 from canter.core.trees import updated
+from canter.export.graph import Value
+from canter.export.rules import emit, export_rule
 from canter.learners.base import Learner, Problem, Update
 from canter.learners.kinds import LEARNERS
 from canter.learners.rollout import Rollout
@@ -23,10 +25,14 @@ from canter.networks.kinds import ENCODERS
 from canter.networks.layers import Dense
 from canter.networks.policy import Policy
 from canter.networks.vision import ImageEncoder
+from canter.rewards.base import Context, Reward, RewardSettings
+from canter.rewards.kinds import REWARDS
+from canter.unity.channels import CHANNELS, SideChannel
 
 __all__ = [
     "Adam",
     "Batch",
+    "Context",
     "Convolution",
     "Critic",
     "Dense",
@@ -38,11 +44,19 @@ __all__ = [
     "Problem",
     "QCritic",
     "ReplayLearnerSettings",
+    "Reward",
+    "RewardSettings",
     "Rollout",
     "RolloutLearnerSettings",
     "SettingError",
+    "SideChannel",
+    "Steps",
     "Transitions",
     "Update",
+    "Value",
+    "Window",
+    "emit",
+    "export_rule",
     "register",
     "setting",
     "static",
@@ -53,19 +67,27 @@ __all__ = [
 
 Kind = TypeVar("Kind", bound=type)
 
+_REGISTRIES: dict[type, Any] = {
+    Encoder: ENCODERS,
+    Reward: REWARDS,
+    Learner: LEARNERS,
+    SideChannel: CHANNELS,
+}
+
 
 def register(kind: str) -> Callable[[Kind], Kind]:
-    """A decorator for an `Encoder` or a `Learner`, after which settings can name it by `kind`."""
+    """A decorator for an `Encoder`, a `Reward` or a `Learner`, which settings can then name.
+
+    Or for a `SideChannel`, which every Unity player then gets.
+    """
     if not isinstance(kind, str) or kind in RESERVED_KINDS:
         raise UsageError(f'{kind!r} cannot be a kind. Name yours, as in @register("mine").')
 
     def add(part: Any) -> Any:
-        if isinstance(part, type) and issubclass(part, Encoder):
-            ENCODERS.add(kind, part)
-        elif isinstance(part, type) and issubclass(part, Learner):
-            LEARNERS.add(kind, part)
-        else:
-            raise UsageError(f"{part!r} is not a subclass of Encoder or of Learner.")
-        return part
+        for base, registry in _REGISTRIES.items():
+            if isinstance(part, type) and issubclass(part, base):
+                registry.add(kind, part)
+                return part
+        raise UsageError(f"{part!r} is not a subclass of Encoder, Reward, Learner or SideChannel.")
 
     return add

@@ -1,1 +1,1 @@
-"""A trained policy in a user's hands: load, act, evaluate."""
+"""A trained policy in a user's hands: load, act, evaluate, film, export."""

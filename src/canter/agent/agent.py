@@ -3,12 +3,12 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
-from canter.agent.file import Provenance, find_agent, read_agent, write_agent
+from canter.agent.file import Provenance, find_agent, find_behaviour, read_agent, write_agent
 from canter.agent.inputs import as_action, as_situation
 from canter.collect.chooser import Chooser, HostChooser
 from canter.core.behaviour import Behaviour
@@ -18,6 +18,9 @@ from canter.core.runtime import configure_jax
 from canter.core.seeds import draw_keys
 from canter.core.trees import to_device
 from canter.networks.policy import Policy
+
+if TYPE_CHECKING:
+    from canter.agent.exporting import Agreement
 
 
 class Agent:
@@ -91,6 +94,16 @@ class Agent:
         """Write the whole policy to one safetensors file, which `canter.load` reads."""
         write_agent(Path(path), self.policy, self.provenance)
 
+    def export(self, path: str | os.PathLike[str], target: str = "any") -> "Agreement":
+        """Write the whole policy as ONNX, for `any` runtime or for `unity`.
+
+        The model is first run against this agent. If they disagree, it raises a `RunError` and
+        leaves no file. Otherwise it says how closely they agree.
+        """
+        from canter.agent.exporting import export_policy
+
+        return export_policy(self.policy, self.provenance, Path(path), target)
+
     def _choose(
         self, situation: Any, deterministic: bool
     ) -> tuple[Mapping[str, np.ndarray], np.ndarray | None]:
@@ -112,12 +125,14 @@ class Agent:
         return f"Agent({learner}, {step:,} steps; {spaces})"
 
 
-def load(path: str | os.PathLike[str], *, best: bool = False) -> Agent:
+def load(
+    path: str | os.PathLike[str], *, best: bool = False, behaviour: str | None = None
+) -> Agent:
     """The latest agent of a run folder, or its `best` evaluated one, or the one in an agent file.
 
-    Nothing that the file names is imported or run.
+    A run of several behaviours needs the name of one. Nothing that a file names is imported or run.
     """
-    return Agent(*read_agent(find_agent(Path(path), best=best)))
+    return Agent(*read_agent(find_agent(find_behaviour(Path(path), behaviour), best=best)))
 
 
 @jax.jit

@@ -1,5 +1,6 @@
 """Scoring a policy over whole episodes."""
 
+import abc
 import dataclasses
 import functools
 import logging
@@ -35,25 +36,24 @@ class Score:
     returns: list[float]
     faults: int = 0
     """Episodes that a NaN or an infinity ended. Each counts with the return it had by then."""
+    wins: int | None = None
+    """Of the games against an opponent, like `draws` and `losses`."""
+    draws: int | None = None
+    losses: int | None = None
+    by_team: dict[int, tuple[int, int, int]] | None = None
+    """Those three, for each team that the agent played as."""
 
     def as_dict(self) -> dict[str, Any]:
-        """What `canter eval --json` prints. `faults` appears only when there were any."""
-        fields = dataclasses.asdict(self)
-        return {name: value for name, value in fields.items() if name != "faults" or value}
+        """What `canter eval --json` prints. Those after `returns` appear only where they apply."""
+        usual = {field.name: field.default for field in dataclasses.fields(self)}
+        return {k: x for k, x in dataclasses.asdict(self).items() if x != usual[k]}
 
 
-class Evaluator:
-    """Episode `i` is seeded with `seed + i`, and every episode that is begun is counted.
-
-    Taking the first episodes to finish instead would favour short ones.
-    """
-
-    def __init__(self, envs: Envs, max_steps: int | None = None) -> None:
-        self.envs = envs
-        self._limit = max_steps or envs.task.max_steps or DEFAULT_LIMIT
+class Scorer(abc.ABC):
+    def __init__(self, limit: int) -> None:
+        """An episode is given up after `limit` decisions."""
+        self._limit = limit
         self._has_warned_of_cut = False
-        if isinstance(envs, CompiledEnvs):
-            self._play_compiled = jax.jit(functools.partial(_play_compiled, envs))
 
     def score(
         self, policy: Policy, episodes: int, seed: int, *, deterministic: bool = True
@@ -71,6 +71,22 @@ class Evaluator:
         mean, deviation = float(returns.mean()), float(returns.std())
         return Score(episodes, mean, deviation, played.success_rate, returns.tolist(), faults)
 
+    @abc.abstractmethod
+    def _play(self, chooser: Chooser, episodes: int, seed: int) -> Episodes: ...
+
+
+class Evaluator(Scorer):
+    """Episode `i` is seeded with `seed + i`, and every episode that is begun is counted.
+
+    Taking the first episodes to finish instead would favour short ones.
+    """
+
+    def __init__(self, envs: Envs, max_steps: int | None = None) -> None:
+        super().__init__(episode_limit(envs, max_steps))
+        self.envs = envs
+        if isinstance(envs, CompiledEnvs):
+            self._play_compiled = jax.jit(functools.partial(_play_compiled, envs))
+
     def _play(self, chooser: Chooser, episodes: int, seed: int) -> Episodes:
         envs, rng = self.envs, generator(seed, Purpose.EVALUATION)
         if isinstance(envs, CompiledEnvs):
@@ -87,6 +103,10 @@ class Evaluator:
             for start in numbers[:: envs.lanes]
         ]
         return Episodes(*map(np.concatenate, zip(*rounds, strict=True)))
+
+
+def episode_limit(envs: Envs, max_steps: int | None) -> int:
+    return max_steps or envs.task.max_steps or DEFAULT_LIMIT
 
 
 def evaluation_lanes(episodes: int, most: int) -> int:

@@ -15,7 +15,7 @@ from canter.networks.heads import HeadKind
 from canter.networks.policy import Policy
 from canter.networks.settings import NetworkSettings
 from canter.runs.files import replacing
-from canter.runs.folder import RunFolder
+from canter.runs.folder import RunFolder, folder_name
 from canter.runs.tensor_files import TensorFormat
 
 FORMAT = TensorFormat("agent", version=1, max_bytes=2**31)
@@ -30,6 +30,13 @@ class Provenance(BaseModel):
     step: int
     score: float | None = None
     """The mean return of an evaluation at this very step, if there was one."""
+    rating: float | None = None
+    """Its Elo rating, under self-play."""
+
+    @property
+    def merit(self) -> float | None:
+        """What the best agent of a run is chosen by."""
+        return self.score if self.rating is None else self.rating
 
 
 class Parent(BaseModel):
@@ -99,6 +106,27 @@ def read_agent(path: Path) -> tuple[Policy, Provenance]:
     except ValueError as error:
         raise FORMAT.damaged(path, error) from None
     return policy, card.provenance
+
+
+def find_behaviour(path: Path, name: str | None) -> Path:
+    """The run of one of the behaviours in the run at `path`. A lone one needs no name."""
+    others = RunFolder(path).others
+    if name is None and not others:
+        return path
+    if name is not None and folder_name(name) in others:
+        return others[folder_name(name)].path
+    if name == (first := read_agent(find_agent(path))[0].behaviour.name):
+        return path
+    problem = "has several behaviours" if name is None else f"has no behaviour '{name}'"
+    names = ", ".join([first, *others])
+    raise UsageError(f"{path} {problem}. Give one of {names} as the behaviour, with --behaviour.")
+
+
+def policies_in(run: Path) -> dict[str, Policy]:
+    """The latest of each of a run's behaviours, by name; or the one in an agent file."""
+    others = (other.agent for other in RunFolder(run).others.values())
+    policies = (read_agent(file)[0] for file in (find_agent(run), *filter(Path.exists, others)))
+    return {policy.behaviour.name: policy for policy in policies}
 
 
 def find_agent(path: Path, *, best: bool = False) -> Path:

@@ -3,7 +3,7 @@
 import sys
 
 from canter.cli.commands import app
-from canter.core.errors import CanterError, UsageError
+from canter.core.errors import CanterError, exit_code
 
 
 def main() -> None:
@@ -14,6 +14,6 @@ def main() -> None:
         app(prog_name="canter")
     except CanterError as error:
         print(f"error: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, UsageError) else 1)
-    except KeyboardInterrupt:
-        sys.exit(130)
+        sys.exit(exit_code(error))
+    except KeyboardInterrupt as error:
+        sys.exit(exit_code(error))

@@ -2,40 +2,46 @@
 
 import contextlib
 import json
-import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 import canter
+from canter.cli import outcomes
+from canter.cli.options import (
+    AsJson,
+    Assignments,
+    BehaviourName,
+    Best,
+    Coordinator,
+    Distributed,
+    EnvAssignments,
+    Episodes,
+    FirstSeed,
+    Plugins,
+    Rank,
+    Run,
+    RunOrAgent,
+    Sample,
+    Size,
+    Steps,
+    Timeout,
+    add_flags,
+    agent_to_play,
+    among_ranks,
+    load_plugins,
+    option,
+)
 from canter.cli.surroundings import new_run_folder, results_only
-from canter.core.errors import UsageError
-
-if TYPE_CHECKING:
-    from canter.training.draft import Draft
 
 app = typer.Typer(
     help="Train reinforcement-learning agents: fast, from one command, and never losing a run.",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # Its tables show a switch as if it took a value.
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-
-def _option(name: str, metavar: str, description: str) -> Any:
-    return typer.Option(name, metavar=metavar, help=description, show_default=False)
-
-
-Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.", show_default=False)]
-Steps = Annotated[str | None, _option("--steps", "N", "The run's total decisions: 500k, 1e6.")]
-Assignments = Annotated[
-    list[str] | None, _option("--set", "KEY=VALUE", "Any setting by its dotted key; YAML value.")
-]
-Plugins = Annotated[
-    list[Path] | None, _option("--plugin", "FILE", "A Python file that registers your own kinds.")
-]
-AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
 def _show_version(wanted: bool) -> None:
@@ -57,24 +63,33 @@ def _options(
 def train(
     target: Annotated[
         str,
-        typer.Argument(metavar="TARGET", help="A Gymnasium id, file.py:make, or a YAML file."),
+        typer.Argument(
+            metavar="TARGET",
+            help="A Gymnasium id, file.py:make, a YAML file, a Unity player, or demonstrations.",
+        ),
     ],
     algo: Annotated[
         str | None,
-        _option("--algo", "KIND", "The learner: ppo, trpo, sac, td3, ddpg, dqn or softq."),
+        option("--algo", "KIND", "The learner: ppo, trpo, sac, td3, ddpg, dqn, softq, poca or bc."),
     ] = None,
     steps: Steps = None,
-    seed: Annotated[int | None, _option("--seed", "S", "All randomness derives from it.")] = None,
-    envs: Annotated[int | None, _option("--envs", "N", "Environments side by side.")] = None,
-    out: Annotated[
-        Path | None, _option("--out", "RUN", "By default a new folder in runs/.")
-    ] = None,
+    seed: Annotated[int | None, option("--seed", "S", "All randomness derives from it.")] = None,
+    envs: Annotated[int | None, option("--envs", "N", "Environments side by side.")] = None,
+    out: Annotated[Path | None, option("--out", "RUN", "By default a new folder in runs/.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace the run in --out.")] = False,
     warm_start: Annotated[
-        Path | None, _option("--from", "RUN", "Start from this run's weights.")
+        Path | None, option("--from", "RUN", "Start from this run's weights.")
     ] = None,
     assignments: Assignments = None,
     plugins: Plugins = None,
+    seeds: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="So many runs, in RUN/seed-K.")
+    ] = None,
+    distributed: Distributed = False,
+    coordinator: Coordinator = None,
+    rank: Rank = None,
+    size: Size = None,
+    timeout: Timeout = 120,
 ) -> None:
     """Train an agent. Without --steps, until the environment's reward threshold or 1M steps."""
     from canter.training.draft import Draft
@@ -90,124 +105,236 @@ def train(
         "--envs": ("env.count", envs),
         "--from": ("warm_start", warm_start),
     }
-    _add_flags(draft, assignments, plugins, flags)
-    with contextlib.nullcontext(out) if out else new_run_folder(target) as folder, results_only():
-        agent = start_run(draft, None, folder, force=force)
-    _print_outcome(agent, folder)
+    add_flags(draft, assignments, plugins, flags)
+    if distributed and (seeds or not out):
+        problem = "trains one seed. Drop --seeds" if seeds else "needs --out, which all ranks share"
+        raise canter.UsageError(f"--distributed {problem}.")
+    with (
+        among_ranks(distributed, coordinator, rank, size, timeout),
+        contextlib.nullcontext(out) if out else new_run_folder(target) as folder,
+    ):
+        if not seeds:
+            with results_only():
+                agent = start_run(draft, None, folder, force=force)
+            return _print_outcome(agent, folder)
+        from canter.training.seeds import start_seeds
+
+        with results_only():
+            summary = start_seeds(draft, seeds, folder, force=force)
+        return print(outcomes.of_seeds(folder, summary))
 
 
 @app.command()
 def resume(
-    run: Run, steps: Steps = None, assignments: Assignments = None, plugins: Plugins = None
+    run: Run,
+    steps: Steps = None,
+    assignments: Assignments = None,
+    plugins: Plugins = None,
+    distributed: Distributed = False,
+    coordinator: Coordinator = None,
+    rank: Rank = None,
+    size: Size = None,
+    timeout: Timeout = 120,
 ) -> None:
-    """Continue a run from its newest checkpoint, to the weights that it would have reached."""
+    """Continue a run exactly, from its newest checkpoint."""
     from canter.runs.folder import RunFolder
+    from canter.runs.seed_folder import SeedFolder
     from canter.training.archive import read_config
+    from canter.training.draft import Draft
+    from canter.training.seeds import resume_seeds
     from canter.training.start import resume_run
 
-    folder = RunFolder.existing(run)
-    draft = read_config(folder)
-    _add_flags(draft, assignments, plugins, {"--steps": ("steps", steps)})
-    with results_only():
-        agent = resume_run(folder, draft, None)
-    _print_outcome(agent, run)
+    has_seeds = SeedFolder(run).exists and not distributed
+    draft = Draft() if has_seeds else read_config(RunFolder.existing(run))
+    add_flags(draft, assignments, plugins, {"--steps": ("steps", steps)})
+    with among_ranks(distributed, coordinator, rank, size, timeout):
+        if not has_seeds:
+            with results_only():
+                agent = resume_run(RunFolder(run), draft, None)
+            return _print_outcome(agent, run)
+        given: dict[str, Any] = {"steps": steps and [steps], "set": assignments, "plugin": plugins}
+        flags = [f"--{name}={value}" for name, values in given.items() for value in values or ()]
+        with results_only():
+            summary = resume_seeds(SeedFolder(run), draft, flags)
+        return print(outcomes.of_seeds(run, summary))
 
 
 @app.command("eval")
 def evaluate(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder or an agent file.")],
-    episodes: Annotated[int, typer.Option(metavar="N", min=1, help="Episodes to play.")] = 20,
-    seed: Annotated[int, typer.Option(metavar="S", min=0, help="Of the first episode.")] = 0,
-    best: Annotated[bool, typer.Option("--best", help="Take the best evaluated agent.")] = False,
-    sample: Annotated[bool, typer.Option("--sample", help="Draw actions at random.")] = False,
-    assignments: Annotated[
-        list[str] | None, _option("--set", "env.KEY=VALUE", "Change the environment.")
-    ] = None,
+    run: RunOrAgent,
+    episodes: Episodes = 20,
+    seed: FirstSeed = 0,
+    best: Best = False,
+    behaviour: BehaviourName = None,
+    sample: Sample = False,
+    assignments: EnvAssignments = None,
     plugins: Plugins = None,
     as_json: AsJson = False,
+    against: Annotated[
+        str | None, option("--against", "RUN|random", "Count wins against this opponent.")
+    ] = None,
+    video: Annotated[Path | None, option("--video", "FILE", "Film it, as .mp4 or .gif.")] = None,
+    render: Annotated[bool, typer.Option("--render", help="Show it in a window.")] = False,
+    shown: Annotated[int, typer.Option(metavar="N", min=1, help="Episodes to film or show.")] = 1,
+    bvh: Annotated[Path | None, option("--bvh", "FILE", "Write a character's motion.")] = None,
 ) -> None:
     """Score a run's agent over whole episodes."""
+    from canter.agent.file import policies_in
+    from canter.runs.seed_folder import SeedFolder
     from canter.training.display import Display
-    from canter.training.draft import Draft
+    from canter.training.scene_scoring import Cast, Show
     from canter.training.scoring import score_agent
 
-    draft = Draft()
-    if (config := (run if run.is_dir() else run.parent) / "config.yaml").is_file():
-        draft.add_file(config)
-    _load_plugins(draft, plugins)
-    agent = canter.load(run, best=best)
-    for text in assignments or []:
-        if not re.match(r"\s*(env\b|evaluation\.max_steps\b)", text):
-            raise UsageError(f"--set {text}: eval can change only env.* and evaluation.max_steps.")
-        draft.add_assignment(text)
-    if draft.get("env.id") is None:
-        raise UsageError(f"{run} names no environment. Give one with --set env.id=ID.")
+    def score(path: Path) -> "canter.Score":
+        agent, draft = agent_to_play(path, best, behaviour, episodes, seed, assignments, plugins)
+        opponents = (
+            None if against is None else {} if against == "random" else policies_in(Path(against))
+        )
+        cast = Cast(policies_in(path) if behaviour else {}, opponents)
+        with results_only(), Display():
+            show = Show(video, render, shown) if video or render else None
+            return score_agent(agent, draft, None, show, cast, bvh, deterministic=not sample)
+
+    if (parent := SeedFolder(run)).exists and not (video or bvh):
+        runs = list(parent.runs.values())
+        begun = [each for each in runs if each.agent.exists()] or runs
+        scores = {each.path.name: score(each.path) for each in begun}
+        print(json.dumps(outcomes.pooled(scores)) if as_json else outcomes.of_scores(scores))
+    else:
+        result = score(run)
+        print(json.dumps(result.as_dict()) if as_json else outcomes.of_score(result))
+
+
+@app.command()
+def export(
+    run: RunOrAgent,
+    out: Annotated[Path, option("--out", "FILE.onnx", "The model to write.")],
+    best: Best = False,
+    behaviour: BehaviourName = None,
+    target: Annotated[str, option("--for", "unity", "Follow ML-Agents' contract.")] = "any",
+    plugins: Plugins = None,
+) -> None:
+    """Write the policy as ONNX. The model is first checked against the agent."""
+    from canter.training.display import Display
+    from canter.training.draft import Draft
+
+    load_plugins(Draft(), plugins)
+    with Display():
+        agreement = canter.load(run, best=best, behaviour=behaviour).export(out, target)
+    print(f"{out}: {agreement}")
+
+
+@app.command()
+def record(
+    run: RunOrAgent,
+    out: Annotated[Path, option("--out", "DIR", "The dataset's folder.")],
+    episodes: Episodes = 10,
+    seed: FirstSeed = 0,
+    best: Best = False,
+    sample: Sample = False,
+    force: Annotated[bool, typer.Option("--force", help="Replace the dataset in --out.")] = False,
+    assignments: EnvAssignments = None,
+    plugins: Plugins = None,
+) -> None:
+    """Write an agent's episodes as a Minari dataset of demonstrations."""
+    from canter.training.display import Display
+    from canter.training.recording import record_agent
+
+    agent, draft = agent_to_play(run, best, None, episodes, seed, assignments, plugins)
     with results_only(), Display():
-        score = score_agent(agent, draft, None, episodes, seed, deterministic=not sample)
-    summary = f"return {score.mean_return:.5g} +- {score.std_return:.3g} over {episodes} episodes"
-    if score.success_rate is not None:
-        summary += f", success rate {score.success_rate:.0%}"
-    print(json.dumps(score.as_dict()) if as_json else summary)
+        returns = record_agent(agent, draft, out, deterministic=not sample, force=force)
+    print(f"{out}: {len(returns):,} episodes, return {returns.mean():.5g} +- {returns.std():.3g}")
 
 
 @app.command()
 def compose(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN RUN...", help="Runs of softq.")],
-    out: Annotated[Path, _option("--out", "RUN", "The new run folder.")],
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN", help="Two or more runs of softq.")],
+    out: Annotated[Path, option("--out", "RUN", "The new run folder.")],
     weights: Annotated[
-        str | None, _option("--weights", "W,W...", "One for each run's Q-function; by default 1.")
+        str | None, option("--weights", "W,W...", "One for each run's Q-function; by default 1.")
     ] = None,
     updates: Annotated[str, typer.Option(metavar="N", help="Steps of the new sampler.")] = "5000",
     seed: Annotated[int, typer.Option(metavar="S", help="All randomness derives from it.")] = 0,
     force: Annotated[bool, typer.Option("--force", help="Replace the run in --out.")] = False,
     plugins: Plugins = None,
 ) -> None:
-    """Add soft Q-functions up, and train a policy for their sum on the runs' replays."""
+    """Add soft Q-functions up. A policy for their sum is trained on the runs' replays."""
     from canter.training.draft import Draft
 
-    _load_plugins(Draft(), plugins)
+    load_plugins(Draft(), plugins)
     shares: Any = None if weights is None else weights.split(",")
     canter.compose(runs, out, shares, updates, seed, force=force)
     print(f"{out}: composed of {', '.join(map(str, runs))}")
 
 
 @app.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN", help="Runs, or folders of them.")],
+    out: Annotated[Path, option("--out", "FILE.html", "By default report.html.")] = Path(
+        "report.html"
+    ),
+) -> None:
+    """Draw runs as one HTML page that works offline. They may still be training."""
+    from canter.core.errors import require_extra
+
+    for module in ("matplotlib", "jinja2"):
+        require_extra(module, "report")
+    from canter.report.page import write_report
+
+    write_report(runs, out)
+    print(out)
+
+
+@app.command(
+    context_settings={"ignore_unknown_options": True, "allow_extra_args": True},
+    add_help_option=False,
+)
+def unity(context: typer.Context) -> None:
+    """Train a Unity game, with the flags and files of mlagents-learn."""
+    from canter.mlagents.flags import parse_flags
+
+    flags = parse_flags(context.args)
+    from canter.mlagents.run import run_unity
+
+    run_unity(flags)
+
+
+@app.command()
 def inspect(
-    path: Annotated[Path, typer.Argument(metavar="PATH", help="A run, agent or settings file.")],
+    path: Annotated[Path, typer.Argument(metavar="PATH", help="A file or a folder.")],
+    preview: Annotated[
+        Path | None, option("--preview", "FILE", "A clip as retargeted: .mp4, .gif or .bvh.")
+    ] = None,
+    assignments: Annotated[
+        list[str] | None, option("--set", "KEY=VALUE", "One of a clip's settings, as up=z.")
+    ] = None,
     plugins: Plugins = None,
     as_json: AsJson = False,
 ) -> None:
-    """Describe a run, an agent or a settings file. Nothing that it names is run."""
+    """Describe a run, agent, model, settings, demonstrations or clip. Nothing it names is run."""
+    from canter.mlagents.inspection import inspect_trainer_file
     from canter.runs.yaml_files import format_yaml
+    from canter.tasks import CLIP_SUFFIXES
+    from canter.training.display import Display
     from canter.training.draft import Draft
     from canter.training.inspection import inspect_path
 
-    _load_plugins(Draft(), plugins)
-    description = inspect_path(path)
+    load_plugins(Draft(), plugins)
+    with Display():
+        if path.suffix.lower() in CLIP_SUFFIXES and not path.is_dir():
+            from canter.training.clips import inspect_clip
+
+            add_flags(draft := Draft(), assignments, None, {})
+            description = inspect_clip(path, draft.values, preview)
+        elif preview or assignments:
+            raise canter.UsageError(f"--preview and --set are for motion clips, and not {path}.")
+        else:
+            description = inspect_trainer_file(path) or inspect_path(path)
     print(json.dumps(description) if as_json else format_yaml(description).rstrip())
 
 
-def _add_flags(
-    draft: "Draft",
-    assignments: list[str] | None,
-    plugins: list[Path] | None,
-    flags: dict[str, tuple[str, Any]],
-) -> None:
-    for text in assignments or []:
-        draft.add_assignment(text)
-    if plugins:
-        draft.add_plugins(plugins)
-    for flag, (key, value) in flags.items():
-        draft.add_given({key: value}, flag)
-
-
-def _load_plugins(draft: "Draft", plugins: list[Path] | None) -> None:
-    _add_flags(draft, None, plugins, {})
-    with results_only():
-        draft.load_plugins()
-
-
 def _print_outcome(agent: "canter.Agent", folder: Path) -> None:
-    step, score = agent.provenance.step, agent.provenance.score
-    evaluated = "" if score is None else f", evaluation return {score:.5g}"
-    print(f"{folder}: {step:,} steps{evaluated}")
+    from canter.core.ranks import rank
+
+    if rank() == 0:
+        print(outcomes.of_run(folder, agent.provenance.step, agent.provenance.score))

@@ -29,13 +29,19 @@ class Lanes(eqx.Module):
         return cls(envs.reset(keys, openings), jnp.zeros((len(seeds), memory_size)))
 
     def tick(
-        self, envs: CompiledEnvs, chooser: Chooser, key: jax.Array, openings: Any = None
+        self,
+        envs: CompiledEnvs,
+        chooser: Chooser,
+        key: jax.Array,
+        openings: Any = None,
+        *,
+        restarts: bool = True,
     ) -> tuple[Self, Steps]:
         """One decision in every lane. The `Steps` are `[lane]`, with no time axis."""
         acting_key, env_key = jax.random.split(key)
         before = Situation(finite(self.envs.observation), self.envs.mask, self.memory)
         action, memory = chooser(before, acting_key)
-        moved, outcome = envs.step(self.envs, action, env_key, openings)
+        moved, outcome = envs.step(self.envs, action, env_key, openings, restarts=restarts)
         kept = chooser.policy.memory.recurrent
         steps = Steps(
             before=updated(before, memory=self.memory[:, :kept]),

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from canter.core.records import Steps
+from canter.core.records import UNKNOWABLE, Steps
 
 
 class Outcomes(NamedTuple):
@@ -38,7 +38,8 @@ class Episodes(NamedTuple):
     @property
     def success_rate(self) -> float | None:
         """None if no episode said. Otherwise one that said nothing counts as a failure."""
-        return float(np.mean(self.success == 1)) if np.any(self.success >= 0) else None
+        known = self.success[self.success != UNKNOWABLE]
+        return float(np.mean(known == 1)) if np.any(known >= 0) else None
 
 
 @dataclass

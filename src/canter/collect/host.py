@@ -1,6 +1,7 @@
 """Playing a policy in environments that run on the host."""
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -170,8 +171,12 @@ def play_on_host(
     seed: int,
     limit: int,
     rng: np.random.Generator,
+    watch: Callable[[], None] | None = None,
 ) -> Episodes:
-    """Play the episodes with these `numbers`, one to a lane, for at most `limit` decisions."""
+    """Play the episodes with these `numbers`, one to a lane, for at most `limit` decisions.
+
+    `watch` is called before each.
+    """
     records, lanes = envs.records, envs.lanes
     records["episode"] = numbers.start + np.arange(lanes)
     envs.reset(seed)
@@ -182,6 +187,8 @@ def play_on_host(
     idle, reward, last, age = (records[name] for name in ("idle", "reward", "last", "age"))
     idle[:] = ~playing
     for _ in range(limit):
+        if watch:
+            watch()
         player.tick(draw_keys(rng))
         returns += reward * playing
         lengths += playing

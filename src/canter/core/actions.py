@@ -15,7 +15,7 @@ from canter.core.spaces import FINITE_LIMIT, Leaf, Space
 
 
 @dataclass(frozen=True)
-class _Part:
+class ActionPart:
     """One leaf's columns in its half of the action, where `value = offset + scale * column`."""
 
     leaf: Leaf
@@ -34,7 +34,7 @@ class ActionCodec:
         self.branches: tuple[int, ...] = ()
         self.unbounded: list[str] = []
         """The continuous dimensions that lack a bound, such as `action[2]`."""
-        self._parts = {name: self._place(name, leaf) for name, leaf in space.leaves.items()}
+        self.parts = {name: self._place(name, leaf) for name, leaf in space.leaves.items()}
 
     @property
     def width(self) -> int:
@@ -44,8 +44,16 @@ class ActionCodec:
     @property
     def log_scale(self) -> float:
         """What a log-density loses when it is stated in the environment's units."""
-        scales = (part.scale[part.scale > 0] for part in self._parts.values())
+        scales = (part.scale[part.scale > 0] for part in self.parts.values())
         return float(sum(np.log(scale).sum() for scale in scales))
+
+    @property
+    def limits(self) -> tuple[np.ndarray, np.ndarray]:
+        """`float32[continuous]`, to which an environment holds actions: -1 and 1, or infinite."""
+        boxes = [part.leaf.bounds for part in self.parts.values() if part.leaf.kind == "box"]
+        bounds = np.concatenate([np.zeros((2, 0)), *map(np.array, boxes)], axis=1)
+        low, high = np.where(np.abs(bounds) < FINITE_LIMIT, 1, np.inf).astype(np.float32)
+        return -low, high
 
     def decode(self, continuous: Any, discrete: Any, xp: ModuleType = np) -> dict[str, Any]:
         """From `[batch, continuous]` and `[batch, branches]` to `[batch, *shape]` for each leaf.
@@ -53,7 +61,7 @@ class ActionCodec:
         Every result lies within its leaf's bounds. `xp` is `numpy` or `jax.numpy`.
         """
         values = {}
-        for name, part in self._parts.items():
+        for name, part in self.parts.items():
             leaf = part.leaf
             if leaf.kind == "discrete":
                 value = discrete[:, part.columns] + part.offset
@@ -70,7 +78,7 @@ class ActionCodec:
         """The inverse of `decode`. Raises a `ValueError` for a wrong size or an unknown choice."""
         continuous = np.zeros((batch, self.continuous), np.float32)
         discrete = np.zeros((batch, len(self.branches)), np.int32)
-        for name, part in self._parts.items():
+        for name, part in self.parts.items():
             leaf, value = part.leaf, np.asarray(values[name], np.float64)
             if value.size != batch * leaf.size:
                 raise ValueError(f"{name} should hold {batch} value(s) of shape {leaf.shape}")
@@ -83,12 +91,14 @@ class ActionCodec:
                 raise ValueError(f"{name} holds a value outside its space, {leaf}")
         return continuous, discrete
 
-    def _place(self, name: str, leaf: Leaf) -> _Part:
+    def _place(self, name: str, leaf: Leaf) -> ActionPart:
         low, high = leaf.bounds
         if leaf.kind == "discrete":
             columns = slice(len(self.branches), len(self.branches) + leaf.size)
             self.branches += leaf.choices
-            return _Part(leaf, columns, low.astype(np.int32), np.ones(leaf.size), rounded=False)
+            return ActionPart(
+                leaf, columns, low.astype(np.int32), np.ones(leaf.size), rounded=False
+            )
 
         has_low, has_high = low > -FINITE_LIMIT, high < FINITE_LIMIT
         self.unbounded += [f"{name}[{index}]" for index in np.flatnonzero(~(has_low & has_high))]
@@ -100,7 +110,7 @@ class ActionCodec:
         scale = (high - low) / 2 + (0.5 if rounded else 0)
         columns = slice(self.continuous, self.continuous + leaf.size)
         self.continuous += leaf.size
-        return _Part(leaf, columns, (low + high) / 2, scale, rounded)
+        return ActionPart(leaf, columns, (low + high) / 2, scale, rounded)
 
 
 def _at_most_32_bits(dtype: str) -> str:

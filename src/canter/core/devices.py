@@ -4,27 +4,74 @@ Every statistic that must agree on all replicas of a learner passes through here
 `jax.shard_map` over `LANE_AXIS` these functions add nothing to the compiled program.
 """
 
-from collections.abc import Mapping
-from typing import TypeVar
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
 
 Tree = TypeVar("Tree")
 
 LANE_AXIS = "lanes"
+_baton: ContextVar[Any] = ContextVar("baton", default=None)
+
+
+def device_count() -> int:
+    """Of the program that is being traced."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return mesh.shape[LANE_AXIS] if LANE_AXIS in mesh.manual_axes else 1
 
 
 def _is_sharded() -> bool:
-    return LANE_AXIS in jax.sharding.get_abstract_mesh().manual_axes
+    return device_count() > 1
+
+
+def per_device(total: int) -> int:
+    """Each one's share of a batch."""
+    return -(-total // device_count())
+
+
+@contextmanager
+def in_order() -> Iterator[None]:
+    """Make each message that is traced in here wait for the one before it.
+
+    XLA's CPU runtime starts a message while a loop that sends others is still running, and devices
+    then pair them up wrongly. So each carries one more number, which it takes from the last.
+    """
+    outer = _baton.set(jax.new_ref(jnp.zeros(1)))
+    try:
+        yield
+    finally:
+        _baton.reset(outer)
 
 
 def sum_over_devices(tree: Tree) -> Tree:
-    return jax.lax.psum(tree, LANE_AXIS) if _is_sharded() else tree
+    """A gradient through it is right once it has been averaged over devices."""
+    if not _is_sharded():
+        return tree
+    own, unravel = ravel_pytree(tree)
+    total = _exchanged(jax.lax.psum, held := jax.lax.stop_gradient(own))
+    # All devices go on from the same sum, so its derivative needs no message of its own.
+    return unravel(total + device_count() * (own - held))
 
 
-def mean_over_devices(tree: Tree) -> Tree:
-    return jax.lax.pmean(tree, LANE_AXIS) if _is_sharded() else tree
+def max_over_devices(value: jax.Array) -> jax.Array:
+    return _exchanged(jax.lax.pmax, value) if _is_sharded() else value
+
+
+def mean_over_devices(value: jax.Array) -> jax.Array:
+    return _exchanged(jax.lax.pmean, value) if _is_sharded() else value
+
+
+def _exchanged(reduction: Callable[..., jax.Array], value: jax.Array) -> jax.Array:
+    if (baton := _baton.get()) is None:
+        return reduction(value, LANE_AXIS)
+    message = reduction(jnp.concatenate([value.ravel(), baton[...]], dtype=jnp.float32), LANE_AXIS)
+    baton[...] = message[-1:]
+    return message[:-1].reshape(value.shape).astype(value.dtype)
 
 
 def weighted_mean(values: jax.Array, weights: jax.Array) -> jax.Array:

@@ -1,7 +1,7 @@
 """The errors that Canter raises on purpose, and helpers that word them."""
 
 import difflib
-import importlib
+import importlib.util
 from collections.abc import Iterable
 from types import ModuleType
 
@@ -54,9 +54,24 @@ def install_hint(extra: str) -> str:
     return f'Install it with: pip install "canter[{extra}]"'
 
 
+def require_extra(module: str, extra: str) -> None:
+    """Refuse now for the lack of a module that would be slow to import."""
+    if importlib.util.find_spec(module) is None:
+        raise UsageError(f"{module} is not installed. {install_hint(extra)}")
+
+
 def import_extra(module: str, extra: str) -> ModuleType:
     """Import a module that only one of Canter's extras provides."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise UsageError(f"{error.name} is not installed. {install_hint(extra)}") from None
+
+
+def exit_code(error: BaseException) -> int:
+    """2 for the user's mistake, 1 for a failure, and as a shell has it after a signal."""
+    if isinstance(error, SystemExit) and isinstance(error.code, int):
+        return error.code
+    return (
+        130 if isinstance(error, KeyboardInterrupt) else 2 if isinstance(error, UsageError) else 1
+    )

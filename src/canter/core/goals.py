@@ -1,6 +1,6 @@
 """Gymnasium-Robotics' goal interface, as Canter sees it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -20,8 +20,7 @@ class Goals:
     def of(cls, observation: Space) -> Self:
         """Raises a `ValueError` that names what is missing."""
         entries = dict(observation.root.children) if isinstance(observation.root, Nest) else {}
-        if missing := [key for key in (ACHIEVED, DESIRED) if key not in entries]:
-            raise ValueError(f"its observation has no {' and no '.join(missing)} entry")
+        check_has_goals(entries)
         goals = cls(*(Space(f"{observation.name}.{k}", entries[k]) for k in (ACHIEVED, DESIRED)))
         if _form(goals.achieved) != _form(goals.desired):
             raise ValueError(f"its two goals differ in form ({goals.achieved}; {goals.desired})")
@@ -33,6 +32,11 @@ class Goals:
 
     def desired_in(self, observation: Mapping[str, Any]) -> dict[str, Any]:
         return {name: observation[name] for name in self.desired.leaves}
+
+
+def check_has_goals(entries: Container[Any]) -> None:
+    if missing := [key for key in (ACHIEVED, DESIRED) if key not in entries]:
+        raise ValueError(f"its observation has no {' and no '.join(missing)} entry")
 
 
 def _form(space: Space) -> list[Any]:

@@ -17,9 +17,17 @@ In a window of stacked frames, a frame axis comes before the leaf's own.
 """
 
 INFO = "info."
+UNKNOWABLE = -2
+"""The success of an agent that left its game early and without a verdict. No rate counts it."""
 
 Metrics = dict[str, jax.Array]
 """Scalars by name. NaN means that this update did not measure it."""
+
+
+def stream_values(values: jax.Array) -> Metrics:
+    """A critic's mean `values[stream]`. A pipeline puts names in place of the numbers."""
+    each = {f"{index}/value": value for index, value in enumerate(values)}
+    return {"critic/value": values.sum()} | (each if len(each) > 1 else {})
 
 
 class Action(eqx.Module):
@@ -64,9 +72,11 @@ class Steps(eqx.Module):
     terminal: jax.Array
     """It closed because the task ended, not because time ran out."""
     success: jax.Array
-    """Where `last`: 1 or 0 as the environment reported it, or -1 if it did not."""
+    """Where `last`: 1 or 0 as the environment reported it, or else -1 or `UNKNOWABLE`."""
     extras: dict[str, jax.Array] = eqx.field(default_factory=dict)
     """Columns that a part has asked for, about `after`. Entries of `info` start with `INFO`."""
+    opening_extras: dict[str, jax.Array] = eqx.field(default_factory=dict)
+    """Any of them about `before`, for a row that opens an episode. The others are zero there."""
 
     @property
     def kept(self) -> jax.Array:

@@ -39,6 +39,11 @@ class Registry(Mapping[str, Part]):
             )
         return self._parts[kind]
 
+    def installed(self) -> list[Part]:
+        """All of them, with those that entry points add."""
+        _load_installed_plugins()
+        return list(self._parts.values())
+
     def __getitem__(self, kind: str) -> Part:
         return self._parts[kind]
 

@@ -1,15 +1,12 @@
-"""The two things that Canter changes in JAX's configuration. Neither changes any result."""
+"""What Canter changes in JAX's configuration, and which devices it finds."""
 
 import functools
-import os
+from typing import Any
 
 import jax
-import platformdirs
-from jax.experimental.compilation_cache import compilation_cache
 
+from canter.core.compile_cache import enable_compile_cache
 from canter.core.errors import UsageError
-
-_MAX_BYTES = 2**30
 
 
 def configure_jax() -> None:
@@ -19,26 +16,34 @@ def configure_jax() -> None:
     _configure_once()
 
 
+def find_devices(name: str) -> list[Any]:
+    """All of `auto`, `cpu`, `cuda` or another of JAX's platforms, or one of them, as in `cuda:1`.
+
+    They are those of every rank. Inside `jax.default_device`, that one stands for its platform.
+    """
+    configure_jax()
+    platform, _, number = name.lower().partition(":")
+    try:
+        devices = jax.devices(None if platform == "auto" else platform)
+        chosen = jax.config.values["jax_default_device"]
+        if not number and isinstance(chosen, jax.Device) and jax.process_count() == 1:
+            devices = [chosen] if platform == "auto" or chosen in devices else devices
+        ranks = [[x for x in devices if x.process_index == n] for n in range(jax.process_count())]
+        return [x for own in ranks for x in ([own[int(number)]] if number else own)]
+    except (RuntimeError, ValueError, IndexError):
+        found = ", ".join(dict.fromkeys([*map(str, jax.local_devices()), "cpu:0"]))
+        raise UsageError(
+            f"JAX has no device '{name}' here, only {found}. For an NVIDIA GPU on Linux or in WSL, "
+            'install it with: pip install "jax[cuda]"'
+        ) from None
+
+
 @functools.cache
 def _configure_once() -> None:
     # Canter waits for each call, so handing it to another thread only adds two wake-ups to every
     # tick. JAX reads this when it first uses the CPU, and ignores it afterwards.
     jax.config.update("jax_cpu_enable_async_dispatch", False)
-    _enable_compile_cache()
-
-
-def _enable_compile_cache() -> None:
-    """Use Canter's folder in the user's cache, unless JAX has been told to use another."""
-    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    if jax.config.values["jax_compilation_cache_dir"] is not None:
-        return
-    folder = platformdirs.user_cache_path("canter") / "jax"
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError:
-        return  # A read-only home costs some speed, and nothing else.
-    jax.config.update("jax_compilation_cache_dir", str(folder))
-    jax.config.update("jax_compilation_cache_max_size", _MAX_BYTES)
-    # JAX decides at its first compilation whether there is a cache, which may be behind us.
-    compilation_cache.reset_cache()
+    # A GPU would otherwise round products to 10 bits, and so act unlike the exported policy.
+    if jax.config.values["jax_default_matmul_precision"] is None:
+        jax.config.update("jax_default_matmul_precision", "float32")
+    enable_compile_cache()

@@ -22,16 +22,18 @@ class Purpose(IntEnum):
     EVALUATION = 4
     OPENINGS = 5
     WALKS = 6
+    OPPONENTS = 7
 
 
-def generator(seed: int, purpose: Purpose, counter: int = 0) -> np.random.Generator:
+def generator(seed: int, purpose: Purpose, counter: int = 0, rank: int = 0) -> np.random.Generator:
     """A fresh NumPy generator for one use."""
-    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(purpose, counter)))
+    use = (purpose, counter, rank) if rank else (purpose, counter)
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=use))
 
 
-def episode_seed(seed: int, purpose: Purpose) -> int:
+def episode_seed(seed: int, purpose: Purpose, rank: int = 0) -> int:
     """The environment seed of episode 0. Episode `n` gets this plus `n`."""
-    return int(generator(seed, purpose).integers(SEED_RANGE))
+    return int(generator(seed, purpose, rank=rank).integers(SEED_RANGE))
 
 
 def draw_keys(rng: np.random.Generator, *shape: int) -> np.ndarray:

@@ -3,12 +3,20 @@
 import re
 from collections.abc import Mapping
 from decimal import Decimal
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from canter.core.errors import SettingError, nearest, suggest
 
 _COUNT = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,2})?)([km]?)")
 _SUFFIXES = {"": 1, "k": 10**3, "m": 10**6}
+_WORDING = {
+    "model_type": "should be a section of `key: value` lines",
+    "dict_type": "should be a section of `key: value` lines",
+    "tuple_type": "should be a list, as in [a, b]",
+    "missing": "is required",
+}
 
 
 class Section(BaseModel):
@@ -20,6 +28,39 @@ class Section(BaseModel):
 def setting(default: Any, description: str, *, fixed: bool = False, **limits: Any) -> Any:
     """Declare one setting. A `fixed` one shapes what a run stores, so `resume` cannot change it."""
     return Field(default, description=description, json_schema_extra={"fixed": fixed}, **limits)
+
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def validated(model: type[Model], values: Any, key: str) -> Model:
+    """A section that stands by itself under `key`, such as an environment's own arguments."""
+    try:
+        return model.model_validate(values)
+    except ValidationError as error:
+        detail = error.errors()[0]
+    path = [str(part) for part in detail["loc"] if part != "[key]"]
+    if detail["type"] != "extra_forbidden":
+        raise SettingError(".".join([key, *path]), invalid(detail))
+    owner: Any = model
+    for name in path[:-1]:
+        owner = owner.model_fields[name].annotation
+    problem = f"no such setting. {suggest(path[-1], owner.model_fields)}"
+    raise SettingError(".".join([key, *path]), problem)
+
+
+def invalid(detail: Mapping[str, Any]) -> str:
+    """One of pydantic's errors as a sentence."""
+    message = detail["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    message = _WORDING.get(detail["type"], message)
+    if detail["type"] == "missing":
+        return f"{message}."
+    match = None
+    if detail["type"] == "literal_error":
+        match = nearest(str(detail["input"]), detail["ctx"]["expected"].split("'")[1::2])
+    return f"{message}, not {detail['input']!r:.60}." + (
+        f" Did you mean '{match}'?" if match else ""
+    )
 
 
 def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:

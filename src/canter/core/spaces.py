@@ -1,8 +1,8 @@
 """Observation and action spaces as plain data, so that an agent file needs no Gymnasium."""
 
 import math
-from collections.abc import Container, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -124,10 +124,33 @@ class Space:
             parts[name] = part
         return parts
 
-    def join(self, parts: Mapping[str, Any]) -> Any:
-        """The inverse of `split`."""
+    def join(self, parts: Mapping[str, Any], gap: Any = None) -> Any:
+        """The inverse of `split`. `gap` stands in for each child that a tuple has dropped."""
         ordered = (parts[name] for name in self.paths)
-        return _build(self.root, ordered)
+        return _build(self.root, ordered, gap)
+
+    def without(self, paths: Container[str]) -> "Space":
+        """Less the entries at these dotted paths, which leave the space's own name out."""
+        return self._rebuilt(lambda path, node: None if path in paths else node)
+
+    def with_ragged(self, names: Container[str]) -> "Space":
+        """With these leaves marked as the padded rows of a Sequence."""
+
+        def marked(path: str, node: Any) -> Any:
+            is_named = f"{self.name}.{path}".rstrip(".") in names and isinstance(node, Leaf)
+            return replace(node, ragged=True) if is_named else node
+
+        return self._rebuilt(marked)
+
+    def _rebuilt(self, change: Callable[[str, Leaf | Nest], Leaf | Nest | None]) -> "Space":
+        def rebuilt(node: Any, path: tuple[Key, ...]) -> Any:
+            node = change(".".join(map(str, path)), node)
+            if not isinstance(node, Nest):
+                return node
+            children = ((key, rebuilt(child, (*path, key))) for key, child in node.children)
+            return Nest(node.kind, tuple(pair for pair in children if pair[1] is not None))
+
+        return Space(self.name, rebuilt(self.root, ()))
 
     def _name_of(self, path: tuple[Key, ...]) -> str:
         return ".".join(map(str, (self.name, *path)))
@@ -144,11 +167,14 @@ def _walk(node: Leaf | Nest, path: tuple[Key, ...]) -> Iterator[tuple[tuple[Key,
             yield from _walk(child, (*path, key))
 
 
-def _build(node: Leaf | Nest, parts: Iterator[Any]) -> Any:
+def _build(node: Leaf | Nest, parts: Iterator[Any], gap: Any) -> Any:
     if isinstance(node, Leaf):
         return next(parts)
-    children = {key: _build(child, parts) for key, child in node.children}
-    return children if node.kind == "dict" else tuple(children.values())
+    children: dict[Any, Any] = {key: _build(child, parts, gap) for key, child in node.children}
+    if node.kind == "dict":
+        return children
+    places = children if gap is None else range(max(children, default=-1) + 1)
+    return tuple(children.get(place, gap) for place in places)
 
 
 def as_stored(name: str, leaf: Leaf, values: Any) -> np.ndarray:

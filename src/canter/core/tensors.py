@@ -14,6 +14,8 @@ import jax
 import numpy as np
 from jax.tree_util import DictKey, GetAttrKey, KeyPath, SequenceKey
 
+from canter.core.trees import is_key
+
 Tree = TypeVar("Tree")
 Tensors = dict[str, np.ndarray]
 
@@ -37,7 +39,7 @@ def named_leaves(tree: Any, prefix: str = "") -> dict[str, Any]:
 def to_tensors(tree: Any, prefix: str = "") -> Tensors:
     """The leaves as NumPy arrays. On the CPU these are views, so a replay is not copied."""
     return {
-        name: np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
+        name: np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
         for name, leaf in named_leaves(tree, prefix).items()
     }
 
@@ -49,7 +51,7 @@ def from_tensors(template: Tree, tensors: Mapping[str, np.ndarray], prefix: str 
         if name not in tensors:
             raise ValueError(f"tensor {name} is missing")
         found: Any = tensors[name]
-        if _is_key(leaf):
+        if is_key(leaf):
             found = jax.random.wrap_key_data(found, impl=jax.random.key_impl(leaf))
         if (found.shape, found.dtype) != (leaf.shape, leaf.dtype):
             raise ValueError(
@@ -60,8 +62,25 @@ def from_tensors(template: Tree, tensors: Mapping[str, np.ndarray], prefix: str 
     return jax.tree.unflatten(jax.tree.structure(template), leaves)
 
 
-def _is_key(leaf: Any) -> bool:
-    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+def as_tensors(records: np.ndarray, prefix: str) -> Tensors:
+    """Each field of a structured array, however deeply nested, by its dotted name."""
+    if records.dtype.names is None:
+        return {prefix.removesuffix("."): records}
+    fields = (as_tensors(records[name], f"{prefix}{name}.") for name in records.dtype.names)
+    return {name: tensor for field in fields for name, tensor in field.items()}
+
+
+def as_records(tensors: Tensors, prefix: str, dtype: np.dtype) -> Any:
+    """The inverse of `as_tensors`, for records along one axis."""
+    records = np.zeros(len(next(iter(under(prefix, tensors).values()))), dtype)
+    for name, field in as_tensors(records, prefix).items():
+        field[...] = tensors[name]
+    return records
+
+
+def under(prefix: str, tensors: Tensors) -> Tensors:
+    """Those whose names have this prefix, without it."""
+    return {name.removeprefix(prefix): x for name, x in tensors.items() if name.startswith(prefix)}
 
 
 def _stored_name(node: Any, path: KeyPath) -> str:

@@ -34,6 +34,15 @@ def take(tree: Tree, index: Any) -> Tree:
     return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
+def unstacked(tree: Tree, index: int) -> Tree:
+    """`take` on the host, where it compiles nothing and on a CPU copies nothing."""
+    return jax.tree.map(lambda x: x[index] if is_key(x) else np.asarray(x)[index, ...], tree)
+
+
+def is_key(leaf: Any) -> bool:
+    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
 def select(condition: jax.Array, if_true: Tree, if_false: Tree) -> Tree:
     """Choose between two trees, by a `condition` that spans the leading axes of their leaves."""
 

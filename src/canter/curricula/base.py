@@ -12,6 +12,7 @@ class Results(NamedTuple):
 
     tickets: np.ndarray
     returns: np.ndarray
+    lengths: np.ndarray
     succeeded: np.ndarray
 
 

@@ -7,8 +7,9 @@ import numpy as np
 from canter.core.errors import SettingError
 from canter.core.tensors import Tensors
 from canter.curricula.base import Results
-from canter.curricula.settings import Lesson, LessonSettings, Sampler, Until
+from canter.curricula.settings import Lesson, LessonSettings, Until
 from canter.envs.openings import ParameterOpenings
+from canter.envs.samplers import Sampler
 
 log = logging.getLogger(__name__)
 
@@ -50,11 +51,11 @@ class Lessons:
             log.info(f"{name}: lesson {self._numbers[name]} {self._lesson(name).name}".rstrip())
 
     def draw(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        values = [sample(self._lesson(name).value, count, rng) for name in self._courses]
-        return np.stack(values, axis=1, dtype=np.float64), np.full(count, self._advances)
+        values = [self._lesson(name).value.draw(count, rng) for name in self._courses]
+        return np.stack(values, axis=1, dtype=np.float64), np.full(count, self.advances)
 
     def record(self, results: Results) -> dict[str, float]:
-        fresh = np.stack([results.returns, results.succeeded], 1)[results.tickets == self._advances]
+        fresh = np.stack([results.returns, results.succeeded], 1)[results.tickets == self.advances]
         self._held, self._has_news = np.concatenate([self._held, fresh])[-self._most_held :], True
         staged = (name for name, lessons in self._courses.items() if len(lessons) > 1)
         return {f"curriculum/lesson/{name}": self._numbers[name] for name in staged}
@@ -75,7 +76,12 @@ class Lessons:
         self._held, self._has_news = np.array(tensors["held"]), bool(tensors["has_news"])
 
     @property
-    def _advances(self) -> int:
+    def samplers(self) -> dict[str, Sampler]:
+        """Those of the lessons in play."""
+        return {name: self._lesson(name).value for name in self._courses}
+
+    @property
+    def advances(self) -> int:
         return sum(self._numbers.values())
 
     def _lesson(self, name: str) -> Lesson:
@@ -99,14 +105,3 @@ class Lessons:
             measure += _SMOOTHING * (self._smoothed[name] - measure)
         self._smoothed[name] = float(measure)
         return measure > threshold
-
-
-def sample(sampler: Sampler, count: int, rng: np.random.Generator) -> np.ndarray:
-    if sampler.gaussian:
-        return rng.normal(*sampler.gaussian, count)
-    if not sampler.intervals:
-        return np.full(count, sampler.constant)
-    low, high = np.array(sampler.intervals).T
-    widths = high - low if (high > low).any() else np.ones(len(low))
-    chosen = rng.choice(len(low), count, p=widths / widths.sum())
-    return rng.uniform(low[chosen], high[chosen])

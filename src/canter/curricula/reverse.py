@@ -1,6 +1,7 @@
 """Starts that grow outwards from the goal as the policy masters them (Florensa et al. 2017)."""
 
-from dataclasses import dataclass, fields
+import math
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
@@ -13,6 +14,9 @@ from canter.envs.walks import Walker
 _NOISE_GAIN, _MAX_NOISE_STEP = 2.0, 0.5
 _WALK_ROUNDS = 10
 """How often walks go on from their ends, while they have not left the goal."""
+_EDGE = 1 / 8
+"""How many easy starts, and how many hard ones, join the good ones, against a round's new ones."""
+_MOST_HISTORY = 8192
 
 
 @dataclass(frozen=True)
@@ -23,10 +27,14 @@ class Round:
     starts: np.ndarray
     tries: np.ndarray
     wins: np.ndarray
+    decisions: np.ndarray
+    """In all the tries."""
     archive: np.ndarray
     noise: np.ndarray
     walked: np.ndarray
     """Simulator decisions that all walks so far have taken."""
+    history: np.ndarray
+    """`[start, 4]`, for reports: a round, a success rate, and a state's first two numbers."""
 
 
 class Reverse:
@@ -40,25 +48,26 @@ class Reverse:
         self._goal = goal[None].astype(np.float64)
         none, zero = np.zeros(0, int), np.array(0)
         empty = self._goal[:0]
-        self._round = Round(zero - 1, empty, none, none, empty, np.array(settings.noise), zero)
+        noise, history = zero + settings.noise, np.zeros((0, 4), np.float32)
+        self._round = Round(zero - 1, empty, none, none, none, empty, noise, zero, history)
 
     def prepare(self, progress: float, rng: np.random.Generator) -> None:
         settings, old = self._settings, self._round
         if old.tries.sum() < settings.attempts * len(old.starts):
             return
-        rates = old.wins / np.maximum(old.tries, 1)
-        is_good = (rates > settings.min_success) & (rates < settings.max_success)
-        archive = self._archived(old.starts[is_good])
-        noise = self._adapted_noise()
-        pool, walked = self._grown(self._seeds(is_good, rates, archive), float(noise), rng)
+        solved, unsolved = self._frontier()
+        archive, noise = self._archived(solved), self._adapted_noise()
+        # With nothing solved, the walks must also set out from somewhere that has been.
+        fallback = np.vstack([self._goal, archive])[-settings.starts :]
+        seeds = np.vstack([solved if len(solved) else fallback, unsolved])
+        pool, walked = self._grown(seeds, float(noise), rng)
         starts = np.concatenate([
             rng.choice(pool, settings.starts),
             rng.choice(archive if len(archive) else pool, settings.old_starts),
         ])  # fmt: skip
         zeros = np.zeros(len(starts), int)
-        self._round = Round(
-            old.number + 1, starts, zeros, zeros, archive, noise, old.walked + walked
-        )
+        books = old.walked + walked, self._history()
+        self._round = Round(old.number + 1, starts, zeros, zeros, zeros, archive, noise, *books)
 
     def draw(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         starts = self._round.starts
@@ -71,7 +80,8 @@ class Reverse:
         current = rounds == now.number
         tries = now.tries + np.bincount(starts[current], minlength=size)
         wins = now.wins + np.bincount(starts[current & results.succeeded], minlength=size)
-        self._round = Round(**vars(now) | {"tries": tries, "wins": wins})
+        decisions = now.decisions + np.bincount(starts[current], results.lengths[current], size)
+        self._round = replace(now, tries=tries, wins=wins, decisions=decisions)
         distances = np.linalg.norm(now.starts[: self._settings.starts] - self._goal, axis=1)
         return {
             "curriculum/round": float(now.number),
@@ -87,12 +97,38 @@ class Reverse:
     def restore(self, tensors: Tensors) -> None:
         self._round = Round(*(np.array(tensors[field.name]) for field in fields(Round)))
 
-    def _seeds(self, is_good: np.ndarray, rates: np.ndarray, archive: np.ndarray) -> np.ndarray:
-        """Good starts; with none, go on from those that proved easy, or else fall back."""
-        starts, settings = self._round.starts, self._settings
-        is_easy = (rates >= settings.max_success) & (np.arange(len(rates)) < settings.starts)
-        choices = starts[is_good], starts[is_easy], archive[-settings.starts :], self._goal
-        return next(states for states in choices if len(states))
+    def _frontier(self) -> tuple[np.ndarray, np.ndarray]:
+        """The starts to archive, and some more that only walks are to set out from.
+
+        Good starts come and go by chance. So a few from either side of them join in: the easy
+        ones that took longest or lie furthest from the archive, and the hard ones nearest to it.
+        """
+        now, settings = self._round, self._settings
+        starts, tries, wins, decisions = (
+            column[now.tries > 0] for column in (now.starts, now.tries, now.wins, now.decisions)
+        )
+        is_hard = wins <= settings.min_success * tries
+        is_easy = wins >= settings.max_success * tries
+        known, few = np.vstack([self._goal, now.archive]), math.ceil(_EDGE * settings.starts)
+        gaps = np.array([np.linalg.norm(known - start, axis=1).min() for start in starts])
+
+        def least(measure: np.ndarray, among: np.ndarray) -> np.ndarray:
+            return starts[among][np.argsort(measure[among], kind="stable")[:few]]
+
+        easy = least(-decisions / tries, is_easy), least(-gaps, is_easy)
+        return np.vstack([starts[~is_hard & ~is_easy], *easy]), least(gaps, is_hard)
+
+    def _history(self) -> np.ndarray:
+        """With this round. Past its limit, the rounds that have the most starts lose half."""
+        now, tried = self._round, self._round.tries > 0
+        rates = now.wins[tried] / now.tries[tried]
+        places = np.pad(now.starts[tried], [(0, 0), (0, 1)])[:, :2]
+        fresh = np.column_stack([np.full(len(rates), now.number), rates, places])
+        history = np.concatenate([now.history, fresh], dtype=np.float32)
+        if len(history) <= _MOST_HISTORY:
+            return history
+        _, rounds, counts = np.unique(history[:, 0], return_inverse=True, return_counts=True)
+        return history[(counts[rounds] < counts.mean()) | (np.arange(len(history)) % 2 == 0)]
 
     def _archived(self, states: np.ndarray) -> np.ndarray:
         archive = self._round.archive
@@ -117,11 +153,11 @@ class Reverse:
         settings, origins = self._settings, rng.choice(seeds, self._settings.walks)
         for attempt in range(1, _WALK_ROUNDS + 1):
             states, is_live = self._walker.walk(origins, settings.walk_steps, noise, rng)
-            if is_live.any():
+            if (is_live & (states != origins).any(-1)).any():
                 return states[is_live], attempt * is_live.size
             origins = np.where(np.isfinite(states[-1]), states[-1], origins)
         raise SettingError(
             "curriculum.walk_steps",
-            "random walks found no state in which an episode goes on. "
+            "random walks found no new state in which an episode goes on. "
             "Make them longer or noisier, or check that curriculum.goal is a valid state.",
         )

@@ -2,18 +2,26 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, StrictInt, field_validator, model_validator
+import numpy as np
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from canter.core.settings import Count, Number, Section, setting
-
-Value = StrictInt | Number
+from canter.envs.samplers import Sampler
 
 
 class CurriculumSettings(Section):
-    kind: Literal["reverse", "lessons"] = setting(..., "How episodes begin.", fixed=True)
+    kind: Literal["reverse", "lessons", "supplied"] = setting(
+        ..., "How episodes begin.", fixed=True
+    )
     success_return: Number | None = setting(
         None, "An episode succeeds from this return. Null: as its `info` says, or else above 0."
     )
+
+    def successes(self, returns: np.ndarray, reported: np.ndarray) -> np.ndarray:
+        """Of some episodes. `reported` is 1 or 0, or -1 where the environment did not say."""
+        if self.success_return is not None:
+            return returns >= self.success_return
+        return np.where(reported < 0, returns > 0, reported > 0)
 
 
 class ReverseSettings(CurriculumSettings):
@@ -41,32 +49,6 @@ class ReverseSettings(CurriculumSettings):
         if self.min_success >= self.max_success or self.min_noise > self.max_noise:
             raise ValueError("should have each min_ setting below its max_ setting")
         return self
-
-
-class Sampler(Section):
-    """One of the four. A bare number is a constant."""
-
-    constant: Value | None = None
-    uniform: tuple[Number, Number] | None = None
-    gaussian: tuple[Number, Annotated[Number, Field(ge=0)]] | None = None
-    ranges: Annotated[tuple[tuple[Number, Number], ...], Field(min_length=1)] | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_number(cls, value: Any) -> Any:
-        return {"constant": value} if isinstance(value, int | float | str) else value
-
-    @model_validator(mode="after")
-    def _is_one(self) -> Self:
-        if sum(value is not None for _, value in self) != 1:
-            raise ValueError("should be a number, or have one of uniform, gaussian and ranges")
-        if any(low > high for low, high in self.intervals):
-            raise ValueError("should have ranges as [lowest, highest]")
-        return self
-
-    @property
-    def intervals(self) -> tuple[tuple[float, float], ...]:
-        return (self.uniform,) if self.uniform else self.ranges or ()
 
 
 class Until(Section):
@@ -112,4 +94,15 @@ class LessonSettings(CurriculumSettings):
         return parameters
 
 
-KINDS: dict[str, type[CurriculumSettings]] = {"reverse": ReverseSettings, "lessons": LessonSettings}
+class SuppliedSettings(CurriculumSettings):
+    function: Any = setting(
+        None, "`file.py:name`. Given the step and a NumPy generator, it returns `reset`'s options."
+    )
+    every: Count = setting(1, "The fewest steps between two calls, each before a rollout.", ge=1)
+
+
+KINDS: dict[str, type[CurriculumSettings]] = {
+    "reverse": ReverseSettings,
+    "lessons": LessonSettings,
+    "supplied": SuppliedSettings,
+}

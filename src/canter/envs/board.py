@@ -4,6 +4,7 @@ It is a single structured array, so that workers can share it in place and a col
 whole tick with one copy. `info` dicts and autoreset modes stop here.
 """
 
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,9 @@ from canter.core.errors import EnvError
 from canter.core.masks import MASK_KEY, as_mask, check_open, most_preferred
 from canter.core.spaces import FINITE_LIMIT, as_stored
 from canter.envs.host import Task
+from canter.envs.scene import view_dtype
+
+log = logging.getLogger(__name__)
 
 Lanes = slice | np.ndarray
 Columns = Mapping[str, Any]
@@ -23,9 +27,7 @@ ALL = slice(None)
 
 def board_dtype(task: Task) -> np.dtype:
     behaviour = task.behaviour
-    leaves = behaviour.observation.leaves.items()
-    view: list[Any] = [(name, leaf.stored_dtype, leaf.shape) for name, leaf in leaves]
-    view.append((MASK_KEY, bool, (behaviour.mask_size,)))
+    view = view_dtype(behaviour)
     fields: list[Any] = [
         # Written by the collector.
         ("action", np.float32, (behaviour.codec.width,)),  # continuous, then discrete
@@ -52,6 +54,7 @@ class Board:
         self.behaviour = behaviour = task.behaviour
         self._label, self._first_lane = task.label, first_lane
         self._info = {name: records["info"][name] for name in task.info}
+        self._odd_info: set[str] = set()
         self.opening = records["opening"]
         self._leaves = behaviour.observation.leaves
         names = [*self._leaves, *([MASK_KEY] if behaviour.masked else [])]
@@ -62,11 +65,9 @@ class Board:
         self.idle, self.reward = records["idle"], records["reward"]
         self.decided, self.faulty = records["decided"], records["faulty"]
         self.last, self.terminal = records["last"], records["terminal"]
-        self.success, self.age, self.episode = (
-            records["success"],
-            records["age"],
-            records["episode"],
-        )
+        self.success = records["success"]
+        self.age = records["age"]
+        self.episode = records["episode"]
         split = behaviour.codec.continuous
         self._continuous, self._discrete = np.split(records["action"], [split], axis=1)
 
@@ -89,8 +90,14 @@ class Board:
             try:
                 column[lane] = info.get(name, 0)
             except (ValueError, TypeError):
-                problem = f"info[{name!r}] should be numbers of shape {column.shape[1:]}"
-                raise self.failure(lane, f"{problem}, but is {info[name]!r:.60}") from None
+                # It may well be one that no reward depends on.
+                column[lane] = 0
+                if name not in self._odd_info:
+                    self._odd_info.add(name)
+                    log.warning(
+                        f"{self._label}: info[{name!r}] is {info[name]!r:.60}, not numbers of "
+                        f"shape {column.shape[1:]} as before. compute_reward is given zeros for it."
+                    )
 
     def write_outcomes(
         self, lanes: Lanes, columns: Columns, rewards: Any, terminated: Any, truncated: Any

@@ -28,7 +28,7 @@ from canter.envs.source import Source, blamed_on
 class JaxEnv(Protocol):
     """One environment as two pure functions. Canter batches it, and resets it when it ends.
 
-    It may also have the attributes `max_steps` and `reward_threshold`.
+    It may also have `max_steps`, `reward_threshold`, and `render(state)` with `render_fps`.
     """
 
     observation_space: gymnasium.Space
@@ -104,11 +104,19 @@ class CompiledEnvs:
             return jax.vmap(self._step_one)(lanes, decoded, keys)
 
     def step(
-        self, lanes: Lane, actions: Action, key: jax.Array, openings: jax.Array | None = None
+        self,
+        lanes: Lane,
+        actions: Action,
+        key: jax.Array,
+        openings: jax.Array | None = None,
+        *,
+        restarts: bool = True,
     ) -> tuple[Lane, Outcome]:
-        """The same, but a lane whose episode is over comes back at a new one."""
+        """The same from one key. A lane whose episode is over `restarts` at a new one."""
         step_keys, reset_keys = jax.random.split(key, (2, len(lanes.age)))
         lanes, outcome = self.advance(lanes, actions, step_keys)
+        if not restarts:
+            return lanes, outcome
         over = outcome.last | outcome.faulty
         # Most ticks of most tasks end no episode, and a reset can cost more than a step.
         restart = lambda: select(over, self.reset(reset_keys, openings), lanes)  # noqa: E731

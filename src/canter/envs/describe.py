@@ -19,7 +19,7 @@ def describe(
     """The behaviour of an environment. An `action_mask` entry is a mask, not an observation."""
     action_space = _space("action", action, dropped=[], max_entities=0)
     dropped = [path.removeprefix("observation.") for path in settings.drop]
-    known = list(_paths(observation, ()))
+    known = [path for path, _ in _entries(observation, ())]
     for path in dropped:
         if path not in known:
             fix = suggest(path, known) if known else "It is not a Dict or a Tuple."
@@ -44,6 +44,30 @@ def has_choices(action: spaces.Space) -> bool:
 
 def has_mask_entry(observation: spaces.Space) -> bool:
     return isinstance(observation, spaces.Dict) and MASK_KEY in observation.spaces
+
+
+def paths_of_kind(space: spaces.Space, kind: type) -> tuple[str, ...]:
+    """The dotted paths of its entries of this kind."""
+    return tuple(path for path, entry in _entries(space, ()) if isinstance(entry, kind))
+
+
+def as_gymnasium(node: Leaf | Nest) -> spaces.Space:
+    """The inverse of `describe`. A Sequence stays padded, and a tuple's gaps hold one value."""
+    if isinstance(node, Nest):
+        children: dict[Any, Any] = {key: as_gymnasium(child) for key, child in node.children}
+        if node.kind == "dict":
+            return spaces.Dict(list(children.items()))
+        places = range(max(children, default=-1) + 1)
+        return spaces.Tuple(children.get(place, spaces.Discrete(1)) for place in places)
+    dtype: Any = np.dtype(node.dtype)
+    low, high = (np.resize(np.array(x, dtype), node.shape) for x in (node.low, node.high))
+    if node.kind == "box":
+        return spaces.Box(low, high, node.shape, dtype)
+    if not node.shape:
+        return spaces.Discrete(node.choices[0], start=int(low))
+    if (node.dtype, node.low, node.high) == ("int8", (0,), (1,)):
+        return spaces.MultiBinary(node.shape if len(node.shape) > 1 else node.size)
+    return spaces.MultiDiscrete(np.reshape(node.choices, node.shape), dtype, start=low)
 
 
 def _space(name: str, source: spaces.Space, dropped: list[str], max_entities: int) -> Space:
@@ -119,10 +143,10 @@ def _children(source: spaces.Space) -> Iterable[tuple[Key, spaces.Space]]:
     return enumerate(source.spaces) if isinstance(source, spaces.Tuple) else ()
 
 
-def _paths(source: spaces.Space, path: tuple[Key, ...]) -> Iterable[str]:
+def _entries(source: spaces.Space, path: tuple[Key, ...]) -> Iterable[tuple[str, spaces.Space]]:
     for key, child in _children(source):
-        yield _dotted((*path, key))
-        yield from _paths(child, (*path, key))
+        yield _dotted((*path, key)), child
+        yield from _entries(child, (*path, key))
 
 
 def _dotted(path: tuple[Key, ...]) -> str:

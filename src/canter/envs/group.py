@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium
@@ -12,6 +12,7 @@ import numpy as np
 from canter.core.goals import Questions, Verdict
 from canter.core.masks import MASK_KEY
 from canter.core.seeds import SEED_RANGE
+from canter.core.spaces import Space
 from canter.envs.board import ALL, Board, Columns, Lanes, board_dtype, success_of
 from canter.envs.describe import describe, has_choices, has_mask_entry
 from canter.envs.host import MAX_RESET_ATTEMPTS, Task, user_traceback
@@ -123,20 +124,7 @@ class Group:
         self._start(lanes)
 
     def _actions(self) -> Sequence[Any]:
-        """One action for each lane, in the form that its space contains."""
-        space, batches = self.task.behaviour.action, self.board.actions()
-        parts = {}
-        for name, leaf in space.leaves.items():
-            batch = batches[name]
-            # Iterating gives NumPy scalars, which suit Discrete; a Box wants arrays even then.
-            is_scalar_box = leaf.kind == "box" and not leaf.shape
-            parts[name] = [np.array(value) for value in batch] if is_scalar_box else list(batch)
-        if space.name in parts:
-            return parts[space.name]
-        return [
-            space.join({name: values[lane] for name, values in parts.items()})
-            for lane in range(self.lanes)
-        ]
+        return native_actions(self.task.behaviour.action, self.board.actions())
 
     def _start(self, lanes: np.ndarray) -> None:
         board = self.board
@@ -189,6 +177,21 @@ class Group:
             problem = f"reading the action mask raised\n{user_traceback(error)}"
             raise self.board.failure(lane, problem) from error
         return np.ones(self.task.behaviour.mask_size, bool) if mask is None else mask
+
+
+def native_actions(space: Space, batches: Mapping[str, np.ndarray]) -> Sequence[Any]:
+    """From a batch for each leaf to a list of actions in the form that their space contains."""
+    parts = {}
+    for name, leaf in space.leaves.items():
+        batch = batches[name]
+        # Iterating gives NumPy scalars, which suit Discrete; a Box wants arrays even then.
+        is_scalar_box = leaf.kind == "box" and not leaf.shape
+        parts[name] = [np.array(value) for value in batch] if is_scalar_box else list(batch)
+    if space.name in parts:
+        return parts[space.name]
+    return [
+        space.join(dict(zip(parts, own, strict=True))) for own in zip(*parts.values(), strict=True)
+    ]
 
 
 def close_all(envs: Sequence[Any]) -> None:

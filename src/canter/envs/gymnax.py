@@ -5,6 +5,7 @@ import sys
 from typing import Any
 
 import jax
+import numpy as np
 
 from canter.core.errors import SettingError, import_extra, suggest
 from canter.envs.settings import EnvSettings
@@ -42,6 +43,18 @@ class GymnaxEnv:
             key, state, action, self._params.replace(**options)
         )
         return (state, options), info["final_observation"], reward, terminated, truncated, info
+
+    def render(self, state: Any) -> np.ndarray | None:
+        """A few of gymnax's environments draw a figure."""
+        if not hasattr(self._env, "render"):
+            return None
+        from matplotlib import pyplot
+
+        figure, _ = self._env.render(state[0], self._params)
+        figure.canvas.draw()
+        picture = np.array(figure.canvas.buffer_rgba())
+        pyplot.close(figure)
+        return picture
 
 
 def as_gymnax(built: Any, settings: EnvSettings) -> GymnaxEnv | None:

@@ -8,6 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from canter.core.behaviour import Behaviour
+from canter.core.errors import CanterError
 from canter.core.goals import Questions, Verdict
 from canter.envs.infos import InfoLayout
 
@@ -57,6 +58,8 @@ class HostEnvs(Protocol):
 
 def user_traceback(error: BaseException) -> str:
     """The error's traceback, without the frames that are Canter's own."""
+    if isinstance(error, CanterError):  # A built-in environment has said all that there is to say.
+        return str(error)
     report = traceback.TracebackException.from_exception(error)
     report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(_PACKAGE)]
     return "".join(report.format()).rstrip()

@@ -52,19 +52,25 @@ class HostJudge:
 class _Rule:
     """One of the environment's functions, called on a whole batch if it can take one.
 
-    Many take single goals only, and give one wrong answer for a batch instead of raising. So the
-    first call tries each way of batching against single calls.
+    Many take single goals only, and give a wrong answer for a batch instead of raising. So each
+    way of batching is tried against single calls: well at first, and then in each batch's last row.
     """
 
     def __init__(self, function: Callable[..., Any], space: Space) -> None:
         self._function, self._space = function, space
         self._call: Callable[..., np.ndarray] | None = None
+        self._is_checked = False
 
-    def __call__(self, achieved: Columns, desired: Columns, info: Columns) -> np.ndarray:
-        if not _count(achieved):
+    def __call__(self, *question: Columns) -> np.ndarray:
+        if not _count(question[0]):
             return np.zeros(0)
-        self._call = self._call or self._quickest(achieved, desired, info)
-        return self._call(achieved, desired, info)
+        self._call = self._call or self._quickest(*question)
+        answers = self._call(*question)
+        last = ({name: column[-1:] for name, column in part.items()} for part in question)
+        if self._is_checked and not _agree(answers[-1:], self._singly(*last)):
+            self._call, self._is_checked = self._singly, False
+            return self._singly(*question)
+        return answers
 
     def _quickest(self, achieved: Columns, desired: Columns, info: Columns) -> Any:
         # Each goal is also paired with itself, so that the answers are sure to differ.
@@ -78,18 +84,23 @@ class _Rule:
             expected = self._singly(*trial)
         except Exception as error:
             failure = error
-        for way in (self._with_arrays, self._with_dicts):
+        for way in (self._with_arrays, self._with_dicts, self._as_constant):
             with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
                 answers = way(*trial)
-                if expected is None or np.allclose(answers, expected, rtol=1e-5, atol=1e-7):
+                if expected is None or _agree(answers, expected):
+                    self._is_checked = expected is not None
                     return way
         if failure:
             raise failure
         return self._singly
 
+    def _as_constant(self, achieved: Columns, desired: Columns, info: Columns) -> np.ndarray:
+        """One answer stands for a batch only if the function reads none of its arguments."""
+        return np.full(_count(achieved), self._function(object(), object(), object()), np.float64)
+
     def _with_arrays(self, achieved: Columns, desired: Columns, info: Any) -> np.ndarray:
         answers = self._function(self._space.join(achieved), self._space.join(desired), info)
-        return np.broadcast_to(np.asarray(answers, np.float64).ravel(), _count(achieved))
+        return np.asarray(answers, np.float64).reshape(_count(achieved))
 
     def _with_dicts(self, achieved: Columns, desired: Columns, info: Columns) -> np.ndarray:
         """As Stable-Baselines3 calls it."""
@@ -103,6 +114,10 @@ class _Rule:
             for n in range(_count(achieved))
         ]
         return np.asarray(answers, np.float64).reshape(len(answers))
+
+
+def _agree(answers: np.ndarray, expected: np.ndarray) -> bool:
+    return np.allclose(answers, expected, rtol=1e-5, atol=1e-7)
 
 
 def _count(columns: Columns) -> int:

@@ -2,23 +2,25 @@
 
 import inspect
 import logging
-import os
 import time
+from contextlib import closing
 from typing import Any
 
 import gymnasium
 
 from canter.core.errors import CanterError, SettingError, UsageError
+from canter.core.machine import core_count
+from canter.envs.batched import BatchedEnvs
 from canter.envs.compiled import CompiledEnvs, JaxEnv
 from canter.envs.group import Group, close_all
 from canter.envs.gymnax import as_gymnax, make_gymnax
 from canter.envs.host import HostEnvs
-from canter.envs.openings import ParameterOpenings
+from canter.envs.openings import ParameterOpenings, SuppliedOpenings
 from canter.envs.settings import EnvSettings
 from canter.envs.source import Source, blamed_on, is_single
 from canter.envs.vector import VectorEnvs, open_envpool
 from canter.envs.workers import WorkerEnvs
-from canter.tasks import is_built_in
+from canter.tasks import is_batched, is_built_in
 
 log = logging.getLogger(__name__)
 
@@ -37,11 +39,14 @@ def open_envs(source: Source, count: int, *, fresh: bool = False) -> Envs:
     settings = source.settings
     if source.given is None and settings.backend == "envpool":
         _check_takes_options(None, source)
-        _refuse(settings, "EnvPool", "wrappers", "action_repeat")
+        refuse_settings(settings, "EnvPool", "wrappers", "action_repeat")
         return open_envpool(source.id, settings, count)
     if source.given is None and settings.backend == "gymnax":
         with blamed_on(source.label):
             return _compiled(make_gymnax(source.id, settings), source, count)
+    if is_batched(source.spec) and not settings.wrappers and settings.action_repeat == 1:
+        with closing(source.build()) as single:
+            return BatchedEnvs(single.unwrapped, source, count)
     if isinstance(settings.workers, int) and settings.workers > 0 and not _is_bare_task(source):
         return WorkerEnvs(source, count, min(settings.workers, count))
 
@@ -54,14 +59,16 @@ def open_envs(source: Source, count: int, *, fresh: bool = False) -> Envs:
     if isinstance(built, gymnasium.vector.VectorEnv):
         try:
             _check_takes_options(None, source)
-            _refuse(settings, "a vector environment", "wrappers", "action_repeat", "max_steps")
+            refuse_settings(
+                settings, "a vector environment", "wrappers", "action_repeat", "max_steps"
+            )
             return VectorEnvs(built, settings, source.label, owned=owned, info=source.info)
         except BaseException:
             close_all([built] if owned else [])
             raise
     raise UsageError(
         f"{source.label} gave {type(built).__name__}, which is not an environment. Return a "
-        "subclass of gymnasium.Env or gymnasium.vector.VectorEnv, or a JAX environment."
+        "subclass of gymnasium.Env or gymnasium.vector.VectorEnv, or a PettingZoo or JAX one."
     )
 
 
@@ -81,11 +88,16 @@ def _is_bare_task(source: Source) -> bool:
 def _singles(source: Source, first: gymnasium.Env, count: int, *, owned: bool) -> HostEnvs:
     settings, envs = source.settings, [first]
     try:
-        _check_takes_options(first.unwrapped, source)
+        _check_takes_options(_reader_of_options(first, source), source)
         # Timing takes random actions, which `restore: false` rules out, and uses an instance up.
-        if settings.workers == "auto" and settings.restore and owned and min(_cores(), count) > 1:
+        if (
+            settings.workers == "auto"
+            and settings.restore
+            and owned
+            and min(core_count(), count) > 1
+        ):
             envs.append(source.build())
-            workers = useful_workers(_step_seconds(envs[-1]), count, _cores())
+            workers = useful_workers(_step_seconds(envs[-1]), count, core_count())
             close_all([envs.pop()])
             if workers and (spread := _try_workers(source, count, workers)):
                 close_all(envs)
@@ -130,30 +142,36 @@ def _step_seconds(env: gymnasium.Env) -> float:
     return sorted(costs)[len(costs) // 2]
 
 
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def _compiled(env: Any, source: Source, count: int) -> CompiledEnvs:
     _check_takes_options(env, source)
-    _refuse(source.settings, "a JAX environment", "wrappers")
+    if isinstance(source.openings, SuppliedOpenings):
+        problem = f"{source.label} is compiled, and can take only numbers at reset. Use lessons."
+        raise SettingError("curriculum.kind", problem)
+    refuse_settings(source.settings, "a JAX environment", "wrappers")
     return CompiledEnvs(env, source, count)
+
+
+def _reader_of_options(env: gymnasium.Env, source: Source) -> Any:
+    """A built-in task's adapter passes none on, but a user's own wrapper may heed them."""
+    has_own_wrapper = any(":" in wrapper.id for wrapper in source.settings.wrappers)
+    base: Any = env.unwrapped
+    return base.task if is_built_in(source.spec) and not has_own_wrapper else base
 
 
 def _check_takes_options(env: Any, source: Source) -> None:
     """None stands for a vector environment, which resets its lanes without them."""
-    if not isinstance(source.openings, ParameterOpenings):
+    if not isinstance(source.openings, ParameterOpenings | SuppliedOpenings):
         return
     accepted = inspect.signature(env.reset).parameters.values() if env else ()
     if not any(each.name == "options" or each.kind is each.VAR_KEYWORD for each in accepted):
         raise SettingError(
             "curriculum.kind",
-            f"{source.label} takes no parameters at reset. Lessons need one Gymnasium or JAX "
+            f"{source.label} takes no parameters at reset. This needs one Gymnasium or JAX "
             "environment whose reset has an `options` argument.",
         )
 
 
-def _refuse(settings: EnvSettings, kind: str, *names: str) -> None:
+def refuse_settings(settings: EnvSettings, kind: str, *names: str) -> None:
     for name in names:
         if getattr(settings, name) != EnvSettings.model_fields[name].default:
             raise SettingError(

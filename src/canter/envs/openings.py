@@ -1,12 +1,18 @@
 """How a curriculum says where an episode begins: by one vector, called its opening."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import gymnasium
 import numpy as np
 
-_STATE = "canter.state"
+from canter.core.errors import CanterError, RunError, SettingError
+from canter.core.seeds import Purpose, generator
+from canter.envs import references
+from canter.envs.host import user_traceback
+
+_STATE, _KEY = "canter.state", "curriculum.function"
 RESETTABLE = ("read_state", "reset_to")
 """What an environment needs for a reverse curriculum."""
 
@@ -43,7 +49,39 @@ class ParameterOpenings:
         return {name: value.item() for name, value in options.items()} if is_host else options
 
 
-Openings = StateOpenings | ParameterOpenings
+@dataclass(frozen=True)
+class SuppliedOpenings:
+    """The vector is a step of the run, for which a user's function gives the `options`."""
+
+    function: Any
+    """Or its name."""
+    seed: int
+    _latest: dict[int, dict[str, Any]] = field(default_factory=dict)
+    size = 1
+
+    def options(self, opening: Any) -> dict[str, Any]:
+        if (step := int(opening[0])) not in self._latest:
+            options = self._supplied(step)
+            self._latest.clear()
+            self._latest[step] = options
+        return self._latest[step]
+
+    def _supplied(self, step: int) -> dict[str, Any]:
+        function = self.function
+        try:
+            function = references.resolve(function, _KEY) if isinstance(function, str) else function
+            options = function(step, generator(self.seed, Purpose.OPENINGS, step))
+        except CanterError:
+            raise
+        except Exception as error:
+            raise RunError(f"{_KEY} raised\n{user_traceback(error)}") from error
+        if not isinstance(options, Mapping):
+            problem = f"it should return a dict of the options of `reset`, not {options!r:.60}."
+            raise SettingError(_KEY, problem)
+        return dict(options)
+
+
+Openings = StateOpenings | ParameterOpenings | SuppliedOpenings
 
 
 class Resettable(gymnasium.Wrapper):
@@ -51,8 +89,8 @@ class Resettable(gymnasium.Wrapper):
 
     def read_state(self) -> np.ndarray:
         env: Any = self.env
-        if hasattr(env, "read_state"):
-            return np.asarray(env.read_state(), np.float64).ravel()
+        if env.has_wrapper_attr("read_state"):
+            return np.asarray(env.get_wrapper_attr("read_state")(), np.float64).ravel()
         return np.concatenate([env.data.qpos, env.data.qvel, env.data.act])
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
@@ -72,15 +110,15 @@ def lacks_for_states(env: gymnasium.Env) -> list[str]:
     """The methods that it would need to be reset to a state."""
     base = env.unwrapped
     is_mujoco = all(hasattr(base, name) for name in ("model", "data", "set_state", "_get_obs"))
-    lacking = [name for name in RESETTABLE if not hasattr(base, name)]
+    lacking = [name for name in RESETTABLE if not env.has_wrapper_attr(name)]
     return [] if is_mujoco and len(lacking) == len(RESETTABLE) else lacking
 
 
 def resettable(env: gymnasium.Env) -> gymnasium.Env:
-    """With `Resettable` under all its wrappers, so that they see a start like any other."""
+    """With `Resettable` just above `reset_to`, so that wrappers see a start like any other."""
     if isinstance(env, Resettable):
         return env
-    if not isinstance(env, gymnasium.Wrapper):
+    if hasattr(env, "reset_to") or not isinstance(env, gymnasium.Wrapper):
         return Resettable(env)
     env.env = resettable(env.env)
     return env

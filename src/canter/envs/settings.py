@@ -17,9 +17,18 @@ class WrapperSettings(Section):
         return {"id": value} if isinstance(value, str) else value
 
 
+Label = Annotated[str, BeforeValidator(str)]
+
+
+class AgentSettings(Section):
+    behaviour: Label | None = setting(None, "Agents with the same one share a policy.")
+    team: Label | None = setting(None, "Teams play against each other.")
+    group: Label | None = setting(None, "POCA trains the agents of a group to help each other.")
+
+
 class EnvSettings(Section):
     id: str | None = setting(
-        None, "A registered id, or a factory: `file.py:make` or `package.module:make`."
+        None, "A registered id, `file.py:make`, `module:make`, `pettingzoo:ID` or `unity:PLAYER`."
     )
     backend: Literal["gymnasium", "envpool", "gymnax"] = setting(
         "gymnasium", "The library in which a registered id is looked up.", fixed=True
@@ -44,9 +53,13 @@ class EnvSettings(Section):
     max_entities: Count = setting(
         32, "The most elements that a Sequence observation may have.", fixed=True, ge=1
     )
-    drop: tuple[Annotated[str, BeforeValidator(str)], ...] = setting(
+    drop: tuple[Label, ...] = setting(
         (), "Dotted paths of observation entries that the agent does not see.", fixed=True
     )
+    agents: dict[Label, AgentSettings] = setting(
+        {}, "For PettingZoo: the behaviour, team and group of agents, by names such as `red_*`.",
+        fixed=True,
+    )  # fmt: skip
     restore: bool = setting(
         True, "Let `resume` replay the actions of unfinished episodes. Turn off for hardware."
     )

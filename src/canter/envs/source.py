@@ -6,7 +6,7 @@ import inspect
 import weakref
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import gymnasium
@@ -17,6 +17,7 @@ from canter.core.errors import (
     EnvError,
     SettingError,
     UsageError,
+    import_extra,
     install_hint,
     nearest,
     suggest,
@@ -26,7 +27,9 @@ from canter.envs.host import user_traceback
 from canter.envs.openings import Openings, StateOpenings, resettable
 from canter.envs.settings import EnvSettings
 from canter.tasks import is_built_in
+from canter.unity.settings import PREFIX
 
+_PETTINGZOO = "pettingzoo:"
 _EXTRA_BY_PACKAGE = {"gymnasium.envs.box2d": "box2d", "gymnasium.envs.mujoco": "mujoco"}
 
 
@@ -56,7 +59,9 @@ class Source:
         source = cls(settings, given)
         with blamed_on(source.label):
             source._wrappers()
-            if given is not None or settings.backend != "gymnasium":
+            if given is not None or settings.backend != "gymnasium" or source.is_unity:
+                return source
+            if source.id.startswith(_PETTINGZOO):
                 return source
             spec = _look_up(source.id)
         return cls(settings, None, spec)
@@ -75,6 +80,10 @@ class Source:
         return f"{parts[0].name}:{parts[1]}" if parts else self.id
 
     @property
+    def is_unity(self) -> bool:
+        return self.given is None and self.id.startswith(PREFIX)
+
+    @property
     def is_object(self) -> bool:
         """Whether the user gave a ready environment, which stays theirs to close."""
         return self.given is not None and is_env_object(self.given)
@@ -87,6 +96,15 @@ class Source:
         if not self.spare and (self.given is not None or self.settings.backend == "gymnasium"):
             self.spare.append(self.build(fresh=False))
         return self.spare[0] if self.spare else None
+
+    @property
+    def max_instances(self) -> int | None:
+        """How many can run at a time, if the environment that `peek` has built says so."""
+        most = attribute_of(self.spare[0], "max_instances") if self.spare else None
+        return most if isinstance(most, int) else None
+
+    def with_settings(self, **changes: Any) -> "Source":
+        return replace(self, settings=self.settings.model_copy(update=changes))
 
     def build(self, *, fresh: bool = True) -> Any:
         """An environment of any kind. A ready object is copied if a `fresh` one is needed."""
@@ -102,7 +120,7 @@ class Source:
         return resettable(env) if needs_states else env
 
     def _check_is_new(self, env: Any) -> None:
-        if isinstance(env, gymnasium.Env | gymnasium.vector.VectorEnv):
+        if isinstance(env, gymnasium.Env | gymnasium.vector.VectorEnv) or is_game(env):
             if id(env.unwrapped) in self.built:
                 raise UsageError(
                     f"{self.label} returned the same environment twice. Build a new one in each "
@@ -123,6 +141,8 @@ class Source:
             # Canter checks every step itself, and `max_steps` replaces the registered limit.
             limit = {"max_episode_steps": -1} if settings.max_steps else {}
             factory = functools.partial(_make, self.spec, disable_env_checker=True, **limit)
+        elif self.given is None and self.id.startswith(_PETTINGZOO):
+            factory = _registered_game(self.id.removeprefix(_PETTINGZOO))
         else:
             factory = self.given or references.resolve(self.id, "env.id")
         if not callable(factory):
@@ -166,11 +186,11 @@ class ActionRepeat(gymnasium.Wrapper):
 
     def __init__(self, env: gymnasium.Env, times: int) -> None:
         super().__init__(env)
-        self._times = times
+        self.times = times
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         total: Any = 0.0
-        for _ in range(self._times):
+        for _ in range(self.times):
             observation, reward, terminated, truncated, info = self.env.step(action)
             total += reward
             if terminated or truncated:
@@ -188,6 +208,11 @@ def is_env_object(value: Any) -> bool:
 def is_single(env: Any) -> bool:
     """Whether this is one ordinary Gymnasium environment. EnvPool's claim to be both kinds."""
     return isinstance(env, gymnasium.Env) and not isinstance(env, gymnasium.vector.VectorEnv)
+
+
+def is_game(env: Any) -> bool:
+    """Whether this is one of PettingZoo's, in either form."""
+    return any(kind.__name__ in ("AECEnv", "ParallelEnv") for kind in type(env).__mro__)
 
 
 def attribute_of(env: Any, name: str) -> Any:
@@ -236,6 +261,14 @@ def _look_up(name: str) -> EnvSpec | None:
             raise unknown_id(name, known, "Gymnasium")
         name = latest
     return gymnasium.registry[name]
+
+
+def _registered_game(name: str) -> Callable[..., Any]:
+    """Its parallel form where it has one, in which all agents are asked at once."""
+    zoo = import_extra("pettingzoo", "multiagent")
+    if name not in zoo.aec_registry and name not in zoo.parallel_registry:
+        raise unknown_id(name, [*zoo.aec_registry, *zoo.parallel_registry], "PettingZoo")
+    return functools.partial(zoo.make, "parallel" if name in zoo.parallel_registry else "aec", name)
 
 
 def _make(spec: EnvSpec, **kwargs: Any) -> gymnasium.Env:

@@ -39,7 +39,7 @@ class VectorEnvs:
         info: tuple[str, ...] | None = None,
     ) -> None:
         """`reseed` builds a new environment, for one that takes its seed only when it is built."""
-        self._env, self._owned, self._reseed = env, owned, reseed
+        self.env, self._owned, self._reseed = env, owned, reseed
         self.lanes = env.num_envs
         # The attribute comes first: Gymnasium keeps the mode in a dict that instances share.
         declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
@@ -64,9 +64,9 @@ class VectorEnvs:
         seed = (seed + int(self._board.episode.max()) - self.lanes + 1) % (SEED_RANGE - self.lanes)
         with blamed_on(self.task.label):
             if self._reseed:
-                self._env.close()
-                self._env = self._reseed(seed)
-            result = self._env.reset() if self._reseed else self._env.reset(seed=seed)
+                self.env.close()
+                self.env = self._reseed(seed)
+            result = self.env.reset() if self._reseed else self.env.reset(seed=seed)
             self._resetting[:] = False
             self._restart(self._start(np.ones(self.lanes, bool), *result))
 
@@ -79,11 +79,11 @@ class VectorEnvs:
 
     def close(self) -> None:
         if self._owned:
-            close_all([self._env])
+            close_all([self.env])
 
     @functools.cached_property
     def _judge(self) -> HostJudge:
-        return HostJudge(with_goal_rules(self._env), self.task)
+        return HostJudge(with_goal_rules(self.env), self.task)
 
     def _make_board(self) -> None:
         self.records = np.zeros(self.lanes, board_dtype(self.task))
@@ -94,23 +94,21 @@ class VectorEnvs:
         self.reset(self.lanes)
         self._board.choose()
         with blamed_on(self.task.label):
-            info = self._env.step(self.task.behaviour.action.join(self._board.actions()))[-1]
+            info = self.env.step(self.task.behaviour.action.join(self._board.actions()))[-1]
         final = info.get("final_info", {})
         names = [name for name in info | final if not name.startswith(("_", "final_"))]
         return _info_of(info, 0, names) | _info_of(final, 0, names)
 
     def _step(self) -> None:
         board, space = self._board, self.task.behaviour.action
-        observations, *result, info = self._env.step(space.join(board.actions()))
+        observations, *result, info = self.env.step(space.join(board.actions()))
         rewards, terminated, truncated = map(np.asarray, result)
         ended = (terminated | truncated).astype(bool) & ~self._resetting
         lanes = np.flatnonzero(~self._resetting) if self._resetting.any() else ALL
         columns, final_info = self._columns(observations, info), info
         if self._mode is AutoresetMode.SAME_STEP and ended.any():
-            columns, final_info = (
-                self._with_finals(columns, ended, info),
-                info.get("final_info", {}),
-            )
+            columns = self._with_finals(columns, ended, info)
+            final_info = info.get("final_info", {})
         columns = {name: _pick(column, lanes) for name, column in columns.items()}
         board.write_outcomes(lanes, columns, rewards[lanes], terminated[lanes], truncated[lanes])
         for lane in np.flatnonzero(ended).tolist():
@@ -143,10 +141,10 @@ class VectorEnvs:
             if not lanes.any():
                 return
             if self._resets_single_lanes:
-                result = self._env.reset(options={"reset_mask": lanes.copy()})
+                result = self.env.reset(options={"reset_mask": lanes.copy()})
             else:
                 # The other lanes' episodes are cut too, which the tape takes as a time limit.
-                lanes, result = np.ones(self.lanes, bool), self._env.reset()
+                lanes, result = np.ones(self.lanes, bool), self.env.reset()
             self._resetting = self._resetting & ~lanes
             self._board.episode[lanes] += self.lanes
             lanes = self._start(lanes, *result)

@@ -61,7 +61,7 @@ class HostWalker(Walker):
         self._read = env.get_wrapper_attr("read_state")
         with blamed_on(source.label):
             env.reset(seed=0)
-            size = len(self._read())
+            size = np.size(self._read())
         self._group = _Unending([env], dataclasses.replace(source, openings=StateOpenings(size)))
         super().__init__(self._group.task, size, attribute_of(env, "goal_state"))
 
@@ -82,7 +82,7 @@ class HostWalker(Walker):
                 if failed[place]:
                     break
                 with blamed_on(self.label):
-                    states[place] = self._read()
+                    states[place] = np.ravel(self._read())
         return states, terminal, failed
 
 
@@ -128,7 +128,7 @@ def open_walker(source: Source, stack: ExitStack) -> Walker:
         raise SettingError(
             "curriculum.kind",
             f"{source.label} cannot be reset to a state. A reverse curriculum needs one Gymnasium "
-            f"or JAX environment with the methods {' and '.join(lacking)}, or a MuJoCo one.",
+            f"or JAX environment with the methods {' and '.join(lacking)}, or a MujocoEnv.",
         )
     if compiled is not None:
         return CompiledWalker(compiled, source)

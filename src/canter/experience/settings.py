@@ -2,10 +2,13 @@
 
 from typing import Literal
 
-from canter.core.settings import Count, Number, Section, setting
+from canter.core.settings import Count, Number, setting
+from canter.experience.demonstrations import DemoSettings
 
 
-class ReplaySettings(Section):
+class ReplaySettings(DemoSettings):
+    """It starts with the steps of any `demos`, which are overwritten like any others."""
+
     size: Count = setting(
         1_000_000, "Rows kept: one for each step, and one more for each episode.",
         fixed=True, ge=2, lt=2**31,

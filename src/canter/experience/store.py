@@ -6,6 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
+from canter.core.devices import mean_over_devices
 from canter.core.records import Rows
 from canter.core.tensors import Tensors, from_tensors, stored, to_tensors
 from canter.core.trees import to_device, updated
@@ -63,6 +64,16 @@ class Store(eqx.Module):
         priorities = jnp.where(rows.first, 0, self.priorities.highest)
         return store._set(slots, jnp.arange(self.tape.lanes), priorities, slots < ring.capacity)
 
+    def taking_over(self, narrower: Self) -> Self:
+        """This empty store with the rows of one that has fewer lanes, as far as they fit."""
+        tape = updated(narrower.tape, frames=1)
+        lanes, more = jnp.arange(tape.lanes), self.tape.lanes - tape.lanes
+
+        def widened(column: jax.Array) -> jax.Array:
+            return jnp.pad(column, [(0, 0), (0, more), *[(0, 0)] * (column.ndim - 2)])
+
+        return self.append(*jax.tree.map(widened, tape.read(0 * lanes, lanes, tape.ring.capacity)))
+
     def draw(self, key: jax.Array, count: int, length: int) -> Places:
         """`count` windows of `length` transitions. Some of those may prove not to be valid."""
         ring = self.tape.ring
@@ -76,7 +87,10 @@ class Store(eqx.Module):
         positions = jnp.maximum(ring.position_of(slots, lanes) - 1 - offsets, 0)
         slots, exists = ring.locate(positions + 1 + jnp.arange(length)[:, None], lanes)
         inside = self.priorities.tree[slots * self.tape.lanes + lanes]
-        return Places(positions, lanes, chance=jnp.where(exists, inside, 0).sum(0))
+        # Every device draws as many, whatever the sum of its own priorities.
+        total = jnp.maximum(self.priorities.tree.levels[-1].sum(), _LEAST_ERROR)
+        chance = jnp.where(exists, inside, 0).sum(0) * (mean_over_devices(total) / total)
+        return Places(positions, lanes, chance)
 
     def with_errors(
         self, places: Places, errors: jax.Array, valid: jax.Array, exponent: float

@@ -137,7 +137,8 @@ def rows_of(steps: Steps, critic_memory_size: int = 0) -> tuple[Rows, jax.Array]
         jnp.zeros_like, (steps.action, steps.reward, steps.extras)
     )
     blank = jnp.zeros((*never.shape, critic_memory_size))
-    starts = Rows(steps.before, no_action, no_reward, steps.first, never, never, blank, no_extras)
+    extras = no_extras | steps.opening_extras
+    starts = Rows(steps.before, no_action, no_reward, steps.first, never, never, blank, extras)
     flags = never, steps.last, steps.terminal
     outcomes = Rows(steps.after, steps.action, steps.reward, *flags, blank, steps.extras)
     pairs = jax.tree.map(

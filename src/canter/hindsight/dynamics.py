@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from canter.core.behaviour import Behaviour
-from canter.core.devices import weighted_mean
+from canter.core.devices import per_device, weighted_mean
 from canter.core.errors import SettingError
 from canter.core.goals import Goals
 from canter.core.records import Action, Metrics, Observation, Steps
@@ -92,7 +92,7 @@ class Dynamics(eqx.Module):
 
     def fitted(self, tape: Tape, count: int, key: jax.Array) -> tuple[Self, Metrics]:
         """One step on `count` replayed transitions, of which each member gets its own share."""
-        size = -(-count // len(self.members))
+        size = -(-per_device(count) // len(self.members))
         window = updated(tape, frames=1).window(*tape.ring.draw(key, size * len(self.members)), 1)
         before, after = (take(window.rows.situation.observation, row) for row in (0, 1))
         inputs = self._prepared(self._read(before, take(window.rows.action, 1)))

@@ -22,7 +22,8 @@ _EVIDENCE = 10
 class Endings(eqx.Module):
     """Without `compute_terminated`, a goal is reached where it pays as much as being on it does.
 
-    Whether that ends an episode is learned from the steps that are played.
+    Whether that ends an episode is learned from the steps that are played. Until one reaches its
+    goal, a goal that pays is taken to end it: values would otherwise outgrow the one reward.
     """
 
     COLUMNS: ClassVar = {
@@ -62,7 +63,12 @@ class Endings(eqx.Module):
         if verdict.terminated is not None:
             return verdict.terminated | (was & ~extras["goal.reached"])
         ends = (verdict.reward >= extras["goal.best_reward"]) | (was & ~extras["goal.reached"])
-        return jnp.where(self.ended > _EVIDENCE * self.went_on, ends, was)
+        is_final = jnp.where(
+            self.ended + self.went_on > 0,
+            self.ended > _EVIDENCE * self.went_on,
+            extras["goal.best_reward"] > 0,
+        )
+        return jnp.where(is_final, ends, was)
 
 
 def info_in(extras: dict[str, Any]) -> dict[str, Any]:

@@ -22,6 +22,9 @@ from canter.hindsight.strategies import goal_positions, uniform_between
 from canter.networks.layers import Initialiser
 from canter.networks.policy import Policy
 
+_LEAST_APPEAL = 0.05
+"""The chance of a step that achieves nothing more, against one that achieves the average."""
+
 
 class Labels(NamedTuple):
     """New goals for some windows, in which the rows of one episode share theirs."""
@@ -58,6 +61,25 @@ class Hindsight(eqx.Module):
             agrees = jnp.isclose(steps.extras["goal.reward"], steps.reward, rtol=1e-3, atol=1e-4)
             metrics["hindsight/mismatched_share"] = weighted_mean(1.0 - agrees, steps.kept)
         return updated(self, endings=self.endings.including(steps), model=model), metrics
+
+    def draw(self, store: Store, count: int, length: int, key: jax.Array) -> Places:
+        """Like the store's own, but rarely a step after which nothing more is achieved.
+
+        Until a robot has learned to reach an object, nearly all steps are such, and their new
+        goals teach it only to keep away (Zhao and Tresp 2018).
+        """
+        assert store.episodes
+        if self.settings.candidates == 1:
+            return store.draw(key, count, length)
+        (draw_key, pick_key), tape = jax.random.split(key), store.tape
+        places = store.draw(draw_key, self.settings.candidates * count, length)
+        _, ends = store.episodes.extent(tape.ring, places.positions, places.lanes)
+        here, there = (self._achieved_at(tape, x, places.lanes) for x in (places.positions, ends))
+        gaps = [jnp.abs(here[k].astype(float) - there[k]).reshape(len(ends), -1) for k in here]
+        moves = jnp.concatenate(gaps, axis=1).sum(1).reshape(count, -1)
+        sums = jnp.cumsum(jnp.clip(moves / (moves.mean() + 1e-20), _LEAST_APPEAL, 1), axis=1)
+        picks = (sums[:, :-1] < jax.random.uniform(pick_key, (count, 1)) * sums[:, -1:]).sum(1)
+        return take(places, jnp.arange(count) * self.settings.candidates + picks)
 
     def label(
         self,

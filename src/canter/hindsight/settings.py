@@ -24,6 +24,10 @@ class ModelSettings(Section):
 class HindsightSettings(Section):
     strategy: Strategy = setting("future", "Where a step's new goal comes from.", fixed=True)
     share: Number = setting(0.8, "The share of replayed steps that get a new goal.", ge=0, le=1)
+    candidates: Count = setting(
+        8, "A step is picked from this many, by how far its episode then moves. 1 is even.",
+        ge=1, le=1024,
+    )  # fmt: skip
     cut_updates: Count = setting(500, "Updates until `cut` sees to an episode's end.", ge=1)
     info: tuple[str, ...] = setting(
         (), "Numbers in `info` that `compute_reward` reads, and that only some steps have.",

@@ -1,7 +1,7 @@
 """What the training loop asks of a learner."""
 
 import abc
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
 
@@ -66,6 +66,11 @@ class Learner(eqx.Module):
     actions: ClassVar[tuple[str, ...]] = ("continuous", "discrete")
     """The halves of an action that it can learn."""
     head: ClassVar[HeadKind] = "stochastic"
+    refuses_cloning: ClassVar[str | None] = None
+    """Why nothing else may step its policy, if that is so."""
+
+    reads_groups: ClassVar[bool] = False
+    """Whether it needs a scene, whose rows then hold the columns of `core.groups`."""
 
     policy: eqx.AbstractVar[Policy]
 
@@ -96,6 +101,15 @@ class Learner(eqx.Module):
         """
         return None
 
+    def baselines(self, inputs: Inputs, rows: Rows) -> jax.Array | None:
+        """Like `values`: what a rollout's advantages are measured from, if not from those."""
+        return None
+
+    @property
+    def mates(self) -> int:
+        """How many of an agent's group it reads."""
+        return 0
+
     @property
     def holds_normaliser(self) -> bool:
         """Whether the statistics of the observations must stay as they are."""
@@ -104,6 +118,13 @@ class Learner(eqx.Module):
     def inherits(self, name: str) -> bool:
         """Whether a warm start is to take over the tensor with this stored name."""
         return True
+
+    def check_inherited(self, names: Collection[str]) -> None:
+        """Raise a `SettingError` if its settings need a warm start to have given more tensors."""
+
+    def with_lanes(self, lanes: int) -> Self:
+        """For a learner that keeps something for each lane, when their number changes."""
+        return self
 
     def with_targets_level(self) -> Self:
         """With its copies of the policy equal to the policy, which a warm start has replaced."""

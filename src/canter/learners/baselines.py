@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from canter.core.devices import sum_over_devices, weighted_mean
 from canter.core.errors import SettingError
 from canter.core.records import Metrics, Rows
+from canter.core.repetition import repeat
 from canter.core.tensors import static, stored
 from canter.core.trees import filled, merge_leading, updated
 from canter.learners.base import Learner
-from canter.learners.repetition import repeat
 from canter.learners.rollout import Rollout
 from canter.learners.settings import RolloutLearnerSettings
 from canter.maths.optimiser import Adam

@@ -9,12 +9,12 @@ import optax
 
 from canter.core.devices import weighted_mean
 from canter.core.records import Action, Batch, Metrics, Rows
+from canter.core.repetition import trailed
 from canter.core.settings import Count, Number, merge, setting
 from canter.core.tensors import static, stored
 from canter.core.trees import merge_leading, updated
 from canter.learners import replay_defaults
 from canter.learners.base import Learner, Problem, Update
-from canter.learners.repetition import once_in
 from canter.learners.settings import ReplayLearnerSettings
 from canter.learners.transitions import Transitions
 from canter.maths.distributions import best_choices, one_hot
@@ -75,6 +75,7 @@ class DQN(Learner):
     warm_defaults: ClassVar[dict[str, Any]] = {"epsilon": 0.05}
     actions = ("discrete",)
     head = "greedy"
+    refuses_cloning = "it has no policy apart from its values"
 
     policy: Policy = stored("policy")
     further: Dense = stored("further_streams")
@@ -84,7 +85,8 @@ class DQN(Learner):
 
     @classmethod
     def defaults_for(cls, problem: Problem) -> dict[str, Any]:
-        return replay_defaults.defaults_for(problem)
+        # `epsilon` explores in its place.
+        return merge(replay_defaults.defaults_for(problem), {"learner": {"random_share": 0.0}})
 
     @classmethod
     def create(
@@ -121,12 +123,7 @@ class DQN(Learner):
             self.network, transitions, self.targets(transitions)
         )
         network, optimiser = self.optimiser.step(self.network, gradient, rate)
-        target, _ = once_in(
-            settings.target_every,
-            optimiser.count,
-            lambda target: (optax.incremental_update(network, target, settings.tau), {}),
-            self.target,
-        )
+        target = trailed(self.target, network, settings.tau, settings.target_every, optimiser.count)
         explored = jnp.minimum(progress / settings.exploration, 1)
         epsilon = jnp.float32(anneal(settings.epsilon, settings.final_epsilon, "linear", explored))
         policy = self.policy.with_weights((network.shared, network.actor)).with_noise(epsilon)

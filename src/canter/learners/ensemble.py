@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 
 from canter.core.devices import weighted_mean
-from canter.core.records import Action, Metrics, Rows
+from canter.core.records import Action, Metrics, Rows, stream_values
 from canter.core.tensors import stored
 from canter.core.trees import updated
 from canter.learners.transitions import Transitions
@@ -86,9 +86,10 @@ class Ensemble(eqx.Module):
             features = self._features(critics, inputs, rows)
             values = jnp.stack([q(x, *action) for q, x in zip(critics, features, strict=True)], 1)
             errors = values - targets[:, None]
-            mean = weighted_mean(jnp.square(errors) / 2, weights).mean()
-            value = weighted_mean(values.sum(-1), weights).mean()
-            metrics = {"critic/loss": mean, "critic/value": value}
+            losses = weighted_mean(jnp.square(errors) / 2, weights).mean(-1)
+            mean, each = losses.mean(), enumerate(losses if len(losses) > 1 else (), 1)
+            metrics = {"critic/loss": mean} | {f"critic/loss_{n}": own for n, own in each}
+            metrics |= stream_values(weighted_mean(values, weights).mean(0))
             return mean, Fit(inputs, features, jnp.abs(errors).sum(-1).mean(-1), metrics)
 
         trained = policy.shared, self.critics

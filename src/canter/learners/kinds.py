@@ -4,7 +4,9 @@ from canter.core.behaviour import Behaviour
 from canter.core.errors import SettingError
 from canter.core.registry import Registry
 from canter.learners.base import Learner
+from canter.learners.bc import BC
 from canter.learners.dqn import DQN
+from canter.learners.poca import POCA
 from canter.learners.ppo import PPO
 from canter.learners.sac import SAC
 from canter.learners.settings import ReplayLearnerSettings
@@ -14,12 +16,27 @@ from canter.learners.trpo import TRPO
 
 LEARNERS = Registry[type[Learner]](
     "learner",
-    {"ppo": PPO, "trpo": TRPO, "sac": SAC, "td3": TD3, "ddpg": DDPG, "dqn": DQN, "softq": SoftQ},
+    {
+        "ppo": PPO,
+        "trpo": TRPO,
+        "sac": SAC,
+        "td3": TD3,
+        "ddpg": DDPG,
+        "dqn": DQN,
+        "softq": SoftQ,
+        "poca": POCA,
+        "bc": BC,
+    },
 )
 
 
 def keeps_replay(kind: str) -> bool:
     return issubclass(LEARNERS[kind].Settings, ReplayLearnerSettings)
+
+
+def is_offline(kind: str) -> bool:
+    """Whether it learns from demonstrations alone."""
+    return issubclass(LEARNERS[kind], BC)
 
 
 def check_actions(kind: str, behaviour: Behaviour) -> None:
@@ -28,7 +45,8 @@ def check_actions(kind: str, behaviour: Behaviour) -> None:
     halves = {"continuous": codec.continuous, "discrete": codec.branches}
     needed = {half for half, size in halves.items() if size}
     if lacking := needed.difference(LEARNERS[kind].actions):
-        able = [other for other, learner in LEARNERS.items() if needed <= set(learner.actions)]
+        usual = (x for x in LEARNERS if not (is_offline(x) or LEARNERS[x].reads_groups))
+        able = [x for x in usual if needed <= set(LEARNERS[x].actions)]
         raise SettingError(
             "learner.kind",
             f"{kind} cannot learn {lacking.pop()} actions, and this environment has "

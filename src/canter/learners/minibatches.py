@@ -6,7 +6,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
+from canter.core.devices import max_over_devices
 from canter.core.tensors import static
+from canter.maths.permutations import permutations
 
 
 class Minibatches(eqx.Module):
@@ -15,6 +17,8 @@ class Minibatches(eqx.Module):
     orders: jax.Array
     """`int32[epoch, limit]`: sample indices, the `usable` ones first."""
     usable: jax.Array
+    per_epoch: jax.Array
+    """The same on every device, since they take each step together."""
     size: int = static()
 
     @classmethod
@@ -22,13 +26,9 @@ class Minibatches(eqx.Module):
         """Over the true entries of `valid[samples]`, of which there are at most `limit`."""
         (indices,) = jnp.nonzero(valid, size=limit)
         usable = valid.sum(dtype=jnp.int32)
-        ranks = jax.random.bits(key, (epochs, limit), jnp.uint32) >> 1
-        ranks = jnp.where(jnp.arange(limit) < usable, ranks, jnp.uint32(2**31))
-        return cls(indices[jnp.argsort(ranks, axis=1)], usable, min(size, limit))
-
-    @property
-    def per_epoch(self) -> jax.Array:
-        return -(-self.usable // self.size)
+        size = min(size, limit)
+        per_epoch = max_over_devices(-(-usable // size))
+        return cls(indices[permutations(key, epochs, limit, usable)], usable, per_epoch, size)
 
     @property
     def count(self) -> jax.Array:

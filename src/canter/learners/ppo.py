@@ -7,13 +7,14 @@ import jax.numpy as jnp
 
 from canter.core.devices import weighted_mean, weighted_means
 from canter.core.records import Action, Batch, Metrics, Rows
+from canter.core.repetition import repeat
 from canter.core.settings import Number, setting
 from canter.core.tensors import static, stored
 from canter.core.trees import select, updated
 from canter.learners.base import Learner, Problem, Update
-from canter.learners.repetition import repeat
-from canter.learners.rollout import Minibatch, Rollout
+from canter.learners.rollout import Minibatch, Rollout, Samples
 from canter.learners.settings import RolloutLearnerSettings
+from canter.maths.distributions import ActionDistribution
 from canter.maths.optimiser import Adam
 from canter.maths.schedules import anneal
 from canter.networks.critic import Critic
@@ -34,6 +35,9 @@ class PPOSettings(RolloutLearnerSettings):
     value_weight: Number = setting(1.0, "The critic's say in a shared encoder.", gt=0)
     value_clip: Number | None = setting(
         None, "How far a value may move in one update and still gain. Null turns it off.", gt=0
+    )
+    separate_ratios: bool = setting(
+        False, "Clip a ratio for each dimension and branch, and average the dimensions' entropy."
     )
     target_kl: Number | None = setting(
         None, "End an update before the first minibatch whose KL divergence exceeds this.", gt=0
@@ -59,7 +63,7 @@ class PPO(Learner):
     Settings = PPOSettings
 
     policy: Policy = stored("policy")
-    critic: Critic = stored("critic")
+    critic: Any = stored("critic")
     actor_optimiser: Adam = stored("optimiser.actor")
     """It steps the shared encoders too."""
     critic_optimiser: Adam = stored("optimiser.critic")
@@ -82,17 +86,21 @@ class PPO(Learner):
     def create(
         cls, settings: PPOSettings, problem: Problem, policy: Policy, rng: Initialiser
     ) -> Self:
-        critic = Critic(policy, problem.streams, rng)
+        critic = cls.new_critic(problem, policy, rng)
         actor_optimiser = Adam(policy.weights, settings.max_grad_norm, epsilon=1e-5)
         critic_optimiser = Adam(critic, settings.max_grad_norm, epsilon=1e-5)
         return cls(policy, critic, actor_optimiser, critic_optimiser, settings)
+
+    @classmethod
+    def new_critic(cls, problem: Problem, policy: Policy, rng: Initialiser) -> Any:
+        return Critic(policy, problem.streams, rng)
 
     @property
     def updates(self) -> jax.Array:
         return self.critic_optimiser.count
 
     @property
-    def critic_trunks(self) -> tuple[Trunk]:
+    def critic_trunks(self) -> tuple[Trunk, ...]:
         return (self.critic.trunk,)
 
     def values(self, inputs: Inputs, rows: Rows, action: Action | None) -> jax.Array:
@@ -100,7 +108,7 @@ class PPO(Learner):
 
     def update(self, batch: Batch, progress: jax.Array, key: jax.Array) -> Update[Self]:
         settings, limit = self.settings, self.settings.target_kl
-        rollout = Rollout.of(batch, self, settings)
+        rollout = Rollout.of(batch, self, settings, self._log_probs)
         minibatches = rollout.shuffle(settings, key)
 
         def step(learner: Self, index: jax.Array) -> tuple[Self, Metrics]:
@@ -115,9 +123,15 @@ class PPO(Learner):
             return metrics["policy/kl"] > (jnp.inf if limit is None else limit)
 
         learner, metrics = repeat(step, self, minibatches.count, too_far)
-        metrics["critic/explained_variance"] = rollout.explained_variance
+        metrics |= rollout.metrics
         metrics["policy/learning_rate"] = jnp.float32(settings.rates(progress)[0])
         return Update(learner, metrics)
+
+    def _log_probs(self, distribution: ActionDistribution, action: Action) -> jax.Array:
+        """`[sample, ratio]`."""
+        if self.settings.separate_ratios:
+            return distribution.part_log_probs(action)
+        return distribution.log_prob(action)[:, None]
 
     def _descend(self, minibatch: Minibatch, progress: jax.Array) -> tuple[Self, Metrics]:
         weights, critic = self.policy.weights, self.critic
@@ -137,26 +151,35 @@ class PPO(Learner):
         return learner, metrics
 
     def _loss(
-        self, weights: Any, critic: Critic, minibatch: Minibatch, progress: jax.Array
+        self, weights: Any, critic: Any, minibatch: Minibatch, progress: jax.Array
     ) -> tuple[jax.Array, Metrics]:
         settings, policy = self.settings, self.policy.with_weights(weights)
         rows, samples, counted = minibatch
         clip = anneal(settings.clip, settings.final_clip, "linear", progress)
         bonus = anneal(settings.entropy, settings.final_entropy, "linear", progress)
         inputs = policy.read(rows)
-        distribution, value = policy.actor.over(inputs, rows), critic.over(inputs, rows)
-        log_ratio = distribution.log_prob(samples.action) - samples.log_prob
+        distribution = policy.actor.over(inputs, rows)
+        log_ratio = self._log_probs(distribution, samples.action) - samples.log_prob
         log_ratio = jnp.minimum(log_ratio, _MAX_LOG_RATIO)
         ratio = jnp.exp(log_ratio)
-        errors = value_error(value, samples.value, samples.target, settings.value_clip)
-        terms = {
-            "policy/loss": -clipped_objective(ratio, samples.advantage, clip),
-            "policy/entropy": distribution.entropy(),
+        critic_loss, terms = self._critic_terms(critic, policy, inputs, rows, samples)
+        sharing = max(policy.behaviour.codec.continuous, 1) if settings.separate_ratios else 1
+        entropy = distribution.continuous.entropy() / sharing + distribution.discrete.entropy()
+        terms |= {
+            "policy/loss": -clipped_objective(ratio, samples.advantage[:, None], clip).mean(-1),
+            "policy/entropy": entropy,
             # Unbiased like the plain -log_ratio, but never negative and far less noisy.
-            "policy/kl": ratio - 1 - log_ratio,
-            "policy/clipped_share": jnp.abs(ratio - 1) > clip,
-            "critic/loss": errors.mean(-1),
+            "policy/kl": (ratio - 1 - log_ratio).sum(-1),
+            "policy/clipped_share": (jnp.abs(ratio - 1) > clip).mean(-1),
         }
         loss = terms["policy/loss"] - bonus * terms["policy/entropy"]
-        loss += settings.value_weight * terms["critic/loss"]
+        loss += settings.value_weight * critic_loss
         return weighted_mean(loss, counted), weighted_means(terms, counted)
+
+    def _critic_terms(
+        self, critic: Any, policy: Policy, inputs: Inputs, rows: Rows, samples: Samples
+    ) -> tuple[jax.Array, Metrics]:
+        """The critic's loss and its metrics, each `[sample]`."""
+        value, clip = critic.over(inputs, rows), self.settings.value_clip
+        loss = value_error(value, samples.value, samples.target, clip).mean(-1)
+        return loss, {"critic/loss": loss}

@@ -19,7 +19,6 @@ DEFAULTS: dict[str, Any] = {
         "sequence": 16,
         "burn_in": 8,
     },
-    "rewards": {"extrinsic": {"normalize": False}},
 }
 
 
@@ -40,7 +39,8 @@ def _for_hindsight(problem: Problem) -> dict[str, Any]:
     goals = [inputs.get(f"observation.{key}") for key in (DESIRED, ACHIEVED)]
     is_offset = goals[0] and goals[1] and can_subtract(goals[0], goals[1])
     return {
-        "learner": {"warmup": 500},
+        # A policy that heads straight for each goal would never find the way round an obstacle.
+        "learner": {"warmup": 500, "random_share": 0.3},
         "network": {
             "normalize": True,
             "inputs": {DESIRED: {"relative_to": ACHIEVED}} if is_offset else {},

@@ -1,5 +1,6 @@
 """A rollout as on-policy learners read it: decisions with their advantages, in sequences."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
@@ -7,17 +8,22 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from canter.core.records import Action, Batch, Rows
+from canter.core.devices import per_device, weighted_mean
+from canter.core.records import Action, Batch, Metrics, Rows, stream_values
 from canter.core.tensors import static
 from canter.core.trees import merge_leading, take
 from canter.learners.base import Learner
 from canter.learners.minibatches import Minibatches
 from canter.learners.settings import RolloutLearnerSettings
+from canter.maths.distributions import ActionDistribution
 from canter.maths.moments import explained_variance, standardise
-from canter.maths.returns import generalised_advantages
+from canter.maths.returns import generalised_advantages, piece_ends
 
 _BLOCK = 256
 """Rows that pass through the networks at once, which bounds the memory that images take."""
+
+
+LogProb = Callable[[ActionDistribution, Action], jax.Array]
 
 
 class Samples(NamedTuple):
@@ -30,6 +36,8 @@ class Samples(NamedTuple):
     value: jax.Array
     """`[sample, stream]`, like `target`."""
     target: jax.Array
+    baseline: Any = None
+    """What the advantage is measured from, where that is not `value`."""
 
 
 class Minibatch(NamedTuple):
@@ -54,41 +62,57 @@ class Rollout(eqx.Module):
     """`int32[decision, lane]`."""
     counts: jax.Array
     """`int32[lane]`: how many decisions there are."""
-    explained_variance: jax.Array
+    metrics: Metrics
+    """Of the critic, before it learns from this."""
     burn_in: int = static()
     length: int = static()
 
     @classmethod
-    def of(cls, batch: Batch, learner: Learner, settings: RolloutLearnerSettings) -> Self:
+    def of(
+        cls,
+        batch: Batch,
+        learner: Learner,
+        settings: RolloutLearnerSettings,
+        log_prob_of: LogProb = ActionDistribution.log_prob,
+    ) -> Self:
         """Values and log-probabilities are found here, all at once, which keeps acting cheap."""
         valid, rows = batch.valid, merge_leading(batch.rows)
         ticks, lanes = valid.shape
         # The action that was chosen in a row is stored in the next one.
         action = merge_leading(jax.tree.map(lambda x: jnp.roll(x, -1, axis=0), batch.rows.action))
         used = (jnp.where(valid.any(1), jnp.arange(ticks), 0).max() + 2) * lanes
-        values, log_prob = _in_blocks(lambda part: _assess(learner, *part), (rows, action), used)
+        assess = functools.partial(_assess, learner, log_prob_of)
+        values, baselines, log_prob = _in_blocks(lambda part: assess(*part), (rows, action), used)
         values = values.reshape(ticks + 1, lanes, -1)
-        advantages = generalised_advantages(
-            batch.rewards, batch.discounts, values, valid, settings.gae_lambda
-        )
+        trace: Any = settings.gae_lambda
+        if settings.horizon:
+            trace = jnp.where(piece_ends(valid, settings.horizon)[..., None], 0, trace)
+        advantages = generalised_advantages(batch.rewards, batch.discounts, values, valid, trace)
         values, targets = values[:-1], values[:-1] + advantages
-        estimates = merge_leading((standardise(advantages.sum(-1), valid), values, targets))
-        times = jax.vmap(lambda lane: jnp.nonzero(lane, size=settings.rollout)[0], 1, 1)(valid)
+        if baselines is not None:
+            baselines = baselines.reshape(ticks + 1, lanes, -1)[:-1]
+            advantages = targets - baselines
+        advantages = standardise(advantages.sum(-1), valid)
+        estimates = merge_leading((advantages, values, targets, baselines))
+        most = ticks // 2  # The window has room for an episode to open before each decision.
+        times = jax.vmap(lambda lane: jnp.nonzero(lane, size=most)[0], 1, 1)(valid)
+        explained = explained_variance(values.sum(-1), targets.sum(-1), valid)
         burn_in, length = learner.policy.settings.window
         return cls(
             rows=rows,
             samples=Samples(action, log_prob, *estimates),
             places=times * lanes + jnp.arange(lanes),
             counts=valid.sum(0, dtype=jnp.int32),
-            explained_variance=explained_variance(values.sum(-1), targets.sum(-1), valid),
+            metrics=stream_values(weighted_mean(merge_leading(values), valid.ravel()))
+            | {"critic/explained_variance": explained},
             burn_in=burn_in,
-            length=min(length, settings.rollout, settings.batch),
+            length=min(length, most, settings.batch),
         )
 
     def shuffle(self, settings: RolloutLearnerSettings, key: jax.Array) -> Minibatches:
         """The sequences' numbers, in minibatches of about `settings.batch` decisions."""
         usable = self._usable
-        size = settings.batch // self.length
+        size = per_device(settings.batch // self.length)
         return Minibatches.shuffle(usable, len(usable), size, settings.epochs, key)
 
     def whole(self, learner: Learner) -> Minibatch:
@@ -113,11 +137,14 @@ class Rollout(eqx.Module):
         return (starts[:, None] < self.counts).ravel()
 
 
-def _assess(learner: Learner, rows: Rows, action: Action) -> tuple[Any, jax.Array]:
+def _assess(
+    learner: Learner, log_prob_of: LogProb, rows: Rows, action: Action
+) -> tuple[Any, Any, jax.Array]:
     """Each row holds the memory that it was reached with, so each can be taken by itself."""
     rows, policy = take(rows, None), learner.policy
     inputs = policy.read(rows)
-    return learner.values(inputs, rows, None), policy.actor.over(inputs, rows).log_prob(action)
+    log_prob = log_prob_of(policy.actor.over(inputs, rows), action)
+    return learner.values(inputs, rows, None), learner.baselines(inputs, rows), log_prob
 
 
 def _in_blocks(function: Callable[[Any], Any], samples: Any, used: jax.Array) -> Any:

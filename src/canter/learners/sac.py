@@ -12,13 +12,13 @@ import jax.numpy as jnp
 from canter.core.devices import weighted_mean
 from canter.core.errors import SettingError
 from canter.core.records import Action, Batch, Metrics, Rows
+from canter.core.repetition import once_in
 from canter.core.settings import Count, Number, merge, setting
 from canter.core.tensors import static, stored
 from canter.core.trees import filled, updated
 from canter.learners import replay_defaults
 from canter.learners.base import Learner, Problem, Update
 from canter.learners.ensemble import Ensemble, Fit
-from canter.learners.repetition import once_in
 from canter.learners.settings import ReplayLearnerSettings
 from canter.learners.transitions import Transitions
 from canter.maths.distributions import ActionDistribution

@@ -29,6 +29,9 @@ class LearnerSettings(Section):
 class RolloutLearnerSettings(LearnerSettings):
     epochs: Count = setting(10, "Passes over each rollout.", ge=1)
     gae_lambda: Number = setting(0.95, "0 trusts the critic; 1 trusts the rewards.", ge=0, le=1)
+    horizon: Count | None = setting(
+        None, "Decisions after which an advantage trusts the critic wholly. Null: never.", ge=1
+    )
 
 
 class ReplayLearnerSettings(LearnerSettings):

@@ -1,22 +1,22 @@
 """Soft Q-learning, with a sampler that amortised SVGD trains (Haarnoja et al. 2017)."""
 
 import math
+from collections.abc import Collection
 from typing import Any, Literal, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import optax
 
 from canter.core.devices import weighted_mean
 from canter.core.errors import SettingError
 from canter.core.records import Action, Batch, Metrics, Rows
+from canter.core.repetition import trailed
 from canter.core.settings import Count, merge, setting
 from canter.core.tensors import static, stored
 from canter.core.trees import updated
 from canter.learners import replay_defaults
 from canter.learners.base import Learner, Problem, Update
-from canter.learners.repetition import once_in
 from canter.learners.settings import ReplayLearnerSettings
 from canter.learners.transitions import Transitions
 from canter.maths.distributions import log_tanh_slope
@@ -66,6 +66,7 @@ class SoftQ(Learner):
     )
     actions = ("continuous",)
     head = "sampler"
+    refuses_cloning = "its sampler has no one action to draw to the one that was shown"
 
     policy: Policy = stored("policy")
     further: Dense = stored("further_streams")
@@ -107,6 +108,17 @@ class SoftQ(Learner):
         is_q = not name.startswith("policy.") or name.startswith("policy.actor.head.q.")
         is_sampler = name.startswith("policy.actor.head.sampler.")
         return {"both": True, "q": not is_sampler, "sampler": not is_q}[self.settings.inherit]
+
+    def check_inherited(self, names: Collection[str]) -> None:
+        for key in ("inherit", "freeze"):
+            part = getattr(self.settings, key)
+            is_found = any(name.startswith(f"policy.actor.head.{part}.") for name in names)
+            if part in ("q", "sampler") and not is_found:
+                raise SettingError(
+                    f"learner.{key}",
+                    f"no {part} network is inherited, so a random one would stand in for it. "
+                    "Start --from a run of softq; a composed run has only a sampler.",
+                )
 
     def with_targets_level(self) -> Self:
         return updated(self, target=self.network)
@@ -162,12 +174,8 @@ class SoftQ(Learner):
 
     def _with_q_stepped(self, gradient: SoftQNetwork, rate: jax.Array | float) -> Self:
         network, optimiser = self.q_optimiser.step(self.network, gradient, rate)
-        target, _ = once_in(
-            self.settings.target_every,
-            optimiser.count,
-            lambda target: (optax.incremental_update(network, target, self.settings.tau), {}),
-            self.target,
-        )
+        tau, period = self.settings.tau, self.settings.target_every
+        target = trailed(self.target, network, tau, period, optimiser.count)
         actor = updated(
             self.policy.actor, trunk=network.trunk, head=updated(self._head, q=network.q)
         )

@@ -10,13 +10,13 @@ from pydantic import field_validator
 from canter.core.devices import weighted_mean
 from canter.core.errors import SettingError
 from canter.core.records import Action, Batch, Metrics, Rows
+from canter.core.repetition import once_in
 from canter.core.settings import Count, Number, merge, setting
 from canter.core.tensors import static, stored
 from canter.core.trees import updated
 from canter.learners import replay_defaults
 from canter.learners.base import Learner, Problem, Update
 from canter.learners.ensemble import Ensemble, Fit
-from canter.learners.repetition import once_in
 from canter.learners.settings import ReplayLearnerSettings
 from canter.learners.transitions import Transitions
 from canter.maths.optimiser import Adam
@@ -62,7 +62,7 @@ class TD3(Learner):
     @classmethod
     def defaults_for(cls, problem: Problem) -> dict[str, Any]:
         # Far from a sparse reward the critic is flat, and would let actions drift to their bounds.
-        searching = {"action_noise": 0.2, "random_share": 0.3, "action_penalty": 1.0}
+        searching = {"action_noise": 0.2, "action_penalty": 1.0}
         learner = searching if problem.relabels else {}
         return merge(replay_defaults.defaults_for(problem), {"learner": learner})
 

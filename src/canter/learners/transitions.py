@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from canter.core.records import Action, Batch, Rows
 from canter.core.trees import merge_leading, take
-from canter.maths.distributions import ActionDistribution, Branches
+from canter.maths.distributions import ActionDistribution, Branches, mean_squared_error
 from canter.maths.returns import n_step_sums
 from canter.networks.policy import Actor
 from canter.networks.preprocessing import Inputs
@@ -65,10 +65,9 @@ class Transitions(eqx.Module):
     def imitation_loss(self, continuous: jax.Array, discrete: Branches | None = None) -> jax.Array:
         """`[sample]`: how far a policy's actions are from those that it is to be drawn to."""
         assert self.imitation is not None
-        squared = jnp.square(continuous - jnp.clip(self.action.continuous, -1, 1))
         surprise = 0 if discrete is None else -discrete.log_prob(self.action.discrete)
         # A step that is not valid has no action, and its stand-in may be a forbidden one.
-        loss = squared.sum(-1) / max(squared.shape[-1], 1) + surprise
+        loss = mean_squared_error(continuous, self.action.continuous.clip(-1, 1)) + surprise
         return jnp.where(self.weights > 0, self.imitation * loss, 0)
 
     def _at_ends(self, values: jax.Array) -> jax.Array:

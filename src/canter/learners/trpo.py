@@ -4,6 +4,7 @@ from typing import Any, ClassVar, Literal, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from canter.core.devices import weighted_mean
 from canter.core.errors import SettingError
@@ -47,6 +48,7 @@ class TRPOSettings(RolloutLearnerSettings):
 class TRPO(Learner):
     Settings = TRPOSettings
     defaults: ClassVar[dict[str, Any]] = {"learner": {"batch": 128, "epochs": 5}}
+    refuses_cloning = "only a step within its trust region may move its policy"
 
     policy: Policy = stored("policy")
     baseline: NeuralBaseline | LinearBaseline = stored("critic")
@@ -84,6 +86,11 @@ class TRPO(Learner):
             return jnp.float32(settings.target_kl)
         return jnp.clip(settings.target_kl + self.schedule.offset, settings.min_kl, settings.max_kl)
 
+    def with_lanes(self, lanes: int) -> Self:
+        # A new lane opens an episode, which forgets whatever it is given here.
+        returns = np.resize(self.schedule.open_returns, lanes)
+        return updated(self, schedule=updated(self.schedule, open_returns=returns))
+
     def values(self, inputs: Inputs, rows: Rows, action: Action | None) -> jax.Array:
         return self.baseline.over(inputs, rows)
 
@@ -96,7 +103,7 @@ class TRPO(Learner):
         if settings.kl_step:
             limits = settings.min_kl - settings.target_kl, settings.max_kl - settings.target_kl
             schedule = schedule.after(batch, settings.kl_step, *limits)
-        metrics |= fit | {"critic/explained_variance": rollout.explained_variance}
+        metrics |= fit | rollout.metrics
         return Update(updated(learner, baseline=baseline, schedule=schedule), metrics)
 
     def _improve(self, minibatch: Minibatch) -> tuple[Self, Metrics]:

@@ -12,6 +12,9 @@ import numpy as np
 from canter.core.records import Action
 from canter.core.tensors import static
 
+MOST_CHANCE = 0.999
+"""Of a random choice in place of the best, so that the best is always the mode."""
+
 _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 _INSIDE_ONE = 1 - 1e-6
 _FORBIDDEN = -1e9
@@ -32,11 +35,15 @@ class Gaussian(eqx.Module):
         """A differentiable draw, and its log-density `[...]`."""
         noise = jax.random.normal(key, self.mean.shape, self.mean.dtype)
         raw = self.mean + jnp.exp(self.log_std) * noise
-        return jnp.tanh(raw) if self.squashed else raw, self._log_density(raw, noise)
+        return jnp.tanh(raw) if self.squashed else raw, self._log_densities(raw, noise).sum(-1)
 
     def log_prob(self, value: jax.Array) -> jax.Array:
+        return self.log_probs(value).sum(-1)
+
+    def log_probs(self, value: jax.Array) -> jax.Array:
+        """`[..., dimensions]`."""
         raw = jnp.arctanh(jnp.clip(value, -_INSIDE_ONE, _INSIDE_ONE)) if self.squashed else value
-        return self._log_density(raw, (raw - self.mean) * jnp.exp(-self.log_std))
+        return self._log_densities(raw, (raw - self.mean) * jnp.exp(-self.log_std))
 
     def entropy(self) -> jax.Array:
         each = jnp.broadcast_to(self.log_std + 0.5 + _HALF_LOG_TWO_PI, self.mean.shape)
@@ -53,9 +60,9 @@ class Gaussian(eqx.Module):
         distance = (self.mean - other.mean) * jnp.exp(-other.log_std)
         return ((jnp.expm1(2 * log_ratio) + jnp.square(distance)) / 2 - log_ratio).sum(-1)
 
-    def _log_density(self, raw: jax.Array, noise: jax.Array) -> jax.Array:
+    def _log_densities(self, raw: jax.Array, noise: jax.Array) -> jax.Array:
         each = -0.5 * jnp.square(noise) - self.log_std - _HALF_LOG_TWO_PI
-        return (each - log_tanh_slope(raw) if self.squashed else each).sum(-1)
+        return each - log_tanh_slope(raw) if self.squashed else each
 
 
 def log_tanh_slope(raw: jax.Array) -> jax.Array:
@@ -82,7 +89,7 @@ class Branches(eqx.Module):
         """Each branch takes its best allowed choice, or with this `chance` any allowed one."""
         best = _is_choice(best_choices(values, sizes, mask), max(sizes, default=1))
         allowed = _allowed_by_branch(jnp.zeros_like(values), sizes, mask) == 0
-        chance = jnp.minimum(chance, 0.999)  # So that the best choice is always the mode.
+        chance = jnp.minimum(chance, MOST_CHANCE)
         even = allowed / jnp.maximum(allowed.sum(-1, keepdims=True), 1)
         probs = (1 - chance) * best + chance * even
         return cls(jnp.maximum(jnp.log(probs), _FORBIDDEN), tuple(sizes))
@@ -101,9 +108,12 @@ class Branches(eqx.Module):
         return jax.random.categorical(key, self.log_probs).astype(jnp.int32)
 
     def log_prob(self, choices: jax.Array) -> jax.Array:
+        return self.chosen(choices).sum(-1)
+
+    def chosen(self, choices: jax.Array) -> jax.Array:
+        """The log-probability of each branch's choice, `[..., branch]`."""
         # A comparison and a sum have a far cheaper gradient on the CPU than a gather has.
-        chosen = _is_choice(choices, self.log_probs.shape[-1])
-        return jnp.where(chosen, self.log_probs, 0).sum((-2, -1))
+        return jnp.where(_is_choice(choices, self.log_probs.shape[-1]), self.log_probs, 0).sum(-1)
 
     def entropy(self) -> jax.Array:
         return -(jnp.exp(self.log_probs) * self.log_probs).sum((-2, -1))
@@ -180,8 +190,23 @@ class ActionDistribution(eqx.Module):
     def log_prob(self, action: Action) -> jax.Array:
         return self.continuous.log_prob(action.continuous) + self.discrete.log_prob(action.discrete)
 
+    def part_log_probs(self, action: Action) -> jax.Array:
+        """`[..., dimensions + branches]`."""
+        halves = self.continuous.log_probs(action.continuous), self.discrete.chosen(action.discrete)
+        return jnp.concatenate(halves, axis=-1)
+
     def entropy(self) -> jax.Array:
         return self.continuous.entropy() + self.discrete.entropy()
 
     def kl(self, other: Self) -> jax.Array:
         return self.continuous.kl(other.continuous) + self.discrete.kl(other.discrete)
+
+    def distance_to(self, action: Action) -> jax.Array:
+        """The mode's mean squared error, plus the choices' cross-entropy."""
+        error = mean_squared_error(self.continuous.mode(), action.continuous)
+        return error - self.discrete.log_prob(action.discrete)
+
+
+def mean_squared_error(continuous: jax.Array, taken: jax.Array) -> jax.Array:
+    """Zero for no dimensions."""
+    return jnp.square(continuous - taken).sum(-1) / max(taken.shape[-1], 1)

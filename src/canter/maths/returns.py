@@ -5,26 +5,35 @@ Step t leads from row t to row t + 1. A termination is a zero in `discounts`. An
 it and bootstrap from the last row that they reached.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
 
 def generalised_advantages(
-    rewards: jax.Array, discounts: jax.Array, values: jax.Array, valid: jax.Array, trace: float
+    rewards: jax.Array, discounts: jax.Array, values: jax.Array, valid: jax.Array, trace: Any
 ) -> jax.Array:
     """GAE (Schulman et al. 2016, eq. 16), with `trace` as its lambda. Zero where not `valid`.
 
-    `values` has one more row than `rewards`, `discounts` and the result.
+    `values` has one more row than `rewards`, `discounts` and the result. `trace` may be given
+    for each step, as `[time, batch, 1]`.
     """
     errors = rewards + discounts * values[1:] - values[:-1]
 
     def back(later: jax.Array, step: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
-        error, discount, counts = step
-        advantage = jnp.where(counts[..., None], error + discount * trace * later, 0)
+        error, decay, counts = step
+        advantage = jnp.where(counts[..., None], error + decay * later, 0)
         return advantage, advantage
 
-    steps = (errors, discounts, valid)
+    steps = (errors, discounts * trace, valid)
     return jax.lax.scan(back, jnp.zeros_like(errors[0]), steps, reverse=True)[1]
+
+
+def piece_ends(valid: jax.Array, length: int) -> jax.Array:
+    """The steps that complete a piece of this `length`, counted from the latest boundary."""
+    times = jnp.arange(len(valid))[:, None]
+    return (times - jax.lax.cummax(jnp.where(valid, -1, times))) % length == 0
 
 
 def n_step_sums(

@@ -12,6 +12,9 @@ from canter.core.tensors import static, stored
 from canter.networks.layers import Dense, Initialiser, LayerNorm, standardised
 from canter.networks.settings import Activation, NetworkSettings
 
+Dropout = Callable[[int, jax.Array], jax.Array]
+"""From a layer's number and its outputs to those outputs with some silenced."""
+
 ACTIVATIONS: dict[Activation, Callable[[jax.Array], jax.Array]] = {
     "tanh": jnp.tanh,
     "relu": jax.nn.relu,
@@ -64,12 +67,13 @@ class MLP(eqx.Module):
         self.goal_size = goal_size
         self.size = widths[-1]
 
-    def __call__(self, features: jax.Array) -> jax.Array:
+    def __call__(self, features: jax.Array, thinned: Dropout | None = None) -> jax.Array:
         """From `[batch, inputs]` to `[batch, size]`."""
         goal = features[:, : self.goal_size]
-        for layer, norm in zip(self.layers, self.norms, strict=True):
+        for index, (layer, norm) in enumerate(zip(self.layers, self.norms, strict=True)):
             outputs = layer(features)
             if self.hypernetwork and layer is self.layers[-1]:
                 outputs += self.hypernetwork(goal, features)
             features = ACTIVATIONS[self.activation](norm(outputs) if norm else outputs)
+            features = thinned(index, features) if thinned else features
         return features

@@ -26,6 +26,7 @@ class StochasticHead(eqx.Module):
     logits: Dense = stored("logits")
     branches: tuple[int, ...] = static()
     squashed: bool = static()
+    mean_scale: float = static()
 
     def __init__(
         self, features: int, codec: ActionCodec, settings: NetworkSettings, rng: Initialiser
@@ -38,14 +39,14 @@ class StochasticHead(eqx.Module):
         )
         self.logits = Dense(features, sum(codec.branches), rng, _GAIN)
         self.branches = codec.branches
-        self.squashed = settings.squash
+        self.squashed, self.mean_scale = settings.squash, settings.mean_scale
 
     def __call__(self, features: jax.Array, mask: jax.Array) -> ActionDistribution:
         log_std = self.log_std
         if isinstance(log_std, Dense):
             log_std = jnp.clip(log_std(features), *LOG_STD_RANGE)
         return ActionDistribution(
-            Gaussian(self.mean(features), log_std, self.squashed),
+            Gaussian(self.mean(features) * self.mean_scale, log_std, self.squashed),
             Branches.from_logits(self.logits(features), self.branches, mask),
         )
 

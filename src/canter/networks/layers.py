@@ -14,6 +14,9 @@ from canter.core.trees import filled
 Initialiser = np.random.Generator | None
 """Weights are drawn on the host, which compiles nothing. None builds shapes only, to load into."""
 
+EPSILON = 1e-5
+"""Added to a variance."""
+
 
 def orthogonal(rng: Initialiser, rows: int, columns: int, gain: float) -> Any:
     """A random matrix whose shorter side is orthogonal, with length `gain` (Saxe et al. 2014)."""
@@ -27,13 +30,15 @@ def orthogonal(rng: Initialiser, rows: int, columns: int, gain: float) -> Any:
 def product(inputs: jax.Array, weight: jax.Array) -> jax.Array:
     """`inputs @ weight` with the leading axes as one, which keeps its gradient a plain product."""
     *leading, width = inputs.shape
+    if not inputs.size:  # XLA's GPU compiler fails on some empty products.
+        return jnp.zeros((*leading, weight.shape[1]))
     return (inputs.reshape(math.prod(leading), width) @ weight).reshape(*leading, weight.shape[1])
 
 
 def standardised(inputs: jax.Array) -> jax.Array:
     """With mean 0 and variance 1 along the last axis."""
     centred = inputs - inputs.mean(-1, keepdims=True)
-    return centred * jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + 1e-5)
+    return centred * jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + EPSILON)
 
 
 class Dense(eqx.Module):

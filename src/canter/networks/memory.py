@@ -26,10 +26,11 @@ class MemoryLayout:
 
     @property
     def size(self) -> int:
-        return sum(self._sizes)
+        return sum(self.sizes)
 
     @property
-    def _sizes(self) -> list[int]:
+    def sizes(self) -> list[int]:
+        """Of its parts, in their order."""
         frames = [(each.frames - 1) * each.leaf.size for each in self.stacked]
         return [self.recurrent, self.previous_action, int(bool(frames)), *frames]
 
@@ -37,7 +38,7 @@ class MemoryLayout:
         self, memory: jax.Array, observation: Observation
     ) -> tuple[jax.Array, jax.Array, Observation]:
         """The LSTM's state, the previous action, and `observation[lane]` with its frames."""
-        recurrent, previous_action, started, *frames = jax.lax.split(memory, self._sizes, axis=1)
+        recurrent, previous_action, started, *frames = jax.lax.split(memory, self.sizes, axis=1)
         observation = dict(observation)
         for each, flat in zip(self.stacked, frames, strict=True):
             newest = observation[each.name][:, None]
@@ -50,7 +51,7 @@ class MemoryLayout:
         """The next memory, with the previous action left at zero for `with_action` to fill in."""
         lanes = len(recurrent)
         frames = [observation[each.name][:, 1:].reshape(lanes, -1) for each in self.stacked]
-        blank, started = jnp.zeros((lanes, self.previous_action)), jnp.ones((lanes, self._sizes[2]))
+        blank, started = jnp.zeros((lanes, self.previous_action)), jnp.ones((lanes, self.sizes[2]))
         return jnp.concatenate([recurrent, blank, started, *frames], axis=1, dtype=jnp.float32)
 
     def with_action(self, memory: jax.Array, encoded: jax.Array) -> jax.Array:

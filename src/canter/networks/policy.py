@@ -15,7 +15,7 @@ from canter.maths.distributions import ActionDistribution
 from canter.networks.body import MLP
 from canter.networks.encoders import Encoders
 from canter.networks.heads import HEADS, GreedyHead, HeadKind, StochasticHead
-from canter.networks.inputs import plan_inputs
+from canter.networks.inputs import Input, plan_inputs
 from canter.networks.layers import Initialiser
 from canter.networks.memory import MemoryLayout, encode_action
 from canter.networks.preprocessing import Inputs, Preprocessor
@@ -72,7 +72,7 @@ class Policy(eqx.Module):
         self.settings = settings
         self.head_kind = head_kind
         self.preprocessor = Preprocessor(plan_inputs(behaviour, settings))
-        seen = tuple(each for each in self.preprocessor.plan if not each.settings.critic_only)
+        seen = self.seen
         self.shared = Encoders(seen if settings.shared_encoder else (), rng)
         action_size = (codec.continuous + sum(codec.branches)) * settings.previous_action
         trunk = Trunk(seen, self.shared, action_size, settings, rng)
@@ -84,6 +84,11 @@ class Policy(eqx.Module):
             self.actor = Actor(trunk, body, HEADS[head_kind](body.size, codec, settings, rng))
         stacked = seen if behaviour.frame_stack > 1 else ()
         self.memory = MemoryLayout(trunk.memory_size, action_size, stacked)
+
+    @property
+    def seen(self) -> tuple[Input, ...]:
+        """How it reads each leaf that acting needs."""
+        return tuple(each for each in self.preprocessor.plan if not each.settings.critic_only)
 
     @property
     def unseen(self) -> frozenset[str]:

@@ -64,9 +64,13 @@ class Implicit(NamedTuple):
     def sample(self, key: jax.Array) -> Action:
         return _action(jnp.tanh(self.particles(key, 1)[:, 0]))
 
-    def mode(self) -> Action:
+    def candidates(self) -> jax.Array:
+        """`[sample, CANDIDATES, dimension]`: the actions that the fixed noise gives."""
         noise = jnp.broadcast_to(self.fixed_noise, (len(self.features), *self.fixed_noise.shape))
-        actions = jnp.tanh(self.sampler(self.features, noise))
+        return jnp.tanh(self.sampler(self.features, noise))
+
+    def mode(self) -> Action:
+        actions = self.candidates()
         return _action(actions[jnp.arange(len(actions)), self.values(actions).argmax(1)])
 
 

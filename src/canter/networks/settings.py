@@ -72,6 +72,9 @@ class NetworkSettings(Section):
     squash: bool = setting(
         False, "Bound continuous actions with tanh. Otherwise they are clipped.", fixed=True
     )
+    mean_scale: Number = setting(
+        1.0, "A Gaussian's mean is its layer's output times this.", fixed=True, gt=0
+    )
     log_std: Number = setting(
         -0.5, "Log of a Gaussian's initial deviation; the action range is 2 wide.", fixed=True
     )

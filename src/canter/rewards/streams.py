@@ -1,46 +1,77 @@
 """A behaviour's reward streams. Each has its own weight, discount and value head."""
 
+from collections.abc import Mapping
 from typing import Self
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 
-from canter.core.records import Batch, Steps, Window
-from canter.core.settings import Section
+from canter.core.devices import sum_over_devices
+from canter.core.errors import UsageError
+from canter.core.records import Batch, Metrics, Steps, Window
 from canter.core.tensors import stored
 from canter.core.trees import updated
-from canter.rewards.extrinsic import Extrinsic, ExtrinsicSettings
-
-
-class RewardSettings(Section):
-    extrinsic: ExtrinsicSettings = ExtrinsicSettings()
-
-    @property
-    def names(self) -> list[str]:
-        """Of the streams that are in use."""
-        return ["extrinsic"]
+from canter.experience.demonstrations import Demonstrations
+from canter.experience.tape import Tape
+from canter.networks.layers import Initialiser
+from canter.rewards.base import Context, Reward, RewardSettings
+from canter.rewards.kinds import REWARDS
 
 
 class RewardStreams(eqx.Module):
-    streams: dict[str, Extrinsic] = stored("streams")
+    streams: dict[str, Reward] = stored("streams")
 
-    def __init__(self, settings: RewardSettings, lanes: int) -> None:
-        self.streams = {"extrinsic": Extrinsic(settings.extrinsic, lanes)}
+    def __init__(
+        self, settings: Mapping[str, RewardSettings], context: Context, rng: Initialiser
+    ) -> None:
+        self.streams = {
+            name: REWARDS[own.kind].create(own, context, rng)
+            for name, own in sorted(settings.items())
+        }
 
     @property
     def names(self) -> list[str]:
         """In the order of the stream axis."""
         return sorted(self.streams)
 
-    def including(self, steps: Steps) -> Self:
-        """With each stream's statistics updated by fresh steps."""
-        streams = {name: stream.including(steps) for name, stream in self.streams.items()}
-        return updated(self, streams=streams)
+    def including(
+        self, steps: Steps, tape: Tape, demonstrations: Mapping[str, Demonstrations], key: jax.Array
+    ) -> tuple[Self, Metrics]:
+        """Once each has seen fresh `steps`, and learned from the `tape` that they have joined."""
+        streams = {}
+        metrics: Metrics = {}
+        decisions = sum_over_devices(steps.decided.sum())
+        for index, name in enumerate(self.names):
+            shown, own_key = demonstrations.get(f"rewards.{name}"), jax.random.fold_in(key, index)
+            stream = self.streams[name].including(steps)
+            streams[name], own = stream.trained(tape, shown, decisions, own_key)
+            metrics |= {f"{name}/{metric}": value for metric, value in own.items()}
+        return updated(self, streams=streams), metrics
+
+    def with_lanes(self, lanes: int) -> Self:
+        return updated(self, streams={k: x.with_lanes(lanes) for k, x in self.streams.items()})
+
+    def named(self, metrics: Metrics) -> Metrics:
+        """With names in place of the numbers that `stream_values` gives."""
+        names = {f"{index}/value": f"{name}/value" for index, name in enumerate(self.names)}
+        return {names.get(key, key): value for key, value in metrics.items()}
 
     def __call__(self, window: Window) -> Batch:
-        """Add rewards as a window is read, so that they always reflect the latest statistics."""
-        pairs = [self.streams[name](window) for name in self.names]
-        rewards, discounts = (jnp.stack(parts, -1) for parts in zip(*pairs, strict=True))
+        streams = [self.streams[name] for name in self.names]
+        rewards = [each.settings.weight * _checked(each, window) for each in streams]
+        discounts = jnp.stack([each.discounts(window) for each in streams], -1)
+        rows, valid = window.rows, window.valid
         return Batch(
-            window.rows, window.valid, rewards, discounts, window.weights, window.imitation
+            rows, valid, jnp.stack(rewards, -1), discounts, window.weights, window.imitation
         )
+
+
+def _checked(stream: Reward, window: Window) -> jax.Array:
+    rewards = jnp.asarray(stream(window), jnp.float32)
+    if rewards.shape != window.valid.shape:
+        raise UsageError(
+            f"the {stream.settings.kind} reward gave {list(rewards.shape)}, and should give one "
+            f"number for each step of the window, {list(window.valid.shape)}."
+        )
+    return rewards

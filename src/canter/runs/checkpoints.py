@@ -1,4 +1,7 @@
-"""A run's checkpoints: `checkpoints/STEP/state.safetensors`, each present only when whole."""
+"""A run's checkpoints: `checkpoints/STEP/state.safetensors`, each present only when whole.
+
+Beside that file, each further rank of a distributed run has a `rank-K.safetensors`.
+"""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -17,6 +20,7 @@ log = logging.getLogger(__name__)
 FORMAT = TensorFormat("checkpoint", version=1)
 _FILE = "state.safetensors"
 _DAMAGED = "damaged.safetensors"
+_PART = "rank-{}.safetensors"
 
 
 @dataclass(frozen=True)
@@ -28,22 +32,42 @@ class Checkpoint:
 
 class Checkpoints:
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
+        self.folder, self._staging = folder, folder / f"{PARTIAL_PREFIX}ranks"
 
     def steps(self) -> list[int]:
         """The steps that have a checkpoint, oldest first."""
         return [step for step in self._folders() if self._file(step).exists()]
 
-    def save(self, step: int, tensors: Mapping[str, np.ndarray], body: Mapping[str, Any]) -> None:
-        with replacing(self._file(step), with_folder=True) as scratch:
-            FORMAT.write(scratch, tensors, body)
+    def stage(self, rank: int, tensors: Mapping[str, np.ndarray]) -> None:
+        """Write a further rank's part, where the next `save` will find it."""
+        with replacing(self._staging / _PART.format(rank)) as scratch:
+            FORMAT.write(scratch, tensors, {})
 
-    def newest(self, wanted: Callable[[str], bool] = lambda name: True) -> Checkpoint | None:
-        """The newest checkpoint that is whole, or None if the run never saved one."""
+    def save(
+        self, step: int, tensors: Mapping[str, np.ndarray], body: Mapping[str, Any], ranks: int = 1
+    ) -> None:
+        file = self._file(step)
+        with replacing(file, with_folder=True) as scratch:
+            FORMAT.write(scratch, tensors, {**body, "parts": ranks})
+            beside = file if file.parent.exists() else scratch
+            for name in map(_PART.format, range(1, ranks)):
+                (self._staging / name).replace(beside.with_name(name))
+
+    def newest(
+        self,
+        wanted: Callable[[str], bool] = lambda name: True,
+        *,
+        rank: int = 0,
+        at_most: int | None = None,
+    ) -> Checkpoint | None:
+        """The newest checkpoint that is whole, or None if the run never saved one.
+
+        Its tensors are this rank's, or the first one's if the run had no such rank.
+        """
         damaged = []
-        for step in reversed(self._folders()):
+        for step in (x for x in reversed(self._folders()) if at_most is None or x <= at_most):
             try:
-                checkpoint = Checkpoint(step, *FORMAT.read(self._file(step), wanted))
+                checkpoint = self._read(step, wanted, rank)
             except DamagedFileError as error:
                 damaged.append(str(error))
                 continue
@@ -72,14 +96,23 @@ class Checkpoints:
                 self._remove(step)
         remove_partial_files(self.folder)
 
+    def _read(self, step: int, wanted: Callable[[str], bool], rank: int) -> Checkpoint:
+        file = self._file(step)
+        if rank and rank < (body := FORMAT.read(file, lambda name: False)[1])["parts"]:
+            return Checkpoint(
+                step, FORMAT.read(file.with_name(_PART.format(rank)), wanted)[0], body
+            )
+        return Checkpoint(step, *FORMAT.read(file, wanted))
+
     def _remove(self, step: int) -> None:
         folder = self._file(step).parent
         remove_partial_files(folder)
-        if {entry.name for entry in folder.iterdir()} <= {_FILE, _DAMAGED}:
+        own = [_FILE, _DAMAGED, *(part.name for part in folder.glob(_PART.format("*")))]
+        if {entry.name for entry in folder.iterdir()} <= set(own):
             # The rename hides it at once, so a kill cannot leave a checkpoint half removed.
             folder.replace(folder.with_name(f"{PARTIAL_PREFIX}old-{step}"))
             return
-        for name in (_FILE, _DAMAGED):
+        for name in own:
             (folder / name).unlink(missing_ok=True)
 
     def _folders(self) -> list[int]:

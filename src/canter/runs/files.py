@@ -4,7 +4,7 @@ import os
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from canter.core.errors import RunError
@@ -44,6 +44,25 @@ def replacing(path: Path, *, with_folder: bool = False) -> Iterator[Path]:
             _sync_folder(target.parent)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextmanager
+def replacing_folder(path: Path) -> Iterator[Path]:
+    """Give a scratch folder to fill, which takes the place of `path` only once it is whole."""
+    scratch, is_new = path.with_name(PARTIAL_PREFIX + path.name), not path.parent.exists()
+    try:
+        with writing(path):
+            remove_partial_files(path.parent)
+            (scratch / "new").mkdir(parents=True)
+            yield scratch / "new"
+            if path.exists():
+                _rename(path, scratch / "old")
+            _rename(scratch / "new", path)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+        if is_new:
+            with suppress(OSError):
+                path.parent.rmdir()
 
 
 def remove_partial_files(folder: Path) -> None:

@@ -1,6 +1,7 @@
 """The run folder: which files are Canter's, and who may write them."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +17,15 @@ VERSION = 1
 """Of the folder's layout and of `metrics.jsonl`. The other files carry their own."""
 
 
+def folder_name(behaviour: str) -> str:
+    """A game chooses its behaviours' names, so none may lead out of the run."""
+    return re.sub(r'[\x00-\x1f<>:"/\\|?*]|^\.|\.$', "_", behaviour) or "_"
+
+
+def _is_clip(file: Path) -> bool:
+    return bool(re.fullmatch(r"\d+\.(mp4|gif)", file.name))
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -23,6 +33,8 @@ class RunFolder:
         self.agent = path / "agent.safetensors"
         self.best = path / "best.safetensors"
         self.checkpoints = Checkpoints(path / "checkpoints")
+        self.videos = path / "videos"
+        self._behaviours = path / "behaviours"
         self._marker = path / ".canter-run.json"
         self._lock = path / ".canter-lock"
 
@@ -33,6 +45,10 @@ class RunFolder:
         if not path.is_dir():
             problem = "is a file" if path.exists() else "does not exist"
             raise UsageError(f"{path} {problem}. Give the folder that `canter train` wrote.")
+        if not folder.config.exists() and (
+            seed := min(path.glob("seed-*/config.yaml"), default=None)
+        ):
+            raise UsageError(f"{path} holds several seeds. Name one of them, as {seed.parent}.")
         if not folder.config.exists():
             raise UsageError(f"{path} is not a Canter run: it has no {folder.config.name}.")
         if (version := folder._version()) > VERSION:
@@ -42,13 +58,35 @@ class RunFolder:
             )
         return folder
 
+    def beside(self, behaviour: str) -> "RunFolder":
+        """Where a scene's further behaviour has a run of its own. The first has this one."""
+        return RunFolder(self._behaviours / folder_name(behaviour))
+
+    @property
+    def root(self) -> Path:
+        """The run that it is, or that it is a further behaviour of."""
+        above = RunFolder(self.path.parent.parent)
+        is_further = self.path.parent == above._behaviours and above.config.exists()
+        return above.path if is_further else self.path
+
+    @property
+    def others(self) -> dict[str, "RunFolder"]:
+        """Those that there are, by the names of their folders."""
+        found = sorted(self._behaviours.glob(f"*/{self.config.name}"))
+        return {file.parent.name: RunFolder(file.parent) for file in found}
+
+    @property
+    def clips(self) -> dict[int, Path]:
+        """By the step of their evaluation."""
+        return {int(file.stem): file for file in self.videos.glob("*") if _is_clip(file)}
+
     def check_free(self, *, force: bool) -> None:
         """Refuse to start a run here if that would overwrite something without leave."""
         if self.path.exists() and not self.path.is_dir():
             raise UsageError(f"{self.path} is a file. Choose a folder for the run.")
         taken = [file.name for file in self._own_files() if file.exists()]
         taken += [f"checkpoints/{step}" for step in self.checkpoints.steps()]
-        if taken and not self._is_run():
+        if taken and not self.is_run():
             raise UsageError(
                 f"{self.path} is not a Canter run, yet it holds {taken[0]}, which a run would "
                 "overwrite. Choose another folder."
@@ -75,6 +113,7 @@ class RunFolder:
             raise UsageError(f"cannot write in {self.path}: {error.strerror}") from None
         try:
             remove_partial_files(self.path)
+            remove_partial_files(self.videos)
             yield
         finally:
             lock.release()
@@ -83,11 +122,16 @@ class RunFolder:
         """Make this an empty run, removing an earlier run's files and no others."""
         with replacing(self._marker) as scratch:
             scratch.write_text(json.dumps({"format": "run", "version": VERSION}))
+        self.clear()
+
+    def clear(self) -> None:
         # The settings go first: without them, what a kill leaves behind cannot be resumed.
         for file in self._own_files():
             with writing(file):
                 file.unlink(missing_ok=True)
         self.checkpoints.prune(keep=0)
+        for other in self.others.values():
+            other.clear()
 
     def write_config(self, text: str) -> None:
         with replacing(self.config) as scratch:
@@ -95,9 +139,15 @@ class RunFolder:
 
     def _own_files(self) -> list[Path]:
         metrics = [self.path / METRICS_FILE, *self.path.glob(EVENT_FILES)]
-        return [self.config, self.agent, self.best, *metrics]
+        return [
+            self.config,
+            self.agent,
+            self.best,
+            *metrics,
+            *filter(_is_clip, self.videos.glob("*")),
+        ]
 
-    def _is_run(self) -> bool:
+    def is_run(self) -> bool:
         # Copying a folder with `*` leaves the hidden marker behind.
         return self._marker.exists() or any(self.path.glob(EVENT_FILES))
 

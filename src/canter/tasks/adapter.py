@@ -9,6 +9,8 @@ import jax
 import numpy as np
 
 from canter.core.trees import as_key
+from canter.tasks import has_registered_limit
+from canter.tasks.drawing import FPS
 
 _FOR_HINDSIGHT = ("compute_reward",)
 _FOR_CURRICULA = ("goal_state", "read_state", "reset_to")
@@ -17,7 +19,7 @@ _FOR_CURRICULA = ("goal_state", "read_state", "reset_to")
 class GymnasiumTask(gymnasium.Env):
     """Canter trains on `task` itself, unless it is wrapped."""
 
-    metadata = {"render_modes": ["rgb_array"], "render_fps": 20}  # noqa: RUF012
+    metadata = {"render_modes": ["rgb_array"], "render_fps": FPS}  # noqa: RUF012
     _state: Any
     _age: int
 
@@ -26,7 +28,7 @@ class GymnasiumTask(gymnasium.Env):
         self.task = getattr(importlib.import_module(f"canter.tasks.{module}"), name)(**kwargs)
         self.observation_space = self.task.observation_space
         self.action_space = self.task.action_space
-        self.max_steps: int | None = self.task.max_steps
+        self.max_steps: int | None = None if has_registered_limit(task) else self.task.max_steps
         self.render_mode = render_mode
         for name in (*_FOR_HINDSIGHT, *_FOR_CURRICULA):
             if hasattr(self.task, name):

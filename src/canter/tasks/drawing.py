@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-PIXELS = 256
+PIXELS, FPS = 256, 30
 
 Colour = tuple[int, int, int]
 FLOOR: Colour = (246, 244, 238)

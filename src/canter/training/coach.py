@@ -5,13 +5,15 @@ from contextlib import ExitStack
 import numpy as np
 
 from canter.collect.episodes import Outcomes, Tally
+from canter.core.errors import SettingError
 from canter.core.seeds import Purpose, generator
 from canter.core.tensors import Tensors
 from canter.curricula.base import Curriculum, Results
 from canter.curricula.lessons import Lessons, openings_of
 from canter.curricula.reverse import Reverse
-from canter.curricula.settings import CurriculumSettings, LessonSettings, ReverseSettings
-from canter.envs.openings import Openings, StateOpenings
+from canter.curricula.settings import LessonSettings, ReverseSettings, SuppliedSettings
+from canter.curricula.supplied import Supplied
+from canter.envs.openings import Openings, StateOpenings, SuppliedOpenings
 from canter.envs.source import Source
 from canter.envs.walks import open_walker
 from canter.training.settings import Settings
@@ -19,9 +21,13 @@ from canter.training.settings import Settings
 _OWN = "lanes."
 
 
-def open_curriculum(
-    settings: CurriculumSettings, source: Source, stack: ExitStack
-) -> tuple[Curriculum, Openings]:
+def open_curriculum(run: Settings, source: Source, stack: ExitStack) -> tuple[Curriculum, Openings]:
+    if isinstance(settings := run.curriculum, SuppliedSettings):
+        function = settings.function
+        if not (callable(function) or (isinstance(function, str) and ":" in function)):
+            raise SettingError("curriculum.function", "name one, as in `file.py:fresh_options`.")
+        openings = SuppliedOpenings(function, run.seed)
+        return Supplied(openings, settings.every, run.total_steps), openings
     if isinstance(settings, LessonSettings):
         return Lessons(settings), openings_of(settings)
     assert isinstance(settings, ReverseSettings)
@@ -63,12 +69,12 @@ class Coach:
         tickets = tickets[began]
         self.playing, self._tickets = openings[began[0][-1], began[1]], tickets[-1]
         episodes = self._tally.add(outcomes)
-        succeeded = np.where(episodes.success < 0, episodes.returns > 0, episodes.success > 0)
         assert self._settings.curriculum
-        if (least := self._settings.curriculum.success_return) is not None:
-            succeeded = episodes.returns >= least
+        succeeded = self._settings.curriculum.successes(episodes.returns, episodes.success)
         ended = tickets[:-1][outcomes.decided & outcomes.last]
-        return self._curriculum.record(Results(ended, episodes.returns, succeeded))
+        return self._curriculum.record(
+            Results(ended, episodes.returns, episodes.lengths, succeeded)
+        )
 
     def snapshot(self) -> Tensors:
         own = {"opening": self.playing, "ticket": self._tickets, **vars(self._tally)}

@@ -7,47 +7,39 @@ from typing import Any
 from pydantic import ValidationError
 
 from canter.core.errors import SettingError, nearest, suggest
-from canter.curricula.settings import KINDS, Lesson, Sampler, Until
-from canter.envs.settings import WrapperSettings
+from canter.core.settings import invalid
+from canter.curricula.settings import KINDS, Lesson, Until
+from canter.envs.samplers import Sampler
+from canter.envs.settings import AgentSettings, WrapperSettings
 from canter.learners.kinds import LEARNERS
 from canter.networks.settings import InputSettings
+from canter.rewards.kinds import REWARDS
 from canter.training.settings import default_settings, each_setting
 
 _MOST_PROBLEMS = 10
-_WORDING = {
-    "model_type": "should be a section of `key: value` lines",
-    "dict_type": "should be a section of `key: value` lines",
-    "tuple_type": "should be a list, as in [a, b]",
-    "missing": "is required",
-}
 
 
-def explain(error: ValidationError, kind: str, curriculum: Any) -> Iterator[SettingError]:
-    """The kinds of the learner and the `curriculum` in use decide what keys there are."""
+def explain(
+    error: ValidationError, kind: str, curriculum: Any, rewards: Mapping[str, Any]
+) -> Iterator[SettingError]:
+    """The kinds of the learner, the `curriculum` and the `rewards` decide what keys there are."""
     for detail in error.errors()[:_MOST_PROBLEMS]:
         path = [str(part) for part in detail["loc"]]
         unknown = detail["type"] in ("extra_forbidden", "invalid_key")
-        problem = _unknown(path, kind, curriculum) if unknown else _invalid(detail)
+        if unknown and path[0] == "rewards" and len(path) == 3:
+            own = REWARDS[rewards[path[1]]["kind"]].Settings.model_fields
+            problem = f"no such setting. {suggest(path[-1], own)}"
+        else:
+            problem = _unknown(path, kind, curriculum) if unknown else invalid(detail)
         yield SettingError(".".join(path), problem)
-
-
-def _invalid(detail: Mapping[str, Any]) -> str:
-    message = detail["msg"].removeprefix("Value error, ").removeprefix("Input ")
-    message = _WORDING.get(detail["type"], message)
-    if detail["type"] == "missing":
-        return f"{message}."
-    match = None
-    if detail["type"] == "literal_error":
-        match = nearest(str(detail["input"]), detail["ctx"]["expected"].split("'")[1::2])
-    return f"{message}, not {detail['input']!r:.60}." + (
-        f" Did you mean '{match}'?" if match else ""
-    )
 
 
 def _unknown(path: list[str], kind: str, curriculum: Any) -> str:
     key, name, section = ".".join(path), path[-1], "".join(f"{part}." for part in path[:-1])
     if section.startswith("env.wrappers."):
         return f"no such setting. {suggest(name, WrapperSettings.model_fields)}"
+    if section.startswith("env.agents."):
+        return f"no such setting. {suggest(name, AgentSettings.model_fields)}"
     if section.startswith("network.inputs."):
         return (
             f"no such setting. {suggest(name, InputSettings.model_fields)} A nested entry's path "
@@ -56,7 +48,7 @@ def _unknown(path: list[str], kind: str, curriculum: Any) -> str:
     if section.startswith("curriculum.parameters."):
         part: Any = {"value": Sampler, "until": Until}.get(path[-2], Lesson)
         return f"no such setting. {suggest(name, part.model_fields)}"
-    keys = _keys(kind, "reverse" if curriculum == "reverse" else "lessons")
+    keys = _keys(kind, curriculum if curriculum in tuple(KINDS) else "lessons")
     if key in keys:
         return "a file takes no dotted keys. Write each part on its own line, indented."
     if owners := [other for other in KINDS if key in _keys(kind, other)]:
@@ -75,5 +67,7 @@ def _unknown(path: list[str], kind: str, curriculum: Any) -> str:
 
 
 def _keys(kind: str, curriculum: str = "lessons") -> list[str]:
-    settings = default_settings(kind, hindsight={}, curriculum={"kind": curriculum})
+    settings = default_settings(
+        kind, hindsight={}, cloning={}, self_play={}, curriculum={"kind": curriculum}
+    )
     return [key for key, _, _ in each_setting(settings)]

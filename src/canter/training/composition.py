@@ -18,12 +18,12 @@ from canter.agent.file import Provenance, find_agent, read_agent, write_agent
 from canter.core.devices import weighted_mean
 from canter.core.errors import RunError, UsageError
 from canter.core.records import Metrics, Window
+from canter.core.repetition import repeat
 from canter.core.runtime import configure_jax
 from canter.core.seeds import Purpose, draw_keys, generator
 from canter.core.settings import parse_count
 from canter.core.trees import all_finite, as_key, take, to_device, updated
 from canter.experience.tape import Tape
-from canter.learners.repetition import repeat
 from canter.learners.softq import SoftQSettings, sampler_loss
 from canter.maths.optimiser import Adam
 from canter.maths.schedules import anneal
@@ -31,10 +31,10 @@ from canter.networks.composed import ComposedPolicy
 from canter.networks.policy import Policy
 from canter.runs.folder import RunFolder
 from canter.runs.metrics import MetricsWriter
-from canter.training.archive import COMPOSED, read_config
+from canter.training.archive import COMPOSED, Manifest, read_config
 from canter.training.config_file import config_text
 from canter.training.display import Display
-from canter.training.pipeline import Pipeline
+from canter.training.pipeline import Pipeline, stored_lanes
 from canter.training.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -66,7 +66,7 @@ def compose(
         progress: Show progress on standard error.
     """
     configure_jax()
-    paths, shares, updates = _checked_arguments(runs, out, weights, updates, seed)
+    paths, shares, updates, seed = _checked_arguments(runs, out, weights, updates, seed)
     folder = None if out is None else RunFolder(Path(out))
     if folder:
         folder.check_free(force=force)
@@ -106,13 +106,15 @@ class Parent:
             )
         settings = read_config(folder).resolve()
         pipeline = Pipeline.create(settings, policy.behaviour, blank=True)
-        empty = jax.jit(lambda: updated(pipeline, extras=()).empty_store(settings.env.count).tape)()
+        lanes = stored_lanes(checkpoint.tensors, policy.behaviour)
+        devices = Manifest.model_validate(checkpoint.body).layout.devices
+        empty = jax.jit(lambda: updated(pipeline, extras=()).empty_store(lanes, devices).tape)()
         return cls(settings, empty.refilled(checkpoint.tensors, prefix))
 
 
 def _checked_arguments(
     runs: Sequence[PathLike], out: PathLike | None, weights: Any, updates: Any, seed: int
-) -> tuple[list[Path], list[float], int]:
+) -> tuple[list[Path], list[float], int, int]:
     paths = [] if isinstance(runs, str | os.PathLike) else [Path(run) for run in runs]
     if len(paths) < 2:
         raise UsageError("composing takes two or more runs.")
@@ -129,7 +131,7 @@ def _checked_arguments(
             raise ValueError
     except ValueError:
         raise UsageError("updates should be a whole number from 1, and the seed from 0.") from None
-    return paths, shares, parse_count(updates)
+    return paths, shares, parse_count(updates), parse_count(seed)
 
 
 def _read_policy(path: Path) -> Policy:

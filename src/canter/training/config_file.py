@@ -5,7 +5,7 @@ from typing import Any
 
 from canter.core.errors import SettingError
 from canter.runs.yaml_files import format_yaml
-from canter.training.draft import map_paths, relative
+from canter.training.paths import map_paths, relative
 from canter.training.settings import OPTIONAL_SECTIONS, Settings
 
 
@@ -23,6 +23,11 @@ def config_text(settings: Settings, folder: Path) -> str:
     return header + format_yaml(plain_settings(settings, folder))
 
 
+def draft_text(values: dict[str, Any], folder: Path) -> str:
+    """For a run that is yet to begin."""
+    return format_yaml(map_paths(_storable(values, ()), relative, folder))
+
+
 def _storable(value: Any, path: tuple[str, ...]) -> Any:
     if isinstance(value, dict):
         return {key: _storable(item, (*path, str(key))) for key, item in value.items()}
@@ -33,5 +38,5 @@ def _storable(value: Any, path: tuple[str, ...]) -> Any:
     raise SettingError(
         ".".join(path),
         f"a run stores only numbers, text, lists and dicts, not a {type(value).__name__}. "
-        "Build the environment in a factory function instead.",
+        "Put the code in a file of its own, and name a function there as in `file.py:make`.",
     )

@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from canter.agent.inputs import as_action, as_situation
-from canter.core.errors import UsageError
+from canter.core.errors import UsageError, suggest
 from canter.core.records import Action, Rows, Situation
 from canter.core.tensors import from_tensors
 from canter.core.trees import take, to_device, updated
 from canter.experience.tape import Tape
 from canter.runs.folder import RunFolder
 from canter.training.archive import Manifest, read_config
-from canter.training.pipeline import Pipeline
+from canter.training.pipeline import Pipeline, stored_lanes
 
 
 class RunCritic:
@@ -25,15 +25,19 @@ class RunCritic:
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = to_device(pipeline)
 
-    def values(self, observations: Any, actions: Any = None, mask: Any = None) -> np.ndarray:
+    def values(
+        self, observations: Any, actions: Any = None, mask: Any = None, stream: str = "extrinsic"
+    ) -> np.ndarray:
         """The expected discounted return from each observation of a batch, `[batch]`.
 
-        It is in the environment's units times the reward's weight, and SAC's includes its entropy
-        bonus. A Q-function scores `actions`, or by default the policy's most likely ones.
-        Where the past matters (memory, stacked frames, the linear baseline), the batch is read as
-        one episode from its start.
+        It is that of one reward `stream`: by default the environment's, in its own units times
+        its weight. SAC's includes its entropy bonus. A Q-function scores `actions`, or by default
+        the policy's most likely ones. Where the past matters (memory, stacked frames, the linear
+        baseline), the batch is read as one episode from its start.
         """
-        policy = self._pipeline.policy
+        policy, rewards = self._pipeline.policy, self._pipeline.rewards
+        if stream not in rewards.names:
+            raise UsageError(f"this run has no stream '{stream}'. {suggest(stream, rewards.names)}")
         if actions is None and policy.settings.previous_action:
             raise UsageError("this critic sees the previous action. Give the episode's `actions`.")
         situation = as_situation(policy, observations, None, mask, batched=True, for_critic=True)
@@ -42,17 +46,19 @@ class RunCritic:
         values = _values(self._pipeline, situation, action)
         if values is None:
             raise UsageError("this run's learner has no critic.")
-        return np.asarray(values)
+        unit = getattr(rewards.streams[stream], "unit", 1)
+        return np.asarray(values[:, rewards.names.index(stream)] * unit)
 
 
 def load_critic(run: str | os.PathLike[str]) -> RunCritic:
     """The critic in a run's newest checkpoint. No environment is built."""
     folder = RunFolder.existing(Path(run))
-    checkpoint = folder.checkpoints.newest(lambda name: ".tape." not in name)
+    checkpoint = folder.checkpoints.newest(lambda name: ".tape.rows." not in name)
     if checkpoint is None:
         raise UsageError(f"{run} has no checkpoint, which is where a critic is kept.")
     behaviour = Manifest.model_validate(checkpoint.body).agent.behaviour
     template = Pipeline.create(read_config(folder).resolve(), behaviour, blank=True)
+    template = template.with_lanes(stored_lanes(checkpoint.tensors, behaviour))
     try:
         return RunCritic(from_tensors(template, checkpoint.tensors, f"{behaviour.name}."))
     except ValueError as error:
@@ -62,9 +68,7 @@ def load_critic(run: str | os.PathLike[str]) -> RunCritic:
 @jax.jit
 def _values(pipeline: Pipeline, situation: Situation, action: Action | None) -> jax.Array | None:
     rows = _as_episode(pipeline, situation, action)
-    values = pipeline.learner.values(pipeline.policy.read(rows), rows, action)
-    stream, rewards = pipeline.rewards.names.index("extrinsic"), pipeline.rewards.streams
-    return None if values is None else values[:, stream] * rewards["extrinsic"].unit
+    return pipeline.learner.values(pipeline.policy.read(rows), rows, action)
 
 
 def _as_episode(pipeline: Pipeline, situation: Situation, action: Action | None) -> Rows:

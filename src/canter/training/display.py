@@ -11,6 +11,8 @@ from typing import Any, Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from canter.training.ledger import RATING
+
 _SECONDS_BETWEEN_LINES = 5.0
 
 
@@ -35,6 +37,10 @@ class Display(logging.Handler):
             self._bar.stop()
         self._logger.removeHandler(self)
         self._logger.setLevel(self._previous_level)
+
+    def show_details(self) -> None:
+        self.setLevel(logging.DEBUG)
+        self._logger.setLevel(logging.DEBUG)
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
@@ -62,7 +68,11 @@ class Display(logging.Handler):
 
     def report(self, row: Mapping[str, Any], *, is_last: bool) -> None:
         """After each row of metrics."""
-        for label, name in (("return", "episode/return"), ("eval", "eval/mean_return")):
+        for label, name in (
+            ("return", "episode/return"),
+            ("eval", "eval/mean_return"),
+            ("Elo", RATING),
+        ):
             if name in row:
                 self._returns[label] = row[name]
         is_due = time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES

@@ -1,7 +1,7 @@
 """Settings as the user wrote them, in layers, with the place that each one came from."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,16 +11,25 @@ from pydantic import ValidationError
 
 from canter.core.errors import SettingError, UsageError
 from canter.core.settings import merge
-from canter.envs.references import load_file, split_file_reference
+from canter.envs.references import load_file
 from canter.envs.source import blamed_on
 from canter.learners.kinds import LEARNERS, keeps_replay
 from canter.runs.yaml_files import MAX_DEPTH, KeyPath, parse_yaml, read_yaml
 from canter.training.complaints import explain
-from canter.training.settings import VERSION, Settings, default_settings
+from canter.training.demonstrations import check_demonstration_settings
+from canter.training.paths import absolute, map_paths
+from canter.training.settings import (
+    OPTIONAL_SECTIONS,
+    VERSION,
+    Settings,
+    default_settings,
+    with_streams,
+)
 
 Values = dict[str, Any]
 
 DEFAULT_LEARNER, GOAL_LEARNER = "ppo", "sac"
+_PLUGIN_FLAG = "--plugin"
 
 
 class Draft:
@@ -29,27 +38,43 @@ class Draft:
     def __init__(self) -> None:
         self.values: Values = {}
         self._places: dict[KeyPath, str] = {}
+        self.file: Path | None = None
+        self._additions: list[tuple[Mapping[str, Any], str]] = []
+
+    def over(self, file: Path) -> "Draft":
+        """The same, but with this file in place of any that it was given."""
+        draft = Draft()
+        draft.add_file(file)
+        for values, place in self._additions:
+            if place == _PLUGIN_FLAG:
+                draft.add_plugins(map(Path, values["plugins"]))
+            else:
+                draft.add(values, place)
+        return draft
 
     def add_file(self, path: Path) -> None:
-        content, lines = read_yaml(path)
+        (content, lines), self.file = read_yaml(path), path
         if not isinstance(content, dict):
             found = "is empty" if content is None else f"holds a {type(content).__name__}"
             raise UsageError(
                 f"{path} {found}. It should hold settings, such as `env: {{id: ...}}`."
             )
-        self.values = merge(self.values, map_paths(_spelt_out(content), absolute, path.parent))
+        self.values = merge(self.values, self._anchored(content, path.parent))
         self._places |= {key: f"{path}, line {line}" for key, line in lines.items()}
 
     def add(self, values: Mapping[str, Any], place: str) -> None:
         """Add nested values. The outermost keys may be dotted, as in `{"learner.batch": 64}`."""
         if not isinstance(values, Mapping):
             raise UsageError(f"{place} should be a dict, not {type(values).__name__}.")
+        self._additions.append((values, place))
         for key, value in values.items():
             path = tuple(str(key).split("."))
             nested = _native(value, depth=len(path))
             for name in reversed(path):
                 nested = {name: nested}
-            self.values = merge(self.values, map_paths(_spelt_out(nested), absolute, Path.cwd()))
+            self.values = merge(self.values, self._anchored(nested, Path.cwd()))
+            if value is None and key in OPTIONAL_SECTIONS:
+                self.values.pop(key, None)
             self._places |= dict.fromkeys(_key_paths(nested, ()), place)
 
     def add_given(self, values: Mapping[str, Any], place: str = "") -> None:
@@ -79,7 +104,7 @@ class Draft:
         named = self.get("plugins") or []
         if isinstance(named, list | tuple):
             more = [absolute(file, Path.cwd()) for file in files]
-            self.add({"plugins": list(dict.fromkeys([*map(str, named), *more]))}, "--plugin")
+            self.add({"plugins": list(dict.fromkeys([*map(str, named), *more]))}, _PLUGIN_FLAG)
 
     def load_plugins(self) -> None:
         """Run the files that the settings name, which register their kinds."""
@@ -102,11 +127,21 @@ class Draft:
                     "replay" if values.get("replay") else "hindsight",
                     f"{kind} keeps no replay. Remove this, or use one that does, such as sac.",
                 )
+            if (
+                isinstance(streams := self.get("rewards"), dict)
+                and streams.get("extrinsic", 0) is None
+            ):
+                raise SettingError("rewards.extrinsic", "to leave it out, give it `weight: 0`.")
+            values = merge(default_settings(kind).model_dump(), values)
+            values["rewards"] = with_streams(values["rewards"], kind)
         try:
-            return Settings.model_validate(merge(default_settings(kind).model_dump(), values))
+            settings = Settings.model_validate(values)
         except ValidationError as error:
-            problems = explain(error, kind, self.get("curriculum.kind"))
+            problems = explain(error, kind, self.get("curriculum.kind"), values["rewards"])
             raise UsageError("\n".join(map(self._located, problems))) from None
+        with self.locating():
+            check_demonstration_settings(settings)
+        return settings
 
     def provisional(self, defaults: Values) -> Settings:
         """`resolve` before the environment is known, which may yet call for another learner."""
@@ -126,46 +161,15 @@ class Draft:
         except SettingError as error:
             raise UsageError(self._located(error)) from None
 
+    def _anchored(self, values: Values, folder: Path) -> Values:
+        return map_paths(_spelt_out(values), absolute, folder, self.get("env.id"))
+
     def _located(self, error: SettingError) -> str:
         path = tuple(error.key.split("."))
         # The key's own place, or else that of the nearest section around it.
         candidates = [(error.key,), *(path[:length] for length in range(len(path), 0, -1))]
         place = next((self._places[key] for key in candidates if key in self._places), None)
         return f"{place}: {error}" if place else str(error)
-
-
-def map_paths(values: Values, convert: Callable[[Path, Path], str], folder: Path) -> Values:
-    """`values` with `convert(path, folder)` applied to every setting that may name a file."""
-
-    def reference(value: Any) -> Any:
-        if isinstance(value, dict) and "id" in value:
-            return value | {"id": reference(value["id"])}
-        parts = split_file_reference(value) if isinstance(value, str) else None
-        return f"{convert(parts[0], folder)}:{parts[1]}" if parts else value
-
-    values = dict(values)
-    if isinstance(env := values.get("env"), dict):
-        values["env"] = env = dict(reference(env))
-        if isinstance(env.get("wrappers"), list | tuple):
-            env["wrappers"] = [reference(wrapper) for wrapper in env["wrappers"]]
-    if isinstance(values.get("warm_start"), str):
-        values["warm_start"] = convert(Path(values["warm_start"]), folder)
-    if isinstance(plugins := values.get("plugins"), list | tuple):
-        values["plugins"] = [convert(Path(x), folder) if isinstance(x, str) else x for x in plugins]
-    return values
-
-
-def absolute(path: Path, folder: Path) -> str:
-    """`path`, read as starting from `folder`."""
-    return str((folder / path.expanduser()).resolve())
-
-
-def relative(path: Path, folder: Path) -> str:
-    """The inverse of `absolute`, so that a moved project still finds its files."""
-    try:
-        return Path(os.path.relpath(path, folder.resolve())).as_posix()
-    except ValueError:  # Windows has no relative path between drives.
-        return str(path)
 
 
 def _spelt_out(values: Values) -> Values:

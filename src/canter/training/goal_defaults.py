@@ -6,7 +6,7 @@ import gymnasium
 
 from canter.core.behaviour import Behaviour
 from canter.core.errors import CanterError, SettingError
-from canter.core.goals import ACHIEVED, DESIRED, Goals
+from canter.core.goals import ACHIEVED, DESIRED, Goals, check_has_goals
 from canter.envs.describe import describe, has_mask_entry
 from canter.envs.source import Source, attribute_of, blamed_on
 from canter.envs.vector import with_goal_rules
@@ -45,8 +45,7 @@ def _goal_behaviour(source: Source) -> Behaviour:
         prefix = "single_" * is_vector
         observation: Any = getattr(env, f"{prefix}observation_space", None)
     entries = observation.spaces if isinstance(observation, gymnasium.spaces.Dict) else {}
-    if missing := [key for key in (ACHIEVED, DESIRED) if key not in entries]:
-        raise ValueError(f"its observation has no {' and no '.join(missing)} entry")
+    check_has_goals(entries)
     if attribute_of(with_goal_rules(env) if is_vector else env, "compute_reward") is None:
         raise ValueError("it has no compute_reward method")
     action = getattr(env, f"{prefix}action_space")

@@ -13,6 +13,9 @@ class Interrupts:
     Ctrl-C becomes `KeyboardInterrupt`, and any other `SystemExit(128 + its number)`.
     """
 
+    may_save = True
+    """Whether a run that has stopped early can still be saved."""
+
     def __init__(self) -> None:
         self._pending: int | None = None
         self._is_allowed = False

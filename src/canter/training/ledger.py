@@ -8,8 +8,11 @@ import numpy as np
 from pydantic import BaseModel
 
 from canter.collect.episodes import Episodes, Outcomes, Tally
+from canter.core.records import UNKNOWABLE
 
 PHASES = ("environment", "acting", "updating", "evaluating", "saving")
+
+RATING = "self_play/rating"
 
 
 class Ledger(BaseModel):
@@ -27,21 +30,33 @@ class Ledger(BaseModel):
     evaluated_step: int = 0
     score: float | None = None
     """The mean return of the evaluation at `evaluated_step`."""
+    rating: float | None = None
+    """Under self-play."""
     sums: dict[str, tuple[float, float]] = {}
     """For each metric, its total and its weight since `reported_step`."""
     tells_success: bool = False
     open_returns: list[float] = []
     open_lengths: list[int] = []
 
-    def add_steps(self, outcomes: Outcomes) -> None:
+    def add_steps(self, outcomes: Outcomes | int) -> None:
+        """An iteration's, or with no environment, their number."""
+        self.iterations += 1
+        if isinstance(outcomes, int):
+            self.step += outcomes
+            return
         lanes = outcomes.first.shape[1]
-        returns, lengths = self.open_returns or [0.0] * lanes, self.open_lengths or [0] * lanes
-        tally = Tally(np.array(returns), np.array(lengths))
+        new = lanes - len(self.open_returns)
+        tally = Tally(
+            np.array(self.open_returns + [0.0] * new), np.array(self.open_lengths + [0] * new)
+        )
         self._add_episodes(tally.add(outcomes))
         self.open_returns, self.open_lengths = tally.returns.tolist(), tally.lengths.tolist()
-        self.step += int(outcomes.decided.sum())
+        if len(rewards := outcomes.reward[outcomes.decided]):
+            self.add_metric(
+                "reward/nonzero_share", np.count_nonzero(rewards) / len(rewards), len(rewards)
+            )
+        self.step += len(rewards)
         self.faults += int(outcomes.faulty.sum())
-        self.iterations += 1
 
     def add_metric(self, name: str, mean: float, weight: float = 1) -> None:
         if math.isfinite(mean):
@@ -58,6 +73,7 @@ class Ledger(BaseModel):
             "episodes": self.episodes,
             "faults": self.faults,
             **{name: total / weight for name, (total, weight) in sorted(self.sums.items())},
+            **({} if self.rating is None else {RATING: self.rating}),
             "time/steps_per_second": round((self.step - self.reported_step) / elapsed, 1),
             **{f"time/{phase}": round(spent, 3) for phase, spent in self.seconds_by_phase.items()},
         }
@@ -71,8 +87,8 @@ class Ledger(BaseModel):
             self.add_metric("episode/return", float(episodes.returns.mean()), count)
             self.add_metric("episode/length", float(episodes.lengths.mean()), count)
             self.tells_success |= episodes.success_rate is not None
-            if self.tells_success:
-                self.add_metric("episode/success_rate", episodes.success_rate or 0.0, count)
+            if self.tells_success and (known := int((episodes.success != UNKNOWABLE).sum())):
+                self.add_metric("episode/success_rate", episodes.success_rate or 0.0, known)
 
 
 class FaultWatch:

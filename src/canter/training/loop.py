@@ -4,19 +4,24 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 
 from canter.agent.agent import Agent
-from canter.agent.evaluation import Evaluator, Score
+from canter.agent.evaluation import Score, Scorer
 from canter.agent.file import Provenance
-from canter.core.errors import EnvError, RunError
+from canter.agent.filming import Filmer
+from canter.collect.chooser import Chooser
+from canter.collect.episodes import Outcomes
+from canter.core.errors import CanterError, EnvError, RunError
+from canter.core.ranks import gather, greatest, rank
 from canter.core.seeds import Purpose, episode_seed
 from canter.envs.host import Task
 from canter.training.archive import Archive
 from canter.training.display import Display
-from canter.training.engines import Engine
+from canter.training.engine import Engine, Iteration
 from canter.training.interrupts import Interrupts
-from canter.training.ledger import FaultWatch, Ledger
+from canter.training.layouts import Layout
+from canter.training.ledger import RATING, FaultWatch, Ledger
 from canter.training.reports import Callback, Report
 from canter.training.settings import Settings
 
@@ -36,35 +41,42 @@ class Loop:
     task: Task
     engine: Engine
     ledger: Ledger
-    evaluator: Evaluator | None
+    evaluator: Scorer | None
+    filmer: Filmer | None
     archive: Archive | None
     display: Display
     interrupts: Interrupts
     callback: Callback | None
+    is_new: bool
     _faults: FaultWatch = field(default_factory=FaultWatch)
-    _is_stopping: bool = False
+    is_stopping: bool = False
     _doubts_rewards: bool = False
 
-    def run(self, *, is_new: bool) -> Agent:
-        self._clock = time.perf_counter()
-        self._saved_step = self.ledger.step
-        self._has_unsaved = is_new
-        self.display.begin(self.ledger.step, self.settings.total_steps)
+    def run(self) -> Agent:
         try:
-            if self.archive and not is_new:
-                # The file may be from past this checkpoint, or have been lost.
-                self.archive.publish(self.engine.pipeline.policy, self._provenance())
-            self._save()
-            self._attend()
-            while not (self.is_finished or self._is_stopping):
-                self.interrupts.check()
-                self._iterate()
-                self._attend()
-            self._save()
+            self.begin()
+            while not (self.is_finished or self.is_stopping):
+                self.advance()
+            self.save()
         except BaseException:
-            self._rescue()
+            self.rescue()
             raise
-        return self._agent()
+        return self.agent()
+
+    def begin(self) -> None:
+        self._clock = time.perf_counter()
+        self._saved_step, self._has_unsaved = self.ledger.step, self.is_new
+        self.display.begin(self.ledger.step, self.settings.total_steps)
+        if self.archive and not self.is_new:
+            # The file may be from past this checkpoint, or have been lost.
+            self.archive.publish(self.engine.policy, self._provenance())
+        self.save()
+        self.attend()
+
+    def advance(self) -> None:
+        self.interrupts.check()
+        self.book(self._iterate())
+        self.attend()
 
     @property
     def is_finished(self) -> bool:
@@ -74,16 +86,19 @@ class Loop:
         threshold = self.task.reward_threshold if self.settings.steps is None else None
         return threshold is not None and score is not None and score >= threshold
 
-    def _iterate(self) -> None:
+    def _iterate(self) -> Iteration:
         ledger = self.ledger
         try:
-            result = self.engine.iterate(ledger.iterations, ledger.step, self.interrupts)
+            return self.engine.iterate(ledger.iterations, ledger.step, self.interrupts)
         except EnvError as error:
             raise EnvError(f"after step {ledger.step:,} of the run, {error}") from error.__cause__
-        self._has_unsaved = True
+
+    def book(self, result: Iteration) -> None:
+        ledger, self._has_unsaved = self.ledger, True
         faults_before = ledger.faults
         ledger.add_steps(result.outcomes)
-        ledger.updates = int(self.engine.pipeline.learner.updates)
+        ledger.updates = self.engine.updates
+        ledger.rating = result.metrics.pop(RATING, None)
         for name, value in result.metrics.items():
             ledger.add_metric(name, value)
         for phase, spent in result.seconds.items():
@@ -91,8 +106,12 @@ class Loop:
         self.display.advance(ledger.step)
 
         self._watch_rewards(result.metrics)
-        self._faults.add(result.outcomes)
-        if ledger.faults and not faults_before:
+        if isinstance(result.outcomes, Outcomes):
+            self._watch_faults(result.outcomes, are_first=not faults_before)
+
+    def _watch_faults(self, outcomes: Outcomes, *, are_first: bool) -> None:
+        self._faults.add(outcomes)
+        if self._faults.faults and are_first:
             log.warning(
                 f"{self.task.label} gave NaN or infinity. Each such step is dropped, ends its "
                 "episode, and is counted in the metric `faults`."
@@ -113,11 +132,11 @@ class Loop:
                 "or goals. If it reads `info` that only some steps have, set hindsight.info."
             )
 
-    def _attend(self) -> None:
+    def attend(self) -> None:
         """Do whatever has fallen due at this step and is not yet done."""
         ledger, settings = self.ledger, self.settings
         if ledger.step > ledger.reported_step:
-            evaluate = self.evaluator is not None and (
+            evaluate = bool(settings.evaluation.every) and (
                 self._evaluation_is_due() or self.is_finished
             )
             if (
@@ -127,7 +146,7 @@ class Loop:
             ):
                 self._report(self._evaluate() if evaluate else None)
         if self._crossed(settings.checkpoint.every, self._saved_step):
-            self._save()
+            self.save()
 
     def _crossed(self, every: int, since: int) -> bool:
         return every > 0 and self.ledger.step // every > since // every
@@ -141,16 +160,29 @@ class Loop:
         return self.ledger.step >= last + min(max(last // 2, shortest), longest)
 
     def _evaluate(self) -> Score:
-        assert self.evaluator
+        """Rank 0 alone has an evaluator, and tells the others."""
+        own = self._score(self.evaluator) if self.evaluator else None
+        told = gather(own and asdict(own))[0]
+        return own or Score(**told)
+
+    def _score(self, evaluator: Scorer) -> Score:
         # The same episodes every time, so that the best agent is not just the luckiest.
         seed = episode_seed(self.settings.seed, Purpose.EVALUATION)
-        policy, episodes = self.engine.pipeline.policy, self.settings.evaluation.episodes
+        policy, episodes = self.engine.policy, self.settings.evaluation.episodes
         try:
             with self._timing("evaluating"), self.interrupts.allowed():
-                return self.evaluator.score(policy, episodes, seed)
+                self._film(Chooser(policy, deterministic=True), seed)
+                return evaluator.score(policy, episodes, seed)
         except EnvError as error:
             step = self.ledger.step
             raise EnvError(f"in the evaluation at step {step:,}, {error}") from error.__cause__
+
+    def _film(self, chooser: Chooser, seed: int) -> None:
+        if self.filmer and self.archive:
+            try:
+                self.filmer.film(chooser, 1, seed, self.archive.clip(self.ledger.step))
+            except CanterError as error:  # A clip is not worth the run.
+                log.warning(f"There is no clip of step {self.ledger.step:,}: {error}")
 
     def _report(self, score: Score | None) -> None:
         ledger = self.ledger
@@ -159,53 +191,58 @@ class Loop:
         if score:
             names = ("mean_return", "std_return", "success_rate", "faults")
             row |= {f"eval/{n}": getattr(score, n) for n in names if getattr(score, n) is not None}
+        wants_stop = False
         if self.callback:
-            report = Report(row, self._agent)
+            report = Report(row, self.agent)
             with self.interrupts.allowed():
-                self._is_stopping = self.callback(report) is False or report.stop_requested
+                wants_stop = self.callback(report) is False or report.stop_requested
+        self.is_stopping = bool(greatest(wants_stop))
         if self.archive:
-            if score:
-                self.archive.offer_best(self.engine.pipeline.policy, self._provenance(score))
-            self.archive.metrics.append(row)
+            if score or ledger.rating is not None:
+                self.archive.offer_best(self.engine.policy, self._provenance(score))
+            self.archive.append(row)
         if score:
             ledger.evaluated_step, ledger.score = ledger.step, score.mean_return
         ledger.close_row()
         self._has_unsaved = True
-        self.display.report(row, is_last=self.is_finished or self._is_stopping)
+        self.display.report(row, is_last=self.is_finished or self.is_stopping)
         if self._solves(ledger.score):
             log.info(f"Reached the reward threshold of {self.task.reward_threshold:g}.")
 
-    def _save(self) -> None:
-        if self.archive and self._has_unsaved:
+    def save(self, *, anyway: bool = False) -> None:
+        if self.archive and (self._has_unsaved or anyway):
             self._read_clock()
             with self._timing("saving"):
-                policy, tensors = self.engine.pipeline.policy, self.engine.snapshot()
-                self.archive.save(policy, self._provenance(), tensors, self.ledger)
+                policy, tensors = self.engine.policy, self.engine.snapshot()
+                layout = Layout.of(self.engine.shards)
+                self.archive.save(policy, self._provenance(), tensors, self.ledger, layout)
         self._saved_step, self._has_unsaved = self.ledger.step, False
 
-    def _rescue(self) -> None:
+    def rescue(self, *, anyway: bool = False) -> None:
         """Save what can be saved, and say where the run can go on from."""
         if not self.archive:
             return
         try:
-            if self.engine.is_sound:
-                self._save()
+            if self.engine.is_sound and self.interrupts.may_save:
+                self.save(anyway=anyway)
         except RunError as error:
             log.warning(f"The run could not be saved: {error}")
-        if (step := self.archive.newest_checkpoint()) is not None:
+        if rank() == 0 and (step := self.archive.newest_checkpoint()) is not None:
             log.warning(
                 f"The run stopped early. Its last checkpoint is of step {step:,}; "
-                f"continue with: canter resume {self.archive.path}"
+                f"continue with: {self.archive.resume_command}"
             )
 
-    def _agent(self) -> Agent:
-        return Agent(self.engine.pipeline.policy, self._provenance())
+    def agent(self) -> Agent:
+        return Agent(self.engine.policy, self._provenance())
 
     def _provenance(self, fresh: Score | None = None) -> Provenance:
         ledger = self.ledger
         score = ledger.score if ledger.evaluated_step == ledger.step else None
         score = fresh.mean_return if fresh else score
-        return Provenance(learner=self.settings.learner.kind, step=ledger.step, score=score)
+        return Provenance(
+            learner=self.settings.learner.kind, step=ledger.step, score=score, rating=ledger.rating
+        )
 
     def _read_clock(self) -> None:
         previous, self._clock = self._clock, time.perf_counter()

@@ -1,11 +1,12 @@
 """Sizing the replay, and refusing one that cannot fit before any time is spent."""
 
 from pathlib import Path
+from typing import Any
 
-import jax
 import psutil
 
 from canter.core.errors import SettingError
+from canter.training.shards import Shards
 
 DEFAULT_BUDGET = 2 * 10**9
 """A replay whose size is left to Canter takes no more bytes than this, on any machine."""
@@ -13,8 +14,8 @@ DEFAULT_BUDGET = 2 * 10**9
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
-def check_replay_fits(rows: int, row_bytes: int) -> None:
-    needed, available = rows * row_bytes, available_bytes()
+def check_replay_fits(rows: int, row_bytes: int, shards: Shards) -> None:
+    needed, available = rows * row_bytes, shards.count * available_bytes(shards.device)
     if needed > available:
         raise SettingError(
             "replay.size",
@@ -24,9 +25,9 @@ def check_replay_fits(rows: int, row_bytes: int) -> None:
         )
 
 
-def available_bytes() -> int:
+def available_bytes(device: Any) -> int:
     """Free memory where the replay will live: on the accelerator, or in this container."""
-    if (stats := jax.local_devices()[0].memory_stats()) and "bytes_limit" in stats:
+    if (stats := device.memory_stats()) and "bytes_limit" in stats:
         return stats["bytes_limit"] - stats.get("bytes_in_use", 0)
     limits = [psutil.virtual_memory().available]
     for file in map(Path, _CGROUP_LIMITS):

@@ -7,10 +7,13 @@ import jax
 import jax.numpy as jnp
 
 from canter.core.behaviour import Behaviour
+from canter.core.devices import max_over_devices, weighted_mean
 from canter.core.goals import Judge, Questions
-from canter.core.records import INFO, Metrics, Rows, Steps
+from canter.core.groups import group_columns
+from canter.core.records import INFO, Metrics, Rows, Steps, Window
+from canter.core.repetition import repeat
 from canter.core.seeds import Purpose, generator
-from canter.core.tensors import static, stored
+from canter.core.tensors import Tensors, static, stored
 from canter.core.trees import all_finite, as_key, take, updated
 from canter.envs.infos import InfoLayout
 from canter.experience.store import Store
@@ -18,23 +21,34 @@ from canter.experience.tape import Tape, rows_of
 from canter.hindsight.endings import Endings
 from canter.hindsight.relabelling import Hindsight
 from canter.learners.base import Learner, Problem
-from canter.learners.kinds import LEARNERS, check_actions
-from canter.learners.repetition import repeat
+from canter.learners.cloning import Cloner
+from canter.learners.kinds import LEARNERS, check_actions, is_offline
 from canter.networks.policy import Policy
+from canter.rewards.base import Context
 from canter.rewards.streams import RewardStreams
 from canter.training.replaying import Orders, Plan, Replaying
 from canter.training.settings import Settings
 
+_MODEL, _PLAN, _REWARDS, _CLONING = range(4)
+"""The uses of an iteration's key. The numbers are part of what a seed means."""
+_SATURATED = 0.99
+
 
 def problem_of(settings: Settings, behaviour: Behaviour) -> Problem:
-    streams, relabels = len(settings.rewards.names), settings.relabels
+    streams, relabels = len(settings.streams), settings.relabels
     return Problem(behaviour, settings.network, settings.env.count, streams, relabels)
+
+
+def stored_lanes(tensors: Tensors, behaviour: Behaviour) -> int:
+    """Of a checkpoint's first device. In a scene they do not follow from `env.count`."""
+    return len(tensors[f"{behaviour.name}.tape.ring.size"])
 
 
 class Pipeline(eqx.Module):
     learner: Learner = stored("learner")
     rewards: RewardStreams = stored("rewards")
     hindsight: Hindsight | None = stored("hindsight")
+    cloner: Cloner | None = stored("cloning")
     replaying: Replaying | None = static()
     extras: tuple[tuple[str, jax.ShapeDtypeStruct], ...] = static()
 
@@ -53,8 +67,11 @@ class Pipeline(eqx.Module):
         rng = None if blank else generator(settings.seed, Purpose.WEIGHTS)
         policy = Policy(behaviour, settings.network, rng, kind.head)
         learner = kind.create(learning, problem_of(settings, behaviour), policy, rng)
-        rewards = RewardStreams(settings.rewards, settings.env.count)
-        replaying, hindsight, extras = None, None, {}
+        context = Context(behaviour, settings.network, settings.env.count)
+        rewards = RewardStreams(settings.streams, context, rng)
+        replaying, hindsight, cloner, extras = None, None, None, {}
+        if settings.cloning and not is_offline(learning.kind):
+            cloner = Cloner(settings.cloning, policy, learning.learning_rate)
         if settings.replay:
             replaying = Replaying(settings.replay, learning, *settings.network.window)  # type: ignore[arg-type]
         if settings.hindsight and settings.relabels:
@@ -63,7 +80,9 @@ class Pipeline(eqx.Module):
                 INFO + name: jax.ShapeDtypeStruct(entry.shape, jnp.float32)
                 for name, entry in (info or {}).items()
             }
-        return cls(learner, rewards, hindsight, replaying, tuple(extras.items()))
+        if learner.mates:
+            extras |= group_columns(behaviour, policy.memory.recurrent, learner.mates)
+        return cls(learner, rewards, hindsight, cloner, replaying, tuple(extras.items()))
 
     @property
     def policy(self) -> Policy:
@@ -74,9 +93,21 @@ class Pipeline(eqx.Module):
         memories = self.policy.memory.recurrent, self.learner.critic_memory_size
         return Rows.layout(self.policy.behaviour, *memories, dict(self.extras))
 
-    def empty_store(self, lanes: int) -> Store:
+    def with_lanes(self, lanes: int) -> Self:
+        return updated(
+            self, learner=self.learner.with_lanes(lanes), rewards=self.rewards.with_lanes(lanes)
+        )
+
+    @property
+    def vitals(self) -> Metrics:
+        """`finite` is false once any device's state holds a NaN or an infinity."""
+        is_bad = max_over_devices((~all_finite(self)).astype(jnp.int32))
+        return {"finite": is_bad == 0, "updates": self.learner.updates}
+
+    def empty_store(self, lanes: int, devices: int = 1) -> Store:
+        """For one of so many `devices`, each with so many `lanes`."""
         frames, replay = self.policy.behaviour.frame_stack, self.replaying and self.replaying.replay
-        capacity = -(-replay.size // lanes) if replay else frames
+        capacity = -(-replay.size // (lanes * devices)) if replay else frames
         tape = Tape.empty(self.row_layout, capacity, lanes, frames)
         prioritised = bool(replay and replay.priority != "none")
         return Store.empty(tape, prioritised=prioritised, indexed=self.hindsight is not None)
@@ -86,7 +117,7 @@ class Pipeline(eqx.Module):
     ) -> tuple[Self, Store, Metrics]:
         """Learn from `steps`. With hindsight it takes a `judge` that can be compiled.
 
-        The metrics include `finite`, which is false once the state holds a NaN or an infinity.
+        The metrics include the `vitals`.
         """
         if self.hindsight:
             assert judge
@@ -95,18 +126,22 @@ class Pipeline(eqx.Module):
             plan = plan._replace(verdict=judge(questions))
             pipeline, store, more = pipeline.complete(store, plan, orders)
             return pipeline, store, metrics | more
-        pipeline = updated(self, rewards=self.rewards.including(steps))
         if self.replaying:
             store = self._appended(store, steps)
-            result = self.replaying.learn(self.learner, pipeline.rewards, store, orders)
+            pipeline, metrics = self._after_seeing(steps, store.tape, orders)
+            learner, store, more = self.replaying.learn(
+                self.learner, pipeline.rewards, store, orders
+            )
         else:
-            result = pipeline._from_rollout(store, steps, orders)
-        learner, store, metrics = result
+            tape, window = self._rollout(store.tape, steps)
+            store = updated(store, tape=tape.resized(store.tape.ring.capacity))
+            pipeline, metrics = self._after_seeing(steps, tape, orders)
+            batch = pipeline.rewards(window)
+            learner, more, _ = self.learner.update(batch, orders.progress, as_key(orders.key))
+        pipeline, metrics = pipeline._with_learner(learner, orders, metrics | more)
         # Only now may the normaliser move: an update must see the inputs that acting saw.
-        pipeline = updated(pipeline, learner=learner)._normalising(
-            steps.before.observation, steps.kept
-        )
-        return pipeline, store, metrics | {"finite": all_finite(pipeline)}
+        pipeline = pipeline.normalising(steps.before.observation, steps.kept)
+        return pipeline, store, metrics | pipeline.vitals
 
     def prepare(
         self, store: Store, steps: Steps, orders: Orders
@@ -114,7 +149,7 @@ class Pipeline(eqx.Module):
         """With hindsight, all of `absorb` that comes before the environment's verdict."""
         assert self.hindsight and self.replaying
         store, updates = self._appended(store, steps), self.replaying.most_updates(steps.kept.size)
-        model_key, plan_key = jax.random.split(as_key(~orders.key))
+        model_key, plan_key = orders.key_for(_MODEL), orders.key_for(_PLAN)
         hindsight, metrics = self.hindsight.including(steps)
         if hindsight.model:
             # It learns through the warm-up too, so that its first goals are of use.
@@ -124,14 +159,14 @@ class Pipeline(eqx.Module):
             batch = self.replaying.learner.batch
             model, losses = repeat(fit, hindsight.model, jnp.int32(updates))
             hindsight, metrics = updated(hindsight, model=model), metrics | losses
-        pipeline = updated(self, rewards=self.rewards.including(steps), hindsight=hindsight)
-        pipeline = pipeline._normalising(steps.before.observation, steps.kept)
+        pipeline, more = updated(self, hindsight=hindsight)._after_seeing(steps, store.tape, orders)
+        pipeline = pipeline.normalising(steps.before.observation, steps.kept)
         plan, questions = self.replaying.plan(pipeline.learner, hindsight, store, updates, plan_key)
         # New goals are inputs as much as real ones are, so as many of them count.
         some, goals = take(questions, (slice(1), slice(steps.kept.size))), hindsight.goals
         seen = some.desired | dict(zip(goals.achieved.leaves, some.achieved.values(), strict=True))
-        pipeline = pipeline._normalising(seen, some.asked, only=goals.desired.leaves)
-        return pipeline, store, plan, questions, metrics
+        pipeline = pipeline.normalising(seen, some.asked, only=goals.desired.leaves)
+        return pipeline, store, plan, questions, metrics | more
 
     def complete(self, store: Store, plan: Plan, orders: Orders) -> tuple[Self, Store, Metrics]:
         """The rest of it, once the plan has that verdict."""
@@ -139,30 +174,55 @@ class Pipeline(eqx.Module):
         learner, store, metrics = self.replaying.learn(
             self.learner, self.rewards, store, orders, (self.hindsight, plan)
         )
-        pipeline = updated(self, learner=learner)
-        return pipeline, store, metrics | {"finite": all_finite(pipeline)}
+        pipeline, metrics = self._with_learner(learner, orders, metrics)
+        return pipeline, store, metrics | pipeline.vitals
 
-    def _normalising(self, observation: Any, present: jax.Array, only: Any = None) -> Self:
+    def normalising(self, observation: Any, present: jax.Array, only: Any = None) -> Self:
+        """With the policy's statistics updated by the `[time, lane]` frames that are `present`."""
         preprocessor = self.policy.preprocessor.including(observation, present, only)
         policy = updated(self.policy, preprocessor=preprocessor)
         is_held = self.learner.holds_normaliser
         return self if is_held else updated(self, learner=updated(self.learner, policy=policy))
 
-    def _from_rollout(
-        self, store: Store, steps: Steps, orders: Orders
-    ) -> tuple[Learner, Store, Metrics]:
-        rows, present = rows_of(steps, self.learner.critic_memory_size)
-        kept = store.tape.ring.capacity
-        tape = store.tape.resized(kept + len(present)).append(rows, present)
-        tape = self._with_critic_memory(tape, present)
-        batch = self.rewards(tape.newest(present.sum(0), len(present)))
-        learner, metrics, _ = self.learner.update(batch, orders.progress, as_key(orders.key))
-        return learner, updated(store, tape=tape.resized(kept)), metrics
+    def seeded(self, store: Store, steps: Steps) -> tuple[Self, Store]:
+        """With demonstrated `steps` in the replay. They hold no memory, so it is taken for zero."""
+        zeros = jnp.zeros((*steps.first.shape, self.policy.memory.recurrent))
+        before, after = (updated(each, memory=zeros) for each in (steps.before, steps.after))
+        store = self._appended(store, updated(steps, before=before, after=after))
+        return self.normalising(before.observation, steps.kept), store
 
     def _appended(self, store: Store, steps: Steps) -> Store:
         rows, present = rows_of(steps, self.learner.critic_memory_size)
         store = store.append(rows, present)
         return updated(store, tape=self._with_critic_memory(store.tape, present))
+
+    def _rollout(self, tape: Tape, steps: Steps) -> tuple[Tape, Window]:
+        """A tape that is long enough for all of `steps`, and their window of it."""
+        rows, present = rows_of(steps, self.learner.critic_memory_size)
+        tape = tape.resized(tape.ring.capacity + len(present)).append(rows, present)
+        tape = self._with_critic_memory(tape, present)
+        return tape, tape.newest(present.sum(0), len(present))
+
+    def _after_seeing(self, steps: Steps, tape: Tape, orders: Orders) -> tuple[Self, Metrics]:
+        key = orders.key_for(_REWARDS)
+        rewards, metrics = self.rewards.including(steps, tape, orders.demonstrations, key)
+        if (codec := self.policy.behaviour.codec).continuous:
+            is_at_bound = jnp.abs(steps.action.continuous) > _SATURATED * codec.limits[1]
+            metrics["policy/saturated_share"] = weighted_mean(is_at_bound.mean(-1), steps.kept)
+        return updated(self, rewards=rewards), metrics
+
+    def _with_learner(
+        self, learner: Learner, orders: Orders, metrics: Metrics
+    ) -> tuple[Self, Metrics]:
+        """With the learner that its updates gave, after any cloning that they call for."""
+        metrics = self.rewards.named(metrics)
+        if not self.cloner:
+            return updated(self, learner=learner), metrics
+        shown, updates = orders.demonstrations["cloning"], (self.learner.updates, learner.updates)
+        cloner, learner, more = self.cloner.guided(
+            learner, shown, updates, orders.progress, orders.key_for(_CLONING)
+        )
+        return updated(self, learner=learner, cloner=cloner), metrics | more
 
     def _with_critic_memory(self, tape: Tape, present: jax.Array) -> Tape:
         """Critics do not act, so what they remember is worked out here, for the new rows."""

@@ -1,22 +1,25 @@
 """A block of updates from a replay: draw, cut windows, relabel, add rewards, update."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from canter.core.devices import device_count, per_device
 from canter.core.errors import SettingError
 from canter.core.goals import Questions, Verdict
 from canter.core.records import Metrics, Window
+from canter.core.repetition import repeat
 from canter.core.trees import as_key, take, updated
+from canter.experience.demonstrations import Demonstrations
 from canter.experience.settings import ReplaySettings
 from canter.experience.store import Places, Store
 from canter.experience.tape import Tape
 from canter.hindsight.relabelling import Hindsight, Labels
 from canter.learners.base import Learner
-from canter.learners.repetition import repeat
 from canter.learners.settings import ReplayLearnerSettings
 from canter.maths.schedules import anneal
 from canter.rewards.streams import RewardStreams
@@ -30,6 +33,12 @@ class Orders(NamedTuple):
     """How many batches to draw from the replay, if there is one."""
     key: jax.Array
     """Raw, `uint32[2]`."""
+    demonstrations: Mapping[str, Demonstrations] = {}
+    """By the dotted key of the section that reads them."""
+
+    def key_for(self, use: int) -> jax.Array:
+        """For a part beside the learner, which takes `key` as it is."""
+        return jax.random.fold_in(as_key(~self.key), use)
 
 
 class Plan(NamedTuple):
@@ -62,17 +71,18 @@ class Replaying:
 
     @property
     def windows(self) -> int:
-        """In each update."""
-        return self.learner.batch // self.trained
+        """In each update, on each device."""
+        return per_device(self.learner.batch // self.trained)
 
     def most_updates(self, decisions: int) -> int:
-        return math.ceil(decisions * self.learner.updates_per_step)
+        """For so many on each device."""
+        return math.ceil(decisions * device_count() * self.learner.updates_per_step)
 
     def plan(
         self, learner: Learner, hindsight: Hindsight, store: Store, updates: int, key: jax.Array
     ) -> tuple[Plan, Questions]:
         draw_key, goal_key = jax.random.split(key)
-        places = store.draw(draw_key, updates * self.windows, self.trained)
+        places = hindsight.draw(store, updates * self.windows, self.trained, draw_key)
         lengths = self.trained, self.length
         labels, questions = hindsight.label(
             store, places, lengths, learner.policy, learner.updates, goal_key

@@ -6,19 +6,28 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, SerializeAsAny, field_validator
 from pydantic.fields import FieldInfo
 
+from canter.core.errors import SettingError
 from canter.core.settings import Count, Section, merge, parse_count_or_auto, setting
 from canter.curricula.settings import KINDS, CurriculumSettings
 from canter.envs.settings import EnvSettings
+from canter.experience.demonstrations import DemoSettings
 from canter.experience.settings import ReplaySettings
 from canter.hindsight.settings import HindsightSettings
+from canter.learners.cloning import CloningSettings
 from canter.learners.kinds import LEARNERS, keeps_replay
 from canter.learners.settings import LearnerSettings
 from canter.networks.settings import NetworkSettings
-from canter.rewards.streams import RewardSettings
+from canter.rewards.base import RewardSettings
+from canter.rewards.kinds import REWARDS
+from canter.selfplay.settings import SelfPlaySettings
 
 VERSION = 1
 DEFAULT_STEPS = 1_000_000
-OPTIONAL_SECTIONS = ("replay", "hindsight", "curriculum")
+OPTIONAL_SECTIONS = ("replay", "hindsight", "cloning", "curriculum", "self_play")
+
+
+def _as_format(value: Any) -> Any:
+    return ("mp4" if value else None) if isinstance(value, bool) else value
 
 
 class EvaluationSettings(Section):
@@ -29,6 +38,9 @@ class EvaluationSettings(Section):
     max_steps: Count | None = setting(
         None, "Give an episode up after this many. Null: the environment's limit, or 10,000.", ge=1
     )
+    video: Annotated[Literal["mp4", "gif"] | None, BeforeValidator(_as_format)] = setting(
+        None, "Save each one's first episode in the run's `videos` folder. `true` is `mp4`."
+    )
 
 
 class CheckpointSettings(Section):
@@ -38,6 +50,13 @@ class CheckpointSettings(Section):
 
 class MetricsSettings(Section):
     every: Count = setting(2000, "Steps between rows of metrics and calls of the callback.", ge=1)
+
+
+def _by_reward_kind(value: Any) -> Any:
+    return REWARDS[value["kind"]].Settings.model_validate(value)
+
+
+Stream = Annotated[SerializeAsAny[RewardSettings], BeforeValidator(_by_reward_kind)]
 
 
 class Settings(Section):
@@ -51,12 +70,20 @@ class Settings(Section):
         None, "A run or an agent file whose weights this run starts from. It acts at step 0 only."
     )
     plugins: tuple[str, ...] = setting((), "Python files that register your own kinds.")
+    device: str = setting(
+        "auto", "`cpu` or `cuda` for all such devices, `cuda:1` for one. `auto`: JAX's choice."
+    )
+    act_on_cpu: bool | None = setting(
+        None, "Beside an accelerator, in host environments. Null: if the policy is small."
+    )
     learner: SerializeAsAny[LearnerSettings]
     network: NetworkSettings = NetworkSettings()
     replay: ReplaySettings | None = None
     hindsight: HindsightSettings | None = None
-    rewards: RewardSettings = RewardSettings()
+    rewards: dict[str, Stream]
+    cloning: CloningSettings | None = None
     curriculum: SerializeAsAny[CurriculumSettings] | None = None
+    self_play: SelfPlaySettings | None = None
     evaluation: EvaluationSettings = EvaluationSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     metrics: MetricsSettings = MetricsSettings()
@@ -69,12 +96,29 @@ class Settings(Section):
     def relabels(self) -> bool:
         return self.hindsight is not None and self.hindsight.strategy != "none"
 
+    @property
+    def streams(self) -> dict[str, RewardSettings]:
+        """Those in use. Beside any other, the environment's reward at weight zero is left out."""
+        is_unused = len(self.rewards) > 1 and self.rewards["extrinsic"].weight == 0
+        return {k: x for k, x in sorted(self.rewards.items()) if k != "extrinsic" or not is_unused}
+
+    @property
+    def demo_readers(self) -> dict[str, DemoSettings]:
+        """The sections that need demonstrations, by their dotted keys."""
+        sections: dict[str, Any] = {f"rewards.{name}": x for name, x in self.rewards.items()}
+        sections["cloning"] = self.cloning
+        sections["replay"] = self.replay if self.replay and self.replay.demos else None
+        return {key: x for key, x in sections.items() if isinstance(x, DemoSettings)}
+
     @field_validator("curriculum", mode="before")
     @classmethod
     def _by_curriculum_kind(cls, value: Any) -> Any:
         if not isinstance(value, Mapping):
             return value
-        kind = value.get("kind", "lessons" if "parameters" in value else None)
+        implied = (
+            "lessons" if "parameters" in value else "supplied" if "function" in value else None
+        )
+        kind = value.get("kind", implied)
         if not isinstance(kind, str) or kind not in KINDS:
             return CurriculumSettings.model_validate({} if kind is None else {"kind": kind})
         return KINDS[kind].model_validate({**value, "kind": kind})
@@ -93,6 +137,9 @@ def each_setting(section: BaseModel, prefix: str = "") -> Iterator[tuple[str, Fi
         value = getattr(section, name)
         if isinstance(value, BaseModel):
             yield from each_setting(value, f"{prefix}{name}.")
+        elif isinstance(value, dict) and not field.description:  # Sections that the user names.
+            for key, part in value.items():
+                yield from each_setting(part, f"{prefix}{name}.{key}.")
         else:
             yield prefix + name, field, value
 
@@ -106,6 +153,27 @@ def is_fixed(field: FieldInfo) -> bool:
 def default_settings(kind: str, **optional: Any) -> Settings:
     """Every setting that applies to one kind of learner, at its default."""
     replay: Any = {} if keeps_replay(kind) else None
-    return Settings.model_validate(
-        merge({"replay": replay}, LEARNERS[kind].defaults, {"learner": {"kind": kind}}, optional)
+    values = merge(
+        {"replay": replay}, LEARNERS[kind].defaults, {"learner": {"kind": kind}}, optional
     )
+    return Settings.model_validate(values | {"rewards": with_streams(values.get("rewards"), kind)})
+
+
+def with_streams(rewards: Any, learner: str) -> dict[str, Any]:
+    """A `rewards` section with the environment's stream, and each one's kind and defaults."""
+    if not isinstance(rewards, Mapping | None):
+        raise SettingError("rewards", "should be a section, as in `rewards: {curiosity: {}}`.")
+    streams = {}
+    for name, section in merge({"extrinsic": {}}, rewards or {}).items():
+        key = f"rewards.{name}"
+        if not (isinstance(name, str) and name.isidentifier()):
+            raise SettingError(key, "a stream's name should be letters, digits and underscores.")
+        if not isinstance(section, Mapping | None):
+            raise SettingError(key, f"should be a section, as in `{name}: {{weight: 0.5}}`.")
+        kind = str((section or {}).get("kind") or name)
+        reward = REWARDS.find(kind, f"{key}.kind" if kind != name else key)
+        if name == "extrinsic" != kind:
+            raise SettingError(f"{key}.kind", "this is the environment's. Name yours otherwise.")
+        usual = reward.replay_defaults if keeps_replay(learner) else {}
+        streams[name] = merge(usual, section or {}, {"kind": kind})
+    return streams

@@ -1,33 +1,31 @@
 """Starting a run, and resuming one."""
 
-import json
-import logging
 import os
 from collections.abc import Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from canter.agent.agent import Agent
 from canter.agent.file import read_agent
-from canter.core.errors import SettingError, UsageError
-from canter.runs.checkpoints import Checkpoint
+from canter.core.errors import UsageError
+from canter.core.ranks import rank, rank_count
+from canter.core.runtime import configure_jax
+from canter.envs.cameras import choose_opengl
+from canter.envs.scenes import is_scene
+from canter.learners.kinds import is_offline
 from canter.runs.folder import RunFolder
-from canter.training.archive import COMPOSED, Archive, Manifest, fixed_settings, read_config
-from canter.training.assembly import Parts, announce, assemble
-from canter.training.config_file import config_text
+from canter.runs.seed_folder import SeedFolder
+from canter.training.agreement import check_same_machines
+from canter.training.archive import COMPOSED, read_config
+from canter.training.assembly import assemble, find_source
 from canter.training.display import Display
 from canter.training.draft import Draft, Values
-from canter.training.engines import Engine, engine_for
-from canter.training.interrupts import Interrupts
-from canter.training.ledger import Ledger
+from canter.training.launch import Launcher, check_same_learner, read_warm_start
 from canter.training.loop import Loop
 from canter.training.reports import Callback
-from canter.training.settings import OPTIONAL_SECTIONS, Settings
+from canter.training.scene_runs import SceneRun
 from canter.training.targets import add_target
-from canter.training.warm_start import WarmStart
-
-log = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike[str]
 
@@ -50,7 +48,7 @@ def train(
 
     Args:
         target: A Gymnasium id, `file.py:make`, a YAML settings file, a function or class that
-            builds an environment, or an environment.
+            builds an environment, an environment, or demonstrations to clone.
         algo: The learner. By default `ppo`, or for a goal environment one with hindsight.
         steps: The run's total decisions. By default it ends when an evaluation reaches the
             environment's reward threshold, or at one million.
@@ -117,24 +115,19 @@ def start_run(
 ) -> Agent:
     """Check everything first, so that a mistake never costs the run that `force` would replace."""
     with ExitStack() as stack, draft.locating():
-        display = stack.enter_context(Display(quiet=not progress))
-        draft.load_plugins()
-        warm, inherited = _read_warm_start(draft)
+        launcher = _launcher(stack, out, callback, progress=progress)
+        load_plugins(draft)
+        warm, inherited = read_warm_start(draft)
         folder = RunFolder(out) if out else None
         draft.provisional(inherited)
         if folder:
+            _check_holds_no_seeds(folder)
             folder.check_free(force=force)
-        parts = assemble(draft, given, inherited, stack)
-        engine = _new_engine(parts, warm)
-        config = folder and config_text(parts.settings, folder.path)
-        interrupts = stack.enter_context(Interrupts())
-        if folder and config:
-            stack.enter_context(folder.locked())
-            folder.check_free(force=force)  # Again: another process may have been quicker.
-            folder.begin()
-            folder.write_config(config)
-        loop = _loop(parts, engine, Ledger(), folder, display, interrupts, callback, stack)
-        return loop.run(is_new=True)
+        source = find_source(draft, given, inherited, stack)
+        if source and is_scene(source):
+            return SceneRun(launcher, draft, source, inherited, folder).start(force=force)
+        parts = assemble(draft, source, inherited, stack)
+        return launcher.begin(parts, warm, folder, force=force).run()
 
 
 def resume_run(
@@ -147,119 +140,59 @@ def resume_run(
 ) -> Agent:
     """`draft` is the run's own settings file, with any changes on top."""
     with ExitStack() as stack, draft.locating():
-        display = stack.enter_context(Display(quiet=not progress))
+        run = resumed(
+            _launcher(stack, folder.path, callback, progress=progress), folder, draft, given
+        )
+        return run.resume() if isinstance(run, SceneRun) else run.run()
+
+
+def resumed(launcher: Launcher, folder: RunFolder, draft: Draft, given: Any) -> Loop | SceneRun:
+    """Ready to go on, or to begin if it has no checkpoint yet."""
+    stack = launcher.stack
+    if rank() == 0:
         stack.enter_context(folder.locked())
-        draft.load_plugins()
-        checkpoint = folder.checkpoints.newest()
-        if (
-            not checkpoint
-            and folder.agent.exists()
-            and read_agent(folder.agent)[1].learner == COMPOSED
-        ):
-            raise UsageError(
-                f"{folder.path} was made by `canter compose`, and has no training to continue. "
-                "Compose again with more --updates, or train a new run --from it."
-            )
-        if checkpoint:
-            manifest = Manifest.model_validate(checkpoint.body)
-            _check_changes(draft, manifest, folder)
-        if given is None and draft.get("env.id") is None:
-            raise UsageError(
-                f"{folder.path} began from a Python object. Pass it again, as in "
-                "canter.resume(run, env=make), or name a factory with --set env.id=file.py:make."
-            )
-        parts = assemble(draft, given, {}, stack)
-        if checkpoint:
-            engine, ledger = _restored_engine(parts, checkpoint, manifest), manifest.ledger
-            checkpoint.tensors.clear()  # They keep the file mapped, which Windows cannot delete.
-        else:  # It was killed before its first checkpoint, so it has nothing to lose.
-            engine, ledger = _new_engine(parts, _read_warm_start(draft)[0]), Ledger()
-        config = config_text(parts.settings, folder.path)
-        interrupts = stack.enter_context(Interrupts())
-        folder.write_config(config)
-        folder.checkpoints.set_aside_after(ledger.step)
-        loop = _loop(parts, engine, ledger, folder, display, interrupts, callback, stack)
-        if loop.is_finished:
-            log.info("The run has reached its end. Give a larger --steps to train it further.")
-        return loop.run(is_new=checkpoint is None)
+    load_plugins(draft)
+    _check_can_go_on(folder, draft, given)
+    inherited = {} if folder.checkpoints.steps() else read_warm_start(draft)[1]
+    source = find_source(draft, given, inherited, stack)
+    if source and is_scene(source):
+        return SceneRun(launcher, draft, source, inherited, folder)
+    return launcher.take_up(draft, lambda: assemble(draft, source, inherited, stack), folder)
 
 
-def _loop(
-    parts: Parts,
-    engine: Engine,
-    ledger: Ledger,
-    folder: RunFolder | None,
-    display: Display,
-    interrupts: Interrupts,
-    callback: Callback | None,
-    stack: ExitStack,
-) -> Loop:
-    archive = None
-    if folder:
-        archive = stack.enter_context(
-            closing(Archive(folder, parts.settings, ledger.reported_step))
+def _launcher(
+    stack: ExitStack, out: Path | None, callback: Callback | None, *, progress: bool
+) -> Launcher:
+    configure_jax()
+    if rank_count() > 1:
+        check_same_machines(out)
+    return Launcher(stack, stack.enter_context(Display(quiet=not progress or rank() > 0)), callback)
+
+
+def _check_holds_no_seeds(folder: RunFolder) -> None:
+    if SeedFolder(folder.path).exists:
+        raise UsageError(f"{folder.path} holds several seeds. Give --seeds, or another folder.")
+
+
+def _check_can_go_on(folder: RunFolder, draft: Draft, given: Any) -> None:
+    if folder.root != folder.path:
+        raise UsageError(f"{folder.path} is one behaviour of a run. Resume {folder.root}.")
+    if folder.checkpoints.steps():
+        check_same_learner(draft, folder)
+    elif folder.agent.exists() and read_agent(folder.agent)[1].learner == COMPOSED:
+        raise UsageError(
+            f"{folder.path} was made by `canter compose`, and has no training to continue. "
+            "Compose again with more --updates, or train a new run --from it."
         )
-    task = parts.envs.task
-    return Loop(
-        parts.settings,
-        task,
-        engine,
-        ledger,
-        parts.evaluator,
-        archive,
-        display,
-        interrupts,
-        callback,
-    )
-
-
-def _read_warm_start(draft: Draft) -> tuple[WarmStart | None, Values]:
-    path = draft.get("warm_start")
-    if not isinstance(path, str):
-        return None, {}
-    warm = WarmStart.read(Path(path))
-    return warm, warm.defaults(str(draft.get("learner.kind") or warm.learner))
-
-
-def _new_engine(parts: Parts, warm: WarmStart | None) -> Engine:
-    pipeline = warm.apply(parts.pipeline, parts.settings.learner.kind) if warm else parts.pipeline
-    engine = engine_for(parts.settings, pipeline, parts.envs, parts.coach)
-    engine.start()
-    announce(parts)
-    return engine
-
-
-def _restored_engine(parts: Parts, checkpoint: Checkpoint, manifest: Manifest) -> Engine:
-    trained, found = manifest.agent.behaviour, parts.envs.task.behaviour
-    conflict = manifest.agent.template().conflict_with(found)
-    if conflict or trained.masked != found.masked:
-        raise SettingError("env.id", conflict or "action masks have appeared or gone since then.")
-    announce(parts)
-    log.info(f"Resuming from step {checkpoint.step:,}.")
-    engine = engine_for(parts.settings, parts.pipeline, parts.envs, parts.coach)
-    if reason := engine.restore(checkpoint.tensors):
-        log.warning(f"The learner resumes exactly, but episodes restart: {reason}.")
-    return engine
-
-
-def _check_changes(draft: Draft, manifest: Manifest, folder: RunFolder) -> None:
-    def refuse_changed(now: Mapping[str, Any]) -> None:
-        for key, before in manifest.fixed.items():
-            if now.get(key, before) != before:
-                raise SettingError(
-                    key,
-                    f"this cannot change on resume, because the stored run was made with "
-                    f"{json.dumps(before)}. To change it, start a new run, perhaps with --from.",
-                )
-
-    # Before validation, to which another learner's settings would look like many mistakes.
-    refuse_changed({"learner.kind": draft.get("learner.kind")})
-    settings: Settings = draft.resolve()
-    refuse_changed({name: getattr(settings, name) and name for name in OPTIONAL_SECTIONS})
-    refuse_changed(fixed_settings(settings))
-    if settings.total_steps < manifest.ledger.step and settings.steps != read_config(folder).get(
-        "steps"
-    ):
-        raise SettingError(
-            "steps", f"this is the run's total, and it has taken {manifest.ledger.step:,} already."
+    is_named = given is not None or draft.get("env.id") is not None
+    if not (is_named or is_offline(draft.resolve().learner.kind)):
+        raise UsageError(
+            f"{folder.path} began from a Python object. Pass it again, as in "
+            "canter.resume(run, env=make), or name a factory with --set env.id=file.py:make."
         )
+
+
+def load_plugins(draft: Draft) -> None:
+    if draft.get("evaluation.video"):
+        choose_opengl()
+    draft.load_plugins()

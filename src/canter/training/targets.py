@@ -1,13 +1,18 @@
-"""What a `TARGET` stands for: a settings file, an environment's name, a factory or an object."""
+"""What a `TARGET` stands for: settings, demonstrations, or an environment in any form."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
+import gymnasium
+
 from canter.core.errors import UsageError
+from canter.demos.finding import holds_demonstrations
 from canter.envs.references import reference_to
 from canter.envs.source import is_env_object
 from canter.training.draft import Draft
+from canter.unity.settings import PLAYER_SUFFIXES, PREFIX
 
 YAML_SUFFIXES = (".yaml", ".yml")
 
@@ -23,6 +28,12 @@ def add_target(draft: Draft, target: Any) -> Any:
                 f"{path} is a run. Continue it with `canter resume {path}`, "
                 f"or give {path / 'config.yaml'} to use its settings."
             )
+        elif re.fullmatch(r"pettingzoo(\.\w+)+", os.fspath(target)):
+            draft.add({"env.id": f"{target}:env"}, "")
+        elif _is_player(os.fspath(target)):
+            draft.add({"env.id": PREFIX + os.fspath(target)}, "")
+        elif _is_demonstrations(os.fspath(target)):
+            draft.add({"learner.kind": "bc", "cloning.demos": os.fspath(target)}, "")
         else:
             draft.add({"env.id": os.fspath(target)}, "")
         return None
@@ -33,3 +44,13 @@ def add_target(draft: Draft, target: Any) -> Any:
         )
     draft.add({"env.id": None if is_env_object(target) else reference_to(target)}, "")
     return target
+
+
+def _is_player(name: str) -> bool:
+    return name.rstrip("/").endswith(PLAYER_SUFFIXES) and not name.startswith(PREFIX)
+
+
+def _is_demonstrations(name: str) -> bool:
+    """Any folder counts, so that one which holds none is refused for that."""
+    is_folder = os.path.isdir(name)  # noqa: PTH112 - Path's own raises on what is no path at all.
+    return name not in gymnasium.registry and (is_folder or holds_demonstrations(name))

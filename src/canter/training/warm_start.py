@@ -41,9 +41,9 @@ class WarmStart:
 
         def is_learned(name: str) -> bool:
             name = name.removeprefix(prefix)
-            is_weight = name.startswith("learner.") and ".optimiser." not in name
-            # The critics' unit is the reward normaliser's, so the two go together.
-            return is_weight or (name.startswith("rewards.") and ".moments." in name)
+            # The critics' values are those of the rewards as they stand, so the two go together.
+            is_kept = name.startswith(("learner.", "rewards.")) and "running_return" not in name
+            return is_kept and ".optimiser." not in name
 
         try:
             checkpoint = RunFolder(path).checkpoints.newest(is_learned) if path.is_dir() else None
@@ -64,7 +64,7 @@ class WarmStart:
             network = {name: value for name, value in network.items() if name not in needed}
         network.pop("sequence", None)  # It has to fit the new run's rollouts and batches.
         learner = {
-            "kind": self.learner,
+            "kind": kind,
             **(LEARNERS[kind].warm_defaults if kind in LEARNERS else {}),
         }
         env = behaviour.env_settings
@@ -88,8 +88,16 @@ class WarmStart:
         taken = {
             name: tensor
             for name, tensor in offered.items()
-            if name in tensors and pipeline.learner.inherits(name.removeprefix("learner."))
+            # With other reward streams, a critic's head has another width.
+            if name in tensors and tensors[name].shape == tensor.shape
+            if pipeline.learner.inherits(name.removeprefix("learner."))
         }
+        pipeline.learner.check_inherited([name.removeprefix("learner.") for name in taken])
+        if ours.behaviour.codec.continuous and ours.settings.squash != theirs.settings.squash:
+            log.warning(
+                f"{self.path} and this run differ in network.squash, so the same weights give "
+                "other actions. To keep them, train the first with this run's setting."
+            )
         what = "weights" if any(not name.startswith(_POLICY) for name in taken) else "policy"
         log.info(f"Starting from the {what} of {self.path}.")
         pipeline = from_tensors(pipeline, tensors | taken)

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from canter.core.records import Metrics
 
@@ -29,7 +30,7 @@ def repeat(
     def advance(carry: tuple[Any, ...]) -> tuple[Any, ...]:
         state, index, _, totals, counts = carry
         state, metrics = step(state, index)
-        values = jnp.stack([metrics[name] for name in names])
+        values = jnp.array([metrics[name] for name in names], jnp.float32)
         measured = ~jnp.isnan(values)
         go_on = index + 1 < count
         if stop_when is not None:
@@ -51,3 +52,12 @@ def once_in(
     step = jax.jit(step)
     unmeasured = dict.fromkeys(jax.eval_shape(step, state)[1], jnp.float32(jnp.nan))
     return jax.lax.cond(counter % period == 0, step, lambda state: (state, unmeasured), state)
+
+
+def trailed(target: State, online: State, tau: float, period: int, counter: jax.Array) -> State:
+    """A target network, moved a share `tau` of the way once in each `period` of updates."""
+
+    def move(target: State) -> tuple[State, Metrics]:
+        return optax.incremental_update(online, target, tau), {}
+
+    return once_in(period, counter, move, target)[0]

@@ -1,0 +1,108 @@
+"""The arguments that several subcommands take, and how they become settings."""
+
+import contextlib
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import canter
+from canter.cli.surroundings import results_only
+from canter.core.errors import UsageError
+
+if TYPE_CHECKING:
+    from canter.training.draft import Draft
+
+
+def option(name: str, metavar: str, description: str) -> Any:
+    return typer.Option(name, metavar=metavar, help=description, show_default=False)
+
+
+Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.", show_default=False)]
+Steps = Annotated[str | None, option("--steps", "N", "The run's total decisions: 500k, 1e6.")]
+Assignments = Annotated[
+    list[str] | None, option("--set", "KEY=VALUE", "Any setting by its dotted key; YAML value.")
+]
+Plugins = Annotated[
+    list[Path] | None, option("--plugin", "FILE", "A Python file that registers your own kinds.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+RunOrAgent = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder or an agent file.")]
+Episodes = Annotated[int, typer.Option(metavar="N", min=1, help="Episodes to play.")]
+FirstSeed = Annotated[int, typer.Option(metavar="S", min=0, help="Of the first episode.")]
+Best = Annotated[bool, typer.Option("--best", help="Take the best evaluated agent.")]
+BehaviourName = Annotated[
+    str | None, option("--behaviour", "NAME", "Which one, if the run has several.")
+]
+Sample = Annotated[bool, typer.Option("--sample", help="Draw actions at random.")]
+EnvAssignments = Annotated[
+    list[str] | None, option("--set", "env.KEY=VALUE", "Change the environment.")
+]
+Distributed = Annotated[
+    bool,
+    typer.Option("--distributed", help="Be one rank of a run: under mpirun or srun, or as below."),
+]
+Coordinator = Annotated[str | None, option("--coordinator", "HOST:PORT", "Where rank 0 listens.")]
+Rank = Annotated[int | None, typer.Option(metavar="K", min=0, help="This process, from 0.")]
+Size = Annotated[int | None, typer.Option(metavar="N", min=1, help="The number of ranks.")]
+Timeout = Annotated[int, typer.Option(metavar="S", min=1, help="Seconds to wait for all ranks.")]
+
+
+def among_ranks(
+    distributed: bool, coordinator: str | None, rank: int | None, size: int | None, timeout: int
+) -> contextlib.AbstractContextManager[None]:
+    from canter.training.cluster import Cluster
+
+    if distributed:
+        return Cluster(coordinator, rank, size, timeout).joined()
+    if (coordinator, rank, size) != (None, None, None):
+        raise UsageError("--coordinator, --rank and --size go with --distributed. Add it.")
+    return contextlib.nullcontext()
+
+
+def add_flags(
+    draft: "Draft",
+    assignments: list[str] | None,
+    plugins: list[Path] | None,
+    flags: dict[str, tuple[str, Any]],
+) -> None:
+    for text in assignments or []:
+        draft.add_assignment(text)
+    if plugins:
+        draft.add_plugins(plugins)
+    for flag, (key, value) in flags.items():
+        draft.add_given({key: value}, flag)
+
+
+def load_plugins(draft: "Draft", plugins: list[Path] | None) -> None:
+    add_flags(draft, None, plugins, {})
+    with results_only():
+        draft.load_plugins()
+
+
+def agent_to_play(
+    run: Path,
+    best: bool,
+    behaviour: str | None,
+    episodes: int,
+    seed: int,
+    assignments: list[str] | None,
+    plugins: list[Path] | None,
+) -> tuple["canter.Agent", "Draft"]:
+    """With the settings of the run that it is, or that its file lies in."""
+    from canter.training.draft import Draft
+
+    draft = Draft()
+    if (config := (run if run.is_dir() else run.parent) / "config.yaml").is_file():
+        draft.add_file(config)
+    load_plugins(draft, plugins)
+    agent = canter.load(run, best=best, behaviour=behaviour)
+    for text in assignments or []:
+        if not re.match(r"\s*(env\b|evaluation\.max_steps\b)", text):
+            raise UsageError(f"--set {text}: only env.* and evaluation.max_steps can change here.")
+        draft.add_assignment(text)
+    if draft.get("env.id") is None:
+        raise UsageError(f"{run} names no environment. Give one with --set env.id=ID.")
+    draft.add({"evaluation.episodes": episodes, "seed": seed}, "")
+    return agent, draft

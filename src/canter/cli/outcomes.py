@@ -1,0 +1,51 @@
+"""What the commands print when they are done."""
+
+import statistics
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from canter.agent.evaluation import Score
+
+
+def of_run(folder: Path, step: int, score: float | None) -> str:
+    evaluated = "" if score is None else f", evaluation return {score:.5g}"
+    return f"{folder}: {step:,} steps{evaluated}"
+
+
+def of_seeds(folder: Path, summary: Mapping[str, Any]) -> str:
+    lines = [of_run(folder / name, **run) for name, run in summary["runs"].items()]
+    if "mean" in summary:
+        spread = f"{summary['mean']:.5g} +- {summary['std']:.3g}"
+        count = sum(run["score"] is not None for run in summary["runs"].values())
+        lines.append(f"{folder}: evaluation return {spread} over {count} seeds")
+    return "\n".join(lines)
+
+
+def of_score(score: "Score") -> str:
+    if score.by_team:
+        records = [("", (score.wins, score.draws, score.losses))]
+        records += [(f"  as team {team}: ", record) for team, record in score.by_team.items()]
+        return "\n".join("{}{} wins, {} draws, {} losses".format(x, *y) for x, y in records)
+    spread = f"{score.mean_return:.5g} +- {score.std_return:.3g}"
+    success = "" if score.success_rate is None else f", success rate {score.success_rate:.0%}"
+    return f"return {spread} over {score.episodes} episodes{success}"
+
+
+def pooled(scores: Mapping[str, "Score"]) -> dict[str, Any]:
+    """The deviation is that of the seeds' means."""
+    means = [score.mean_return for score in scores.values()]
+    rates = [score.success_rate for score in scores.values() if score.success_rate is not None]
+    return {
+        "mean_return": statistics.fmean(means),
+        "std_return": statistics.pstdev(means),
+        "success_rate": statistics.fmean(rates) if rates else None,
+        "seeds": {name: score.as_dict() for name, score in scores.items()},
+    }
+
+
+def of_scores(scores: Mapping[str, "Score"]) -> str:
+    total = "return {mean_return:.5g} +- {std_return:.3g}".format(**pooled(scores))
+    lines = [f"{name}: {of_score(score)}" for name, score in scores.items()]
+    return "\n".join([*lines, f"{total} over {len(scores)} seeds"])

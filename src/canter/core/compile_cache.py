@@ -1,0 +1,47 @@
+"""JAX's persistent compile cache, in a folder that Canter keeps within bounds."""
+
+import contextlib
+import os
+import time
+from pathlib import Path
+
+import jax
+import platformdirs
+from jax.experimental.compilation_cache import compilation_cache
+
+_MAX_BYTES = 2**30
+_SECONDS_BETWEEN_TRIMS = 24 * 60 * 60
+
+
+def enable_compile_cache() -> None:
+    """Use Canter's folder in the user's cache, unless JAX has been told to use another."""
+    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    if jax.config.values["jax_compilation_cache_dir"] is not None:
+        return
+    folder = platformdirs.user_cache_path("canter") / "jax"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return  # A read-only home costs some speed, and nothing else.
+    with contextlib.suppress(OSError):  # Another process may be at it too.
+        trim(folder, _MAX_BYTES)
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    # JAX decides at its first compilation whether there is a cache, which may be behind us.
+    compilation_cache.reset_cache()
+
+
+def trim(folder: Path, max_bytes: int) -> None:
+    """Once a day, remove the programs that have gone unread for longest, until the rest fit.
+
+    With JAX's own limit, each compilation would open every file in the folder.
+    """
+    stamp = folder / "trimmed"
+    if stamp.exists() and time.time() - stamp.stat().st_mtime < _SECONDS_BETWEEN_TRIMS:
+        return
+    stamp.touch()
+    programs = {file: file.stat() for file in folder.glob("*-cache")}
+    for file in sorted(programs, key=lambda file: -programs[file].st_atime):
+        max_bytes -= programs[file].st_size
+        if max_bytes < 0:
+            file.unlink()

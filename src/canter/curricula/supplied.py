@@ -1,0 +1,31 @@
+"""A user's function that supplies the options of `reset` anew as a run goes on."""
+
+import numpy as np
+
+from canter.core.tensors import Tensors
+from canter.curricula.base import Results
+from canter.envs.openings import SuppliedOpenings
+
+
+class Supplied:
+    """An opening is the step at which its options were supplied, so there is nothing to store."""
+
+    def __init__(self, openings: SuppliedOpenings, every: int, total_steps: int) -> None:
+        self._openings, self._every, self._total_steps = openings, every, total_steps
+        self._step = 0
+
+    def prepare(self, progress: float, rng: np.random.Generator) -> None:
+        self._step = round(progress * self._total_steps) // self._every * self._every
+        self._openings.options(np.array([self._step]))  # Now, and not in the middle of a rollout.
+
+    def draw(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        return np.full((count, 1), float(self._step)), np.zeros(count, int)
+
+    def record(self, results: Results) -> dict[str, float]:
+        return {}
+
+    def snapshot(self) -> Tensors:
+        return {}
+
+    def restore(self, tensors: Tensors) -> None:
+        """It has no state."""

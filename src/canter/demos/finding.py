@@ -1,0 +1,90 @@
+"""What a name for demonstrations stands for: .demo files, or a Minari dataset."""
+
+import dataclasses
+import os
+import re
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from canter.core.errors import UsageError, import_extra, suggest
+from canter.core.recording import Recording
+from canter.demos.minari_files import data_folder, read_dataset
+from canter.experience.demonstrations import DemoSettings
+
+_MINARI_ID = re.compile(r"([\w-]+/)*[\w-]+-v\d+")
+
+
+def is_dataset_id(name: str, folder: Path) -> bool:
+    """Whether it has the form of Minari's ids, and is no path from `folder`."""
+    return bool(_MINARI_ID.fullmatch(name)) and not (folder / name).exists()
+
+
+def locate(name: str) -> Path:
+    """The path that it is, or where Minari keeps the dataset with this id."""
+    if not is_dataset_id(name, Path.cwd()):
+        return Path(name)
+    return Path(os.environ.get("MINARI_DATASETS_PATH", Path.home() / ".minari/datasets"), name)
+
+
+def holds_demonstrations(name: str) -> bool:
+    path = locate(name)
+    return is_demo(path) or data_folder(path) is not None or bool(_demo_files(path))
+
+
+def is_demo(path: Path) -> bool:
+    return path.suffix.lower() == ".demo" and not path.is_dir()
+
+
+def read_recording(settings: DemoSettings) -> Recording:
+    name = str(settings.demos)
+    path = locate(name)
+    try:
+        if data := data_folder(path):
+            return read_dataset(data, name)
+        if path.is_file() and (data := data_folder(path.parent)):
+            raise UsageError(f"{path} is part of a Minari dataset. Name its folder, {data}.")
+        if not (files := [path] if path.is_file() else _demo_files(path)):
+            raise UsageError(_why_none(name, path))
+        reader, shift = import_extra("canter.unity.demo", "demos"), settings.action_shift
+        parts = [reader.read_demo(x, shift, interleaved=settings.interleaved) for x in files]
+    except OSError as error:
+        raise UsageError(f"cannot read {error.filename or name}: {error.strerror}") from None
+    return _joined(name, parts)
+
+
+def _demo_files(folder: Path) -> list[Path]:
+    """Without the hidden ones, such as those that macOS puts beside each file of an archive."""
+    return sorted(file for file in folder.glob("[!.]*") if is_demo(file))
+
+
+def _why_none(name: str, path: Path) -> str:
+    if path.is_dir():
+        return f"{path} holds no .demo file and no Minari dataset. Record one, or name its folder."
+    if path != Path(name):
+        return (
+            f"'{name}' is neither a path nor a Minari dataset on this machine. "
+            f"If it is a public one, fetch it with `minari download {name}`."
+        )
+    others = [file.name for file in _demo_files(path.parent)]
+    return f"{path} does not exist.{' ' + suggest(path.name, others) if others else ''}"
+
+
+def _joined(label: str, parts: list[Recording]) -> Recording:
+    """Each file opens an episode of its own."""
+    first = parts[0]
+    for other in parts[1:]:
+        for half in ("observation_space", "action_space"):
+            if getattr(first, half) != getattr(other, half):
+                sides = "".join(f"\n  {x.label}: {getattr(x, half)}" for x in (first, other))
+                raise UsageError(f"the files in {label} differ in their spaces.{sides}")
+    if len(parts) == 1:
+        return first
+    width = max(0 if part.mask is None else part.mask.shape[1] for part in parts)
+    masks = [np.ones((len(x.first), width), bool) if x.mask is None else x.mask for x in parts]
+    names = ("observation", "action", "reward", "first", "terminal")
+    columns = ({name: getattr(part, name) for name in names} for part in parts)
+    joined = jax.tree.map(lambda *pieces: np.concatenate(pieces), *columns)
+    mask = np.concatenate(masks) if width else None
+    return dataclasses.replace(first, label=label, mask=mask, **joined)

@@ -1,0 +1,145 @@
+"""Turning a recording into the rows that a behaviour's own steps would give."""
+
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from canter.core.behaviour import Behaviour
+from canter.core.errors import SettingError, UsageError, suggest
+from canter.core.recording import Recording
+from canter.core.records import INFO, Action, Rows, Situation
+from canter.core.spaces import FINITE_LIMIT, Leaf, Space
+from canter.envs.settings import EnvSettings
+
+
+def behaviour_of(recording: Recording, settings: EnvSettings) -> Behaviour:
+    """For learning with no environment at all."""
+    asked = [path.removeprefix("observation.") for path in settings.drop]
+    paths = recording.observation_space.paths.values()
+    known = {".".join(map(str, keys[: n + 1])) for keys in paths for n in range(len(keys))}
+    for path in (path for path in asked if path not in {*known, *recording.dropped}):
+        fix = suggest(path, sorted(known)) if known else "It is not a Dict or a Tuple."
+        raise SettingError("env.drop", f"the observation has no entry '{path}'. {fix}")
+    dropped = tuple(dict.fromkeys([*recording.dropped, *asked]))
+    return Behaviour(
+        recording.observation_space.without(dropped),
+        recording.action_space,
+        masked=recording.mask is not None,
+        action_repeat=recording.action_repeat or settings.action_repeat,
+        frame_stack=settings.frame_stack,
+        dropped=dropped,
+    )
+
+
+def rows_for(behaviour: Behaviour, recording: Recording, info: Mapping[str, Any]) -> Rows:
+    """`[row]` NumPy arrays with no memory. An entry of `info` that was not recorded is zero."""
+    _check_fit(behaviour, recording)
+    count, codec = len(recording.first), behaviour.codec
+    observation = {
+        name: _as_leaf(recording.observation[name], recording.observation_space.leaves[name], leaf)
+        for name, leaf in behaviour.observation.leaves.items()
+    }
+    try:
+        continuous, discrete = codec.encode(recording.action, count)
+    except ValueError as error:
+        raise UsageError(f"{recording.label}: {error}.") from None
+    _check_values(recording, [*observation.values(), continuous, recording.reward])
+    extras = {
+        INFO + name: np.broadcast_to(recording.info.get(name, np.float32(0)), (count, *x.shape))
+        for name, x in info.items()
+    }
+    no_memory = np.zeros((count, 0), np.float32)
+    fields: Any = (
+        Situation(observation, _masks(behaviour, recording, discrete), no_memory),  # type: ignore[arg-type]
+        Action(continuous, discrete),  # type: ignore[arg-type]
+        *(recording.reward, recording.first, recording.last, recording.terminal, no_memory, extras),
+    )
+    return Rows(*fields)
+
+
+def checksum(rows: Rows) -> int:
+    """Of their content, wherever it came from."""
+    value = 0
+    for column in jax.tree.leaves(rows):
+        value = zlib.crc32(np.ascontiguousarray(column).reshape(-1).view(np.uint8).data, value)
+    return value
+
+
+def _check_fit(behaviour: Behaviour, recording: Recording) -> None:
+    recorded = recording.observation_space.without(behaviour.dropped)
+    for ours, theirs, fits in (
+        (behaviour.observation, recorded, _reads_alike),
+        (behaviour.action, recording.action_space, _acts_alike),
+    ):
+        if not _all_fit(ours, theirs, fits):
+            raise UsageError(
+                f"the {ours.name} spaces differ. Record in this environment.\n"
+                f"  {recording.label}: {theirs}\n  the environment: {ours}"
+            )
+    if recording.action_repeat not in (None, behaviour.action_repeat):
+        raise UsageError(
+            f"{recording.label} was recorded with env.action_repeat {recording.action_repeat}, "
+            f"and this run has {behaviour.action_repeat}. Use the same."
+        )
+
+
+def _all_fit(ours: Space, theirs: Space, fits: Any) -> bool:
+    return ours.leaves.keys() == theirs.leaves.keys() and all(
+        fits(leaf, theirs.leaves[name]) for name, leaf in ours.leaves.items()
+    )
+
+
+def _acts_alike(ours: Leaf, theirs: Leaf) -> bool:
+    is_alike = (ours.kind, ours.size) == (theirs.kind, theirs.size)
+    return is_alike and np.allclose(ours.bounds, theirs.bounds)
+
+
+def _reads_alike(ours: Leaf, theirs: Leaf) -> bool:
+    if "discrete" in (ours.kind, theirs.kind):
+        return ours.shape == theirs.shape and _acts_alike(ours, theirs)
+    is_convertible = _is_rescaled(ours, theirs) or ours.is_real or not theirs.is_real
+    return is_convertible and _order(theirs.shape, ours.shape) is not None
+
+
+def _order(recorded: tuple[int, ...], wanted: tuple[int, ...]) -> tuple[int, ...] | None:
+    """The axes that give one shape from the other: an image's channels may be at either end."""
+    orders = [tuple(range(len(recorded))), *([(2, 0, 1), (1, 2, 0)] if len(recorded) == 3 else [])]
+    return next((x for x in orders if tuple(recorded[axis] for axis in x) == wanted), None)
+
+
+def _is_rescaled(one: Leaf, other: Leaf) -> bool:
+    """Whether they are pictures, one up to 1 and the other up to 255."""
+    return len(one.shape) > 1 and {max(x.high, default=0) for x in (one, other)} == {1, 255}
+
+
+def _as_leaf(values: np.ndarray, recorded: Leaf, leaf: Leaf) -> np.ndarray:
+    """In the environment's layout and scale, so that an encoder sees one picture as one."""
+    order = _order(values.shape[1:], leaf.shape) or ()
+    values = values.transpose(0, *(axis + 1 for axis in order))
+    if _is_rescaled(recorded, leaf):
+        values = values * np.float32(max(leaf.high)) / np.float32(max(recorded.high))
+        values = values if leaf.is_real else np.rint(values)
+    return values.astype(leaf.stored_dtype, copy=False)
+
+
+def _masks(behaviour: Behaviour, recording: Recording, discrete: np.ndarray) -> np.ndarray:
+    """What was really chosen counts as allowed, or its loss would have no limit."""
+    if recording.mask is None or not behaviour.masked:
+        return np.ones((len(discrete), behaviour.mask_size), bool)
+    masks, starts = recording.mask.copy(), np.cumsum([0, *behaviour.codec.branches[:-1]])
+    (rows,) = np.nonzero(~recording.last)
+    masks[rows[:, None], starts + discrete[rows + 1]] = True
+    return masks
+
+
+def _check_values(recording: Recording, columns: list[np.ndarray]) -> None:
+    if recording.first.all():
+        raise UsageError(f"{recording.label} holds no step from one observation to the next.")
+    for column in (column for column in columns if column.dtype.kind == "f"):
+        is_sane = (np.abs(column) < FINITE_LIMIT).all(axis=tuple(range(1, column.ndim)))
+        if not is_sane.all():
+            episode = recording.first[: is_sane.argmin() + 1].sum() - 1
+            raise UsageError(f"{recording.label} holds NaN or infinity in episode {episode}.")

@@ -1,0 +1,199 @@
+"""Reading and writing Minari datasets, through Minari."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from gymnasium import spaces
+from gymnasium.envs.registration import EnvSpec
+
+from canter.core.actions import ActionCodec
+from canter.core.errors import CanterError, UsageError, import_extra, install_hint
+from canter.core.masks import MASK_KEY, as_mask, unbatch
+from canter.core.recording import Columns, Recording, refuse_lfs_pointer
+from canter.core.spaces import Space, as_stored
+from canter.envs.describe import as_gymnasium, describe, has_mask_entry, paths_of_kind
+from canter.envs.infos import MAX_VALUES
+from canter.envs.settings import EnvSettings
+from canter.runs.files import replacing_folder
+from canter.runs.folder import RunFolder
+
+_METADATA = "metadata.json"
+
+
+def data_folder(path: Path) -> Path | None:
+    """Where the files are of the dataset at `path`, if there is one."""
+    return next((x for x in (path / "data", path) if (x / _METADATA).is_file()), None)
+
+
+def read_dataset(data: Path, label: str) -> Recording:
+    """Nothing that the dataset names is imported or run."""
+    minari = import_extra("minari", "demos")
+    for file in (*data.glob("*.*"), *data.glob("0/*.*")):
+        refuse_lfs_pointer(file)
+    try:
+        metadata = minari.dataset.minari_storage.MinariStorage.read_raw_metadata(data)
+        if not {"observation_space", "action_space"} <= metadata.keys():
+            # Minari would build the environment that the file names, to ask it.
+            raise ValueError("it does not state its spaces")
+        return _recording(minari.MinariDataset(data), metadata, label)
+    except ImportError as error:
+        raise UsageError(f"{label} cannot be read: {error}. {install_hint('demos')}") from None
+    except CanterError:
+        raise
+    except Exception as error:  # Minari, HDF5 and Arrow raise nearly every kind, and assert too.
+        problem = str(error) or type(error).__name__
+        raise UsageError(f"{label} is not a whole Minari dataset: {problem}") from None
+
+
+def _recording(dataset: Any, metadata: Mapping[str, Any], label: str) -> Recording:
+    space, actions = (
+        _in_stored_order(getattr(dataset, name), json.loads(metadata[name]))
+        for name in ("observation_space", "action_space")
+    )
+    notes = metadata.get("canter", {})
+    dropped = notes.get("dropped", [])
+    gaps = [path for path in paths_of_kind(space, spaces.Discrete) if path in dropped]
+    settings = EnvSettings(drop=(*paths_of_kind(space, spaces.Text), *gaps))
+    behaviour = describe(space, actions, settings, masked=has_mask_entry(space))
+    episodes = []
+    for episode in dataset.iterate_episodes():
+        try:
+            episodes.append(_columns(episode, behaviour.observation, behaviour.codec))
+        except ValueError as error:
+            raise ValueError(f"in episode {episode.id}, {error}") from None
+    if not episodes:
+        raise UsageError(f"{label} holds no episodes. Record some.")
+    shared = set.intersection(*(set(episode["info"]) for episode in episodes))
+    for episode in episodes:
+        episode["info"] = {name: episode["info"][name] for name in shared}
+    columns = jax.tree.map(lambda *parts: np.concatenate(parts), *episodes)
+    return Recording(
+        label,
+        behaviour.observation.with_ragged(notes.get("entities", ())),
+        behaviour.action,
+        **columns | {"mask": None if columns["mask"].all() else columns["mask"]},
+        action_repeat=notes.get("action_repeat"),
+        dropped=tuple(dict.fromkeys([*dropped, *settings.drop])),
+    )
+
+
+def _in_stored_order(space: Any, stored: Mapping[str, Any]) -> Any:
+    """Minari sorts a Dict's keys as it reads them, and the order of actions is that of masks."""
+    parts = stored.get("subspaces", ())
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict([(key, _in_stored_order(space[key], parts[key])) for key in parts])
+    is_tuple = isinstance(space, spaces.Tuple)
+    return spaces.Tuple(map(_in_stored_order, space, parts)) if is_tuple else space
+
+
+def _columns(episode: Any, space: Space, codec: ActionCodec) -> dict[str, Any]:
+    """One episode's share of a `Recording`."""
+    count, infos = len(episode.rewards) + 1, episode.infos or {}
+
+    def led(values: Any) -> np.ndarray:
+        """No step leads to the first row, so it borrows that of the second."""
+        return np.concatenate([values[:1], values])
+
+    seen = space.split(episode.observations)
+    observation = {name: as_stored(name, space.leaves[name], x) for name, x in seen.items()}
+    action = {name: led(x) for name, x in codec.space.split(episode.actions).items()}
+    if {len(column) for column in (observation | action).values()} != {count}:
+        raise ValueError(f"{count - 1} rewards do not match the observations and actions")
+    holder = episode.observations if isinstance(episode.observations, dict) else {}
+    masks = holder.get(MASK_KEY, infos.get(MASK_KEY)) if codec.branches else None
+    return {
+        "observation": observation,
+        "action": action,
+        "reward": led(episode.rewards).astype(np.float32),
+        "first": np.arange(count) == 0,
+        "terminal": (np.arange(count) == count - 1) & bool(episode.terminations[-1]),
+        "mask": _masks(masks, count, codec),
+        "info": _numbers(infos, count),
+    }
+
+
+def _masks(masks: Any, count: int, codec: ActionCodec) -> np.ndarray:
+    if masks is None:
+        return np.ones((count, sum(codec.branches)), bool)
+    return np.array([as_mask(unbatch(masks, row), codec) for row in range(count)])
+
+
+def _numbers(infos: Mapping[str, Any], count: int) -> Columns:
+    """Minari's own collector stores the `info` of the reset too, and other writers do not."""
+    return {
+        name: np.concatenate([x[: count - len(x)], x]).astype(np.float32)
+        for name, x in infos.items()
+        if isinstance(x, np.ndarray) and x.dtype.kind in "fiub" and name != MASK_KEY
+        if x.ndim and len(x) in (count - 1, count) and x[0].size <= MAX_VALUES
+    }
+
+
+def check_free(folder: Path, *, force: bool) -> None:
+    """Refuse to write a dataset here if that would overwrite something without leave."""
+    import_extra("minari.dataset._storages.hdf5_storage", "demos")
+    data = folder / "data"
+    if (
+        folder.is_file()
+        or RunFolder(folder).config.exists()
+        or (data.exists() and data_folder(folder) != data)
+    ):
+        raise UsageError(f"{folder} is in use, and is not a dataset. Choose another folder.")
+    if data.exists() and not force:
+        raise UsageError(f"{folder} already holds a dataset. Replace it with --force.")
+
+
+def write_dataset(
+    folder: Path, episodes: Iterable[Recording], spec: EnvSpec | None, description: str
+) -> None:
+    """Each of `episodes` is written as it comes, and the dataset appears only when it is whole."""
+    minari, storage = import_extra("minari", "demos"), None
+    with replacing_folder(folder.resolve() / "data") as data:
+        for episode in episodes:
+            storage = storage or _new_storage(minari, data, episode, spec)
+            storage.update_episodes([minari.data_collector.EpisodeBuffer(**_fields(episode))])
+        assert storage
+        name = re.sub(r"[^\w-]+", "-", folder.resolve().name)
+        identity = name if re.search(r".-v\d+$", name) else f"{name}-v0"
+        storage.update_metadata(
+            {
+                "dataset_id": identity,
+                "minari_version": minari.__version__,
+                "description": description,
+            }
+        )
+
+
+def _new_storage(minari: Any, data: Path, episode: Recording, spec: EnvSpec | None) -> Any:
+    pair = (as_gymnasium(x.root) for x in (episode.observation_space, episode.action_space))
+    # HDF5 takes a slash in a key for a level of nesting.
+    has_slash = any("/" in name for name in episode.observation | episode.action | episode.info)
+    # JPEG would show a learner other pixels than the environment does.
+    storage = minari.dataset.minari_storage.MinariStorage.new(
+        data, *pair, spec, "arrow" if has_slash else "hdf5", jpeg_encoding=False
+    )
+    ragged = [name for name, leaf in episode.observation_space.leaves.items() if leaf.ragged]
+    notes = {"action_repeat": episode.action_repeat, "entities": ragged, "dropped": episode.dropped}
+    storage.update_metadata({"canter": notes})
+    return storage
+
+
+def _fields(episode: Recording) -> dict[str, Any]:
+    def nested(space: Space, columns: Columns, start: int) -> Any:
+        count = len(episode.first) - start
+        typed = {name: columns[name][start:].astype(x.dtype) for name, x in space.leaves.items()}
+        return space.join(typed, gap=np.zeros(count, int))
+
+    masks = {} if episode.mask is None else {MASK_KEY: episode.mask.astype(np.int8)}
+    return {
+        "observations": nested(episode.observation_space, episode.observation, 0),
+        "actions": nested(episode.action_space, episode.action, 1),
+        "rewards": episode.reward[1:],
+        "terminations": episode.terminal[1:],
+        "truncations": (episode.last & ~episode.terminal)[1:],
+        "infos": episode.info | masks,
+    }

@@ -1,0 +1,87 @@
+"""Demonstrations as learners and rewards read them: a tape of one lane that is never written."""
+
+from typing import Literal, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from canter.core.records import Rows, Steps
+from canter.core.settings import Section, setting
+from canter.core.trees import take, updated
+from canter.experience.ring import Ring
+from canter.experience.tape import Tape
+
+
+class DemoSettings(Section):
+    """The start of each section that reads demonstrations."""
+
+    demos: str | None = setting(
+        None, "A Minari dataset's folder or id, a .demo file, or a folder of those."
+    )
+    action_shift: bool | Literal["auto"] = setting(
+        "auto", "In a .demo file, a record holds the action that led to it, and not the next."
+    )
+    interleaved: bool = setting(
+        False, "A .demo file's uncompressed images are from Unity's package 3.0.0 to 4.0.0."
+    )
+
+
+class Demonstrations(eqx.Module):
+    tape: Tape
+    held_from: jax.Array
+    """The position of the first row that cloning holds out."""
+
+    @classmethod
+    def of(cls, rows: Rows, frames: int) -> Self:
+        """From `[row]` arrays, with nothing held out."""
+        count = len(rows.first)
+        ring = Ring(jnp.zeros(1, jnp.int32), jnp.full(1, count, jnp.int32), count)
+        return cls(Tape(jax.device_put(take(rows, np.s_[:, None])), ring, frames), jnp.int32(count))
+
+    def __str__(self) -> str:
+        first = np.asarray(self.tape.rows.first)[:, 0]
+        held = (~first[int(self.held_from) + 1 :]).sum()
+        counts = f"{(~first).sum():,} demonstrated steps in {first.sum():,} episodes"
+        return counts + f", of which {held:,} steps are held out" * bool(held)
+
+    def holding_out(self, share: float) -> Self:
+        first = np.asarray(self.tape.rows.first)[:, 0]
+        return updated(self, held_from=jnp.int32(held_out_from(first, share)))
+
+    def as_steps(self, start: int, ticks: int, lanes: int) -> Steps:
+        """Some ticks of all steps, dealt to `lanes` in equal stretches. Those past the end idle."""
+        rows, stretch = take(self.tape.rows, np.s_[:, 0]), self.stretch(lanes)
+        times = start + jnp.arange(ticks)[:, None]
+        places = times + stretch * jnp.arange(lanes)
+        before, after = (take(rows, jnp.minimum(places + n, len(rows.first) - 1)) for n in (0, 1))
+        decided = (times < stretch) & (places + 1 < len(rows.first)) & ~after.first
+        return Steps(
+            before.situation,
+            after.action,
+            after.reward,
+            after.situation,
+            first=(before.first | (times == 0)) & decided,
+            decided=decided,
+            faulty=jnp.zeros_like(decided),
+            last=after.last,
+            terminal=after.terminal,
+            success=jnp.full(decided.shape, -1, jnp.int8),
+            extras=after.extras,
+        )
+
+    def stretch(self, lanes: int) -> int:
+        """The ticks that `as_steps` has."""
+        return -(-(self.tape.ring.capacity - 1) // lanes)
+
+
+def held_out_from(first: np.ndarray, share: float) -> int:
+    """Where the last episodes begin, as near to this `share` of the rows as they come.
+
+    Neighbouring steps are nearly alike, so only a lone episode is cut in two.
+    """
+    wanted, openings = round((1 - share) * len(first)), np.flatnonzero(first)
+    before = np.cumsum(~first)[openings]
+    edges = openings[(before > 0) & (before < (~first).sum())]
+    return edges[np.abs(edges - wanted).argmin()] if len(edges) and share else max(wanted, 2)

@@ -1,0 +1,189 @@
+"""Building an ONNX graph with NumPy's notation. Nothing here imports ONNX until it is finished."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from canter.core.errors import import_extra
+
+OPSET = 9
+"""The one that every Unity release imports. Other runtimes take it too, so one rule serves all."""
+_IR_VERSION = 4
+
+
+class Node(NamedTuple):
+    operator: str
+    inputs: tuple[str, ...]
+    attributes: dict[str, Any]
+
+
+class Port(NamedTuple):
+    """An input or an output. A side of its shape that is text is dynamic."""
+
+    dtype: type
+    shape: tuple[int | str, ...]
+    meaning: str
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """A tensor in a graph. Numbers and arrays that meet one become float32 constants."""
+
+    graph: "Graph"
+    name: str
+    rank: int
+
+    __array_priority__ = 1000  # So that `array * value` comes here.
+
+    def op(
+        self, operator: str, *others: Any, rank: int | None = None, **attributes: Any
+    ) -> "Value":
+        """Any operator of the opset that has one output, with this as its first input.
+
+        Give the result's `rank` unless it is that of the highest input.
+        """
+        return self.graph.op(operator, self, *others, rank=rank, **attributes)
+
+    def reshape(self, *shape: int) -> "Value":
+        """-1 stands for the batch, or for whatever is left."""
+        return self.op("Reshape", self.graph.constant(shape, np.int64), rank=len(shape))
+
+    def transpose(self, *axes: int) -> "Value":
+        source, order = self, list(axes)
+        if (node := self.graph.nodes.get(self.name)) and node.operator == "Transpose":
+            source = Value(self.graph, node.inputs[0], self.rank)
+            order = [node.attributes["perm"][axis] for axis in axes]
+        return source if order == sorted(order) else source.op("Transpose", perm=order)
+
+    def slice(self, start: int, stop: int, axis: int = -1) -> "Value":
+        return self.op("Slice", starts=[start], ends=[stop], axes=[axis % self.rank])
+
+    def split(self, sizes: Sequence[int], axis: int = -1) -> "list[Value]":
+        ends = np.cumsum(sizes).tolist()
+        return [self.slice(end - size, end, axis) for size, end in zip(sizes, ends, strict=True)]
+
+    def concat(self, *others: "Value", axis: int = -1) -> "Value":
+        return self.op("Concat", *others, axis=axis % self.rank) if others else self
+
+    def sum(self, axis: int = -1) -> "Value":
+        """Like `mean` and `argmax`, it keeps the axis."""
+        return self.op("ReduceSum", axes=[axis % self.rank], keepdims=1)
+
+    def mean(self, axis: int = -1) -> "Value":
+        return self.op("ReduceMean", axes=[axis % self.rank], keepdims=1)
+
+    def argmax(self, axis: int = -1) -> "Value":
+        return self.op("ArgMax", axis=axis % self.rank, keepdims=1)
+
+    def softmax(self) -> "Value":
+        """Over the last axis, which is stated since runtimes differ in their default."""
+        return self.op("Softmax", axis=self.rank - 1)
+
+    def clip(self, low: float, high: float) -> "Value":
+        return self.op("Clip", min=float(low), max=float(high))
+
+    def astype(self, dtype: type) -> "Value":
+        return self.op("Cast", to=np.dtype(dtype))
+
+    def __add__(self, other: Any) -> "Value":
+        return self.op("Add", other)
+
+    def __sub__(self, other: Any) -> "Value":
+        return self.op("Sub", other)
+
+    def __rsub__(self, other: Any) -> "Value":
+        return self.graph.op("Sub", other, self)
+
+    def __mul__(self, other: Any) -> "Value":
+        return self.op("Mul", other)
+
+    def __truediv__(self, other: Any) -> "Value":
+        return self.op("Div", other)
+
+    def __matmul__(self, other: Any) -> "Value":
+        return self.op("MatMul", other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+
+def concat(values: Sequence[Value], axis: int = -1) -> Value:
+    return values[0].concat(*values[1:], axis=axis)
+
+
+class Graph:
+    def __init__(self) -> None:
+        self.nodes: dict[str, Node] = {}
+        """By the name of their output, each after those that it reads."""
+        self._constants: dict[str, np.ndarray] = {}
+        self._inputs: dict[str, Port] = {}
+        self._outputs: dict[str, Port] = {}
+
+    def input(self, name: str, port: Port) -> Value:
+        """It is left out of the model if no output depends on it."""
+        self._inputs[name] = port
+        return Value(self, name, len(port.shape))
+
+    def output(self, name: str, value: Value, port: Port) -> None:
+        self.nodes[name], self._outputs[name] = Node("Identity", (value.name,), {}), port
+
+    def constant(self, values: Any, dtype: type = np.float32) -> Value:
+        name = f"constant_{len(self._constants)}"
+        self._constants[name] = np.array(values, dtype)
+        return Value(self, name, np.ndim(values))
+
+    def op(self, operator: str, *inputs: Any, rank: int | None = None, **attributes: Any) -> Value:
+        values = [each if isinstance(each, Value) else self.constant(each) for each in inputs]
+        name = f"{operator}_{len(self.nodes)}"
+        self.nodes[name] = Node(operator, tuple(value.name for value in values), attributes)
+        return Value(self, name, max(value.rank for value in values) if rank is None else rank)
+
+    def description(self) -> dict[str, Any]:
+        """Of the inputs and outputs, as plain data."""
+
+        def plain(ports: Mapping[str, Port]) -> dict[str, Any]:
+            return {
+                name: {"dtype": np.dtype(dtype).name, "shape": list(shape), "meaning": meaning}
+                for name, (dtype, shape, meaning) in ports.items()
+                if name in needed
+            }
+
+        needed = self._needed()
+        return {"inputs": plain(self._inputs), "outputs": plain(self._outputs)}
+
+    def model(self, metadata: dict[str, str]) -> Any:
+        """An `onnx.ModelProto` of all that the outputs need."""
+        onnx, needed = import_extra("onnx", "export"), self._needed()
+        helper, code_of = onnx.helper, onnx.helper.np_dtype_to_tensor_dtype
+
+        def ports(named: Mapping[str, Port]) -> list[Any]:
+            return [
+                helper.make_tensor_value_info(name, code_of(np.dtype(dtype)), shape, meaning)
+                for name, (dtype, shape, meaning) in named.items()
+                if name in needed
+            ]
+
+        def node(name: str, operator: str, inputs: Sequence[str], attributes: Any) -> Any:
+            coded = {k: code_of(x) if isinstance(x, np.dtype) else x for k, x in attributes.items()}
+            return helper.make_node(operator, inputs, [name], f"node_{name}", **coded)
+
+        graph = helper.make_graph(
+            [node(name, *each) for name, each in self.nodes.items() if name in needed],
+            "policy",
+            ports(self._inputs),
+            ports(self._outputs),
+            [onnx.numpy_helper.from_array(x, k) for k, x in self._constants.items() if k in needed],
+        )
+        opsets = [helper.make_opsetid("", OPSET)]
+        model = helper.make_model(
+            graph, ir_version=_IR_VERSION, opset_imports=opsets, producer_name="canter"
+        )
+        helper.set_model_props(model, metadata)
+        return model
+
+    def _needed(self) -> set[str]:
+        needed = set(self._outputs)
+        for name, node in reversed(self.nodes.items()):
+            needed.update(node.inputs if name in needed else ())
+        return needed

@@ -1,0 +1,70 @@
+"""Canter's own contract, for any ONNX runtime: raw observations in, and actions out."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from canter.core.masks import MASK_KEY
+from canter.core.spaces import Leaf
+from canter.export.contracts import BATCH, Answer, Arrays, Contract
+from canter.export.decisions import decide, in_world_units
+from canter.export.graph import Port, Value
+
+
+class PlainContract(Contract):
+    name = "any"
+
+    @property
+    def takes_masks(self) -> bool:
+        return self.policy.behaviour.masked
+
+    def feed(self, observation: Arrays, mask: np.ndarray | None, memory: np.ndarray) -> Arrays:
+        inputs = {"memory": memory} | ({} if mask is None else {MASK_KEY: mask.astype(np.float32)})
+        for each in self.policy.seen:
+            values = observation[each.name]
+            if each.leaf.ragged:
+                values = np.where(values[..., -1:] > 0, values[..., :-1], np.nan)
+            inputs[each.name] = values.astype(_input_type(each.leaf))
+        return inputs
+
+    def answer(self, outputs: Mapping[str, np.ndarray]) -> Answer:
+        names = [name for name, leaf in self.policy.behaviour.action.leaves.items() if leaf.size]
+        action = {name: outputs[name].reshape(len(outputs[name]), -1) for name in names}
+        return Answer(action, outputs.get("next_memory"))
+
+    def _build(self) -> None:
+        policy, graph, codec = self.policy, self.graph, self.policy.behaviour.codec
+        observation = {each.name: self._observation(each.name, each.leaf) for each in policy.seen}
+        mask = memory = None
+        if self.takes_masks:
+            meaning = f"1 for each allowed choice of the branches {list(codec.branches)}, else 0"
+            mask = graph.input(MASK_KEY, Port(np.float32, (BATCH, sum(codec.branches)), meaning))
+        if size := policy.memory.size:
+            meaning = "zeros at the start of an episode, and then the last next_memory"
+            memory = graph.input("memory", Port(np.float32, (BATCH, size), meaning))
+        decision = decide(policy, observation, mask, memory)
+        for name, part in ((name, part) for name, part in codec.parts.items() if part.leaf.size):
+            value = in_world_units(part, decision.likeliest).reshape(-1, *part.leaf.shape)
+            dtype = np.int64 if part.rounded or part.leaf.kind == "discrete" else np.float32
+            meaning = f"the most likely action, in the environment's units: {part.leaf}"
+            graph.output(name, value, Port(dtype, (BATCH, *part.leaf.shape), meaning))
+        if size:
+            port = Port(np.float32, (BATCH, size), "the memory for the next decision")
+            graph.output("next_memory", decision.next_memory(decision.likeliest), port)
+
+    def _observation(self, name: str, leaf: Leaf) -> Value:
+        meaning = f"the newest observation, as the environment gives it: {leaf}"
+        if not leaf.ragged:
+            dtype = _input_type(leaf)
+            value = self.graph.input(name, Port(dtype, (BATCH, *leaf.shape), meaning))
+            return value if dtype is np.float32 else value.astype(np.float32)
+        most, width = leaf.shape[0], leaf.shape[1] - 1
+        port = Port(np.float32, (BATCH, f"{name}.count", width), f"{meaning}; rows of NaN pad them")
+        rows = self.graph.input(name, port).op("Pad", pads=[0, 0, 0, 0, most, 0], value=np.nan)
+        rows = rows.slice(0, most, axis=1)
+        is_absent = rows.slice(0, 1).op("IsNaN")
+        return is_absent.op("Where", 0, rows).concat(1 - is_absent.astype(np.float32))
+
+
+def _input_type(leaf: Leaf) -> type:
+    return np.int64 if leaf.kind == "discrete" else leaf.stored_dtype.type

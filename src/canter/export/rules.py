@@ -1,0 +1,173 @@
+"""One rule for each layer: what its `__call__` does, said in a graph."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+
+from canter.core.errors import UsageError
+from canter.export.graph import Value, concat
+from canter.networks.attention import HEADS, Attention
+from canter.networks.body import MLP, Hypernetwork
+from canter.networks.convolution import Convolution
+from canter.networks.layers import EPSILON, Dense, LayerNorm
+from canter.networks.lstm import LSTM
+from canter.networks.vision import Plain, ResNet
+
+Rule = TypeVar("Rule", bound=Callable[..., Any])
+
+FORBIDDEN = -1e9
+"""A score that no softmax or argmax picks."""
+
+_RULES: dict[type, Callable[..., Any]] = {}
+
+
+def export_rule(layer: type) -> Callable[[Rule], Rule]:
+    """A decorator for a function that takes what the layer's `__call__` does, as `Value`s."""
+
+    def add(rule: Rule) -> Rule:
+        _RULES[layer] = rule
+        return rule
+
+    return add
+
+
+def emit(layer: Any, *inputs: Any) -> Any:
+    """`layer(*inputs)`, in a graph. A subclass has its parent's rule until it changes the call."""
+    for kind in type(layer).__mro__:
+        if kind in _RULES:
+            return _RULES[kind](layer, *inputs)
+        if "__call__" in vars(kind):
+            break
+    name = type(layer).__name__
+    raise UsageError(
+        f"the layer {name} has no export rule. Beside it, write a function `(layer, values)` that "
+        f"does in ONNX what its __call__ does, decorated with @canter.extend.export_rule({name}). "
+        "docs/extending.md has an example."
+    )
+
+
+def swish(values: Value) -> Value:
+    return values * values.op("Sigmoid")
+
+
+def standardised(values: Value) -> Value:
+    centred = values - values.mean()
+    return centred / ((centred * centred).mean() + EPSILON).op("Sqrt")
+
+
+def where(flags: Value, values: Value, otherwise: Any) -> Value:
+    """For `flags` that are 0 or 1, and finite values, with which this is exact."""
+    return flags * values + (1 - flags) * otherwise
+
+
+_ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
+    "tanh": lambda values: values.op("Tanh"),
+    "relu": lambda values: values.op("Relu"),
+    "elu": lambda values: values.op("Elu"),
+    "swish": swish,
+}
+
+
+@export_rule(Dense)
+def _dense(layer: Dense, inputs: Value) -> Value:
+    if inputs.rank == 2:
+        return inputs.op("Gemm", layer.weight.T, layer.bias, transB=1)
+    return inputs @ layer.weight + layer.bias
+
+
+@export_rule(LayerNorm)
+def _layer_norm(layer: LayerNorm, inputs: Value) -> Value:
+    return standardised(inputs) * layer.scale + layer.offset
+
+
+@export_rule(MLP)
+def _mlp(body: MLP, features: Value) -> Value:
+    goal = features.slice(0, body.goal_size)
+    for layer, norm in zip(body.layers, body.norms, strict=True):
+        outputs = emit(layer, features)
+        if body.hypernetwork and layer is body.layers[-1]:
+            outputs += emit(body.hypernetwork, goal, features)
+        features = _ACTIVATIONS[body.activation](emit(norm, outputs) if norm else outputs)
+    return features
+
+
+@export_rule(Hypernetwork)
+def _hypernetwork(network: Hypernetwork, goal: Value, inputs: Value) -> Value:
+    for layer in network.layers:
+        goal = swish(emit(layer, goal))
+    width, size = len(network.layers[-1].bias), len(network.maker.weight)
+    pairs = standardised(goal).reshape(-1, width, 1) * inputs.reshape(-1, 1, size // width)
+    return emit(network.maker, pairs.reshape(-1, size))
+
+
+@export_rule(LSTM)
+def _lstm(lstm: LSTM, inputs: Value, state: Value) -> tuple[Value, Value]:
+    """One step, from plain operators, whose order of gates no runtime can mistake."""
+    output, cell = state.split([lstm.units] * 2)
+    gates = emit(lstm.drive, inputs) + output @ lstm.recurrent
+    admit, retain, news, show = gates.split([lstm.units] * 4)
+    cell = retain.op("Sigmoid") * cell + admit.op("Sigmoid") * news.op("Tanh")
+    output = show.op("Sigmoid") * cell.op("Tanh")
+    return output, output.concat(cell)
+
+
+@export_rule(Attention)
+def _attention(
+    attention: Attention, entities: Mapping[str, Value], context: Value | None, count: int
+) -> Value:
+    """`count` is that of the rows in all sets together."""
+    width = len(attention.output.bias)
+    sets = [(layer, entities[name]) for name, layer in sorted(attention.embeddings.items())]
+    parts: Any = [(layer, *rows.split([len(layer.weight), 1])) for layer, rows in sets]
+    real = concat([flags for _, _, flags in parts], axis=1)
+    embedded = concat([emit(layer, rows) for layer, rows, _ in parts], axis=1)
+    own = emit(attention.context, context).reshape(-1, 1, width) if context else None
+    rows = standardised(swish(embedded + (own or attention.context.bias)))
+
+    queries, keys, values = (
+        part.reshape(-1, count, HEADS, width // HEADS).transpose(0, 2, 1, 3)
+        for part in emit(attention.projection, rows).split([width] * 3)
+    )
+    scores = queries @ keys.transpose(0, 1, 3, 2) / math.sqrt(width // HEADS)
+    shares = where(real.reshape(-1, 1, 1, count), scores, FORBIDDEN).softmax()
+    attended = (shares @ values).transpose(0, 2, 1, 3).reshape(-1, count, width)
+    rows = standardised(rows + emit(attention.output, attended))
+    return ((rows * real).sum(1) / real.sum(1).clip(1, count)).reshape(-1, width)
+
+
+# ONNX convolves with channels first. The transpositions between two layers cancel out.
+
+
+def _convolved(layer: Convolution, planes: Value) -> Value:
+    weight = np.transpose(layer.weight, (3, 2, 0, 1))
+    sizes: dict[str, Any] = {"kernel_shape": weight.shape[2:], "strides": [layer.stride] * 2}
+    return planes.op("Conv", weight, layer.bias, pads=[layer.padding] * 4, **sizes)
+
+
+def _flattened(planes: Value) -> Value:
+    return planes.transpose(0, 2, 3, 1).reshape(0, -1)
+
+
+@export_rule(Convolution)
+def _convolution(layer: Convolution, images: Value) -> Value:
+    return _convolved(layer, images.transpose(0, 3, 1, 2)).transpose(0, 2, 3, 1)
+
+
+@export_rule(Plain)
+def _plain(encoder: Plain, images: Value) -> Value:
+    planes = images.transpose(0, 3, 1, 2)
+    for layer in encoder.layers:
+        planes = _convolved(layer, planes).op("LeakyRelu", alpha=0.01)
+    return _flattened(planes)
+
+
+@export_rule(ResNet)
+def _resnet(encoder: ResNet, images: Value) -> Value:
+    planes = images.transpose(0, 3, 1, 2)
+    for stage in encoder.stages:
+        planes = _convolved(stage.entry, planes).op("MaxPool", kernel_shape=[3, 3], strides=[2, 2])
+        for first, second in stage.blocks:
+            planes += _convolved(second, swish(_convolved(first, swish(planes))))
+    return _flattened(swish(planes))

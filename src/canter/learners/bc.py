@@ -1,0 +1,89 @@
+"""Behavioural cloning: supervised learning of the actions in demonstrations."""
+
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+
+from canter.core.devices import weighted_mean, weighted_means
+from canter.core.records import Batch, Metrics
+from canter.core.settings import Count, Number, setting
+from canter.core.tensors import static, stored
+from canter.core.trees import updated
+from canter.experience.demonstrations import Demonstrations
+from canter.learners.base import Learner, Problem, Update
+from canter.learners.cloning import cloning_terms, demonstrated
+from canter.learners.settings import LearnerSettings
+from canter.maths.optimiser import Adam
+from canter.networks.layers import Initialiser
+from canter.networks.policy import Policy
+
+_MOST_ASSESSED = 2048
+"""Held-out decisions. Of more, an even spread is taken."""
+
+
+class BCSettings(LearnerSettings):
+    rollout: Count = setting(32, "Gradient steps in each iteration.", ge=1)
+    held_out: Number = setting(
+        0.1, "The share of the demonstrations that is only scored.", fixed=True, ge=0, lt=1
+    )
+    dropout: Number = setting(0.0, "The share of hidden units silenced in training.", ge=0, lt=1)
+
+
+class BC(Learner):
+    """Its batches are windows of demonstrations, and it takes no step in any environment."""
+
+    Settings = BCSettings
+    defaults: ClassVar[dict[str, Any]] = {
+        "learner": {"max_grad_norm": None},
+        "network": {"hidden": [128, 128], "activation": "relu", "burn_in": 16},
+        "metrics": {"every": 8192},
+        "cloning": {},
+    }
+
+    policy: Policy = stored("policy")
+    optimiser: Adam = stored("optimiser.actor")
+    settings: BCSettings = static()
+
+    @classmethod
+    def create(
+        cls, settings: BCSettings, problem: Problem, policy: Policy, rng: Initialiser
+    ) -> Self:
+        return cls(policy, Adam(policy.weights, settings.max_grad_norm), settings)
+
+    @property
+    def updates(self) -> jax.Array:
+        return self.optimiser.count
+
+    def update(self, batch: Batch, progress: jax.Array, key: jax.Array) -> Update[Self]:
+        (rate, _), share = self.settings.rates(progress), self.settings.dropout
+
+        def thinned(layer: int, units: jax.Array) -> jax.Array:
+            is_kept = jax.random.bernoulli(jax.random.fold_in(key, layer), 1 - share, units.shape)
+            return units * is_kept / (1 - share)
+
+        def loss(weights: Any) -> tuple[jax.Array, Metrics]:
+            policy = self.policy.with_weights(weights)
+            terms = cloning_terms(policy, batch.rows, batch.valid, thinned if share else None)
+            total = weighted_mean(terms["loss"] + terms["width_loss"], batch.weights.ravel())
+            return total, self._metrics("cloning/", terms, batch.weights)
+
+        gradient, metrics = jax.grad(loss, has_aux=True)(self.policy.weights)
+        weights, optimiser = self.optimiser.step(self.policy.weights, gradient, rate)
+        learner = updated(self, policy=self.policy.with_weights(weights), optimiser=optimiser)
+        return Update(learner, metrics | {"policy/learning_rate": jnp.float32(rate)})
+
+    def assess(self, shown: Demonstrations) -> Metrics:
+        """On the held-out rows. With none, the metrics are unmeasured."""
+        length, rows = self.policy.settings.window[1], shown.tape.ring.capacity
+        count = -(-min(rows, _MOST_ASSESSED) // length)
+        stride = jnp.maximum((rows - shown.held_from) / count, length)
+        starts = shown.held_from + (stride * jnp.arange(count)).astype(jnp.int32)
+        window = demonstrated(self, shown, starts, length)
+        terms = cloning_terms(self.policy, window.rows, window.valid)
+        metrics = self._metrics("cloning/held_out_", terms, window.weights)
+        return {name: jnp.where(window.valid.any(), x, jnp.nan) for name, x in metrics.items()}
+
+    def _metrics(self, prefix: str, terms: dict[str, jax.Array], weights: jax.Array) -> Metrics:
+        names = ["loss", *["accuracy"] * bool(self.policy.behaviour.codec.branches)]
+        return weighted_means({prefix + name: terms[name] for name in names}, weights.ravel())

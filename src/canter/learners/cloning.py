@@ -1,0 +1,155 @@
+"""Drawing a policy to the actions of demonstrations: alone, or beside another learner."""
+
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from canter.core.devices import per_device, weighted_mean, weighted_means
+from canter.core.records import Action, Metrics, Rows, Window
+from canter.core.repetition import repeat
+from canter.core.settings import Count, Number, setting
+from canter.core.tensors import static, stored
+from canter.core.trees import merge_leading, take, updated
+from canter.experience.demonstrations import Demonstrations, DemoSettings
+from canter.learners.base import Learner
+from canter.maths.optimiser import Adam
+from canter.networks.body import Dropout
+from canter.networks.policy import Policy
+
+
+class CloningSettings(DemoSettings):
+    """`bc` reads only what says where the demonstrations are."""
+
+    weight: Number = setting(1.0, "Its step size at first, against the learner's own.", ge=0)
+    until: Number | None = setting(
+        0.5, "The share of the run over which that falls to zero. Null holds it.", gt=0
+    )
+    updates: Number = setting(0.5, "Its gradient steps for each of the learner's.", gt=0)
+    batch: Count = setting(128, "Demonstrated decisions in each of those.", ge=1)
+    q_filter: bool = setting(False, "Clone only actions that the critic prefers to the policy's.")
+
+
+def demonstrated(learner: Learner, shown: Demonstrations, starts: jax.Array, length: int) -> Window:
+    """The windows at `starts`. No memory was recorded, so it starts from zero, and burns in."""
+    lanes, (burn_in, _) = jnp.zeros_like(starts), learner.policy.settings.window
+
+    def with_memory(rows: Rows) -> Rows:
+        sizes = learner.policy.memory.recurrent, learner.critic_memory_size
+        own, critics = (jnp.zeros((*rows.first.shape, size)) for size in sizes)
+        return updated(rows, situation=updated(rows.situation, memory=own), critic_memory=critics)
+
+    window = shown.tape.window(starts, lanes, length)
+    rows = with_memory(window.rows)
+    if burn_in:
+        lead, exists = shown.tape.read(starts - burn_in, lanes, burn_in)
+        # The tape opens an episode, so a lead that begins before it is forgotten there.
+        rows = learner.burned_in(with_memory(lead), exists[-1], rows)
+    return updated(window, rows=rows)
+
+
+def draw_demonstrated(
+    learner: Learner, shown: Demonstrations, batch: int, key: jax.Array
+) -> Window:
+    """About `batch` decisions, none of them held out."""
+    length = min(learner.policy.settings.window[1], batch)
+    starts = jax.random.randint(
+        key, (per_device(batch // length),), 1 - length, shown.held_from - 1
+    )
+    starts = jnp.maximum(starts, 0)
+    window = demonstrated(learner, shown, starts, length)
+    is_open = starts + jnp.arange(1, length + 1)[:, None] < shown.held_from
+    return updated(window, weights=window.weights * is_open)
+
+
+def cloning_terms(
+    policy: Policy, rows: Rows, valid: jax.Array, thinned: Dropout | None = None
+) -> dict[str, jax.Array]:
+    """For each step between a window's `rows`, and zero where it is not `valid`.
+
+    `loss` is the squared error of the most likely continuous action, plus the choices'
+    cross-entropy. `width_loss` fits a Gaussian's deviation to that error, and moves nothing else.
+    """
+    decided, action, actor = take(rows, slice(-1)), _actions(rows), policy.actor
+    action = updated(action, continuous=action.continuous.clip(*policy.behaviour.codec.limits))
+    features, _ = actor.trunk(policy.read(decided), decided.situation.memory[0])
+    hidden, mask = actor.body(features, thinned), merge_leading(decided.situation.mask)
+    distribution, held = actor.head(hidden, mask), actor.head(jax.lax.stop_gradient(hidden), mask)
+    gaussian = updated(held.continuous, mean=jax.lax.stop_gradient(held.continuous.mean))
+    terms = {
+        "loss": distribution.distance_to(action),
+        "width_loss": -gaussian.log_prob(action.continuous),
+        "accuracy": (distribution.discrete.mode() == action.discrete).all(-1),
+    }
+    return {name: jnp.where(valid.ravel(), term, 0) for name, term in terms.items()}
+
+
+def _actions(rows: Rows) -> Action:
+    return merge_leading(take(rows.action, slice(1, None)))
+
+
+class Cloner(eqx.Module):
+    """Steps a learner's policy with an optimiser of its own, so no learner has code for it."""
+
+    optimiser: Adam = stored("optimiser")
+    settings: CloningSettings = static()
+    rate: float = static()
+
+    def __init__(self, settings: CloningSettings, policy: Policy, rate: float) -> None:
+        """`rate` is the learner's learning rate."""
+        self.optimiser = Adam(policy.weights)
+        self.settings, self.rate = settings, rate
+
+    def guided(
+        self,
+        learner: Learner,
+        shown: Demonstrations,
+        updates: tuple[jax.Array, jax.Array],
+        progress: jax.Array,
+        key: jax.Array,
+    ) -> tuple[Self, Learner, Metrics]:
+        """After the steps that fall due as the learner's own count goes between two `updates`."""
+        settings, until = self.settings, self.settings.until
+        weight = jnp.float32(
+            settings.weight * (jnp.maximum(1 - progress / until, 0) if until else 1)
+        )
+        before, after = (jnp.floor(settings.updates * count).astype(jnp.int32) for count in updates)
+
+        def step(state: Any, index: jax.Array) -> tuple[Any, Metrics]:
+            cloner, current = state[0], updated(learner, policy=state[1])
+            window = draw_demonstrated(
+                current, shown, settings.batch, jax.random.fold_in(key, index)
+            )
+            return cloner._stepped(current, window, weight * self.rate)
+
+        (cloner, policy), metrics = repeat(
+            step, (self, learner.policy), (after - before) * (weight > 0)
+        )
+        return cloner, updated(learner, policy=policy), metrics | {"cloning/weight": weight}
+
+    def _stepped(
+        self, learner: Learner, window: Window, rate: jax.Array
+    ) -> tuple[tuple[Self, Policy], Metrics]:
+        policy, weights, metrics = learner.policy, window.weights.ravel(), {}
+        is_kept = window.valid.ravel()
+        if self.settings.q_filter:
+            is_kept &= _is_better(learner, window.rows)
+            metrics = weighted_means({"cloning/kept_share": is_kept}, weights)
+
+        def loss(trained: Any) -> jax.Array:
+            terms = cloning_terms(policy.with_weights(trained), window.rows, is_kept)
+            return weighted_mean(terms["loss"], weights)
+
+        metrics["cloning/loss"], gradient = jax.value_and_grad(loss)(policy.weights)
+        trained, optimiser = self.optimiser.step(policy.weights, gradient, rate)
+        return (updated(self, optimiser=optimiser), policy.with_weights(trained)), metrics
+
+
+def _is_better(learner: Learner, rows: Rows) -> jax.Array:
+    """The Q-filter (Nair et al. 2018): a policy that does better than was shown is left be."""
+    decided = take(rows, slice(-1))
+    inputs = learner.policy.read(decided)
+    shown, own = (learner.values(inputs, decided, action) for action in (_actions(rows), None))
+    assert shown is not None and own is not None
+    return shown.sum(-1) > own.sum(-1)

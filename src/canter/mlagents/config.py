@@ -1,0 +1,139 @@
+"""What a trainer file and the flags come to together."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import ValidationError
+
+from canter.core.errors import UsageError, suggest
+from canter.core.settings import invalid
+from canter.mlagents.flags import Flags
+from canter.mlagents.keys import Tree, key_at, located, overlaid, place_of, read_tree, section
+from canter.mlagents.schema import HYPERPARAMETERS, Trainer, TrainerFile, UnknownKeyError
+from canter.mlagents.upgrade import lessons_of, samplers_of, upgraded
+
+log = logging.getLogger(__name__)
+
+_MOST_PROBLEMS = 10
+
+
+@dataclass(frozen=True)
+class Config:
+    file: TrainerFile
+    tree: Tree
+    """What that was validated from, whose keys know their places."""
+    path: Path | None
+
+    @classmethod
+    def read(cls, flags: Flags) -> Self:
+        others = flags.others
+        tree, is_whole = upgraded(read_tree(others.file)) if others.file else ({}, False)
+        tree = {key: value for key, value in tree.items() if value is not None}
+        parameters = section(tree, "environment_parameters")
+        for file, convert in ((others.sampler, samplers_of), (others.curriculum, lessons_of)):
+            parameters |= convert(read_tree(file)) if file else {}
+        tree["environment_parameters"] = {name: _as_lessons(x) for name, x in parameters.items()}
+        if others.file is None:
+            tree["default_settings"] = {}
+        tree = _with_flags(_with_defaults(tree, is_whole=is_whole), flags)
+        config = cls(_validated(tree), tree, others.file)
+        config._check_criteria()
+        return config
+
+    def trainer(self, behaviour: str) -> Trainer:
+        if found := self.file.behaviors.get(behaviour, self.file.default_settings):
+            return found
+        names = list(self.file.behaviors)
+        raise UsageError(
+            f"the game has the behaviour '{behaviour}', and {self.path} has no settings for it. "
+            "Add it under `behaviors`, or add `default_settings`."
+            + (f" The file has: {', '.join(names)}." if names else "")
+        )
+
+    def origin(self, behaviour: str, key: str) -> str:
+        """Where a behaviour's dotted `key` was written, for an error about what it became."""
+        home = (
+            ["behaviors", behaviour] if behaviour in self.file.behaviors else ["default_settings"]
+        )
+        return f"{place_of(key_at(self.tree, [*home, *key.split('.')]))} ({key})".lstrip()
+
+    def _check_criteria(self) -> None:
+        known = self.file.behaviors
+        for name, parameter in self.file.environment_parameters.items():
+            for number, lesson in enumerate(parameter.curriculum[:-1]):
+                criteria = lesson.completion_criteria
+                assert criteria
+                if criteria.behavior not in known and not self.file.default_settings:
+                    path: Any = "environment_parameters", name, "curriculum", number
+                    key = key_at(self.tree, [*path, "completion_criteria", "behavior"])
+                    problem = (
+                        f"there is no behaviour '{criteria.behavior}', so no lesson would end."
+                    )
+                    raise UsageError(located(key, f"{problem} {suggest(criteria.behavior, known)}"))
+
+
+def _as_lessons(parameter: Any) -> Any:
+    has_lessons = isinstance(parameter, dict) and not parameter.keys() & {
+        "sampler_type",
+        "sampler_parameters",
+    }
+    return parameter if has_lessons else {"curriculum": [{"value": parameter}]}
+
+
+def _with_defaults(tree: Tree, *, is_whole: bool) -> Tree:
+    """Each behaviour over `default_settings`, which always has the game's reward."""
+    behaviours = section(tree, "behaviors")
+    blocks = {name: _tidied(section(behaviours, name)) for name in behaviours}
+    if "default_settings" not in tree:
+        return tree | {"behaviors": blocks}
+    default = _tidied(section(tree, "default_settings"))
+    for name, block in () if is_whole else blocks.items():
+        below: Tree = {"reward_signals": {"extrinsic": {}}} | default
+        if block.get("trainer_type", kind := below.get("trainer_type", "ppo")) != kind:
+            own = HYPERPARAMETERS.get(str(block["trainer_type"]), Trainer).model_fields
+            inherited = section(below, "hyperparameters").items()
+            below["hyperparameters"] = {key: value for key, value in inherited if key in own}
+        blocks[name] = overlaid(below, block)
+    return tree | {"behaviors": blocks, "default_settings": default}
+
+
+def _tidied(block: Tree) -> Tree:
+    if key := key_at(block, ["framework"]):
+        log.warning(located(key, "it has no effect."))
+        del block[key]
+    for name in ("hyperparameters", "network_settings", "reward_signals"):
+        if name in block and block[name] is None:  # All its lines are commented out.
+            del block[name]
+    if block.get("reward_signals"):  # A signal's bare name switches it on.
+        signals = section(block, "reward_signals")
+        block["reward_signals"] = {name: section(signals, name) for name in signals}
+    return block
+
+
+def _with_flags(tree: Tree, flags: Flags) -> Tree:
+    for name in ("torch", "tensorflow", "train_model"):
+        if getattr(flags.others, name):
+            log.warning(f"--{name.removesuffix('_model')} has no effect.")
+    tree = overlaid(tree, flags.keys)
+    saving, asked = section(tree, "checkpoint_settings"), section(flags.keys, "checkpoint_settings")
+    if asked.get("initialize_from") and not (asked.get("resume") or asked.get("load_model")):
+        # Against the file, the command line wins. Otherwise resuming does.
+        saving |= {"resume": False, "load_model": False}
+    return tree | {"checkpoint_settings": saving}
+
+
+def _validated(tree: Tree) -> TrainerFile:
+    try:
+        return TrainerFile.model_validate(tree)
+    except UnknownKeyError as error:
+        raise UsageError(str(error)) from None
+    except ValidationError as error:
+        problems = []
+        above = {x["loc"][:n] for x in error.errors() for n in range(len(x["loc"]))}
+        for detail in (x for x in error.errors() if x["loc"] not in above):
+            lacking = f"{detail['loc'][-1]} " if detail["type"] == "missing" else ""
+            problems.append(located(key_at(tree, detail["loc"]), lacking + invalid(detail)))
+        # A mistake in the defaults is one in every behaviour.
+        raise UsageError("\n".join(list(dict.fromkeys(problems))[:_MOST_PROBLEMS])) from None

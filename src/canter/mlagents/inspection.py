@@ -1,0 +1,37 @@
+"""Showing what a trainer file is translated to."""
+
+from pathlib import Path
+from typing import Any
+
+from canter.mlagents.config import Config
+from canter.mlagents.drafts import behaviour_draft
+from canter.mlagents.flags import parse_flags
+from canter.mlagents.keys import read_tree
+from canter.mlagents.translation import idle_keys
+from canter.mlagents.upgrade import form_of
+from canter.training.config_file import plain_settings
+from canter.training.settings import Settings
+from canter.training.targets import YAML_SUFFIXES
+
+
+def inspect_trainer_file(path: Path) -> dict[str, Any] | None:
+    """None for anything that is not one."""
+    if path.suffix.lower() not in YAML_SUFFIXES or not path.is_file():
+        return None
+    tree = read_tree(path)
+    is_canters = tree.keys() & (Settings.model_fields.keys() - {"curriculum"})
+    if is_canters or form_of(tree) is None:
+        return None
+    config = Config.read(parse_flags(["--", str(path)]))
+    names = [*config.file.behaviors, *["default_settings"] * bool(config.file.default_settings)]
+    settings = {name: behaviour_draft(config, name, None).resolve() for name in names}
+    parameters = config.file.model_dump(mode="json", exclude_none=True)["environment_parameters"]
+    return {
+        "kind": "settings",
+        "format": "mlagents",
+        "settings": {str(name): plain_settings(x, Path.cwd()) for name, x in settings.items()},
+        "environment_parameters": parameters,
+        "without_effect": [
+            f"{name}.{x}" for name in names for x in idle_keys(config.trainer(name))
+        ],
+    }

@@ -1,0 +1,100 @@
+"""`canter unity`, from its flags to its last model."""
+
+import secrets
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from canter.core.errors import UsageError, require_extra
+from canter.core.runtime import find_devices
+from canter.envs.scene import Scene
+from canter.envs.scenes import open_scene
+from canter.envs.settings import EnvSettings
+from canter.envs.source import Source
+from canter.mlagents.config import Config
+from canter.mlagents.drafts import behaviour_draft, env_section
+from canter.mlagents.flags import Flags
+from canter.mlagents.inference import act_only
+from canter.mlagents.results import Results
+from canter.mlagents.syllabus import Syllabus
+from canter.mlagents.training import UnityTraining, weights_to_start_from
+from canter.runs.folder import RunFolder
+from canter.training.display import Display
+from canter.training.draft import Draft
+from canter.training.launch import Launcher
+from canter.unity.launching import find_player
+
+
+def run_unity(flags: Flags) -> None:
+    """All that can be checked without the game is checked before it starts."""
+    with ExitStack() as stack:
+        display = stack.enter_context(Display())
+        config = Config.read(flags)
+        if config.file.debug:
+            display.show_details()
+        device = find_devices(config.file.torch_settings.device or "auto")[0]
+        stack.enter_context(jax.default_device(device))
+        plugins, saving = Draft(), config.file.checkpoint_settings
+        plugins.add_plugins(flags.others.plugin or ())
+        plugins.load_plugins()
+        resume = saving.resume or saving.load_model
+        results = _checked_results(config, resume=resume)
+        if not saving.inference:
+            stack.enter_context(RunFolder(results.path).locked())
+        if not (saving.inference or resume):
+            stack.enter_context(results.replacing_run())
+        seed = config.file.env_settings.seed
+        seed = seed if seed >= 0 else secrets.randbelow(10_000)
+        scene = stack.enter_context(closing(_open(config, flags, results, seed)))
+        syllabus = Syllabus(
+            config.file.environment_parameters, results.lessons if resume else {}, seed
+        )
+        syllabus.announce(scene)
+        # The behaviours print their own summaries, so their loops show no progress.
+        launcher, is_sure = Launcher(stack, Display(quiet=True)), flags.others.deterministic
+        if saving.inference:
+            resumed = results if resume else None
+            act_only(config, resumed, scene, launcher.interrupts, seed, deterministic=is_sure)
+            return
+        parts = config, results, syllabus, scene, launcher, seed
+        UnityTraining(*parts, resume=resume, deterministic=is_sure).run()
+
+
+def _checked_results(config: Config, *, resume: bool) -> Results:
+    saving, players = config.file.checkpoint_settings, config.file.env_settings
+    for module in ("grpc", "PIL", "onnx", "onnxruntime"):
+        require_extra(module, "unity")
+    results = Results(Path(saving.results_dir, saving.run_id))
+    for name in (*config.file.behaviors, *[""] * bool(config.file.default_settings)):
+        behaviour_draft(config, name, None).resolve()
+        start = None if resume else weights_to_start_from(config, name)
+        if (
+            start
+            and start.resolve().is_relative_to(results.path.resolve())
+            and not saving.inference
+        ):
+            raise UsageError("a run cannot start from itself. Use --resume, or another --run-id.")
+    if players.env_path:
+        find_player(Path(players.env_path))
+    elif players.num_envs > 1:
+        raise UsageError("the Editor is one environment. For --num-envs, give a player as --env.")
+    if saving.initialize_from and not resume:
+        other = Results(Path(saving.results_dir, saving.initialize_from))
+        other.check_is_canters("Train from the start instead.")
+        if not other.runs:
+            raise UsageError(f"--initialize-from: there is no run in {other.path}.")
+    if resume or not saving.inference:
+        results.check_ready(resume=resume, force=saving.force)
+    return results
+
+
+def _open(config: Config, flags: Flags, results: Results, seed: int) -> Scene:
+    env: dict[str, Any] = env_section(config) | {"count": config.file.env_settings.num_envs}
+    logs = None if config.file.checkpoint_settings.inference else str(results.logs)
+    own = {"logs": logs, **{x: getattr(flags.others, x) for x in ("max_message", "interleaved")}}
+    env["kwargs"] |= {name: value for name, value in own.items() if value is not None}
+    trainers = *config.file.behaviors.values(), config.file.default_settings
+    is_contest = any(trainer and trainer.self_play for trainer in trainers)
+    return open_scene(Source(EnvSettings(**env)), seed, is_contest=is_contest)

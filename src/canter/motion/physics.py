@@ -1,0 +1,57 @@
+"""Many humanoids, stepped by MuJoCo on a pool of threads."""
+
+import numpy as np
+
+from canter.core.errors import import_extra
+from canter.motion import body
+from canter.motion.clip import RATE
+from canter.motion.model import SUBSTEPS, simulated
+
+_FASTEST = 1e3
+"""In metres or radians a second. Past it, a simulation has diverged."""
+
+
+class Physics:
+    """It keeps no state, so a result depends neither on the threads nor on the other humanoids."""
+
+    def __init__(self, threads: int) -> None:
+        mujoco = import_extra("mujoco", "mujoco")
+        self._model = mujoco.MjModel.from_xml_string(simulated())
+        self._data = [mujoco.MjData(self._model) for _ in range(threads)]
+        pooled = threads if threads > 1 else 0
+        self._pool = import_extra("mujoco.rollout", "mujoco").Rollout(nthread=pooled)
+        self._inputs = mujoco.mjtState.mjSTATE_CTRL | mujoco.mjtState.mjSTATE_QFRC_APPLIED
+
+    def step(
+        self, poses: np.ndarray, velocities: np.ndarray, targets: np.ndarray, rates: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Drive `[lane]` humanoids to target angles and rates, for one decision.
+
+        Gives their poses and velocities, and which diverged. Those stay as they were.
+        """
+        count = len(poses)
+        before = np.column_stack([np.zeros(count), poses, velocities])
+        # Damping pulls towards the rates by a force of its own. Through the motors, their torque
+        # limits would cap a knee at 3 rad/s, and a run needs 11.
+        inputs = np.column_stack([targets, np.zeros((count, 6)), body.DAMPING * rates])
+        states = np.empty((count, SUBSTEPS, before.shape[1]))
+        self._pool.rollout(
+            [self._model] * count,
+            self._data,
+            before,
+            np.repeat(inputs[:, None], SUBSTEPS, axis=1),
+            control_spec=self._inputs,
+            skip_checks=True,
+            nstep=SUBSTEPS,
+            state=states,
+        )
+        after, split = states[:, -1], 1 + body.POSE_SIZE
+        # MuJoCo answers a NaN by starting afresh, which shows on the clock.
+        is_sound = (np.abs(after[:, 0] * RATE - 1) < 1e-6) & np.isfinite(inputs).all(1)
+        is_sound &= (np.abs(after[:, split:]) < _FASTEST).all(1)
+        if not is_sound.all():
+            after = np.where(is_sound[:, None], after, np.nan_to_num(before))
+        return after[:, 1:split], after[:, split:], ~is_sound
+
+    def close(self) -> None:
+        self._pool.close()

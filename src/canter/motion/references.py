@@ -1,0 +1,99 @@
+"""Clips as tables with a row for each frame, so that a step only indexes arrays."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import ndimage
+
+from canter.motion import body
+from canter.motion.clip import RATE, Clip
+from canter.motion.kinematics import about_z, place, root_rotations
+
+LOOK_AHEAD = (1, 2, 3)
+_HEADING_SECONDS = 0.25
+_FASTEST_JOINT = 20.0
+"""In radians a second. Near gimbal lock, a hinge may leap while its limb barely turns."""
+
+
+class Frames(NamedTuple):
+    """Each is `[row, ...]`."""
+
+    poses: np.ndarray
+    velocities: np.ndarray
+    """As MuJoCo has them: the pelvis's in the world, its spin in its own frame, and the angles'."""
+    rates: np.ndarray
+    """Of the angles, on the way to the next row."""
+    centres: np.ndarray
+    clearances: np.ndarray
+    headings: np.ndarray
+    """The cosine and the sine of the direction in which it faces."""
+    outlook: np.ndarray
+    """What the policy is shown of the motion to come."""
+    goals: np.ndarray
+    """NaN where there is none."""
+    hops: np.ndarray
+    """To the next row: 1, or back to the start of a loop, or 0 at the end of any other clip."""
+
+
+class Library:
+    """The frames of some clips, end to end."""
+
+    def __init__(self, clips: Sequence[Clip]) -> None:
+        self.clips = list(dict.fromkeys(clips))
+        tables = [_frames(clip) for clip in self.clips]
+        self.frames = Frames(*map(np.concatenate, zip(*tables, strict=True)))
+        self._edges = np.cumsum([0, *(len(table.hops) for table in tables)])
+        self._numbers = {clip: number for number, clip in enumerate(self.clips)}
+
+    def starts(self, clips: Sequence[Clip]) -> np.ndarray:
+        """The first row of each."""
+        return self._edges[[self._numbers[clip] for clip in clips]]
+
+    def renewed(self, clips: Sequence[Clip], rows: np.ndarray) -> tuple["Library", np.ndarray]:
+        """One with `clips` and those that `rows` are playing, and where those rows are in it."""
+        numbers = np.searchsorted(self._edges, rows, side="right") - 1
+        playing = [self.clips[number] for number in numbers]
+        library = Library([*clips, *playing])
+        return library, library.starts(playing) + rows - self._edges[numbers]
+
+
+def facing(vectors: np.ndarray, headings: np.ndarray) -> np.ndarray:
+    """`[row, vector, 3]` as seen by one who has each row's heading."""
+    cos, sin, (x, y, z) = headings[:, :1], headings[:, 1:], np.moveaxis(vectors, -1, 0)
+    return np.stack([cos * x + sin * y, cos * y - sin * x, z], axis=-1)
+
+
+@functools.lru_cache(maxsize=256)
+def _frames(clip: Clip) -> Frames:
+    poses, rotations = clip.poses, root_rotations(clip.poses)
+    changes, spins = np.diff(poses, axis=0), (rotations[:-1].inv() * rotations[1:]).as_rotvec()
+    moves = RATE * np.column_stack([changes[:, body.POSITION], spins, changes[:, body.ANGLES]])
+    moves[:, 6:] = moves[:, 6:].clip(-_FASTEST_JOINT, _FASTEST_JOINT)
+    count = len(moves) if clip.loops else len(poses)
+    rows = np.arange(count)
+    mode: Any = "wrap" if clip.loops else "clip"
+    before, after = (moves.take(rows + shift, axis=0, mode=mode) for shift in (-1, 0))
+    poses, rotations, velocities = poses[:count], rotations[:count], (before + after) / 2
+
+    # By the line of the hips, which a somersault leaves level.
+    across = ndimage.gaussian_filter1d(
+        rotations.apply([0, 1, 0]), _HEADING_SECONDS * RATE, 0, mode=mode.replace("clip", "nearest")
+    )
+    yaws = np.arctan2(-across[:, 0], across[:, 1])
+    headings = np.column_stack([np.cos(yaws), np.sin(yaws)])
+    ahead = [rows.take(rows + shift, mode=mode) for shift in LOOK_AHEAD]
+    vectors = [about_z(-yaws).apply(velocities[ahead[0], :3]), velocities[ahead[0], 3:6]]
+    vectors += [rotations[ahead[0]].apply([0, 0, 1], inverse=True)]
+    shapes = [np.column_stack([poses[later, 2], poses[later, body.ANGLES]]) for later in ahead]
+    return Frames(
+        poses,
+        velocities,
+        after[:, 6:],
+        *place(poses),
+        headings,
+        np.column_stack([*vectors, *shapes]).astype(np.float32),
+        np.tile(clip.goal or (np.nan, np.nan), (count, 1)).astype(float),
+        ahead[0] - rows,
+    )

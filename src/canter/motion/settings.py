@@ -1,0 +1,119 @@
+"""What `env.kwargs` holds for `canter/Mimic-v0`."""
+
+import os
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from canter.core.settings import Count, Number, Section, merge, setting
+
+Axis = Literal["x", "y", "z", "-x", "-y", "-z"]
+Frame = Annotated[Count, Field(ge=0)]
+Part = Literal["pelvis", "chest", "head", "arm", "forearm", "hand", "thigh", "shin", "foot"]
+
+
+class ClipSettings(Section):
+    """Null leaves each to be worked out from the file."""
+
+    path: Annotated[str, BeforeValidator(lambda x: str(x) if isinstance(x, os.PathLike) else x)] = (
+        setting(..., "A .bvh file, or one of DeepMimic's .txt files.")
+    )
+    frames: tuple[Frame, Frame] | None = setting(None, "The first and last to use, from 0.")
+    loop: bool | None = setting(None, "Cut it into a cycle. Null: if two frames are alike.")
+    goal: tuple[Number, Number] | None = setting(None, "Turn it to this (x, y), to be reached.")
+    up: Axis | None = setting(None, "BVH: the axis that points up.")
+    facing: Axis | None = setting(None, "BVH: the axis that becomes +X. Null: where it travels.")
+    scale: Number | None = setting(
+        None, "BVH: metres for each unit. Null: by the length of its legs.", gt=0, le=1e6
+    )
+    t_pose: bool | None = setting(None, "BVH: the first frame is a rest pose, to be dropped.")
+    joints: dict[str, str] = setting({}, "BVH: its joints by their roles, as `left_shin: LKnee`.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_path(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str | os.PathLike) else value
+
+    @field_validator("up", "facing", mode="before")
+    @classmethod
+    def _in_any_case(cls, value: Any) -> Any:
+        return value.lower().removeprefix("+") if isinstance(value, str) else value
+
+
+class Term(Section):
+    """It pays `weight * exp(-sharpness * error)`."""
+
+    weight: Number = Field(default=0.0, ge=0)
+    sharpness: Number = Field(default=1.0, ge=0)
+
+
+def _terms(**terms: tuple[float, float]) -> dict[str, Any]:
+    return {name: {"weight": weight, "sharpness": k} for name, (weight, k) in terms.items()}
+
+
+# Beside a goal, imitation has the paper's 0.7 of the reward.
+_GOAL = 0.43, 2.5
+PRESETS: dict[str, dict[str, Any]] = {
+    "mimickit": {
+        **_terms(pose=(0.5, 0.25), velocity=(0.1, 0.01), root=(0.15, 5), root_velocity=(0.1, 1)),
+        **_terms(ends=(0.15, 10), goal=_GOAL),
+        "joints": {"chest": 1, "thigh": 1, "head": 0.6, "arm": 0.6, "shin": 0.6}
+        | {"forearm": 0.4, "foot": 0.4},
+        "end_links": ["head", "hand", "foot"],
+    },
+    "deepmimic": {
+        **_terms(pose=(0.65, 2), velocity=(0.1, 0.1), ends=(0.15, 40), centre=(0.1, 10)),
+        **_terms(goal=_GOAL),
+        "joints": dict.fromkeys(["pelvis", "chest", "head", "arm", "forearm"], 1)
+        | dict.fromkeys(["thigh", "shin", "foot"], 1),
+        "end_links": ["hand", "foot"],
+    },
+}
+
+
+class RewardSettings(Section):
+    """Each error is a sum of squares. The weights in play are scaled to add up to 1."""
+
+    preset: Literal["mimickit", "deepmimic"] = setting("mimickit", "The defaults of the rest.")
+    pose: Term = setting(Term(), "The angles of the `joints`.")
+    velocity: Term = setting(Term(), "Their speeds.")
+    root: Term = setting(Term(), "The pelvis's height, and a tenth of its angle.")
+    root_velocity: Term = setting(Term(), "Its velocity, and a tenth of its angular one.")
+    ends: Term = setting(Term(), "The positions of the `end_links`.")
+    centre: Term = setting(Term(), "The position of the centre of mass.")
+    goal: Term = setting(Term(), "How much slower than the clip it nears a goal, if there is one.")
+    joints: dict[Part, Annotated[Number, Field(ge=0)]] = setting(
+        {}, "Each one's weight, by the link that it turns."
+    )
+    end_links: tuple[Part, ...] = setting((), "On both sides.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _over_preset(cls, value: Any) -> Any:
+        value = {"preset": value} if isinstance(value, str) else value
+        if not isinstance(value, dict):
+            return value
+        return merge(PRESETS.get(str(value.get("preset", "mimickit")), {}), value)
+
+    @model_validator(mode="after")
+    def _pays_for_imitation(self) -> Self:
+        if not any(term.weight for name, term in self.terms.items() if name != "goal"):
+            raise ValueError("should give a weight to some term other than goal")
+        return self
+
+    @property
+    def terms(self) -> dict[str, Term]:
+        return {name: term for name, term in self if isinstance(term, Term)}
+
+
+class MimicSettings(Section):
+    clips: Any = setting(
+        None, "A clip or a list: each a path or a section. Null: a walk that Canter generates."
+    )
+    reward: RewardSettings = setting(RewardSettings(), "A preset's name, or a section.")
+    horizon: Number = setting(10.0, "Seconds after which an episode has succeeded.", ge=0.1, le=1e6)
+    action_scale: Number = setting(0.3, "Radians by which an action of 1 moves a target.", gt=0)
+    tolerance: Number = setting(0.4, "Metres from the clip at which any link fails it.", gt=0)
+    threads: Count | None = setting(
+        None, "For the physics. Null: one for each core.", ge=1, le=4096
+    )

@@ -1,0 +1,1 @@
+"""Drawing runs as one HTML page. Nothing that a run names is imported or run."""

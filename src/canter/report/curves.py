@@ -1,0 +1,47 @@
+"""From many rows of several seeds to one curve with an interval (Agarwal et al. 2021)."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy import stats
+
+_POINTS, _RESAMPLES = 120, 500
+
+
+class Curve(NamedTuple):
+    x: np.ndarray
+    y: np.ndarray
+
+
+class Band(NamedTuple):
+    x: np.ndarray
+    middle: np.ndarray
+    """The interquartile mean."""
+    low: np.ndarray
+    high: np.ndarray
+
+
+def thinned(x: np.ndarray, y: np.ndarray) -> Curve:
+    """The means of equal stretches, if there are more points than can be seen."""
+    if len(x) <= _POINTS:
+        return Curve(x, y)
+    starts = np.arange(_POINTS) * len(x) // _POINTS
+    counts = np.diff(starts, append=len(x))
+    return Curve(np.add.reduceat(x, starts) / counts, np.add.reduceat(y, starts) / counts)
+
+
+def band(curves: Sequence[Curve]) -> Band | None:
+    """Over the stretch that all of them cover, so that no seed's end shows as a change."""
+    start, end = max(curve.x[0] for curve in curves), min(curve.x[-1] for curve in curves)
+    if len(curves) < 2 or start > end:
+        return None
+    x = np.linspace(start, end, _POINTS if start < end else 1)
+    return Band(x, *estimate(np.array([np.interp(x, *curve) for curve in curves])))
+
+
+def estimate(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The interquartile mean of `values[seed, ...]`, and its 95% percentile bootstrap interval."""
+    drawn = np.random.default_rng(0).integers(len(values), size=(len(values), _RESAMPLES))
+    low, high = np.percentile(stats.trim_mean(values[drawn], 0.25), [2.5, 97.5], axis=0)
+    return stats.trim_mean(values, 0.25), low, high

@@ -1,0 +1,86 @@
+"""Putting the page together."""
+
+from collections.abc import Iterator, Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jinja2
+import matplotlib as mpl
+import numpy as np
+
+from canter.core.errors import UsageError
+from canter.report.charts import STYLE, Picture, chart
+from canter.report.checks import findings, time_shares
+from canter.report.curves import estimate
+from canter.report.groups import Group, differences, grouped
+from canter.report.histories import read_histories
+from canter.report.pictures import pictures
+from canter.runs.files import replacing
+from canter.training.ledger import PHASES
+
+_SCORES = ("eval/mean_return", "eval/success_rate", "episode/return", "episode/success_rate")
+_LEARNING = (*_SCORES, "self_play/rating")
+_UNCHARTED = ("step", "seconds", "updates", "episodes", "faults", "eval/faults")
+_MOST_CHARTS = 60
+"""In one section. A game may report any number of statistics."""
+
+
+class Section(NamedTuple):
+    title: str
+    charts: list[Picture]
+    left_out: Sequence[str] = ()
+
+
+def write_report(runs: Sequence[Path], out: Path) -> None:
+    if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
+        raise UsageError(f"{out} is not the name of an .html file.")
+    groups = grouped(read_histories(runs))
+    with mpl.rc_context(STYLE):
+        sections = {x.title: x for x in _sections(groups) if x.charts}
+        galleries = [(run, pictures(run)) for run in (group.runs[0] for group in groups)]
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+    template = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
+    page = environment.from_string(template).render(
+        groups=groups,
+        scores={
+            name: [_score(group, name) for group in groups] for name in _present(groups, _SCORES)
+        },
+        findings=[
+            (run, found) for group in groups for run in group.runs if (found := findings(run))
+        ],
+        sections=sections,
+        galleries=[(run, shown) for run, shown in galleries if shown],
+        phases=PHASES,
+        time_shares=time_shares,
+        differences=differences(groups),
+    )
+    with replacing(out) as scratch:
+        scratch.write_text(page, encoding="utf-8", errors="replace")
+
+
+def _present(groups: Sequence[Group], names: Any = None) -> list[str]:
+    found = {name for group in groups for run in group.runs for name in run.metrics}
+    return [name for name in names or sorted(found) if name in found]
+
+
+def _sections(groups: Sequence[Group]) -> Iterator[Section]:
+    learning = _present(groups, _LEARNING)
+    curves = [chart(groups, name, x) for name in learning for x in ("steps", "seconds")]
+    yield Section("Learning", curves)
+    rest: dict[str, list[str]] = {"Curriculum": [], "Losses": [], "Other metrics": []}
+    for name in _present(groups):
+        if name not in (*learning, *_UNCHARTED, *(f"time/{phase}" for phase in PHASES)):
+            kind = "Losses" if "loss" in name else "Other metrics"
+            rest["Curriculum" if name.startswith("curriculum/") else kind].append(name)
+    for title, names in rest.items():
+        yield Section(title, [chart(groups, x) for x in names[:_MOST_CHARTS]], names[_MOST_CHARTS:])
+
+
+def _score(group: Group, name: str) -> str:
+    """The last evaluation, or the mean of the latest training episodes."""
+    each = [run.metrics[name] for run in group.runs if name in run.metrics]
+    values = np.array([x.values[-1] if name.startswith("eval/") else x.lately for x in each])
+    if len(values) < 2:
+        return f"{values[0]:.4g}" if len(values) else "-"
+    return "{:.4g} ({:.4g} to {:.4g})".format(*estimate(values))

@@ -1,0 +1,60 @@
+"""TensorBoard's event files."""
+
+import contextlib
+import itertools
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from canter.runs.files import writing
+
+_BINS = 30
+
+
+class EventFile:
+    """It is written in the caller's thread.
+
+    tensorboardX's own writer has a background thread that dies silently on a full disk, and then
+    blocks the caller for good.
+    """
+
+    def __init__(self, folder: Path, pattern: str) -> None:
+        """The time takes the place of the `*` in `pattern`."""
+        from tensorboardX.record_writer import RecordWriter
+
+        paths = (folder / pattern.replace("*", str(n)) for n in itertools.count(int(time.time())))
+        self._path = next(path for path in paths if not path.exists())
+        with writing(self._path):
+            self._writer = RecordWriter(str(self._path.resolve()))
+        self._write(file_version="brain.Event:2")
+
+    def add_scalars(self, step: int, scalars: Mapping[str, float]) -> None:
+        values = [{"tag": tag, "simple_value": value} for tag, value in scalars.items()]
+        self._write(step=step, summary={"value": values})
+
+    def add_histogram(self, step: int, tag: str, samples: Sequence[float]) -> None:
+        values = np.array(samples, float)
+        edges = np.linspace(values.min(), values.max(), _BINS + 1)[1:]
+        histogram = {"min": values.min(), "max": values.max(), "num": len(values)}
+        histogram |= {"sum": values.sum(), "sum_squares": values @ values, "bucket_limit": edges}
+        histogram["bucket"] = np.bincount(np.searchsorted(edges, values), minlength=_BINS)
+        self._write(step=step, summary={"value": [{"tag": tag, "histo": histogram}]})
+
+    def add_text(self, step: int, tag: str, text: str) -> None:
+        tensor = {"dtype": "DT_STRING", "string_val": [text.encode()]}
+        value = {"tag": tag, "tensor": tensor, "metadata": {"plugin_data": {"plugin_name": "text"}}}
+        self._write(step=step, summary={"value": [value]})
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):  # Any failure to write was raised when it happened.
+            self._writer.close()
+
+    def _write(self, **fields: Any) -> None:
+        from tensorboardX.proto.event_pb2 import Event
+
+        with writing(self._path):
+            self._writer.write(Event(wall_time=time.time(), **fields).SerializeToString())
+            self._writer.flush()

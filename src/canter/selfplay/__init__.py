@@ -1,0 +1,1 @@
+"""Choosing opponents from a policy's own past."""

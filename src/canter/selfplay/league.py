@@ -1,0 +1,87 @@
+"""The teams of a scene, of which one learns at a time, and the ratings that their games give."""
+
+from collections.abc import Iterable
+from statistics import fmean
+
+import numpy as np
+
+from canter.core.tensors import Tensors
+from canter.envs.scene import Result, Scene
+from canter.selfplay.pool import Pool
+
+
+def rating_change(rating: float, opponent: float, points: float, step: float) -> float:
+    """Elo's."""
+    return step * (points - 1 / (1 + 10 ** ((opponent - rating) / 400)))
+
+
+class League:
+    """It is shared by all behaviours that have a pool. Any others learn all the time."""
+
+    def __init__(self, scene: Scene) -> None:
+        self._scene = scene
+        self.pools: dict[str, Pool] = {}
+        self.finished: set[str] = set()
+        """The behaviours that have taken all their steps."""
+        self._learning = -1
+        self._steps = self._changed_at = 0
+
+    @property
+    def teams(self) -> dict[int, list[str]]:
+        """With their behaviours that have a pool."""
+        teams = ((team, sorted(x & self.pools.keys())) for team, x in self._scene.teams.items())
+        return {team: names for team, names in sorted(teams) if names}
+
+    @property
+    def learning(self) -> int:
+        """At first the lowest of those that play first, and until then -1."""
+        if self._learning < 0:
+            self._learning = min(self.teams, default=-1)
+        return self._learning
+
+    def rate(self, results: Iterable[Result]) -> None:
+        for result in results:
+            if not (result.is_rated and result.team == self.learning):
+                continue
+            teams = self.teams
+            ours = [self.pools[name] for name in teams[result.team]]
+            for team in sorted(teams.keys() - {result.team}):
+                rivals = [self.pools[name].opponent(team) for name in teams[team]]
+                own, other = fmean(x.latest.rating for x in ours), fmean(x.rating for x in rivals)
+                step = ours[0].settings.rating_step / (len(teams) - 1)
+                change = rating_change(own, other, result.points, step)
+                for pool in ours:
+                    pool.latest.rating += change
+                for rival in rivals:
+                    rival.rating -= change
+
+    def count(self, steps: int, every: int) -> bool:
+        """Take in steps that have been learned from. True if the next team now learns."""
+        self._steps += steps
+        return (
+            self._pass_on()
+            if self._steps - self._changed_at >= every
+            else self.pass_on_if_finished()
+        )
+
+    def pass_on_if_finished(self) -> bool:
+        return self.finished.issuperset(self.teams.get(self.learning, ())) and self._pass_on()
+
+    def _pass_on(self) -> bool:
+        able = [team for team, names in self.teams.items() if not self.finished.issuperset(names)]
+        following = next((team for team in able if team > self.learning), min(able, default=None))
+        if following is None or following == self.learning:
+            return False
+        self._learning, self._changed_at = following, self._steps
+        for pool in self.pools.values():
+            pool.opponents.clear()
+        self._scene.reset()
+        return True
+
+    def snapshot(self) -> Tensors:
+        return {"counts": np.array([self._steps, self._changed_at, self.learning])}
+
+    def restore(self, tensors: Tensors) -> None:
+        """Each behaviour's checkpoint has it, and the latest counts."""
+        if tensors["counts"][0] >= self._steps:
+            self._steps, self._changed_at, self._learning = tensors["counts"].tolist()

@@ -1,0 +1,71 @@
+"""One behaviour's snapshots, their ratings, and which of them each opposing team follows."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from canter.core.seeds import Purpose, generator
+from canter.core.tensors import Tensors, from_tensors, to_tensors
+from canter.core.trees import to_device
+from canter.networks.policy import Policy
+from canter.selfplay.settings import SelfPlaySettings
+
+
+@dataclass(eq=False)
+class Rated:
+    rating: float
+    policy: Policy | None = None
+    """None for the one that is being trained."""
+
+
+class Pool:
+    def __init__(self, settings: SelfPlaySettings, seed: int) -> None:
+        self.settings, self._seed = settings, seed
+        self.latest = Rated(settings.initial_rating)
+        self.snapshots: deque[Rated] = deque(maxlen=settings.window)
+        self.opponents: dict[int, Rated] = {}
+        """By team."""
+        self._opposing_steps = self._draws = 0
+
+    def add_snapshot(self, policy: Policy) -> None:
+        self.snapshots.append(Rated(self.latest.rating, to_device(policy)))
+
+    def opponent(self, team: int) -> Rated:
+        if team not in self.opponents:
+            rng = generator(self._seed, Purpose.OPPONENTS, self._draws)
+            self._draws += 1
+            is_latest = rng.random() < self.settings.latest_share
+            snapshot = self.snapshots[int(rng.integers(len(self.snapshots)))]
+            self.opponents[team] = self.latest if is_latest else snapshot
+        return self.opponents[team]
+
+    def count_opposing(self, steps: int) -> None:
+        """When enough have been taken, all opponents are drawn anew, even in mid-episode."""
+        self._opposing_steps += steps
+        if self._opposing_steps >= self.settings.swap_every:
+            self._opposing_steps = 0
+            self.opponents.clear()
+
+    def bookmark(self) -> Callable[[], Tensors]:
+        """An opponent that has left the window is saved too, before those that are in it."""
+        gone = [x for x in self.opponents.values() if x.policy and x not in self.snapshots]
+        rated = [self.latest, *gone, *self.snapshots]
+        numbers = {
+            "ratings": np.array([each.rating for each in rated], np.float64),
+            "opponents": np.array(
+                [(k, rated.index(x)) for k, x in self.opponents.items()], np.int64
+            ),
+            "counts": np.array([self._opposing_steps, self._draws, len(self.snapshots)]),
+        }
+        return lambda: numbers | to_tensors([each.policy for each in rated], "policy.")
+
+    def restore(self, tensors: Tensors, template: Policy) -> None:
+        rated = [
+            Rated(rating, to_device(from_tensors(template, tensors, f"policy.{n}.")) if n else None)
+            for n, rating in enumerate(tensors["ratings"].tolist())
+        ]
+        self._opposing_steps, self._draws, kept = tensors["counts"].tolist()
+        self.latest, self.snapshots = rated[0], deque(rated[-kept:], self.settings.window)
+        self.opponents = {team: rated[index] for team, index in tensors["opponents"].tolist()}

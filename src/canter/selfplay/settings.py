@@ -1,0 +1,17 @@
+"""The `self_play` section."""
+
+from canter.core.settings import Count, Number, Section, setting
+
+
+class SelfPlaySettings(Section):
+    """Steps are those of the team that is learning, unless they are said to be an opponent's."""
+
+    window: Count = setting(10, "How many of the latest snapshots are kept.", ge=1, le=1000)
+    snapshot_every: Count = setting(20_000, "Steps between two snapshots.", ge=1)
+    swap_every: Count = setting(2000, "An opponent's steps between two draws of its policy.", ge=1)
+    team_every: Count = setting(20_000, "Steps after which the next team learns.", ge=1)
+    latest_share: Number = setting(
+        0.5, "The chance that an opponent is the latest policy, and no snapshot.", ge=0, le=1
+    )
+    initial_rating: Number = setting(1200, "The Elo rating at the start.")
+    rating_step: Number = setting(1, "The most that one result moves a rating: Elo's K.", gt=0)

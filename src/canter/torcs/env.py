@@ -1,0 +1,140 @@
+"""`canter/Torcs-v0`: one car in TORCS, as a Gymnasium environment."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from canter.core.errors import EnvError
+from canter.core.settings import validated
+from canter.torcs import driving
+from canter.torcs.client import Client, SilenceError
+from canter.torcs.protocol import Sensors
+from canter.torcs.server import Server, find_executable
+from canter.torcs.settings import DRIVERS, TorcsSettings
+
+log = logging.getLogger(__name__)
+
+_TICKS_PER_SECOND = 50
+_SCATTER_STEERING, _SCATTER_WIDTH = 0.1, 0.6
+_MISSED_SECONDS = 0.2
+
+
+class Torcs(gymnasium.Env):
+    """An action is the steering, positive to the left, and a pedal that brakes when negative."""
+
+    sensors: Sensors
+    """The latest state, with every field that the server sent."""
+
+    def __init__(self, **settings: Any) -> None:
+        self.observation_space = gymnasium.spaces.Box(-np.inf, np.inf, (driving.OBSERVATION_SIZE,))
+        self.action_space = gymnasium.spaces.Box(-1, 1, (2,))
+        self._settings = own = validated(TorcsSettings, settings, "env.kwargs")
+        self._executable = own.executable and find_executable(own.executable)
+        self.max_instances = DRIVERS if own.executable else 1
+        self._server: Server | None = None
+        self._client: Client | None = None
+        self._is_racing = self._has_warned_of_lag = False
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        with self._watched():
+            self._join()
+            while self._is_racing and self.sensors.one("curLapTime") < 0:
+                self._tick(0, 0)
+            self._ticks = 0
+            steer = self.np_random.uniform(-_SCATTER_STEERING, _SCATTER_STEERING)
+            ticks = int(self.np_random.uniform(0, self._settings.scatter) * _TICKS_PER_SECOND)
+            while self._is_racing and self._ticks < ticks and self._is_well_inside:
+                self._tick(steer, 1)
+            if not self._is_racing:
+                raise SilenceError("ended the race before it began")
+        return driving.observation(self.sensors, self.sensors), {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        settings, before = self._settings, self.sensors
+        steer, pedal = np.clip(action, -1, 1).tolist()
+        with self._watched():
+            for _ in range(settings.hold):
+                self._tick(steer, pedal)
+                failure = driving.failure(self.sensors, self._ticks)
+                if failure or self._laps >= settings.laps:
+                    break
+        now, has_finished = self.sensors, self._laps >= settings.laps and not failure
+        reward = now.one("distRaced") - before.one("distRaced") - settings.penalty * bool(failure)
+        info: dict[str, Any] = {"is_success": has_finished, "laps": self._laps}
+        info["lap_time"] = now.one("lastLapTime")
+        info |= {"failure": failure} if failure else {}
+        truncated = not failure and (has_finished or not self._is_racing)
+        return driving.observation(now, before), reward, bool(failure), truncated, info
+
+    def close(self) -> None:
+        if self._client and self._is_racing and not self._executable:
+            self._client.hand_back()
+        self._leave()
+        if self._server:
+            self._server.close()
+            self._server = None
+
+    @property
+    def _is_well_inside(self) -> bool:
+        return abs(self.sensors.one("trackPos")) < _SCATTER_WIDTH
+
+    def _join(self) -> None:
+        settings = self._settings
+        if self._executable:
+            self._leave()
+            self._server = server = self._server or Server(self._executable, settings)
+            server.launch()
+            self._client = Client(settings.host, server.port, settings.timeout, server.has_ended)
+        elif self._client and self._is_racing:
+            self._client.restart()
+        else:
+            self._leave()
+            log.info(f"Waiting for a race with scr_server at {settings.host}:{settings.port}.")
+            self._client = Client(settings.host, settings.port, settings.timeout)
+        self._gear, self._rpm, self._laps, self._ticks = 1, 0.0, 0, 0
+        first = self._client.join()
+        self._is_racing = first is not None
+        if first is not None:
+            self.sensors = first
+
+    def _tick(self, steer: float, pedal: float) -> None:
+        state = self._client.drive(steer, pedal, self._gear) if self._client else None
+        if state is None:
+            self._leave()
+            return
+        # Unlike the distance, the lap's clock does not restart when the grid crosses the line.
+        elapsed = state.one("curLapTime") - self.sensors.one("curLapTime")
+        self._laps += elapsed < 0
+        if elapsed > _MISSED_SECONDS and self._ticks and not self._has_warned_of_lag:
+            self._has_warned_of_lag = True
+            log.warning(
+                f"TORCS drove on for {elapsed:.1f} s without waiting for an action, which spoils "
+                "what is learned. Start it with -t 2000000000."
+            )
+        rpm_before, self._rpm = self._rpm, state.one("rpm")
+        self._gear = driving.next_gear(self._gear, self._rpm, rpm_before)
+        self.sensors, self._ticks = state, self._ticks + 1
+
+    def _leave(self) -> None:
+        if self._client:
+            self._client.close()
+        self._client, self._is_racing = None, False
+
+    @contextmanager
+    def _watched(self) -> Iterator[None]:
+        try:
+            yield
+        except SilenceError as error:
+            self._leave()
+            if self._server:
+                raise self._server.failure(str(error)) from None
+            raise EnvError(
+                f"TORCS at {self._settings.host}:{self._settings.port} {error}. Start a race with "
+                "the driver scr_server. One that runs with -r crashes at an episode's end: "
+                "set env.kwargs.executable instead, and each episode gets its own."
+            ) from None

@@ -1,0 +1,58 @@
+"""The XML file that tells TORCS which race to run."""
+
+from collections import Counter
+from typing import Any
+from xml.etree import ElementTree
+
+from canter.torcs.settings import TorcsSettings
+
+_NAME, _MODULE = "Quick Race", "scr_server"
+_COUNT_FROM_ZERO = ("bt", "damned", "olethros")
+"""The other robots count from 1, and are silently left out as number 0."""
+
+
+def race_file(settings: TorcsSettings, driver: int) -> bytes:
+    """With the SCR module's `driver` first on the grid."""
+    category, track = settings.track.split("/")
+    cars: list[dict[str, Any]] = [{"module": _MODULE, "idx": driver}]
+    entered: Counter[str] = Counter()
+    for robot in settings.opponents:
+        cars.append({"module": robot, "idx": entered[robot] + (robot not in _COUNT_FROM_ZERO)})
+        entered[robot] += 1
+    sections = {
+        "Header": {"name": _NAME},
+        "Tracks": {"maximum number": 1, "1": {"name": track, "category": category}},
+        "Races": {"1": {"name": _NAME}},
+        _NAME: {
+            "type": "race",
+            "starting order": "drivers list",
+            "restart": "yes",
+            "distance": 0,
+            # One more, since the server may shut down before it tells the last lap's time.
+            "laps": settings.laps + 1,
+            "Starting Grid": {
+                "rows": 2,
+                "distance to start": 25,
+                "distance between columns": 20,
+                "offset within a column": 10,
+                "initial speed": 0,
+                "initial height": 0.2,
+            },
+        },
+        "Drivers": {"maximum number": 40, "focused module": _MODULE, "focused idx": driver}
+        | {str(number): car for number, car in enumerate(cars, 1)},
+    }
+    root = _element("params", _NAME, sections)
+    ElementTree.indent(root)
+    return ElementTree.tostring(root)
+
+
+def _element(tag: str, name: str, content: dict[str, Any]) -> ElementTree.Element:
+    element = ElementTree.Element(tag, name=name)
+    for key, value in content.items():
+        if isinstance(value, dict):
+            element.append(_element("section", key, value))
+        else:
+            kind = "attstr" if isinstance(value, str) else "attnum"
+            ElementTree.SubElement(element, kind, name=key, val=str(value))
+    return element

@@ -1,0 +1,117 @@
+"""A TORCS of one environment's own: its port, its home folder, and a process for each race."""
+
+import contextlib
+import itertools
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import filelock
+import platformdirs
+
+from canter.core.errors import EnvError, SettingError
+from canter.core.processes import kill_group, start_group
+from canter.torcs.race import race_file
+from canter.torcs.settings import DRIVERS, TorcsSettings
+
+_LOCKSTEP_MICROSECONDS = 2 * 10**9
+"""How long it waits for an action. That must outlast any update, and fit in 31 bits."""
+_LAST_WORDS_SECONDS, _LAST_BYTES = 1.0, 2000
+
+
+def find_executable(name: str) -> str:
+    if found := shutil.which(Path(name).expanduser() if name.startswith("~") else name):
+        return str(Path(found).absolute())
+    problem = "is not executable" if Path(name).is_file() else "was not found"
+    raise SettingError(
+        "env.kwargs.executable", f"{name} {problem}. Give the `torcs` of a build with SCR's patch."
+    )
+
+
+class Server:
+    """Its driver, and so its port, stay its own until it is closed."""
+
+    def __init__(self, executable: str, settings: TorcsSettings) -> None:
+        self._executable, self._settings = executable, settings
+        self._driver, self._lock = _claim_driver(settings.port)
+        self.port = settings.port + self._driver
+        self._home = tempfile.TemporaryDirectory(prefix="canter-torcs-", ignore_cleanup_errors=True)
+        self._race, self._log = (Path(self._home.name, name) for name in ("race.xml", "output"))
+        self._race.write_bytes(race_file(settings, self._driver))
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def launch(self) -> None:
+        """A new process, since one without a display crashes when it is told to restart."""
+        self.end()
+        is_free = _is_free(self.port)
+        flags = "-r", self._race, "-t", str(_LOCKSTEP_MICROSECONDS), *self._settings.arguments
+        with self._log.open("wb") as log:
+            self._process = start_group(
+                [self._executable, *flags],
+                tethered=True,
+                stdout=log,
+                stderr=log,
+                env=os.environ | {"HOME": self._home.name},
+            )
+        if not is_free:  # No client may speak there: it could be someone else's race.
+            raise self.failure("finds its port in use by another program")
+
+    def has_ended(self) -> bool:
+        return self._process is None or self._process.poll() is not None
+
+    def failure(self, problem: str) -> EnvError:
+        """End it. The error has its output, because it exits with 0 whatever has happened."""
+        if self._process:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(_LAST_WORDS_SECONDS)
+        self.end()
+        said = self._log.read_bytes()[-_LAST_BYTES:].decode(errors="replace").strip()
+        said = f"Its output ends:\n{said}" if said else "It printed nothing."
+        return EnvError(
+            f"TORCS on port {self.port} {problem}. It must be a build with SCR's patch. {said}"
+        )
+
+    def end(self) -> None:
+        if process := self._process:
+            self._process, was_running = None, not self.has_ended()
+            kill_group(process)
+            # The script's child is not ours to wait for, and holds the port a moment longer.
+            deadline = time.monotonic() + _LAST_WORDS_SECONDS
+            while was_running and not _is_free(self.port) and time.monotonic() < deadline:
+                time.sleep(0.001)
+
+    def close(self) -> None:
+        self.end()
+        self._home.cleanup()
+        self._lock.release()
+
+
+def _claim_driver(first_port: int) -> tuple[int, filelock.BaseFileLock]:
+    """A port is free between two races, so a lock tells other environments that it is taken."""
+    folder = platformdirs.user_cache_path("canter", ensure_exists=True)
+    for needs_free_port, driver in itertools.product((True, False), range(DRIVERS)):
+        file = folder / f"torcs-{first_port + driver}.lock"
+        lock = filelock.FileLock(file, blocking=False, thread_local=False)
+        with contextlib.suppress(filelock.Timeout):
+            lock.acquire()
+            if not needs_free_port or _is_free(first_port + driver):
+                return driver, lock
+            lock.release()
+    raise EnvError(
+        f"all {DRIVERS} of SCR's ports, from {first_port} on, are taken by other environments on "
+        "this machine. Lower env.count, or wait for the other run."
+    )
+
+
+def _is_free(port: int) -> bool:
+    """Only for whoever has the port's lock: the probe could get in a starting server's way."""
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        try:
+            probe.bind(("127.0.0.1", port))
+        except OSError:
+            return False
+    return True

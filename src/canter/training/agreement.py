@@ -1,0 +1,85 @@
+"""Keeping the ranks of a distributed run in step."""
+
+import importlib.metadata
+import json
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import jax
+from pydantic_core import to_jsonable_python
+
+from canter.core.errors import UsageError
+from canter.core.ranks import gather, greatest, rank_count, wait_for_all
+from canter.runs.checkpoints import Checkpoint, Checkpoints
+from canter.runs.folder import RunFolder
+from canter.training.assembly import Parts
+from canter.training.interrupts import Interrupts
+from canter.training.settings import each_setting
+
+
+class AgreedInterrupts(Interrupts):
+    """A signal to any rank stops them all, between two iterations. Only then can they save."""
+
+    may_save = False
+
+    @contextmanager
+    def allowed(self) -> Iterator[None]:
+        yield
+
+    def check(self) -> None:
+        if number := greatest(self._pending or 0):
+            self._pending, self.may_save = number, True
+            super().check()
+
+
+def check_same_machines(folder: Path | None) -> None:
+    """Before anything else is shared."""
+    facts = {
+        name: importlib.metadata.version(name) for name in ("canter", "jax", "jaxlib", "numpy")
+    }
+    facts["Python"] = platform.python_version().rpartition(".")[0]
+    _check_same({f"the version of {name}": version for name, version in facts.items()})
+    _check_same({"the devices": [device.platform for device in jax.local_devices()]})
+    _check_same({"the run folder": folder and folder.name})
+
+
+def check_same_run(parts: Parts) -> None:
+    if rank_count() > 1:
+        settings = {key: value for key, _, value in each_setting(parts.settings)}
+        spaces = {"the environment's spaces": str(parts.task.behaviour)}
+        _check_same(settings | spaces | {"the demonstrations": parts.shown.checksums})
+
+
+def check_shared(folder: RunFolder) -> None:
+    """Once rank 0 has written the settings."""
+    wait_for_all()
+    if not all(seen := gather(folder.config.exists())):
+        raise UsageError(
+            f"rank {seen.index(False)} does not see what rank 0 writes in {folder.path}. "
+            "Put the run on a file system that all hosts share."
+        )
+
+
+def agreed_checkpoint(checkpoints: Checkpoints, rank: int) -> Checkpoint | None:
+    """The newest of which every rank's part is whole."""
+    limit = None
+    while True:
+        checkpoint = checkpoints.newest(rank=rank, at_most=limit)
+        steps = gather(checkpoint.step if checkpoint else -1)
+        if (limit := min(steps)) == max(steps):
+            return checkpoint
+
+
+def _check_same(facts: dict[str, Any]) -> None:
+    first, *others = gather(to_jsonable_python(facts, fallback=lambda x: type(x).__name__))
+    for rank, theirs in enumerate(others, 1):
+        for name in first | theirs:
+            if first.get(name) != theirs.get(name):
+                ours, found = (json.dumps(each.get(name)) for each in (first, theirs))
+                raise UsageError(
+                    f"the ranks differ in {name}: rank 0 has {ours}, and rank {rank} has {found}. "
+                    "Start all with the same command, files and installation."
+                )

@@ -1,0 +1,78 @@
+"""The engine of environments that run on the host."""
+
+import time
+from typing import Any
+
+import jax
+import numpy as np
+
+from canter.collect.chooser import Chooser
+from canter.collect.episodes import Outcomes
+from canter.collect.host import HostCollector
+from canter.core.ranks import all_lanes, rank
+from canter.core.records import Metrics
+from canter.core.seeds import Purpose, episode_seed, generator
+from canter.core.tensors import Tensors, to_tensors, under
+from canter.envs.host import HostEnvs
+from canter.training.assembly import Parts
+from canter.training.engine import Engine, Iteration
+from canter.training.interrupts import Interrupts
+from canter.training.pipeline import Pipeline
+from canter.training.replaying import Orders
+
+
+class HostEngine(Engine):
+    _envs: HostEnvs
+
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
+        memory_size, restore = parts.pipeline.policy.memory.size, self.settings.env.restore
+        seed = episode_seed(self.settings.seed, Purpose.EPISODES, rank())
+        self._collector = HostCollector(self._envs, seed, memory_size, replay_actions=restore)
+        self._prepare, self._complete = (
+            self.shards.compile(half, (0, 1)) for half in (Pipeline.prepare, Pipeline.complete)
+        )
+
+    def _iterate(self, number: int, step: int, openings: Any, interrupts: Interrupts) -> Iteration:
+        began = time.perf_counter()
+        # With no random actions, a leaner program acts.
+        chooser = Chooser(self.policy, self._random_share(step) or None)
+        rng = generator(self.settings.seed, Purpose.ACTING, number, rank())
+        with interrupts.allowed():
+            steps = self._collector.collect(chooser, self.settings.learner.rollout, rng, openings)
+            prepared = self._prepared(steps)
+        collected = time.perf_counter()
+        outcomes = all_lanes(Outcomes.of(steps))
+        orders = self._orders(number, step, decisions=int(outcomes.decided.sum()))
+        self.is_sound = False
+        metrics = self._checked(self._learn(prepared, orders), step)
+        self._collector.commit()
+        acting = self._collector.acting_seconds
+        seconds = {
+            "environment": collected - began - acting,
+            "acting": acting,
+            "updating": time.perf_counter() - collected,
+        }
+        return Iteration(outcomes, metrics, seconds)
+
+    def _learn(self, steps: Any, orders: Orders) -> Metrics:
+        if not self.pipeline.hindsight:
+            return self._absorb(steps, orders)
+        # The environment's rules are Python, so they run between two compiled calls.
+        pipeline, store, plan, questions, metrics = self._prepare(
+            self.pipeline, self.store, steps, orders
+        )
+        asked = self.shards.split(questions)
+        verdict = self.shards.join([self._envs.judge(jax.tree.map(np.asarray, x)) for x in asked])
+        plan = plan._replace(verdict=verdict)
+        self.pipeline, self.store, more = self._complete(pipeline, store, plan, orders)
+        return metrics | more
+
+    def _start_lanes(self) -> None:
+        self._collector.start(self._playing)
+
+    def _restore_lanes(self, tensors: Tensors) -> str | None:
+        return self._collector.restore(under("lanes.", tensors), self._playing)
+
+    def _lane_tensors(self) -> Tensors:
+        return to_tensors(self._collector.snapshot(), "lanes.")

@@ -1,0 +1,208 @@
+"""Making the loop of one behaviour: a new one, or one that goes on from a checkpoint."""
+
+import dataclasses
+import functools
+import json
+import logging
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from canter.core.errors import SettingError
+from canter.core.ranks import rank, rank_count
+from canter.envs.compiled import CompiledEnvs
+from canter.envs.scene import Role
+from canter.learners.kinds import is_offline
+from canter.runs.checkpoints import Checkpoint
+from canter.runs.folder import RunFolder, folder_name
+from canter.training.agreement import (
+    AgreedInterrupts,
+    agreed_checkpoint,
+    check_same_run,
+    check_shared,
+)
+from canter.training.announcement import announce
+from canter.training.archive import Archive, Manifest, PartArchive, fixed_settings, read_config
+from canter.training.assembly import Parts
+from canter.training.compiled_engine import CompiledEngine
+from canter.training.config_file import config_text
+from canter.training.demonstrations import report_changes
+from canter.training.display import Display
+from canter.training.draft import DEFAULT_LEARNER, Draft, Values
+from canter.training.engine import Engine
+from canter.training.host_engine import HostEngine
+from canter.training.interrupts import Interrupts
+from canter.training.ledger import Ledger
+from canter.training.loop import Loop
+from canter.training.offline import OfflineEngine
+from canter.training.reports import Callback
+from canter.training.scene_engine import SceneEngine
+from canter.training.settings import Settings
+from canter.training.warm_start import WarmStart
+
+log = logging.getLogger(__name__)
+
+OpenArchive = Callable[[RunFolder, Settings, dict[str, int], int], Archive]
+
+
+@dataclass
+class Launcher:
+    """What the loops of one run share. `stack` closes whatever they open."""
+
+    stack: ExitStack
+    display: Display
+    callback: Callback | None = None
+    open_archive: OpenArchive = Archive
+
+    @functools.cached_property
+    def interrupts(self) -> Interrupts:
+        """Signals are held back from its first use on, which is when there is a run to lose."""
+        return self.stack.enter_context(AgreedInterrupts() if rank_count() > 1 else Interrupts())
+
+    def begin(
+        self, parts: Parts, warm: WarmStart | None, folder: RunFolder | None, *, force: bool
+    ) -> Loop:
+        if parts.filmer and not folder:
+            raise SettingError(
+                "evaluation.video", "clips go into the run folder. Give one as `out`."
+            )
+        engine = _new_engine(parts, warm)
+        config = folder and config_text(parts.settings, folder.path)
+        interrupts = self.interrupts
+        if folder and config and rank() == 0:
+            self.stack.enter_context(folder.locked())
+            folder.check_free(force=force)  # Again: another process may have been quicker.
+            folder.begin()
+            folder.write_config(config)
+        return self._loop(parts, engine, None, folder, interrupts)
+
+    def take_up(self, draft: Draft, assemble: Callable[[], Parts], folder: RunFolder) -> Loop:
+        """The caller has locked the `folder`. `draft` is its settings, with any changes."""
+        checkpoint, ledger = agreed_checkpoint(folder.checkpoints, rank()), None
+        if checkpoint:
+            manifest = Manifest.model_validate(checkpoint.body)
+            _check_changes(draft, manifest, folder)
+            parts = _assembled_again(assemble)
+            engine, ledger = _restored_engine(parts, checkpoint, manifest), manifest.ledger
+            checkpoint.tensors.clear()  # They keep the file mapped, which Windows cannot delete.
+        else:  # It was killed before its first checkpoint, so it has nothing to lose.
+            parts = assemble()
+            engine = _new_engine(parts, read_warm_start(draft, parts.task.behaviour.name)[0])
+        config, interrupts = config_text(parts.settings, folder.path), self.interrupts
+        if rank() == 0:
+            folder.write_config(config)
+            folder.checkpoints.set_aside_after(ledger.step if ledger else 0)
+        loop = self._loop(parts, engine, ledger, folder, interrupts)
+        if loop.is_finished:
+            log.info(
+                f"{parts.task.label} has reached its end. Give it more steps to train it further."
+            )
+        return loop
+
+    def _loop(
+        self,
+        parts: Parts,
+        engine: Engine,
+        stored: Ledger | None,
+        folder: RunFolder | None,
+        interrupts: Interrupts,
+    ) -> Loop:
+        archive, ledger, settings = None, stored or Ledger(), parts.settings
+        if folder:
+            check_shared(folder)
+            open_archive = PartArchive if rank() else self.open_archive
+            archive = open_archive(folder, settings, parts.shown.checksums, ledger.reported_step)
+            self.stack.enter_context(closing(archive))
+        helpers = parts.evaluator, parts.filmer, archive, self.display, interrupts, self.callback
+        return Loop(settings, parts.task, engine, ledger, *helpers, is_new=stored is None)
+
+
+def read_warm_start(draft: Draft, behaviour: str = "") -> tuple[WarmStart | None, Values]:
+    """With the settings that it hands down. A run's first behaviour serves for any it lacks."""
+    path = draft.get("warm_start")
+    if not isinstance(path, str):
+        return None, {}
+    own = RunFolder(Path(path)).others.get(folder_name(behaviour))
+    warm = WarmStart.read(own.path if own else Path(path))
+    # A clone goes on to learn by playing, unless there is more for it to clone.
+    is_done = is_offline(warm.learner) and not draft.get("cloning.demos")
+    kind = draft.get("learner.kind") or (DEFAULT_LEARNER if is_done else warm.learner)
+    return warm, warm.defaults(str(kind))
+
+
+def _engine_for(parts: Parts) -> Engine:
+    check_same_run(parts)
+    if parts.envs is None:
+        return OfflineEngine(parts)
+    if isinstance(parts.envs, Role):
+        return SceneEngine(parts)
+    return (CompiledEngine if isinstance(parts.envs, CompiledEnvs) else HostEngine)(parts)
+
+
+def _new_engine(parts: Parts, warm: WarmStart | None) -> Engine:
+    pipeline = warm.apply(parts.pipeline, parts.settings.learner.kind) if warm else parts.pipeline
+    if not warm:
+        pipeline.learner.check_inherited(())
+    engine = _engine_for(dataclasses.replace(parts, pipeline=pipeline))
+    engine.start()
+    announce(parts)
+    return engine
+
+
+def _assembled_again(assemble: Callable[[], Parts]) -> Parts:
+    try:
+        return assemble()
+    except SettingError as error:
+        if error.key == "replay.demos":
+            error.problem += " The checkpoint has the replay, so add --set replay.demos=null."
+        raise
+
+
+def _restored_engine(parts: Parts, checkpoint: Checkpoint, manifest: Manifest) -> Engine:
+    trained, found = manifest.agent.behaviour, parts.task.behaviour
+    conflict = manifest.agent.template().conflict_with(found)
+    if conflict or trained.masked != found.masked:
+        raise SettingError("env.id", conflict or "action masks have appeared or gone since then.")
+    announce(parts)
+    log.info(f"Resuming from step {checkpoint.step:,}.")
+    report_changes(manifest.demonstrations, parts.shown.checksums, parts.settings)
+    engine = _engine_for(parts)
+    if restarts := engine.restore(checkpoint.tensors, manifest.layout, checkpoint.step):
+        log.warning(f"The learner resumes exactly, but {restarts}.")
+    return engine
+
+
+def check_same_learner(draft: Draft, folder: RunFolder) -> None:
+    """Before validation, to which another learner's settings would look like many mistakes."""
+    stored = {"learner.kind": read_config(folder).get("learner.kind")}
+    _refuse_changed(stored, {"learner.kind": draft.get("learner.kind")})
+
+
+def _refuse_changed(stored: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    for key, before in stored.items():
+        if now.get(key, before) != before:
+            raise SettingError(
+                key,
+                f"this cannot change on resume, because the stored run was made with "
+                f"{json.dumps(before)}. To change it, start a new run, perhaps with --from.",
+            )
+
+
+def _check_changes(draft: Draft, manifest: Manifest, folder: RunFolder) -> None:
+    settings = draft.resolve()
+    if manifest.fixed["rewards"] != list(settings.streams):
+        raise SettingError(
+            "rewards",
+            f"the stored run has a value head for each of {', '.join(manifest.fixed['rewards'])}, "
+            "so no stream can come or go. Beside others, extrinsic goes at weight 0: give it a "
+            "tiny one instead.",
+        )
+    _refuse_changed(manifest.fixed, fixed_settings(settings))
+    if settings.total_steps < manifest.ledger.step and settings.steps != read_config(folder).get(
+        "steps"
+    ):
+        raise SettingError(
+            "steps", f"this is the run's total, and it has taken {manifest.ledger.step:,} already."
+        )

@@ -1,0 +1,80 @@
+"""The settings that name files: absolute while in use, and relative where they are stored."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from canter.demos.finding import is_dataset_id
+from canter.envs.references import reference_to, split_file_reference
+from canter.tasks import file_argument
+from canter.unity.settings import EDITOR, PREFIX
+
+Values = dict[str, Any]
+
+
+def map_paths(
+    values: Values, convert: Callable[[Path, Path], str], folder: Path, env_id: Any = None
+) -> Values:
+    """`values` with `convert(path, folder)` applied to every setting that may name a file.
+
+    `env_id` serves if they name no environment themselves.
+    """
+
+    def reference(value: Any) -> Any:
+        if isinstance(value, dict) and "id" in value:
+            return value | {"id": reference(value["id"])}
+        if isinstance(value, str) and value.startswith(PREFIX) and value != PREFIX + EDITOR:
+            return PREFIX + convert(Path(value.removeprefix(PREFIX)), folder)
+        parts = split_file_reference(value) if isinstance(value, str) else None
+        return f"{convert(parts[0], folder)}:{parts[1]}" if parts else value
+
+    def demos(section: Any) -> Any:
+        name = section.get("demos") if isinstance(section, dict) else None
+        if not isinstance(name, str) or is_dataset_id(name, folder):
+            return section
+        return section | {"demos": convert(Path(name), folder)}
+
+    def files(value: Any, key: str) -> Any:
+        if isinstance(value, list | tuple):
+            return [files(each, key) for each in value]
+        if isinstance(value, dict) and "path" in value:
+            return value | {"path": files(value["path"], key)}
+        # A program's bare name is for the system to find.
+        if not isinstance(value, str) or (key == "executable" and Path(value).name == value):
+            return value
+        converted = convert(Path(value), folder)
+        return f"./{converted}" if Path(converted).name == converted else converted
+
+    values = {key: demos(x) if key in ("cloning", "replay") else x for key, x in values.items()}
+    if isinstance(rewards := values.get("rewards"), dict):
+        values["rewards"] = {name: demos(section) for name, section in rewards.items()}
+    if isinstance(env := values.get("env"), dict):
+        values["env"] = env = dict(reference(env))
+        if isinstance(env.get("wrappers"), list | tuple):
+            env["wrappers"] = [reference(wrapper) for wrapper in env["wrappers"]]
+        key, kwargs = file_argument(env.get("id", env_id)), env.get("kwargs")
+        if key and isinstance(kwargs, dict) and key in kwargs:
+            env["kwargs"] = kwargs | {key: files(kwargs[key], key)}
+    if isinstance(curriculum := values.get("curriculum"), dict) and "function" in curriculum:
+        function = curriculum["function"]
+        function = (reference_to(function) if callable(function) else None) or function
+        values["curriculum"] = curriculum | {"function": reference(function)}
+    if isinstance(values.get("warm_start"), str):
+        values["warm_start"] = convert(Path(values["warm_start"]), folder)
+    if isinstance(plugins := values.get("plugins"), list | tuple):
+        values["plugins"] = [convert(Path(x), folder) if isinstance(x, str) else x for x in plugins]
+    return values
+
+
+def absolute(path: Path, folder: Path) -> str:
+    """`path`, read as starting from `folder`."""
+    return str((folder / path.expanduser()).resolve())
+
+
+def relative(path: Path, folder: Path) -> str:
+    """The inverse of `absolute`, so that a moved project still finds its files."""
+    try:
+        return Path(os.path.relpath(path, folder.resolve())).as_posix()
+    except ValueError:  # Windows has no relative path between drives.
+        return str(path)

@@ -1,0 +1,234 @@
+"""The engine of one behaviour in a scene. It is handed each tick, and steps nothing itself."""
+
+import logging
+import time
+import zlib
+from collections.abc import Callable, Collection
+from typing import Any
+
+import jax
+import numpy as np
+
+from canter.collect.chooser import Chooser
+from canter.collect.crews import Crews
+from canter.collect.episodes import Outcomes
+from canter.collect.journal import Journal
+from canter.collect.roster import Moves
+from canter.collect.sides import Side, Sides
+from canter.core.errors import SettingError
+from canter.core.records import Steps
+from canter.core.seeds import Purpose, generator
+from canter.core.tensors import Tensors, to_tensors, under
+from canter.core.trees import to_device
+from canter.experience.store import Store
+from canter.selfplay.pool import Pool
+from canter.selfplay.rivals import Rivals
+from canter.training.assembly import Parts
+from canter.training.engine import Engine, Iteration
+from canter.training.interrupts import Interrupts
+from canter.training.layouts import Layout
+from canter.training.ledger import RATING
+
+log = logging.getLogger(__name__)
+
+_GRACE = 1000
+"""The steps within which a scene should have shown its teams and groups."""
+
+
+class SceneEngine(Engine):
+    """It learns between a tick and its answer, so an agent that has just asked acts on the result.
+
+    Only an action that spans an update was chosen by older weights.
+    """
+
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
+        assert parts.stage
+        self.is_deterministic, self._stage = False, parts.stage
+        policy, mates = parts.pipeline.policy, parts.pipeline.learner.mates
+        self._name = policy.behaviour.name
+        # Behaviours share the run's seed, and must not explore in step.
+        self._seed = parts.settings.seed + zlib.crc32(self._name.encode())
+        self._crews = Crews(policy, mates) if mates else None
+        self._journal, self._sides = Journal(policy, self._crews), Sides(self._side_of)
+        self.rivals = None
+        if own := parts.settings.self_play:
+            self._stage.league.pools[self._name] = pool = Pool(own, self._seed)
+            self.rivals = Rivals(self._stage.league, pool, self._lane_count)
+        self._has_asked = self._has_seen_groups = False
+
+    def take_stage(self, number: int, step: int) -> None:
+        """Act with the weights as they are, which is before this iteration and at this step."""
+        share, settings = self._random_share(step) or None, self.settings
+        self._side.follow(Chooser(self.policy, share, self.is_deterministic))
+        self._rng, self._began = generator(self._seed, Purpose.ACTING, number), time.perf_counter()
+        self._quota = min(
+            settings.learner.rollout * settings.env.count, settings.total_steps - step
+        )
+        if self.rivals:
+            self.rivals.keep_up(self.policy)
+            if self._quota <= 0:
+                self.rivals.league.finished.add(self._name)
+
+    def hear(self, arrivals: np.ndarray) -> Moves | None:
+        """The moves that it is to learn from. After its last step it only acts."""
+        heard, roster = self._sides.hear(arrivals), self._side.roster
+        if self.rivals:
+            self.rivals.count(heard)
+        if (moves := heard.get(self._side)) is None or self._quota <= 0:
+            return None
+        self._has_asked, company = True, None
+        if self._crews:
+            moves, company = self._crews.complete(moves, arrivals, roster)
+        self._journal.add(moves, len(roster.standing), company)
+        return moves
+
+    def act(self) -> np.ndarray | None:
+        if self.rivals:
+            self.rivals.prepare()
+        actions = self._sides.act(self._rng)
+        if self._crews and self._has_asked:
+            self._crews.note(self._side.roster, self._side.roster.asking)
+        self._has_asked = False
+        return actions
+
+    def forget(self, copies: Collection[int]) -> None:
+        self._sides.forget(copies)
+
+    @property
+    def is_due(self) -> bool:
+        return self._quota > 0 and self._journal.is_full(self._quota)
+
+    def restore(self, tensors: Tensors, layout: Layout, step: int) -> str | None:
+        self._widen(int(tensors["lanes.stored"]))
+        return super().restore(tensors, layout, step)
+
+    def _side_of(self, team: int) -> Side:
+        return (self.rivals and self.rivals.side_of(team)) or self._side
+
+    def _iterate(self, number: int, step: int, openings: Any, interrupts: Interrupts) -> Iteration:
+        collected, roster = time.perf_counter(), self._side.roster
+        moves, own, steps = self._journal.take()
+        self._check_company(moves, step)
+        self.is_sound = False
+        if steps.first.shape[1] > self._lane_count:
+            self._make_room(steps.first.shape[1])
+        orders = self._orders(number, step, len(moves.lanes))
+        metrics = self._checked(self._absorb(self._prepared(self._padded(steps)), orders), step)
+        metrics |= self._review(moves, step)
+        self._settled = self._bookmark()
+        acting, roster.acting_seconds = roster.acting_seconds, 0.0
+        seconds = {
+            "environment": collected - self._began - acting,
+            "acting": acting,
+            "updating": time.perf_counter() - collected,
+        }
+        return Iteration(Outcomes.of(own), metrics, seconds)
+
+    def _make_room(self, lanes: int) -> None:
+        self._widen(lanes)
+        shards, pipelines = self.shards, self.shards.split(self.pipeline)
+        self.pipeline = shards.build(lambda n: to_device(pipelines[n].with_lanes(self._width)))
+        empty = shards.build(lambda _: self._empty_store())
+        self.store = shards.compile(Store.taking_over, (0,))(empty, self.store)
+
+    def _padded(self, steps: Steps) -> Steps:
+        """With idle lanes, until every device has as many."""
+        idle = self._width * self.shards.count - steps.first.shape[1]
+
+        def pad(leaf: np.ndarray) -> np.ndarray:
+            return np.pad(leaf, [(0, 0), (0, idle), *[(0, 0)] * (leaf.ndim - 2)])
+
+        return jax.tree.map(pad, steps) if idle else steps
+
+    def _review(self, moves: Moves, before: int) -> dict[str, float]:
+        after, total = before + len(moves.lanes), self.settings.total_steps
+        metrics: dict[str, float] = {}
+        if tutor := self._stage.tutor:
+            metrics |= tutor.review(moves, self._side.roster.episodes, after / total)
+        if rivals := self.rivals:
+            rivals.league.finished |= {self._name} if after >= total else set()
+            metrics[RATING] = rivals.pool.latest.rating
+            metrics["self_play/opposing_ratio"] = rivals.steps / len(moves.lanes)
+            if rivals.review(before, after, self.policy):
+                self._sides.silence()
+                self._has_asked = False
+        return metrics
+
+    def _check_company(self, moves: Moves, step: int) -> None:
+        """A Unity scene shows its teams and its groups only as they play."""
+        self._has_seen_groups |= bool(moves.before["group"].any())
+        if not step < _GRACE <= step + len(moves.lanes):
+            return
+        if self.rivals and len(self.rivals.league.teams) < 2:
+            problem = "it needs two teams, and all agents are in one. Give some another Team Id."
+            raise SettingError("self_play", problem)
+        if self._crews and not self._has_seen_groups:
+            log.warning(
+                f"No agent of {self._name} is in a group, so POCA is only a slower PPO. "
+                "Register them with a SimpleMultiAgentGroup, or use ppo."
+            )
+
+    def _start_lanes(self) -> None:
+        self._side = Side(Chooser(self.policy), self._lane_count)
+        if self.rivals:
+            self.rivals.keep_up(self.policy)
+        self._settled = self._bookmark()
+
+    def _bookmark(self) -> Callable[[], Tensors]:
+        """All that is not the pipeline's, as it stands between a tick and its answer."""
+        stage = self._stage
+        parts = {
+            "roster": self._side.roster.snapshot(),
+            "stored": np.array(self._lane_count),
+            "block": np.array(self._journal.shape),
+            "crews": self._crews and self._crews.snapshot(),
+            "lessons": stage.tutor and stage.tutor.snapshot(),
+        }
+        later = {"self_play": self.rivals.bookmark()} if self.rivals else {}
+        later |= {"scene": stage.scene.bookmark()} if stage.is_first else {}
+        return lambda: to_tensors(parts | {name: get() for name, get in later.items()}, "lanes.")
+
+    def _lane_tensors(self) -> Tensors:
+        # With several behaviours, the others' games go on to change the ratings.
+        return self._settled() if len(self._stage.scene.roles) == 1 else self._bookmark()()
+
+    def _regroup_lanes(self, tensors: Tensors) -> None:
+        self._restore_lanes(tensors, replays=False)
+
+    def _restore_lanes(self, tensors: Tensors, *, replays: bool = True) -> str | None:
+        self._start_lanes()
+        tensors = under("lanes.", tensors)
+        stage, rivals, roster = self._stage, self.rivals, self._side.roster
+        roster.restore(under("roster.", tensors))
+        self._journal.shape = tuple(tensors["block"].tolist())
+        if self._crews:
+            self._crews.restore(under("crews.", tensors), roster)
+        if rivals:
+            rivals.restore(under("self_play.", tensors), self.policy)
+        if stage.tutor:
+            stage.tutor.restore(under("lessons.", tensors))
+        self._sides.known = dict.fromkeys([self._side, *(rivals.sides.values() if rivals else ())])
+        if reason := self._replay(under("scene.", tensors), replays=replays):
+            self._sides.silence()
+            self._sides.forget(None)
+            self._has_asked = False
+            if stage.is_first:
+                stage.scene.reset()
+        self._settled = self._bookmark()
+        return reason
+
+    def _replay(self, tensors: Tensors, *, replays: bool) -> str | None:
+        scene, several = self._stage.scene, "its behaviours were saved at different moments"
+        is_alone = len(scene.roles) == 1
+        if not (self._stage.is_first and tensors):
+            return several if not is_alone else "Unity cannot be put back in an earlier state"
+        tick = scene.restore(tensors, replays=replays and is_alone and self.settings.env.restore)
+        if isinstance(tick, str) or not is_alone:
+            return str(tick) if is_alone else several
+        if (arrivals := tick.arrivals.get(self._name)) is None:
+            return None
+        if not self._sides.recognise(arrivals):
+            return "the environment did not repeat itself from the same seed and actions"
+        self._has_asked = any(self._side_of(x) is self._side for x in arrivals["team"].tolist())
+        return None

@@ -1,0 +1,158 @@
+"""Several seeds of one run: starting them, resuming them and summing them up."""
+
+import contextlib
+import logging
+import statistics
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from canter.agent.file import read_agent
+from canter.core.errors import RunError, UsageError
+from canter.core.machine import core_count
+from canter.envs.compiled import CompiledEnvs
+from canter.envs.scenes import is_scene
+from canter.runs.folder import RunFolder
+from canter.runs.seed_folder import SeedFolder
+from canter.training.assembly import assemble, find_source
+from canter.training.cohort import Cohort
+from canter.training.config_file import draft_text
+from canter.training.display import Display
+from canter.training.draft import Draft, Values
+from canter.training.launch import Launcher, read_warm_start
+from canter.training.loop import Loop
+from canter.training.placement import devices_of, shards_for
+from canter.training.scene_runs import SceneRun
+from canter.training.side_by_side import run_side_by_side
+from canter.training.start import load_plugins, resumed
+from canter.training.warm_start import WarmStart
+from canter.unity.settings import PREFIX as UNITY
+
+log = logging.getLogger(__name__)
+
+
+def start_seeds(draft: Draft, count: int, out: Path, *, force: bool) -> dict[str, Any]:
+    """From the draft's own seed upwards. Gives the summary.
+
+    Every seed's settings are written first, so starting them is the same as resuming them.
+    """
+    parent, at_once = SeedFolder(out), _processes_for(draft)
+    first = draft.provisional(read_warm_start(draft)[1]).seed
+    seeds = list(range(first, first + count))
+    parent.check_free(seeds, force=force)
+    if (warm := draft.get("warm_start")) and Path(warm).is_relative_to(out.resolve()):
+        raise UsageError(
+            f"every seed starts from {warm}, so it cannot be in {out}. Choose another --out."
+        )
+    with RunFolder(out).locked():
+        parent.clear()
+        for seed in seeds:
+            with (run := parent.run(seed)).locked():
+                run.begin()
+                run.write_config(draft_text(draft.values | {"seed": seed}, run.path))
+        parent.write(seeds)
+        return _train(parent, Draft(), [], at_once)
+
+
+def resume_seeds(parent: SeedFolder, changes: Draft, flags: Sequence[str]) -> dict[str, Any]:
+    """`flags` are the `changes` as `canter resume` takes them."""
+    with RunFolder(parent.path).locked():
+        first = RunFolder.existing(next(iter(parent.runs.values())).path)
+        return _train(parent, changes, flags, _processes_for(changes.over(first.config)))
+
+
+def _processes_for(draft: Draft) -> int:
+    """How many seeds can run side by side, or 0 if one compiled program can train them all.
+
+    The run is assembled once to find out, which also finds any mistake before it costs anything.
+    """
+    with ExitStack() as stack, draft.locating():
+        launcher = Launcher(stack, stack.enter_context(Display(quiet=True)))
+        load_plugins(draft)
+        warm, inherited = _warm_start(draft)
+        source = find_source(draft, None, inherited, stack)
+        if str(draft.get("env.id")).startswith(UNITY):  # Its players would ask for the same ports.
+            return 1
+        if source and is_scene(source):
+            SceneRun(launcher, draft, source, inherited, None)
+            return core_count()
+        with ExitStack() as alone:
+            _use_one_device(draft, alone)
+            parts = assemble(draft, source, inherited, stack)
+        if warm:
+            warm.apply(parts.pipeline, parts.settings.learner.kind)
+        if isinstance(parts.envs, CompiledEnvs):
+            return 0
+        shards_for(parts.settings, splits_lanes=parts.envs is not None)
+        return 1 if source and source.max_instances else core_count()
+
+
+def _warm_start(draft: Draft) -> tuple[WarmStart | None, Values]:
+    has_begun = draft.file and RunFolder(draft.file.parent).checkpoints.steps()
+    return (None, {}) if has_begun else read_warm_start(draft)
+
+
+def _use_one_device(draft: Draft, stack: ExitStack) -> None:
+    stack.enter_context(jax.default_device(devices_of(draft.provisional(_warm_start(draft)[1]))[0]))
+
+
+def _train(
+    parent: SeedFolder, changes: Draft, flags: Sequence[str], at_once: int
+) -> dict[str, Any]:
+    runs = {run.path.name: RunFolder.existing(run.path) for run in parent.runs.values()}
+    try:
+        if at_once:
+            resume = [sys.executable, "-m", "canter", "resume"]
+            commands = {name: [*resume, str(run.path), *flags] for name, run in runs.items()}
+            failed = run_side_by_side(commands, at_once)
+        else:
+            failed = _train_together(runs, changes)
+    finally:
+        summary = _summary(parent)
+        with contextlib.suppress(RunError):
+            parent.write(list(parent.runs), **summary)
+    if failed:
+        raise RunError(
+            f"{', '.join(failed)} failed, as said above. Once the cause is mended, continue with: "
+            f"canter resume {parent.path}"
+        )
+    return summary
+
+
+def _train_together(runs: dict[str, RunFolder], changes: Draft) -> list[str]:
+    with ExitStack() as stack:
+        launcher = Launcher(stack, stack.enter_context(Display()))
+        loops: dict[str, Loop] = {}
+        for name, run in runs.items():
+            draft = changes.over(run.config)
+            with draft.locating():
+                _use_one_device(draft, stack)
+                loop = resumed(launcher, run, draft, None)
+            assert isinstance(loop, Loop)
+            loops[name] = loop
+        first, *others = loops.values()
+        for name, loop in zip(list(loops)[1:], others, strict=True):
+            if loop.settings.model_copy(update={"seed": first.settings.seed}) != first.settings:
+                raise UsageError(
+                    f"the settings of {name} differ from the first seed's, so one program cannot "
+                    "train both. Give all the same with --set, or resume each in its own folder."
+                )
+            loop.evaluator, loop.display = first.evaluator, Display(quiet=True)
+        log.info(f"One program trains all {len(loops)} seeds. The progress is the first one's.")
+        return Cohort(loops).run()
+
+
+def _summary(parent: SeedFolder) -> dict[str, Any]:
+    """A seed has a score if it was evaluated at its latest step, as it is when it ends."""
+    runs = {}
+    for run in parent.runs.values():
+        with contextlib.suppress(UsageError):
+            provenance = read_agent(run.agent)[1]
+            runs[run.path.name] = {"step": provenance.step, "score": provenance.score}
+    scores = [run["score"] for run in runs.values() if run["score"] is not None]
+    spread = {"mean": statistics.fmean(scores), "std": statistics.pstdev(scores)} if scores else {}
+    return {"runs": runs, **spread}

@@ -1,0 +1,77 @@
+"""Unity's actions and masks, in their current and their older fields."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from canter.core.spaces import Leaf, Nest, Space
+from canter.unity.messages_pb2 import AgentAction, AgentInfo, BehaviourSpec
+
+MAX_WIDTH = 2**16
+"""Of continuous values and choices together."""
+
+
+@dataclass(frozen=True)
+class Actions:
+    """A behaviour's. Its methods raise a `ValueError` that says what is wrong with a message."""
+
+    continuous: int
+    branches: tuple[int, ...]
+
+    @classmethod
+    def of(cls, spec: BehaviourSpec) -> Self:
+        continuous, branches = spec.actions.continuous, tuple(spec.actions.branches)
+        if not (continuous or spec.actions.branch_count):
+            sizes = tuple(spec.old_sizes)
+            continuous, branches = (sum(sizes[:1]), ()) if spec.old_is_continuous else (0, sizes)
+        is_sound = continuous >= 0 and min(branches, default=1) > 0
+        if not (is_sound and 0 < continuous + sum(branches) <= MAX_WIDTH):
+            raise ValueError(
+                f"it has {continuous} continuous actions and the branches {list(branches)[:9]}"
+            )
+        return cls(continuous, branches)
+
+    @cached_property
+    def space(self) -> Space:
+        """A Box, a Discrete or a MultiDiscrete; or with both halves, a Tuple of the two."""
+        shape = (len(self.branches),) if len(self.branches) != 1 else ()
+        box = Leaf("box", (self.continuous,), "float32", (-1.0,), (1.0,))
+        choices = Leaf("discrete", shape, "int64", (0,), tuple(n - 1 for n in self.branches))
+        halves = [half for half in (box, choices) if half.size]
+        return Space(
+            "action", halves[0] if len(halves) == 1 else Nest("tuple", (*enumerate(halves),))
+        )
+
+    def read(self, message: AgentAction) -> np.ndarray:
+        """`float32[continuous + branches]`. An empty message stands for zeros."""
+        width = self.continuous + len(self.branches)
+        given = [*message.continuous, *message.discrete] or message.old_values or [0] * width
+        values = np.array(given, np.float32)
+        if len(values) != width or not np.isfinite(values).all():
+            raise ValueError(f"its action should be {width} finite number(s)")
+        choices = values[self.continuous :]
+        if ((choices < 0) | (choices >= self.branches) | (choices % 1 != 0)).any():
+            raise ValueError(f"its action is not among the choices {list(self.branches)[:9]}")
+        return values
+
+    def by_leaf(self, values: np.ndarray) -> dict[str, np.ndarray]:
+        """From `[row, continuous + branches]`."""
+        halves = [half for half in np.split(values, [self.continuous], axis=1) if half.shape[1]]
+        pairs = zip(self.space.leaves.items(), halves, strict=True)
+        return {name: x.astype(leaf.dtype).reshape(-1, *leaf.shape) for (name, leaf), x in pairs}
+
+    def write(self, values: np.ndarray, messages: Any) -> None:
+        """Add `[agent, continuous + branches]` to a list of actions, in the old field too."""
+        clipped = np.clip(values[:, : self.continuous], -1, 1).tolist()
+        choices = values[:, self.continuous :].astype(int).tolist()
+        for continuous, discrete in zip(clipped, choices, strict=True):
+            messages.add(old_values=continuous + discrete, continuous=continuous, discrete=discrete)
+
+    def allowed(self, infos: Sequence[AgentInfo]) -> np.ndarray:
+        """`bool[agent, choice]`. As in Unity, a mask of another length forbids nothing."""
+        none = [False] * sum(self.branches)
+        masks = [x.forbidden[:] if len(x.forbidden) == len(none) else none for x in infos]
+        return ~np.array(masks, bool)

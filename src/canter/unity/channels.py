@@ -1,0 +1,94 @@
+"""Side channels: framed messages that ride along with observations and actions."""
+
+import struct
+import uuid
+from collections.abc import Iterator, Sequence
+from typing import ClassVar
+
+from canter.core.registry import Registry
+from canter.core.statistics import AGGREGATIONS, Statistic
+from canter.unity.settings import PlayerSettings
+
+_FRAME_HEAD = struct.Struct("<16si")
+
+
+class SideChannel:
+    """Each player gets an instance of its own, and a new one when it restarts.
+
+    Numbers in a payload are little-endian, and text is an int32 length and then ASCII.
+    """
+
+    id: ClassVar[uuid.UUID]
+    _outbox: bytes = b""
+
+    def receive(self, payload: bytes) -> None:
+        """Called for each message from the game."""
+
+    def send(self, payload: bytes) -> None:
+        """It goes with the next actions. One sent in `__init__` precedes the first episode."""
+        self._outbox += _FRAME_HEAD.pack(self.id.bytes_le, len(payload)) + payload
+
+    def flush(self) -> bytes:
+        frames, self._outbox = self._outbox, b""
+        return frames
+
+
+CHANNELS = Registry[type[SideChannel]]("side channel", {})
+"""The users' own. To be registered is to be used."""
+
+
+class EngineChannel(SideChannel):
+    id = uuid.UUID("e951342c-4f7e-11ea-b238-784f4387d1f7")
+
+    def __init__(self, settings: PlayerSettings) -> None:
+        self.send(struct.pack("<iii", 0, settings.width, settings.height))
+        self.send(struct.pack("<ii", 1, settings.quality))
+        self.send(struct.pack("<if", 2, settings.time_scale))
+        self.send(struct.pack("<ii", 3, settings.target_frame_rate))
+        self.send(struct.pack("<ii", 4, settings.capture_frame_rate))
+
+
+class ParameterChannel(SideChannel):
+    """Samplers run inside Unity, which draws anew at each read."""
+
+    id = uuid.UUID("534c891e-810f-11ea-a9d0-822485860400")
+    _SAMPLERS = ("uniform", "gaussian", "ranges")
+
+    def set_constant(self, name: str, value: float) -> None:
+        self.send(_text(name) + struct.pack("<if", 0, value))
+
+    def set_sampler(self, name: str, kind: str, numbers: Sequence[float], seed: int) -> None:
+        head = struct.pack("<iii", 1, seed, self._SAMPLERS.index(kind))
+        count = struct.pack("<i", len(numbers)) if kind == "ranges" else b""
+        self.send(_text(name) + head + count + struct.pack(f"<{len(numbers)}f", *numbers))
+
+
+class StatisticsChannel(SideChannel):
+    id = uuid.UUID("a1d8f7b7-cec8-50f9-b78b-d3e165a78520")
+
+    def __init__(self) -> None:
+        self.heard: list[Statistic] = []
+
+    def receive(self, payload: bytes) -> None:
+        end = 4 + int.from_bytes(payload[:4], "little")
+        # As in Unity, what lies past a payload's end reads as zero.
+        value, code = struct.unpack("<fI", payload[end : end + 8].ljust(8, b"\0"))
+        aggregation = AGGREGATIONS[code if code < len(AGGREGATIONS) else 0]
+        self.heard.append(Statistic(payload[4:end].decode(errors="replace"), value, aggregation))
+
+
+def frames_in(data: bytes) -> Iterator[tuple[uuid.UUID, bytes]]:
+    """Each channel's id with its payload. Raises a `ValueError` if one is cut short."""
+    start = 0
+    while start < len(data):
+        head = data[start : start + _FRAME_HEAD.size].ljust(_FRAME_HEAD.size, b"\xff")
+        channel, length = _FRAME_HEAD.unpack(head)
+        start += _FRAME_HEAD.size + length
+        if length < 0 or start > len(data):
+            raise ValueError("a side channel's message is cut short")
+        yield uuid.UUID(bytes_le=channel), data[start - length : start]
+
+
+def _text(text: str) -> bytes:
+    encoded = text.encode("ascii", errors="replace")
+    return struct.pack("<i", len(encoded)) + encoded

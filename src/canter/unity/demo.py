@@ -1,0 +1,164 @@
+"""Reading Unity's .demo files: a header, a behaviour, and then one agent's records."""
+
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from canter.core.errors import UsageError
+from canter.core.recording import Recording, refuse_lfs_pointer
+from canter.core.spaces import FINITE_LIMIT
+from canter.unity.actions import Actions
+from canter.unity.messages_pb2 import BehaviourSpec, DemoHeader, DemoRecord
+from canter.unity.sensors import Sensor, observation_space
+
+log = logging.getLogger(__name__)
+
+_HEADER_BYTES = 33
+MAX_GROWTH = 2000
+"""How much larger than its file a recording may be. No PNG image shrinks by half as much."""
+
+
+def read_demo(
+    file: Path, shift: bool | Literal["auto"] = "auto", *, interleaved: bool = False
+) -> Recording:
+    """With `shift`, a record's action is the one that led to it, and otherwise the one after."""
+    refuse_lfs_pointer(file)
+    data = file.read_bytes()
+    with _blaming(file, "its header"):
+        header = DemoHeader.FromString(_delimited(data[:_HEADER_BYTES], 0)[0])
+        if header.version not in (0, 1) or header.records < 0:
+            raise ValueError(f"it has version {header.version} and {header.records} records")
+        spec, start = _delimited(data, _HEADER_BYTES)
+        actions = Actions.of(BehaviourSpec.FromString(spec))
+    records = _records(file, data, start, header.records)
+    with _blaming(file, "record 1"):
+        sensors = [Sensor.of(each) for each in records[0].info.observations]
+        observation_space([sensor.leaf(np.uint8) for sensor in sensors])
+        size = (
+            sum(math.prod(each.shape) for each in sensors)
+            + actions.continuous
+            + sum(actions.branches)
+        )
+        if size * len(records) > MAX_GROWTH * len(data):
+            raise ValueError(f"its {size:,} values are too many for a file of this size")
+    rows = []
+    for number, record in enumerate(records, 1):
+        with _blaming(file, f"record {number:,} of {len(records):,}"):
+            rows.append(_row(record, sensors, actions, interleaved))
+    return _recording(str(file), records, sensors, actions, rows, shift)
+
+
+def _records(file: Path, data: bytes, start: int, count: int) -> list[DemoRecord]:
+    """By their count, since a copy of the header follows them. Without one, all that are whole."""
+    records: list[DemoRecord] = []
+    while len(records) < (count or math.inf):
+        try:
+            with _blaming(file, f"record {len(records) + 1:,} of {count:,}"):
+                content, start = _delimited(data, start)
+                record = DemoRecord.FromString(content)
+                if not record.info.observations:
+                    raise ValueError("it holds no observation")
+        except UsageError:
+            if count:
+                raise
+            break
+        records.append(record)
+    if not records:
+        raise UsageError(f"{file} holds no records. Record again, and then leave Play mode.")
+    if not count:
+        log.warning(f"{file} was never closed. Its {len(records):,} whole records are used.")
+    return records
+
+
+def _row(
+    record: DemoRecord, sensors: Sequence[Sensor], actions: Actions, interleaved: bool
+) -> list[np.ndarray]:
+    info = record.info
+    if len(info.observations) != len(sensors):
+        raise ValueError(f"it has {len(info.observations)} observations, not {len(sensors)}")
+    if not abs(info.reward + info.group_reward) < FINITE_LIMIT:
+        raise ValueError("its reward is NaN or infinite")
+    pairs = zip(sensors, info.observations, strict=True)
+    seen = [_compact(sensor.read(each, interleaved=interleaved), sensor) for sensor, each in pairs]
+    if not all(x.dtype == np.uint8 or (np.abs(x) < FINITE_LIMIT).all() for x in seen):
+        raise ValueError("an observation holds NaN or infinity")
+    return [*seen, actions.read(record.action), actions.allowed([info])[0]]
+
+
+def _compact(values: np.ndarray, sensor: Sensor) -> np.ndarray:
+    """A camera's floats were bytes before Unity sent them, and become bytes again."""
+    if sensor.form != "image" or values.dtype == np.uint8:
+        return values
+    levels = np.rint(np.clip(values, 0, 1) * 255)
+    return levels.astype(np.uint8) if np.allclose(levels / 255, values, 0, 1e-6) else values
+
+
+def _stacked(values: Sequence[np.ndarray]) -> np.ndarray:
+    if len({each.dtype for each in values}) > 1:
+        values = [each / np.float32(255) if each.dtype == np.uint8 else each for each in values]
+    return np.stack(values)
+
+
+def _recording(
+    label: str,
+    records: Sequence[DemoRecord],
+    sensors: Sequence[Sensor],
+    actions: Actions,
+    rows: Sequence[Sequence[np.ndarray]],
+    shift: bool | Literal["auto"],
+) -> Recording:
+    *seen, taken, allowed = map(_stacked, zip(*rows, strict=True))
+    space = observation_space([each.leaf(x.dtype) for each, x in zip(sensors, seen, strict=True)])
+    done = np.array([record.info.done for record in records])
+    first = np.append(True, done[:-1])
+    if not (_is_shifted(records, taken[first]) if shift == "auto" else shift):
+        taken = np.roll(taken, 1, axis=0)
+    return Recording(
+        label,
+        space,
+        actions.space,
+        observation=dict(zip(space.leaves, seen, strict=True)),
+        action=actions.by_leaf(taken),
+        reward=np.array([x.info.reward + x.info.group_reward for x in records], np.float32),
+        first=first,
+        terminal=done & ~np.array([record.info.interrupted for record in records]),
+        mask=None if allowed.all() else allowed,
+        inputs={name: x.input_settings for name, x in zip(space.leaves, sensors, strict=True)},
+    )
+
+
+def _is_shifted(records: Sequence[DemoRecord], opening_actions: np.ndarray) -> bool:
+    """Recorders with today's action fields shift. Older ones that do open on no action, mostly.
+
+    The first episode may have been under way when recording began, so it counts only if alone.
+    """
+    has_new_fields = any(record.action.continuous or record.action.discrete for record in records)
+    return has_new_fields or opening_actions[len(opening_actions) > 1 :].any(1).mean() < 0.25
+
+
+def _delimited(data: bytes, start: int) -> tuple[bytes, int]:
+    """The message that follows its length, a base-128 number, at `start`; and where it ends."""
+    length = 0
+    for place, byte in enumerate(data[start : start + 5]):
+        length |= (byte & 0x7F) << 7 * place
+        end = start + place + 1 + length
+        if byte < 0x80 and end <= len(data):
+            return data[end - length : end], end
+        if byte < 0x80:
+            break
+    raise ValueError("it runs past the end of the file, which is cut short or is not a .demo")
+
+
+@contextmanager
+def _blaming(file: Path, part: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, DecodeError) as error:
+        problem = "its bytes are damaged" if isinstance(error, DecodeError) else error
+        raise UsageError(f"{file}, {part}: {problem}. Copy or record it again.") from None

@@ -1,0 +1,204 @@
+"""The trainer's side of the conversation with one Unity instance, from its start to its end."""
+
+import contextlib
+import importlib.metadata
+import logging
+import math
+import re
+import subprocess
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from google.protobuf.message import DecodeError
+
+from canter.core.errors import EnvError, UsageError
+from canter.core.processes import kill_group
+from canter.unity import launching
+from canter.unity.channels import (
+    CHANNELS,
+    EngineChannel,
+    ParameterChannel,
+    StatisticsChannel,
+    frames_in,
+)
+from canter.unity.messages_pb2 import BehaviourSpec, Capabilities, Envelope, Orders, Report
+from canter.unity.server import Server
+from canter.unity.settings import EDITOR_PORT, PlayerSettings
+
+log = logging.getLogger(__name__)
+
+PROTOCOL = "1.5.0"
+_OK, _MIB = 200, 2**20
+_MOST_REPLY = 4 * _MIB
+"""Unity keeps gRPC's default."""
+
+
+class PlayerLostError(EnvError):
+    """It crashed, hung or quit."""
+
+
+class PlayerQuitError(PlayerLostError):
+    """It said so itself."""
+
+
+class Player:
+    """A built player, or with no `executable`, the Editor."""
+
+    def __init__(
+        self,
+        executable: Path | None,
+        number: int,
+        settings: PlayerSettings,
+        seed: int,
+        timeout: float,
+        deliver: Callable[[tuple["Player", bytes]], None],
+    ) -> None:
+        self.number, self._settings, self._seed, self._timeout = number, settings, seed, timeout
+        self.label = f"player {number}" if executable else "the Unity Editor"
+        self.specs: dict[str, BehaviourSpec] = {}
+        self.package: tuple[int, ...] | None = None
+        """The version of ML-Agents in the game, once it has called."""
+        self.has_played, self.wants_reset = False, True
+        self.parameters, self.statistics = ParameterChannel(), StatisticsChannel()
+        own = [kind() for kind in CHANNELS.installed()]
+        built_in = EngineChannel(settings), self.parameters, self.statistics
+        self._channels = {channel.id: channel for channel in (*built_in, *own)}
+        self._strange_channels: set[object] = set()
+        self._is_started, self._process = False, None
+        port = settings.port + number if executable else EDITOR_PORT
+        self._server = Server(port, lambda data: deliver((self, data)))
+        self._deadline = time.monotonic() + timeout
+        if not executable:
+            log.info(f"Listening on port {port}. Press Play in the Unity Editor to start.")
+            return
+        try:
+            arguments = launching.arguments(settings, number)
+            is_heard = log.isEnabledFor(logging.DEBUG)
+            self._process = launching.launch(executable, arguments, is_heard=is_heard)
+        except BaseException:
+            self._server.close()
+            raise
+
+    def take(self, data: bytes) -> Report | None:
+        """A call's report, which awaits an `answer`. The calls of the handshake have none."""
+        self._deadline, message = math.inf, self._parsed(data)
+        if message.header.status != _OK:
+            self._server.dismiss()
+            raise PlayerQuitError(f"{self.label} quit")
+        introduction, report = message.from_unity.introduction, message.from_unity.report
+        self.specs |= {spec.name: spec for spec in introduction.behaviours}
+        if self.package is None:
+            self._welcome(introduction.protocol, introduction.package)
+        elif not self._is_started:
+            self._is_started = True
+            self.answer(self.new_reply())
+        else:
+            self.has_played = True
+            self._dispatch(report.side_channels)
+            return report
+        return None
+
+    @staticmethod
+    def new_reply() -> Envelope:
+        return Envelope(header={"status": _OK}, to_unity={"orders": {}})
+
+    def answer(self, reply: Envelope) -> None:
+        """If it `wants_reset`, the reply should hold no actions."""
+        orders = reply.to_unity.orders
+        orders.side_channels = b"".join(channel.flush() for channel in self._channels.values())
+        if self.wants_reset:
+            orders.command, self.wants_reset = Orders.RESET, False
+        self._send(reply)
+
+    def check(self) -> None:
+        """Raise a `PlayerLostError` if no call is to be expected any more."""
+        file = launching.log_file(self._settings, self.number)
+        where = f" (its log is {file})" if file and self._process else ""
+        if self._process and (code := self._process.poll()) is not None:
+            raise PlayerLostError(f"{self.label} ended with exit code {code}{where}")
+        if time.monotonic() > self._deadline:
+            hint = "" if self.has_played else ". Some agent's Behavior Type must be Default"
+            raise PlayerLostError(
+                f"{self.label} was silent for {self._timeout:g} s{where}{hint}. To wait longer, "
+                "raise --timeout-wait, or env.timeout in `canter train`"
+            )
+
+    def dismiss(self) -> None:
+        self._server.dismiss()
+
+    def close(self, patience: float = 0) -> None:
+        """A player that has been dismissed gets so many seconds to quit by itself."""
+        try:
+            if self._process:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    self._process.wait(patience)
+            elif self.package is not None:
+                self._server.has_parted.wait(min(patience, 2))
+        finally:
+            if self._process:
+                kill_group(self._process)
+            self._server.close()
+
+    def malformed(self, problem: object) -> EnvError:
+        problem = "its bytes are damaged" if isinstance(problem, DecodeError) else problem
+        return EnvError(f"{self.label} sent a malformed message: {problem}.")
+
+    def _parsed(self, data: bytes) -> Envelope:
+        if len(data) > self._settings.max_message * _MIB:
+            raise EnvError(
+                f"{self.label} sent a message of {len(data) / _MIB:,.0f} MiB, over the limit of "
+                f"{self._settings.max_message} MiB. Compress its images or use fewer agents, or "
+                "raise --max-message, or env.kwargs.max_message in `canter train`."
+            )
+        try:
+            message = Envelope.FromString(data)
+        except DecodeError as error:
+            raise self.malformed(error) from None
+        if not message.HasField("header"):
+            raise self.malformed("it has no header")
+        return message
+
+    def _welcome(self, protocol: str, package: str) -> None:
+        if _version(protocol)[:1] != _version(PROTOCOL)[:1]:
+            raise UsageError(
+                f"{self.label} speaks protocol '{protocol:.20}', and Canter speaks 1.0 to 1.5. "
+                "Build the game with a release of com.unity.ml-agents from 1.0 to 4."
+            )
+        log.debug(f"{self.label} has package {package} and protocol {protocol}.")
+        self.package = _version(package)
+        able = {field.name: field.name != "analytics" for field in Capabilities.DESCRIPTOR.fields}
+        welcome = {
+            "seed": self._seed,
+            "protocol": PROTOCOL,
+            "package": importlib.metadata.version("canter"),
+        }
+        welcome |= {"capabilities": able, "areas": self._settings.areas}
+        self._send(Envelope(header={"status": _OK}, to_unity={"welcome": welcome}))
+
+    def _send(self, reply: Envelope) -> None:
+        data = reply.SerializeToString()
+        if len(data) > _MOST_REPLY:
+            raise EnvError(
+                f"the actions for {self.label} take {len(data) / _MIB:.1f} MiB, and Unity accepts "
+                "4. Spread its agents over more players."
+            )
+        self._deadline = time.monotonic() + self._timeout
+        self._server.reply(data)
+
+    def _dispatch(self, data: bytes) -> None:
+        try:
+            frames = list(frames_in(data))
+        except ValueError as error:
+            raise self.malformed(error) from None
+        for channel, payload in frames:
+            if channel in self._channels:
+                self._channels[channel].receive(payload)
+            elif channel not in self._strange_channels:
+                self._strange_channels.add(channel)
+                log.warning(f"{self.label} writes to side channel {channel}, which nothing reads.")
+
+
+def _version(text: str) -> tuple[int, ...]:
+    """`3.0.0-exp.1` is (3, 0, 0)."""
+    return tuple(map(int, re.findall(r"\d{1,9}", text.partition("-")[0])))[:3]

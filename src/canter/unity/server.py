@@ -1,0 +1,90 @@
+"""The gRPC server that one Unity instance calls. It listens on loopback only."""
+
+import os
+import queue
+import socket
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import grpc
+
+from canter.core.errors import UsageError
+from canter.unity.messages_pb2 import Envelope
+
+SERVICE, METHOD = "communicator_objects.UnityToExternalProto", "Exchange"
+_FAREWELL = Envelope(header=Envelope.Header(status=400)).SerializeToString()
+_OPTIONS = (
+    # gRPC would refuse a large message where only the player hears of it, so its reader checks.
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.so_reuseport", 0),
+)
+
+
+class Server:
+    """Each call's bytes go to `deliver`, in another thread, and the call then waits for `reply`."""
+
+    def __init__(self, port: int, deliver: Callable[[bytes], None]) -> None:
+        addresses = _loopback_addresses(port)
+        self._deliver = deliver
+        self._replies: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self.has_parted = threading.Event()
+        """Set once a caller has been told to stop."""
+        methods = {METHOD: grpc.unary_unary_rpc_method_handler(self._exchange)}
+        handler = grpc.method_handlers_generic_handler(SERVICE, methods)
+        self._server = grpc.server(ThreadPoolExecutor(1), [handler], options=_OPTIONS)
+        try:
+            for address in addresses:
+                self._server.add_insecure_port(address)
+        except RuntimeError:
+            raise _busy(port) from None
+        self._server.start()
+
+    def reply(self, data: bytes) -> None:
+        self._replies.put(data)
+
+    def dismiss(self) -> None:
+        """Tell the waiting call to stop, or else the next."""
+        self.reply(_FAREWELL)
+
+    def close(self) -> None:
+        self.dismiss()
+        self._server.stop(grace=1).wait()
+
+    def _exchange(self, request: bytes, context: Any) -> bytes:
+        if self.has_parted.is_set():
+            return _FAREWELL
+        self._deliver(request)
+        if (reply := self._replies.get()) is _FAREWELL:
+            self.has_parted.set()
+        return reply
+
+
+def _loopback_addresses(port: int) -> list[str]:
+    """Unity dials `localhost`, which may be either. gRPC's own error would name no cause."""
+    addresses = []
+    for family, host in ((socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::1")):
+        if family == socket.AF_INET or _can_bind(family, host, 0):
+            if not _can_bind(family, host, port):
+                raise _busy(port)
+            addresses.append(f"[{host}]:{port}" if ":" in host else f"{host}:{port}")
+    return addresses
+
+
+def _can_bind(family: int, host: str, port: int) -> bool:
+    try:
+        with socket.socket(family) as trial:
+            # On Windows this would let two servers share the port.
+            trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, os.name != "nt")
+            trial.bind((host, port))
+    except (OSError, OverflowError):
+        return False
+    return True
+
+
+def _busy(port: int) -> UsageError:
+    return UsageError(
+        f"port {port} is in use, perhaps by another training run. End that, or give players "
+        "other ports with --base-port, or with env.kwargs.port in `canter train`."
+    )
