@@ -4,13 +4,13 @@ SCRIPTS := $(if $(filter Windows_NT,$(OS)),Scripts,bin)
 BIN := .venv/$(SCRIPTS)
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test quick lint docs release proto peers
+.PHONY: demo test quick lint bytecode docs release proto peers
 
 demo: .venv/.base  ## Train an agent and score it.
 	$(BIN)/canter train CartPole-v1 --out runs/demo --force
 	$(BIN)/canter eval runs/demo
 
-test: lint .venv/.node  ## Every check that CI runs.
+test: lint bytecode .venv/.node  ## Every check that CI runs.
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 quick: lint  ## Without the tests that train to a score or start processes.
@@ -21,6 +21,10 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Where PYTHONDONTWRITEBYTECODE is set, each process that a test starts would compile the source anew.
+bytecode: .venv/.dev
+	$(BIN)/python -m compileall -q src
 
 docs: .venv/.base  ## Rewrite the generated tables in docs/.
 	$(BIN)/python scripts/doc_tables.py

@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -24,6 +25,14 @@ def pytest_configure(config):
     os.environ["XDG_CACHE_HOME"] = str(config.rootpath / ".pytest_cache")
     # Tiny tasks spend their time compiling, and these make that four times as quick.
     os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_COMPILER))
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        # Each worker has one core, on which a pool's idle threads would spin.
+        os.environ.update(PJRT_NPROC="1", OPENBLAS_NUM_THREADS="1")
+
+
+def pytest_collection_finish():
+    # Or each of the many collections that tracing sets off walks through all that was imported.
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

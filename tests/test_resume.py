@@ -361,7 +361,7 @@ def test_resume_takes_new_rates_and_the_temperature_moves_on(tmp_path, cli):
 
 @pytest.mark.slow
 def test_resume_is_exact_under_the_compilers_own_settings(python):
-    """Every other test turns its optimisations off, to save time."""
+    """Every other test turns its optimisations and its threads off, to save time."""
     code = """
 from pathlib import Path
 import canter
@@ -370,5 +370,5 @@ for kind in ("ppo", "sac"):
     canter.train(WALK, steps=512, out=kind, settings=tiny(kind, checkpoint={"every": 384}))
     assert_resumes_exactly(Path(kind))
 """
-    result = python("-c", code, XLA_FLAGS="")
+    result = python("-c", code, XLA_FLAGS="", PJRT_NPROC="")
     assert result.code == 0, result.err
