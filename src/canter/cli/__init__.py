@@ -3,7 +3,7 @@
 import sys
 
 from canter.cli.commands import app
-from canter.core.errors import CanterError, exit_code
+from canter.core.errors import CanterError, as_command, exit_code
 
 
 def main() -> None:
@@ -11,7 +11,8 @@ def main() -> None:
     # A console script lacks the working folder that `python -m` has, for `my_module:MyEnv-v0`.
     sys.path.append("")
     try:
-        app(prog_name="canter")
+        with as_command():
+            app(prog_name="canter")
     except CanterError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(exit_code(error))

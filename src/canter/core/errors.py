@@ -2,8 +2,13 @@
 
 import difflib
 import importlib.util
-from collections.abc import Iterable
+import json
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from types import ModuleType
+
+_in_command = False
 
 
 class CanterError(Exception):
@@ -32,6 +37,39 @@ class SettingError(UsageError):
 
     def __str__(self) -> str:
         return f"{self.key}: {self.problem}"
+
+
+@contextmanager
+def as_command() -> Iterator[None]:
+    """Inside this block, messages name the `canter` command's flags and not Python's arguments."""
+    global _in_command
+    before, _in_command = _in_command, True
+    try:
+        yield
+    finally:
+        _in_command = before
+
+
+def for_caller(*, command: str, python: str) -> str:
+    """The wording that the user can type: `command` on the command line, and else `python`."""
+    return command if _in_command else python
+
+
+def resume_hint(run: str | os.PathLike[str]) -> str:
+    """The command or the call that continues the run in this folder."""
+    return for_caller(command=f"canter resume {run}", python=f"canter.resume({os.fspath(run)!r})")
+
+
+def setting_hint(key: str, value: object) -> str:
+    """The flag or the argument that gives a setting this value."""
+    text = value if isinstance(value, str) else json.dumps(value)
+    return for_caller(command=f"--set {key}={text}", python=f"settings={{{key!r}: {value!r}}}")
+
+
+def canonical(name: str, options: Iterable[str]) -> str:
+    """The option that is `name` in any letter case, or `name` if no single option is."""
+    matches = {option for option in options if option.lower() == name.lower()}
+    return matches.pop() if len(matches) == 1 else name
 
 
 def nearest(name: str, options: Iterable[str]) -> str | None:

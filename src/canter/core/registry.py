@@ -6,7 +6,7 @@ import logging
 from collections.abc import Iterator, Mapping
 from typing import TypeVar
 
-from canter.core.errors import SettingError, UsageError, suggest
+from canter.core.errors import SettingError, UsageError, for_caller, suggest
 
 log = logging.getLogger(__name__)
 
@@ -32,10 +32,11 @@ class Registry(Mapping[str, Part]):
         if kind not in self._parts:
             _load_installed_plugins()
         if kind not in self._parts:
+            own = for_caller(command="give --plugin FILE", python="import its file first")
             raise SettingError(
                 key,
                 f"there is no {self._noun} '{kind}'. {suggest(kind, self._parts)} "
-                "For one of your own, import its file first, or give --plugin FILE.",
+                f"For one of your own, {own}.",
             )
         return self._parts[kind]
 

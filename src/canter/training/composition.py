@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from canter.agent.agent import Agent
 from canter.agent.file import Provenance, find_agent, read_agent, write_agent
 from canter.core.devices import weighted_mean
-from canter.core.errors import RunError, UsageError
+from canter.core.errors import RunError, UsageError, for_caller
 from canter.core.records import Metrics, Window
 from canter.core.repetition import repeat
 from canter.core.runtime import configure_jax
@@ -141,9 +141,10 @@ def _read_policy(path: Path) -> Policy:
             f"{path} was composed, and kept no replay. Give the runs that it came from."
         )
     if policy.head_kind != "sampler":
+        algo = for_caller(command="--algo softq", python="algo='softq'")
         raise UsageError(
             f"{path} was trained by {provenance.learner}, so it has no soft Q-function and "
-            "no replay to compose. Train it with --algo softq."
+            f"no replay to compose. Train it with {algo}."
         )
     if policy.settings.memory:
         raise UsageError(

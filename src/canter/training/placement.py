@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 
-from canter.core.errors import SettingError, UsageError
+from canter.core.errors import SettingError, UsageError, setting_hint
 from canter.core.ranks import rank_count
 from canter.core.runtime import find_devices
 from canter.maths.optimiser import size_of
@@ -35,7 +35,7 @@ def shards_for(settings: Settings, *, splits_lanes: bool = True) -> Shards:
 
 def check_divides(key: str, total: int, devices: int) -> None:
     if total % devices:
-        alone = ", or use one with --set device=auto:0" * (rank_count() == 1)
+        alone = f", or use one with {setting_hint('device', 'auto:0')}" * (rank_count() == 1)
         raise SettingError(
             key,
             f"{total} is the total, and does not divide over {devices} devices. "
