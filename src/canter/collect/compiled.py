@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from canter.collect.chooser import Chooser
-from canter.collect.episodes import Episodes
+from canter.collect.episodes import Episodes, was_shortened
 from canter.core.records import INFO, Situation, Steps
 from canter.core.tensors import stored
 from canter.core.trees import select, updated
@@ -78,20 +78,22 @@ def play_compiled(
     """
 
     def tick(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        count, lanes, so_far, is_open = carry
-        is_open &= envs.open_branches(lanes.envs.mask) | ~so_far.cut[:, None]
+        count, lanes, playing, so_far, is_open = carry
+        is_open &= envs.open_branches(lanes.envs.mask) | ~playing[:, None]
         lanes, steps = lanes.tick(envs, chooser, jax.random.fold_in(key, count))
+        is_over = steps.last | steps.faulty
+        is_short = steps.last & was_shortened(envs.task, so_far.lengths + 1, steps.terminal)
         extended = Episodes(
             returns=so_far.returns + steps.reward,
             lengths=so_far.lengths + 1,
             success=jnp.where(steps.last, steps.success, so_far.success),
             faulty=steps.faulty,
-            cut=~(steps.last | steps.faulty),
+            cut=~is_over | is_short,
         )
-        return count + 1, lanes, select(so_far.cut, extended, so_far), is_open
+        return count + 1, lanes, playing & ~is_over, select(playing, extended, so_far), is_open
 
     zeros = jnp.zeros(len(seeds))
     none = Episodes(zeros, zeros.astype("i"), zeros.astype("int8") - 1, zeros > 0, cut=zeros == 0)
     lanes = Lanes.start(envs, chooser.policy.memory.size, seeds)
-    carry = (0, lanes, none, envs.open_branches(lanes.envs.mask))
-    return jax.lax.while_loop(lambda c: (c[0] < limit) & c[2].cut.any(), tick, carry)[2:]
+    carry = (0, lanes, none.cut, none, envs.open_branches(lanes.envs.mask))
+    return jax.lax.while_loop(lambda c: (c[0] < limit) & c[2].any(), tick, carry)[3:]

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from canter.core.records import UNKNOWABLE, Steps
+from canter.envs.host import Task
 
 
 class Outcomes(NamedTuple):
@@ -33,13 +34,18 @@ class Episodes(NamedTuple):
     faulty: Any
     """A NaN or an infinity ended it."""
     cut: Any
-    """It had not ended when it was given up."""
+    """It was given up, or `env.max_steps` ended it before the environment's own limit."""
 
     @property
     def success_rate(self) -> float | None:
         """None if no episode said. Otherwise one that said nothing counts as a failure."""
         known = self.success[self.success != UNKNOWABLE]
         return float(np.mean(known == 1)) if np.any(known >= 0) else None
+
+
+def was_shortened(task: Task, lengths: Any, terminal: Any) -> Any:
+    """`bool[episode]`: whether `env.max_steps` ended each, before the environment's own limit."""
+    return task.is_shortened & (lengths >= (task.max_steps or 0)) & ~terminal
 
 
 @dataclass

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from canter.collect.chooser import Chooser, HostChooser
-from canter.collect.episodes import Episodes
+from canter.collect.episodes import Episodes, was_shortened
 from canter.collect.trails import Trails
 from canter.core.errors import EnvError
 from canter.core.masks import MASK_KEY
@@ -185,6 +185,7 @@ def play_on_host(
     success, faulty, ended = np.full(lanes, -1), np.zeros(lanes, bool), np.zeros(lanes, bool)
     playing = np.arange(lanes) < len(numbers)
     idle, reward, last, age = (records[name] for name in ("idle", "reward", "last", "age"))
+    terminal = records["terminal"]
     idle[:] = ~playing
     for _ in range(limit):
         if watch:
@@ -195,7 +196,7 @@ def play_on_host(
         if (over := playing & (last | (age == 0) | records["faulty"])).any():
             success = np.where(over & last, records["success"], success)
             faulty |= over & records["faulty"]
-            ended |= over & (last | faulty)
+            ended |= over & ((last & ~was_shortened(envs.task, lengths, terminal)) | faulty)
             playing &= ~over
             idle[:] = ~playing
             if not playing.any():

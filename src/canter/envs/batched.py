@@ -28,6 +28,7 @@ class BatchedEnvs:
             describe(*spaces, settings, masked=False),
             source.label,
             max_steps=min(settings.max_steps or self._simulator.horizon, self._simulator.horizon),
+            own_limit=self._simulator.horizon,
             opening_size=self._openings.size if self._openings else 0,
         )
         self.records = np.zeros(lanes, board_dtype(self.task))

@@ -20,6 +20,7 @@ from canter.core.trees import merge_leading, select, take
 from canter.envs.describe import describe, has_mask_entry
 from canter.envs.host import Task
 from canter.envs.infos import layout_of
+from canter.envs.limits import in_decisions
 from canter.envs.openings import StateOpenings
 from canter.envs.source import Source, blamed_on
 
@@ -74,10 +75,11 @@ class CompiledEnvs:
         self.lanes, self._openings, settings = lanes, source.openings, source.settings
         spaces = env.observation_space, env.action_space
         behaviour = describe(*spaces, settings, masked=has_mask_entry(spaces[0]))
-        own_limit = getattr(env, "max_steps", None)
-        own_limit = own_limit and -(-int(own_limit) // settings.action_repeat)
+        own_limit = in_decisions(getattr(env, "max_steps", None), settings.action_repeat)
         threshold = getattr(env, "reward_threshold", None)
-        self.task = Task(behaviour, source.label, settings.max_steps or own_limit, threshold)
+        self.task = Task(
+            behaviour, source.label, settings.max_steps or own_limit, threshold, own_limit=own_limit
+        )
         if ragged := [name for name, leaf in behaviour.observation.leaves.items() if leaf.ragged]:
             raise UsageError(
                 f"{source.label}: {ragged[0]} is a Sequence, and JAX needs fixed shapes. Use a Box "

@@ -18,6 +18,7 @@ from canter.envs.describe import describe, has_choices, has_mask_entry
 from canter.envs.host import MAX_RESET_ATTEMPTS, Task, user_traceback
 from canter.envs.infos import layout_of
 from canter.envs.judges import HostJudge
+from canter.envs.limits import in_decisions, own_limit, threshold_for
 from canter.envs.source import Source, blamed_on
 
 log = logging.getLogger(__name__)
@@ -40,11 +41,13 @@ class Group:
             self._read_mask = _find_masks(envs) if has_choices(first.action_space) else None
         behaviour = describe(*spaces, settings, masked=self._read_mask is not None)
         spec = first.spec
+        limit = own_limit(first, source.spec if settings.max_steps else None)
         self.task = Task(
             behaviour,
             label,
-            max_steps=settings.max_steps or (spec.max_episode_steps if spec else None),
-            reward_threshold=spec.reward_threshold if spec else None,
+            max_steps=settings.max_steps or (spec.max_episode_steps if spec else None) or limit,
+            reward_threshold=threshold_for(spec, limit),
+            own_limit=in_decisions(limit, settings.action_repeat),
         )
         self._seed, self._openings = 0, None
         if source.info is not None:

@@ -19,6 +19,7 @@ class GymnaxEnv:
         from gymnax.environments.spaces import gymnax_space_to_gym_space
 
         params = env.default_params if params is None else params
+        self.max_steps = params.max_steps_in_episode
         if settings.max_steps:
             params = params.replace(
                 max_steps_in_episode=settings.max_steps * settings.action_repeat
@@ -26,7 +27,6 @@ class GymnaxEnv:
         self._env, self._params = env, params
         self.observation_space = gymnax_space_to_gym_space(env.observation_space(params))
         self.action_space = gymnax_space_to_gym_space(env.action_space(params))
-        self.max_steps = params.max_steps_in_episode
 
     def reset(self, key: jax.Array, options: Any = None) -> tuple[Any, Any]:
         """`options` replace some of the environment's parameters for this episode."""

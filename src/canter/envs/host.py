@@ -30,6 +30,13 @@ class Task:
     info: InfoLayout = field(default_factory=dict)
     """The entries of each step's `info` that are kept."""
     opening_size: int = 0
+    own_limit: int | None = None
+    """The environment's own limit in decisions, whatever `env.max_steps` says."""
+
+    @property
+    def is_shortened(self) -> bool:
+        """Whether `env.max_steps` ends episodes before the environment's own limit would."""
+        return bool(self.max_steps and self.own_limit and self.max_steps < self.own_limit)
 
 
 class HostEnvs(Protocol):

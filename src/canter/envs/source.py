@@ -24,6 +24,7 @@ from canter.core.errors import (
 )
 from canter.envs import references
 from canter.envs.host import user_traceback
+from canter.envs.limits import StepLimit
 from canter.envs.openings import Openings, StateOpenings, resettable
 from canter.envs.settings import EnvSettings
 from canter.tasks import is_built_in
@@ -164,7 +165,7 @@ class Source:
             if is_built_in(env.spec):
                 env.set_wrapper_attr("max_steps", None)
             # Innermost, where a registered limit is, so that wrappers see the episode end.
-            env = gymnasium.wrappers.TimeLimit(env, settings.max_steps * settings.action_repeat)
+            env = StepLimit(env, settings.max_steps * settings.action_repeat)
         for index, (wrapper, kwargs) in enumerate(self._wrappers()):
             env = call_with(functools.partial(wrapper, env), kwargs, f"env.wrappers.{index}")
         return ActionRepeat(env, settings.action_repeat) if settings.action_repeat > 1 else env

@@ -18,6 +18,7 @@ from canter.envs.group import close_all
 from canter.envs.host import MAX_RESET_ATTEMPTS, Task
 from canter.envs.infos import layout_of
 from canter.envs.judges import HostJudge
+from canter.envs.limits import own_limit, threshold_for
 from canter.envs.settings import EnvSettings
 from canter.envs.source import attribute_of, blamed_on, unknown_id
 
@@ -51,7 +52,9 @@ class VectorEnvs:
         self._mask_in_observation = has_mask_entry(spaces[0])
         with blamed_on(label):
             masked = self._mask_in_observation or MASK_KEY in env.reset()[1]
-        self.task = Task(describe(*spaces, settings, masked=masked), label, *_limits(env))
+        limit, threshold = _limits(env)
+        behaviour = describe(*spaces, settings, masked=masked)
+        self.task = Task(behaviour, label, limit, threshold, own_limit=limit)
         self._resetting = np.zeros(self.lanes, bool)
         """Lanes that will spend the next step on a reset, and ignore its action."""
         self._make_board()
@@ -199,6 +202,9 @@ def open_envpool(name: str, settings: EnvSettings, count: int) -> VectorEnvs:
 
     with blamed_on(name):
         envs = VectorEnvs(build(0), settings, name, reseed=build)
+        if limit:
+            own = _envpool_limit(envpool.make_spec(name, **settings.kwargs))
+            envs.task = dataclasses.replace(envs.task, own_limit=own)
     envs.placement = "in EnvPool"
     return envs
 
@@ -220,9 +226,19 @@ def _limits(env: VectorEnv) -> tuple[int | None, float | None]:
     """The episode limit and the reward threshold, wherever this kind of vector keeps them."""
     inner = env.unwrapped
     spec: Any = inner.envs[0].spec if isinstance(inner, SyncVectorEnv) else env.spec
-    limit = getattr(getattr(spec, "config", spec), "max_episode_steps", None)
-    # EnvPool writes the largest integer where there is no limit.
-    return limit if limit and limit < 2**31 - 1 else None, getattr(spec, "reward_threshold", None)
+    if hasattr(spec, "config"):
+        return _envpool_limit(spec), getattr(spec, "reward_threshold", None)
+    if isinstance(inner, SyncVectorEnv):
+        limit = own_limit(inner.envs[0])
+    else:
+        limit = getattr(inner, "max_episode_steps", getattr(spec, "max_episode_steps", None))
+    return limit, threshold_for(spec, limit)
+
+
+def _envpool_limit(spec: Any) -> int | None:
+    """EnvPool writes the largest integer where there is no limit."""
+    limit = spec.config.max_episode_steps
+    return limit if 0 < limit < 2**31 - 1 else None
 
 
 def _pick(column: Any, lanes: Any) -> Any:
