@@ -1,12 +1,19 @@
 """What Canter changes in JAX's configuration, and which devices it finds."""
 
 import functools
+import logging
+import os
 from typing import Any
 
 import jax
+from jax._src import xla_bridge
 
 from canter.core.compile_cache import enable_compile_cache
 from canter.core.errors import UsageError
+
+log = logging.getLogger(__name__)
+
+_EXACT_GPU_FLAG = "--xla_gpu_deterministic_ops"
 
 
 def configure_jax() -> None:
@@ -14,6 +21,11 @@ def configure_jax() -> None:
     if jax.config.values["jax_enable_x64"]:
         raise UsageError("Canter computes in float32. Turn off JAX's jax_enable_x64 option.")
     _configure_once()
+
+
+def has_jax_started() -> bool:
+    """Whether JAX has made its backends, and XLA has thus read its environment variables."""
+    return xla_bridge.backends_are_initialized()  # JAX has no public way to ask.
 
 
 def find_devices(name: str) -> list[Any]:
@@ -46,4 +58,20 @@ def _configure_once() -> None:
     # A GPU would otherwise round products to 10 bits, and so act unlike the exported policy.
     if jax.config.values["jax_default_matmul_precision"] is None:
         jax.config.update("jax_default_matmul_precision", "float32")
+    _make_gpu_deterministic()
     enable_compile_cache()
+
+
+def _make_gpu_deterministic() -> None:
+    """By default a GPU adds in any order, and picks kernels by timing them. A user's flag stands."""
+    flags = os.environ.get("XLA_FLAGS", "").strip()
+    if _EXACT_GPU_FLAG in flags:
+        return
+    # XLA takes a value that is not a flag for the name of a file of flags.
+    if (not flags or flags.startswith("--")) and not has_jax_started():
+        os.environ["XLA_FLAGS"] = f"{flags} {_EXACT_GPU_FLAG}=true".strip()
+    elif has_jax_started() and jax.default_backend() == "gpu":
+        log.warning(
+            "JAX started before Canter could make the GPU deterministic, so a resumed run will "
+            f"round differently. Set XLA_FLAGS={_EXACT_GPU_FLAG}=true before using JAX."
+        )

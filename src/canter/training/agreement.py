@@ -13,6 +13,7 @@ from pydantic_core import to_jsonable_python
 
 from canter.core.errors import UsageError
 from canter.core.ranks import gather, greatest, rank_count, wait_for_all
+from canter.core.threads import thread_count
 from canter.runs.checkpoints import Checkpoint, Checkpoints
 from canter.runs.folder import RunFolder
 from canter.training.assembly import Parts
@@ -44,6 +45,11 @@ def check_same_machines(folder: Path | None) -> None:
     _check_same({f"the version of {name}": version for name, version in facts.items()})
     _check_same({"the devices": [device.platform for device in jax.local_devices()]})
     _check_same({"the run folder": folder and folder.name})
+    if len(set(threads := gather(thread_count()))) > 1:
+        raise UsageError(
+            f"the ranks have started JAX with {threads} CPU threads, so their weights would round "
+            "differently and drift apart. Set PJRT_NPROC to one number for all ranks."
+        )
 
 
 def check_same_run(parts: Parts) -> None:

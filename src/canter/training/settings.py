@@ -23,6 +23,7 @@ from canter.selfplay.settings import SelfPlaySettings
 
 VERSION = 1
 DEFAULT_STEPS = 1_000_000
+MOST_THREADS = 4096
 OPTIONAL_SECTIONS = ("replay", "hindsight", "cloning", "curriculum", "self_play")
 
 
@@ -76,6 +77,10 @@ class Settings(Section):
     act_on_cpu: bool | None = setting(
         None, "Beside an accelerator, in host environments. Null: if the policy is small."
     )
+    threads: Count | None = setting(
+        None, "XLA's CPU threads, which decide rounding. Null: one a core, or as the run began.",
+        ge=1, le=MOST_THREADS,
+    )  # fmt: skip
     learner: SerializeAsAny[LearnerSettings]
     network: NetworkSettings = NetworkSettings()
     replay: ReplaySettings | None = None
