@@ -63,7 +63,7 @@ def _configure_once() -> None:
 
 
 def _make_gpu_deterministic() -> None:
-    """By default a GPU adds in any order, and picks kernels by timing them. A user's flag stands."""
+    """By default a GPU adds in any order, and picks kernels by timing. A user's own flag wins."""
     flags = os.environ.get("XLA_FLAGS", "").strip()
     if _EXACT_GPU_FLAG in flags:
         return

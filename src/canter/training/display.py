@@ -14,6 +14,12 @@ from rich.progress import BarColumn, Progress, TextColumn
 from canter.training.ledger import RATING
 
 _SECONDS_BETWEEN_LINES = 5.0
+_SHOWN = (
+    ("return", "episode/return", ("episode/cut_share",)),
+    ("eval", "eval/mean_return", ("eval/cut", "eval/faults")),
+    ("Elo", RATING, ()),
+)
+"""Each number's label, its metric, and the metrics that say its episodes did not run to the end."""
 
 
 class Display(logging.Handler):
@@ -23,7 +29,7 @@ class Display(logging.Handler):
         super().__init__(logging.WARNING if quiet else logging.INFO)
         self._quiet = quiet
         self._bar: Progress | None = None
-        self._returns: dict[str, float] = {}
+        self._returns: dict[str, str] = {}
         self._logger = logging.getLogger("canter")
 
     def __enter__(self) -> Self:
@@ -68,13 +74,10 @@ class Display(logging.Handler):
 
     def report(self, row: Mapping[str, Any], *, is_last: bool) -> None:
         """After each row of metrics."""
-        for label, name in (
-            ("return", "episode/return"),
-            ("eval", "eval/mean_return"),
-            ("Elo", RATING),
-        ):
+        for label, name, cuts in _SHOWN:
             if name in row:
-                self._returns[label] = row[name]
+                is_cut = any(row.get(cut) for cut in cuts)
+                self._returns[label] = _short(row[name]) + " (cut short)" * is_cut
         is_due = time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES
         if self._bar:
             self._bar.update(self._task, description=self._status(row["step"]))
@@ -85,7 +88,7 @@ class Display(logging.Handler):
     def _status(self, step: int) -> str:
         left = datetime.timedelta(seconds=round(max(self._total - step, 0) / max(self._rate, 1e-3)))
         parts = [f"{step:,}/{self._total:,} steps", f"{self._rate:,.0f}/s", f"{left} left"]
-        parts += [f"{label} {_short(value)}" for label, value in self._returns.items()]
+        parts += [f"{label} {value}" for label, value in self._returns.items()]
         return "  ".join(parts)
 
     def _print(self, line: str) -> None:

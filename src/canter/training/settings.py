@@ -42,6 +42,9 @@ class EvaluationSettings(Section):
     video: Annotated[Literal["mp4", "gif"] | None, BeforeValidator(_as_format)] = setting(
         None, "Save each one's first episode in the run's `videos` folder. `true` is `mp4`."
     )
+    result: Literal["better", "latest"] = setting(
+        "better", "The run's result: the `better` of its best and latest agents, or the `latest`."
+    )
 
 
 class CheckpointSettings(Section):
