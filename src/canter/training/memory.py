@@ -1,36 +1,97 @@
-"""Sizing the replay, and refusing one that cannot fit before any time is spent."""
+"""Refusing a run that cannot fit in memory, before anything is allocated."""
 
-from pathlib import Path
-from typing import Any
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
-import psutil
+from pydantic import BaseModel
 
-from canter.core.errors import SettingError
+from canter.core.capacity import available_bytes, gigabytes
+from canter.core.errors import SettingError, UsageError
+from canter.envs.compiled import CompiledEnvs
+from canter.envs.host import Task
+from canter.envs.opening import Envs
+from canter.envs.scene import Role
+from canter.training.footprint import Footprint, Need
+from canter.training.settings import Settings, each_setting
 from canter.training.shards import Shards
 
 DEFAULT_BUDGET = 2 * 10**9
 """A replay whose size is left to Canter takes no more bytes than this, on any machine."""
 
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+Part = TypeVar("Part")
+
+
+def check_memory(settings: Settings, task: Task, envs: Envs | Role | None, shards: Shards) -> None:
+    """Raise a `SettingError` that gives the size, and names the setting to lower."""
+    footprint_of = functools.partial(
+        Footprint.of,
+        behaviour=task.behaviour,
+        info=task.info,
+        is_scene=isinstance(envs, Role),
+        is_compiled=isinstance(envs, CompiledEnvs),
+    )
+    footprint = footprint_of(settings)
+    if settings.replay:
+        check_replay_fits(settings.replay.size, footprint.row, shards)
+
+    def on_devices(footprint: Footprint) -> list[Need]:
+        needs = footprint.on_device(shards.count)
+        return [need._replace(bytes=need.bytes * _sharers(shards)) for need in needs]
+
+    def on_host(footprint: Footprint) -> list[Need]:
+        return [footprint.on_host()]
+
+    for needs_of, device in ((on_devices, shards.device), (on_host, None)):
+        needs, available = needs_of(footprint), available_bytes(device)
+        if _total(needs) > available:
+            key = _setting_to_lower(settings, lambda x: needs_of(footprint_of(x)))  # noqa: B023
+            raise SettingError(
+                key or max(needs).key,
+                f"the run needs at least {gigabytes(_total(needs))} of memory, and "
+                f"{gigabytes(available)} is available. Of that need, {max(needs).what} take "
+                f"{gigabytes(max(needs).bytes)}. Lower this setting.",
+            )
 
 
 def check_replay_fits(rows: int, row_bytes: int, shards: Shards) -> None:
-    needed, available = rows * row_bytes, shards.count * available_bytes(shards.device)
+    needed = rows * row_bytes
+    available = shards.count * available_bytes(shards.device) // _sharers(shards)
     if needed > available:
         raise SettingError(
             "replay.size",
-            f"{rows:,} rows of {row_bytes:,} bytes need {needed / 1e9:,.1f} GB of memory, and "
-            f"{available / 1e9:,.1f} GB is available. "
+            f"{rows:,} rows of {row_bytes:,} bytes need {gigabytes(needed)} of memory, and "
+            f"{gigabytes(available)} is available. "
             f"Lower it to at most {int(0.8 * available / row_bytes):,}, or shrink the observation.",
         )
 
 
-def available_bytes(device: Any) -> int:
-    """Free memory where the replay will live: on the accelerator, or in this container."""
-    if (stats := device.memory_stats()) and "bytes_limit" in stats:
-        return stats["bytes_limit"] - stats.get("bytes_in_use", 0)
-    limits = [psutil.virtual_memory().available]
-    for file in map(Path, _CGROUP_LIMITS):
-        if file.is_file() and (text := file.read_text().strip()).isdecimal():
-            limits.append(int(text) - psutil.Process().memory_info().rss)
-    return min(limits)
+def _sharers(shards: Shards) -> int:
+    """How many of this process's devices draw on one memory."""
+    return len(shards.own) if shards.device.platform == "cpu" else 1
+
+
+def _total(needs: Sequence[Need]) -> int:
+    return sum(need.bytes for need in needs)
+
+
+def _setting_to_lower(settings: Settings, needs_of: Callable[[Settings], list[Need]]) -> str | None:
+    """The setting that would save the most memory at its default, if any would save a tenth."""
+    totals: dict[str | None, float] = {None: 0.9 * _total(needs_of(settings))}
+    for key, field, value in each_setting(settings):
+        is_size = type(field.default) in (int, float, tuple, dict)
+        if is_size and value != field.default:
+            with contextlib.suppress(UsageError):  # The default may not suit the other settings.
+                totals[key] = _total(needs_of(_replaced(settings, key.split("."), field.default)))
+    return min(totals, key=totals.__getitem__)
+
+
+def _replaced(section: Part, path: Sequence[str], value: object) -> Part:
+    """A copy of a section, or of a dict of sections, with one value replaced and not validated."""
+    name, *rest = path
+    if isinstance(section, dict):
+        return section | {name: _replaced(section[name], rest, value)}  # type: ignore[return-value]
+    assert isinstance(section, BaseModel)
+    inner = _replaced(getattr(section, name), rest, value) if rest else value
+    return section.model_copy(update={name: inner})
