@@ -1,0 +1,54 @@
+"""Bringing what earlier releases stored up to today's formats, as plain data.
+
+A run keeps the behaviour that it was started with. Its files list every setting, so a changed
+default needs nothing here. A setting that did not exist yet takes the value that gives the old
+behaviour.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from canter.core.settings import merge
+
+Values = dict[str, Any]
+
+SETTINGS_VERSION = 2
+
+ADDED_IN_VERSION_2: Values = {
+    "evaluation.result": "latest",
+}
+"""The settings that version 1 lacks, by dotted key, each with the value that version 1 implies."""
+
+
+def migrated_settings(values: Values) -> Values:
+    """The content of a run's `config.yaml`, in today's version."""
+    if values.get("version") != 1:
+        return values
+    return merge(_nested(ADDED_IN_VERSION_2), values, {"version": SETTINGS_VERSION})
+
+
+def migrated_body(format_name: str, version: int, body: Values) -> Values:
+    """The JSON body of an `agent` or a `checkpoint` file of this `version`, in today's version."""
+    if version != 1:
+        return body
+    if format_name == "agent":
+        return _migrated_agent(body)
+    if "agent" not in body:  # The parts of further ranks hold tensors alone.
+        return body
+    fixed = ADDED_IN_VERSION_2 | body["fixed"]
+    return body | {"agent": _migrated_agent(body["agent"]), "fixed": fixed}
+
+
+def _migrated_agent(body: Values) -> Values:
+    added = {"network": _nested(ADDED_IN_VERSION_2).get("network", {})}
+    parents = [merge(added, parent) for parent in body.get("parents", ())]
+    return merge(added, body) | {"parents": parents}
+
+
+def _nested(dotted: Mapping[str, Any]) -> Values:
+    layers = []
+    for key, value in dotted.items():
+        for name in reversed(key.split(".")):
+            value = {name: value}
+        layers.append(value)
+    return merge(*layers)
