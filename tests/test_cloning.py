@@ -180,7 +180,7 @@ def test_demonstrations_move_with_their_project_and_a_change_is_reported(tmp_pat
 @pytest.mark.parametrize(
     ("kind", "sections", "problem"),
     [
-        ("trpo", {}, "trpo cannot clone: .* Use --from a run of bc"),
+        ("trpo", {}, "trpo cannot clone: .* Use a run of bc as warm_start="),
         ("dqn", {}, "dqn cannot clone: .* Use replay.demos"),
         ("ppo", {"cloning.q_filter": True}, "ppo has no Q-function"),
         ("bc", {"cloning.until": 1}, "cloning.until: bc learns from demonstrations alone"),

@@ -13,7 +13,7 @@ import numpy as np
 from canter.agent.file import Provenance
 from canter.agent.trials import trial_masks, trial_observations
 from canter.collect.chooser import Chooser
-from canter.core.errors import RunError, UsageError, import_extra, suggest
+from canter.core.errors import RunError, UsageError, canonical, import_extra, suggest
 from canter.core.onnx_runtime import Runner
 from canter.core.records import Situation
 from canter.core.spaces import FINITE_LIMIT, Leaf
@@ -60,6 +60,7 @@ class Agreement:
 
 def export_policy(policy: Policy, provenance: Provenance, path: Path, target: str) -> Agreement:
     """No file is left unless the model agrees with the policy."""
+    target = canonical(str(target), CONTRACTS)
     if target not in CONTRACTS:
         raise UsageError(f"there is no export for '{target}'. {suggest(str(target), CONTRACTS)}")
     if path.is_dir() or path.suffix.lower() != ".onnx":

@@ -29,6 +29,8 @@ from canter.networks.preprocessing import Inputs
 
 
 class DQNSettings(ReplayLearnerSettings):
+    in_reward_units = ("huber",)
+
     epsilon: Number = setting(
         1.0, "The chance at first that a branch chooses at random.", ge=0, le=1
     )

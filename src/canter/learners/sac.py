@@ -30,6 +30,8 @@ from canter.networks.trunk import Trunk
 
 
 class SACSettings(ReplayLearnerSettings):
+    in_reward_units = ("temperature",)
+
     policy_delay: Count = setting(1, "Critic updates for each update of the actor.", ge=1)
     temperature: Number | None = setting(
         None, "A fixed weight for the entropy bonus. Null tunes it automatically.", ge=0

@@ -1,5 +1,8 @@
 """The settings that learners share."""
 
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
 import jax
 
 from canter.core.settings import Count, Number, Section, setting
@@ -7,6 +10,9 @@ from canter.maths.schedules import Shape, anneal
 
 
 class LearnerSettings(Section):
+    in_reward_units: ClassVar[tuple[str, ...]] = ()
+    """The names of the settings whose values are in the units of the environment's reward."""
+
     kind: str = setting("ppo", "The update rule.", fixed=True)
     learning_rate: Number = setting(1e-3, "Adam's step size.", ge=0)
     critic_learning_rate: Number | None = setting(
@@ -18,6 +24,15 @@ class LearnerSettings(Section):
     )
     rollout: Count = setting(128, "Decisions by each environment between updates.", ge=1)
     batch: Count = setting(256, "Decisions in each gradient step.", ge=1)
+
+    @classmethod
+    def implied_defaults(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The defaults of other sections that follow from the `given` keys of this one.
+
+        Normalised rewards would change the meaning of a number in the reward's own units.
+        """
+        needs_raw_rewards = any(given.get(name) is not None for name in cls.in_reward_units)
+        return {"rewards": {"extrinsic": {"normalize": False}}} if needs_raw_rewards else {}
 
     def rates(self, progress: jax.Array) -> tuple[jax.Array | float, jax.Array | float]:
         """The actor's and the critic's learning rates at this point of the run."""

@@ -117,7 +117,7 @@ class SoftQ(Learner):
                 raise SettingError(
                     f"learner.{key}",
                     f"no {part} network is inherited, so a random one would stand in for it. "
-                    "Start --from a run of softq; a composed run has only a sampler.",
+                    "Warm-start from a run of softq; a composed run has only a sampler.",
                 )
 
     def with_targets_level(self) -> Self:

@@ -6,7 +6,7 @@ from typing import Any
 from canter.core.errors import SettingError
 from canter.runs.yaml_files import format_yaml
 from canter.training.paths import map_paths, relative
-from canter.training.settings import OPTIONAL_SECTIONS, Settings
+from canter.training.settings import OPTIONAL_SECTIONS, VERSION, Settings
 
 
 def plain_settings(settings: Settings, folder: Path) -> dict[str, Any]:
@@ -25,7 +25,7 @@ def config_text(settings: Settings, folder: Path) -> str:
 
 def draft_text(values: dict[str, Any], folder: Path) -> str:
     """For a run that is yet to begin."""
-    return format_yaml(map_paths(_storable(values, ()), relative, folder))
+    return format_yaml(map_paths(_storable(values | {"version": VERSION}, ()), relative, folder))
 
 
 def _storable(value: Any, path: tuple[str, ...]) -> Any:

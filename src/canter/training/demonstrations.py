@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from canter.core.errors import SettingError, UsageError
+from canter.core.errors import SettingError, UsageError, for_caller
 from canter.core.recording import Recording
 from canter.demos.finding import read_recording
 from canter.demos.fitting import checksum, rows_for
@@ -32,7 +32,8 @@ def check_demonstration_settings(settings: Settings) -> None:
     if is_offline(kind):
         _check_offline(settings)
     elif cloning and (reason := LEARNERS[kind].refuses_cloning):
-        instead = "replay.demos" if keeps_replay(kind) else "--from a run of bc"
+        warm_start = for_caller(command="--from a run of bc", python="a run of bc as warm_start=")
+        instead = "replay.demos" if keeps_replay(kind) else warm_start
         problem = f"{kind} cannot clone: {reason}. Use {instead}, rewards.gail, or ppo or sac."
         raise SettingError("cloning", problem)
     elif cloning and cloning.q_filter and not keeps_replay(kind):
