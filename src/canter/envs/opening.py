@@ -8,6 +8,7 @@ from typing import Any
 
 import gymnasium
 
+from canter.core.capacity import instances_that_fit
 from canter.core.errors import CanterError, SettingError, UsageError
 from canter.core.machine import core_count
 from canter.envs.batched import BatchedEnvs
@@ -102,7 +103,7 @@ def _singles(source: Source, first: gymnasium.Env, count: int, *, owned: bool) -
             if workers and (spread := _try_workers(source, count, workers)):
                 close_all(envs)
                 return spread
-        while len(envs) < count:
+        for _ in instances_that_fit(count - len(envs)):
             envs.append(source.build())
         return Group(envs, source, borrowed=0 if owned else 1)
     except BaseException:

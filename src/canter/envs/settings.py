@@ -60,6 +60,25 @@ class EnvSettings(Section):
         {}, "For PettingZoo: the behaviour, team and group of agents, by names such as `red_*`.",
         fixed=True,
     )  # fmt: skip
+    late_rewards: bool = setting(
+        True, "For PettingZoo: count rewards that come after an agent has left.", fixed=True
+    )
+    parameter_seed: Literal["separate", "episode"] = setting(
+        "separate", "For PettingZoo: draw a lesson's parameters apart from the episode's seed."
+    )
+    masks: Literal["auto", "always", "reset"] = setting(
+        "auto", "Look for action masks; expect them `always`; or use only those of a `reset`."
+    )
+    scored_reward: Literal["task", "wrapped"] = setting(
+        "task", "Whether returns add up the task's own reward, or what its wrappers make of it."
+    )
+    keep_normalizers: bool = setting(
+        False, "Leave Gymnasium's normalising wrappers active. Their statistics are not saved.",
+        fixed=True,
+    )  # fmt: skip
+    check_instances: bool = setting(
+        True, "Test at the start that instances are alike, and do not disturb each other."
+    )
     restore: bool = setting(
         True, "Let `resume` replay the actions of unfinished episodes. Turn off for hardware."
     )

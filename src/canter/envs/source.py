@@ -1,6 +1,5 @@
 """Building one environment from an id, a factory or an object."""
 
-import copy
 import functools
 import inspect
 import weakref
@@ -23,6 +22,7 @@ from canter.core.errors import (
     suggest,
 )
 from canter.envs import references
+from canter.envs.copies import copy_of, own_copy, with_own_arguments
 from canter.envs.host import user_traceback
 from canter.envs.limits import StepLimit
 from canter.envs.openings import Openings, StateOpenings, resettable
@@ -148,11 +148,13 @@ class Source:
             factory = self.given or references.resolve(self.id, "env.id")
         if not callable(factory):
             raise SettingError("env.id", f"{self.label} is not a function or a class.")
-        return call_with(factory, settings.kwargs, "env.kwargs")
+        # Hardware may be handed its connection, which must not be copied.
+        factory = with_own_arguments(factory, of_objects=settings.restore)
+        return call_with(factory, settings.kwargs, "env.kwargs", of_objects=settings.restore)
 
     def _copy(self) -> Any:
         try:
-            return copy.deepcopy(self.given)
+            return copy_of(self.given)
         except Exception as error:
             raise UsageError(
                 f"these settings need several instances of {self.label}, and it cannot be copied "
@@ -282,10 +284,12 @@ def _make(spec: EnvSpec, **kwargs: Any) -> gymnasium.Env:
         raise UsageError(f"{spec.id} cannot be built: {problem}") from None
 
 
-def call_with(function: Callable[..., Any], kwargs: dict[str, Any], key: str) -> Any:
-    """Call `function`, telling a mistake in `kwargs` from a failure inside it."""
+def call_with(
+    function: Callable[..., Any], kwargs: dict[str, Any], key: str, *, of_objects: bool = True
+) -> Any:
+    """Call `function` with its own copy of `kwargs`. Tells a mistake in those from its failure."""
     try:
-        return function(**kwargs)
+        return function(**own_copy(kwargs, of_objects=of_objects))
     except TypeError as error:
         message = str(error).partition(" was raised from")[0]
         unexpected = [name for name in kwargs if f"keyword argument '{name}'" in message]

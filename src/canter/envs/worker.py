@@ -20,6 +20,7 @@ import gymnasium
 import numpy as np
 import psutil
 
+from canter.core.capacity import instances_that_fit
 from canter.core.errors import CanterError, EnvError, SettingError
 from canter.core.goals import Questions, Verdict
 from canter.envs.board import board_dtype
@@ -55,7 +56,7 @@ class Worker:
 
     def build(self, recipe: bytes, count: int) -> Any:
         source: Source = pickle.loads(recipe)
-        for _ in range(count):
+        for _ in instances_that_fit(count):
             self.envs.append(source.build())
             if not is_single(self.envs[-1]):
                 problem = "only single Gymnasium environments run in workers. Set it to 0 or auto."

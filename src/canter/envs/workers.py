@@ -27,6 +27,7 @@ import psutil
 from canter.core.errors import EnvError, SettingError
 from canter.core.goals import Questions, Verdict
 from canter.envs.board import board_dtype
+from canter.envs.copies import pickled
 from canter.envs.host import Task
 from canter.envs.source import Source
 from canter.envs.worker import CALL, DONE, FAILED, STEP, map_records
@@ -210,7 +211,7 @@ def _home_of(entry_point: Any) -> str:
 
 def _pickled(source: Source) -> bytes:
     try:
-        return cloudpickle.dumps(source)
+        return pickled(source)
     except Exception as error:
         problem = f"{source.label} cannot be sent to a worker ({error}). Set it to 0."
         raise SettingError("env.workers", problem) from None

@@ -30,7 +30,7 @@ from canter.training.coach import Coach, open_curriculum
 from canter.training.demonstrations import Shown, fit_recordings, read_recordings
 from canter.training.draft import Draft, Values
 from canter.training.goal_defaults import goal_defaults
-from canter.training.memory import DEFAULT_BUDGET, check_replay_fits
+from canter.training.memory import DEFAULT_BUDGET, check_memory
 from canter.training.pipeline import Pipeline, problem_of
 from canter.training.placement import acting_device, check_divides, devices_of, shards_for
 from canter.training.settings import Settings
@@ -82,9 +82,10 @@ def assemble_role(draft: Draft, role: Role, stage: Stage, defaults: Values) -> P
         defaults = merge({"learner": {"group_size": role.group_size}}, defaults)
     defaults = merge({"network": {"inputs": role.inputs}}, defaults)
     settings = _fitted(draft, defaults, role.task.behaviour)
-    pipeline = Pipeline.create(settings, role.task.behaviour).with_lanes(role.lanes)
     shards = shards_for(settings, splits_lanes=False)
-    _check_replay(settings, pipeline, role.lanes, shards)
+    _check_replay(settings, role.lanes)
+    check_memory(settings, role.task, role, shards)
+    pipeline = Pipeline.create(settings, role.task.behaviour).with_lanes(role.lanes)
     shown = fit_recordings(recordings, settings, role.task)
     return Parts(settings, role.task, role, shards, None, pipeline, shown, None, stage=stage)
 
@@ -118,9 +119,10 @@ def assemble(draft: Draft, source: Source | None, defaults: Values, stack: ExitS
         )
         raise SettingError("env.count", problem)
     settings = _fitted(draft, merge(defaults, {"env": {"count": lanes}}), envs.task.behaviour)
-    pipeline = Pipeline.create(settings, envs.task.behaviour, envs.task.info)
     shards = shards_for(settings)
-    _check_replay(settings, pipeline, lanes, shards)
+    _check_replay(settings, lanes)
+    check_memory(settings, envs.task, envs, shards)
+    pipeline = Pipeline.create(settings, envs.task.behaviour, envs.task.info)
     shown = fit_recordings(recordings, settings, envs.task)
     evaluator = _evaluator(settings, source, envs, stack) if _evaluates(settings) else None
     coach = Coach(curriculum, settings) if curriculum else None
@@ -217,10 +219,12 @@ def _offline(
     settings = _fitted(draft, defaults, task.behaviour)
     if settings.evaluation.every and not evaluator:
         raise SettingError("evaluation.every", "there is no environment to play. Give env.id.")
+    shards = shards_for(settings, splits_lanes=False)
+    check_memory(settings, task, None, shards)
     pipeline = Pipeline.create(settings, task.behaviour)
     shown = fit_recordings(recordings, settings, task)
     evaluator = evaluator if _evaluates(settings) else None
-    shards, filmer = shards_for(settings, splits_lanes=False), _filmer(settings, source, stack)
+    filmer = _filmer(settings, source, stack)
     return Parts(settings, task, None, shards, evaluator, pipeline, shown, filmer)
 
 
@@ -257,10 +261,9 @@ def _room_for_sequences(draft: Draft, settings: Settings) -> Values:
     return {"network": {"sequence": sequence}, "learner": sizes}
 
 
-def _check_replay(settings: Settings, pipeline: Pipeline, lanes: int, shards: Shards) -> None:
+def _check_replay(settings: Settings, lanes: int) -> None:
     if replay := settings.replay:
         window = replay.n_step + sum(settings.network.window) + settings.env.frame_stack - 1
         if replay.size < (least := lanes * window):
             problem = f"each agent needs a window of {window} rows. Raise it to {least:,}."
             raise SettingError("replay.size", problem)
-        check_replay_fits(replay.size, row_bytes(pipeline.row_layout), shards)

@@ -7,7 +7,7 @@ from typing import Any
 
 import gymnasium
 
-from canter.core.errors import UsageError
+from canter.core.errors import UsageError, resume_hint
 from canter.demos.finding import holds_demonstrations
 from canter.envs.references import reference_to
 from canter.envs.source import is_env_object
@@ -25,7 +25,7 @@ def add_target(draft: Draft, target: Any) -> Any:
             draft.add_file(path)
         elif (path / "config.yaml").is_file():
             raise UsageError(
-                f"{path} is a run. Continue it with `canter resume {path}`, "
+                f"{path} is a run. Continue it with `{resume_hint(path)}`, "
                 f"or give {path / 'config.yaml'} to use its settings."
             )
         elif re.fullmatch(r"pettingzoo(\.\w+)+", os.fspath(target)):
