@@ -1,5 +1,6 @@
 """A trained policy in a user's hands, and the file that holds it."""
 
+import functools
 import json
 import math
 import pickle
@@ -102,6 +103,15 @@ def test_act_obeys_a_mask_from_its_argument_or_from_the_observation():
             agent.act(observation, mask=mask)
 
 
+def test_an_agent_that_was_trained_with_masks_does_not_act_without_one(tmp_path):
+    trained = canter.train(lambda: Doors("method"), steps=128, out=tmp_path, settings=tiny())
+    for agent in (trained, canter.load(tmp_path), pickle.loads(pickle.dumps(trained))):
+        for call in (agent.act, agent.act_batch, functools.partial(agent.log_prob, actions=[2])):
+            with pytest.raises(canter.UsageError, match="mask="):
+                call([[0.0]])
+    assert trained.act([0.0], mask=[0, 1, 0, 0])[0] == 3
+
+
 @pytest.mark.parametrize(
     ("observation", "problem"),
     [([1, 2, 3], r"shape \(3,\)"), ([1, np.nan], "NaN"), ((np.zeros(2), {}), "ragged")],
@@ -148,7 +158,7 @@ BAD_FILES = {
     "cut short": lambda run, path: path.write_bytes((run / "agent.safetensors").read_bytes()[:-1]),
     "not a safetensors file": lambda run, path: path.write_bytes(pickle.dumps([1] * 99)),
     "another program": lambda run, path: save_file({"w": np.zeros(1)}, path),
-    "Upgrade Canter": lambda run, path: rewrite(run, path, len, TensorFormat("agent", 2)),
+    "Upgrade Canter": lambda run, path: rewrite(run, path, len, TensorFormat("agent", 99)),
     "format is 'checkpoint'": lambda run, path: rewrite(
         run, path, len, TensorFormat("checkpoint", 1)
     ),

@@ -1,11 +1,15 @@
 """The command line: results on standard output, progress and errors on standard error."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
+import typer
 from helpers import WALK, rows, tiny, write_settings
 from races import build_torcs
+
+from canter.cli.commands import app
 
 EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.yaml"))
 
@@ -22,6 +26,13 @@ def test_help_does_not_import_jax(python):
     imported = {line.rpartition("|")[2].strip() for line in result.err.splitlines()}
     assert "typer" in imported
     assert "jax" not in imported
+
+
+@pytest.mark.parametrize("command", typer.main.get_command(app).commands)
+def test_help_shows_no_python_types(command, cli):
+    result = cli(command, "--help")
+    assert result.code == 0 and "--help" in result.out
+    assert not re.search(r"<[a-z]+[\[>]|x>=|\{[A-Z]+\}", result.out)
 
 
 def test_train_resume_eval_and_inspect(cli, settings_file, tmp_path):

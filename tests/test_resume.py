@@ -54,13 +54,16 @@ def assert_same_run(run, reference):
     assert timeless(run) == timeless(reference)
     for name in ("agent.safetensors", "best.safetensors"):
         assert (run / name).read_bytes() == (reference / name).read_bytes()
+    assert canter.load(run).provenance == canter.load(reference).provenance
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_only_the_seed_decides_the_weights(kind, unbroken):
     bare = settings_for(kind) | {"evaluation": {"every": 0}, "metrics": {"every": 999}}
-    assert weights(train(None, bare)) == weights(canter.load(unbroken[kind]))
-    assert weights(train(None, bare, seed=1)) != weights(canter.load(unbroken[kind]))
+    assert weights(train(None, bare)) == (
+        latest := weights(canter.load(unbroken[kind], latest=True))
+    )
+    assert weights(train(None, bare, seed=1)) != latest
 
 
 @pytest.mark.parametrize("kind", KINDS)

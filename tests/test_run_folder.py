@@ -17,7 +17,7 @@ def contents(folder):
 def test_an_existing_run_needs_force(tmp_path):
     train(tmp_path)
     before = contents(tmp_path)
-    with pytest.raises(canter.UsageError, match=r"canter resume.*--force"):
+    with pytest.raises(canter.UsageError, match=r"canter\.resume\(.*force=True"):
         train(tmp_path)
     with pytest.raises(canter.UsageError, match="CartPole-v1"):
         canter.train("CartPol-v1", out=tmp_path, force=True)

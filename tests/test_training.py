@@ -45,6 +45,20 @@ def test_metrics_reach_both_files_and_split_the_time(tmp_path):
     assert sum(phases) <= written[-1]["seconds"] + 0.01
 
 
+def test_a_callback_that_raises_keeps_its_row(tmp_path):
+    def fail(report):
+        report.log("mine", 1)
+        raise LookupError
+
+    settings = tiny(evaluation={"every": 128})
+    with pytest.raises(LookupError):
+        canter.train(WALK, steps=256, out=tmp_path, settings=settings, callback=fail)
+    (row,) = rows(tmp_path)
+    assert (row["step"], row["mine"], "eval/mean_return" in row) == (128, 1, True)
+    canter.resume(tmp_path)
+    assert [row["step"] for row in rows(tmp_path)] == [128, 256]
+
+
 def test_without_out_nothing_is_written(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert canter.train(WALK, steps=128, settings=tiny()).provenance.step == 128
@@ -68,7 +82,9 @@ def test_the_best_agent_is_the_best_evaluated_one(tmp_path):
     settings = tiny(evaluation={"every": 128})
     canter.train(Fickle, steps=512, out=tmp_path, settings=settings, callback=sabotage)
     assert weights(canter.load(tmp_path, best=True)) == weights(agents[256])
-    assert weights(canter.load(tmp_path)) == weights(agents[512]) != weights(agents[256])
+    assert (
+        weights(canter.load(tmp_path, latest=True)) == weights(agents[512]) != weights(agents[256])
+    )
 
 
 def test_without_steps_a_run_ends_at_the_reward_threshold(tmp_path):

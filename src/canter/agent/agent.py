@@ -1,6 +1,8 @@
 """A trained policy that takes and gives values in the environment's own form."""
 
+import logging
 import os
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from canter.agent.file import Provenance, find_agent, find_behaviour, read_agent, write_agent
+from canter.agent.file import Provenance, find_behaviour, read_agent, write_agent
 from canter.agent.inputs import as_action, as_situation
+from canter.agent.result import choice_of, describe_choice, find_chosen, has_other_best
 from canter.collect.chooser import Chooser, HostChooser
 from canter.core.behaviour import Behaviour
 from canter.core.errors import UsageError
@@ -18,9 +21,12 @@ from canter.core.runtime import configure_jax
 from canter.core.seeds import draw_keys
 from canter.core.trees import to_device
 from canter.networks.policy import Policy
+from canter.runs.folder import RunFolder
 
 if TYPE_CHECKING:
     from canter.agent.exporting import Agreement
+
+log = logging.getLogger(__name__)
 
 
 class Agent:
@@ -51,10 +57,11 @@ class Agent:
             memory: What the previous call returned, or None at the start of an episode. It stays
                 None for a policy without memory.
             mask: Which discrete actions are allowed. By default the observation's own
-                `action_mask` entry if it has one, and otherwise all.
+                `action_mask` entry. An agent that was trained with masks raises a `UsageError` if
+                it gets neither. For any other agent, all actions are then allowed.
             deterministic: Take the most likely action. Otherwise each call draws anew.
         """
-        situation = as_situation(self.policy, observation, memory, mask, batched=False)
+        situation = self._situation(observation, memory, mask, batched=False)
         actions, memories = self._choose(situation, deterministic)
         leaves = self.behaviour.action.leaves
         action = {
@@ -67,7 +74,7 @@ class Agent:
         self, observations: Any, memory: Any = None, mask: Any = None, deterministic: bool = True
     ) -> tuple[Any, np.ndarray | None]:
         """`act` with a leading batch axis on every array, as a vector environment has."""
-        situation = as_situation(self.policy, observations, memory, mask, batched=True)
+        situation = self._situation(observations, memory, mask, batched=True)
         actions, memories = self._choose(situation, deterministic)
         return self.behaviour.action.join(actions), memories
 
@@ -80,7 +87,7 @@ class Agent:
         """
         if self.policy.head_kind == "sampler":
             raise UsageError("soft Q-learning's sampler has no density. Draw from it instead.")
-        situation = as_situation(self.policy, observations, memory, mask, batched=True)
+        situation = self._situation(observations, memory, mask, batched=True)
         action = as_action(self.behaviour, actions, len(situation.memory))
         return (
             np.asarray(_log_prob(self.policy, situation, action)) - self.behaviour.codec.log_scale
@@ -104,6 +111,12 @@ class Agent:
 
         return export_policy(self.policy, self.provenance, Path(path), target)
 
+    def _situation(self, observation: Any, memory: Any, mask: Any, *, batched: bool) -> Situation:
+        needed = self.provenance.trained_with_masks
+        return as_situation(
+            self.policy, observation, memory, mask, batched=batched, needs_mask=needed
+        )
+
     def _choose(
         self, situation: Any, deterministic: bool
     ) -> tuple[Mapping[str, np.ndarray], np.ndarray | None]:
@@ -126,13 +139,33 @@ class Agent:
 
 
 def load(
-    path: str | os.PathLike[str], *, best: bool = False, behaviour: str | None = None
+    path: str | os.PathLike[str],
+    *,
+    best: bool = False,
+    latest: bool = False,
+    behaviour: str | None = None,
 ) -> Agent:
-    """The latest agent of a run folder, or its `best` evaluated one, or the one in an agent file.
+    """The result of a run, or the agent in a file. Nothing that a file names is imported or run.
 
-    A run of several behaviours needs the name of one. Nothing that a file names is imported or run.
+    A run's result is whichever of its best and latest agents played better in fresh episodes when
+    the run ended, or the latest if they were not compared. Where the two differ, a line on standard
+    error says which was taken.
+
+    Args:
+        path: A run folder or an agent file.
+        best: Take the agent that scored highest in the run's periodic evaluations.
+        latest: Take the agent of the run's newest checkpoint.
+        behaviour: Its name, if the run has several.
     """
-    return Agent(*read_agent(find_agent(find_behaviour(Path(path), behaviour), best=best)))
+    choice = choice_of(best=best, latest=latest)
+    folder = RunFolder(find_behaviour(Path(path), behaviour))
+    policy, provenance = read_agent(file := find_chosen(folder.path, choice))
+    if file != folder.path:
+        if log.isEnabledFor(logging.INFO):
+            log.info(describe_choice(folder, file, provenance, choice))
+        elif choice == "result" and has_other_best(folder):
+            print(describe_choice(folder, file, provenance, choice), file=sys.stderr)
+    return Agent(policy, provenance)
 
 
 @jax.jit

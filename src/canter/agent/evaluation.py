@@ -42,6 +42,8 @@ class Score:
     losses: int | None = None
     by_team: dict[int, tuple[int, int, int]] | None = None
     """Those three, for each team that the agent played as."""
+    cut: int = 0
+    """Episodes that a limit ended before the task did. Each counts with its return by then."""
 
     def as_dict(self) -> dict[str, Any]:
         """What `canter eval --json` prints. Those after `returns` appear only where they apply."""
@@ -58,18 +60,26 @@ class Scorer(abc.ABC):
     def score(
         self, policy: Policy, episodes: int, seed: int, *, deterministic: bool = True
     ) -> Score:
-        played = self._play(Chooser(policy, deterministic=deterministic), episodes, seed)
-        if played.cut.any() and not self._has_warned_of_cut:
+        played = self.play(policy, episodes, seed, deterministic=deterministic)
+        if (cut := int(played.cut.sum())) and not self._has_warned_of_cut:
             self._has_warned_of_cut = True
             log.warning(
-                f"{played.cut.sum()} of {episodes} evaluation episodes were cut before their end, "
-                f"at {self._limit:,} steps at most. evaluation.max_steps sets that limit."
+                f"{cut} of {episodes} evaluation episodes were cut short, after "
+                f"{played.lengths[played.cut].max():,} steps, so their returns are not the whole "
+                "task's. env.max_steps and evaluation.max_steps set the limit."
             )
         if faults := int(played.faulty.sum()):
             log.warning(f"NaN or infinity ended {faults} of {episodes} evaluation episodes.")
         returns = np.asarray(played.returns, np.float64)
         mean, deviation = float(returns.mean()), float(returns.std())
-        return Score(episodes, mean, deviation, played.success_rate, returns.tolist(), faults)
+        success = played.success_rate
+        return Score(episodes, mean, deviation, success, returns.tolist(), faults, cut=cut)
+
+    def play(
+        self, policy: Policy, episodes: int, seed: int, *, deterministic: bool = True
+    ) -> Episodes:
+        """The episodes that `score` sums up."""
+        return self._play(Chooser(policy, deterministic=deterministic), episodes, seed)
 
     @abc.abstractmethod
     def _play(self, chooser: Chooser, episodes: int, seed: int) -> Episodes: ...

@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from canter.core.behaviour import Behaviour
-from canter.core.errors import RunError, SettingError, UsageError
+from canter.core.errors import RunError, SettingError, UsageError, for_caller, resume_hint
 from canter.core.tensors import from_tensors, to_tensors
 from canter.networks.composed import ComposedPolicy
 from canter.networks.heads import HeadKind
@@ -18,11 +18,11 @@ from canter.runs.files import replacing
 from canter.runs.folder import RunFolder, folder_name
 from canter.runs.tensor_files import TensorFormat
 
-FORMAT = TensorFormat("agent", version=1, max_bytes=2**31)
+FORMAT = TensorFormat("agent", version=2, max_bytes=2**31)
 
 
 class Provenance(BaseModel):
-    """Where a policy came from. It has no effect on how the policy acts."""
+    """Where a policy came from. It has no effect on which actions the policy takes."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -32,11 +32,12 @@ class Provenance(BaseModel):
     """The mean return of an evaluation at this very step, if there was one."""
     rating: float | None = None
     """Its Elo rating, under self-play."""
-
-    @property
-    def merit(self) -> float | None:
-        """What the best agent of a run is chosen by."""
-        return self.score if self.rating is None else self.rating
+    cut: int = 0
+    """How many episodes of that evaluation a limit ended before the task did."""
+    faults: int = 0
+    """How many of them a NaN or an infinity ended."""
+    trained_with_masks: bool = False
+    """Whether its environment gave action masks, so that it cannot act without one."""
 
 
 class Parent(BaseModel):
@@ -119,18 +120,12 @@ def find_behaviour(path: Path, name: str | None) -> Path:
         return path
     problem = "has several behaviours" if name is None else f"has no behaviour '{name}'"
     names = ", ".join([first, *others])
-    raise UsageError(f"{path} {problem}. Give one of {names} as the behaviour, with --behaviour.")
-
-
-def policies_in(run: Path) -> dict[str, Policy]:
-    """The latest of each of a run's behaviours, by name; or the one in an agent file."""
-    others = (other.agent for other in RunFolder(run).others.values())
-    policies = (read_agent(file)[0] for file in (find_agent(run), *filter(Path.exists, others)))
-    return {policy.behaviour.name: policy for policy in policies}
+    hint = for_caller(command="--behaviour", python="behaviour=")
+    raise UsageError(f"{path} {problem}. Give one of {names} as the behaviour, with {hint}.")
 
 
 def find_agent(path: Path, *, best: bool = False) -> Path:
-    """The agent file that `path` is, or that the run at `path` holds."""
+    """The agent file that `path` is, or the latest or `best` one of the run at `path`."""
     if path.is_file():
         if best:
             raise UsageError(f"{path} is one agent. Give its run folder to get the best one.")
@@ -141,5 +136,8 @@ def find_agent(path: Path, *, best: bool = False) -> Path:
         return file
     RunFolder.existing(path)
     if best:
-        raise UsageError(f"{path} has no best agent, because it has not been evaluated.")
-    raise UsageError(f"{path} has not saved an agent yet. Continue it with `canter resume {path}`.")
+        raise UsageError(
+            f"{path} has no best agent, because it has not been evaluated in whole episodes. "
+            f"Leave out {for_caller(command='--best', python='best=True')}."
+        )
+    raise UsageError(f"{path} has not saved an agent yet. Continue it with `{resume_hint(path)}`.")

@@ -21,11 +21,18 @@ def as_situation(
     *,
     batched: bool,
     for_critic: bool = False,
+    needs_mask: bool = False,
 ) -> Situation:
     """NumPy arrays with a batch axis, which is added unless the arguments are `batched`."""
     behaviour = policy.behaviour
     if mask is None and behaviour.masked and isinstance(observation, Mapping):
         mask = observation.get(MASK_KEY)
+    if mask is None and needs_mask:
+        raise UsageError(
+            "this agent was trained with action masks, and without one it would choose forbidden "
+            'actions. Pass the current one, as mask=info["action_mask"] or '
+            "mask=env.action_masks(). To allow every action, pass a mask of ones."
+        )
     try:
         leaves = _observation(behaviour, observation, batched, () if for_critic else policy.unseen)
         count = len(next(iter(leaves.values())))

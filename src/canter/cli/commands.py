@@ -9,6 +9,7 @@ import typer
 
 import canter
 from canter.cli import outcomes
+from canter.cli.help_text import PlainHelp
 from canter.cli.options import (
     AsJson,
     Assignments,
@@ -19,6 +20,7 @@ from canter.cli.options import (
     EnvAssignments,
     Episodes,
     FirstSeed,
+    Latest,
     Plugins,
     Rank,
     Run,
@@ -30,6 +32,7 @@ from canter.cli.options import (
     add_flags,
     agent_to_play,
     among_ranks,
+    cast_of,
     load_plugins,
     option,
 )
@@ -59,7 +62,7 @@ def _options(
     pass
 
 
-@app.command()
+@app.command(cls=PlainHelp)
 def train(
     target: Annotated[
         str,
@@ -115,8 +118,8 @@ def train(
     ):
         if not seeds:
             with results_only():
-                agent = start_run(draft, None, folder, force=force)
-            return _print_outcome(agent, folder)
+                start_run(draft, None, folder, force=force)
+            return _print_outcome(folder)
         from canter.training.seeds import start_seeds
 
         with results_only():
@@ -124,7 +127,7 @@ def train(
         return print(outcomes.of_seeds(folder, summary))
 
 
-@app.command()
+@app.command(cls=PlainHelp)
 def resume(
     run: Run,
     steps: Steps = None,
@@ -138,20 +141,22 @@ def resume(
 ) -> None:
     """Continue a run exactly, from its newest checkpoint."""
     from canter.runs.folder import RunFolder
+    from canter.runs.replacement import finish_replacement
     from canter.runs.seed_folder import SeedFolder
     from canter.training.archive import read_config
     from canter.training.draft import Draft
     from canter.training.seeds import resume_seeds
     from canter.training.start import resume_run
 
+    finish_replacement(run)
     has_seeds = SeedFolder(run).exists and not distributed
     draft = Draft() if has_seeds else read_config(RunFolder.existing(run))
     add_flags(draft, assignments, plugins, {"--steps": ("steps", steps)})
     with among_ranks(distributed, coordinator, rank, size, timeout):
         if not has_seeds:
             with results_only():
-                agent = resume_run(RunFolder(run), draft, None)
-            return _print_outcome(agent, run)
+                resume_run(RunFolder(run), draft, None)
+            return _print_outcome(run)
         given: dict[str, Any] = {"steps": steps and [steps], "set": assignments, "plugin": plugins}
         flags = [f"--{name}={value}" for name, values in given.items() for value in values or ()]
         with results_only():
@@ -159,12 +164,13 @@ def resume(
         return print(outcomes.of_seeds(run, summary))
 
 
-@app.command("eval")
+@app.command("eval", cls=PlainHelp)
 def evaluate(
     run: RunOrAgent,
     episodes: Episodes = 20,
     seed: FirstSeed = 0,
     best: Best = False,
+    latest: Latest = False,
     behaviour: BehaviourName = None,
     sample: Sample = False,
     assignments: EnvAssignments = None,
@@ -179,18 +185,16 @@ def evaluate(
     bvh: Annotated[Path | None, option("--bvh", "FILE", "Write a character's motion.")] = None,
 ) -> None:
     """Score a run's agent over whole episodes."""
-    from canter.agent.file import policies_in
     from canter.runs.seed_folder import SeedFolder
     from canter.training.display import Display
-    from canter.training.scene_scoring import Cast, Show
+    from canter.training.scene_scoring import Show
     from canter.training.scoring import score_agent
 
     def score(path: Path) -> "canter.Score":
-        agent, draft = agent_to_play(path, best, behaviour, episodes, seed, assignments, plugins)
-        opponents = (
-            None if against is None else {} if against == "random" else policies_in(Path(against))
+        agent, draft = agent_to_play(
+            path, best, latest, behaviour, episodes, seed, assignments, plugins
         )
-        cast = Cast(policies_in(path) if behaviour else {}, opponents)
+        cast = cast_of(path if behaviour else None, against, latest=latest)
         with results_only(), Display():
             show = Show(video, render, shown) if video or render else None
             return score_agent(agent, draft, None, show, cast, bvh, deterministic=not sample)
@@ -205,11 +209,12 @@ def evaluate(
         print(json.dumps(result.as_dict()) if as_json else outcomes.of_score(result))
 
 
-@app.command()
+@app.command(cls=PlainHelp)
 def export(
     run: RunOrAgent,
     out: Annotated[Path, option("--out", "FILE.onnx", "The model to write.")],
     best: Best = False,
+    latest: Latest = False,
     behaviour: BehaviourName = None,
     target: Annotated[str, option("--for", "unity", "Follow ML-Agents' contract.")] = "any",
     plugins: Plugins = None,
@@ -220,17 +225,19 @@ def export(
 
     load_plugins(Draft(), plugins)
     with Display():
-        agreement = canter.load(run, best=best, behaviour=behaviour).export(out, target)
+        agent = canter.load(run, best=best, latest=latest, behaviour=behaviour)
+        agreement = agent.export(out, target)
     print(f"{out}: {agreement}")
 
 
-@app.command()
+@app.command(cls=PlainHelp)
 def record(
     run: RunOrAgent,
     out: Annotated[Path, option("--out", "DIR", "The dataset's folder.")],
     episodes: Episodes = 10,
     seed: FirstSeed = 0,
     best: Best = False,
+    latest: Latest = False,
     sample: Sample = False,
     force: Annotated[bool, typer.Option("--force", help="Replace the dataset in --out.")] = False,
     assignments: EnvAssignments = None,
@@ -240,13 +247,14 @@ def record(
     from canter.training.display import Display
     from canter.training.recording import record_agent
 
-    agent, draft = agent_to_play(run, best, None, episodes, seed, assignments, plugins)
+    agent, draft = agent_to_play(run, best, latest, None, episodes, seed, assignments, plugins)
     with results_only(), Display():
-        returns = record_agent(agent, draft, out, deterministic=not sample, force=force)
-    print(f"{out}: {len(returns):,} episodes, return {returns.mean():.5g} +- {returns.std():.3g}")
+        returns, cut = record_agent(agent, draft, out, deterministic=not sample, force=force)
+    spread = f"{returns.mean():.5g} +- {returns.std():.3g}"
+    print(f"{out}: {len(returns):,} episodes, return {spread}" + f", {cut} cut short" * bool(cut))
 
 
-@app.command()
+@app.command(cls=PlainHelp)
 def compose(
     runs: Annotated[list[Path], typer.Argument(metavar="RUN", help="Two or more runs of softq.")],
     out: Annotated[Path, option("--out", "RUN", "The new run folder.")],
@@ -267,7 +275,7 @@ def compose(
     print(f"{out}: composed of {', '.join(map(str, runs))}")
 
 
-@app.command()
+@app.command(cls=PlainHelp)
 def report(
     runs: Annotated[list[Path], typer.Argument(metavar="RUN", help="Runs, or folders of them.")],
     out: Annotated[Path, option("--out", "FILE.html", "By default report.html.")] = Path(
@@ -299,7 +307,7 @@ def unity(context: typer.Context) -> None:
     run_unity(flags)
 
 
-@app.command()
+@app.command(cls=PlainHelp)
 def inspect(
     path: Annotated[Path, typer.Argument(metavar="PATH", help="A file or a folder.")],
     preview: Annotated[
@@ -333,8 +341,10 @@ def inspect(
     print(json.dumps(description) if as_json else format_yaml(description).rstrip())
 
 
-def _print_outcome(agent: "canter.Agent", folder: Path) -> None:
+def _print_outcome(folder: Path) -> None:
+    from canter.agent.result import run_outcome
     from canter.core.ranks import rank
+    from canter.runs.folder import RunFolder
 
     if rank() == 0:
-        print(outcomes.of_run(folder, agent.provenance.step, agent.provenance.score))
+        print(outcomes.of_run(folder, run_outcome(RunFolder(folder))))

@@ -9,10 +9,11 @@ import typer
 
 import canter
 from canter.cli.surroundings import results_only
-from canter.core.errors import UsageError
+from canter.core.errors import UsageError, canonical
 
 if TYPE_CHECKING:
     from canter.training.draft import Draft
+    from canter.training.scene_scoring import Cast
 
 
 def option(name: str, metavar: str, description: str) -> Any:
@@ -32,6 +33,9 @@ RunOrAgent = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder or
 Episodes = Annotated[int, typer.Option(metavar="N", min=1, help="Episodes to play.")]
 FirstSeed = Annotated[int, typer.Option(metavar="S", min=0, help="Of the first episode.")]
 Best = Annotated[bool, typer.Option("--best", help="Take the best evaluated agent.")]
+Latest = Annotated[
+    bool, typer.Option("--latest", help="Take the latest. With neither: the run's result.")
+]
 BehaviourName = Annotated[
     str | None, option("--behaviour", "NAME", "Which one, if the run has several.")
 ]
@@ -84,6 +88,7 @@ def load_plugins(draft: "Draft", plugins: list[Path] | None) -> None:
 def agent_to_play(
     run: Path,
     best: bool,
+    latest: bool,
     behaviour: str | None,
     episodes: int,
     seed: int,
@@ -91,18 +96,35 @@ def agent_to_play(
     plugins: list[Path] | None,
 ) -> tuple["canter.Agent", "Draft"]:
     """With the settings of the run that it is, or that its file lies in."""
+    from canter.training.display import Display
     from canter.training.draft import Draft
 
     draft = Draft()
     if (config := (run if run.is_dir() else run.parent) / "config.yaml").is_file():
         draft.add_file(config)
     load_plugins(draft, plugins)
-    agent = canter.load(run, best=best, behaviour=behaviour)
     for text in assignments or []:
         if not re.match(r"\s*(env\b|evaluation\.max_steps\b)", text):
             raise UsageError(f"--set {text}: only env.* and evaluation.max_steps can change here.")
         draft.add_assignment(text)
+    with Display():
+        agent = canter.load(run, best=best, latest=latest, behaviour=behaviour)
     if draft.get("env.id") is None:
         raise UsageError(f"{run} names no environment. Give one with --set env.id=ID.")
     draft.add({"evaluation.episodes": episodes, "seed": seed}, "")
     return agent, draft
+
+
+def cast_of(run: Path | None, against: str | None, *, latest: bool) -> "Cast":
+    """The companions from `run`, and the opponents that `--against` names.
+
+    Each is its behaviour's result, except that `--latest` holds for the companions too.
+    """
+    from canter.agent.result import policies_in
+    from canter.training.scene_scoring import Cast
+
+    companions = policies_in(run, "latest" if latest else "result") if run else {}
+    if against is None:
+        return Cast(companions)
+    is_random = canonical(against, ["random"]) == "random"
+    return Cast(companions, {} if is_random else policies_in(Path(against)))

@@ -9,17 +9,25 @@ if TYPE_CHECKING:
     from canter.agent.evaluation import Score
 
 
-def of_run(folder: Path, step: int, score: float | None) -> str:
-    evaluated = "" if score is None else f", evaluation return {score:.5g}"
-    return f"{folder}: {step:,} steps{evaluated}"
+_PARTIAL = " (some episodes were cut short)"
+
+
+def of_run(folder: Path, outcome: Mapping[str, Any]) -> str:
+    """`outcome` is what `run_outcome` gives."""
+    line = f"{folder}: {outcome['step']:,} steps"
+    if outcome["score"] is not None:
+        line += f", evaluation return {outcome['score']:.5g}{_PARTIAL * outcome['partial']}"
+    step = f", of step {outcome['result_step']:,}" * (outcome["result"] == "best")
+    return f"{line}; the result is the {outcome['result']} agent{step}"
 
 
 def of_seeds(folder: Path, summary: Mapping[str, Any]) -> str:
-    lines = [of_run(folder / name, **run) for name, run in summary["runs"].items()]
+    lines = [of_run(folder / name, run) for name, run in summary["runs"].items()]
     if "mean" in summary:
         spread = f"{summary['mean']:.5g} +- {summary['std']:.3g}"
         count = sum(run["score"] is not None for run in summary["runs"].values())
-        lines.append(f"{folder}: evaluation return {spread} over {count} seeds")
+        note = _PARTIAL * any(run["partial"] for run in summary["runs"].values())
+        lines.append(f"{folder}: evaluation return {spread} over {count} seeds{note}")
     return "\n".join(lines)
 
 
@@ -30,7 +38,9 @@ def of_score(score: "Score") -> str:
         return "\n".join("{}{} wins, {} draws, {} losses".format(x, *y) for x, y in records)
     spread = f"{score.mean_return:.5g} +- {score.std_return:.3g}"
     success = "" if score.success_rate is None else f", success rate {score.success_rate:.0%}"
-    return f"return {spread} over {score.episodes} episodes{success}"
+    cut = f", {score.cut} cut short" * bool(score.cut)
+    faults = f", {score.faults} ended by NaN or infinity" * bool(score.faults)
+    return f"return {spread} over {score.episodes} episodes{cut}{faults}{success}"
 
 
 def pooled(scores: Mapping[str, "Score"]) -> dict[str, Any]:
@@ -48,4 +58,5 @@ def pooled(scores: Mapping[str, "Score"]) -> dict[str, Any]:
 def of_scores(scores: Mapping[str, "Score"]) -> str:
     total = "return {mean_return:.5g} +- {std_return:.3g}".format(**pooled(scores))
     lines = [f"{name}: {of_score(score)}" for name, score in scores.items()]
-    return "\n".join([*lines, f"{total} over {len(scores)} seeds"])
+    note = _PARTIAL * any(score.cut or score.faults for score in scores.values())
+    return "\n".join([*lines, f"{total} over {len(scores)} seeds{note}"])

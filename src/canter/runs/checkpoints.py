@@ -3,6 +3,7 @@
 Beside that file, each further rank of a distributed run has a `rank-K.safetensors`.
 """
 
+import contextlib
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -11,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from canter.core.errors import UsageError
+from canter.core.errors import UsageError, for_caller
 from canter.runs.files import PARTIAL_PREFIX, remove_partial_files, replacing
 from canter.runs.tensor_files import DamagedFileError, TensorFormat
 
 log = logging.getLogger(__name__)
 
-FORMAT = TensorFormat("checkpoint", version=1)
+FORMAT = TensorFormat("checkpoint", version=2)
 _FILE = "state.safetensors"
 _DAMAGED = "damaged.safetensors"
 _PART = "rank-{}.safetensors"
@@ -75,11 +76,19 @@ class Checkpoints:
                 log.warning(f"{problem}. Skipping this damaged checkpoint for that of step {step}.")
             return checkpoint
         if damaged:
+            hint = for_caller(command="--from", python="warm_start=")
             raise UsageError(
                 f"every checkpoint in {self.folder} is damaged. Restore one from a copy, or "
-                "start a new run from this one's agent with --from.\n  " + "\n  ".join(damaged)
+                f"start a new run from this one's agent with {hint}.\n  " + "\n  ".join(damaged)
             )
         return None
+
+    def newest_body(self) -> dict[str, Any]:
+        """The body of the newest checkpoint whose header is whole, or {}. No tensor is read."""
+        for step in reversed(self.steps()):
+            with contextlib.suppress(UsageError):
+                return FORMAT.read(self._file(step), lambda name: False)[1]
+        return {}
 
     def set_aside_after(self, step: int) -> None:
         """Rename the damaged checkpoints past `step`, so that they never displace whole ones."""

@@ -3,7 +3,7 @@
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -40,29 +40,52 @@ def replacing(path: Path, *, with_folder: bool = False) -> Iterator[Path]:
             yield scratch / path.name
             with (scratch / path.name).open("rb+") as file:
                 os.fsync(file.fileno())
-            _rename(scratch if new_folder else scratch / path.name, target)
+            rename(scratch if new_folder else scratch / path.name, target)
             _sync_folder(target.parent)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
 @contextmanager
-def replacing_folder(path: Path) -> Iterator[Path]:
-    """Give a scratch folder to fill, which takes the place of `path` only once it is whole."""
+def replacing_folder(
+    path: Path, is_own: Callable[[Path], bool] = lambda entry: True
+) -> Iterator[Path]:
+    """Give a scratch folder to fill, which takes the place of `path` only once it is whole.
+
+    The entries of the old folder that `is_own` rejects are carried over into the new one.
+    """
     scratch, is_new = path.with_name(PARTIAL_PREFIX + path.name), not path.parent.exists()
     try:
         with writing(path):
+            restore_folder(path)
             remove_partial_files(path.parent)
             (scratch / "new").mkdir(parents=True)
             yield scratch / "new"
             if path.exists():
-                _rename(path, scratch / "old")
-            _rename(scratch / "new", path)
+                _copy_entries([x for x in path.iterdir() if not is_own(x)], scratch / "new")
+                rename(path, scratch / "old")
+            rename(scratch / "new", path)
     finally:
+        restore_folder(path)
         shutil.rmtree(scratch, ignore_errors=True)
         if is_new:
             with suppress(OSError):
                 path.parent.rmdir()
+
+
+def restore_folder(path: Path) -> None:
+    """Put the old folder back, if `replacing_folder` was stopped between its two renames."""
+    old = path.with_name(PARTIAL_PREFIX + path.name) / "old"
+    if old.exists() and not path.exists():
+        rename(old, path)
+
+
+def _copy_entries(entries: list[Path], folder: Path) -> None:
+    for entry in entries:
+        if entry.is_dir() and not entry.is_symlink():
+            shutil.copytree(entry, folder / entry.name, symlinks=True)
+        else:
+            shutil.copy2(entry, folder / entry.name, follow_symlinks=False)
 
 
 def remove_partial_files(folder: Path) -> None:
@@ -71,7 +94,8 @@ def remove_partial_files(folder: Path) -> None:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _rename(source: Path, target: Path) -> None:
+def rename(source: Path, target: Path) -> None:
+    """Rename a file or a folder in one step, replacing any file at `target`."""
     # Windows refuses while a reader or a virus scanner has the file open, which is not for long.
     for pause in (0.05, 0.2, 1, 4) if os.name == "nt" else ():
         try:

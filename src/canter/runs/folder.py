@@ -3,15 +3,17 @@
 import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import filelock
 
-from canter.core.errors import UsageError
+from canter.core.errors import RunError, UsageError, for_caller, resume_hint
 from canter.runs.checkpoints import Checkpoints
 from canter.runs.files import remove_partial_files, replacing, writing
-from canter.runs.metrics import EVENT_FILES, METRICS_FILE
+from canter.runs.metrics import EVENT_FILES, METRICS_FILE, read_rows
+from canter.runs.yaml_files import read_yaml
 
 VERSION = 1
 """Of the folder's layout and of `metrics.jsonl`. The other files carry their own."""
@@ -22,16 +24,13 @@ def folder_name(behaviour: str) -> str:
     return re.sub(r'[\x00-\x1f<>:"/\\|?*]|^\.|\.$', "_", behaviour) or "_"
 
 
-def _is_clip(file: Path) -> bool:
-    return bool(re.fullmatch(r"\d+\.(mp4|gif)", file.name))
-
-
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.config = path / "config.yaml"
         self.agent = path / "agent.safetensors"
         self.best = path / "best.safetensors"
+        self.result = path / "canter-result.json"
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.videos = path / "videos"
         self._behaviours = path / "behaviours"
@@ -44,7 +43,7 @@ class RunFolder:
         folder = cls(path)
         if not path.is_dir():
             problem = "is a file" if path.exists() else "does not exist"
-            raise UsageError(f"{path} {problem}. Give the folder that `canter train` wrote.")
+            raise UsageError(f"{path} {problem}. Give the folder of a run.")
         if not folder.config.exists() and (
             seed := min(path.glob("seed-*/config.yaml"), default=None)
         ):
@@ -77,15 +76,27 @@ class RunFolder:
 
     @property
     def clips(self) -> dict[int, Path]:
-        """By the step of their evaluation."""
-        return {int(file.stem): file for file in self.videos.glob("*") if _is_clip(file)}
+        """The videos that this run wrote, by the step of their evaluation."""
+        return {int(file.stem): file for file in self._clip_files()}
+
+    def claim_clip(self, name: str) -> Path:
+        """Note that the video of this name is the run's, and give its path."""
+        file, names = self.videos / name, [clip.name for clip in self._clip_files()]
+        if file.exists() and name not in names:
+            raise RunError(f"{file} is in the way, and this run did not write it.")
+        self._write_marker(self._read_marker() | {"clips": sorted({*names, name})})
+        return file
+
+    @property
+    def holds_run(self) -> bool:
+        """Whether starting a run here would remove anything."""
+        return bool(self._taken())
 
     def check_free(self, *, force: bool) -> None:
         """Refuse to start a run here if that would overwrite something without leave."""
         if self.path.exists() and not self.path.is_dir():
             raise UsageError(f"{self.path} is a file. Choose a folder for the run.")
-        taken = [file.name for file in self._own_files() if file.exists()]
-        taken += [f"checkpoints/{step}" for step in self.checkpoints.steps()]
+        taken = self._taken()
         if taken and not self.is_run():
             raise UsageError(
                 f"{self.path} is not a Canter run, yet it holds {taken[0]}, which a run would "
@@ -93,8 +104,9 @@ class RunFolder:
             )
         if taken and not force:
             raise UsageError(
-                f"{self.path} already holds a run. Continue it with `canter resume {self.path}`, "
-                "replace it with --force, or choose another folder."
+                f"{self.path} already holds a run. Continue it with `{resume_hint(self.path)}`, "
+                f"replace it with {for_caller(command='--force', python='force=True')}, "
+                "or choose another folder."
             )
 
     @contextmanager
@@ -120,39 +132,62 @@ class RunFolder:
 
     def begin(self) -> None:
         """Make this an empty run, removing an earlier run's files and no others."""
-        with replacing(self._marker) as scratch:
-            scratch.write_text(json.dumps({"format": "run", "version": VERSION}))
         self.clear()
+        self._write_marker({"format": "run", "version": VERSION, "clips": []})
 
     def clear(self) -> None:
-        # The settings go first: without them, what a kill leaves behind cannot be resumed.
+        """Remove the files that the run wrote. Call this only on a folder that is a run's."""
         for file in self._own_files():
             with writing(file):
                 file.unlink(missing_ok=True)
         self.checkpoints.prune(keep=0)
         for other in self.others.values():
-            other.clear()
+            if other.is_run():
+                other.clear()
 
     def write_config(self, text: str) -> None:
         with replacing(self.config) as scratch:
             scratch.write_text(text, encoding="utf-8")
 
+    def _taken(self) -> list[str]:
+        taken = [file.name for file in self._own_files() if file.exists()]
+        taken += [f"behaviours/{name}" for name, other in self.others.items() if other.is_run()]
+        return taken + [f"checkpoints/{step}" for step in self.checkpoints.steps()]
+
     def _own_files(self) -> list[Path]:
+        # The clips come first, since the settings and the metrics may be needed to find them.
         metrics = [self.path / METRICS_FILE, *self.path.glob(EVENT_FILES)]
-        return [
-            self.config,
-            self.agent,
-            self.best,
-            *metrics,
-            *filter(_is_clip, self.videos.glob("*")),
-        ]
+        return [*self._clip_files(), self.config, self.result, self.agent, self.best, *metrics]
+
+    def _clip_files(self) -> list[Path]:
+        found = [x for x in self.videos.glob("*") if re.fullmatch(r"\d+\.(mp4|gif)", x.name)]
+        names = self._read_marker().get("clips")
+        if found and not isinstance(names, list):
+            names = self._inferred_clip_names()
+        return [file for file in found if file.name in (names or ())]
+
+    def _inferred_clip_names(self) -> list[str]:
+        """For a marker that lists none, as those of 0.1.0: one for each evaluation, if filmed."""
+        with suppress(UsageError, LookupError, TypeError):
+            suffix = read_yaml(self.config)[0]["evaluation"]["video"]
+            rows = read_rows(self.path)
+            return [f"{row['step']}.{suffix}" for row in rows if "eval/mean_return" in row]
+        return []
 
     def is_run(self) -> bool:
         # Copying a folder with `*` leaves the hidden marker behind.
         return self._marker.exists() or any(self.path.glob(EVENT_FILES))
 
     def _version(self) -> int:
+        version = self._read_marker().get("version")
+        return version if isinstance(version, int) else VERSION
+
+    def _read_marker(self) -> dict[str, Any]:
         try:
-            return int(json.loads(self._marker.read_bytes())["version"])
-        except (OSError, ValueError, LookupError, TypeError):
-            return VERSION
+            return dict(json.loads(self._marker.read_bytes()))
+        except (OSError, ValueError, TypeError):
+            return {}
+
+    def _write_marker(self, content: dict[str, Any]) -> None:
+        with replacing(self._marker) as scratch:
+            scratch.write_text(json.dumps(content))

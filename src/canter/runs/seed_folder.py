@@ -1,7 +1,6 @@
 """The parent of several seeds: `seed-K` is an ordinary run, and `summary.json` lists them."""
 
 import json
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -44,13 +43,11 @@ class SeedFolder:
             run.check_free(force=force)
 
     def clear(self) -> None:
-        runs = self.runs.values() if self.exists else ()
-        with ExitStack() as locks:
-            for run in runs:
-                locks.enter_context(run.locked())
-            self.summary.unlink(missing_ok=True)
-            for run in runs:
+        """Remove the seeds' own files. The summary lists the seeds, so it goes last."""
+        if self.exists:
+            for run in self.runs.values():
                 run.clear()
+            self.summary.unlink()
 
     def write(self, seeds: list[int], **results: Any) -> None:
         content = {"format": _FORMAT, "version": _VERSION, "seeds": seeds, **results}

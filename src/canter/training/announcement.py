@@ -7,6 +7,7 @@ from canter.envs.scene import Role
 from canter.networks.settings import InputSettings
 from canter.training.assembly import Parts
 from canter.training.placement import describe_devices
+from canter.training.selection import reward_threshold
 from canter.training.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -15,9 +16,16 @@ log = logging.getLogger(__name__)
 def announce(parts: Parts) -> None:
     settings, task = parts.settings, parts.task
     goal = f"{settings.total_steps:,} steps"
-    if settings.steps is None and task.reward_threshold is not None and parts.evaluator:
-        goal = f"an evaluation reaches {task.reward_threshold:g}, or {goal}"
+    threshold, limit = reward_threshold(task, settings), _shortened_limit(parts)
+    if threshold is not None and not limit:
+        goal = f"an evaluation reaches {threshold:g}, or {goal}"
     lines = [f"{task.label}: {_method(settings)}, seed {settings.seed}, until {goal}"]
+    if limit:
+        uses = "the best agent" + " or for the reward threshold" * (threshold is not None)
+        lines += [
+            f"episodes are cut after {limit:,} steps, before the task's own limit: "
+            f"an evaluation with a cut episode does not count for {uses}"
+        ]
     if parts.envs:
         count, masks = parts.envs.lanes, ", with action masks" * task.behaviour.masked
         noun = "agent" if isinstance(parts.envs, Role) else "environment"
@@ -32,6 +40,15 @@ def announce(parts: Parts) -> None:
     plan = parts.pipeline.policy.preprocessor.plan
     lines += [str(x) for x in plan if x.form != "vector" or _says_more(x.settings)]
     log.info("\n  ".join(lines))
+
+
+def _shortened_limit(parts: Parts) -> int | None:
+    """The length at which evaluations cut episodes, if the task's own are longer."""
+    task, evaluation = parts.task, parts.settings.evaluation
+    if not (evaluation.every and task.max_steps):
+        return None
+    limit = min(task.max_steps, evaluation.max_steps or task.max_steps)
+    return limit if limit < (task.own_limit or task.max_steps) else None
 
 
 def _method(settings: Settings) -> str:

@@ -8,9 +8,11 @@ from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 from canter.agent.file import Card, Provenance, read_agent, write_agent
-from canter.core.errors import UsageError
+from canter.agent.result import Comparison, read_comparison, write_comparison
+from canter.core.errors import UsageError, for_caller, resume_hint
 from canter.core.ranks import rank, rank_count, wait_for_all
 from canter.core.tensors import Tensors
+from canter.core.threads import thread_count
 from canter.networks.policy import Policy
 from canter.runs.folder import RunFolder
 from canter.runs.metrics import MetricsWriter
@@ -35,6 +37,8 @@ class Manifest(BaseModel):
     demonstrations: dict[str, int] = {}
     """Their checksums, by the section that reads them."""
     layout: Layout = Layout()
+    threads: int | None = None
+    """XLA's CPU threads. Version 0.1.0 did not store the count."""
 
 
 class Archive:
@@ -49,12 +53,12 @@ class Archive:
         self.path = folder.path
         self._folder, self._settings, self._checksums = folder, settings, checksums
         self._metrics = MetricsWriter(folder.path, reported_step, has_events=self.has_events)
-        self._best_score = _stored_best_score(folder)
 
     @property
     def resume_command(self) -> str:
-        ranks = f" --distributed, on {rank_count()} ranks" * (rank_count() > 1)
-        return f"canter resume {self._folder.root}{ranks}"
+        flag = for_caller(command=" --distributed", python="")
+        ranks = f"{flag}, on {rank_count()} ranks" * (rank_count() > 1)
+        return resume_hint(self._folder.root) + ranks
 
     def save(
         self,
@@ -71,6 +75,7 @@ class Archive:
             "fixed": fixed_settings(self._settings),
             "demonstrations": self._checksums,
             "layout": layout.model_dump(),
+            "threads": thread_count(),
         }
         wait_for_all()  # Every other rank has then staged its part.
         self._metrics.sync()
@@ -86,16 +91,27 @@ class Archive:
     def publish(self, policy: Policy, provenance: Provenance) -> None:
         write_agent(self._folder.agent, policy, provenance)
 
-    def offer_best(self, policy: Policy, provenance: Provenance) -> None:
-        """Keep this agent unless an earlier one scored more. A tie goes to the better trained."""
-        assert provenance.merit is not None
-        if (provenance.merit, provenance.step) > self._best_score:
-            write_agent(self._folder.best, policy, provenance)
-            self._best_score = (provenance.merit, provenance.step)
+    def write_best(self, policy: Policy, provenance: Provenance) -> None:
+        write_agent(self._folder.best, policy, provenance)
+
+    def read_best(self) -> tuple[Policy, Provenance] | None:
+        """It may be newer than the checkpoint that a run resumes from."""
+        if self._folder.best.exists():
+            try:
+                return read_agent(self._folder.best)
+            except UsageError as error:
+                log.warning(f"{error}. The next evaluation replaces it.")
+        return None
+
+    def write_comparison(self, comparison: Comparison | None) -> None:
+        write_comparison(self._folder, comparison)
+
+    def read_comparison(self) -> Comparison | None:
+        return read_comparison(self._folder)
 
     def clip(self, step: int) -> Path:
         """Where the video of the evaluation at this step goes."""
-        return self._folder.videos / f"{step}.{self._settings.evaluation.video}"
+        return self._folder.claim_clip(f"{step}.{self._settings.evaluation.video}")
 
     def newest_checkpoint(self) -> int | None:
         return max(self._folder.checkpoints.steps(), default=None)
@@ -118,7 +134,7 @@ class PartArchive(Archive):
     def _leave_to_first_rank(self, *_: Any) -> None:
         pass
 
-    append = publish = offer_best = close = _leave_to_first_rank  # type: ignore[assignment]
+    append = publish = write_best = close = _leave_to_first_rank  # type: ignore[assignment]
 
 
 def read_config(folder: RunFolder) -> Draft:
@@ -133,15 +149,3 @@ def fixed_settings(settings: Settings) -> dict[str, Any]:
     fixed |= {name: "on" if getattr(settings, name) else None for name in OPTIONAL_SECTIONS}
     fixed |= {key: value for key, field, value in each_setting(settings) if is_fixed(field)}
     return to_jsonable_python(fixed)
-
-
-def _stored_best_score(folder: RunFolder) -> tuple[float, int]:
-    """From the file itself, which may be newer than the checkpoint that a run resumes from."""
-    if folder.best.exists():
-        try:
-            provenance = read_agent(folder.best)[1]
-            if provenance.merit is not None:
-                return provenance.merit, provenance.step
-        except UsageError as error:
-            log.warning(f"{error}. The next evaluation replaces it.")
-    return float("-inf"), 0

@@ -54,7 +54,8 @@ class Cohort:
             try:
                 action(name, loop)
                 if retires and loop.is_finished:
-                    loop.save()
+                    loop.end()
+                    loop.result()
                     del self._running[name]
             except RunError as error:
                 log.warning(f"{name} has failed: {error}")

@@ -3,8 +3,10 @@
 import logging
 from collections.abc import Callable, Iterable, Mapping
 
+from canter.agent.agent import Agent
 from canter.agent.file import read_agent
 from canter.collect.roster import Moves
+from canter.core.masks import MASK_KEY
 from canter.envs.scene import Role, Scene, SceneClosedError, Tick
 from canter.networks.policy import Policy
 from canter.runs.folder import RunFolder
@@ -35,10 +37,24 @@ class Director:
         self._awaited: set[str] = set()
         self._has_told_of_waiting = False
         self._engines: dict[str, SceneEngine] = {}
+        self._results: dict[str, Agent] = {}
         self._scene, self._enrol, self._interrupts, self._watch = scene, enrol, interrupts, watch
 
     def policies(self) -> dict[str, Policy]:
-        return {name: engine.policy for name, engine in self._engines.items()}
+        """By behaviour: its result once that is chosen, and until then its latest policy."""
+        latest = {name: engine.policy for name, engine in self._engines.items()}
+        return latest | {name: agent.policy for name, agent in self._results.items()}
+
+    def results(self) -> dict[str, Agent]:
+        """After `run`, choose each behaviour's result in turn, beside those already chosen."""
+        for name, loop in self.loops.items():
+            try:
+                # A stored comparison may have been played beside other companions.
+                self._results[name] = loop.result(afresh=len(self.loops) > 1)
+            except BaseException:
+                loop.rescue()
+                raise
+        return self._results
 
     def wait_for(self, runs: Iterable[RunFolder], total_of: Callable[[str], int]) -> None:
         """Do not end before each of these stored behaviours that has steps left has appeared."""
@@ -57,7 +73,7 @@ class Director:
                     raise
                 log.info(str(closed))
             for loop in self.loops.values():
-                loop.save(anyway=self._shares_ratings)
+                loop.end(anyway=self._shares_ratings)
         except BaseException:
             for loop in self.loops.values():
                 loop.rescue(anyway=self._shares_ratings)
@@ -91,6 +107,7 @@ class Director:
             engine.forget(tick.restarted)
         if self._league.pools:  # Before any opponent is swapped.
             self._league.rate(tick.results)
+        self._note_masks(tick)
         heard = {name: engines[name].hear(arrivals) for name, arrivals in tick.arrivals.items()}
         if self._watch:
             self._watch(tick, {name: moves for name, moves in heard.items() if moves})
@@ -98,12 +115,18 @@ class Director:
             self._league.pass_on_if_finished()
         for name, loop in self.loops.items():
             for statistic in tick.statistics:
-                loop.ledger.add_metric(f"game/{statistic.name}", statistic.value)
+                loop.ledger.add_statistic(statistic)
             if engines[name].is_due:
                 loop.advance()
                 engines[name].take_stage(loop.ledger.iterations, loop.ledger.step)
             if tick.has_crashed:
                 loop.save()
+
+    def _note_masks(self, tick: Tick) -> None:
+        for name, arrivals in tick.arrivals.items():
+            ledger, masks = self.loops[name].ledger, arrivals["seen"][MASK_KEY]
+            if masks.size and not ledger.trained_with_masks and not masks.all():
+                ledger.trained_with_masks = not masks[~arrivals["done"]].all()
 
     def _enrol_new(self) -> None:
         for name, role in list(self._scene.roles.items())[len(self.loops) :]:

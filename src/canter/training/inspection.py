@@ -8,6 +8,7 @@ import jax
 from google.protobuf.message import DecodeError
 
 from canter.agent.file import read_agent
+from canter.agent.result import read_comparison, run_outcome
 from canter.core.errors import UsageError, import_extra
 from canter.core.recording import refuse_lfs_pointer
 from canter.demos.finding import holds_demonstrations, locate, read_recording
@@ -94,9 +95,19 @@ def _run(folder: RunFolder) -> dict[str, Any]:
         "checkpoints": folder.checkpoints.steps(),
         "agent": _agent(folder.agent) if folder.agent.exists() else None,
         "best": read_agent(folder.best)[1].model_dump() if folder.best.exists() else None,
+        "result": _result(folder) if folder.agent.exists() else None,
         **({"other_behaviours": list(folder.others)} if folder.others else {}),
         "metrics": latest,
         "settings": _settings(read_config(folder), folder.path),
+    }
+
+
+def _result(folder: RunFolder) -> dict[str, Any]:
+    outcome, comparison = run_outcome(folder), read_comparison(folder)
+    return {
+        "agent": outcome["result"],
+        "step": outcome["result_step"],
+        "comparison": comparison and comparison.model_dump(exclude={"winner"}),
     }
 
 

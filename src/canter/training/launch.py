@@ -6,17 +6,18 @@ import json
 import logging
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from canter.core.errors import SettingError
-from canter.core.ranks import rank, rank_count
+from canter.core.errors import SettingError, for_caller, setting_hint
+from canter.core.ranks import gather, rank, rank_count, wait_for_all
 from canter.envs.compiled import CompiledEnvs
 from canter.envs.scene import Role
 from canter.learners.kinds import is_offline
 from canter.runs.checkpoints import Checkpoint
 from canter.runs.folder import RunFolder, folder_name
+from canter.runs.replacement import Replacement
 from canter.training.agreement import (
     AgreedInterrupts,
     agreed_checkpoint,
@@ -32,6 +33,7 @@ from canter.training.demonstrations import report_changes
 from canter.training.display import Display
 from canter.training.draft import DEFAULT_LEARNER, Draft, Values
 from canter.training.engine import Engine
+from canter.training.first_update import FirstUpdate
 from canter.training.host_engine import HostEngine
 from canter.training.interrupts import Interrupts
 from canter.training.ledger import Ledger
@@ -40,7 +42,9 @@ from canter.training.offline import OfflineEngine
 from canter.training.reports import Callback
 from canter.training.scene_engine import SceneEngine
 from canter.training.settings import Settings
+from canter.training.threads import report_threads
 from canter.training.warm_start import WarmStart
+from canter.unity.settings import PREFIX as UNITY
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +59,11 @@ class Launcher:
     display: Display
     callback: Callback | None = None
     open_archive: OpenArchive = Archive
+    first_update: FirstUpdate = field(default_factory=FirstUpdate)
+    _replacement: Replacement | None = None
+    """While the new run is written in a hidden folder, because an older run is in its place."""
+    _loops: list[Loop] = field(default_factory=list)
+    _staged: list[tuple[Loop, Parts, RunFolder]] = field(default_factory=list)
 
     @functools.cached_property
     def interrupts(self) -> Interrupts:
@@ -69,14 +78,51 @@ class Launcher:
                 "evaluation.video", "clips go into the run folder. Give one as `out`."
             )
         engine = _new_engine(parts, warm)
-        config = folder and config_text(parts.settings, folder.path)
-        interrupts = self.interrupts
-        if folder and config and rank() == 0:
+        if not folder:
+            return self._loop(parts, engine, None, None, self.interrupts)
+        config, interrupts = config_text(parts.settings, folder.path), self.interrupts
+        if rank() == 0:
             self.stack.enter_context(folder.locked())
             folder.check_free(force=force)  # Again: another process may have been quicker.
-            folder.begin()
-            folder.write_config(config)
-        return self._loop(parts, engine, None, folder, interrupts)
+        if not self._replacement and gather(rank() == 0 and folder.holds_run)[0]:
+            self._replacement = Replacement(folder.path)
+            self.stack.callback(self._keep_old_run)
+            self.first_update.actions.append(self._replace_old_run)
+        place = self._replacement.staged(folder) if self._replacement else folder
+        if rank() == 0:
+            place.begin()
+            place.write_config(config)
+        loop = self._loop(parts, engine, None, place, interrupts)
+        if self._replacement:
+            loop.is_staged = True
+            self._staged.append((loop, parts, folder))
+        return loop
+
+    def stop(self) -> None:
+        """End the run after the current iteration."""
+        for loop in self._loops:
+            loop.is_stopping = True
+
+    def _replace_old_run(self) -> None:
+        replacement, self._replacement = self._replacement, None
+        assert replacement
+        for loop, *_ in self._staged:
+            assert loop.archive
+            loop.archive.close()  # Windows cannot move a file that is open.
+        if rank() == 0:
+            replacement.commit()
+        wait_for_all()
+        for loop, parts, folder in self._staged:
+            loop.archive, loop.is_staged = self._archive(parts, folder, loop.ledger), False
+
+    def _keep_old_run(self) -> None:
+        """At the exit, if the new run has not taken the old one's place."""
+        if self._replacement and rank() == 0:
+            self._replacement.discard()
+            log.warning(
+                f"The new run ended before its first update, so {self._replacement.path} still "
+                "holds the old one."
+            )
 
     def take_up(self, draft: Draft, assemble: Callable[[], Parts], folder: RunFolder) -> Loop:
         """The caller has locked the `folder`. `draft` is its settings, with any changes."""
@@ -109,14 +155,23 @@ class Launcher:
         folder: RunFolder | None,
         interrupts: Interrupts,
     ) -> Loop:
-        archive, ledger, settings = None, stored or Ledger(), parts.settings
-        if folder:
-            check_shared(folder)
-            open_archive = PartArchive if rank() else self.open_archive
-            archive = open_archive(folder, settings, parts.shown.checksums, ledger.reported_step)
-            self.stack.enter_context(closing(archive))
+        # Unity sends masks for all discrete actions, so the director looks for one that forbids.
+        is_unity = str(parts.settings.env.id).startswith(UNITY)
+        ledger = stored or Ledger(trained_with_masks=parts.task.behaviour.masked and not is_unity)
+        self.first_update.ledgers.append(ledger)
+        archive = self._archive(parts, folder, ledger) if folder else None
         helpers = parts.evaluator, parts.filmer, archive, self.display, interrupts, self.callback
-        return Loop(settings, parts.task, engine, ledger, *helpers, is_new=stored is None)
+        loop = Loop(
+            parts.settings, parts.task, engine, ledger, *helpers, self.first_update, stored is None
+        )
+        self._loops.append(loop)
+        return loop
+
+    def _archive(self, parts: Parts, folder: RunFolder, ledger: Ledger) -> Archive:
+        check_shared(folder)
+        open_archive = PartArchive if rank() else self.open_archive
+        archive = open_archive(folder, parts.settings, parts.shown.checksums, ledger.reported_step)
+        return self.stack.enter_context(closing(archive))
 
 
 def read_warm_start(draft: Draft, behaviour: str = "") -> tuple[WarmStart | None, Values]:
@@ -156,7 +211,8 @@ def _assembled_again(assemble: Callable[[], Parts]) -> Parts:
         return assemble()
     except SettingError as error:
         if error.key == "replay.demos":
-            error.problem += " The checkpoint has the replay, so add --set replay.demos=null."
+            hint = setting_hint("replay.demos", None)
+            error.problem += f" The checkpoint has the replay, so add {hint}."
         raise
 
 
@@ -167,6 +223,7 @@ def _restored_engine(parts: Parts, checkpoint: Checkpoint, manifest: Manifest) -
         raise SettingError("env.id", conflict or "action masks have appeared or gone since then.")
     announce(parts)
     log.info(f"Resuming from step {checkpoint.step:,}.")
+    report_threads(manifest.threads, parts)
     report_changes(manifest.demonstrations, parts.shown.checksums, parts.settings)
     engine = _engine_for(parts)
     if restarts := engine.restore(checkpoint.tensors, manifest.layout, checkpoint.step):
@@ -186,7 +243,8 @@ def _refuse_changed(stored: Mapping[str, Any], now: Mapping[str, Any]) -> None:
             raise SettingError(
                 key,
                 f"this cannot change on resume, because the stored run was made with "
-                f"{json.dumps(before)}. To change it, start a new run, perhaps with --from.",
+                f"{json.dumps(before)}. To change it, start a new run, perhaps with "
+                f"{for_caller(command='--from', python='warm_start=')}.",
             )
 
 

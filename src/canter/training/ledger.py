@@ -1,7 +1,6 @@
 """A run's books: its counters, and what has been measured since the last row of metrics."""
 
 import math
-from collections import deque
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ from pydantic import BaseModel
 
 from canter.collect.episodes import Episodes, Outcomes, Tally
 from canter.core.records import UNKNOWABLE
+from canter.core.statistics import Statistic
 
 PHASES = ("environment", "acting", "updating", "evaluating", "saving")
 
@@ -30,6 +30,11 @@ class Ledger(BaseModel):
     evaluated_step: int = 0
     score: float | None = None
     """The mean return of the evaluation at `evaluated_step`."""
+    score_cut: int = 0
+    """How many of that evaluation's episodes a limit ended before the task did."""
+    score_faults: int = 0
+    """How many of them a NaN or an infinity ended."""
+    trained_with_masks: bool = False
     rating: float | None = None
     """Under self-play."""
     sums: dict[str, tuple[float, float]] = {}
@@ -38,8 +43,11 @@ class Ledger(BaseModel):
     open_returns: list[float] = []
     open_lengths: list[int] = []
 
-    def add_steps(self, outcomes: Outcomes | int) -> None:
-        """An iteration's, or with no environment, their number."""
+    def add_steps(self, outcomes: Outcomes | int, shortened_to: int | None = None) -> None:
+        """Count an iteration's steps, or with no environment, their number.
+
+        `shortened_to` is `env.max_steps`, if that is below the environment's own limit.
+        """
         self.iterations += 1
         if isinstance(outcomes, int):
             self.step += outcomes
@@ -49,7 +57,7 @@ class Ledger(BaseModel):
         tally = Tally(
             np.array(self.open_returns + [0.0] * new), np.array(self.open_lengths + [0] * new)
         )
-        self._add_episodes(tally.add(outcomes))
+        self._add_episodes(tally.add(outcomes), shortened_to)
         self.open_returns, self.open_lengths = tally.returns.tolist(), tally.lengths.tolist()
         if len(rewards := outcomes.reward[outcomes.decided]):
             self.add_metric(
@@ -62,6 +70,18 @@ class Ledger(BaseModel):
         if math.isfinite(mean):
             total, so_far = self.sums.get(name, (0.0, 0.0))
             self.sums[name] = (total + mean * weight, so_far + weight)
+
+    def add_statistic(self, statistic: Statistic) -> None:
+        """Combine a number that a game reports with those since the last row, as the game asks.
+
+        A row holds one number for each metric, so a histogram is given as its mean.
+        """
+        name, value = f"game/{statistic.name}", statistic.value
+        if statistic.aggregation not in ("sum", "latest"):
+            self.add_metric(name, value)
+        elif math.isfinite(value):
+            earlier = self.sums.get(name, (0.0, 0.0))[0] if statistic.aggregation == "sum" else 0.0
+            self.sums[name] = (earlier + value, 1.0)
 
     def row(self) -> dict[str, Any]:
         """The next row of metrics."""
@@ -81,35 +101,14 @@ class Ledger(BaseModel):
     def close_row(self) -> None:
         self.reported_step, self.reported_seconds, self.sums = self.step, self.seconds, {}
 
-    def _add_episodes(self, episodes: Episodes) -> None:
+    def _add_episodes(self, episodes: Episodes, shortened_to: int | None) -> None:
         if count := len(episodes.returns):
             self.episodes += count
             self.add_metric("episode/return", float(episodes.returns.mean()), count)
             self.add_metric("episode/length", float(episodes.lengths.mean()), count)
+            if shortened_to:
+                share = float(np.mean(episodes.lengths >= shortened_to))
+                self.add_metric("episode/cut_share", share, count)
             self.tells_success |= episodes.success_rate is not None
             if self.tells_success and (known := int((episodes.success != UNKNOWABLE).sum())):
                 self.add_metric("episode/success_rate", episodes.success_rate or 0.0, known)
-
-
-class FaultWatch:
-    """The share of recent steps that gave NaN or infinity. A resume starts it afresh."""
-
-    WINDOW = 1000
-    LIMIT = 0.05
-
-    def __init__(self) -> None:
-        self._blocks: deque[tuple[int, int]] = deque()
-        self.steps = self.faults = 0
-
-    def add(self, outcomes: Outcomes) -> None:
-        self._blocks.append((int(outcomes.decided.sum()), int(outcomes.faulty.sum())))
-        self.steps += self._blocks[-1][0]
-        self.faults += self._blocks[-1][1]
-        while self.steps - self._blocks[0][0] >= self.WINDOW:
-            steps, faults = self._blocks.popleft()
-            self.steps, self.faults = self.steps - steps, self.faults - faults
-
-    @property
-    def is_exceeded(self) -> bool:
-        # Measured against a full window, so that one early fault does not end the run.
-        return self.faults > self.LIMIT * max(self.steps, self.WINDOW)

@@ -4,12 +4,13 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 
 from canter.agent.agent import Agent
 from canter.agent.evaluation import Score, Scorer
 from canter.agent.file import Provenance
 from canter.agent.filming import Filmer
+from canter.agent.result import Comparison
 from canter.collect.chooser import Chooser
 from canter.collect.episodes import Outcomes
 from canter.core.errors import CanterError, EnvError, RunError
@@ -19,11 +20,14 @@ from canter.envs.host import Task
 from canter.training.archive import Archive
 from canter.training.display import Display
 from canter.training.engine import Engine, Iteration
+from canter.training.first_update import FirstUpdate
 from canter.training.interrupts import Interrupts
 from canter.training.layouts import Layout
-from canter.training.ledger import RATING, FaultWatch, Ledger
+from canter.training.ledger import RATING, Ledger
 from canter.training.reports import Callback, Report
+from canter.training.selection import Selection, reward_threshold
 from canter.training.settings import Settings
+from canter.training.watches import FaultWatch, GoalRewardWatch
 
 log = logging.getLogger(__name__)
 
@@ -47,21 +51,30 @@ class Loop:
     display: Display
     interrupts: Interrupts
     callback: Callback | None
+    first_update: FirstUpdate
     is_new: bool
-    _faults: FaultWatch = field(default_factory=FaultWatch)
+    is_staged: bool = False
+    """Whether `archive` is a hidden folder, which is yet to replace an older run."""
     is_stopping: bool = False
-    _doubts_rewards: bool = False
+
+    def __post_init__(self) -> None:
+        best = self.archive.read_best() if self.archive else None
+        self._selection = Selection(self.settings, self.task, self.ledger, best)
+        self._threshold = reward_threshold(self.task, self.settings)
+        self._faults = FaultWatch(self.task.label, has_warned=self.ledger.faults > 0)
+        self._goal_rewards = GoalRewardWatch(self.task.label)
 
     def run(self) -> Agent:
+        """Train to the end, and give the run's result."""
         try:
             self.begin()
             while not (self.is_finished or self.is_stopping):
                 self.advance()
-            self.save()
+            self.end()
+            return self.result()
         except BaseException:
             self.rescue()
             raise
-        return self.agent()
 
     def begin(self) -> None:
         self._clock = time.perf_counter()
@@ -78,13 +91,22 @@ class Loop:
         self.book(self._iterate())
         self.attend()
 
+    def end(self, *, anyway: bool = False) -> None:
+        """Save for the last time."""
+        if self.ledger.updates or self.is_finished or self.is_stopping:
+            self.first_update.release()
+        self.save(anyway=anyway)
+
     @property
     def is_finished(self) -> bool:
-        return self.ledger.step >= self.settings.total_steps or self._solves(self.ledger.score)
+        return self.ledger.step >= self.settings.total_steps or self._is_solved
 
-    def _solves(self, score: float | None) -> bool:
-        threshold = self.task.reward_threshold if self.settings.steps is None else None
-        return threshold is not None and score is not None and score >= threshold
+    @property
+    def _is_solved(self) -> bool:
+        ledger = self.ledger
+        if self._threshold is None or ledger.score is None:
+            return False
+        return ledger.score >= self._threshold and not (ledger.score_cut or ledger.score_faults)
 
     def _iterate(self) -> Iteration:
         ledger = self.ledger
@@ -95,8 +117,7 @@ class Loop:
 
     def book(self, result: Iteration) -> None:
         ledger, self._has_unsaved = self.ledger, True
-        faults_before = ledger.faults
-        ledger.add_steps(result.outcomes)
+        ledger.add_steps(result.outcomes, self.task.max_steps if self.task.is_shortened else None)
         ledger.updates = self.engine.updates
         ledger.rating = result.metrics.pop(RATING, None)
         for name, value in result.metrics.items():
@@ -105,32 +126,10 @@ class Loop:
             ledger.seconds_by_phase[phase] += spent
         self.display.advance(ledger.step)
 
-        self._watch_rewards(result.metrics)
+        self._goal_rewards.add(result.metrics)
         if isinstance(result.outcomes, Outcomes):
-            self._watch_faults(result.outcomes, are_first=not faults_before)
-
-    def _watch_faults(self, outcomes: Outcomes, *, are_first: bool) -> None:
-        self._faults.add(outcomes)
-        if self._faults.faults and are_first:
-            log.warning(
-                f"{self.task.label} gave NaN or infinity. Each such step is dropped, ends its "
-                "episode, and is counted in the metric `faults`."
-            )
-        if self._faults.is_exceeded:
-            raise RunError(
-                f"{self.task.label} gave NaN or infinity in {self._faults.faults:,} of the last "
-                f"{self._faults.steps:,} steps, over the limit of {FaultWatch.LIMIT:.0%}. "
-                "The simulation is unstable: check its time step and the range of its actions."
-            )
-
-    def _watch_rewards(self, metrics: dict[str, float]) -> None:
-        if metrics.get("hindsight/mismatched_share") and not self._doubts_rewards:
-            self._doubts_rewards = True
-            log.warning(
-                f"{self.task.label} paid a reward that its compute_reward does not give, so steps "
-                "with new goals are paid by another rule. Check for wrappers that change rewards "
-                "or goals. If it reads `info` that only some steps have, set hindsight.info."
-            )
+            self._faults.add(result.outcomes)
+        self.first_update.check()
 
     def attend(self) -> None:
         """Do whatever has fallen due at this step and is not yet done."""
@@ -169,10 +168,15 @@ class Loop:
         # The same episodes every time, so that the best agent is not just the luckiest.
         seed = episode_seed(self.settings.seed, Purpose.EVALUATION)
         policy, episodes = self.engine.policy, self.settings.evaluation.episodes
+        with self._timing("evaluating"), self._evaluating():
+            self._film(Chooser(policy, deterministic=True), seed)
+            return evaluator.score(policy, episodes, seed)
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
         try:
-            with self._timing("evaluating"), self.interrupts.allowed():
-                self._film(Chooser(policy, deterministic=True), seed)
-                return evaluator.score(policy, episodes, seed)
+            with self.interrupts.allowed():
+                yield
         except EnvError as error:
             step = self.ledger.step
             raise EnvError(f"in the evaluation at step {step:,}, {error}") from error.__cause__
@@ -191,23 +195,68 @@ class Loop:
         if score:
             names = ("mean_return", "std_return", "success_rate", "faults")
             row |= {f"eval/{n}": getattr(score, n) for n in names if getattr(score, n) is not None}
-        wants_stop = False
-        if self.callback:
-            report = Report(row, self.agent)
-            with self.interrupts.allowed():
-                wants_stop = self.callback(report) is False or report.stop_requested
-        self.is_stopping = bool(greatest(wants_stop))
-        if self.archive:
-            if score or ledger.rating is not None:
-                self.archive.offer_best(self.engine.policy, self._provenance(score))
-            self.archive.append(row)
+            row |= {"eval/cut": score.cut} if score.cut else {}
+        try:
+            wants_stop = self._call_back(row)
+        finally:
+            # If the callback raised, the ledger's row stays open, and a resume reports it again.
+            self._record(row, score)
+        self.is_stopping |= bool(greatest(wants_stop))
         if score:
             ledger.evaluated_step, ledger.score = ledger.step, score.mean_return
+            ledger.score_cut, ledger.score_faults = score.cut, score.faults
         ledger.close_row()
         self._has_unsaved = True
         self.display.report(row, is_last=self.is_finished or self.is_stopping)
-        if self._solves(ledger.score):
-            log.info(f"Reached the reward threshold of {self.task.reward_threshold:g}.")
+        if self._is_solved:
+            log.info(f"Reached the reward threshold of {self._threshold:g}.")
+
+    def _call_back(self, row: dict[str, float]) -> bool:
+        """Whether the callback wants the run to stop."""
+        if not self.callback:
+            return False
+        report = Report(row, self.agent)
+        with self.interrupts.allowed():
+            return self.callback(report) is False or report.stop_requested
+
+    def _record(self, row: dict[str, float], score: Score | None) -> None:
+        if score or self.ledger.rating is not None:
+            candidate = self.engine.policy, self._provenance(score)
+            if self._selection.offer(*candidate) and self.archive:
+                self.archive.write_best(*candidate)
+        if self.archive:
+            self.archive.append(row)
+
+    def result(self, *, afresh: bool = False) -> Agent:
+        """The better of the best and the latest agent. Call this after `end`.
+
+        A stored comparison of the same two agents is reused, unless one is wanted `afresh`.
+        """
+        own = self._comparison(afresh) if rank() == 0 else None
+        best_won = gather(own is not None and own.winner == "best")[0]
+        best = self._selection.best
+        agent = Agent(*best) if best and best_won else self.agent()
+        if own:
+            step = agent.provenance.step
+            log.info(
+                f"{self.task.label}: the result is the {own.winner} agent, of step {step:,}. {own}"
+            )
+        return agent
+
+    def _comparison(self, afresh: bool) -> Comparison | None:
+        archive, may_reuse = (
+            self.archive,
+            self.settings.evaluation.result == "better" and not afresh,
+        )
+        comparison = archive.read_comparison() if archive and may_reuse else None
+        if comparison:
+            return comparison
+        if self.evaluator and self._selection.has_choice(self._provenance()):
+            with self._evaluating():
+                comparison = self._selection.compare(self.evaluator, self.engine.policy)
+        if archive:
+            archive.write_comparison(comparison)
+        return comparison
 
     def save(self, *, anyway: bool = False) -> None:
         if self.archive and (self._has_unsaved or anyway):
@@ -220,7 +269,7 @@ class Loop:
 
     def rescue(self, *, anyway: bool = False) -> None:
         """Save what can be saved, and say where the run can go on from."""
-        if not self.archive:
+        if not self.archive or self.is_staged:
             return
         try:
             if self.engine.is_sound and self.interrupts.may_save:
@@ -238,10 +287,19 @@ class Loop:
 
     def _provenance(self, fresh: Score | None = None) -> Provenance:
         ledger = self.ledger
-        score = ledger.score if ledger.evaluated_step == ledger.step else None
-        score = fresh.mean_return if fresh else score
+        score, cut, faults = None, 0, 0
+        if fresh:
+            score, cut, faults = fresh.mean_return, fresh.cut, fresh.faults
+        elif ledger.evaluated_step == ledger.step:
+            score, cut, faults = ledger.score, ledger.score_cut, ledger.score_faults
         return Provenance(
-            learner=self.settings.learner.kind, step=ledger.step, score=score, rating=ledger.rating
+            learner=self.settings.learner.kind,
+            step=ledger.step,
+            score=score,
+            rating=ledger.rating,
+            cut=cut,
+            faults=faults,
+            trained_with_masks=ledger.trained_with_masks,
         )
 
     def _read_clock(self) -> None:

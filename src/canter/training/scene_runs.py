@@ -8,7 +8,7 @@ from contextlib import closing
 from canter.agent.agent import Agent
 from canter.agent.file import read_agent
 from canter.agent.scene_evaluation import SceneEvaluator
-from canter.core.errors import SettingError, UsageError
+from canter.core.errors import RunError, SettingError, UsageError, for_caller
 from canter.core.ranks import rank_count
 from canter.core.seeds import Purpose, episode_seed
 from canter.core.settings import merge
@@ -76,8 +76,10 @@ class SceneRun:
 
     def _run(self) -> Agent:
         self._director.run()
-        loops = self._director.loops
-        return loops.get(self._first or "", next(iter(loops.values()))).agent()
+        if any(loop.is_staged for loop in self._director.loops.values()):
+            raise RunError(f"{self._scene.label} was closed before the first update.")
+        results = self._director.results()
+        return results.get(self._first or "", next(iter(results.values())))
 
     def _enrol(self, role: Role) -> Loop:
         launcher, draft, folder = self._launcher, self._draft, self._folder
@@ -135,9 +137,8 @@ def _for_another(draft: Draft, behaviour: str) -> Draft:
 
 def _check_fits_a_scene(settings: Settings, source: Source) -> None:
     if rank_count() > 1:
-        raise UsageError(
-            f"{source.label} is a scene, which one process trains. Drop --distributed."
-        )
+        fix = for_caller(command="Drop --distributed.", python="Do not initialise jax.distributed.")
+        raise UsageError(f"{source.label} is a scene, which one process trains. {fix}")
     if is_offline(settings.learner.kind):
         problem = "bc needs no scene. Give the demonstrations as the target."
         raise SettingError("learner.kind", problem)
@@ -147,7 +148,8 @@ def _check_fits_a_scene(settings: Settings, source: Source) -> None:
         problem = f"{source.label} cannot be reset to a state. Use lessons."
         raise SettingError("curriculum.kind", problem)
     if settings.evaluation.video:
-        raise SettingError("evaluation.video", "a scene is filmed only by `canter eval --video`.")
+        way = for_caller(command="`canter eval --video`", python="canter.evaluate(..., video=)")
+        raise SettingError("evaluation.video", f"a scene is filmed only by {way}.")
 
 
 def _check_cast(settings: Settings, scene: Scene) -> None:

@@ -11,7 +11,7 @@ from canter.agent.agent import Agent
 from canter.agent.evaluation import Evaluator, Score, evaluation_lanes
 from canter.agent.filming import Filmer
 from canter.collect.chooser import Chooser
-from canter.core.errors import UsageError
+from canter.core.errors import UsageError, canonical
 from canter.envs.cameras import choose_opengl
 from canter.envs.opening import Envs, open_envs
 from canter.envs.scenes import is_scene
@@ -56,7 +56,8 @@ def evaluate(
     draft.add({} if settings is None else settings, "settings")
     draft.add({"evaluation.episodes": episodes, "seed": seed}, "")
     show = None if video is None else Show(Path(video))
-    if not (against is None or against == "random" or isinstance(against, Agent)):
+    is_random = isinstance(against, str) and canonical(against, ["random"]) == "random"
+    if not (against is None or is_random or isinstance(against, Agent)):
         raise UsageError("`against` should be an Agent or 'random'. Use canter.load first.")
     rivals = [against] if isinstance(against, Agent) else []
     ours, theirs = ({x.behaviour.name: x.policy for x in side} for side in (companions, rivals))

@@ -1,6 +1,7 @@
 """Several seeds of one run: starting them, resuming them and summing them up."""
 
 import contextlib
+import copy
 import logging
 import statistics
 import sys
@@ -11,12 +12,13 @@ from typing import Any
 
 import jax
 
-from canter.agent.file import read_agent
+from canter.agent.result import run_outcome
 from canter.core.errors import RunError, UsageError
 from canter.core.machine import core_count
 from canter.envs.compiled import CompiledEnvs
 from canter.envs.scenes import is_scene
 from canter.runs.folder import RunFolder
+from canter.runs.replacement import finish_replacement, replacing_run
 from canter.runs.seed_folder import SeedFolder
 from canter.training.assembly import assemble, find_source
 from canter.training.cohort import Cohort
@@ -28,7 +30,8 @@ from canter.training.loop import Loop
 from canter.training.placement import devices_of, shards_for
 from canter.training.scene_runs import SceneRun
 from canter.training.side_by_side import run_side_by_side
-from canter.training.start import load_plugins, resumed
+from canter.training.start import load_plugins, resumed, start_run
+from canter.training.threads import run_threads
 from canter.training.warm_start import WarmStart
 from canter.unity.settings import PREFIX as UNITY
 
@@ -40,29 +43,56 @@ def start_seeds(draft: Draft, count: int, out: Path, *, force: bool) -> dict[str
 
     Every seed's settings are written first, so starting them is the same as resuming them.
     """
-    parent, at_once = SeedFolder(out), _processes_for(draft)
-    first = draft.provisional(read_warm_start(draft)[1]).seed
-    seeds = list(range(first, first + count))
-    parent.check_free(seeds, force=force)
-    if (warm := draft.get("warm_start")) and Path(warm).is_relative_to(out.resolve()):
-        raise UsageError(
-            f"every seed starts from {warm}, so it cannot be in {out}. Choose another --out."
-        )
-    with RunFolder(out).locked():
-        parent.clear()
-        for seed in seeds:
-            with (run := parent.run(seed)).locked():
-                run.begin()
-                run.write_config(draft_text(draft.values | {"seed": seed}, run.path))
-        parent.write(seeds)
-        return _train(parent, Draft(), [], at_once)
+    with run_threads(draft, {}):
+        parent, at_once = SeedFolder(out), _processes_for(draft)
+        first = draft.provisional(read_warm_start(draft)[1]).seed
+        seeds = list(range(first, first + count))
+        finish_replacement(out)
+        parent.check_free(seeds, force=force)
+        if (warm := draft.get("warm_start")) and Path(warm).is_relative_to(out.resolve()):
+            raise UsageError(
+                f"every seed starts from {warm}, so it cannot be in {out}. Choose another --out."
+            )
+        with RunFolder(out).locked():
+            _write_seeds(parent, draft, seeds, on_one_device=not at_once)
+            return _train(parent, Draft(), [], at_once)
+
+
+def _write_seeds(
+    parent: SeedFolder, draft: Draft, seeds: list[int], *, on_one_device: bool
+) -> None:
+    """Write each seed's settings. Older runs give way only if these settings prove to train."""
+    runs = {seed: parent.run(seed) for seed in seeds} | (parent.runs if parent.exists else {})
+    old = [run for run in runs.values() if run.holds_run]
+    with ExitStack() as locks:
+        for run in old:
+            locks.enter_context(run.locked())
+        if old:
+            _try_first_update(draft, on_one_device=on_one_device)
+        with replacing_run(parent.path) as replacement:
+            for seed in seeds:
+                (staged := replacement.staged(runs[seed])).begin()
+                staged.write_config(draft_text(draft.values | {"seed": seed}, runs[seed].path))
+            SeedFolder(replacement.staging).write(seeds)
+
+
+def _try_first_update(draft: Draft, *, on_one_device: bool) -> None:
+    """Train the first seed until its first update, writing nothing, to show that it can."""
+    trial = copy.deepcopy(draft)
+    trial.add({"evaluation.every": 0, "evaluation.video": None}, "")
+    with ExitStack() as stack:
+        if on_one_device:
+            _use_one_device(trial, stack)
+        start_run(trial, None, None, progress=False, until_first_update=True)
 
 
 def resume_seeds(parent: SeedFolder, changes: Draft, flags: Sequence[str]) -> dict[str, Any]:
     """`flags` are the `changes` as `canter resume` takes them."""
     with RunFolder(parent.path).locked():
         first = RunFolder.existing(next(iter(parent.runs.values())).path)
-        return _train(parent, changes, flags, _processes_for(changes.over(first.config)))
+        draft = changes.over(first.config)
+        with run_threads(draft, first.checkpoints.newest_body()):
+            return _train(parent, changes, flags, _processes_for(draft))
 
 
 def _processes_for(draft: Draft) -> int:
@@ -147,12 +177,11 @@ def _train_together(runs: dict[str, RunFolder], changes: Draft) -> list[str]:
 
 
 def _summary(parent: SeedFolder) -> dict[str, Any]:
-    """A seed has a score if it was evaluated at its latest step, as it is when it ends."""
+    """A seed has a score if its result was evaluated, as it is when the seed ends."""
     runs = {}
     for run in parent.runs.values():
         with contextlib.suppress(UsageError):
-            provenance = read_agent(run.agent)[1]
-            runs[run.path.name] = {"step": provenance.step, "score": provenance.score}
+            runs[run.path.name] = run_outcome(run)
     scores = [run["score"] for run in runs.values() if run["score"] is not None]
     spread = {"mean": statistics.fmean(scores), "std": statistics.pstdev(scores)} if scores else {}
     return {"runs": runs, **spread}

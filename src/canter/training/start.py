@@ -8,13 +8,14 @@ from typing import Any
 
 from canter.agent.agent import Agent
 from canter.agent.file import read_agent
-from canter.core.errors import UsageError
+from canter.core.errors import UsageError, for_caller, setting_hint
 from canter.core.ranks import rank, rank_count
 from canter.core.runtime import configure_jax
 from canter.envs.cameras import choose_opengl
 from canter.envs.scenes import is_scene
 from canter.learners.kinds import is_offline
 from canter.runs.folder import RunFolder
+from canter.runs.replacement import finish_replacement
 from canter.runs.seed_folder import SeedFolder
 from canter.training.agreement import check_same_machines
 from canter.training.archive import COMPOSED, read_config
@@ -26,6 +27,7 @@ from canter.training.loop import Loop
 from canter.training.reports import Callback
 from canter.training.scene_runs import SceneRun
 from canter.training.targets import add_target
+from canter.training.threads import run_threads
 
 PathLike = str | os.PathLike[str]
 
@@ -44,7 +46,10 @@ def train(
     force: bool = False,
     progress: bool = True,
 ) -> Agent:
-    """Train an agent, and return it.
+    """Train an agent, and return the run's result.
+
+    That is whichever of the best evaluated agent and the latest one plays better in fresh episodes
+    at the end. Without evaluations, under self-play and with lessons, it is the latest.
 
     Args:
         target: A Gymnasium id, `file.py:make`, a YAML settings file, a function or class that
@@ -58,7 +63,7 @@ def train(
         callback: Called with a `Report` for each row of metrics. It can log, or stop the run.
         envs: How many environments are stepped side by side.
         warm_start: A run or an agent file whose weights to start from.
-        force: Replace a run that is already in `out`.
+        force: Replace a run that is already in `out`, once the new one has done its first update.
         progress: Show progress on standard error.
 
     Raises:
@@ -83,7 +88,7 @@ def resume(
     callback: Callback | None = None,
     progress: bool = True,
 ) -> Agent:
-    """Continue a run from its newest whole checkpoint, and return its agent.
+    """Continue a run from its newest whole checkpoint, and return its result as `train` does.
 
     Args:
         run: The run folder.
@@ -93,6 +98,7 @@ def resume(
         callback: As for `train`.
         progress: Show progress on standard error.
     """
+    finish_replacement(Path(run))
     folder = RunFolder.existing(Path(run))
     draft = read_config(folder)
     stored_name = draft.get("env.id")
@@ -112,15 +118,21 @@ def start_run(
     force: bool = False,
     callback: Callback | None = None,
     progress: bool = True,
+    until_first_update: bool = False,
 ) -> Agent:
-    """Check everything first, so that a mistake never costs the run that `force` would replace."""
+    """Train the run that `draft` describes, or only `until_first_update`, to try its settings."""
     with ExitStack() as stack, draft.locating():
+        stack.enter_context(run_threads(draft, {}))
         launcher = _launcher(stack, out, callback, progress=progress)
+        if until_first_update:
+            launcher.first_update.actions.append(launcher.stop)
         load_plugins(draft)
         warm, inherited = read_warm_start(draft)
         folder = RunFolder(out) if out else None
         draft.provisional(inherited)
         if folder:
+            if rank() == 0:
+                finish_replacement(folder.path)
             _check_holds_no_seeds(folder)
             folder.check_free(force=force)
         source = find_source(draft, given, inherited, stack)
@@ -140,6 +152,7 @@ def resume_run(
 ) -> Agent:
     """`draft` is the run's own settings file, with any changes on top."""
     with ExitStack() as stack, draft.locating():
+        stack.enter_context(run_threads(draft, folder.checkpoints.newest_body()))
         run = resumed(
             _launcher(stack, folder.path, callback, progress=progress), folder, draft, given
         )
@@ -171,7 +184,8 @@ def _launcher(
 
 def _check_holds_no_seeds(folder: RunFolder) -> None:
     if SeedFolder(folder.path).exists:
-        raise UsageError(f"{folder.path} holds several seeds. Give --seeds, or another folder.")
+        fix = for_caller(command="Give --seeds, or another folder.", python="Choose another one.")
+        raise UsageError(f"{folder.path} holds several seeds. {fix}")
 
 
 def _check_can_go_on(folder: RunFolder, draft: Draft, given: Any) -> None:
@@ -180,15 +194,17 @@ def _check_can_go_on(folder: RunFolder, draft: Draft, given: Any) -> None:
     if folder.checkpoints.steps():
         check_same_learner(draft, folder)
     elif folder.agent.exists() and read_agent(folder.agent)[1].learner == COMPOSED:
-        raise UsageError(
-            f"{folder.path} was made by `canter compose`, and has no training to continue. "
-            "Compose again with more --updates, or train a new run --from it."
+        fix = for_caller(
+            command="Compose again with more --updates, or train a new run --from it.",
+            python="Compose again with more updates=, or train a new run with warm_start=.",
         )
+        raise UsageError(f"{folder.path} was composed, and has no training to continue. {fix}")
     is_named = given is not None or draft.get("env.id") is not None
     if not (is_named or is_offline(draft.resolve().learner.kind)):
         raise UsageError(
             f"{folder.path} began from a Python object. Pass it again, as in "
-            "canter.resume(run, env=make), or name a factory with --set env.id=file.py:make."
+            "canter.resume(run, env=make), or name a factory with "
+            f"{setting_hint('env.id', 'file.py:make')}."
         )
 
 

@@ -1,0 +1,121 @@
+"""A run's result: whichever of its best and latest agents played better when the run ended."""
+
+import hashlib
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ValidationError
+
+from canter.agent.file import Provenance, find_agent, read_agent
+from canter.core.errors import UsageError, for_caller
+from canter.networks.policy import Policy
+from canter.runs.files import replacing, writing
+from canter.runs.folder import RunFolder
+
+Choice = Literal["result", "best", "latest"]
+
+
+class Comparison(BaseModel):
+    """How the best and the latest agent did in the same fresh episodes."""
+
+    winner: Literal["best", "latest"]
+    episodes: int
+    best_return: float
+    latest_return: float
+    partial: bool
+    """Whether some of the episodes were cut short, or ended by a fault."""
+
+    def __str__(self) -> str:
+        return (
+            f"In {self.episodes} fresh episodes{', some cut short,' * self.partial} the best agent "
+            f"returned {self.best_return:.5g} and the latest {self.latest_return:.5g}."
+        )
+
+
+class _ResultFile(BaseModel):
+    version: Literal[1] = 1
+    comparison: Comparison
+    sha256: list[str]
+    """Of the two agent files that were compared. Further training changes them."""
+
+
+def write_comparison(folder: RunFolder, comparison: Comparison | None) -> None:
+    """Store the comparison of the folder's two agents. None removes any earlier one."""
+    if comparison is None:
+        with writing(folder.result):
+            folder.result.unlink(missing_ok=True)
+        return
+    content = _ResultFile(comparison=comparison, sha256=_digests(folder))
+    with replacing(folder.result) as scratch:
+        scratch.write_text(content.model_dump_json(indent=2) + "\n", encoding="utf-8")
+
+
+def read_comparison(folder: RunFolder) -> Comparison | None:
+    """None unless the agents that the folder holds now are the ones that were compared."""
+    try:
+        content = _ResultFile.model_validate_json(folder.result.read_bytes())
+        return content.comparison if content.sha256 == _digests(folder) else None
+    except (OSError, ValidationError):
+        return None
+
+
+def choice_of(*, best: bool, latest: bool) -> Choice:
+    if best and latest:
+        both = for_caller(command="--best or --latest", python="best=True or latest=True")
+        raise UsageError(f"give {both}, not both. With neither, you get the run's result.")
+    return "best" if best else "latest" if latest else "result"
+
+
+def find_chosen(path: Path, choice: Choice = "result") -> Path:
+    """The agent file that `path` is, or the chosen one of the run at `path`."""
+    if choice == "result" and (comparison := read_comparison(RunFolder(path))):
+        choice = comparison.winner
+    return find_agent(path, best=choice == "best")
+
+
+def policies_in(run: Path, choice: Choice = "result") -> dict[str, Policy]:
+    """The chosen policy of each of a run's behaviours, by name; or the one in an agent file."""
+    others = [other.path for other in RunFolder(run).others.values() if other.agent.exists()]
+    policies = (read_agent(find_chosen(path, choice))[0] for path in (run, *others))
+    return {policy.behaviour.name: policy for policy in policies}
+
+
+def run_outcome(folder: RunFolder) -> dict[str, Any]:
+    """How many steps a run has taken, which agent its result is, and how that one was scored."""
+    latest = read_agent(folder.agent)[1]
+    is_best = find_chosen(folder.path) == folder.best
+    result = read_agent(folder.best)[1] if is_best else latest
+    return {
+        "step": latest.step,
+        "score": result.score,
+        "partial": bool(result.cut or result.faults),
+        "result": "best" if is_best else "latest",
+        "result_step": result.step,
+    }
+
+
+def describe_choice(folder: RunFolder, file: Path, provenance: Provenance, choice: Choice) -> str:
+    """One line that says which of a run's agents was read from `file`, and why."""
+    name = "best" if file == folder.best else "latest"
+    line = f"{folder.path}: taking the {name} agent, of step {provenance.step:,}."
+    if choice != "result":
+        return line
+    if comparison := read_comparison(folder):
+        return f"{line} {comparison}"
+    if has_other_best(folder):
+        hint = for_caller(command="--best", python="best=True")
+        return f"{line} It was not compared with the best agent, which {hint} takes."
+    return line
+
+
+def has_other_best(folder: RunFolder) -> bool:
+    """Whether the run has a best agent that is not also its latest."""
+    return folder.best.exists() and len(set(_digests(folder))) > 1
+
+
+def _digests(folder: RunFolder) -> list[str]:
+    def digest(path: Path) -> str:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    return [digest(folder.best), digest(folder.agent)]

@@ -1,0 +1,112 @@
+"""What evaluations decide: whether the task is solved, the best agent, and the run's result."""
+
+import jax
+import numpy as np
+
+from canter.agent.evaluation import DEFAULT_LIMIT, Scorer
+from canter.agent.file import Provenance
+from canter.agent.result import Comparison
+from canter.collect.episodes import Episodes
+from canter.core.seeds import SEED_RANGE, Purpose, generator
+from canter.core.trees import to_device
+from canter.envs.host import Task
+from canter.learners.kinds import is_offline
+from canter.networks.policy import Policy
+from canter.training.ledger import Ledger
+from canter.training.settings import Settings
+
+_TIE = 0.1
+"""Mean returns that differ by at most this many deviations of an episode's return are a tie."""
+
+
+def reward_threshold(task: Task, settings: Settings) -> float | None:
+    """The mean return at which the run ends, or None if the run has no use for one."""
+    threshold, limit = task.reward_threshold, settings.env.max_steps
+    if threshold is None or settings.steps is not None or not settings.evaluation.every:
+        return None
+    if limit and task.own_limit:
+        # The threshold was set for the task's own limit. Longer episodes have other returns.
+        return threshold if limit <= task.own_limit else None
+    # With no limit to compare against, a short env.max_steps alone could keep the costs low enough.
+    return None if limit and threshold <= 0 else threshold
+
+
+class Selection:
+    """Keeps a copy of the best evaluated agent, and in the end compares it with the latest."""
+
+    def __init__(
+        self, settings: Settings, task: Task, ledger: Ledger, best: tuple[Policy, Provenance] | None
+    ) -> None:
+        self._settings, self._task, self._ledger = settings, task, ledger
+        self.best = best
+
+    def offer(self, policy: Policy, provenance: Provenance) -> bool:
+        """Keep this agent if it is the best so far, and say whether. A tie goes to the later."""
+        if (rank := self._rank(provenance)) is None:
+            return False
+        if self.best and (held := self._rank(self.best[1])) and rank <= held:
+            return False
+        self.best = jax.tree.map(np.array, policy), provenance
+        return True
+
+    def has_choice(self, latest: Provenance) -> bool:
+        """Whether the best agent is another than the latest, and their scores can be compared."""
+        settings, curriculum = self._settings, self._settings.curriculum
+        # Lessons and supplied options train for other episodes than those of an evaluation.
+        changes_task = settings.self_play or (curriculum and curriculum.kind != "reverse")
+        if changes_task or settings.evaluation.result == "latest" or not settings.evaluation.every:
+            return False
+        return bool(self.best and self.best[1] != latest and self._rank(self.best[1]))
+
+    def compare(self, evaluator: Scorer, latest: Policy) -> Comparison:
+        """Play both agents in the same episodes, which are not those that picked the best."""
+        assert self.best
+        count = self._settings.evaluation.episodes
+        seed = int(generator(self._settings.seed, Purpose.EVALUATION, 1).integers(SEED_RANGE))
+        of_best, of_latest = (
+            evaluator.play(to_device(policy), count, seed) for policy in (self.best[0], latest)
+        )
+        wins = best_wins(of_best, of_latest, counts_cut=self._counts_cut(int(of_best.cut.sum())))
+        return Comparison(
+            winner="best" if wins else "latest",
+            episodes=count,
+            best_return=np.mean(of_best.returns, dtype=float),
+            latest_return=np.mean(of_latest.returns, dtype=float),
+            partial=any((x.cut | x.faulty).any() for x in (of_best, of_latest)),
+        )
+
+    def _rank(self, provenance: Provenance) -> tuple[float, int] | None:
+        """What agents are ordered by, or None if this one's evaluation proves nothing."""
+        if provenance.rating is not None:
+            return provenance.rating, provenance.step
+        if provenance.score is None or provenance.faults or not self._counts_cut(provenance.cut):
+            return None
+        return provenance.score, provenance.step
+
+    def _counts_cut(self, cut: int) -> bool:
+        """Whether an evaluation with this many unfinished episodes can be compared with others.
+
+        A task without any limit may never end, and then its only score is the return over a fixed
+        length. A length below the default serves only while no episode has ever been seen to end.
+        """
+        evaluation = self._settings.evaluation
+        if not cut or self._task.max_steps:
+            return not cut
+        trains_without_end = not (self._ledger.episodes or is_offline(self._settings.learner.kind))
+        is_endless = trains_without_end and cut == evaluation.episodes
+        return is_endless or (evaluation.max_steps or DEFAULT_LIMIT) >= DEFAULT_LIMIT
+
+
+def best_wins(best: Episodes, latest: Episodes, *, counts_cut: bool) -> bool:
+    """Whether the best agent has shown that it plays better than the latest.
+
+    An episode that a fault ended gets the lowest return that either agent had. So does a cut
+    episode of the best agent, unless `counts_cut`. A tie goes to fewer faults, then to the latest.
+    """
+    lowest = min(best.returns.min(), latest.returns.min())
+    of_best = np.where(best.faulty | (best.cut & (not counts_cut)), lowest, best.returns)
+    of_latest = np.where(latest.faulty, lowest, latest.returns)
+    lead = of_best.mean() - of_latest.mean()
+    if abs(lead) <= _TIE * np.sqrt((of_best.var() + of_latest.var()) / 2):
+        return bool(best.faulty.sum() < latest.faulty.sum())
+    return bool(lead > 0)
