@@ -1,12 +1,15 @@
 """JAX's persistent compile cache, in a folder that Canter keeps within bounds."""
 
 import contextlib
+import functools
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import jax
 import platformdirs
+from jax._src import compilation_cache as cache_internals
 from jax.experimental.compilation_cache import compilation_cache
 
 _MAX_BYTES = 2**30
@@ -15,6 +18,9 @@ _SECONDS_BETWEEN_TRIMS = 24 * 60 * 60
 
 def enable_compile_cache() -> None:
     """Use Canter's folder in the user's cache, unless JAX has been told to use another."""
+    with contextlib.suppress(AttributeError):  # JAX has no public hook, and may drop this one.
+        read = functools.partial(_read_or_remove, cache_internals.get_executable_and_time)
+        cache_internals.get_executable_and_time = read  # type: ignore[assignment]
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     if jax.config.values["jax_compilation_cache_dir"] is not None:
@@ -29,6 +35,23 @@ def enable_compile_cache() -> None:
     jax.config.update("jax_compilation_cache_dir", str(folder))
     # JAX decides at its first compilation whether there is a cache, which may be behind us.
     compilation_cache.reset_cache()
+
+
+def _read_or_remove(
+    read: Callable[..., tuple[object, object]], key: str, *arguments: object, **options: object
+) -> tuple[object, object]:
+    """Treat a damaged entry as a miss, and remove it so that JAX stores the program again.
+
+    JAX writes entries in place, so a kill or a full disk cuts one short. JAX itself would warn of
+    that entry in every later run, and never overwrite it.
+    """
+    try:
+        return read(key, *arguments, **options)
+    except Exception:
+        if "://" in (folder := str(jax.config.values["jax_compilation_cache_dir"])):
+            raise  # A remote cache is JAX's to report on.
+        Path(folder, f"{key}-cache").unlink(missing_ok=True)
+        return None, None
 
 
 def trim(folder: Path, max_bytes: int) -> None:

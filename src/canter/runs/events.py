@@ -2,16 +2,19 @@
 
 import contextlib
 import itertools
+import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from canter.runs.files import writing
+from canter.runs.tfrecords import framed
 
 _BINS = 30
+_ROWS_AT_ONCE = 4096
 
 
 class EventFile:
@@ -23,17 +26,20 @@ class EventFile:
 
     def __init__(self, folder: Path, pattern: str) -> None:
         """The time takes the place of the `*` in `pattern`."""
-        from tensorboardX.record_writer import RecordWriter
-
         paths = (folder / pattern.replace("*", str(n)) for n in itertools.count(int(time.time())))
         self._path = next(path for path in paths if not path.exists())
         with writing(self._path):
-            self._writer = RecordWriter(str(self._path.resolve()))
+            self._file = self._path.open("wb")
         self._write(file_version="brain.Event:2")
 
     def add_scalars(self, step: int, scalars: Mapping[str, float]) -> None:
-        values = [{"tag": tag, "simple_value": value} for tag, value in scalars.items()]
-        self._write(step=step, summary={"value": values})
+        self.add_rows([(step, scalars)])
+
+    def add_rows(self, rows: Iterable[tuple[int, Mapping[str, float]]]) -> None:
+        """The scalars of many steps, which are written far faster together than one by one."""
+        events = itertools.starmap(_scalar_event, rows)
+        while some := list(itertools.islice(events, _ROWS_AT_ONCE)):
+            self._append(some)
 
     def add_histogram(self, step: int, tag: str, samples: Sequence[float]) -> None:
         values = np.array(samples, float)
@@ -50,11 +56,25 @@ class EventFile:
 
     def close(self) -> None:
         with contextlib.suppress(OSError):  # Any failure to write was raised when it happened.
-            self._writer.close()
+            self._file.close()
 
     def _write(self, **fields: Any) -> None:
         from tensorboardX.proto.event_pb2 import Event
 
+        self._append([Event(wall_time=time.time(), **fields).SerializeToString()])
+
+    def _append(self, events: Sequence[bytes]) -> None:
         with writing(self._path):
-            self._writer.write(Event(wall_time=time.time(), **fields).SerializeToString())
-            self._writer.flush()
+            self._file.write(framed(events))
+            self._file.flush()
+            os.fsync(self._file.fileno())
+
+
+def _scalar_event(step: int, scalars: Mapping[str, float]) -> bytes:
+    from tensorboardX.proto.event_pb2 import Event
+
+    event = Event(wall_time=time.time(), step=step, summary={})
+    add = event.summary.value.add
+    for tag, value in scalars.items():
+        add(tag=tag, simple_value=value)
+    return event.SerializeToString()

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,10 @@ Row = dict[str, Any]
 
 def read_rows(folder: Path) -> Iterator[Row]:
     """The rows written so far. A line that a kill cut short is skipped."""
+    return (row for row, _ in _read_lines(folder))
+
+
+def _read_lines(folder: Path) -> Iterator[tuple[Row, bytes]]:
     if not (folder / METRICS_FILE).exists():
         return
     with (folder / METRICS_FILE).open("rb") as file:
@@ -29,7 +33,7 @@ def read_rows(folder: Path) -> Iterator[Row]:
             except ValueError:
                 continue
             if isinstance(row, dict) and isinstance(row.get("step"), int):
-                yield row
+                yield row, line.rstrip() + b"\n"
 
 
 class MetricsWriter:
@@ -37,17 +41,16 @@ class MetricsWriter:
 
     def __init__(self, folder: Path, step: int, *, has_events: bool = True) -> None:
         self._path = folder / METRICS_FILE
-        rows = [row for row in read_rows(folder) if row["step"] <= step]
+        kept = [(row, line) for row, line in _read_lines(folder) if row["step"] <= step]
         with replacing(self._path) as scratch:
-            scratch.write_bytes(b"".join(map(_line, rows)))
+            scratch.write_bytes(b"".join(line for _, line in kept))
         self._events = _fresh_events(folder) if has_events else None
-        for row in rows:
-            self._chart(row)
+        self._chart(row for row, _ in kept)
 
     def append(self, row: Row) -> None:
         with writing(self._path), self._path.open("ab") as file:
-            file.write(_line(row))
-        self._chart(row)
+            file.write(json.dumps(row).encode() + b"\n")
+        self._chart([row])
 
     def sync(self) -> None:
         """Put the rows on disk, so that no checkpoint outlives the rows that came before it."""
@@ -58,14 +61,13 @@ class MetricsWriter:
         if self._events:
             self._events.close()
 
-    def _chart(self, row: Row) -> None:
+    def _chart(self, rows: Iterable[Row]) -> None:
         if self._events:
-            numbers = {k: x for k, x in row.items() if k != "step" and isinstance(x, int | float)}
-            self._events.add_scalars(row["step"], numbers)
+            self._events.add_rows((row["step"], _numbers(row)) for row in rows)
 
 
-def _line(row: Row) -> bytes:
-    return json.dumps(row).encode() + b"\n"
+def _numbers(row: Row) -> dict[str, float]:
+    return {name: x for name, x in row.items() if name != "step" and isinstance(x, (int, float))}
 
 
 def _fresh_events(folder: Path) -> EventFile:

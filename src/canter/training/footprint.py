@@ -120,7 +120,8 @@ class Footprint:
         if isinstance(learner, RolloutLearnerSettings):
             size = self._steps if isinstance(learner, TRPOSettings) else min(size, self._steps)
         elif isinstance(learner, SoftQSettings):
-            passes, pairs = max(learner.particles, learner.value_samples), learner.particles**2 // 4
+            passes = max(learner.particles, learner.value_samples) // 2
+            pairs = learner.particles**2 // 4
         burn_in, sequence = settings.network.window
         rows = self.row * (settings.env.frame_stack + burn_in // sequence)
         policy = _activation_bytes(pipeline.policy)
@@ -146,7 +147,6 @@ class Footprint:
 
 
 def _activation_bytes(network: object) -> int:
-    """For one sample: the output of each layer, which the backward pass needs."""
-    return _FLOAT * size_of(
-        [x for name, x in named_leaves(network).items() if name.endswith("bias")]
-    )
+    """For one sample: the output of each layer, and its gradient."""
+    biases = [leaf for name, leaf in named_leaves(network).items() if name.endswith("bias")]
+    return 2 * _FLOAT * size_of(biases)
