@@ -58,6 +58,7 @@ def cli(monkeypatch, capsys, tmp_path):
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["canter", *map(str, arguments)])
         monkeypatch.setattr(sys, "path", list(sys.path))
+        monkeypatch.setattr(sys, "unraisablehook", sys.unraisablehook)
         capsys.readouterr()
         with pytest.raises(SystemExit) as ended:
             main()

@@ -1,8 +1,9 @@
 """The `canter` command: each subcommand turns its arguments into one call."""
 
+import os
+import signal
 import sys
 
-from canter.cli.commands import app
 from canter.core.errors import CanterError, as_command, exit_code
 
 
@@ -10,11 +11,41 @@ def main() -> None:
     """Exit with 0 on success, 2 for the user's mistake, 1 for a failure and 130 after Ctrl-C."""
     # A console script lacks the working folder that `python -m` has, for `my_module:MyEnv-v0`.
     sys.path.append("")
+    _exit_on_stray_interrupts()
     try:
+        from canter.cli.commands import app
+
         with as_command():
             app(prog_name="canter")
     except CanterError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(exit_code(error))
+    except Exception as error:
+        # Ctrl-C in the middle of an import or of cleaning up can surface as another error.
+        if not _follows_interrupt(error):
+            raise
+        sys.exit(exit_code(KeyboardInterrupt()))
     except KeyboardInterrupt as error:
         sys.exit(exit_code(error))
+
+
+def _follows_interrupt(error: BaseException | None) -> bool:
+    while error is not None and not isinstance(error, KeyboardInterrupt):
+        error = error.__context__
+    return error is not None
+
+
+def _exit_on_stray_interrupts() -> None:
+    """Python prints a Ctrl-C that it cannot raise, as in an exit handler, and then carries on.
+
+    While a run is under way, `Interrupts` remembers the signal and the run saves first.
+    """
+    usual = sys.unraisablehook
+
+    def hook(unraisable: "sys.UnraisableHookArgs") -> None:
+        if not isinstance(unraisable.exc_value, KeyboardInterrupt):
+            usual(unraisable)
+        elif signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            os._exit(exit_code(unraisable.exc_value))
+
+    sys.unraisablehook = hook

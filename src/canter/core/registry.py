@@ -6,7 +6,7 @@ import logging
 from collections.abc import Iterator, Mapping
 from typing import TypeVar
 
-from canter.core.errors import SettingError, UsageError, for_caller, suggest
+from canter.core.errors import SettingError, UsageError, canonical, for_caller, suggest
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +26,12 @@ class Registry(Mapping[str, Part]):
         if kind in self.built_in:
             raise UsageError(f"'{kind}' is one of Canter's own {self._noun}s. Pick another name.")
         self._parts[kind] = part
+
+    def spelling(self, kind: str) -> str:
+        """The registered kind that is `kind` in any letter case, or else `kind` itself."""
+        if kind not in self._parts:
+            _load_installed_plugins()
+        return canonical(kind, self._parts)
 
     def find(self, kind: str, key: str) -> Part:
         """The part of this kind. `key` is the setting to blame if there is none."""

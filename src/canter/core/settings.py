@@ -1,13 +1,14 @@
 """The base of every settings section. Each section sits beside the part that it configures."""
 
+import functools
 import re
 from collections.abc import Mapping
 from decimal import Decimal
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from canter.core.errors import SettingError, nearest, suggest
+from canter.core.errors import SettingError, canonical, nearest, suggest
 
 _COUNT = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,2})?)([km]?)")
 _SUFFIXES = {"": 1, "k": 10**3, "m": 10**6}
@@ -20,9 +21,41 @@ _WORDING = {
 
 
 class Section(BaseModel):
-    """An immutable group of settings that refuses unknown keys."""
+    """An immutable group of settings that refuses unknown keys. A choice is taken in any case."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_canonical_choices(cls, values: object) -> object:
+        if not isinstance(values, dict):
+            return values
+        choices = _choices_by_field(cls)
+        return values | {
+            key: _respelt(values[key], choices[key]) for key in choices.keys() & values
+        }
+
+
+@functools.cache
+def _choices_by_field(section: type[Section]) -> dict[str, list[str]]:
+    found = {name: _choices(field.annotation) for name, field in section.model_fields.items()}
+    return {name: choices for name, choices in found.items() if choices}
+
+
+def _choices(annotation: object) -> list[str]:
+    """The words of every `Literal` in a type, such as `tuple[Literal["a", "b"], ...] | None`."""
+    arguments = get_args(annotation)
+    if get_origin(annotation) is Literal:
+        return [word for word in arguments if isinstance(word, str)]
+    return [word for argument in arguments for word in _choices(argument)]
+
+
+def _respelt(value: object, choices: list[str]) -> object:
+    if isinstance(value, list | tuple):
+        return [_respelt(item, choices) for item in value]
+    if isinstance(value, dict):
+        return {_respelt(key, choices): _respelt(item, choices) for key, item in value.items()}
+    return canonical(value, choices) if isinstance(value, str) else value
 
 
 def setting(default: Any, description: str, *, fixed: bool = False, **limits: Any) -> Any:

@@ -15,6 +15,7 @@ import safetensors
 import safetensors.numpy
 
 from canter.core.errors import UsageError
+from canter.runs.migrations import migrated_body
 
 MAX_HEADER_BYTES = 16 * 2**20
 MAX_DEPTH = 100
@@ -64,7 +65,7 @@ class TensorFormat:
             )
             if not intact:
                 raise ValueError("its checksum does not match")
-            return tensors, _parse(entry["body"])
+            return tensors, migrated_body(self.name, entry["version"], _parse(entry["body"]))
         except UsageError:
             raise
         except PermissionError as error:

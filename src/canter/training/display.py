@@ -11,6 +11,7 @@ from typing import Any, Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from canter.core.logs import pass_on_unless_console
 from canter.training.ledger import RATING
 
 _SECONDS_BETWEEN_LINES = 5.0
@@ -35,6 +36,8 @@ class Display(logging.Handler):
     def __enter__(self) -> Self:
         self._previous_level = self._logger.level
         self._logger.setLevel(self.level)
+        # Another package may give the root logger a handler that would print each line again.
+        self._propagated, self._logger.propagate = self._logger.propagate, False
         self._logger.addHandler(self)
         return self
 
@@ -42,6 +45,7 @@ class Display(logging.Handler):
         if self._bar:
             self._bar.stop()
         self._logger.removeHandler(self)
+        self._logger.propagate = self._propagated
         self._logger.setLevel(self._previous_level)
 
     def show_details(self) -> None:
@@ -49,6 +53,11 @@ class Display(logging.Handler):
         self._logger.setLevel(logging.DEBUG)
 
     def emit(self, record: logging.LogRecord) -> None:
+        if getattr(record, "is_shown", False):  # By a display that this one is nested in.
+            return
+        record.is_shown = True
+        if self._propagated:
+            pass_on_unless_console(record)
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
         self._print(prefix + record.getMessage())
 

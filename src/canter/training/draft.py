@@ -14,6 +14,7 @@ from canter.core.settings import merge
 from canter.envs.references import load_file
 from canter.envs.source import blamed_on
 from canter.learners.kinds import LEARNERS, keeps_replay
+from canter.runs.stored_settings import stored_settings
 from canter.runs.yaml_files import MAX_DEPTH, KeyPath, parse_yaml, read_yaml
 from canter.training.complaints import explain
 from canter.training.demonstrations import check_demonstration_settings
@@ -25,6 +26,7 @@ from canter.training.settings import (
     default_settings,
     with_streams,
 )
+from canter.training.spelling import with_canonical_kinds
 
 Values = dict[str, Any]
 
@@ -59,6 +61,7 @@ class Draft:
             raise UsageError(
                 f"{path} {found}. It should hold settings, such as `env: {{id: ...}}`."
             )
+        content = stored_settings(path, content)
         self.values = merge(self.values, self._anchored(content, path.parent))
         self._places |= {key: f"{path}, line {line}" for key, line in lines.items()}
 
@@ -89,9 +92,11 @@ class Draft:
         self.add({key.strip(): parse_yaml(value, f"--set {key}")}, "--set")
 
     def get(self, key: str) -> Any:
-        """What the user wrote for a dotted key, or None."""
-        value: Any = self.values
-        for name in key.split("."):
+        """What the user wrote for a dotted key, or None. A kind is spelt as registered."""
+        # Respelling waits until now, since a plugin may have added the kind after it was written.
+        path = key.split(".")
+        value: Any = with_canonical_kinds({path[0]: self.values.get(path[0])})
+        for name in path:
             value = value.get(name) if isinstance(value, dict) else None
         return value
 
@@ -120,7 +125,8 @@ class Draft:
             if isinstance(version, int) and version > VERSION:
                 raise SettingError("version", f"this Canter reads up to {VERSION}. Upgrade Canter.")
             usual = GOAL_LEARNER if self.asks_for_hindsight else DEFAULT_LEARNER
-            values = merge({"learner": {"kind": usual}}, defaults or {}, self.values)
+            written = with_canonical_kinds(self.values)
+            values = merge({"learner": {"kind": usual}}, defaults or {}, written)
             kind = _kind(values["learner"])
             if (values.get("replay") or self.asks_for_hindsight) and not keeps_replay(kind):
                 raise SettingError(
@@ -132,6 +138,7 @@ class Draft:
                 and streams.get("extrinsic", 0) is None
             ):
                 raise SettingError("rewards.extrinsic", "to leave it out, give it `weight: 0`.")
+            values = merge(LEARNERS[kind].Settings.implied_defaults(values["learner"]), values)
             values = merge(default_settings(kind).model_dump(), values)
             values["rewards"] = with_streams(values["rewards"], kind)
         try:
@@ -141,7 +148,8 @@ class Draft:
             raise UsageError("\n".join(map(self._located, problems))) from None
         with self.locating():
             check_demonstration_settings(settings)
-        return settings
+        # A user's own file gets today's defaults, whichever earlier version it names.
+        return settings.model_copy(update={"version": VERSION})
 
     def provisional(self, defaults: Values) -> Settings:
         """`resolve` before the environment is known, which may yet call for another learner."""

@@ -19,9 +19,10 @@ from canter.learners.settings import LearnerSettings
 from canter.networks.settings import NetworkSettings
 from canter.rewards.base import RewardSettings
 from canter.rewards.kinds import REWARDS
+from canter.runs.migrations import SETTINGS_VERSION
 from canter.selfplay.settings import SelfPlaySettings
 
-VERSION = 1
+VERSION = SETTINGS_VERSION
 DEFAULT_STEPS = 1_000_000
 MOST_THREADS = 4096
 OPTIONAL_SECTIONS = ("replay", "hindsight", "cloning", "curriculum", "self_play")
