@@ -39,6 +39,10 @@ class Checkpoints:
         """The steps that have a checkpoint, oldest first."""
         return [step for step in self._folders() if self._file(step).exists()]
 
+    def files(self) -> list[Path]:
+        """The files of all checkpoints, with damaged ones and without any of the user's."""
+        return [file for step in self._folders() for file in self._files_of(step)]
+
     def stage(self, rank: int, tensors: Mapping[str, np.ndarray]) -> None:
         """Write a further rank's part, where the next `save` will find it."""
         with replacing(self._staging / _PART.format(rank)) as scratch:
@@ -116,13 +120,17 @@ class Checkpoints:
     def _remove(self, step: int) -> None:
         folder = self._file(step).parent
         remove_partial_files(folder)
-        own = [_FILE, _DAMAGED, *(part.name for part in folder.glob(_PART.format("*")))]
-        if {entry.name for entry in folder.iterdir()} <= set(own):
+        own = self._files_of(step)
+        if set(folder.iterdir()) == set(own):
             # The rename hides it at once, so a kill cannot leave a checkpoint half removed.
             folder.replace(folder.with_name(f"{PARTIAL_PREFIX}old-{step}"))
             return
-        for name in own:
-            (folder / name).unlink(missing_ok=True)
+        for file in own:
+            file.unlink()
+
+    def _files_of(self, step: int) -> list[Path]:
+        folder = self._file(step).parent
+        return [file for name in (_FILE, _DAMAGED, _PART.format("*")) for file in folder.glob(name)]
 
     def _folders(self) -> list[int]:
         names = (entry.name for entry in self.folder.glob("*") if entry.is_dir())

@@ -137,7 +137,7 @@ class RunFolder:
 
     def clear(self) -> None:
         """Remove the files that the run wrote. Call this only on a folder that is a run's."""
-        for file in self._own_files():
+        for file in self._results_and_settings():
             with writing(file):
                 file.unlink(missing_ok=True)
         self.checkpoints.prune(keep=0)
@@ -149,12 +149,17 @@ class RunFolder:
         with replacing(self.config) as scratch:
             scratch.write_text(text, encoding="utf-8")
 
+    def own_files(self) -> list[Path]:
+        """Every file of this behaviour's run that Canter wrote, apart from the lock."""
+        files = [*self._results_and_settings(), *self.checkpoints.files(), self._marker]
+        return [file for file in files if file.exists()]
+
     def _taken(self) -> list[str]:
-        taken = [file.name for file in self._own_files() if file.exists()]
+        taken = [file.name for file in self._results_and_settings() if file.exists()]
         taken += [f"behaviours/{name}" for name, other in self.others.items() if other.is_run()]
         return taken + [f"checkpoints/{step}" for step in self.checkpoints.steps()]
 
-    def _own_files(self) -> list[Path]:
+    def _results_and_settings(self) -> list[Path]:
         # The clips come first, since the settings and the metrics may be needed to find them.
         metrics = [self.path / METRICS_FILE, *self.path.glob(EVENT_FILES)]
         return [*self._clip_files(), self.config, self.result, self.agent, self.best, *metrics]
