@@ -5,6 +5,7 @@ import json
 import math
 import pickle
 import struct
+import sys
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from gymnasium import spaces
 from helpers import WALK, new_policy, opened, tiny, weights
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from players import base_port, build_player
 from safetensors.numpy import load_file, save_file
 from tasks import UNIT, Doors, Quiz, Walk
 
@@ -110,6 +112,17 @@ def test_an_agent_that_was_trained_with_masks_does_not_act_without_one(tmp_path)
             with pytest.raises(canter.UsageError, match="mask="):
                 call([[0.0]])
     assert trained.act([0.0], mask=[0, 1, 0, 0])[0] == 3
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform == "win32", reason="needs sh")
+@pytest.mark.parametrize(("scene", "masks"), [("grid", True), ("recall", False)])
+def test_a_unity_agent_needs_a_mask_only_if_its_game_forbade_an_action(scene, masks, tmp_path):
+    player = build_player(tmp_path, f"--scene={scene}")
+    env = {"count": 1, "kwargs": {"port": base_port()}}
+    agent = canter.train(f"unity:{player}", steps=64, settings=tiny(env=env))
+    assert agent.behaviour.masked
+    assert agent.provenance.trained_with_masks == masks
 
 
 @pytest.mark.parametrize(

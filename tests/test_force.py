@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from games import Penalties
 from helpers import WALK, checkpoint_steps, final_state, timeless, tiny, write_settings
 
 import canter
@@ -73,6 +74,25 @@ def test_the_old_run_gives_way_at_the_first_update_to_an_ordinary_run(old, tmp_p
 def test_a_run_that_ends_within_its_warm_up_still_replaces_the_old_one(old):
     canter.train(WALK, steps=32, out=old, settings=tiny("sac"), force=True)
     assert canter.load(old).provenance.learner == "sac"
+
+
+def test_several_behaviours_replace_the_old_run_together(old):
+    class Broken(Penalties):
+        def step(self, actions):
+            if len(self.options) > 3:
+                raise ZeroDivisionError
+            return super().step(actions)
+
+    before = contents(old)
+    with pytest.raises(canter.RunError):
+        canter.train(Broken, steps=128, out=old, settings=tiny(), force=True)
+    assert contents(old) == before
+    for steps in (256, 128):
+        canter.train(Penalties, steps=steps, out=old, settings=tiny(), force=True)
+        assert checkpoint_steps(old) == checkpoint_steps(old / "behaviours/keeper")
+        assert checkpoint_steps(old)[-1] == steps
+    canter.train(WALK, steps=128, out=old, settings=tiny(), force=True)
+    assert not RunFolder(old).others
 
 
 class Killed(BaseException):

@@ -7,10 +7,14 @@ from typing import ClassVar
 
 import numpy as np
 import pytest
+from games import Penalties
 from helpers import final_state, rows, timeless, tiny, weights, write_settings
 from tasks import Walk
 
 import canter
+from canter import Agent
+from canter.agent.scene_evaluation import SceneEvaluator
+from canter.cli.options import cast_of
 from canter.collect.episodes import Episodes
 from canter.core.seeds import Purpose, episode_seed
 from canter.training.selection import Selection, best_wins
@@ -154,6 +158,24 @@ def test_the_summary_of_seeds_is_of_their_results(spoilt, cli, tmp_path):
     summary = json.loads((tmp_path / "all/summary.json").read_text())
     assert summary["runs"]["seed-0"]["result_step"] == step_of(spoilt[1])
     assert summary["mean"] > rows(tmp_path / "all/seed-0")[-1]["eval/mean_return"]
+
+
+def test_each_behaviour_has_a_result_and_plays_beside_the_others(tmp_path, monkeypatch):
+    def play(evaluator, policy, *_, **__):
+        """Later agents score less. It notes which companions the evaluator would field."""
+        companions.append({k: weights(Agent(x, None)) for k, x in evaluator._companions().items()})
+        return episodes(str(-len(companions)))._replace(success=np.zeros(1))
+
+    companions = []
+    monkeypatch.setattr(SceneEvaluator, "play", play)
+    agent = canter.train(Penalties, out=tmp_path, settings=settings(steps=512))
+    kicker, keeper = (canter.load(tmp_path, behaviour=name) for name in ("kicker", "keeper"))
+    assert weights(agent) == weights(kicker) == companions[-1]["kicker"]
+    assert max(step_of(kicker), step_of(keeper)) < 512
+    for latest in (False, True):
+        cast = cast_of(tmp_path, str(tmp_path), latest=latest)
+        assert weights(Agent(cast.opponents["keeper"], None)) == weights(keeper)
+        assert (weights(Agent(cast.companions["keeper"], None)) == weights(keeper)) != latest
 
 
 def episodes(text):

@@ -10,7 +10,6 @@ from canter.agent.agent import Agent
 from canter.agent.evaluation import Score, Scorer
 from canter.agent.file import Provenance
 from canter.agent.filming import Filmer
-from canter.agent.result import Comparison
 from canter.collect.chooser import Chooser
 from canter.collect.episodes import Outcomes
 from canter.core.errors import CanterError, EnvError, RunError
@@ -232,31 +231,8 @@ class Loop:
 
         A stored comparison of the same two agents is reused, unless one is wanted `afresh`.
         """
-        own = self._comparison(afresh) if rank() == 0 else None
-        best_won = gather(own is not None and own.winner == "best")[0]
-        best = self._selection.best
-        agent = Agent(*best) if best and best_won else self.agent()
-        if own:
-            step = agent.provenance.step
-            log.info(
-                f"{self.task.label}: the result is the {own.winner} agent, of step {step:,}. {own}"
-            )
-        return agent
-
-    def _comparison(self, afresh: bool) -> Comparison | None:
-        archive, may_reuse = (
-            self.archive,
-            self.settings.evaluation.result == "better" and not afresh,
-        )
-        comparison = archive.read_comparison() if archive and may_reuse else None
-        if comparison:
-            return comparison
-        if self.evaluator and self._selection.has_choice(self._provenance()):
-            with self._evaluating():
-                comparison = self._selection.compare(self.evaluator, self.engine.policy)
-        if archive:
-            archive.write_comparison(comparison)
-        return comparison
+        evaluator, latest = self.evaluator, self.agent()
+        return self._selection.result(latest, evaluator, self.archive, self._evaluating, afresh)
 
     def save(self, *, anyway: bool = False) -> None:
         if self.archive and (self._has_unsaved or anyway):

@@ -1,19 +1,28 @@
 """What evaluations decide: whether the task is solved, the best agent, and the run's result."""
 
+import logging
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+
 import jax
 import numpy as np
 
+from canter.agent.agent import Agent
 from canter.agent.evaluation import DEFAULT_LIMIT, Scorer
 from canter.agent.file import Provenance
 from canter.agent.result import Comparison
 from canter.collect.episodes import Episodes
+from canter.core.ranks import gather, rank
 from canter.core.seeds import SEED_RANGE, Purpose, generator
 from canter.core.trees import to_device
 from canter.envs.host import Task
 from canter.learners.kinds import is_offline
 from canter.networks.policy import Policy
+from canter.training.archive import Archive
 from canter.training.ledger import Ledger
 from canter.training.settings import Settings
+
+log = logging.getLogger(__name__)
 
 _TIE = 0.1
 """Mean returns that differ by at most this many deviations of an episode's return are a tie."""
@@ -42,21 +51,48 @@ class Selection:
 
     def offer(self, policy: Policy, provenance: Provenance) -> bool:
         """Keep this agent if it is the best so far, and say whether. A tie goes to the later."""
-        if (rank := self._rank(provenance)) is None:
+        if (merit := self._merit(provenance)) is None:
             return False
-        if self.best and (held := self._rank(self.best[1])) and rank <= held:
+        if self.best and (held := self._merit(self.best[1])) and merit <= held:
             return False
         self.best = jax.tree.map(np.array, policy), provenance
         return True
 
-    def has_choice(self, latest: Provenance) -> bool:
+    def result(
+        self,
+        latest: Agent,
+        evaluator: Scorer | None,
+        archive: Archive | None,
+        evaluating: Callable[[], AbstractContextManager[None]],
+        afresh: bool,
+    ) -> Agent:
+        """Rank 0 compares the two agents, inside `evaluating`, and tells the others who won."""
+        comparison = None
+        if rank() == 0:
+            if archive and not afresh and self._settings.evaluation.result == "better":
+                comparison = archive.read_comparison()
+            if not comparison and evaluator and self._has_choice(latest.provenance):
+                with evaluating():
+                    comparison = self.compare(evaluator, latest.policy)
+            if archive:
+                archive.write_comparison(comparison)
+        best_won = gather(comparison is not None and comparison.winner == "best")[0]
+        agent = Agent(*self.best) if self.best and best_won else latest
+        if comparison:
+            log.info(
+                f"{self._task.label}: the result is the {comparison.winner} agent, "
+                f"of step {agent.provenance.step:,}. {comparison}"
+            )
+        return agent
+
+    def _has_choice(self, latest: Provenance) -> bool:
         """Whether the best agent is another than the latest, and their scores can be compared."""
         settings, curriculum = self._settings, self._settings.curriculum
         # Lessons and supplied options train for other episodes than those of an evaluation.
         changes_task = settings.self_play or (curriculum and curriculum.kind != "reverse")
         if changes_task or settings.evaluation.result == "latest" or not settings.evaluation.every:
             return False
-        return bool(self.best and self.best[1] != latest and self._rank(self.best[1]))
+        return bool(self.best and self.best[1] != latest and self._merit(self.best[1]))
 
     def compare(self, evaluator: Scorer, latest: Policy) -> Comparison:
         """Play both agents in the same episodes, which are not those that picked the best."""
@@ -75,7 +111,7 @@ class Selection:
             partial=any((x.cut | x.faulty).any() for x in (of_best, of_latest)),
         )
 
-    def _rank(self, provenance: Provenance) -> tuple[float, int] | None:
+    def _merit(self, provenance: Provenance) -> tuple[float, int] | None:
         """What agents are ordered by, or None if this one's evaluation proves nothing."""
         if provenance.rating is not None:
             return provenance.rating, provenance.step
