@@ -1,5 +1,6 @@
 """Composing runs of soft Q-learning: a new sampler for the sum of their Q-functions."""
 
+import functools
 import logging
 import math
 import os
@@ -22,6 +23,7 @@ from canter.core.repetition import repeat
 from canter.core.runtime import configure_jax
 from canter.core.seeds import Purpose, draw_keys, generator
 from canter.core.settings import parse_count
+from canter.core.tensors import Tensors
 from canter.core.trees import all_finite, as_key, take, to_device, updated
 from canter.experience.tape import Tape
 from canter.learners.softq import SoftQSettings, sampler_loss
@@ -34,6 +36,7 @@ from canter.runs.metrics import MetricsWriter
 from canter.training.archive import COMPOSED, Manifest, read_config
 from canter.training.config_file import config_text
 from canter.training.display import Display
+from canter.training.layouts import separated
 from canter.training.pipeline import Pipeline, stored_lanes
 from canter.training.settings import Settings
 
@@ -93,23 +96,38 @@ def compose(
 @dataclass(frozen=True)
 class Parent:
     settings: Settings
-    tape: Tape
+    tapes: list[Tape]
+    """Its replay: the share of each device of each rank."""
 
     @classmethod
     def read(cls, path: Path, policy: Policy) -> Self:
         folder, prefix = RunFolder(path), f"{policy.behaviour.name}.tape."
-        checkpoint = folder.checkpoints.newest(lambda x: prefix in x) if path.is_dir() else None
-        if checkpoint is None or checkpoint.tensors[f"{prefix}ring.size"].max() < 2:
+        shares = _replay_shares(folder, prefix) if path.is_dir() else []
+        filled = [share for share in shares if share[f"{prefix}ring.size"].max() >= 2]
+        if not filled:
             raise UsageError(
                 f"{path} kept no replay, on whose states the new sampler would be trained. "
                 "Give a run folder that has taken steps, with its checkpoints."
             )
         settings = read_config(folder).resolve()
         pipeline = Pipeline.create(settings, policy.behaviour, blank=True)
-        lanes = stored_lanes(checkpoint.tensors, policy.behaviour)
-        devices = Manifest.model_validate(checkpoint.body).layout.devices
-        empty = jax.jit(lambda: updated(pipeline, extras=()).empty_store(lanes, devices).tape)()
-        return cls(settings, empty.refilled(checkpoint.tensors, prefix))
+        lanes, devices = stored_lanes(filled[0], policy.behaviour), len(shares)
+        empty = jax.jit(lambda: updated(pipeline, extras=()).empty_store(lanes, devices).tape)
+        return cls(settings, [empty().refilled(share, prefix) for share in filled])
+
+
+def _replay_shares(folder: RunFolder, prefix: str) -> list[Tensors]:
+    """Each device's tensors, from the newest checkpoint of which every rank's part is whole."""
+    newest = functools.partial(folder.checkpoints.newest, lambda name: prefix in name)
+    limit = None
+    while first := newest(at_most=limit):
+        layout = Manifest.model_validate(first.body).layout
+        others = [newest(rank=rank, at_most=first.step) for rank in range(1, layout.ranks)]
+        parts = [first, *filter(None, others)]
+        if (limit := min(part.step for part in parts)) == first.step:
+            each = layout.devices // layout.ranks
+            return [share for part in parts for share in separated(part.tensors, each)]
+    return []
 
 
 def _checked_arguments(
@@ -178,7 +196,8 @@ def _check_alike(paths: list[Path], policies: list[Policy]) -> None:
 def _trained(
     policy: ComposedPolicy, parents: list[Parent], updates: int, seed: int, display: Display
 ) -> tuple[ComposedPolicy, list[dict[str, Any]]]:
-    tapes, settings = [parent.tape for parent in parents], parents[0].settings.learner
+    tapes = [tape for parent in parents for tape in parent.tapes]
+    settings = parents[0].settings.learner
     assert isinstance(settings, SoftQSettings)
     sizes = [int(tape.ring.size.sum()) for tape in tapes]
 
@@ -220,7 +239,7 @@ def _trained(
 
     rng, rows, began = generator(seed, Purpose.LEARNING), [], time.perf_counter()
     state = normalised(policy, tapes, draw_keys(rng)), Adam(policy.weights, settings.max_grad_norm)
-    log.info(f"Composing {len(tapes)} Q-functions over {sum(sizes):,} stored states.")
+    log.info(f"Composing {len(parents)} Q-functions over {sum(sizes):,} stored states.")
     display.begin(0, updates)
     for done in range(0, updates, _UPDATES_IN_ROW):
         count = min(_UPDATES_IN_ROW, updates - done)
