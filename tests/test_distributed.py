@@ -10,11 +10,13 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
+import numpy as np
 import pytest
 from helpers import JAX_TASKS, WALK, checkpoint_steps, rows, timeless, tiny, write_settings
 from safetensors.numpy import load_file
 
 import canter
+from canter.training.composition import Parent
 
 pytestmark = pytest.mark.slow
 
@@ -126,6 +128,8 @@ def test_ranks_share_a_jax_environment_and_a_replay(ranks, tmp_path):
     first, second = whole = parts(run)
     assert first["agent.tape.rows.reward"] != second["agent.tape.rows.reward"]
     assert all(first[name] == second[name] for name in first if ".learner." in name)
+    tapes = Parent.read(run, canter.load(run).policy).tapes
+    assert len({np.asarray(tape.rows.reward).tobytes() for tape in tapes}) == 2
     shutil.rmtree(run / "checkpoints/192")
     assert ended(ranks("resume", run))[0] == [0, 0]
     assert parts(run) == whole
@@ -191,6 +195,7 @@ def test_a_coordinator_that_does_not_answer_is_given_up(ranks):
         ("--distributed --out=a --seeds=2", "Drop --seeds"),
         ("--rank=1", "go with --distributed"),
         ("--distributed --out=a --coordinator=localhost --rank=0 --size=2", "write HOST:PORT"),
+        ("--distributed --out=a --coordinator=0.0.0.0:7 --rank=0 --size=2", "every interface"),
         ("--distributed --out=a --coordinator={} --rank=2 --size=2", "ranks count from 0"),
         ("--distributed --out=a --coordinator={} --rank=0 --size=2", "cannot listen there"),
     ],

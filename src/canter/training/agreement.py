@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import json
+import logging
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,8 +18,11 @@ from canter.core.threads import thread_count
 from canter.runs.checkpoints import Checkpoint, Checkpoints
 from canter.runs.folder import RunFolder
 from canter.training.assembly import Parts
+from canter.training.cluster import is_coordinator_exposed
 from canter.training.interrupts import Interrupts
 from canter.training.settings import each_setting
+
+log = logging.getLogger(__name__)
 
 
 class AgreedInterrupts(Interrupts):
@@ -49,6 +53,11 @@ def check_same_machines(folder: Path | None) -> None:
         raise UsageError(
             f"the ranks have started JAX with {threads} CPU threads, so their weights would round "
             "differently and drift apart. Set PJRT_NPROC to one number for all ranks."
+        )
+    if is_coordinator_exposed():
+        log.warning(
+            "The coordinator has no authentication, and listens on every interface. Give "
+            "jax.distributed.initialize the coordinator's address as coordinator_bind_address too."
         )
 
 

@@ -2,11 +2,9 @@
 
 import functools
 import os
-import socket
 import sys
 import time
 import traceback
-import zlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -15,16 +13,18 @@ from typing import NoReturn
 
 import jax
 import jax.extend
+import psutil
 
 from canter.core.errors import CanterError, RunError, UsageError, exit_code
 from canter.core.machine import patient_threads
 from canter.core.runtime import configure_jax
+from canter.training.coordinator import LOOPBACK, Address, Job, agree_on_address, split_address
 
 _HEARTBEAT_SECONDS = 30
 """A rank that has been silent for so long is given up, and the others end."""
 _PARTING_SECONDS = 1
 """Without the coordinator JAX ends every rank at once, so it lets them have their say."""
-_DYNAMIC_PORTS = range(61440, 65536)
+_GIVE_FLAGS = "Give --coordinator, --rank and --size."
 
 
 @dataclass(frozen=True)
@@ -40,100 +40,106 @@ class Cluster:
     @contextmanager
     def joined(self) -> Iterator[None]:
         """After a failure the process ends here, since JAX would wait for the others at exit."""
-        address = self._checked_address()
+        self._check_flags()
         try:
-            self._meet(address)
+            self._meet()
             yield
             jax.distributed.shutdown()
         except BaseException as error:
             _leave(error)
 
-    def _checked_address(self) -> str | None:
-        is_launched = {"OMPI_COMM_WORLD_SIZE", "SLURM_JOB_ID"} & set(os.environ)
-        if None in (self.coordinator, self.rank, self.size) and not is_launched:
+    def _check_flags(self) -> None:
+        if None in (self.coordinator, self.rank, self.size) and not Job.find():
             raise UsageError(
                 "--distributed: start it with mpirun or srun, or give --coordinator HOST:PORT, "
                 "--rank K and --size N to each process."
             )
         if self.rank is not None and self.size is not None and self.rank >= self.size:
             raise UsageError(f"--rank {self.rank}: ranks count from 0, and there are {self.size}.")
-        if self.coordinator is None:
-            return _loopback_address()
-        host, _, port = self.coordinator.rpartition(":")
-        if not (host and port.isdecimal() and 0 < int(port) < 2**16):
-            raise UsageError(f"--coordinator {self.coordinator}: write HOST:PORT, of rank 0.")
-        if self.rank == 0:
-            _check_can_listen(self.coordinator)
-        return self.coordinator
+        if self.coordinator is not None:
+            split_address(self.coordinator)
+            if self.rank == 0:
+                Address.parse(self.coordinator).check_free()
 
-    def _meet(self, address: str | None) -> None:
+    def _address(self, deadline: float) -> Address:
+        """Where rank 0 listens and all ranks connect: loopback if all are on this machine."""
+        named = self.coordinator or os.environ.get("JAX_COORDINATOR_ADDRESS")
+        # Ranks may also be spread over several jobs, and then no job knows where all of them are.
+        if (job := Job.find()) and self.size in (None, job.size):
+            if job.is_on_one_machine:
+                return Address(LOOPBACK, split_address(named)[1] if named else job.port)
+            return Address.parse(named or _launchers_address())
+        if named is None or self.rank is None or self.size is None:
+            raise UsageError(f"--distributed: the job's size is not {self.size}. {_GIVE_FLAGS}")
+        given = Address.parse(named)
+        if given.is_loopback:
+            return given
+        return agree_on_address(given, self.rank, self.size, deadline)
+
+    def _meet(self) -> None:
         configure_jax()
         jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM over.
-        # At its own time limit JAX aborts the process, so a shorter one is kept from outside.
-        meeting = ThreadPoolExecutor(1).submit(
-            jax.distributed.initialize,
-            address,
-            self.size,
-            self.rank,
-            coordinator_bind_address=address,
-            initialization_timeout=2 * self.timeout + 10,
-            heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
-        )
+        deadline, where = time.monotonic() + self.timeout, self.coordinator
         try:
-            meeting.result(self.timeout)
+            address = self._address(deadline)
+            where = str(address)
+            # At its own time limit JAX aborts the process, so a shorter one is kept from outside.
+            meeting = ThreadPoolExecutor(1).submit(
+                jax.distributed.initialize,
+                where,
+                self.size,
+                self.rank,
+                coordinator_bind_address=where,
+                initialization_timeout=2 * self.timeout + 10,
+                heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
+            )
+            meeting.result(deadline - time.monotonic())
         except TimeoutError:
             raise RunError(
-                f"the coordinator{f' at {address}' * bool(address)} did not bring all ranks "
-                f"together in {self.timeout} s. Check that each has been started, and can reach "
-                "rank 0 there. --timeout waits longer."
+                f"the coordinator at {where} did not bring all ranks together in {self.timeout} s. "
+                "Check that each has been started, and can reach rank 0 there. "
+                "--timeout waits longer."
             ) from None
+        except UsageError:
+            raise
         except ValueError as error:
-            raise UsageError(
-                f"--distributed: {error} Give --coordinator, --rank and --size."
-            ) from None
-        _talk_on_coordinators_network()
+            raise UsageError(f"--distributed: {error} {_GIVE_FLAGS}") from None
+        _talk_on_coordinators_network(address)
 
 
-def _loopback_address() -> str | None:
-    """For an Open MPI job that is all on this machine. Each job has a port of its own."""
-    size, here = (os.environ.get(f"OMPI_COMM_WORLD_{name}") for name in ("SIZE", "LOCAL_SIZE"))
-    if size is None or size != here:
-        return None
-    job = zlib.crc32(os.environ.get("PMIX_NAMESPACE", "").encode())
-    return f"127.0.0.1:{_DYNAMIC_PORTS[job % len(_DYNAMIC_PORTS)]}"
+def is_coordinator_exposed() -> bool:
+    """Whether a caller of `jax.distributed.initialize` has left it listening on every interface."""
+    from jax._src.distributed import global_state
+
+    port = str(global_state.coordinator_address).rpartition(":")[2]
+    with suppress(psutil.Error):
+        places = [x.laddr for x in psutil.Process().net_connections() if x.status == "LISTEN"]
+        return any(x and x.ip in ("::", "0.0.0.0") and str(x.port) == port for x in places)
+    return False
 
 
-def _resolved(address: str) -> tuple[socket.AddressFamily, tuple]:
-    host, _, port = address.rpartition(":")
-    family, *_, place = socket.getaddrinfo(host.strip("[]"), port)[0]
-    return family, place
+def _launchers_address() -> str:
+    """The address that JAX works out from Open MPI or Slurm. It has no public way to ask."""
+    from jax._src.clusters import ClusterEnv
+
+    address, *_ = ClusterEnv.auto_detect_unset_distributed_params(*[None] * 6)
+    if address is None:
+        raise UsageError(f"--distributed: the launcher does not say where rank 0 is. {_GIVE_FLAGS}")
+    return address
 
 
-def _check_can_listen(address: str) -> None:
-    try:
-        family, place = _resolved(address)
-        socket.create_server(place, family=family).close()
-    except OSError as error:
-        raise UsageError(
-            f"--coordinator {address}: rank 0 cannot listen there ({error.strerror}). "
-            "Give an address of its own machine, and a free port."
-        ) from None
-
-
-def _talk_on_coordinators_network() -> None:
+def _talk_on_coordinators_network(coordinator: Address) -> None:
     """Left alone, CPUs listen wherever their host's name leads, which may be another network.
 
     JAX has no public way to say so. If its private one changes, its own choice stands.
     """
+    if coordinator.is_loopback:
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")  # The same, for GPUs.
     with suppress(ImportError, AttributeError, TypeError, OSError):
         from jax._src import distributed, xla_bridge
         from jaxlib import _jax
 
-        state = distributed.global_state
-        family, place = _resolved(str(state.coordinator_address))
-        with socket.socket(family, socket.SOCK_DGRAM) as probe:
-            probe.connect(place)  # This only picks the route.
-            own = probe.getsockname()[0]
+        state, own = distributed.global_state, coordinator.route_from()
         # Gloo's thread spins while a sender holds its lock. If it took that sender's core on
         # waking, each message would cost a whole time slice: 4 ms in place of 0.1.
         with patient_threads():
@@ -151,5 +157,6 @@ def _leave(error: BaseException) -> NoReturn:
         traceback.print_exception(error)
     sys.stdout.flush()
     sys.stderr.flush()
-    time.sleep(_PARTING_SECONDS)
+    with suppress(KeyboardInterrupt):
+        time.sleep(_PARTING_SECONDS)
     os._exit(exit_code(error))
