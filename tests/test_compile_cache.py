@@ -1,5 +1,9 @@
 import os
 
+import jax
+import numpy as np
+from jax.experimental.compilation_cache import compilation_cache
+
 from canter.core.compile_cache import trim
 
 
@@ -22,3 +26,24 @@ def test_the_programs_that_were_read_last_are_kept_and_it_looks_once_a_day(tmp_p
     os.utime(tmp_path / "trimmed", (0, 0))
     trim(tmp_path, 100)
     assert programs(tmp_path) == {"fresh-cache"}
+
+
+def test_an_entry_that_was_cut_short_is_replaced_without_a_warning(tmp_path, recwarn):
+    def double():
+        return jax.jit(lambda x: 2 * x)(np.ones(3)).tolist()
+
+    usual = jax.config.values["jax_compilation_cache_dir"]
+    try:
+        compilation_cache.set_cache_dir(str(tmp_path))
+        compilation_cache.reset_cache()
+        double()
+        [entry] = tmp_path.glob("*lambda*-cache")
+        whole = entry.read_bytes()
+        for length in (0, len(whole) // 2):
+            entry.write_bytes(whole[:length])
+            assert double() == [2, 2, 2]
+            assert entry.stat().st_size > len(whole) // 2
+    finally:
+        compilation_cache.set_cache_dir(usual)
+        compilation_cache.reset_cache()
+    assert not recwarn.list

@@ -78,7 +78,7 @@ def test_what_is_not_a_count(value):
         (TEXT + "steps: 5", r'line 7: duplicate key "steps"'),
         (TEXT + "  learning_rate: 1", r'line 7: duplicate key "learning_rate"'),
         (TEXT + "\tbatch: 1", r"line 7: .*spaces, not tabs"),
-        (TEXT + "version: 2", r"line 7: version: .*Upgrade Canter"),
+        (TEXT + "version: 99", r"line 7: version: .*Upgrade Canter"),
         (TEXT + "seed: !!python/object/apply:os.getpid []", r"line 7: not valid YAML"),
         (TEXT.replace("id: ", "id:\xa0a\n  count: "), "Line 3 has a no-break space"),
         ("learner: sac", r"line 1: learner: .*\{kind: sac\}"),

@@ -24,6 +24,7 @@ def main() -> None:
         # Ctrl-C in the middle of an import or of cleaning up can surface as another error.
         if not _follows_interrupt(error):
             raise
+        print(f"error: while stopping, {error!r}", file=sys.stderr)
         sys.exit(exit_code(KeyboardInterrupt()))
     except KeyboardInterrupt as error:
         sys.exit(exit_code(error))
