@@ -10,7 +10,7 @@ import numpy as np
 from canter.collect.chooser import HostChooser
 from canter.core.masks import MASK_KEY
 from canter.core.tensors import Tensors, as_records, as_tensors
-from canter.envs.scene import view_dtype
+from canter.envs.scene import arrival_dtype, view_dtype
 from canter.networks.policy import Policy
 
 PATIENCE = 1000
@@ -64,6 +64,9 @@ class Roster:
         """How many have begun. Each lane holds the number of its own."""
         self.acting_seconds = 0.0
         self._leaves = tuple(policy.behaviour.observation.leaves)
+        self._arrival = arrival_dtype(policy.behaviour)
+        self._masks: np.ndarray | None = None
+        """`bool[asking, choice]`, if the scene gives masks to a policy that stores none."""
         self._lanes: dict[int, int] = {}
         # A lane is lent again as late as can be, so that all of a replay's lanes fill evenly.
         self._free = deque(range(lanes))
@@ -75,6 +78,16 @@ class Roster:
         """How the lanes stand that are lent."""
         return self.standing[list(self._lanes.values())]
 
+    @property
+    def agents(self) -> list[int]:
+        """The id of each agent in `playing`."""
+        return list(self._lanes)
+
+    @property
+    def silences(self) -> np.ndarray:
+        """For each agent in `playing`, the ticks that have brought news only of other agents."""
+        return self._ticks - self.standing["heard"][list(self._lanes.values())]
+
     def in_play(self) -> tuple[np.ndarray, np.ndarray]:
         """`bool[lane]`: which are lent, and which were so before the latest tick already."""
         is_lent = np.zeros(len(self.standing), bool)
@@ -84,6 +97,7 @@ class Roster:
     def hear(self, arrivals: np.ndarray) -> Moves:
         """Ends come first, as an agent may start again at once. An end out of turn is ignored."""
         self._ticks += 1
+        arrivals = self._fitted(arrivals)
         is_done, agents = arrivals["done"], arrivals["agent"].tolist()
         lanes, has_ends = np.empty(len(agents), int), is_done.any()
         if has_ends:
@@ -112,7 +126,10 @@ class Roster:
         padded = lanes.take(np.arange(1 << (len(lanes) - 1).bit_length()), mode="clip")
         seen, memory = standing["seen"], standing["memory"][padded]
         observation = {name: seen[name][padded] for name in self._leaves}
-        chosen = choose(observation, seen[MASK_KEY][padded], memory, key)[: len(lanes)]
+        masks = seen[MASK_KEY][padded]
+        if self._masks is not None:
+            masks = self._masks.take(np.arange(len(padded)), axis=0, mode="clip")
+        chosen = choose(observation, masks, memory, key)[: len(lanes)]
         standing["action"][lanes] = chosen[:, :width]
         if memory.size:
             standing["recalled"][lanes] = memory[: len(lanes), :kept]
@@ -139,11 +156,30 @@ class Roster:
 
     def recognises(self, arrivals: np.ndarray) -> bool:
         """In place of `hear` after a `restore`: whether these are asking as they were then."""
+        arrivals = self._fitted(arrivals)
         self.asking = np.array([self._lanes.get(x, -1) for x in arrivals["agent"].tolist()], int)
         return bool(
             (self.asking >= 0).all()
             and (self.standing["seen"][self.asking] == arrivals["seen"]).all()
         )
+
+    def _fitted(self, arrivals: np.ndarray) -> np.ndarray:
+        """In the policy's own layout, since only one of a policy and a scene may have masks."""
+        self._masks = None
+        if arrivals.dtype == self._arrival:
+            return arrivals
+        own: Any = np.zeros(len(arrivals), self._arrival)
+        for name in set(own.dtype.names) - {"seen"}:
+            own[name] = arrivals[name]
+        seen, given = own["seen"], arrivals["seen"]
+        for name in set(self._leaves).intersection(given.dtype.names or ()):
+            # A leaf that only the critic reads may differ in a scene that is only played.
+            if seen[name].shape == given[name].shape:
+                seen[name] = given[name]
+        masks = given[MASK_KEY]
+        seen[MASK_KEY] = masks if masks.shape == seen[MASK_KEY].shape else True
+        self._masks = masks[~arrivals["done"]] if masks.size else None
+        return own
 
     def _close(self, lanes: np.ndarray, arrivals: np.ndarray) -> Moves:
         standing = self.standing

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from canter.core.behaviour import Behaviour
 from canter.core.errors import SettingError, suggest
-from canter.core.masks import MASK_KEY
 from canter.core.settings import merge
 from canter.envs.describe import describe, has_mask_entry
 from canter.envs.host import Task
@@ -68,11 +67,11 @@ class Casting:
             self.seats[agent] = Seat(len(self.seats), name, team, group)
         return self.seats[agent]
 
-    def role(self, name: str, label: str) -> Role:
+    def role(self, name: str, label: str, count: int) -> Role:
+        """A behaviour, in a scene of `count` copies of the game."""
         seats = [seat for seat in self.seats.values() if seat.behaviour == name]
         sizes = Counter(seat.group for seat in seats if seat.group).values()
         task = Task(self.behaviours[name], label if self._is_uniform else f"{label}, {name}")
-        count = self._settings.count
         placement = f"in {count} game{'s' * (count > 1)}"
         return Role(task, len(seats) * count, placement, {}, max(sizes, default=0))
 
@@ -112,10 +111,3 @@ class Casting:
         options = *usual, re.sub(r"[_ -]?\d+$", "", str(agent)), str(agent)
         taken = {"", *self.behaviours, *given}
         return next((x for x in options if x not in taken), f"{agent}-{len(self.behaviours)}")
-
-
-def mask_of(observation: Any, info: Any) -> Any:
-    """None if neither holds one."""
-    if isinstance(observation, dict) and MASK_KEY in observation:
-        return observation[MASK_KEY]
-    return (info or {}).get(MASK_KEY)

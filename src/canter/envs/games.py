@@ -1,48 +1,65 @@
 """One PettingZoo environment, parallel or turn-based, as a stream of its agents' entries."""
 
 import abc
-from collections.abc import Callable, Hashable, Sequence
+from collections import deque
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
+
+from canter.core.masks import MASK_KEY
+
+_INFO_KEYS = (MASK_KEY, "is_success", "success")
 
 
 class Entry(NamedTuple):
+    """What a game tells one agent. An entry shares no array with the game."""
+
     agent: Hashable
     observation: Any
+    """None for a reward to an agent that is not in the game."""
     reward: Any
-    """All that it has earned since its last entry, on whoever's turn."""
+    """All that the agent has earned since its last entry, on whoever's turn."""
     terminated: bool
     truncated: bool
     info: Any
+    """Only the mask and the success flag."""
     is_last: bool = False
-    """Its game is over for all."""
+    """The game is over for all agents."""
+
+    @property
+    def mask(self) -> Any:
+        """From the observation or else the info, or None if neither has one."""
+        if isinstance(self.observation, dict) and MASK_KEY in self.observation:
+            return self.observation[MASK_KEY]
+        return self.info.get(MASK_KEY) if self.info else None
 
 
 class Game(abc.ABC):
-    """An episode is over when nobody is `asking`."""
+    """An episode is over when no agent is `asking` for an action.
 
-    def __init__(self, env: Any) -> None:
-        self.env = env
+    With `late_rewards`, an agent that is paid while it is not in the game gets an entry too.
+    """
+
+    def __init__(self, env: Any, *, late_rewards: bool) -> None:
+        self.env, self._late_rewards = env, late_rewards
         self.asking: list[Entry] = []
         self.starts = 0
         self.on_step: Callable[[], None] | None = None
 
     def start(self, seed: int, options: dict[str, Any] | None) -> list[Entry]:
         self.starts += 1
-        return self._noted(self._start({"seed": seed} | ({"options": options} if options else {})))
+        # A copy, because a game may pop its options, and a resume needs them again.
+        given = {"options": dict(options)} if options else {}
+        return self._noted(self._start({"seed": seed} | given))
 
     def step(self, actions: Sequence[Any]) -> list[Entry]:
-        """With one for each agent that is `asking`."""
+        """Takes one action for each agent that is `asking`."""
         return self._noted(self._step(actions))
 
     def _noted(self, entries: list[Entry]) -> list[Entry]:
         self.asking = [entry for entry in entries if not (entry.terminated or entry.truncated)]
         return entries if self.asking else [entry._replace(is_last=True) for entry in entries]
-
-    def _stepped(self, action: Any) -> Any:
-        result = self.env.step(action)
-        if self.on_step:
-            self.on_step()
-        return result
 
     @abc.abstractmethod
     def _start(self, arguments: dict[str, Any]) -> list[Entry]: ...
@@ -54,48 +71,125 @@ class Game(abc.ABC):
 class ParallelGame(Game):
     def _start(self, arguments: dict[str, Any]) -> list[Entry]:
         seen, infos = self.env.reset(**arguments)
-        return [Entry(x, seen[x], 0, False, False, infos.get(x)) for x in self.env.agents]
+        return [_entry(x, seen[x], 0, False, False, infos.get(x)) for x in self.env.agents]
 
     def _step(self, actions: Sequence[Any]) -> list[Entry]:
         before = {entry.agent: entry.observation for entry in self.asking}
-        seen, rewards, ended, cut, infos = self._stepped(dict(zip(before, actions, strict=True)))
+        seen, rewards, ended, cut, infos = self.env.step(dict(zip(before, actions, strict=True)))
         present = dict.fromkeys(self.env.agents)
-        return [
-            Entry(
+        agents = before | present
+        entries = [
+            _entry(
                 agent,
                 seen[agent] if agent in seen or agent in present else before[agent],
                 rewards.get(agent, 0),
-                # One that leaves without a word has ended.
+                # An agent that leaves with neither flag has terminated.
                 ended.get(agent) or not (agent in present or cut.get(agent)),
                 cut.get(agent, False),
                 infos.get(agent),
             )
-            for agent in before | present
+            for agent in agents
         ]
+        if self._late_rewards and not rewards.keys() <= agents.keys():
+            entries += [_payment(k, x) for k, x in rewards.items() if k not in agents and x]
+        if self.on_step:
+            self.on_step()
+        return entries
 
 
 class TurnGame(Game):
     def _start(self, arguments: dict[str, Any]) -> list[Entry]:
         self.env.reset(**arguments)
-        return self._until_a_turn()
+        self._latest: dict[Hashable, Entry] = {}
+        """The latest entry of each agent that has had a turn and has not ended."""
+        self._gone: dict[Hashable, None] = {}
+        return self._until_a_turn([])
 
     def _step(self, actions: Sequence[Any]) -> list[Entry]:
-        self._stepped(actions[0])
-        return self._until_a_turn()
+        payments = self._move(actions[0])
+        if self.on_step:
+            self.on_step()
+        return self._until_a_turn(payments)
 
-    def _until_a_turn(self) -> list[Entry]:
-        entries: list[Entry] = []
-        while self.env.agents:
-            entry = Entry(self.env.agent_selection, *self.env.last())
+    def _until_a_turn(self, entries: list[Entry]) -> list[Entry]:
+        env, ended = self.env, set()
+        while agents := env.agents:
+            entry = _entry(env.agent_selection, *env.last())
             if not (entry.terminated or entry.truncated):
-                return [*entries, entry]
-            if any(entry.agent == earlier.agent for earlier in entries):
+                self._latest[entry.agent] = entry
+                return [*entries, *self._removed(agents), entry]
+            if entry.agent in ended:
                 raise RuntimeError(f"{entry.agent} has ended, and step(None) does not remove it")
-            entries.append(entry)
-            self.env.step(None)
+            ended.add(entry.agent)
+            self._latest.pop(entry.agent, None)
+            entries += [entry, *self._move(None)]
+            self._gone[entry.agent] = None
+        return [*entries, *self._removed(())]
+
+    def _removed(self, agents: Sequence[Hashable]) -> list[Entry]:
+        """Final entries for the agents that the game has removed with no last turn."""
+        entries = []
+        for agent in [x for x in self._latest if x not in agents] if self._late_rewards else ():
+            is_cut = self.env.truncations.get(agent) and not self.env.terminations.get(agent)
+            reward, info = self.env._cumulative_rewards.get(agent, 0), self.env.infos.get(agent)
+            seen = self._latest.pop(agent).observation
+            entries.append(_entry(agent, seen, reward, not is_cut, bool(is_cut), info))
+            self._gone[agent] = None
         return entries
 
+    def _move(self, action: Any) -> list[Entry]:
+        """Step the game, and give what the step pays to agents that have left.
 
-def game_of(env: Any) -> Game:
+        `last()` never shows such a reward, so it is read from the game's two tables of rewards.
+        """
+        env = self.env
+        if not (self._gone and self._late_rewards):
+            env.step(action)
+            return []
+        table, before = getattr(env, "rewards", {}), self._rewards_of_gone()
+        env.step(action)
+        is_rebuilt, payments = getattr(env, "rewards", table) is not table, []
+        for agent, (reward, total) in self._rewards_of_gone().items():
+            # A value that merely stays in a table is left over from an earlier step.
+            if agent in before and (is_rebuilt or (reward, total) != before[agent]):
+                paid = reward or (total - before[agent][1] if total else 0)
+                payments += [_payment(agent, paid)] if paid else []
+        return payments
+
+    def _rewards_of_gone(self) -> dict[Hashable, tuple[float, float]]:
+        """For each agent that has left, its latest reward and its cumulative one."""
+        env = self.env
+        rewards, totals = getattr(env, "rewards", {}), getattr(env, "_cumulative_rewards", {})
+        gone = (agent for agent in self._gone if agent not in env.agents)
+        return {x: (float(rewards.get(x, 0)), float(totals.get(x, 0))) for x in gone}
+
+
+def game_of(env: Any, *, late_rewards: bool = True) -> Game:
     is_parallel = any(kind.__name__ == "ParallelEnv" for kind in type(env).__mro__)
-    return ParallelGame(env) if is_parallel else TurnGame(env)
+    return (ParallelGame if is_parallel else TurnGame)(env, late_rewards=late_rewards)
+
+
+def _entry(
+    agent: Hashable, observation: Any, reward: Any, terminated: bool, truncated: bool, info: Any
+) -> Entry:
+    """Copied at once, because the game may write into the same arrays at its next call."""
+    kept = {key: _copied(info[key]) for key in _INFO_KEYS if key in info} if info else None
+    reward = reward.copy() if type(reward) is np.ndarray else reward
+    return Entry(agent, _copied(observation), reward, terminated, truncated, kept)
+
+
+def _payment(agent: Hashable, reward: Any) -> Entry:
+    return _entry(agent, None, reward, True, False, None)
+
+
+def _copied(value: Any) -> Any:
+    """Several times quicker than `copy.deepcopy`, and it leaves objects of other types alone."""
+    if type(value) is np.ndarray:
+        return value.copy()
+    if isinstance(value, int | float | np.generic):
+        return value
+    if isinstance(value, dict | Mapping):
+        return {key: _copied(part) for key, part in value.items()}
+    if isinstance(value, list | tuple | deque):
+        return [_copied(part) for part in value]
+    return np.asarray(value).copy() if hasattr(value, "__array__") else value

@@ -1,49 +1,44 @@
 """Copies of a PettingZoo environment as one scene, stepped together in this process."""
 
 import json
+import logging
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from canter.core.behaviour import Behaviour
-from canter.core.errors import EnvError
-from canter.core.masks import MASK_KEY, as_mask, check_open
-from canter.core.records import UNKNOWABLE
-from canter.core.seeds import SEED_RANGE
-from canter.core.spaces import as_stored
-from canter.envs.board import success_of
-from canter.envs.casting import Casting, Seat, mask_of
-from canter.envs.games import Entry, Game, game_of
-from canter.envs.group import close_all, native_actions
+from canter.core.errors import EnvError, setting_hint
+from canter.core.seeds import SEED_RANGE, Purpose, generator
+from canter.envs.game_arrivals import Heard, allows, as_arrivals, unique_id
+from canter.envs.game_instances import GameInstances
+from canter.envs.game_rewards import EpisodeRewards
+from canter.envs.game_trials import values_of
+from canter.envs.games import Entry
+from canter.envs.group import native_actions
 from canter.envs.samplers import Sampler
-from canter.envs.scene import Result, Role, Tick, arrival_dtype, blank_faults
+from canter.envs.scene import NOT_REPEATED, Result, Role, Tick
 from canter.envs.source import Source, blamed_on
 
-_LONGEST_TRAIL = 100_000
+log = logging.getLogger(__name__)
 
-Heard = list[tuple[int, Seat, Entry]]
-"""Entries, each with its copy."""
+_LONGEST_TRAIL = 100_000
+_MOST_HELD = 32
+"""How many agents that have left can still be paid, in a game that lists fewer agents."""
+
+Actions = Mapping[str, Iterator[tuple[np.ndarray, Any]]]
+"""By behaviour, each action as it is stored and as the environment takes it."""
 
 
 @dataclass
 class _Episode:
     number: int
     options: dict[str, Any]
+    rewards: EpisodeRewards = field(default_factory=lambda: EpisodeRewards(0, ()))
     trail: list[np.ndarray] = field(default_factory=list)
-    """Its actions so far, from which a resume rebuilds it."""
-    returns: dict[Seat, float] = field(default_factory=lambda: defaultdict(float))
-    arrears: dict[Seat, Any] = field(default_factory=dict)
-    """For each agent that has had an entry: what it was paid before its first move, until that."""
-
-    def with_arrears(self, seat: Seat, entry: Entry) -> Entry:
-        if seat in self.arrears or entry.terminated or entry.truncated:
-            owed, self.arrears[seat] = self.arrears.get(seat), 0
-            return entry._replace(reward=entry.reward + owed) if owed else entry
-        self.arrears[seat] = entry.reward
-        return entry._replace(reward=0)
+    """The actions so far, from which a resume rebuilds the episode."""
 
 
 class GameScene:
@@ -52,24 +47,32 @@ class GameScene:
     _wants_reset: bool
     _episodes: list[_Episode]
 
-    def __init__(self, source: Source, seed: int, *, fresh: bool, is_contest: bool) -> None:
+    def __init__(
+        self, source: Source, seed: int, *, is_contest: bool, beside: "GameScene | None" = None
+    ) -> None:
+        """A scene for evaluation is opened `beside` that for training, which closes both."""
         self.label, self._seed, self._is_contest = source.label, seed, is_contest
-        self._borrowed = int(source.is_object and not fresh)
-        self.games: list[Game] = []
+        self._settings, self._beside, self._is_disturbed = source.settings, beside, False
+        self._instances: GameInstances = (
+            beside._instances if beside else GameInstances(source, is_contest=is_contest)
+        )
         try:
-            for number in range(source.settings.count):
-                self.games.append(game_of(source.build(fresh=fresh or number > 0)))
-            with blamed_on(self.label):
-                entries = self.games[0].start(0, None)
-                has_masks = any(MASK_KEY in (entry.info or {}) for entry in entries)
-                self._casting = Casting(self.games[0].env, source.settings, has_masks, is_contest)
+            self.games = self._instances.take(source.settings.count)
+            self._casting = self._instances.cast(self.games[0])
         except BaseException:
             self.close()
             raise
+        if beside:
+            beside._is_disturbed = True  # A new instance is tried against the first.
         self.roles: dict[str, Role] = {}
         self.teams: dict[int, set[str]] = {}
         self.team_count = self._casting.team_count
         """With those that have not played."""
+        self.pooled: set[str] = set()
+        """The behaviours whose learner pays each agent its groupmates' rewards too."""
+        most_held = max(len(getattr(self.games[0].env, "possible_agents", ())), _MOST_HELD)
+        self._most_held = most_held if source.settings.late_rewards else 0
+        self._warnings: set[str] = beside._warnings if beside else set()
         self._list_roles()
         self._parameters: dict[str, Sampler] = {}
         self._actions: Mapping[str, np.ndarray] = {}
@@ -78,13 +81,18 @@ class GameScene:
     def receive(self) -> Tick:
         heard: Heard = []
         results: list[Result] = []
+        if self._beside and self._instances.is_single:
+            self._beside._is_disturbed = True
+        if self._is_disturbed:
+            self._wants_reset, self._is_disturbed = self._wants_reset or not self._rewind(), False
         restarted = tuple(range(len(self.games))) if self._wants_reset else ()
-        self._wants_reset = False
+        self._wants_reset, seat_of = False, self._casting.seat
         with blamed_on(self.label):
             chosen = {name: self._pairs(name, rows) for name, rows in self._actions.items()}
             for copy, game in enumerate(self.games):
                 if not restarted:
-                    heard += self._step(copy, chosen, results)
+                    pairs = [next(chosen[seat_of(x.agent).behaviour]) for x in game.asking]
+                    heard += self._step(copy, pairs, results)
                 if restarted or not game.asking:
                     heard += self._start(copy, self._episodes[copy].number + len(self.games))
         return Tick(self._arrivals(heard), restarted, results=tuple(results))
@@ -100,6 +108,13 @@ class GameScene:
 
     def set_parameter(self, name: str, sampler: Sampler, seed: int) -> None:
         self._parameters[name] = sampler
+
+    def held_rewards(self) -> dict[int, float]:
+        return {
+            unique_id(copy, seat.number): float(entry.reward)
+            for copy, episode in enumerate(self._episodes)
+            for seat, entry in episode.rewards.held.items()
+        }
 
     def bookmark(self) -> Callable[[], dict[str, np.ndarray]]:
         marks, wants_reset = [(x, len(x.trail)) for x in self._episodes], self._wants_reset
@@ -119,6 +134,9 @@ class GameScene:
 
     def restore(self, tensors: dict[str, np.ndarray], *, replays: bool) -> Tick | str:
         notes = json.loads(tensors["notes"].tobytes())
+        if len(notes["episodes"]) != len(self.games):
+            return "the number of games has changed"
+        self._is_disturbed = False
         self._episodes = [_Episode(number, options) for number, options, _ in notes["episodes"]]
         self.teams |= {team: set(names) for team, names in notes["teams"]}
         if notes["wants_reset"]:
@@ -129,54 +147,91 @@ class GameScene:
         (name,) = self.roles
         rows = np.array(tensors["actions"]).reshape(-1, self.roles[name].task.behaviour.codec.width)
         chosen, heard = {name: self._pairs(name, rows)}, []
-        try:
-            with blamed_on(self.label):
-                for copy, (old, length) in enumerate(
-                    zip(list(self._episodes), lengths, strict=True)
-                ):
-                    last = self._start(copy, old.number, old.options)
-                    while len(self._episodes[copy].trail) < length and self.games[copy].asking:
-                        last = self._step(copy, chosen, [])
-                    heard += [x for x in last if not (x[2].terminated or x[2].truncated)]
-        except EnvError as error:
-            return f"replaying their actions failed ({str(error).splitlines()[-1]})"
+        for copy, length in enumerate(lengths):
+            if isinstance(asking := self._replay(copy, length, chosen), str):
+                return asking
+            heard += asking
         self._wants_reset = False
         return Tick(self._arrivals(heard))
 
     def close(self) -> None:
-        close_all([game.env for game in self.games[self._borrowed :]])
+        if not self._beside:
+            self._instances.close()
 
-    def _pairs(self, name: str, rows: np.ndarray) -> Any:
-        """An iterator over each action as it is stored, and as the environment takes it."""
+    def _rewind(self) -> bool:
+        """Put the first game back where it was, after another scene has played it."""
+        game, trail = self.games[0], self._episodes[0].trail
+        if not self._settings.restore or len(trail) >= _LONGEST_TRAIL:
+            return False
+        rows, expected = iter(trail), values_of(game.asking)
+
+        def actions(name: str) -> Iterator[tuple[np.ndarray, Any]]:
+            return (next(self._pairs(name, row[None])) for row in rows)
+
+        outcome = self._replay(0, len(trail), {name: actions(name) for name in self.roles})
+        return not isinstance(outcome, str) and np.array_equal(values_of(game.asking), expected)
+
+    def _pairs(self, name: str, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Any]]:
+        """Each action as it is stored, and as the environment takes it."""
         behaviour = self._casting.behaviours[name]
         continuous, discrete = np.split(rows, [behaviour.codec.continuous], axis=1)
         decoded = behaviour.codec.decode(continuous, discrete)
         return zip(rows, native_actions(behaviour.action, decoded), strict=True)
 
+    def _replay(self, copy: int, length: int, chosen: Actions) -> Heard | str:
+        """Play a copy's episode again for `length` actions. Gives who then asks, or why not."""
+        game, old, casting = self.games[copy], self._episodes[copy], self._casting
+        try:
+            with blamed_on(self.label):
+                last = self._start(copy, old.number, old.options)
+                while len(self._episodes[copy].trail) < length and game.asking:
+                    names = [casting.seat(entry.agent).behaviour for entry in game.asking]
+                    pairs = [next(chosen[name]) for name in names]
+                    # A game that does not repeat itself may now forbid what it once allowed.
+                    for entry, name, (row, _) in zip(game.asking, names, pairs, strict=True):
+                        behaviour = self._behaviour_for(name, [entry])
+                        if behaviour.masked and not allows(entry, behaviour, row):
+                            return NOT_REPEATED
+                    last = self._step(copy, pairs, [])
+        except EnvError as error:
+            return f"replaying their actions failed ({str(error).splitlines()[-1]})"
+        asking = [x for x in last if not (x[2].terminated or x[2].truncated)]
+        return asking or NOT_REPEATED
+
     def _start(self, copy: int, number: int, options: dict[str, Any] | None = None) -> Heard:
         seed = (self._seed + number) % SEED_RANGE
-        if options is None:
-            rng = np.random.default_rng(seed) if self._parameters else None
-            options = {k: x.draw(1, rng).item() for k, x in sorted(self._parameters.items())}  # type: ignore[arg-type]
-        self._episodes[copy] = _Episode(number, options)
+        options = self._draw_parameters(seed) if options is None else options
+        rewards = EpisodeRewards(self._most_held, self.pooled)
+        self._episodes[copy] = _Episode(number, options, rewards)
         entries = self.games[copy].start(seed, options)
         if not self.games[copy].asking:
             raise EnvError(f"{self.label} has no agent that is to act after a reset.")
         seated = [(self._casting.seat(entry.agent), entry) for entry in entries]
-        return [(copy, seat, self._episodes[copy].with_arrears(seat, x)) for seat, x in seated]
+        return [(copy, *each) for each in rewards.credit(seated, is_over=False)]
 
-    def _step(self, copy: int, chosen: Mapping[str, Any], results: list[Result]) -> Heard:
+    def _draw_parameters(self, seed: int) -> dict[str, Any]:
+        if not self._parameters:
+            return {}
+        # A game makes its own generator with `default_rng(seed)`, and would draw the same numbers.
+        is_separate = self._settings.parameter_seed == "separate"
+        rng = generator(seed, Purpose.OPENINGS) if is_separate else np.random.default_rng(seed)
+        return {name: x.draw(1, rng).item() for name, x in sorted(self._parameters.items())}
+
+    def _step(self, copy: int, pairs: list[tuple[np.ndarray, Any]], results: list[Result]) -> Heard:
         game, episode, seat_of = self.games[copy], self._episodes[copy], self._casting.seat
-        pairs = [next(chosen[seat_of(entry.agent).behaviour]) for entry in game.asking]
         if len(episode.trail) < _LONGEST_TRAIL:
             episode.trail += (row for row, _ in pairs)
-        heard = [(copy, seat_of(x.agent), x) for x in game.step([action for _, action in pairs])]
-        heard = [(copy, seat, episode.with_arrears(seat, entry)) for _, seat, entry in heard]
+        seated = [(seat_of(x.agent), x) for x in game.step([action for _, action in pairs])]
+        ready = episode.rewards.credit(seated, is_over=not game.asking)
         if self._is_contest:
-            for _, seat, entry in heard:
-                episode.returns[seat] += float(entry.reward)
-            results += () if game.asking else _results(episode.returns)
-        return heard
+            episode.rewards.add_to_returns(ready)
+            results += () if game.asking else episode.rewards.results()
+        if episode.rewards.has_lost_reward:
+            self._warn_once(
+                f"{self.label} paid an agent after {self._most_held} others had left since, which "
+                "is too late to be counted. List all its agents in possible_agents."
+            )
+        return [(copy, *each) for each in ready]
 
     def _arrivals(self, heard: Heard) -> dict[str, np.ndarray]:
         self._list_roles()
@@ -187,54 +242,29 @@ class GameScene:
             self.teams.setdefault(seat.team, set()).add(seat.behaviour)
         try:
             return {
-                k: _as_arrivals(x, self._casting.behaviours[k]) for k, x in by_behaviour.items()
+                k: as_arrivals(x, self._behaviour_for(k, (y[2] for y in x)))
+                for k, x in by_behaviour.items()
             }
         except (ValueError, TypeError) as error:
             raise EnvError(f"{self.label}: {error}.") from None
 
+    def _behaviour_for(self, name: str, entries: Iterable[Entry]) -> Behaviour:
+        """With masks if these entries have one that the game had not shown at the start."""
+        behaviour = self._casting.behaviours[name]
+        is_settled = behaviour.masked or self._settings.masks == "reset"
+        if is_settled or not behaviour.codec.branches or all(x.mask is None for x in entries):
+            return behaviour
+        self._warn_once(
+            f"{self.label} gave its first action mask only now. Masks are obeyed, but for learning "
+            f"and export to use them too, train with {setting_hint('env.masks', 'always')}."
+        )
+        return replace(behaviour, masked=True)
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warnings:
+            self._warnings.add(message)
+            log.warning(message)
+
     def _list_roles(self) -> None:
         for name in list(self._casting.behaviours)[len(self.roles) :]:
-            self.roles[name] = self._casting.role(name, self.label)
-
-
-def _results(returns: Mapping[Seat, float]) -> list[Result]:
-    """Each team's mean return, against the best of the others'."""
-    teams: dict[int, list[float]] = defaultdict(list)
-    for seat, earned in returns.items():
-        teams[seat.team].append(earned)
-    means = {team: sum(each) / len(each) for team, each in sorted(teams.items())}
-    bests = {own: max((x for team, x in means.items() if team != own), default=0) for own in means}
-    return [Result(k, 0.5 + 0.5 * (x > bests[k]) - 0.5 * (x < bests[k])) for k, x in means.items()]
-
-
-def _as_arrivals(heard: Sequence[tuple[int, Seat, Entry]], behaviour: Behaviour) -> np.ndarray:
-    arrivals: Any = np.zeros(len(heard), arrival_dtype(behaviour))
-    copies, seats, entries = zip(*heard, strict=True)
-    numbers, _, teams, groups = zip(*seats, strict=True)
-    _, observations, rewards, terminated, truncated, infos, _ = zip(*entries, strict=True)
-    arrivals["copy"], arrivals["team"], arrivals["reward"] = copies, teams, rewards
-    arrivals["agent"] = arrivals["copy"] * 2**32 + numbers
-    arrivals["group"] = (arrivals["copy"] * 2**32 + groups) * np.sign(groups)
-    has_ended = np.array(terminated, bool)
-    arrivals["done"] = is_done = has_ended | np.array(truncated, bool)
-    arrivals["interrupted"], arrivals["success"] = is_done & ~has_ended, -1
-    for index in np.flatnonzero(is_done):
-        success = success_of(infos[index] or {})
-        arrivals["success"][index] = (
-            success if success >= 0 or entries[index].is_last else UNKNOWABLE
-        )
-    parts, seen = [behaviour.observation.split(x) for x in observations], arrivals["seen"]
-    for name, leaf in behaviour.observation.leaves.items():
-        seen[name] = as_stored(name, leaf, [each[name] for each in parts])
-    if behaviour.masked:
-        seen[MASK_KEY] = _masks(list(map(mask_of, observations, infos)), behaviour)
-        check_open(seen[MASK_KEY][~is_done], behaviour.codec.branches)
-    blank_faults(arrivals, behaviour)
-    return arrivals
-
-
-def _masks(masks: Sequence[Any], behaviour: Behaviour) -> Any:
-    size = behaviour.mask_size
-    if all(isinstance(mask, np.ndarray) and mask.shape == (size,) for mask in masks):
-        return masks
-    return [np.ones(size, bool) if x is None else as_mask(x, behaviour.codec) for x in masks]
+            self.roles[name] = self._casting.role(name, self.label, len(self.games))

@@ -10,7 +10,7 @@ from canter.envs.scene import Result
 class Referee:
     """As in ML-Agents, each agent that ends with all of its group gives a result.
 
-    That is the sign of its last reward. A time limit is a draw, which moves no rating.
+    That is the sign of its last reward. A time limit or a NaN is a draw, which moves no rating.
     """
 
     def __init__(self) -> None:
@@ -34,5 +34,6 @@ class Referee:
 
 
 def _result(end: np.void) -> Result:
-    sign = 0 if end["interrupted"] else np.sign(end["reward"] + end["group_reward"])
-    return Result(int(end["team"]), float(sign + 1) / 2, is_rated=not end["interrupted"])
+    is_decided = not (end["interrupted"] or end["faulty"])
+    sign = np.sign(end["reward"] + end["group_reward"]) if is_decided else 0
+    return Result(int(end["team"]), float(sign + 1) / 2, is_rated=is_decided)

@@ -15,6 +15,8 @@ from canter.core.statistics import Statistic
 from canter.envs.host import Task
 from canter.envs.samplers import Sampler
 
+NOT_REPEATED = "the environment did not repeat itself from the same seed and actions"
+
 
 class SceneClosedError(EnvError):
     """The user has ended the scene, as by leaving the Editor's Play mode."""
@@ -77,6 +79,9 @@ class Scene(Protocol):
         """Restart every copy in place of its next step; if it can, with episodes from `seed` on."""
 
     def set_parameter(self, name: str, sampler: Sampler, seed: int) -> None: ...
+
+    def held_rewards(self) -> dict[int, float]:
+        """By agent, the last reward of each that has left and whose final entry is held back."""
 
     def bookmark(self) -> Callable[[], dict[str, np.ndarray]]:
         """Between a tick and its answer. It is cheap, and its result works out the tensors."""

@@ -26,11 +26,15 @@ def scene_defaults(source: Source) -> dict[str, Any]:
     return {"env": {"count": 1}, "evaluation": {"every": 0}} if is_single else {}
 
 
-def open_scene(source: Source, seed: int, beside: int = 0, *, is_contest: bool = False) -> Scene:
-    """With `source.settings.count` copies. `beside` more of them are open already."""
+def open_scene(
+    source: Source, seed: int, beside: Scene | int | None = None, *, is_contest: bool = False
+) -> Scene:
+    """With `source.settings.count` copies. One for evaluation is `beside` that for training."""
     kind = "Unity" if source.is_unity else "a PettingZoo environment"
     refuse_settings(source.settings, kind, "wrappers", "action_repeat", "max_steps")
     if not source.is_unity:
-        return GameScene(source, seed, fresh=beside > 0, is_contest=is_contest)
+        beside = beside if isinstance(beside, GameScene) else None
+        return GameScene(source, seed, is_contest=is_contest, beside=beside)
     unity = import_extra("canter.envs.unity", "unity")
-    return unity.UnityScene(source.settings, seed, beside, is_contest=is_contest)
+    ports_taken = beside.player_count if isinstance(beside, unity.UnityScene) else beside or 0
+    return unity.UnityScene(source.settings, seed, ports_taken, is_contest=is_contest)

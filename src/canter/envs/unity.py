@@ -46,7 +46,7 @@ class UnityScene:
         self, settings: EnvSettings, seed: int, first_port: int, *, is_contest: bool
     ) -> None:
         """Its players' ports lie `first_port` above those that the settings give."""
-        self._env, self._seed = settings, seed
+        self._env, self._seed, self.player_count = settings, seed, settings.count
         own = validated(PlayerSettings, settings.kwargs, "env.kwargs")
         self._settings = own.model_copy(update={"port": own.port + first_port})
         path = str(settings.id).removeprefix(PREFIX)
@@ -114,6 +114,9 @@ class UnityScene:
         self._parameters[name] = sampler, seed
         for player in self._players:
             _tell(player, name, sampler, seed)
+
+    def held_rewards(self) -> dict[int, float]:
+        return {}
 
     def bookmark(self) -> Callable[[], dict[str, np.ndarray]]:
         return dict

@@ -20,6 +20,8 @@ from canter.core.records import Steps
 from canter.core.seeds import Purpose, generator
 from canter.core.tensors import Tensors, to_tensors, under
 from canter.core.trees import to_device
+from canter.envs.pettingzoo import GameScene
+from canter.envs.scene import NOT_REPEATED
 from canter.experience.store import Store
 from canter.selfplay.pool import Pool
 from canter.selfplay.rivals import Rivals
@@ -50,6 +52,8 @@ class SceneEngine(Engine):
         # Behaviours share the run's seed, and must not explore in step.
         self._seed = parts.settings.seed + zlib.crc32(self._name.encode())
         self._crews = Crews(policy, mates) if mates else None
+        if mates and isinstance(self._stage.scene, GameScene):
+            self._stage.scene.pooled.add(self._name)
         self._journal, self._sides = Journal(policy, self._crews), Sides(self._side_of)
         self.rivals = None
         if own := parts.settings.self_play:
@@ -229,6 +233,6 @@ class SceneEngine(Engine):
         if (arrivals := tick.arrivals.get(self._name)) is None:
             return None
         if not self._sides.recognise(arrivals):
-            return "the environment did not repeat itself from the same seed and actions"
+            return NOT_REPEATED
         self._has_asked = any(self._side_of(x) is self._side for x in arrivals["team"].tolist())
         return None

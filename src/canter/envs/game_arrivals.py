@@ -1,0 +1,66 @@
+"""Checking the entries of PettingZoo games, and packing them into a scene's arrays."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from canter.core.behaviour import Behaviour
+from canter.core.masks import MASK_KEY, as_mask, check_open
+from canter.core.records import UNKNOWABLE
+from canter.core.spaces import as_stored
+from canter.envs.board import success_of
+from canter.envs.casting import Seat
+from canter.envs.games import Entry
+from canter.envs.scene import arrival_dtype, blank_faults
+
+Heard = list[tuple[int, Seat, Entry]]
+"""Entries, each with the number of its copy and its agent's seat."""
+
+
+def unique_id(copy: Any, number: Any) -> Any:
+    """For an agent's or a group's number, one that no other copy of the game has."""
+    return copy * 2**32 + number
+
+
+def as_arrivals(heard: Heard, behaviour: Behaviour) -> np.ndarray:
+    """`[entry]` of `arrival_dtype`."""
+    copies, seats, entries = zip(*heard, strict=True)
+    arrivals: Any = np.zeros(len(heard), arrival_dtype(behaviour))
+    numbers, _, teams, groups = zip(*seats, strict=True)
+    _, observations, rewards, terminated, truncated, infos, _ = zip(*entries, strict=True)
+    arrivals["copy"], arrivals["team"], arrivals["reward"] = copies, teams, rewards
+    arrivals["agent"] = unique_id(arrivals["copy"], numbers)
+    arrivals["group"] = unique_id(arrivals["copy"], groups) * np.sign(groups)
+    has_ended = np.array(terminated, bool)
+    arrivals["done"] = is_done = has_ended | np.array(truncated, bool)
+    arrivals["interrupted"], arrivals["success"] = is_done & ~has_ended, -1
+    for index in np.flatnonzero(is_done):
+        success = success_of(infos[index] or {})
+        arrivals["success"][index] = (
+            success if success >= 0 or entries[index].is_last else UNKNOWABLE
+        )
+    parts, seen = [behaviour.observation.split(x) for x in observations], arrivals["seen"]
+    for name, leaf in behaviour.observation.leaves.items():
+        seen[name] = as_stored(name, leaf, [each[name] for each in parts])
+    if behaviour.masked:
+        seen[MASK_KEY] = _masks([entry.mask for entry in entries], behaviour)
+        check_open(seen[MASK_KEY][~is_done], behaviour.codec.branches)
+    blank_faults(arrivals, behaviour)
+    return arrivals
+
+
+def allows(entry: Entry, behaviour: Behaviour, action: np.ndarray) -> bool:
+    """Whether the entry's mask allows an action, given as `[continuous + branches]`."""
+    codec = behaviour.codec
+    if entry.mask is None:
+        return True
+    choices = action[codec.continuous :].astype(int) + np.cumsum([0, *codec.branches[:-1]])
+    return bool(as_mask(entry.mask, codec)[choices].all())
+
+
+def _masks(masks: Sequence[Any], behaviour: Behaviour) -> Any:
+    size = behaviour.mask_size
+    if all(isinstance(mask, np.ndarray) and mask.shape == (size,) for mask in masks):
+        return masks
+    return [np.ones(size, bool) if x is None else as_mask(x, behaviour.codec) for x in masks]

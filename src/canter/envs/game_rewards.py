@@ -1,0 +1,114 @@
+"""Crediting each reward of a PettingZoo episode to an action, and deciding who has won."""
+
+import math
+from collections import defaultdict
+from collections.abc import Container, Iterable
+from typing import Any
+
+from canter.envs.casting import Seat
+from canter.envs.games import Entry
+from canter.envs.scene import Result
+
+Seated = tuple[Seat, Entry]
+
+
+class EpisodeRewards:
+    """Early rewards pay for an agent's first action, and late rewards for its last.
+
+    So the final entry of an agent that leaves is held back until the game ends or it returns.
+
+    Args:
+        most_held: How many final entries may be held at once, which bounds the lanes of a game
+            that keeps making new agents. With 0, rewards after an agent has left are not counted.
+        pooled: The behaviours whose learner pays each agent its groupmates' rewards too. An agent
+            of these ends at once if a mate plays on, and that mate then receives its rewards.
+    """
+
+    def __init__(self, most_held: int, pooled: Container[str]) -> None:
+        self._most_held, self._pooled = most_held, pooled
+        self.held: dict[Seat, Entry] = {}
+        self.has_lost_reward = False
+        """A reward came for an agent whose final entry could be held no longer."""
+        self._playing: dict[Seat, None] = {}
+        self._left: set[Seat] = set()
+        self._owed: dict[Seat, Any] = {}
+        """What is to be added to each agent's next reward."""
+        self._returns: dict[Seat, float] = defaultdict(float)
+
+    def credit(self, entries: Iterable[Seated], *, is_over: bool) -> list[Seated]:
+        """Take in the entries of one step, and give those that are ready to be learned from."""
+        ready: list[Seated] = []
+        for seat, entry in entries:
+            if entry.terminated or entry.truncated:
+                ready += self._end(seat, entry)
+            elif seat in self._playing:
+                ready.append((seat, self._with_owed(seat, entry) if self._owed else entry))
+            else:
+                ready += self._join(seat, entry)
+        for seat in list(self.held):
+            has_mate = self._mate_of(seat, self._playing) is not None
+            if is_over or has_mate or len(self.held) > self._most_held:
+                ready.append((seat, self.held.pop(seat)))
+        return ready
+
+    def add_to_returns(self, entries: Iterable[Seated]) -> None:
+        for seat, entry in entries:
+            self._returns[seat] += float(entry.reward)
+
+    def results(self) -> list[Result]:
+        """Each team's mean return, against the best of the other teams'."""
+        teams: dict[int, list[float]] = defaultdict(list)
+        for seat, earned in self._returns.items():
+            teams[seat.team].append(earned)
+        means = {team: sum(each) / len(each) for team, each in sorted(teams.items())}
+        if not all(map(math.isfinite, means.values())):
+            return [Result(team, 0.5, is_rated=False) for team in means]
+        results = []
+        for team, own in means.items():
+            best = max((mean for other, mean in means.items() if other != team), default=0)
+            results.append(Result(team, 0.5 + 0.5 * (own > best) - 0.5 * (own < best)))
+        return results
+
+    def _join(self, seat: Seat, entry: Entry) -> list[Seated]:
+        self._playing[seat] = None
+        self._left.discard(seat)
+        self._pay(seat, entry.reward)
+        earlier_life = [(seat, self.held.pop(seat))] if seat in self.held else []
+        return [*earlier_life, (seat, entry._replace(reward=0))]
+
+    def _end(self, seat: Seat, entry: Entry) -> list[Seated]:
+        if not self._most_held:
+            self._playing[seat] = None
+            return [(seat, self._with_owed(seat, entry))]
+        if seat in self._left or entry.observation is None:
+            self._pay(seat, entry.reward)
+        else:
+            self._playing.pop(seat, None)
+            self._left.add(seat)
+            self.held[seat] = self._with_owed(seat, entry)
+        return []
+
+    def _pay(self, seat: Seat, reward: Any) -> None:
+        """A reward that is for no action which is awaiting its result."""
+        if not reward:
+            return
+        if seat in self._left and seat not in self.held:
+            mate = self._mate_of(seat, self._playing | self.held)
+            if mate is None:
+                self.has_lost_reward = True
+                self._returns[seat] += float(reward)
+                return
+            seat = mate
+        if seat in self.held:
+            self.held[seat] = self.held[seat]._replace(reward=self.held[seat].reward + reward)
+        else:
+            self._owed[seat] = self._owed.get(seat, 0) + reward
+
+    def _with_owed(self, seat: Seat, entry: Entry) -> Entry:
+        owed = self._owed.pop(seat, None)
+        return entry._replace(reward=entry.reward + owed) if owed else entry
+
+    def _mate_of(self, seat: Seat, seats: Iterable[Seat]) -> Seat | None:
+        if not (seat.group and seat.behaviour in self._pooled):
+            return None
+        return next((other for other in seats if other.group == seat.group), None)
