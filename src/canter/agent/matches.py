@@ -1,19 +1,24 @@
 """Playing a policy against an opponent, from each of its seats in turn."""
 
 import functools
+import logging
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 import numpy as np
 
 from canter.agent.evaluation import DEFAULT_LIMIT, Score
+from canter.agent.scene_episodes import Outcome, finished, given_up, is_past, longest_wait
 from canter.agent.scene_evaluation import fitting_side, random_side
 from canter.collect.chooser import Chooser
+from canter.collect.roster import Moves
 from canter.collect.sides import Performance, Side
 from canter.core.errors import UsageError
 from canter.core.seeds import Purpose, generator
 from canter.envs.scene import Role, Scene
 from canter.networks.policy import Policy
+
+log = logging.getLogger(__name__)
 
 _TICKS_TO_APPEAR = 200
 
@@ -35,16 +40,26 @@ class Match:
 
     def score(self, seats: list[int], games: int, seed: int) -> Score:
         """The games are shared out among these teams."""
-        rng, by_team, returns = generator(seed, Purpose.EVALUATION), {}, []
+        rng, by_team, cut = generator(seed, Purpose.EVALUATION), {}, 0
+        outcomes: list[Outcome] = []
         for team, share in zip(seats, np.array_split(range(games), len(seats)), strict=True):
             if len(share):
                 self._scene.reset(seed + int(share[0]))
-                points, earned = self._play(team, len(share), rng)
-                by_team[team] = points[1], points[0.5], points[0]
-                returns += earned
+                points, own = self._play(team, len(share), rng)
+                by_team[team] = points[1], points[0.5] + points[None], points[0]
+                outcomes, cut = outcomes + own, cut + points[None]
         wins, draws, losses = map(sum, zip(*by_team.values(), strict=True))
+        returns, faults = [x.earned for x in outcomes], sum(x.faulty for x in outcomes)
+        if cut:
+            log.warning(
+                f"{cut} of {games} games were given up after {self._limit:,} steps, and count as "
+                "draws. evaluation.max_steps sets that limit."
+            )
+        if faults:
+            log.warning(f"NaN or infinity ended {faults} of the agent's episodes.")
         mean, deviation = (float(x(returns or [0])) for x in (np.mean, np.std))
-        return Score(games, mean, deviation, None, returns, 0, wins, draws, losses, by_team)
+        record = wins, draws, losses, by_team
+        return Score(games, mean, deviation, None, returns, faults, *record, cut=cut)
 
     def seats(self, behaviour: str) -> list[int]:
         """The teams in which it plays, which one game at random shows."""
@@ -62,28 +77,47 @@ class Match:
             team for team, x in scene.teams.items() if behaviour in x or len(scene.roles) == 1
         )
 
-    def _play(self, own: int, games: int, rng: np.random.Generator) -> tuple[Counter, list[float]]:
+    def _play(
+        self, own: int, games: int, rng: np.random.Generator
+    ) -> tuple[Counter[float | None], list[Outcome]]:
+        """How often the team got each number of points (None for a game that was given up), and
+        its agents' episodes."""
+
         @functools.cache
         def side_for(name: str, is_ours: bool) -> Side:
             side = self._side(self._scene.roles[name], self._ours if is_ours else self._theirs)
-            ours.extend([side] * is_ours)
+            if is_ours:
+                ours[side] = {}
             return side
 
-        ours: list[Side] = []
+        ours: dict[Side, dict[int, Outcome]] = {}
         play = Performance(self._scene, lambda role, team: side_for(role.name, team == own), rng)
-        points: list[float] = []
-        returns, idle = [], 0
+        points: list[float | None] = []
+        idle = 0
         while len(points) < games:
             tick, heard = play.tick()
             news = [result.points for result in tick.results if result.team == own]
             points += news
-            for ended in (heard[side].ended.before for side in ours if side in heard):
-                returns += (ended["return"] + ended["group_return"]).tolist()
+            for side in ours.keys() & heard.keys():
+                for number, outcome in finished(heard[side]).items():
+                    ours[side].setdefault(number, outcome)
             idle = 0 if news else idle + 1
-            if idle >= self._limit:  # A game that never ends is a draw.
-                points, idle = [*points, 0.5], 0
+            if idle >= self._limit and self._is_endless(heard, ours, idle):
+                held = self._scene.held_rewards()
+                for side, found in ours.items():
+                    for number, outcome in given_up(side.roster, held).items():
+                        found.setdefault(number, outcome)
+                points, idle = [*points, None], 0
                 self._scene.reset()
-        return Counter(points[:games]), returns
+        return Counter(points[:games]), [x for found in ours.values() for x in found.values()]
+
+    def _is_endless(self, heard: Mapping[Side, Moves], ours: Container[Side], idle: int) -> bool:
+        """The limit counts an agent's decisions, of which a turn-based game has few to a tick."""
+        return (
+            is_past(self._limit, (moves for side, moves in heard.items() if side in ours))
+            or is_past(self._limit + 1, heard.values())
+            or idle > longest_wait(self._scene, self._limit, for_game=True)
+        )
 
     def _side(self, role: Role, policies: Mapping[str, Policy]) -> Side:
         if not policies:

@@ -6,9 +6,17 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from canter.agent.evaluation import DEFAULT_LIMIT, Scorer
+from canter.agent.scene_episodes import (
+    Outcome,
+    as_episodes,
+    finished,
+    given_up,
+    is_past,
+    longest_wait,
+)
 from canter.collect.chooser import Chooser
 from canter.collect.episodes import Episodes
-from canter.collect.roster import Moves
+from canter.collect.roster import Roster
 from canter.collect.sides import Performance, Side
 from canter.core.errors import UsageError
 from canter.core.seeds import Purpose, generator
@@ -24,6 +32,7 @@ class SceneEvaluator(Scorer):
     """The policy plays each behaviour that it fits and that has no companion. The rest are random.
 
     The first episodes to begin are counted, since the first to end would be the short ones.
+    A scene in which an agent plays past the limit is restarted once no counted episode is in play.
     """
 
     def __init__(self, scene: Scene, max_steps: int | None, companions: Companions) -> None:
@@ -54,19 +63,44 @@ class SceneEvaluator(Scorer):
         return self._first_episodes(play, side, episodes)
 
     def _first_episodes(self, play: Performance, side: Side, count: int) -> Episodes:
-        found: dict[int, tuple[float, int, int, bool, bool]] = {}
-        roster, wanted, idle = side.roster, count, 0
+        found: dict[int, Outcome] = {}
+        scene, roster, wanted = self._scene, side.roster, count
+        idle = begun_before = 0  # Ticks with no news of the side, and episodes before a restart.
         while len(found) < count:
-            moves = play.tick()[1].get(side)
-            idle = 0 if moves else idle + 1
-            if idle > self._limit:
-                raise UsageError(f"{self._scene.label} has no agents that this one can play.")
-            for number, result in _results(moves, self._limit) if moves else ():
+            heard = play.tick()[1]
+            idle = 0 if side in heard else idle + 1
+            is_overdue = is_past(self._limit, heard.values())
+            is_idle = idle > longest_wait(scene, self._limit, for_game=False)
+            if is_idle and roster.episodes == begun_before:
+                raise UsageError(f"{scene.label} has no agents that this one can play.")
+            news = finished(heard[side], self._limit) if side in heard else {}
+            abandoned = self._abandoned(roster, idle, is_overdue=is_overdue)
+            for number, outcome in (abandoned | news).items():
                 if number < wanted:
-                    found.setdefault(number, result)
-            if roster.episodes >= wanted and set(found) >= _below(wanted, roster.playing):
-                wanted += count - len(found)  # A restart has cut the others off.
-        return Episodes(*map(np.array, zip(*(found[key] for key in sorted(found)), strict=True)))
+                    found.setdefault(number, outcome)
+            is_stuck = (is_overdue or is_idle or abandoned) and roster.episodes > begun_before
+            if (is_stuck or roster.episodes >= wanted) and found.keys() >= _below(wanted, roster):
+                if roster.episodes >= wanted:
+                    wanted += count - len(found)  # A restart has cut the others off.
+                if is_stuck and len(found) < count:
+                    scene.reset()
+                    idle, begun_before = 0, roster.episodes
+        return as_episodes(found[number] for number in sorted(found))
+
+    def _abandoned(self, roster: Roster, idle: int, *, is_overdue: bool) -> dict[int, Outcome]:
+        """The episodes of agents that wait for a game which does not end, or have fallen silent."""
+        silences = roster.silences + idle
+        usual = longest_wait(self._scene, self._limit, for_game=False)
+        if not (is_overdue or (silences > usual).any()):
+            return {}
+        held = self._scene.held_rewards()
+        for_held = -1 if is_overdue else longest_wait(self._scene, self._limit, for_game=True)
+        episodes = zip(roster.agents, silences, given_up(roster, held).items(), strict=True)
+        return dict(
+            episode
+            for agent, silence, episode in episodes
+            if silence > (for_held if agent in held else usual)
+        )
 
 
 def fitting_side(chooser: Chooser, role: Role) -> Side:
@@ -81,20 +115,6 @@ def random_side(role: Role) -> Side:
     return Side(Chooser(policy, np.float32(1)), role.lanes)  # type: ignore[arg-type]
 
 
-def _results(moves: Moves, limit: int) -> list[tuple[int, tuple[float, int, int, bool, bool]]]:
-    """The number of each episode that is over, with its fields of `Episodes`."""
-    before, after = moves.before, moves.after
-    is_over = after["done"] | after["faulty"]
-    columns = (
-        before["return"] + before["group_return"],
-        before["length"],
-        np.where(after["done"], after["success"], -1),
-        after["faulty"],
-        ~is_over,
-    )
-    (places,) = np.nonzero(is_over | (before["length"] >= limit))
-    return [(int(before["episode"][n]), tuple(x[n] for x in columns)) for n in places]
-
-
-def _below(limit: int, playing: np.ndarray) -> set[int]:
-    return set(playing["episode"][playing["episode"] < limit].tolist())
+def _below(limit: int, roster: Roster) -> set[int]:
+    """The numbers below `limit` of the episodes in play."""
+    return {number for number in roster.playing["episode"].tolist() if number < limit}
