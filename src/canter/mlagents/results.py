@@ -1,13 +1,12 @@
 """The results folder of `mlagents-learn`. Each behaviour's folder in it is a run of Canter's."""
 
-import contextlib
 import importlib.metadata
 import json
 import logging
 import re
 import shutil
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +33,7 @@ _EVENTS = "events.out.tfevents.*.canter-unity"
 class Results:
     def __init__(self, path: Path) -> None:
         self.path, self.logs = path, path / "run_logs"
-        self._old = path / ".canter-replaced"
+        self.configuration, self.timers = path / "configuration.yaml", self.logs / "timers.json"
         self._status_file = self.logs / "training_status.json"
         try:
             self._status = json.loads(self._status_file.read_bytes())
@@ -45,7 +44,8 @@ class Results:
 
     @property
     def runs(self) -> list[RunFolder]:
-        return [RunFolder(file.parent) for file in sorted(self.path.glob("*/config.yaml"))]
+        found = (RunFolder(file.parent) for file in sorted(self.path.glob("*/config.yaml")))
+        return list(filter(_is_behaviour, found))
 
     def behaviour(self, name: str) -> RunFolder:
         return RunFolder(self.path / folder_name(name))
@@ -71,36 +71,26 @@ class Results:
                 "--force, or choose another --run-id."
             )
 
-    @contextlib.contextmanager
-    def replacing_run(self) -> Iterator[None]:
-        """If the game never plays, or a late behaviour shows a mistake, the old run comes back."""
-        self._discard_old()
-        old, self._status = self._status, {}
-        for run in self.runs:
-            _move([run.path, final_model(run)], self._old)
-        try:
-            self.write_status({})
-            yield
-        except BaseException as error:
-            if self._old.exists() and (isinstance(error, UsageError) or not self.runs):
-                for run in self.runs:
-                    _clear(run)
-                    shutil.rmtree(run.path, ignore_errors=True)
-                _move(self._old.iterdir(), self.path)
-                self._status = old
-                self.write_status({})
-            raise
-        finally:
-            self._discard_old()
+    @property
+    def has_updated(self) -> bool:
+        """Whether some behaviour has a checkpoint from after its first update."""
+        ledgers = (run.checkpoints.newest_body().get("ledger", {}) for run in self.runs)
+        return any(ledger.get("updates") for ledger in ledgers)
 
-    def _discard_old(self) -> None:
-        """Its own files, that is. Any others go back to where they were."""
-        for file in self._old.glob("*/config.yaml"):
-            _clear(RunFolder(file.parent))
-        for file in self._old.glob("*/**/[!.]*"):
-            home = self.path / file.relative_to(self._old)
-            _move([file] if file.is_file() else [], home.parent)
-        shutil.rmtree(self._old, ignore_errors=True)
+    def own_files(self) -> list[Path]:
+        """Every file that Canter wrote here, but for the players' logs."""
+        notes = (x for x in self._status.values() if isinstance(x, dict))
+        listed = {Path(x["file_path"]).name for own in notes for x in own.get("checkpoints", ())}
+        files = [self.configuration, self.timers]
+        for run in self.runs:
+            steps, models = run.checkpoints.steps(), models_in(run).items()
+            files += (file for step, file in models if step in steps or file.name in listed)
+            files += [final_model(run), *run.path.glob(_EVENTS), *run.own_files()]
+        return [file for file in dict.fromkeys([*files, self._status_file]) if file.is_file()]
+
+    def clear_status(self) -> None:
+        self._status = {}
+        self.write_status({})
 
     def open_events(self, name: str) -> EventFile:
         return EventFile(self.behaviour(name).path, _EVENTS)
@@ -137,18 +127,10 @@ class Results:
             scratch.write_text(text, encoding="utf-8")
 
 
-def _clear(run: RunFolder) -> None:
-    for file in (*run.path.glob(_EVENTS), *models_in(run).values(), final_model(run)):
-        with writing(file):
-            file.unlink(missing_ok=True)
-    run.clear()
-
-
-def _move(paths: Iterable[Path], folder: Path) -> None:
-    for path in list(filter(Path.exists, paths)):
-        with writing(path):
-            folder.mkdir(parents=True, exist_ok=True)
-            path.replace(folder / path.name)
+def _is_behaviour(run: RunFolder) -> bool:
+    """As opposed to a folder of the user's, or their copy of a run under another name."""
+    name = run.checkpoints.newest_body().get("agent", {}).get("behaviour", {}).get("name")
+    return folder_name(name) == run.path.name if name else run.is_run() or run.agent.exists()
 
 
 def final_model(run: RunFolder) -> Path:
@@ -179,6 +161,8 @@ class ModelArchive(Archive):
         super().__init__(folder, settings, checksums, reported_step)
         self._on_model = on_model
         self._exported: int | None = None
+        self._own_steps = set(folder.checkpoints.steps())
+        """The steps whose models are Canter's. A user's file may have a name of the same form."""
 
     def save(
         self,
@@ -202,8 +186,9 @@ class ModelArchive(Archive):
         log.debug(export_policy(policy, provenance, model, "unity"))
         with replacing(final_model(run)) as scratch:
             shutil.copyfile(model, scratch)
-        kept = run.checkpoints.steps()
-        for file in (x for step, x in models_in(run).items() if step not in kept and x != model):
+        pruned = self._own_steps - {*run.checkpoints.steps(), provenance.step}
+        self._own_steps = (self._own_steps - pruned) | {provenance.step}
+        for file in (x for step, x in models_in(run).items() if step in pruned):
             with writing(file):
                 file.unlink()
         self._on_model(provenance.step)

@@ -17,6 +17,7 @@ from canter.mlagents.config import Config
 from canter.mlagents.drafts import behaviour_draft, env_section
 from canter.mlagents.flags import Flags
 from canter.mlagents.inference import act_only
+from canter.mlagents.replacement import finish_replacement, replacing_run
 from canter.mlagents.results import Results
 from canter.mlagents.syllabus import Syllabus
 from canter.mlagents.training import UnityTraining, weights_to_start_from
@@ -24,6 +25,7 @@ from canter.runs.folder import RunFolder
 from canter.training.display import Display
 from canter.training.draft import Draft
 from canter.training.launch import Launcher
+from canter.training.threads import run_threads
 from canter.unity.launching import find_player
 
 
@@ -34,17 +36,21 @@ def run_unity(flags: Flags) -> None:
         config = Config.read(flags)
         if config.file.debug:
             display.show_details()
+        saving = config.file.checkpoint_settings
+        path, resume = Path(saving.results_dir, saving.run_id), saving.resume or saving.load_model
+        finish_replacement(path)
+        manifests = (run.checkpoints.newest_body() for run in Results(path).runs if resume)
+        stack.enter_context(run_threads(Draft(), next(filter(None, manifests), {})))
         device = find_devices(config.file.torch_settings.device or "auto")[0]
         stack.enter_context(jax.default_device(device))
-        plugins, saving = Draft(), config.file.checkpoint_settings
+        plugins = Draft()
         plugins.add_plugins(flags.others.plugin or ())
         plugins.load_plugins()
-        resume = saving.resume or saving.load_model
         results = _checked_results(config, resume=resume)
         if not saving.inference:
             stack.enter_context(RunFolder(results.path).locked())
         if not (saving.inference or resume):
-            stack.enter_context(results.replacing_run())
+            stack.enter_context(replacing_run(results))
         seed = config.file.env_settings.seed
         seed = seed if seed >= 0 else secrets.randbelow(10_000)
         scene = stack.enter_context(closing(_open(config, flags, results, seed)))

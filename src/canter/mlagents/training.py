@@ -18,6 +18,7 @@ from canter.mlagents.summaries import Summaries
 from canter.mlagents.syllabus import Syllabus
 from canter.mlagents.translation import idle_keys
 from canter.runs.folder import RunFolder
+from canter.runs.migrations import ADDED_IN_VERSION_2
 from canter.runs.yaml_files import format_yaml
 from canter.selfplay.league import League
 from canter.training.archive import read_config
@@ -127,7 +128,8 @@ class UnityTraining:
         self._launcher.stack.enter_context(folder.locked())
         check_same_learner(draft, folder)
         stored = read_config(folder)
-        draft.add_given({key: stored.get(key) for key in (*_OF_THE_START, "warm_start")})
+        kept = *_OF_THE_START, "warm_start", *ADDED_IN_VERSION_2
+        draft.add_given({key: stored.get(key) for key in kept})
         return self._launcher.take_up(
             draft, lambda: assemble_role(draft, role, self._stage, {}), folder
         )
@@ -162,7 +164,7 @@ class UnityTraining:
             values["behaviors"][name] = self._config.trainer(name).model_dump(
                 mode="json", exclude_none=True
             )
-        self._results.write(self._results.path / "configuration.yaml", format_yaml(values))
+        self._results.write(self._results.configuration, format_yaml(values))
 
     def _finish(self) -> None:
         if not (loops := self._director.loops):
@@ -177,4 +179,4 @@ class UnityTraining:
             for name, loop in loops.items()
         }
         timers = {"name": "root", "total": time.monotonic() - self._began, "children": children}
-        self._results.write(self._results.logs / "timers.json", json.dumps(timers, indent=2))
+        self._results.write(self._results.timers, json.dumps(timers, indent=2))

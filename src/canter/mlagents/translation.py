@@ -115,6 +115,7 @@ def _rewards(trainer: Trainer) -> Entries:
         "weight": extrinsic.strength,
         "gamma": extrinsic.gamma,
         "normalize": False,
+        "past_time_limits": True,
     }
     yield "extrinsic", {"rewards.extrinsic": stream}
     for name, signal in trainer.reward_signals:

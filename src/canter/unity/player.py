@@ -12,7 +12,7 @@ from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
-from canter.core.errors import EnvError, UsageError
+from canter.core.errors import EnvError, UsageError, for_caller
 from canter.core.processes import kill_group
 from canter.unity import launching
 from canter.unity.channels import (
@@ -119,9 +119,11 @@ class Player:
             raise PlayerLostError(f"{self.label} ended with exit code {code}{where}")
         if time.monotonic() > self._deadline:
             hint = "" if self.has_played else ". Some agent's Behavior Type must be Default"
+            key = "env.timeout"
             raise PlayerLostError(
                 f"{self.label} was silent for {self._timeout:g} s{where}{hint}. To wait longer, "
-                "raise --timeout-wait, or env.timeout in `canter train`"
+                "raise "
+                + for_caller(command=f"--timeout-wait, or {key} in `canter train`", python=key)
             )
 
     def dismiss(self) -> None:
@@ -146,10 +148,12 @@ class Player:
 
     def _parsed(self, data: bytes) -> Envelope:
         if len(data) > self._settings.max_message * _MIB:
+            key = "env.kwargs.max_message"
+            hint = for_caller(command=f"--max-message, or {key} in `canter train`", python=key)
             raise EnvError(
                 f"{self.label} sent a message of {len(data) / _MIB:,.0f} MiB, over the limit of "
                 f"{self._settings.max_message} MiB. Compress its images or use fewer agents, or "
-                "raise --max-message, or env.kwargs.max_message in `canter train`."
+                f"raise {hint}."
             )
         try:
             message = Envelope.FromString(data)

@@ -10,7 +10,7 @@ from typing import Any
 
 import grpc
 
-from canter.core.errors import UsageError
+from canter.core.errors import UsageError, for_caller
 from canter.unity.messages_pb2 import Envelope
 
 SERVICE, METHOD = "communicator_objects.UnityToExternalProto", "Exchange"
@@ -84,7 +84,9 @@ def _can_bind(family: int, host: str, port: int) -> bool:
 
 
 def _busy(port: int) -> UsageError:
+    key = "env.kwargs.port"
     return UsageError(
         f"port {port} is in use, perhaps by another training run. End that, or give players "
-        "other ports with --base-port, or with env.kwargs.port in `canter train`."
+        "other ports with "
+        + for_caller(command=f"--base-port, or with {key} in `canter train`.", python=f"{key}.")
     )
