@@ -10,7 +10,7 @@ import sys
 import numpy as np
 import pytest
 from gymnasium import spaces
-from helpers import WALK, new_policy, opened, tiny, weights
+from helpers import JAX_TASKS, WALK, new_policy, opened, tiny, weights
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from players import base_port, build_player
@@ -65,6 +65,12 @@ def test_evaluation_is_what_a_plain_loop_over_seeds_gives(run):
 def test_an_agent_refuses_an_environment_with_other_spaces(run):
     with pytest.raises(canter.UsageError, match=r"(?s)agent: .*\[2\].*environment: .*\[3\]"):
         canter.evaluate(canter.load(run), "Pendulum-v1")
+
+
+def test_more_episodes_than_fit_in_memory_are_refused():
+    agent = untrained(f"{JAX_TASKS}:JaxWalk")
+    with pytest.raises(canter.UsageError, match="GB of memory"):
+        canter.evaluate(agent, f"{JAX_TASKS}:JaxWalk", episodes=10**12)
 
 
 def test_sampling_draws_anew_unless_seeded(run):

@@ -14,10 +14,14 @@ from canter.collect.chooser import Chooser
 from canter.collect.compiled import play_compiled
 from canter.collect.episodes import Episodes
 from canter.collect.host import play_on_host
+from canter.core.capacity import available_bytes, gigabytes
+from canter.core.errors import UsageError
+from canter.core.records import Rows
 from canter.core.seeds import SEED_RANGE, Purpose, draw_keys, generator
 from canter.core.trees import as_key
 from canter.envs.compiled import CompiledEnvs
 from canter.envs.opening import Envs
+from canter.experience.tape import row_bytes
 from canter.networks.policy import Policy
 
 log = logging.getLogger(__name__)
@@ -100,6 +104,7 @@ class Evaluator(Scorer):
     def _play(self, chooser: Chooser, episodes: int, seed: int) -> Episodes:
         envs, rng = self.envs, generator(seed, Purpose.EVALUATION)
         if isinstance(envs, CompiledEnvs):
+            _check_fits(envs, episodes)
             seeds = ((seed % SEED_RANGE + np.arange(episodes)) % SEED_RANGE).astype(np.int32)
             limit = np.int32(min(self._limit, 2**31 - 1))
             played, is_open = jax.device_get(
@@ -123,6 +128,16 @@ def evaluation_lanes(episodes: int, most: int) -> int:
     """The fewest lanes that play `episodes` in as few rounds as `most` lanes would."""
     rounds = -(-episodes // most)
     return -(-episodes // rounds)
+
+
+def _check_fits(envs: CompiledEnvs, episodes: int) -> None:
+    """A JAX environment plays all episodes at once."""
+    needed = episodes * row_bytes(Rows.layout(envs.task.behaviour, 0, 0))
+    if needed > (available := available_bytes(jax.local_devices()[0])):
+        raise UsageError(
+            f"{episodes:,} episodes at once need at least {gigabytes(needed)} of memory, and "
+            f"{gigabytes(available)} is available. Play fewer."
+        )
 
 
 def _play_compiled(envs: CompiledEnvs, chooser: Chooser, seeds: Any, limit: Any, key: Any) -> Any:

@@ -117,9 +117,9 @@ class SceneRun:
     def _arena(self) -> Scene:
         """Where all behaviours are evaluated."""
         seed = episode_seed(self._settings.seed, Purpose.EVALUATION)
-        return self._open(self._source.with_settings(count=1), seed, self._settings.env.count)
+        return self._open(self._source.with_settings(count=1), seed, self._scene)
 
-    def _open(self, source: Source, seed: int, beside: int = 0) -> Scene:
+    def _open(self, source: Source, seed: int, beside: Scene | None = None) -> Scene:
         scene = open_scene(source, seed, beside, is_contest=self._settings.self_play is not None)
         return self._launcher.stack.enter_context(closing(scene))
 
