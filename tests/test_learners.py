@@ -128,7 +128,7 @@ def test_the_temperature_is_tuned_to_the_target_entropy_with_a_delayed_actor(tmp
     assert counts["agent.learner.optimiser.actor.count"] == (6016 - 64) / 2
 
 
-def test_an_update_sees_the_inputs_that_acting_saw(monkeypatch):
+def test_each_update_but_the_first_sees_the_inputs_that_acting_saw(monkeypatch):
     def spy(learner, batch, progress, key):
         moments = learner.policy.preprocessor.moments["observation"]
         return Update(learner, {"mean": moments.mean[0]})
@@ -140,9 +140,11 @@ def test_an_update_sees_the_inputs_that_acting_saw(monkeypatch):
             new_pipeline(envs.task.behaviour, tiny(env={"count": 1})),
         )
     orders = Orders(0.0, 0, np.zeros(2, np.uint32))
-    pipeline, _, metrics = pipeline.absorb(pipeline.empty_store(1), steps, orders)
-    assert metrics["mean"] == 0
-    assert pipeline.policy.preprocessor.moments["observation"].mean == 1
+    pipeline, store, first = pipeline.absorb(pipeline.empty_store(1), steps, orders)
+    steps.before.observation["observation"][...] += 4
+    pipeline, _, second = pipeline.absorb(store, steps, orders)
+    assert (first["mean"], second["mean"]) == (1, 1)
+    assert pipeline.policy.preprocessor.moments["observation"].mean == 3
 
 
 def test_the_ratio_stays_one_while_observations_drift():

@@ -52,8 +52,8 @@ def _scaled(
     values = values / each.scale if each.scale != 1 else values
     if moments is None:
         return values
-    mean, deviation = (np.reshape(x, layout) for x in (moments.mean, moments.deviation))
-    return ((values - mean) / deviation).clip(-CLIP, CLIP)
+    mean, divisor = (np.reshape(x, layout) for x in (moments.mean, moments.divisor))
+    return ((values - mean) / divisor).clip(-CLIP, CLIP)
 
 
 def _planes(each: Input, frame: Value) -> Value:

@@ -17,7 +17,7 @@ from canter.core.tensors import static, stored
 from canter.core.trees import take, updated
 from canter.experience.tape import Tape
 from canter.hindsight.settings import ModelSettings
-from canter.maths.moments import RunningMoments
+from canter.maths.moments import Normalizer, RunningMoments
 from canter.maths.optimiser import Adam
 from canter.networks.body import MLP
 from canter.networks.layers import Dense, Initialiser
@@ -47,7 +47,13 @@ class Dynamics(eqx.Module):
     branches: tuple[int, ...] = static()
     settings: ModelSettings = static()
 
-    def __init__(self, settings: ModelSettings, behaviour: Behaviour, rng: Initialiser) -> None:
+    def __init__(
+        self,
+        settings: ModelSettings,
+        behaviour: Behaviour,
+        rng: Initialiser,
+        normalizer: Normalizer,
+    ) -> None:
         goal, codec = Goals.of(behaviour.observation).desired.leaves, behaviour.codec
         self.leaves = tuple(x for x in behaviour.observation.leaves.items() if x[0] not in goal)
         for name, leaf in self.leaves:
@@ -63,7 +69,8 @@ class Dynamics(eqx.Module):
         bodies = [MLP(width, network, rng) for _ in range(settings.members)]
         self.members = [Member(body, Dense(body.size, size, rng, gain=0.1)) for body in bodies]
         self.optimiser = Adam(self.members, _MAX_NORM)
-        self.inputs, self.changes = RunningMoments.empty(width), RunningMoments.empty(size)
+        self.inputs = RunningMoments.empty(width, normalizer=normalizer)
+        self.changes = RunningMoments.empty(size, normalizer=normalizer)
         self.branches = codec.branches
         self.settings = settings
 
@@ -127,4 +134,4 @@ class Dynamics(eqx.Module):
 
 
 def _standard(values: jax.Array, moments: RunningMoments) -> jax.Array:
-    return (values - moments.mean) / moments.deviation
+    return (values - moments.mean) / moments.divisor

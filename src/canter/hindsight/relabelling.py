@@ -19,6 +19,7 @@ from canter.hindsight.endings import Endings, info_in
 from canter.hindsight.imagination import imagined_goals
 from canter.hindsight.settings import HindsightSettings
 from canter.hindsight.strategies import goal_positions, uniform_between
+from canter.maths.moments import Normalizer
 from canter.networks.layers import Initialiser
 from canter.networks.policy import Policy
 
@@ -42,11 +43,16 @@ class Hindsight(eqx.Module):
     settings: HindsightSettings = static()
     behaviour: Behaviour = static()
 
-    def __init__(self, settings: HindsightSettings, behaviour: Behaviour, rng: Initialiser) -> None:
+    def __init__(
+        self,
+        settings: HindsightSettings,
+        behaviour: Behaviour,
+        rng: Initialiser,
+        normalizer: Normalizer,
+    ) -> None:
         self.endings = Endings()
-        self.model = (
-            Dynamics(settings.model, behaviour, rng) if settings.strategy == "model" else None
-        )
+        has_model = settings.strategy == "model"
+        self.model = Dynamics(settings.model, behaviour, rng, normalizer) if has_model else None
         self.settings = settings
         self.behaviour = behaviour
 
@@ -58,7 +64,8 @@ class Hindsight(eqx.Module):
         """With what fresh, annotated steps show."""
         model, metrics = self.model.including(steps) if self.model else (None, {})
         if self.behaviour.action_repeat == 1:
-            agrees = jnp.isclose(steps.extras["goal.reward"], steps.reward, rtol=1e-3, atol=1e-4)
+            slack = 1e-4 * jnp.abs(steps.reward).max()
+            agrees = jnp.isclose(steps.extras["goal.reward"], steps.reward, rtol=1e-3, atol=slack)
             metrics["hindsight/mismatched_share"] = weighted_mean(1.0 - agrees, steps.kept)
         return updated(self, endings=self.endings.including(steps), model=model), metrics
 

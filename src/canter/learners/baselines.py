@@ -25,6 +25,8 @@ from canter.networks.trunk import Trunk
 _RIDGE = 2.0
 _MAX_INPUTS = 2000
 """The fit's cost grows with the cube of this."""
+_MOST_FOR_LAPACK = 260
+"""LAPACK spreads a larger system over the cores, and its rounding then depends on their number."""
 
 
 class NeuralBaseline(eqx.Module):
@@ -123,9 +125,23 @@ class LinearBaseline(eqx.Module):
         gram, moment = sum_over_devices((counted @ features, counted @ samples.target))
         # The relative part keeps the matrix invertible in float32 when inputs are large.
         ridge = _RIDGE + 1e-6 * jnp.diagonal(gram)
-        weight = jnp.linalg.solve(gram + jnp.diag(ridge), moment)
+        weight = _solve(gram + jnp.diag(ridge), moment)
         loss = _error(features @ weight, samples.target, weights)
         return updated(self, weight=weight, updates=self.updates + 1), {"critic/loss": loss}
+
+
+def _solve(matrix: jax.Array, right: jax.Array) -> jax.Array:
+    """`x[n, stream]` with `matrix @ x == right`, for a positive definite `matrix[n, n]`."""
+    if len(matrix) <= _MOST_FOR_LAPACK:
+        return jnp.linalg.solve(matrix, right)
+
+    def eliminate(index: jax.Array, system: jax.Array) -> jax.Array:
+        row = system[index] / system[index, index]
+        return (system - jnp.outer(system[:, index], row)).at[index].set(row)
+
+    return jax.lax.fori_loop(0, len(matrix), eliminate, jnp.hstack([matrix, right]))[
+        :, len(matrix) :
+    ]
 
 
 def _error(values: jax.Array, targets: jax.Array, weights: jax.Array) -> jax.Array:

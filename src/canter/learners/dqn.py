@@ -70,7 +70,6 @@ class DQN(Learner):
         replay_defaults.DEFAULTS,
         {
             "learner": {"batch": 128, "updates_per_step": 0.25, "schedule": "linear"},
-            "network": {"normalize": True},
             "replay": {"n_step": 5},
         },
     )

@@ -15,7 +15,6 @@ DEFAULTS: dict[str, Any] = {
     "network": {
         "hidden": [128, 128],
         "activation": "relu",
-        "normalize": False,
         "sequence": 16,
         "burn_in": 8,
     },
@@ -41,10 +40,7 @@ def _for_hindsight(problem: Problem) -> dict[str, Any]:
     return {
         # A policy that heads straight for each goal would never find the way round an obstacle.
         "learner": {"warmup": 500, "random_share": 0.3},
-        "network": {
-            "normalize": True,
-            "inputs": {DESIRED: {"relative_to": ACHIEVED}} if is_offset else {},
-        },
+        "network": {"inputs": {DESIRED: {"relative_to": ACHIEVED}} if is_offset else {}},
         # The later actions of an n-step return aimed at another goal, which biases it low.
         "replay": {"n_step": 1},
         "rewards": {"extrinsic": {"gamma": 0.95}},

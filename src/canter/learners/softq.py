@@ -63,6 +63,8 @@ class SoftQ(Learner):
     defaults = merge(
         replay_defaults.DEFAULTS,
         {"learner": {"batch": 64}, "network": {"hidden": [64, 64], "squash": True}},
+        # The reward's scale is this learner's inverse temperature, so it must stay the user's.
+        {"rewards": {"extrinsic": {"normalize": False}}},
     )
     actions = ("continuous",)
     head = "sampler"

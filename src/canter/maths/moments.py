@@ -1,6 +1,6 @@
 """Weighted means and variances, of one batch and of everything seen so far."""
 
-from typing import Self
+from typing import Literal, Self
 
 import equinox as eqx
 import jax
@@ -8,9 +8,17 @@ import jax.numpy as jnp
 
 from canter.core.devices import sum_over_devices, weighted_mean
 from canter.core.tensors import stored
-from canter.core.trees import filled
+from canter.core.trees import filled, updated
+from canter.maths.outliers import NEGLIGIBLE, OutlierLimit
+
+Normalizer = Literal["robust", "plain"]
 
 _EPSILON = 1e-8
+_ROUNDING = 2.0**-24
+"""Half the gap between neighbouring float32 values, as a share of their size."""
+_OUTLIER_GROWTH = 10.0
+_IGNORING = 1e30
+"""Any finite observation, divided by this, is nothing to a network."""
 
 
 def mean_and_variance(values: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -32,31 +40,79 @@ def explained_variance(predicted: jax.Array, actual: jax.Array, weights: jax.Arr
 
 
 class RunningMoments(eqx.Module):
+    """The mean and the variance of all values so far.
+
+    Plain moments add 1e-8 to the variance, as Gymnasium's do, and so assume sizes near 1. Robust
+    moments work alike in any units, and limit outliers.
+    """
+
     count: jax.Array = stored("count")
     mean: jax.Array = stored("mean")
     variance: jax.Array = stored("variance")
+    limit: OutlierLimit | None = stored("limit", default=None)
+    """On a value's distance from the mean."""
+    is_robust: bool = eqx.field(static=True, default=False)
+    ignores_constants: bool = eqx.field(static=True, default=False)
+    """Whether an element that has never varied is standardised to zero, whatever its value."""
 
     @classmethod
-    def empty(cls, *shape: int) -> Self:
+    def empty(
+        cls, *shape: int, normalizer: Normalizer = "plain", ignores_constants: bool = True
+    ) -> Self:
         """Mean 0 and variance 1, with no weight: the first batch replaces them."""
-        return cls(filled(0), filled(0, *shape), filled(1, *shape))
+        is_robust, moments = normalizer == "robust", (filled(0, *shape), filled(1, *shape))
+        limit = OutlierLimit(*shape, growth=_OUTLIER_GROWTH) if is_robust else None
+        return cls(filled(0), *moments, limit, is_robust, is_robust and ignores_constants)
 
     @property
     def deviation(self) -> jax.Array:
-        return jnp.sqrt(self.variance + _EPSILON)
+        """Never zero."""
+        if not self.is_robust:
+            return jnp.sqrt(self.variance + _EPSILON)
+        return jnp.maximum(jnp.sqrt(self.variance), self._resolution)
+
+    @property
+    def divisor(self) -> jax.Array:
+        """What standardising divides by, after it has subtracted the mean."""
+        if not self.ignores_constants:
+            return self.deviation
+        return jnp.where(self.deviation > self._resolution, self.deviation, _IGNORING)
+
+    @property
+    def _resolution(self) -> jax.Array:
+        """The least deviation that is more than rounding."""
+        return jnp.maximum(_ROUNDING * jnp.abs(self.mean), NEGLIGIBLE)
 
     def including(self, values: jax.Array, present: jax.Array) -> Self:
         """Merge in the `values` that are `present` (Chan et al. 1979).
 
         Every term of the new variance is non-negative, so rounding cannot take it below zero.
         """
-        mean, variance = mean_and_variance(values, present)
+        limit = self.limit
+        if limit:
+            limit, values = self._without_outliers(limit, values, present)
+        mean = weighted_mean(values, present)
+        if self.is_robust:
+            # A sum of values that lie far from zero is off by more than they may differ.
+            mean += weighted_mean(values - mean, present)
+        variance = weighted_mean(jnp.square(values - mean), present)
         added = sum_over_devices(present.sum(dtype=jnp.float32))
         share = added / jnp.maximum(self.count + added, 1)
         shift = mean - self.mean
         spread = (1 - share) * self.variance + share * variance
-        return type(self)(
+        return updated(
+            self,
+            limit=limit,
             count=self.count + added,
             mean=self.mean + share * shift,
             variance=spread + share * (1 - share) * jnp.square(shift),
         )
+
+    def _without_outliers(
+        self, limit: OutlierLimit, values: jax.Array, present: jax.Array
+    ) -> tuple[OutlierLimit, jax.Array]:
+        # An outlier would drag the first batch's mean far off, so one sample stands in for it.
+        is_first = jnp.arange(present.size).reshape(present.shape) == present.argmax()
+        centre = jnp.where(self.count > 0, self.mean, weighted_mean(values, is_first & present))
+        limit = limit.including(values - centre, present)
+        return limit, limit(values, centre)

@@ -71,7 +71,7 @@ class Policy(eqx.Module):
         self.behaviour = behaviour
         self.settings = settings
         self.head_kind = head_kind
-        self.preprocessor = Preprocessor(plan_inputs(behaviour, settings))
+        self.preprocessor = Preprocessor(plan_inputs(behaviour, settings), settings.normalizer)
         seen = self.seen
         self.shared = Encoders(seen if settings.shared_encoder else (), rng)
         action_size = (codec.continuous + sum(codec.branches)) * settings.previous_action

@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from canter.core.devices import weighted_mean
 from canter.core.records import Observation
 from canter.core.spaces import Leaf
 from canter.core.tensors import static, stored
-from canter.core.trees import updated
+from canter.core.trees import select, updated
 from canter.maths.distributions import one_hot
-from canter.maths.moments import RunningMoments
+from canter.maths.moments import Normalizer, RunningMoments
 from canter.networks.inputs import Input
 
 CLIP = 10.0
@@ -54,10 +55,14 @@ class Preprocessor(eqx.Module):
     moments: dict[str, RunningMoments] = stored("moments")
     plan: tuple[Input, ...] = static()
 
-    def __init__(self, plan: tuple[Input, ...]) -> None:
+    def __init__(
+        self, plan: tuple[Input, ...], normalizer: Normalizer, *, ignores_constants: bool = True
+    ) -> None:
         self.plan = plan
         self.moments = {
-            each.name: RunningMoments.empty(*_statistics_shape(each))
+            each.name: RunningMoments.empty(
+                *_statistics_shape(each), normalizer=normalizer, ignores_constants=ignores_constants
+            )
             for each in plan
             if each.normalize
         }
@@ -95,6 +100,26 @@ class Preprocessor(eqx.Module):
             moments[each.name] = self.moments[each.name].including(values, counts)
         return updated(self, moments=moments)
 
+    def or_else(self, other: Self) -> Self:
+        """With the statistics of `other` for each robust leaf that has seen no observation yet."""
+        moments = {
+            name: select(own.count > 0, own, other.moments[name]) if own.is_robust else own
+            for name, own in self.moments.items()
+        }
+        return updated(self, moments=moments)
+
+    def raw_size(self, observation: Observation, present: jax.Array) -> jax.Array | None:
+        """The mean size of the largest Box element that reaches a network unnormalised.
+
+        None if there is no such element. `observation` holds single frames, `[time, lane]`.
+        """
+        sizes = [
+            weighted_mean(jnp.abs(_relative(each, observation)), present).max() / each.scale
+            for each in self.plan
+            if each.leaf.is_real and each.form != "image" and not each.normalize
+        ]
+        return jnp.stack(sizes).max() if sizes else None
+
 
 def _relative(each: Input, observation: Observation) -> jax.Array:
     raw = observation[each.name]
@@ -108,7 +133,7 @@ def _prepared(each: Input, moments: RunningMoments | None, raw: jax.Array) -> ja
     else:
         values = _scaled(each, frames)
     if moments:
-        values = jnp.clip((values - moments.mean) / moments.deviation, -CLIP, CLIP)
+        values = jnp.clip((values - moments.mean) / moments.divisor, -CLIP, CLIP)
     if each.form == "image":
         values = jnp.moveaxis(values, 2, -2)
     elif each.form == "entities":

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, JsonValue, field_validator, model_validator
 
 from canter.core.settings import Count, Number, Section, setting
+from canter.maths.moments import Normalizer
 
 Activation = Literal["tanh", "relu", "elu", "swish"]
 Width = Annotated[Count, Field(ge=1, le=2**16)]
@@ -42,6 +43,12 @@ class NetworkSettings(Section):
     layer_norm: bool = setting(False, "Normalise each dense layer's output.", fixed=True)
     normalize: bool = setting(
         True, "Standardise Box observations by their running mean and deviation.", fixed=True
+    )
+    normalizer: Normalizer = setting(
+        "robust",
+        "`robust` suits any units, resists outliers, and ignores values that never varied. "
+        "`plain` adds 1e-8 to the variance.",
+        fixed=True,
     )
     inputs: dict[Annotated[str, BeforeValidator(str)], InputSettings] = setting(
         {}, "How entries of the observation are read, by their dotted paths.", fixed=True

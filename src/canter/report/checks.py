@@ -12,6 +12,12 @@ _COLLAPSED = 0.01
 _LEAST_EXPLAINED, _MOST_SATURATED, _MOST_WAITING = 0.05, 0.8, 0.7
 _FEWEST_ROWS = 10
 """Before so many, a critic has had no chance."""
+_USUAL_SIZES = (1e-3, 1e2)
+"""Networks learn badly from observations or rewards that are not normalised, and lie outside."""
+_SCALED = {
+    "observation": "network.normalize",
+    "reward": "rewards.extrinsic.normalize",
+}
 
 
 class Finding(NamedTuple):
@@ -20,14 +26,28 @@ class Finding(NamedTuple):
 
 
 def findings(run: History) -> list[Finding]:
-    checks = _entropy, _critic, _saturation, _reward, _environment, _faults
-    return [finding for check in checks for finding in check(run)]
+    """A bad scale causes the next three symptoms, so it is named in their place."""
+    learning = [*_scale(run)] or [*_entropy(run), *_critic(run), *_saturation(run)]
+    return [*learning, *_reward(run), *_environment(run), *_faults(run)]
 
 
 def time_shares(run: History) -> dict[str, float]:
     seconds = {phase: run.last(f"time/{phase}") or 0 for phase in PHASES}
     total = sum(seconds.values())
     return {phase: spent / total for phase, spent in seconds.items()} if total > 0 else {}
+
+
+def _scale(run: History) -> Iterator[Finding]:
+    for noun, key in _SCALED.items():
+        sizes = run.metrics.get(f"{noun}/raw_size")
+        # The largest, since a policy that has given up may stop earning or moving.
+        size = float(sizes.values.max()) if sizes else 0
+        if size and not _USUAL_SIZES[0] <= size <= _USUAL_SIZES[1]:
+            yield Finding(
+                f"The {noun}s are badly scaled",
+                f"They reach the learner unnormalised, with a size of about {size:.2g}, and "
+                f"networks learn best from sizes near 1. Train again with {key}: true.",
+            )
 
 
 def _entropy(run: History) -> Iterator[Finding]:

@@ -1,6 +1,6 @@
 """The environment's own reward."""
 
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,36 +10,62 @@ from canter.core.records import Steps, Window
 from canter.core.settings import setting
 from canter.core.tensors import static, stored
 from canter.core.trees import filled, updated
-from canter.maths.moments import RunningMoments
+from canter.maths.moments import Normalizer, RunningMoments
+from canter.maths.outliers import NEGLIGIBLE, OutlierLimit
 from canter.networks.layers import Initialiser
 from canter.rewards.base import Context, Reward, RewardSettings
 
 CLIP = 10.0
 """A normalised reward is kept within this many deviations of the return."""
+_OUTLIER_GROWTH = 100.0
+"""Generous, since a prize that has been found only once must already stand out."""
 
 
 class ExtrinsicSettings(RewardSettings):
     normalize: bool = setting(
-        True, "Divide rewards by the running deviation of the discounted return.", fixed=True
+        True, "Divide rewards by a running measure of their size, which `unit` names.", fixed=True
     )
-    past_time_limits: bool = setting(
-        True, "Values go on where time runs out. Turn it off if observations tell the time."
+    unit: Literal["return", "step"] = setting(
+        "return",
+        "The deviation of the discounted `return`, or the root mean square of a paid `step`.",
+        fixed=True,
+    )
+    normalizer: Normalizer = setting(
+        "robust",
+        "`robust` suits any units, and limits a reward that dwarfs all before it. "
+        "`plain` adds 1e-8 to the variance.",
+        fixed=True,
+    )
+    past_time_limits: bool | None = setting(
+        None, "Values go on where time runs out. Null: unless the observation tells the time."
     )
 
 
 class Extrinsic(Reward):
+    """The tape holds raw rewards, which are normalised as they are read.
+
+    So a replay's old rewards and its new ones always have the same scale.
+    """
+
     Settings = ExtrinsicSettings
-    replay_defaults: ClassVar[dict[str, Any]] = {"normalize": False}
+    replay_defaults: ClassVar[dict[str, Any]] = {"unit": "step"}
 
     moments: RunningMoments = stored("moments")
-    """Of the discounted return, each lane's running sum of which is `running`."""
+    """Of the discounted returns or of the nonzero rewards, as `settings.unit` says."""
     running: jax.Array = stored("running_return")
+    """`[lane]`: the discounted sum of the rewards of each unfinished episode."""
+    limit: OutlierLimit | None = stored("limit")
     settings: ExtrinsicSettings = static()
 
     @classmethod
     def create(cls, settings: ExtrinsicSettings, context: Context, rng: Initialiser) -> Self:
+        is_limited = settings.normalize and settings.normalizer == "robust"
         return cls(
-            settings=settings, moments=RunningMoments.empty(), running=filled(0, context.lanes)
+            settings=settings,
+            # The rewards are limited before they reach the moments.
+            moments=updated(RunningMoments.empty(normalizer=settings.normalizer), limit=None),
+            running=filled(0, context.lanes),
+            limit=OutlierLimit(growth=_OUTLIER_GROWTH) if is_limited else None,
         )
 
     @property
@@ -47,6 +73,8 @@ class Extrinsic(Reward):
         """What one unit of normalised reward is worth in the environment's own units."""
         if not self.settings.normalize:
             return 1.0
+        if self.settings.unit == "step":
+            return jnp.hypot(self.moments.deviation, self.moments.mean)
         # The floor matters when every episode earns the same: the variance is then zero.
         return jnp.maximum(self.moments.deviation, jnp.abs(self.moments.mean) / CLIP)
 
@@ -56,8 +84,9 @@ class Extrinsic(Reward):
 
     def including(self, steps: Steps) -> Self:
         """With the statistics updated by fresh steps."""
-        if not self.settings.normalize:
-            return self
+        stream = self.including_rewards(steps.reward, steps.kept)
+        if not self.settings.normalize or self.settings.unit == "step":
+            return stream
 
         def add(running: jax.Array, step: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
             reward, first, kept = step
@@ -65,13 +94,31 @@ class Extrinsic(Reward):
             running = jnp.where(kept, self.settings.gamma * running + reward, running)
             return running, running
 
-        running, returns = jax.lax.scan(add, self.running, (steps.reward, steps.first, steps.kept))
-        return updated(self, moments=self.moments.including(returns, steps.kept), running=running)
+        rewards = stream._limited(steps.reward)
+        running, returns = jax.lax.scan(add, self.running, (rewards, steps.first, steps.kept))
+        return updated(stream, moments=self.moments.including(returns, steps.kept), running=running)
+
+    def including_rewards(self, rewards: jax.Array, present: jax.Array) -> Self:
+        """With the statistics that need no episodes updated by the `present` ones of `rewards`."""
+        stream = updated(self, limit=self.limit and self.limit.including(rewards, present))
+        if not (self.settings.normalize and self.settings.unit == "step"):
+            return stream
+        # Without the zeros, a sparse reward has the same size however rarely it is found.
+        rewards = stream._limited(rewards)
+        is_paid = present & (jnp.abs(rewards) > NEGLIGIBLE)
+        return updated(stream, moments=self.moments.including(rewards, is_paid))
 
     def discounts(self, window: Window) -> jax.Array:
-        is_cut = window.rows.last[1:] & (not self.settings.past_time_limits)
+        is_cut = window.rows.last[1:] & (self.settings.past_time_limits is False)
         return jnp.where(is_cut, 0, super().discounts(window))
 
     def __call__(self, window: Window) -> jax.Array:
-        rewards = window.rows.reward[1:]
-        return jnp.clip(rewards / self.unit, -CLIP, CLIP) if self.settings.normalize else rewards
+        rewards = self._limited(window.rows.reward[1:])
+        if not self.settings.normalize:
+            return rewards
+        scaled = rewards / self.unit
+        # A rare prize is many steps' worth, and clipping it would change what is best to do.
+        return scaled if self.settings.unit == "step" else jnp.clip(scaled, -CLIP, CLIP)
+
+    def _limited(self, rewards: jax.Array) -> jax.Array:
+        return self.limit(rewards) if self.limit else rewards

@@ -63,7 +63,9 @@ class LearnedReward(Reward):
         network = context.network.model_copy(update=own | {"memory": 0, "layer_norm": False})
         context = dataclasses.replace(context, network=network)
         networks = cls.build(settings, context, rng)
-        eye = Eye(Preprocessor(context.plan), context.behaviour)
+        # A value that is constant in demonstrations may be the very one that gives the agent away.
+        preprocessor = Preprocessor(context.plan, network.normalizer, ignores_constants=False)
+        eye = Eye(preprocessor, context.behaviour)
         return cls(
             settings=settings, eye=eye, networks=networks, optimiser=Adam(networks), usual=filled(0)
         )

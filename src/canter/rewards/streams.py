@@ -7,28 +7,37 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from canter.core.devices import sum_over_devices
+from canter.core.devices import sum_over_devices, weighted_mean
 from canter.core.errors import UsageError
 from canter.core.records import Batch, Metrics, Steps, Window
 from canter.core.tensors import stored
-from canter.core.trees import updated
+from canter.core.trees import take, updated
 from canter.experience.demonstrations import Demonstrations
 from canter.experience.tape import Tape
 from canter.networks.layers import Initialiser
 from canter.rewards.base import Context, Reward, RewardSettings
+from canter.rewards.clock import ClockDetector
+from canter.rewards.extrinsic import Extrinsic
 from canter.rewards.kinds import REWARDS
 
 
 class RewardStreams(eqx.Module):
     streams: dict[str, Reward] = stored("streams")
+    clock: ClockDetector | None = stored("clock")
 
     def __init__(
-        self, settings: Mapping[str, RewardSettings], context: Context, rng: Initialiser
+        self,
+        settings: Mapping[str, RewardSettings],
+        context: Context,
+        rng: Initialiser,
+        *,
+        seeks_clock: bool,
     ) -> None:
         self.streams = {
             name: REWARDS[own.kind].create(own, context, rng)
             for name, own in sorted(settings.items())
         }
+        self.clock = ClockDetector(context.behaviour) if seeks_clock else None
 
     @property
     def names(self) -> list[str]:
@@ -47,7 +56,20 @@ class RewardStreams(eqx.Module):
             stream = self.streams[name].including(steps)
             streams[name], own = stream.trained(tape, shown, decisions, own_key)
             metrics |= {f"{name}/{metric}": value for metric, value in own.items()}
-        return updated(self, streams=streams), metrics
+        if clock := self.clock and self.clock.including(steps):
+            metrics["reward/clock"] = clock.has_found_one.astype(jnp.float32)
+        return updated(self, streams=streams, clock=clock), metrics | self._raw_size(steps)
+
+    def including_rewards(self, rewards: jax.Array, present: jax.Array) -> Self:
+        """With the scale fitted also to rewards that no fresh step paid.
+
+        A demonstration or a relabelled goal may earn what the agent has never yet earned.
+        """
+        streams = {
+            name: x.including_rewards(rewards, present) if isinstance(x, Extrinsic) else x
+            for name, x in self.streams.items()
+        }
+        return updated(self, streams=streams)
 
     def with_lanes(self, lanes: int) -> Self:
         return updated(self, streams={k: x.with_lanes(lanes) for k, x in self.streams.items()})
@@ -61,10 +83,23 @@ class RewardStreams(eqx.Module):
         streams = [self.streams[name] for name in self.names]
         rewards = [each.settings.weight * _checked(each, window) for each in streams]
         discounts = jnp.stack([each.discounts(window) for each in streams], -1)
+        if self.clock:
+            is_episodic = jnp.array([each.is_episodic for each in streams])
+            has_run_out = self.clock.has_run_out(take(window.rows, slice(1, None)))
+            discounts = jnp.where(has_run_out[..., None] & is_episodic, 0, discounts)
         rows, valid = window.rows, window.valid
         return Batch(
             rows, valid, jnp.stack(rewards, -1), discounts, window.weights, window.imitation
         )
+
+    def _raw_size(self, steps: Steps) -> Metrics:
+        """The mean size of the environment's nonzero rewards, if a learner gets them unscaled."""
+        stream = self.streams.get("extrinsic")
+        if not isinstance(stream, Extrinsic) or stream.settings.normalize:
+            return {}
+        sizes = jnp.abs(stream.settings.weight * steps.reward)
+        size = weighted_mean(sizes, steps.kept & (sizes > 0))
+        return {"reward/raw_size": jnp.where(size > 0, size, jnp.nan)}
 
 
 def _checked(stream: Reward, window: Window) -> jax.Array:

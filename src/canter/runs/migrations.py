@@ -15,7 +15,16 @@ Values = dict[str, Any]
 SETTINGS_VERSION = 2
 
 ADDED_IN_VERSION_2: Values = {
+    "env.check_instances": False,
+    "env.keep_normalizers": True,
+    "env.late_rewards": False,
+    "env.masks": "reset",
+    "env.parameter_seed": "episode",
+    "env.scored_reward": "wrapped",
     "evaluation.result": "latest",
+    "network.normalizer": "plain",
+    "rewards.extrinsic.normalizer": "plain",
+    "rewards.extrinsic.unit": "return",
 }
 """The settings that version 1 lacks, by dotted key, each with the value that version 1 implies."""
 

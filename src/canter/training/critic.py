@@ -11,7 +11,6 @@ import numpy as np
 from canter.agent.inputs import as_action, as_situation
 from canter.core.errors import UsageError, suggest
 from canter.core.records import Action, Rows, Situation
-from canter.core.tensors import from_tensors
 from canter.core.trees import take, to_device, updated
 from canter.experience.tape import Tape
 from canter.runs.folder import RunFolder
@@ -60,7 +59,7 @@ def load_critic(run: str | os.PathLike[str]) -> RunCritic:
     template = Pipeline.create(read_config(folder).resolve(), behaviour, blank=True)
     template = template.with_lanes(stored_lanes(checkpoint.tensors, behaviour))
     try:
-        return RunCritic(from_tensors(template, checkpoint.tensors, f"{behaviour.name}."))
+        return RunCritic(template.restored(checkpoint.tensors, f"{behaviour.name}."))
     except ValueError as error:
         raise UsageError(f"{folder.config} no longer matches the checkpoint: {error}") from None
 

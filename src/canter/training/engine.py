@@ -13,7 +13,7 @@ from canter.core.errors import RunError
 from canter.core.ranks import own_lanes
 from canter.core.records import Metrics, Steps
 from canter.core.seeds import Purpose, generator
-from canter.core.tensors import Tensors, from_tensors, to_tensors, under
+from canter.core.tensors import Tensors, to_tensors, under
 from canter.core.trees import to_device
 from canter.experience.demonstrations import Demonstrations
 from canter.hindsight.endings import Endings
@@ -85,7 +85,7 @@ class Engine(abc.ABC):
             reason = self._restore_lanes(tensors)
             return reason and f"episodes restart: {reason}"
         stored = self._fresh.with_lanes(stored_lanes(tensors, self._fresh.policy.behaviour))
-        pipeline = from_tensors(stored, tensors, self._prefix).with_lanes(self._width)
+        pipeline = stored.restored(tensors, self._prefix).with_lanes(self._width)
         self.pipeline = self.shards.build(lambda _: to_device(pipeline))
         self._start_store()
         self._refilled_from = step
@@ -159,7 +159,7 @@ class Engine(abc.ABC):
 
     def _restore_shards(self, parts: list[Tensors]) -> None:
         fresh, prefix, build = self._fresh.with_lanes(self._width), self._prefix, self.shards.build
-        self.pipeline = build(lambda n: to_device(from_tensors(fresh, parts[n], prefix)))
+        self.pipeline = build(lambda n: to_device(fresh.restored(parts[n], prefix)))
         self.store = build(lambda n: self._empty_store().refilled(parts[n], f"{prefix}tape."))
 
     def _seed_replay(self, shown: Demonstrations) -> None:

@@ -13,7 +13,7 @@ from canter.core.groups import group_columns
 from canter.core.records import INFO, Metrics, Rows, Steps, Window
 from canter.core.repetition import repeat
 from canter.core.seeds import Purpose, generator
-from canter.core.tensors import Tensors, static, stored
+from canter.core.tensors import Tensors, from_tensors, static, stored, to_tensors
 from canter.core.trees import all_finite, as_key, take, updated
 from canter.envs.infos import InfoLayout
 from canter.experience.store import Store
@@ -24,7 +24,9 @@ from canter.learners.base import Learner, Problem
 from canter.learners.cloning import Cloner
 from canter.learners.kinds import LEARNERS, check_actions, is_offline
 from canter.networks.policy import Policy
+from canter.networks.preprocessing import Preprocessor
 from canter.rewards.base import Context
+from canter.rewards.extrinsic import ExtrinsicSettings
 from canter.rewards.streams import RewardStreams
 from canter.training.replaying import Orders, Plan, Replaying
 from canter.training.settings import Settings
@@ -68,14 +70,17 @@ class Pipeline(eqx.Module):
         policy = Policy(behaviour, settings.network, rng, kind.head)
         learner = kind.create(learning, problem_of(settings, behaviour), policy, rng)
         context = Context(behaviour, settings.network, settings.env.count)
-        rewards = RewardStreams(settings.streams, context, rng)
+        extrinsic = settings.rewards["extrinsic"]
+        assert isinstance(extrinsic, ExtrinsicSettings)
+        seeks_clock = extrinsic.past_time_limits is None
+        rewards = RewardStreams(settings.streams, context, rng, seeks_clock=seeks_clock)
         replaying, hindsight, cloner, extras = None, None, None, {}
         if settings.cloning and not is_offline(learning.kind):
             cloner = Cloner(settings.cloning, policy, learning.learning_rate)
         if settings.replay:
             replaying = Replaying(settings.replay, learning, *settings.network.window)  # type: ignore[arg-type]
         if settings.hindsight and settings.relabels:
-            hindsight = Hindsight(settings.hindsight, behaviour, rng)
+            hindsight = Hindsight(settings.hindsight, behaviour, rng, settings.network.normalizer)
             extras = Endings.COLUMNS | {
                 INFO + name: jax.ShapeDtypeStruct(entry.shape, jnp.float32)
                 for name, entry in (info or {}).items()
@@ -126,6 +131,15 @@ class Pipeline(eqx.Module):
             plan = plan._replace(verdict=judge(questions))
             pipeline, store, more = pipeline.complete(store, plan, orders)
             return pipeline, store, metrics | more
+        # An update must see the inputs that acting saw, so the normaliser moves only after it. The
+        # first is the exception: a new policy hardly heeds its inputs, which may be in any units.
+        moved = self.normalising(steps.before.observation, steps.kept).policy.preprocessor
+        pipeline = self._with_preprocessor(self.policy.preprocessor.or_else(moved))
+        pipeline, store, metrics = pipeline._learn(store, steps, orders)
+        pipeline = pipeline._with_preprocessor(moved)
+        return pipeline, store, metrics | pipeline.vitals
+
+    def _learn(self, store: Store, steps: Steps, orders: Orders) -> tuple[Self, Store, Metrics]:
         if self.replaying:
             store = self._appended(store, steps)
             pipeline, metrics = self._after_seeing(steps, store.tape, orders)
@@ -139,9 +153,7 @@ class Pipeline(eqx.Module):
             batch = pipeline.rewards(window)
             learner, more, _ = self.learner.update(batch, orders.progress, as_key(orders.key))
         pipeline, metrics = pipeline._with_learner(learner, orders, metrics | more)
-        # Only now may the normaliser move: an update must see the inputs that acting saw.
-        pipeline = pipeline.normalising(steps.before.observation, steps.kept)
-        return pipeline, store, metrics | pipeline.vitals
+        return pipeline, store, metrics
 
     def prepare(
         self, store: Store, steps: Steps, orders: Orders
@@ -170,26 +182,37 @@ class Pipeline(eqx.Module):
 
     def complete(self, store: Store, plan: Plan, orders: Orders) -> tuple[Self, Store, Metrics]:
         """The rest of it, once the plan has that verdict."""
-        assert self.hindsight and self.replaying
+        assert self.hindsight and self.replaying and plan.verdict
+        paid = plan.verdict.reward
+        rewards = self.rewards.including_rewards(paid, paid != 0)
         learner, store, metrics = self.replaying.learn(
-            self.learner, self.rewards, store, orders, (self.hindsight, plan)
+            self.learner, rewards, store, orders, (self.hindsight, plan)
         )
-        pipeline, metrics = self._with_learner(learner, orders, metrics)
+        pipeline, metrics = updated(self, rewards=rewards)._with_learner(learner, orders, metrics)
         return pipeline, store, metrics | pipeline.vitals
 
     def normalising(self, observation: Any, present: jax.Array, only: Any = None) -> Self:
         """With the policy's statistics updated by the `[time, lane]` frames that are `present`."""
         preprocessor = self.policy.preprocessor.including(observation, present, only)
-        policy = updated(self.policy, preprocessor=preprocessor)
-        is_held = self.learner.holds_normaliser
-        return self if is_held else updated(self, learner=updated(self.learner, policy=policy))
+        return self if self.learner.holds_normaliser else self._with_preprocessor(preprocessor)
+
+    def restored(self, tensors: Tensors, prefix: str) -> Self:
+        """With the state in a checkpoint's `tensors`, whose names start with `prefix`."""
+        # The setting that asks for the clock detector may have changed since the checkpoint.
+        unseen = to_tensors(self.rewards.clock, f"{prefix}rewards.clock.")
+        return from_tensors(self, unseen | tensors, prefix)
 
     def seeded(self, store: Store, steps: Steps) -> tuple[Self, Store]:
         """With demonstrated `steps` in the replay. They hold no memory, so it is taken for zero."""
         zeros = jnp.zeros((*steps.first.shape, self.policy.memory.recurrent))
         before, after = (updated(each, memory=zeros) for each in (steps.before, steps.after))
         store = self._appended(store, updated(steps, before=before, after=after))
-        return self.normalising(before.observation, steps.kept), store
+        rewards = self.rewards.including_rewards(steps.reward, steps.kept)
+        return updated(self, rewards=rewards).normalising(before.observation, steps.kept), store
+
+    def _with_preprocessor(self, preprocessor: Preprocessor) -> Self:
+        policy = updated(self.policy, preprocessor=preprocessor)
+        return updated(self, learner=updated(self.learner, policy=policy))
 
     def _appended(self, store: Store, steps: Steps) -> Store:
         rows, present = rows_of(steps, self.learner.critic_memory_size)
@@ -209,6 +232,8 @@ class Pipeline(eqx.Module):
         if (codec := self.policy.behaviour.codec).continuous:
             is_at_bound = jnp.abs(steps.action.continuous) > _SATURATED * codec.limits[1]
             metrics["policy/saturated_share"] = weighted_mean(is_at_bound.mean(-1), steps.kept)
+        raw_size = self.policy.preprocessor.raw_size(steps.before.observation, steps.kept)
+        metrics |= {} if raw_size is None else {"observation/raw_size": raw_size}
         return updated(self, rewards=rewards), metrics
 
     def _with_learner(

@@ -30,6 +30,8 @@ class WarmStart:
     policy: Policy
     learner: str
     tensors: Tensors
+    reward_scale: dict[str, Any]
+    """The settings of `rewards.extrinsic` that gave the critics' values their units."""
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -43,7 +45,7 @@ class WarmStart:
             name = name.removeprefix(prefix)
             # The critics' values are those of the rewards as they stand, so the two go together.
             is_kept = name.startswith(("learner.", "rewards.")) and "running_return" not in name
-            return is_kept and ".optimiser." not in name
+            return is_kept and ".optimiser." not in name and not name.startswith("rewards.clock.")
 
         try:
             checkpoint = RunFolder(path).checkpoints.newest(is_learned) if path.is_dir() else None
@@ -53,7 +55,10 @@ class WarmStart:
         stored = checkpoint.tensors if checkpoint else {}
         tensors = {name.removeprefix(prefix): tensor for name, tensor in stored.items()}
         learner = "softq" if provenance.learner == COMPOSED else provenance.learner
-        return cls(path, policy, learner, tensors)
+        fixed = checkpoint.body["fixed"] if checkpoint else {}
+        keys = {name: f"rewards.extrinsic.{name}" for name in ("normalize", "unit", "normalizer")}
+        reward_scale = {name: fixed[key] for name, key in keys.items() if key in fixed}
+        return cls(path, policy, learner, tensors, reward_scale)
 
     def defaults(self, kind: str) -> dict[str, Any]:
         """The settings that the new run inherits, unless the user says otherwise."""
@@ -67,8 +72,9 @@ class WarmStart:
             "kind": kind,
             **(LEARNERS[kind].warm_defaults if kind in LEARNERS else {}),
         }
+        rewards = {"extrinsic": self.reward_scale if kind == self.learner else {}}
         env = behaviour.env_settings
-        return {"learner": learner, "network": network, "env": env}
+        return {"learner": learner, "network": network, "env": env, "rewards": rewards}
 
     def apply(self, pipeline: Pipeline, kind: str) -> Pipeline:
         ours, theirs = pipeline.policy, self.policy

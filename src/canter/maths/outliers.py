@@ -1,0 +1,51 @@
+"""Telling a value that is rare and large from one that is a glitch."""
+
+from typing import Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from canter.core.devices import max_over_devices, weighted_mean
+from canter.core.tensors import static, stored
+from canter.core.trees import filled, updated
+
+NEGLIGIBLE = 1e-13
+"""A smaller size is taken for the rounding error of a simulator that computes in float64."""
+_ABSURD, _ABSURD_GROWTH = 1e6, 2.0
+"""A value that is `_ABSURD` times the limit raises the limit only by `_ABSURD_GROWTH`."""
+
+
+class OutlierLimit(eqx.Module):
+    """The largest size that is believed so far, for each element. Larger values are clipped to it.
+
+    A real large value, such as a task's prize, comes again, and so soon lifts the limit to its
+    full size. A glitch does not come again, and never counts for much more than what came before.
+    """
+
+    largest: jax.Array = stored("largest")
+    """Zero until the first nonzero value."""
+    growth: float = static()
+    """One batch raises the limit by at most this factor."""
+
+    def __init__(self, *shape: int, growth: float) -> None:
+        self.largest, self.growth = filled(0, *shape), growth
+
+    def __call__(self, values: jax.Array, centre: jax.Array | float = 0) -> jax.Array:
+        return jnp.clip(values, centre - self.largest, centre + self.largest)
+
+    def including(self, values: jax.Array, present: jax.Array) -> Self:
+        """The limit after a batch of `values[*present.shape, *shape]`."""
+        counts = present.reshape(present.shape + (1,) * self.largest.ndim)
+        sizes = jnp.where(counts & (jnp.abs(values) > NEGLIGIBLE), jnp.abs(values), 0)
+        known = jnp.where(self.largest > 0, self.largest, _typical(sizes, present))
+        growth = jnp.where(sizes > _ABSURD * known, _ABSURD_GROWTH, self.growth)
+        believed = jnp.minimum(sizes, growth * known).max(range(present.ndim))
+        return updated(self, largest=jnp.maximum(self.largest, max_over_devices(believed)))
+
+
+def _typical(sizes: jax.Array, present: jax.Array) -> jax.Array:
+    """The geometric mean of the nonzero `sizes`, which one huge value hardly moves."""
+    logarithms = jnp.log(jnp.where(sizes > 0, sizes, 1))
+    means = weighted_mean(jnp.stack([logarithms, sizes > 0], -1, dtype=jnp.float32), present)
+    return jnp.exp(means[..., 0] / jnp.maximum(means[..., 1], 1e-30))

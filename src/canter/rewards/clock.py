@@ -1,0 +1,92 @@
+"""Finding the entries of an observation that tell the time, where episodes have a time limit."""
+
+from typing import Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from canter.core.behaviour import Behaviour
+from canter.core.devices import max_over_devices, sum_over_devices
+from canter.core.records import Rows, Steps
+from canter.core.spaces import FINITE_LIMIT
+from canter.core.tensors import static, stored
+from canter.core.trees import filled, updated
+
+_ENDINGS_TO_BE_SURE = 3
+"""One episode may set a record with its last step by chance. Several do not."""
+
+
+class _Range(eqx.Module):
+    """For each element of one observation leaf. Every field is `float32[*leaf.shape]`."""
+
+    low: jax.Array = stored("low")
+    high: jax.Array = stored("high")
+    """With `low`, the extremes of all observations in which an action was chosen."""
+    endings: jax.Array = stored("endings")
+    """How many episodes ran out of time outside this range, since the range last grew."""
+
+    @property
+    def is_clock(self) -> jax.Array:
+        return self.endings >= _ENDINGS_TO_BE_SURE
+
+    def excludes(self, values: jax.Array) -> jax.Array:
+        return (values < self.low) | (values > self.high)
+
+    def including(self, steps: Steps, name: str) -> "_Range":
+        before, after = steps.before.observation[name], steps.after.observation[name]
+        per_element = (..., *[None] * self.low.ndim)
+        kept, timed_out = steps.kept[per_element], (steps.last & ~steps.terminal)[per_element]
+        extremes = [
+            jnp.where(kept, sign * before.astype(jnp.float32), -FINITE_LIMIT).max((0, 1))
+            for sign in (-1, 1)
+        ]
+        negated_low, high = max_over_devices(jnp.stack(extremes))
+        has_grown = self.excludes(-negated_low) | self.excludes(high)
+        has_grown &= high > -FINITE_LIMIT  # Otherwise no step was kept.
+        grown = updated(
+            self, low=jnp.minimum(self.low, -negated_low), high=jnp.maximum(self.high, high)
+        )
+        outside = (kept & timed_out & grown.excludes(after)).sum((0, 1), dtype=jnp.float32)
+        endings = jnp.where(has_grown, 0, self.endings) + sum_over_devices(outside)
+        return updated(grown, endings=endings)
+
+
+class ClockDetector(eqx.Module):
+    """Decides whether values go on past a time limit, or end there.
+
+    Without a clock, an episode's last observation is like any other, and its value is the best
+    estimate of what would have followed. With a clock, that observation shows a time at which no
+    action is ever chosen. Nothing trains its value, and the agent can see the end coming, so the
+    end is part of the task (Pardo et al. 2018).
+    """
+
+    ranges: dict[str, _Range] = stored("ranges")
+    is_stacked: bool = static()
+
+    def __init__(self, behaviour: Behaviour) -> None:
+        self.ranges = {
+            name: _Range(*(filled(x, *leaf.shape) for x in (FINITE_LIMIT, -FINITE_LIMIT, 0)))
+            for name, leaf in behaviour.observation.leaves.items()
+            if leaf.size
+        }
+        self.is_stacked = behaviour.frame_stack > 1
+
+    @property
+    def has_found_one(self) -> jax.Array:
+        return jnp.stack([each.is_clock.any() for each in self.ranges.values()]).any()
+
+    def including(self, steps: Steps) -> Self:
+        """The detector after fresh `[time, lane]` steps."""
+        return updated(self, ranges={k: x.including(steps, k) for k, x in self.ranges.items()})
+
+    def has_run_out(self, rows: Rows) -> jax.Array:
+        """`bool[time, batch]`: the rows that close an episode with a clock at its final time."""
+        is_final = jnp.zeros_like(rows.last)
+        for name, each in self.ranges.items():
+            values = rows.situation.observation[name]
+            is_outside = each.is_clock & each.excludes(
+                values[:, :, -1] if self.is_stacked else values
+            )
+            is_final |= is_outside.reshape(*is_final.shape, -1).any(-1)
+        return rows.last & is_final
