@@ -33,6 +33,7 @@ from canter.networks.composed import ComposedPolicy
 from canter.networks.policy import Policy
 from canter.runs.folder import RunFolder
 from canter.runs.metrics import MetricsWriter
+from canter.runs.replacement import replacing_run
 from canter.training.archive import COMPOSED, Manifest, read_config
 from canter.training.config_file import config_text
 from canter.training.display import Display
@@ -84,12 +85,13 @@ def compose(
         if folder:
             stack.enter_context(folder.locked())
             folder.check_free(force=force)
-            folder.begin()
-            write_agent(folder.agent, policy, provenance)
-            folder.write_config(config_text(parents[0].settings, folder.path))
-            metrics = stack.enter_context(closing(MetricsWriter(folder.path, 0)))
-            for row in rows:
-                metrics.append(row)
+            with replacing_run(folder.path) as replacement:
+                (staged := replacement.staged(folder)).begin()
+                write_agent(staged.agent, policy, provenance)
+                staged.write_config(config_text(parents[0].settings, folder.path))
+                with closing(MetricsWriter(staged.path, 0)) as metrics:
+                    for row in rows:
+                        metrics.append(row)
     return Agent(policy, provenance)
 
 
