@@ -87,7 +87,8 @@ def probe(agent):
     for name, leaf in space.leaves.items():
         shape = (1, leaf.shape[1] - 1) if leaf.ragged else leaf.shape
         seen[name] = np.full(shape, 0.5 if leaf.is_real else 1, leaf.dtype)
-    action, memory = agent.act(space.join(seen))
+    mask = np.ones(agent.behaviour.mask_size, bool) if agent.behaviour.mask_size else None
+    action, memory = agent.act(space.join(seen), mask=mask)
     parts = [*agent.behaviour.action.split(action).values(), [] if memory is None else memory]
     return [float(x) for part in parts for x in np.ravel(part)]
 

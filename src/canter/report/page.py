@@ -21,7 +21,7 @@ from canter.training.ledger import PHASES
 
 _SCORES = ("eval/mean_return", "eval/success_rate", "episode/return", "episode/success_rate")
 _LEARNING = (*_SCORES, "self_play/rating")
-_UNCHARTED = ("step", "seconds", "updates", "episodes", "faults", "eval/faults")
+_UNCHARTED = ("step", "seconds", "updates", "episodes", "faults", "eval/faults", "eval/cut")
 _MOST_CHARTS = 60
 """In one section. A game may report any number of statistics."""
 
@@ -81,6 +81,17 @@ def _score(group: Group, name: str) -> str:
     """The last evaluation, or the mean of the latest training episodes."""
     each = [run.metrics[name] for run in group.runs if name in run.metrics]
     values = np.array([x.values[-1] if name.startswith("eval/") else x.lately for x in each])
+    note = " (cut short)" if any(_is_cut_short(run, name) for run in group.runs) else ""
     if len(values) < 2:
-        return f"{values[0]:.4g}" if len(values) else "-"
-    return "{:.4g} ({:.4g} to {:.4g})".format(*estimate(values))
+        return f"{values[0]:.4g}{note}" if len(values) else "-"
+    return "{:.4g} ({:.4g} to {:.4g})".format(*estimate(values)) + note
+
+
+def _is_cut_short(run: History, name: str) -> bool:
+    """Whether the latest value of this score counts episodes that did not reach their own end."""
+    marks = ("eval/cut", "eval/faults") if name.startswith("eval/") else ("episode/cut_share",)
+    if name not in run.metrics:
+        return False
+    step = run.metrics[name].steps[-1]
+    found = (run.metrics[mark] for mark in marks if mark in run.metrics)
+    return any(each.steps[-1] == step and each.values[-1] > 0 for each in found)

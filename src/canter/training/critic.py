@@ -21,8 +21,10 @@ from canter.training.pipeline import Pipeline, stored_lanes
 class RunCritic:
     """Get one from `canter.load_critic`."""
 
-    def __init__(self, pipeline: Pipeline) -> None:
+    def __init__(self, pipeline: Pipeline, *, trained_with_masks: bool = False) -> None:
         self._pipeline = to_device(pipeline)
+        # Only a Q-function's value of a state depends on what may be chosen in that state.
+        self._needs_mask = trained_with_masks and pipeline.replaying is not None
 
     def values(
         self, observations: Any, actions: Any = None, mask: Any = None, stream: str = "extrinsic"
@@ -31,7 +33,9 @@ class RunCritic:
 
         It is that of one reward `stream`: by default the environment's, in its own units times
         its weight. SAC's includes its entropy bonus. A Q-function scores `actions`, or by default
-        the policy's most likely ones. Where the past matters (memory, stacked frames, the linear
+        the policy's most likely ones, for which a run with masks needs `mask`.
+
+        Where the past matters (memory, stacked frames, the linear
         baseline), the batch is read as one episode from its start.
         """
         policy, rewards = self._pipeline.policy, self._pipeline.rewards
@@ -39,7 +43,10 @@ class RunCritic:
             raise UsageError(f"this run has no stream '{stream}'. {suggest(stream, rewards.names)}")
         if actions is None and policy.settings.previous_action:
             raise UsageError("this critic sees the previous action. Give the episode's `actions`.")
-        situation = as_situation(policy, observations, None, mask, batched=True, for_critic=True)
+        needs_mask = self._needs_mask and actions is None
+        situation = as_situation(
+            policy, observations, None, mask, batched=True, for_critic=True, needs_mask=needs_mask
+        )
         count = len(situation.memory)
         action = None if actions is None else as_action(policy.behaviour, actions, count)
         values = _values(self._pipeline, situation, action)
@@ -55,13 +62,15 @@ def load_critic(run: str | os.PathLike[str]) -> RunCritic:
     checkpoint = folder.checkpoints.newest(lambda name: ".tape.rows." not in name)
     if checkpoint is None:
         raise UsageError(f"{run} has no checkpoint, which is where a critic is kept.")
-    behaviour = Manifest.model_validate(checkpoint.body).agent.behaviour
+    agent = Manifest.model_validate(checkpoint.body).agent
+    behaviour = agent.behaviour
     template = Pipeline.create(read_config(folder).resolve(), behaviour, blank=True)
     template = template.with_lanes(stored_lanes(checkpoint.tensors, behaviour))
     try:
-        return RunCritic(template.restored(checkpoint.tensors, f"{behaviour.name}."))
+        pipeline = template.restored(checkpoint.tensors, f"{behaviour.name}.")
     except ValueError as error:
         raise UsageError(f"{folder.config} no longer matches the checkpoint: {error}") from None
+    return RunCritic(pipeline, trained_with_masks=bool(agent.provenance.trained_with_masks))
 
 
 @jax.jit
