@@ -40,9 +40,10 @@ def as_arrivals(heard: Heard, behaviour: Behaviour) -> np.ndarray:
         arrivals["success"][index] = (
             success if success >= 0 or entries[index].is_last else UNKNOWABLE
         )
-    parts, seen = [behaviour.observation.split(x) for x in observations], arrivals["seen"]
-    for name, leaf in behaviour.observation.leaves.items():
-        seen[name] = as_stored(name, leaf, [each[name] for each in parts])
+    space, seen = behaviour.observation, arrivals["seen"]
+    parts = None if space.name in space.leaves else [space.split(x) for x in observations]
+    for name, leaf in space.leaves.items():
+        seen[name] = as_stored(name, leaf, [x[name] for x in parts] if parts else observations)
     if behaviour.masked:
         seen[MASK_KEY] = _masks([entry.mask for entry in entries], behaviour)
         check_open(seen[MASK_KEY][~is_done], behaviour.codec.branches)

@@ -6,6 +6,7 @@ from collections.abc import Container, Iterable
 from typing import Any
 
 from canter.envs.casting import Seat
+from canter.envs.game_arrivals import Heard
 from canter.envs.games import Entry
 from canter.envs.scene import Result
 
@@ -18,14 +19,15 @@ class EpisodeRewards:
     So the final entry of an agent that leaves is held back until the game ends or it returns.
 
     Args:
+        copy: The number of the game among the scene's copies.
         most_held: How many final entries may be held at once, which bounds the lanes of a game
             that keeps making new agents. With 0, rewards after an agent has left are not counted.
         pooled: The behaviours whose learner pays each agent its groupmates' rewards too. An agent
             of these ends at once if a mate plays on, and that mate then receives its rewards.
     """
 
-    def __init__(self, most_held: int, pooled: Container[str]) -> None:
-        self._most_held, self._pooled = most_held, pooled
+    def __init__(self, copy: int, most_held: int, pooled: Container[str]) -> None:
+        self._copy, self._most_held, self._pooled = copy, most_held, pooled
         self.held: dict[Seat, Entry] = {}
         self.has_lost_reward = False
         """A reward came for an agent whose final entry could be held no longer."""
@@ -35,24 +37,29 @@ class EpisodeRewards:
         """What is to be added to each agent's next reward."""
         self._returns: dict[Seat, float] = defaultdict(float)
 
-    def credit(self, entries: Iterable[Seated], *, is_over: bool) -> list[Seated]:
+    def credit(self, heard: Heard, *, is_over: bool) -> Heard:
         """Take in the entries of one step, and give those that are ready to be learned from."""
+        for _, seat, entry in heard:
+            if entry.terminated or entry.truncated or seat not in self._playing:
+                break
+        else:
+            if not (self._owed or is_over):  # Most steps, in which nobody comes or goes.
+                return heard
         ready: list[Seated] = []
-        for seat, entry in entries:
+        for _, seat, entry in heard:
             if entry.terminated or entry.truncated:
                 ready += self._end(seat, entry)
             elif seat in self._playing:
-                ready.append((seat, self._with_owed(seat, entry) if self._owed else entry))
+                ready.append((seat, self._with_owed(seat, entry)))
             else:
                 ready += self._join(seat, entry)
         for seat in list(self.held):
-            has_mate = self._mate_of(seat, self._playing) is not None
-            if is_over or has_mate or len(self.held) > self._most_held:
+            if is_over or len(self.held) > self._most_held or self._mate_of(seat, self._playing):
                 ready.append((seat, self.held.pop(seat)))
-        return ready
+        return [(self._copy, seat, entry) for seat, entry in ready]
 
-    def add_to_returns(self, entries: Iterable[Seated]) -> None:
-        for seat, entry in entries:
+    def add_to_returns(self, heard: Heard) -> None:
+        for _, seat, entry in heard:
             self._returns[seat] += float(entry.reward)
 
     def results(self) -> list[Result]:
@@ -74,7 +81,7 @@ class EpisodeRewards:
         self._left.discard(seat)
         self._pay(seat, entry.reward)
         earlier_life = [(seat, self.held.pop(seat))] if seat in self.held else []
-        return [*earlier_life, (seat, entry._replace(reward=0))]
+        return [*earlier_life, (seat, entry._replace(reward=0) if entry.reward else entry)]
 
     def _end(self, seat: Seat, entry: Entry) -> list[Seated]:
         if not self._most_held:

@@ -10,6 +10,7 @@ import numpy as np
 from canter.core.masks import MASK_KEY
 
 _INFO_KEYS = (MASK_KEY, "is_success", "success")
+_NUMBERS = (int, float, np.generic)
 
 
 class Entry(NamedTuple):
@@ -59,7 +60,7 @@ class Game(abc.ABC):
 
     def _noted(self, entries: list[Entry]) -> list[Entry]:
         self.asking = [entry for entry in entries if not (entry.terminated or entry.truncated)]
-        return entries if self.asking else [entry._replace(is_last=True) for entry in entries]
+        return entries if self.asking else [Entry._make((*x[:-1], True)) for x in entries]
 
     @abc.abstractmethod
     def _start(self, arguments: dict[str, Any]) -> list[Entry]: ...
@@ -117,7 +118,10 @@ class TurnGame(Game):
             entry = _entry(env.agent_selection, *env.last())
             if not (entry.terminated or entry.truncated):
                 self._latest[entry.agent] = entry
-                return [*entries, *self._removed(agents), entry]
+                for agent in self._latest:
+                    if agent not in agents:
+                        return [*entries, *self._removed(agents), entry]
+                return [*entries, entry]
             if entry.agent in ended:
                 raise RuntimeError(f"{entry.agent} has ended, and step(None) does not remove it")
             ended.add(entry.agent)
@@ -174,8 +178,10 @@ def _entry(
 ) -> Entry:
     """Copied at once, because the game may write into the same arrays at its next call."""
     kept = {key: _copied(info[key]) for key in _INFO_KEYS if key in info} if info else None
+    seen = observation.copy() if type(observation) is np.ndarray else _copied(observation)
     reward = reward.copy() if type(reward) is np.ndarray else reward
-    return Entry(agent, _copied(observation), reward, terminated, truncated, kept)
+    # Twice as quick as `Entry(...)`, which counts in a game whose step takes a few microseconds.
+    return tuple.__new__(Entry, (agent, seen, reward, terminated, truncated, kept, False))
 
 
 def _payment(agent: Hashable, reward: Any) -> Entry:
@@ -184,12 +190,12 @@ def _payment(agent: Hashable, reward: Any) -> Entry:
 
 def _copied(value: Any) -> Any:
     """Several times quicker than `copy.deepcopy`, and it leaves objects of other types alone."""
+    if isinstance(value, _NUMBERS):
+        return value
     if type(value) is np.ndarray:
         return value.copy()
-    if isinstance(value, int | float | np.generic):
-        return value
-    if isinstance(value, dict | Mapping):
-        return {key: _copied(part) for key, part in value.items()}
+    if type(value) is dict or isinstance(value, Mapping):
+        return {k: x.copy() if type(x) is np.ndarray else _copied(x) for k, x in value.items()}
     if isinstance(value, list | tuple | deque):
         return [_copied(part) for part in value]
     return np.asarray(value).copy() if hasattr(value, "__array__") else value

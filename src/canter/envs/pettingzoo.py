@@ -36,7 +36,7 @@ Actions = Mapping[str, Iterator[tuple[np.ndarray, Any]]]
 class _Episode:
     number: int
     options: dict[str, Any]
-    rewards: EpisodeRewards = field(default_factory=lambda: EpisodeRewards(0, ()))
+    rewards: EpisodeRewards = field(default_factory=lambda: EpisodeRewards(0, 0, ()))
     trail: list[np.ndarray] = field(default_factory=list)
     """The actions so far, from which a resume rebuilds the episode."""
 
@@ -201,13 +201,13 @@ class GameScene:
     def _start(self, copy: int, number: int, options: dict[str, Any] | None = None) -> Heard:
         seed = (self._seed + number) % SEED_RANGE
         options = self._draw_parameters(seed) if options is None else options
-        rewards = EpisodeRewards(self._most_held, self.pooled)
+        rewards = EpisodeRewards(copy, self._most_held, self.pooled)
         self._episodes[copy] = _Episode(number, options, rewards)
         entries = self.games[copy].start(seed, options)
         if not self.games[copy].asking:
             raise EnvError(f"{self.label} has no agent that is to act after a reset.")
-        seated = [(self._casting.seat(entry.agent), entry) for entry in entries]
-        return [(copy, *each) for each in rewards.credit(seated, is_over=False)]
+        heard = [(copy, self._casting.seat(entry.agent), entry) for entry in entries]
+        return rewards.credit(heard, is_over=False)
 
     def _draw_parameters(self, seed: int) -> dict[str, Any]:
         if not self._parameters:
@@ -219,10 +219,11 @@ class GameScene:
 
     def _step(self, copy: int, pairs: list[tuple[np.ndarray, Any]], results: list[Result]) -> Heard:
         game, episode, seat_of = self.games[copy], self._episodes[copy], self._casting.seat
+        rows, actions = zip(*pairs, strict=True)
         if len(episode.trail) < _LONGEST_TRAIL:
-            episode.trail += (row for row, _ in pairs)
-        seated = [(seat_of(x.agent), x) for x in game.step([action for _, action in pairs])]
-        ready = episode.rewards.credit(seated, is_over=not game.asking)
+            episode.trail += rows
+        heard = [(copy, seat_of(entry.agent), entry) for entry in game.step(actions)]
+        ready = episode.rewards.credit(heard, is_over=not game.asking)
         if self._is_contest:
             episode.rewards.add_to_returns(ready)
             results += () if game.asking else episode.rewards.results()
@@ -231,7 +232,7 @@ class GameScene:
                 f"{self.label} paid an agent after {self._most_held} others had left since, which "
                 "is too late to be counted. List all its agents in possible_agents."
             )
-        return [(copy, *each) for each in ready]
+        return ready
 
     def _arrivals(self, heard: Heard) -> dict[str, np.ndarray]:
         self._list_roles()
