@@ -126,7 +126,8 @@ class TurnGame(Game):
                 raise RuntimeError(f"{entry.agent} has ended, and step(None) does not remove it")
             ended.add(entry.agent)
             self._latest.pop(entry.agent, None)
-            entries += [entry, *self._move(None)]
+            entries.append(entry)
+            env.step(None)
             self._gone[entry.agent] = None
         return [*entries, *self._removed(())]
 
@@ -142,7 +143,7 @@ class TurnGame(Game):
         return entries
 
     def _move(self, action: Any) -> list[Entry]:
-        """Step the game, and give what the step pays to agents that have left.
+        """Make a move, and give what the move pays to agents that have left.
 
         `last()` never shows such a reward, so it is read from the game's two tables of rewards.
         """

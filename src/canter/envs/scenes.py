@@ -27,14 +27,14 @@ def scene_defaults(source: Source) -> dict[str, Any]:
 
 
 def open_scene(
-    source: Source, seed: int, beside: Scene | int | None = None, *, is_contest: bool = False
+    source: Source, seed: int, beside: Scene | None = None, *, is_contest: bool = False
 ) -> Scene:
     """With `source.settings.count` copies. One for evaluation is `beside` that for training."""
     kind = "Unity" if source.is_unity else "a PettingZoo environment"
     refuse_settings(source.settings, kind, "wrappers", "action_repeat", "max_steps")
     if not source.is_unity:
-        beside = beside if isinstance(beside, GameScene) else None
+        assert beside is None or isinstance(beside, GameScene)
         return GameScene(source, seed, is_contest=is_contest, beside=beside)
     unity = import_extra("canter.envs.unity", "unity")
-    ports_taken = beside.player_count if isinstance(beside, unity.UnityScene) else beside or 0
+    ports_taken = beside.player_count if isinstance(beside, unity.UnityScene) else 0
     return unity.UnityScene(source.settings, seed, ports_taken, is_contest=is_contest)
