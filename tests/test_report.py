@@ -242,3 +242,10 @@ def test_a_browser_shows_a_users_text_as_text(trained, tmp_path):
     with Image.open(shot) as image:
         pixels = np.asarray(image.convert("RGB"), int)[500:]
     assert (np.abs(pixels - (0xD5, 0x5E, 0)).max(-1) < 30).sum() > 300  # The second run's lines.
+
+
+def test_a_score_of_unfinished_episodes_is_marked(trained, tmp_path):
+    cut = copy_of(trained, tmp_path / "cut", {"eval/cut": 2})
+    whole = copy_of(trained, tmp_path / "whole")
+    marked = [sum("(cut short)" in text for text in report(run).texts) for run in (cut, whole)]
+    assert marked == [2, 0]

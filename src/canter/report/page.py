@@ -14,7 +14,7 @@ from canter.report.charts import STYLE, Picture, chart
 from canter.report.checks import findings, time_shares
 from canter.report.curves import estimate
 from canter.report.groups import Group, differences, grouped
-from canter.report.histories import read_histories
+from canter.report.histories import History, read_histories
 from canter.report.pictures import pictures
 from canter.runs.files import replacing
 from canter.training.ledger import PHASES
