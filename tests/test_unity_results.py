@@ -87,3 +87,4 @@ def test_a_trainer_file_states_what_canters_own_defaults_would_change(kind):
     stated = {key: value for _, settings in entries for key, value in settings.items()}
     assert stated["network.normalize"] is stated["rewards.extrinsic"]["normalize"] is False
     assert stated["rewards.extrinsic"]["past_time_limits"] is True
+    assert stated["network.normalizer"] == "plain"

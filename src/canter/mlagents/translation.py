@@ -95,7 +95,8 @@ def _network(own: Network, inputs: Mapping[str, Any] | None) -> Entries:
     # ML-Agents' image encoders end in a dense layer, and Canter's before it.
     hidden = [own.hidden_units] * (max(own.num_layers, 1) + has_images)
     yield "hidden_units", {"network.hidden": hidden, "network.activation": "swish"}
-    yield "normalize", {"network.normalize": own.normalize, "network.attention": 128}
+    yield "normalize", {"network.normalize": own.normalize, "network.normalizer": "plain"}
+    yield "normalize", {"network.attention": 128}
     if has_images or inputs is None:
         vision = _VISION.get(own.vis_encode_type, own.vis_encode_type)
         yield "vis_encode_type", {"network.vision": vision}
