@@ -13,6 +13,7 @@ class Outcomes(NamedTuple):
     """The part of `Steps` that the books need, without the observations. All `[time, lane]`."""
 
     reward: Any
+    """The task's own."""
     first: Any
     decided: Any
     faulty: Any
@@ -21,7 +22,8 @@ class Outcomes(NamedTuple):
 
     @classmethod
     def of(cls, steps: Steps) -> "Outcomes":
-        return cls(*(getattr(steps, name) for name in cls._fields))
+        outcomes = cls(*(getattr(steps, name) for name in cls._fields))
+        return outcomes if steps.own_reward is None else outcomes._replace(reward=steps.own_reward)
 
 
 class Episodes(NamedTuple):

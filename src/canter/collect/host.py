@@ -10,12 +10,14 @@ from canter.collect.chooser import Chooser, HostChooser
 from canter.collect.episodes import Episodes, was_shortened
 from canter.collect.trails import Trails
 from canter.core.errors import EnvError
-from canter.core.masks import MASK_KEY
+from canter.core.masks import MASK_KEY, chosen_flags
 from canter.core.records import INFO, Action, Situation, Steps
 from canter.core.seeds import draw_keys
 from canter.core.tensors import Tensors
 from canter.envs.bounds import BoundsWatch
 from canter.envs.host import HostEnvs
+
+_UNREPEATED = "the environment did not repeat itself from the same seed and actions"
 
 
 class _Player:
@@ -62,6 +64,7 @@ class HostCollector:
     def start(self, openings: Any = None, episodes: np.ndarray | None = None) -> None:
         """Begin a new episode in every lane, with a curriculum's `openings[lane, size]`."""
         records = self.envs.records
+        records["idle"] = False
         records["opening"] = 0 if openings is None else openings
         records["episode"] = np.arange(len(records)) if episodes is None else episodes
         self.envs.reset(self._seed)
@@ -126,12 +129,23 @@ class HostCollector:
         self.start(openings, snapshot["episode"])
         for tick, action in enumerate(actions):
             records["idle"], records["action"] = ages < len(actions) - tick, action
+            if not self._are_allowed(action)[~records["idle"]].all():
+                return _UNREPEATED
             self.envs.step()
         found = _standing(records)
         if not all(np.array_equal(value, snapshot[name]) for name, value in found.items()):
-            return "the environment did not repeat itself from the same seed and actions"
+            return _UNREPEATED
         self._trails.extend(actions, ages)
         return None
+
+    def _are_allowed(self, actions: np.ndarray) -> np.ndarray:
+        """`bool[lane]`: whether the masks on the board allow these `[lane, width]` actions."""
+        behaviour = self.envs.task.behaviour
+        if not behaviour.masked:
+            return np.ones(len(actions), bool)
+        choices = actions[:, behaviour.codec.continuous :].astype(int)
+        masks = self.envs.records["current"][MASK_KEY]
+        return chosen_flags(masks, choices, behaviour.codec.branches).all(-1)
 
     def _as_steps(self, history: np.ndarray, *memories: np.ndarray) -> Steps:
         behaviour = self.envs.task.behaviour
@@ -144,7 +158,7 @@ class HostCollector:
         continuous, discrete = np.split(after["action"], [behaviour.codec.continuous], axis=-1)
         results: dict[str, Any] = {
             name: after[name]
-            for name in ("reward", "decided", "faulty", "last", "terminal", "success")
+            for name in ("reward", "own_reward", "decided", "faulty", "last", "terminal", "success")
         }
         results["extras"] = {INFO + name: after["info"][name] for name in self.envs.task.info}
         halves: Any = (continuous, discrete.astype(np.int32))
@@ -184,7 +198,7 @@ def play_on_host(
     returns, lengths = np.zeros(lanes), np.zeros(lanes, int)
     success, faulty, ended = np.full(lanes, -1), np.zeros(lanes, bool), np.zeros(lanes, bool)
     playing = np.arange(lanes) < len(numbers)
-    idle, reward, last, age = (records[name] for name in ("idle", "reward", "last", "age"))
+    idle, reward, last, age = (records[name] for name in ("idle", "own_reward", "last", "age"))
     terminal = records["terminal"]
     idle[:] = ~playing
     for _ in range(limit):

@@ -106,4 +106,5 @@ def _as_recording(steps: Any, task: Task) -> Recording:
         info=info,
         action_repeat=behaviour.action_repeat,
         dropped=behaviour.dropped,
+        own_reward=led.own_reward,
     )

@@ -24,6 +24,11 @@ class Behaviour:
     dropped: tuple[str, ...] = ()
     """Paths of the environment's observation that the policy does not see."""
     name: str = "agent"
+    keeps_normalizers: bool = True
+    """Whether the policy reads what a `NormalizeObservation` wrapper gives, and not raw values.
+
+    It does if its file does not say.
+    """
 
     @cached_property
     def codec(self) -> ActionCodec:
@@ -42,6 +47,7 @@ class Behaviour:
             "action_repeat": self.action_repeat,
             "frame_stack": self.frame_stack,
             "drop": self.dropped,
+            "keep_normalizers": self.keeps_normalizers,
         }
 
     def conflict_with(self, other: "Behaviour", ignoring: Container[str] = ()) -> str | None:

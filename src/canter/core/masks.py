@@ -32,6 +32,11 @@ def check_open(masks: np.ndarray, branches: Sequence[int]) -> None:
         raise ValueError(closed_branch(np.argwhere(~is_open)[0, 1]))
 
 
+def chosen_flags(masks: Any, choices: Any, branches: Sequence[int], xp: ModuleType = np) -> Any:
+    """`bool[..., branch]`: whether `masks[..., sum(branches)]` allow `choices[..., branch]`."""
+    return xp.take_along_axis(masks, np.cumsum([0, *branches[:-1]]) + choices, axis=-1)
+
+
 def most_preferred(preferences: Any, branches: Sequence[int], xp: ModuleType = np) -> Any:
     """From `[..., sum(branches)]` to each branch's choice with the highest, `[..., branch]`."""
     parts = xp.split(preferences, np.cumsum(branches[:-1], dtype=int), axis=-1)

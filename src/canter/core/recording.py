@@ -37,6 +37,8 @@ class Recording:
     """Paths of the environment's observation that it lacks."""
     inputs: Mapping[str, Any] = field(default_factory=dict)
     """What the file says that `network.inputs` would otherwise have to guess."""
+    own_reward: np.ndarray | None = None
+    """The task's reward, if this was played under wrappers that may have changed `reward`."""
 
     @property
     def last(self) -> np.ndarray:
@@ -45,7 +47,8 @@ class Recording:
     @property
     def returns(self) -> np.ndarray:
         """`[episode]`."""
-        return np.bincount(np.cumsum(self.first) - 1, self.reward * ~self.first)
+        reward = self.reward if self.own_reward is None else self.own_reward
+        return np.bincount(np.cumsum(self.first) - 1, reward * ~self.first)
 
 
 def refuse_lfs_pointer(file: Path) -> None:

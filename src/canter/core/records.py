@@ -77,6 +77,8 @@ class Steps(eqx.Module):
     """Columns that a part has asked for, about `after`. Entries of `info` start with `INFO`."""
     opening_extras: dict[str, jax.Array] = eqx.field(default_factory=dict)
     """Any of them about `before`, for a row that opens an episode. The others are zero there."""
+    own_reward: jax.Array | None = None
+    """The task's reward before any wrapper changed it, for returns. None if it is `reward`."""
 
     @property
     def kept(self) -> jax.Array:

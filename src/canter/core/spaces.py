@@ -191,6 +191,8 @@ def as_stored(name: str, leaf: Leaf, values: Any) -> np.ndarray:
         raise ValueError(f"{name} is ragged, but its space has shape {leaf.shape}") from None
     if batch.dtype.kind == "f" and batch.shape[1:] == leaf.shape and leaf.is_real:
         return batch.astype(np.float32, copy=False)  # The common case, which runs at every tick.
+    if batch.dtype == object:
+        batch = _as_numbers(batch)
     if batch.dtype.kind not in "fiub":
         raise ValueError(f"{name} holds {_glimpse(batch)}, but its space holds numbers")
     if batch.shape[1:] != leaf.shape:
@@ -207,6 +209,19 @@ def as_stored(name: str, leaf: Leaf, values: Any) -> np.ndarray:
         if not fits.all():
             raise ValueError(f"{name} holds {_glimpse(flat[~fits])}, but its space is {leaf}")
     return batch.astype(leaf.stored_dtype, copy=False)
+
+
+def _as_numbers(batch: np.ndarray) -> np.ndarray:
+    """An array of objects as floats, such as a table's row. Else the first that is no number."""
+    values = np.empty(batch.size)
+    for index, item in enumerate(batch.flat):
+        try:
+            if item is None or isinstance(item, str | bytes):  # NumPy would read these too.
+                raise TypeError
+            values[index] = np.asarray(item, np.float64).item()
+        except (TypeError, ValueError, OverflowError):
+            return batch.ravel()[index:]
+    return values.reshape(batch.shape)
 
 
 def _padded(name: str, leaf: Leaf, sequences: Any) -> np.ndarray:

@@ -31,6 +31,7 @@ def behaviour_of(recording: Recording, settings: EnvSettings) -> Behaviour:
         action_repeat=recording.action_repeat or settings.action_repeat,
         frame_stack=settings.frame_stack,
         dropped=dropped,
+        keeps_normalizers=settings.keep_normalizers,
     )
 
 

@@ -152,7 +152,7 @@ def write_dataset(
 ) -> None:
     """Each of `episodes` is written as it comes, and the dataset appears only when it is whole."""
     minari, storage = import_extra("minari", "demos"), None
-    with replacing_folder(folder.resolve() / "data") as data:
+    with replacing_folder(folder.resolve() / "data", _is_minaris) as data:
         for episode in episodes:
             storage = storage or _new_storage(minari, data, episode, spec)
             storage.update_episodes([minari.data_collector.EpisodeBuffer(**_fields(episode))])
@@ -197,3 +197,9 @@ def _fields(episode: Recording) -> dict[str, Any]:
         "truncations": (episode.last & ~episode.terminal)[1:],
         "infos": episode.info | masks,
     }
+
+
+def _is_minaris(entry: Path) -> bool:
+    """Whether this entry of a dataset's `data` folder is one that Minari writes."""
+    is_episode = entry.is_dir() and entry.name.isdecimal()  # The Arrow format has one for each.
+    return is_episode or entry.name in (_METADATA, "main_data.hdf5")

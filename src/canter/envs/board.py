@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from canter.core.errors import EnvError
-from canter.core.masks import MASK_KEY, as_mask, check_open, most_preferred
+from canter.core.masks import MASK_KEY, as_mask, check_open, chosen_flags, most_preferred
 from canter.core.spaces import FINITE_LIMIT, as_stored
 from canter.envs.host import Task
 from canter.envs.scene import view_dtype
@@ -36,6 +36,7 @@ def board_dtype(task: Task) -> np.dtype:
         # What the last tick did; `Steps` explains each.
         ("outcome", view),
         ("reward", np.float64),
+        ("own_reward", np.float64),
         *[(flag, bool) for flag in ("decided", "faulty", "last", "terminal")],
         ("success", np.int8),
         ("info", [(name, np.float32, entry.shape) for name, entry in task.info.items()]),
@@ -63,6 +64,9 @@ class Board:
         self._current = {name: records["current"][name] for name in names}
         self._floats = [name for name, leaf in self._leaves.items() if leaf.is_real]
         self.idle, self.reward = records["idle"], records["reward"]
+        self._own_reward = records["own_reward"]
+        self._late_masks: dict[int, np.ndarray] = {}
+        self._has_warned_of_masks = False
         self.decided, self.faulty = records["decided"], records["faulty"]
         self.last, self.terminal = records["last"], records["terminal"]
         self.success = records["success"]
@@ -73,7 +77,38 @@ class Board:
 
     def actions(self) -> dict[str, np.ndarray]:
         """Every lane's action in the environment's units, by leaf."""
-        return self.behaviour.codec.decode(self._continuous, self._discrete)
+        discrete = self._discrete
+        if self._late_masks:
+            discrete, branches = discrete.copy(), self.behaviour.codec.branches
+            for lane, mask in self._late_masks.items():
+                is_allowed = chosen_flags(mask, discrete[lane].astype(int), branches)
+                discrete[lane, ~is_allowed] = most_preferred(mask, branches)[~is_allowed]
+        return self.behaviour.codec.decode(self._continuous, discrete)
+
+    def note_late_mask(self, lane: int, mask: Any) -> None:
+        """Take the mask, or None, of an environment that was thought to have none.
+
+        The learner has no room for it. So `actions` replaces a forbidden choice by the first
+        allowed one, which the policy experiences as a rule of the environment.
+        """
+        if mask is None:
+            self._late_masks.pop(lane, None)
+            return
+        try:
+            self._late_masks[lane] = as_mask(mask, self.behaviour.codec)
+        except ValueError as error:
+            raise self.failure(lane, error) from None
+        if not self._has_warned_of_masks:
+            self._has_warned_of_masks = True
+            log.warning(
+                f"{self._label} has begun to give action masks. From here on a forbidden choice is "
+                "replaced by the first allowed one. For an agent that learns with the masks, "
+                "train with env.masks set to always."
+            )
+
+    def write_masks(self, lanes: np.ndarray, masks: Sequence[Any]) -> None:
+        """Replace the masks under which `lanes` choose next."""
+        self._write({MASK_KEY: self._current[MASK_KEY]}, lanes, {MASK_KEY: masks})
 
     def choose(self, continuous: Any = 0, preferences: Any = 1) -> None:
         """Set actions without a policy: each branch takes the allowed choice that it likes best.
@@ -84,6 +119,16 @@ class Board:
         if branches := self.behaviour.codec.branches:
             allowed = self._current.get(MASK_KEY, np.ones(sum(branches)))
             self._discrete[:] = most_preferred(preferences * allowed, branches)
+
+    def has_choice(self) -> bool:
+        """Whether every lane's mask allows some choice in each branch."""
+        masks = [*self._late_masks.values(), *self._current.get(MASK_KEY, ())]
+        try:
+            if masks:
+                check_open(np.array(masks), self.behaviour.codec.branches)
+        except ValueError:
+            return False
+        return True
 
     def write_info(self, lane: int, info: Mapping[str, Any]) -> None:
         for name, column in self._info.items():
@@ -120,10 +165,18 @@ class Board:
                 raise self.failure(int(self.faulty.argmax()), "the reward is None, not a number")
             self._blank(self._outcome, self.faulty)
             self.reward[self.faulty], self.last[self.faulty] = 0, False
+        self._own_reward[lanes] = self.reward[lanes]
         for name, current in self._current.items():
             current[lanes] = self._outcome[name][lanes]
         if self.behaviour.masked:
             self._check_masks(np.flatnonzero(self.decided & ~self.last & ~self.faulty))
+
+    def write_own_rewards(self, lanes: Lanes, rewards: Any) -> None:
+        """After `write_outcomes`, where wrappers may have changed the task's rewards."""
+        own = self._own_reward
+        self._write_numbers(own, lanes, rewards, "the reward")
+        # An infinite penalty that a wrapper has clipped would make every return infinite.
+        np.copyto(own, self.reward, where=self.faulty | ~(np.abs(own) < FINITE_LIMIT))
 
     def write_starts(self, lanes: np.ndarray, columns: Columns) -> np.ndarray:
         """Record the first observation of new episodes. Returns the lanes with a NaN or inf."""

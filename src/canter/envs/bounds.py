@@ -26,9 +26,10 @@ class BoundsWatch:
         for name, leaf in list(self._watched.items()):
             values = history["outcome"][name].reshape(*history.shape, leaf.size)
             low, high = leaf.bounds
-            # The slack forgives rounding.
-            outside = values < (low - 1e-3 * np.abs(low) - 1e-6)
-            outside |= values > (high + 1e-3 * np.abs(high) + 1e-6)
+            # The slack forgives rounding, in proportion to the bounds where those are small.
+            least = 1e-6 * np.minimum(high - low, 1)
+            outside = values < (low - 1e-3 * np.abs(low) - least)
+            outside |= values > (high + 1e-3 * np.abs(high) + least)
             if (outside := outside & kept).any():
                 tick, lane, index = np.argwhere(outside)[0]
                 age = history["age"][tick, lane]

@@ -13,10 +13,11 @@ import numpy as np
 
 from canter.core.errors import EnvError, SettingError, UsageError, install_hint
 from canter.core.trees import take
+from canter.envs.action_repeat import ActionRepeat
 from canter.envs.compiled import CompiledEnvs, Lane
 from canter.envs.group import Group, close_all
 from canter.envs.opening import Envs, as_jax_env, open_envs
-from canter.envs.source import ActionRepeat, Source, attribute_of, blamed_on, is_single
+from canter.envs.source import Source, attribute_of, blamed_on, is_single
 from canter.envs.vector import VectorEnvs
 
 PICTURES, OWN_WINDOW = "rgb_array", "human"
@@ -69,7 +70,10 @@ class Camera:
         if not is_single(env):
             self.envs = VectorEnvs(env, source.settings, source.label, owned=False)
         elif isinstance(env, ActionRepeat):
-            self.envs = Group([ActionRepeat(_Exposing(env.env, self), env.times)], source)
+            repeated = ActionRepeat(
+                _Exposing(env.env, self), env.times, heeds_masks=env.heeds_masks
+            )
+            self.envs = Group([repeated], source)
         else:
             self.envs = Group([_Exposing(env, self)], source)
         return env

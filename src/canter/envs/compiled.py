@@ -12,7 +12,7 @@ from jax.tree_util import keystr
 
 from canter.core.errors import EnvError, UsageError
 from canter.core.goals import Goals, Questions, Verdict
-from canter.core.masks import MASK_KEY, as_mask, closed_branch
+from canter.core.masks import MASK_KEY, as_mask, chosen_flags, closed_branch
 from canter.core.records import Action, Observation
 from canter.core.spaces import FINITE_LIMIT
 from canter.core.tensors import stored
@@ -21,6 +21,7 @@ from canter.envs.describe import describe, has_mask_entry
 from canter.envs.host import Task
 from canter.envs.infos import layout_of
 from canter.envs.limits import in_decisions
+from canter.envs.mask_sources import METHOD
 from canter.envs.openings import StateOpenings
 from canter.envs.source import Source, blamed_on
 
@@ -29,7 +30,8 @@ from canter.envs.source import Source, blamed_on
 class JaxEnv(Protocol):
     """One environment as two pure functions. Canter batches it, and resets it when it ends.
 
-    It may also have `max_steps`, `reward_threshold`, and `render(state)` with `render_fps`.
+    It may also have `max_steps`, `reward_threshold`, `action_masks(state)`, and `render(state)`
+    with `render_fps`.
     """
 
     observation_space: gymnasium.Space
@@ -74,7 +76,12 @@ class CompiledEnvs:
         self.env: Any = env
         self.lanes, self._openings, settings = lanes, source.openings, source.settings
         spaces = env.observation_space, env.action_space
-        behaviour = describe(*spaces, settings, masked=has_mask_entry(spaces[0]))
+        self._mask_is_observed = has_mask_entry(spaces[0])
+        self._heeds_masks = settings.masks != "reset"
+        methods = (getattr(env, name, None) for name in (METHOD, MASK_KEY) if self._heeds_masks)
+        self._mask_method = next(filter(callable, methods), None)
+        masked = self._mask_is_observed or bool(self._mask_method)
+        behaviour = describe(*spaces, settings, masked=masked)
         own_limit = in_decisions(getattr(env, "max_steps", None), settings.action_repeat)
         threshold = getattr(env, "reward_threshold", None)
         self.task = Task(
@@ -86,11 +93,9 @@ class CompiledEnvs:
                 "with rows of zeros as padding, and mark it `entities` under network.inputs."
             )
         info = self._trial()
-        if MASK_KEY in info and behaviour.codec.branches and not behaviour.masked:
-            raise UsageError(
-                f"{source.label} has a mask in `info`, which its reset cannot give. "
-                f"Make it the entry {MASK_KEY} of a Dict observation."
-            )
+        if MASK_KEY in info or settings.masks == "always":
+            behaviour = describe(*spaces, settings, masked=True)
+            self.task = dataclasses.replace(self.task, behaviour=behaviour)
         if source.info is not None:
             self.task = dataclasses.replace(self.task, info=layout_of(info, source.info))
 
@@ -103,7 +108,7 @@ class CompiledEnvs:
         """One decision in every lane, whatever has ended."""
         decoded = self.task.behaviour.codec.decode(actions.continuous, actions.discrete, jnp)
         with blamed_on(self.task.label):
-            return jax.vmap(self._step_one)(lanes, decoded, keys)
+            return jax.vmap(self._step_one)(lanes, decoded, actions.discrete, keys)
 
     def step(
         self,
@@ -163,9 +168,12 @@ class CompiledEnvs:
 
     def _reset_one(self, key: jax.Array, opening: jax.Array | None) -> Lane:
         state, observation = self._begin(key, opening)
-        return Lane(_strong(state), *self._read(observation, "reset"), age=jnp.zeros((), jnp.int32))
+        seen = self._read(state, observation, {}, "reset")
+        return Lane(_strong(state), *seen, age=jnp.zeros((), jnp.int32))
 
-    def _step_one(self, lane: Lane, action: Any, key: jax.Array) -> tuple[Lane, Outcome]:
+    def _step_one(
+        self, lane: Lane, action: Any, choices: jax.Array, key: jax.Array
+    ) -> tuple[Lane, Outcome]:
         behaviour = self.task.behaviour
         action = behaviour.action.join(action)
 
@@ -176,7 +184,7 @@ class CompiledEnvs:
             reported = info.get("is_success", info.get("success"))
             terminal = jnp.asarray(terminated, bool).reshape(())
             return _strong(state), Outcome(
-                *self._read(observation, "step"),
+                *self._read(state, observation, info, "step"),
                 reward=jnp.asarray(reward, jnp.float32).reshape(()),
                 faulty=jnp.zeros((), bool),
                 last=terminal | jnp.asarray(truncated, bool).reshape(()),
@@ -191,7 +199,10 @@ class CompiledEnvs:
         def hold(count: jax.Array, held: tuple[Any, Outcome]) -> tuple[Any, Outcome]:
             state, outcome = simulate(held[0], jax.random.fold_in(key, count))
             outcome = outcome._replace(reward=held[1].reward + outcome.reward)
-            return select(held[1].last, held, (state, outcome))
+            stops = held[1].last
+            if behaviour.masked and self._heeds_masks:
+                stops |= ~chosen_flags(held[1].mask, choices, behaviour.codec.branches, jnp).all()
+            return select(stops, held, (state, outcome))
 
         state, outcome = simulate(lane.state, key)
         if behaviour.action_repeat > 1:
@@ -209,7 +220,9 @@ class CompiledEnvs:
         )
         return Lane(state, outcome.observation, outcome.mask, age), outcome
 
-    def _read(self, raw: Any, call: str) -> tuple[Observation, jax.Array]:
+    def _read(
+        self, state: Any, raw: Any, info: dict[str, Any], call: str
+    ) -> tuple[Observation, jax.Array]:
         behaviour = self.task.behaviour
         observation = {}
         for name, value in behaviour.observation.split(raw).items():
@@ -223,8 +236,14 @@ class CompiledEnvs:
             observation[name] = value.reshape(leaf.shape)
         if not behaviour.masked:
             return observation, jnp.zeros(0, bool)
+        if self._mask_is_observed:
+            mask = raw[MASK_KEY]
+        elif self._mask_method:
+            mask = self._mask_method(state)
+        else:
+            mask = info.get(MASK_KEY, jnp.ones(behaviour.mask_size))
         try:
-            return observation, as_mask(raw[MASK_KEY], behaviour.codec, jnp)
+            return observation, as_mask(mask, behaviour.codec, jnp)
         except ValueError as error:
             raise EnvError(f"{self.task.label}, {call}: {error}") from None
 
@@ -241,7 +260,11 @@ class CompiledEnvs:
             opening = jnp.zeros(self._openings.size) if self._openings else None
             state = _strong(self._begin(key, opening)[0])
             later, *_, info = self.env.step(state, action, key)
-            return state, _strong(later), {k: x for k, x in info.items() if eqx.is_array_like(x)}
+            return (
+                state,
+                _strong(later),
+                {k: x for k, x in info.items() if eqx.is_array_like(x) or k == MASK_KEY},
+            )
 
         with blamed_on(self.task.label):
             *states, info = jax.eval_shape(reset_and_step)

@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from canter.core.actions import ActionCodec
 from canter.core.behaviour import Behaviour
 from canter.core.errors import SettingError, UsageError, suggest
 from canter.core.masks import MASK_KEY
 from canter.core.spaces import Bounds, Key, Leaf, Nest, Space
+from canter.envs.old_gym import refuse_old_space
 from canter.envs.settings import EnvSettings
 
 
@@ -17,7 +19,7 @@ def describe(
     observation: spaces.Space, action: spaces.Space, settings: EnvSettings, *, masked: bool
 ) -> Behaviour:
     """The behaviour of an environment. An `action_mask` entry is a mask, not an observation."""
-    action_space = _space("action", action, dropped=[], max_entities=0)
+    action_space = action_codec(action).space
     dropped = [path.removeprefix("observation.") for path in settings.drop]
     known = [path for path, _ in _entries(observation, ())]
     for path in dropped:
@@ -33,7 +35,12 @@ def describe(
         action_repeat=settings.action_repeat,
         frame_stack=settings.frame_stack,
         dropped=tuple(dropped),
+        keeps_normalizers=settings.keep_normalizers,
     )
+
+
+def action_codec(action: spaces.Space) -> ActionCodec:
+    return ActionCodec(_space("action", action, dropped=[], max_entities=0))
 
 
 def has_choices(action: spaces.Space) -> bool:
@@ -96,6 +103,7 @@ def _node(
         return Leaf("box", shape, "float32", (-np.inf,), (np.inf,), ragged=True)
     limits = _limits(source)
     if limits is None:
+        refuse_old_space(source, _dotted(path))
         can_drop = path[0] == "observation" and len(path) > 1
         raise UsageError(
             f"{_dotted(path)} is a {type(source).__name__} space, which Canter cannot use. "

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium
@@ -13,17 +13,18 @@ from canter.core.goals import Questions, Verdict
 from canter.core.masks import MASK_KEY
 from canter.core.seeds import SEED_RANGE
 from canter.core.spaces import Space
+from canter.envs.adjusted import adjustments_of
 from canter.envs.board import ALL, Board, Columns, Lanes, board_dtype, success_of
-from canter.envs.describe import describe, has_choices, has_mask_entry
+from canter.envs.describe import describe, has_choices
 from canter.envs.host import MAX_RESET_ATTEMPTS, Task, user_traceback
 from canter.envs.infos import layout_of
 from canter.envs.judges import HostJudge
 from canter.envs.limits import in_decisions, own_limit, threshold_for
+from canter.envs.mask_sources import MaskReader, MaskWatch
+from canter.envs.own_reward import OWN_REWARD
 from canter.envs.source import Source, blamed_on
 
 log = logging.getLogger(__name__)
-
-MaskReader = Callable[[gymnasium.Env, Any, dict[str, Any]], Any]
 
 
 class Group:
@@ -38,16 +39,25 @@ class Group:
         first, settings, label = envs[0], source.settings, source.label
         with blamed_on(label):
             spaces = first.observation_space, first.action_space
-            self._read_mask = _find_masks(envs) if has_choices(first.action_space) else None
-        behaviour = describe(*spaces, settings, masked=self._read_mask is not None)
+            looks_on = settings.masks != "reset"
+            readers = [MaskReader(env, reads_attribute=looks_on) for env in envs]
+            is_discrete = has_choices(first.action_space)
+            self.shows_masks_at_reset = is_discrete and _shows_masks(envs, readers[0])
+        masked = self.shows_masks_at_reset or (is_discrete and settings.masks == "always")
+        self._mask_readers = readers if masked or (is_discrete and looks_on) else []
+        self._mask_watch, self.has_seen_mask = MaskWatch(self._mask_readers), False
+        self._has_meter = any(adjustments_of(env).meter for env in envs)
+        adjustments = adjustments_of(first)
+        behaviour = describe(*spaces, settings, masked=masked)
         spec = first.spec
         limit = own_limit(first, source.spec if settings.max_steps else None)
         self.task = Task(
             behaviour,
             label,
             max_steps=settings.max_steps or (spec.max_episode_steps if spec else None) or limit,
-            reward_threshold=threshold_for(spec, limit),
+            reward_threshold=None if adjustments.has_other_units else threshold_for(spec, limit),
             own_limit=in_decisions(limit, settings.action_repeat),
+            normalized=adjustments.normalized,
         )
         self._seed, self._openings = 0, None
         if source.info is not None:
@@ -91,6 +101,9 @@ class Group:
         observations, rewards, terminated, truncated, infos = zip(*results, strict=True)
         columns = self._columns(numbers, observations, infos)
         board.write_outcomes(lanes, columns, rewards, terminated, truncated)
+        if self._has_meter:
+            pairs = zip(infos, rewards, strict=True)
+            board.write_own_rewards(lanes, [(x or {}).get(OWN_REWARD, given) for x, given in pairs])
         if self.task.info:
             for lane, info in zip(numbers, infos, strict=True):
                 board.write_info(lane, info or {})
@@ -100,6 +113,12 @@ class Group:
                 board.success[lane] = success_of(infos[numbers.index(lane)] or {})
                 board.episode[lane] += self._all_lanes
             self._restart(ended)
+
+    def refresh_masks(self) -> None:
+        """Ask a mask method again, in case another instance has changed what it would say."""
+        for lane, reader in enumerate(self._mask_readers):
+            if (mask := reader.from_method()) is not None:
+                self.board.write_masks(np.array([lane]), [mask])
 
     def judge(self, questions: Questions) -> Verdict:
         return self._judge(questions)
@@ -160,7 +179,12 @@ class Group:
 
     def _columns(self, lanes: Any, observations: Sequence[Any], infos: Sequence[Any]) -> Columns:
         space = self.task.behaviour.observation
-        if space.name in space.leaves and not self._read_mask:
+        masked = self.task.behaviour.masked
+        is_watching = self._mask_readers and not masked
+        if is_watching and (self.has_seen_mask or self._mask_watch.may_find(infos)):
+            for lane, observation, info in zip(lanes, observations, infos, strict=True):
+                self.board.note_late_mask(lane, self._mask(lane, observation, info))
+        if space.name in space.leaves and not masked:
             return {space.name: observations}
         rows = []
         for lane, observation, info in zip(lanes, observations, infos, strict=True):
@@ -168,18 +192,20 @@ class Group:
                 rows.append(space.split(observation))
             except ValueError as error:
                 raise self.board.failure(lane, error) from None
-            if self._read_mask:
-                rows[-1][MASK_KEY] = self._mask(lane, observation, info)
+            if masked:
+                mask = self._mask(lane, observation, info)
+                size = self.task.behaviour.mask_size
+                rows[-1][MASK_KEY] = np.ones(size, bool) if mask is None else mask
         return {name: [row[name] for row in rows] for name in rows[0]}
 
     def _mask(self, lane: int, observation: Any, info: dict[str, Any]) -> Any:
-        assert self._read_mask
         try:
-            mask = self._read_mask(self._envs[lane], observation, info)
+            mask = self._mask_readers[lane](observation, info)
         except Exception as error:
             problem = f"reading the action mask raised\n{user_traceback(error)}"
             raise self.board.failure(lane, problem) from error
-        return np.ones(self.task.behaviour.mask_size, bool) if mask is None else mask
+        self.has_seen_mask |= mask is not None
+        return mask
 
 
 def native_actions(space: Space, batches: Mapping[str, np.ndarray]) -> Sequence[Any]:
@@ -206,13 +232,12 @@ def close_all(envs: Sequence[Any]) -> None:
             log.warning(f"An environment failed to close: {error!r}")
 
 
-def _find_masks(envs: Sequence[gymnasium.Env]) -> MaskReader | None:
-    if has_mask_entry(envs[0].observation_space):
-        return lambda env, observation, info: observation[MASK_KEY]
-    if envs[0].has_wrapper_attr("action_masks"):
-        return lambda env, observation, info: env.get_wrapper_attr("action_masks")()
+def _shows_masks(envs: Sequence[gymnasium.Env], read_mask: MaskReader) -> bool:
+    """Whether the environment has masks by the time of its first reset."""
+    if read_mask.is_declared:
+        return True
     # All are reset, not just one, so that no result depends on how lanes are split over workers.
     result = [env.reset(seed=0) for env in envs][0]  # noqa: RUF015
-    if isinstance(result, tuple) and isinstance(result[-1], dict) and MASK_KEY in result[-1]:
-        return lambda env, observation, info: info.get(MASK_KEY)
-    return None
+    if not (isinstance(result, tuple) and isinstance(result[-1], dict)):
+        return False
+    return MASK_KEY in result[-1] or read_mask(result[0], result[-1]) is not None

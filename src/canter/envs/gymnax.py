@@ -8,8 +8,9 @@ import jax
 import numpy as np
 
 from canter.core.errors import SettingError, import_extra, suggest
+from canter.envs.registries import unknown_id
 from canter.envs.settings import EnvSettings
-from canter.envs.source import call_with, unknown_id
+from canter.envs.source import call_with
 
 
 class GymnaxEnv:

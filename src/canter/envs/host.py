@@ -32,6 +32,8 @@ class Task:
     opening_size: int = 0
     own_limit: int | None = None
     """The environment's own limit in decisions, whatever `env.max_steps` says."""
+    normalized: frozenset[str] = frozenset()
+    """Of "observation" and "reward", those whose normalising wrappers the agent stands in for."""
 
     @property
     def is_shortened(self) -> bool:

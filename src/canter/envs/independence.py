@@ -46,12 +46,13 @@ def disturb_each_other(first: Play, second: Play) -> bool:
     def accompanied(seed: int) -> Iterator[Frame]:
         own, other = first(seed), second(seed)
         for index in itertools.count():
-            yield next(own)
+            frame = next(own)
             # A failure of the second is not a disturbance of the first.
             with contextlib.suppress(Exception, SystemExit):
                 if index + 1 in _RESTARTS:
                     next(other := second(seed + 1000 * (index + 1)))
                 next(other)
+            yield frame
 
     return _differ(first, accompanied, test_is_steady=False)
 

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from canter.envs.own_reward import OWN_REWARD, VECTOR_REWARD
+
 MAX_VALUES = 256
 """A larger entry is more likely a picture than something that a reward depends on."""
 
@@ -39,6 +41,7 @@ def layout_of(info: Mapping[Any, Any], named: Iterable[str]) -> InfoLayout:
             kind = np.dtype(array.dtype).kind
         except (ValueError, TypeError):
             continue
-        if isinstance(name, str) and name and kind in "fiub" and 0 < array.size <= MAX_VALUES:
+        is_named = isinstance(name, str) and name not in ("", OWN_REWARD, VECTOR_REWARD)
+        if is_named and kind in "fiub" and 0 < array.size <= MAX_VALUES:
             layout[name] = Entry(tuple(array.shape), kind)
     return dict(sorted(layout.items()))

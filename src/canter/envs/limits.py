@@ -4,6 +4,7 @@ from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from canter.envs.chains import layers_of
 from canter.tasks import is_built_in
@@ -35,6 +36,25 @@ def threshold_for(spec: Any, limit: int | None) -> float | None:
     if registered and registered.max_episode_steps not in (None, limit):
         return None
     return getattr(spec, "reward_threshold", None)
+
+
+def vector_limits(env: VectorEnv) -> tuple[int | None, float | None]:
+    """The episode limit and the reward threshold, wherever this kind of vector keeps them."""
+    inner = env.unwrapped
+    spec: Any = inner.envs[0].spec if isinstance(inner, SyncVectorEnv) else env.spec
+    if hasattr(spec, "config"):
+        return envpool_limit(spec), getattr(spec, "reward_threshold", None)
+    if isinstance(inner, SyncVectorEnv):
+        limit = own_limit(inner.envs[0])
+    else:
+        limit = getattr(inner, "max_episode_steps", getattr(spec, "max_episode_steps", None))
+    return limit, threshold_for(spec, limit)
+
+
+def envpool_limit(spec: Any) -> int | None:
+    """EnvPool writes the largest integer where there is no limit."""
+    limit = spec.config.max_episode_steps
+    return limit if 0 < limit < 2**31 - 1 else None
 
 
 def in_decisions(steps: int | None, action_repeat: int) -> int | None:

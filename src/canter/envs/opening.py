@@ -2,7 +2,6 @@
 
 import inspect
 import logging
-import time
 from contextlib import closing
 from typing import Any
 
@@ -13,13 +12,16 @@ from canter.core.errors import CanterError, SettingError, UsageError
 from canter.core.machine import core_count
 from canter.envs.batched import BatchedEnvs
 from canter.envs.compiled import CompiledEnvs, JaxEnv
+from canter.envs.envpool import open_envpool
 from canter.envs.group import Group, close_all
 from canter.envs.gymnax import as_gymnax, make_gymnax
 from canter.envs.host import HostEnvs
+from canter.envs.instances import workers_agree
 from canter.envs.openings import ParameterOpenings, SuppliedOpenings
+from canter.envs.probes import step_seconds
 from canter.envs.settings import EnvSettings
 from canter.envs.source import Source, blamed_on, is_single
-from canter.envs.vector import VectorEnvs, open_envpool
+from canter.envs.vector import VectorEnvs
 from canter.envs.workers import WorkerEnvs
 from canter.tasks import is_batched, is_built_in
 
@@ -29,7 +31,6 @@ Envs = HostEnvs | CompiledEnvs
 
 _WORTHWHILE_SECONDS = 200e-6
 """The least work for each worker at each tick: a little more than handing a tick over costs."""
-_PROBE_STEPS, _PROBE_SECONDS = 40, 0.05
 
 
 def open_envs(source: Source, count: int, *, fresh: bool = False) -> Envs:
@@ -48,6 +49,8 @@ def open_envs(source: Source, count: int, *, fresh: bool = False) -> Envs:
     if is_batched(source.spec) and not settings.wrappers and settings.action_repeat == 1:
         with closing(source.build()) as single:
             return BatchedEnvs(single.unwrapped, source, count)
+    if source.placement == "own process":
+        return WorkerEnvs(source, count, count)
     if isinstance(settings.workers, int) and settings.workers > 0 and not _is_bare_task(source):
         return WorkerEnvs(source, count, min(settings.workers, count))
 
@@ -98,7 +101,7 @@ def _singles(source: Source, first: gymnasium.Env, count: int, *, owned: bool) -
             and min(core_count(), count) > 1
         ):
             envs.append(source.build())
-            workers = useful_workers(_step_seconds(envs[-1]), count, core_count())
+            workers = useful_workers(step_seconds(envs[-1], source), count, core_count())
             close_all([envs.pop()])
             if workers and (spread := _try_workers(source, count, workers)):
                 close_all(envs)
@@ -113,34 +116,18 @@ def _singles(source: Source, first: gymnasium.Env, count: int, *, owned: bool) -
 
 def _try_workers(source: Source, count: int, workers: int) -> WorkerEnvs | None:
     try:
-        return WorkerEnvs(source, count, workers)
+        is_same = source.placement != "unproven" or workers_agree(source)
+        return WorkerEnvs(source, count, workers) if is_same else None
     except CanterError as error:
         reason = str(error).splitlines()[-1].removesuffix(" Set it to 0.")
         log.info(f"Stepping in process, because workers cannot build {source.label}: {reason}")
         return None
 
 
-def useful_workers(step_seconds: float, count: int, cores: int) -> int:
-    """As many as can each be given a worthwhile share of a tick; 0 if that is under two."""
-    workers = min(cores, count, int(step_seconds * count / _WORTHWHILE_SECONDS))
+def useful_workers(seconds: float, count: int, cores: int) -> int:
+    """As many as can each be given a worthwhile share of steps of `seconds`; 0 if under two."""
+    workers = min(cores, count, int(seconds * count / _WORTHWHILE_SECONDS))
     return workers if workers > 1 else 0
-
-
-def _step_seconds(env: gymnasium.Env) -> float:
-    """The median cost of a step. Zero if the environment fails: the run itself will say how."""
-    costs: list[float] = []
-    try:
-        env.reset(seed=0)
-        while len(costs) < _PROBE_STEPS and sum(costs) < _PROBE_SECONDS:
-            action = env.action_space.sample()
-            began = time.perf_counter()
-            result = env.step(action)
-            costs.append(time.perf_counter() - began)
-            if result[2] or result[3]:
-                env.reset()
-    except (Exception, SystemExit):
-        return 0.0
-    return sorted(costs)[len(costs) // 2]
 
 
 def _compiled(env: Any, source: Source, count: int) -> CompiledEnvs:

@@ -6,32 +6,32 @@ import weakref
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 import gymnasium
-from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
+from gymnasium.envs.registration import EnvSpec
 
 from canter.core.errors import (
     CanterError,
     EnvError,
     SettingError,
     UsageError,
-    import_extra,
-    install_hint,
-    nearest,
     suggest,
 )
 from canter.envs import references
+from canter.envs.action_repeat import ActionRepeat
+from canter.envs.adjusted import adjusted, adjusted_vector
 from canter.envs.copies import copy_of, own_copy, with_own_arguments
 from canter.envs.host import user_traceback
 from canter.envs.limits import StepLimit
+from canter.envs.old_gym import refuse_old_gym
 from canter.envs.openings import Openings, StateOpenings, resettable
+from canter.envs.registries import look_up, make_registered, registered_game
 from canter.envs.settings import EnvSettings
 from canter.tasks import is_built_in
 from canter.unity.settings import PREFIX
 
 _PETTINGZOO = "pettingzoo:"
-_EXTRA_BY_PACKAGE = {"gymnasium.envs.box2d": "box2d", "gymnasium.envs.mujoco": "mujoco"}
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,11 @@ class Source:
     """What `peek` has built, until `build` hands it out."""
     built: MutableMapping[int, Any] = field(default_factory=weakref.WeakValueDictionary)
     """By `id`, to catch a factory that hands out one instance again and again."""
+    placement: Literal["any", "unproven", "own process", "alone"] = "any"
+    """Where an instance is the user's environment, as `check_instances` has found.
+
+    "unproven" means in this process, and in a worker only once `workers_agree`.
+    """
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.settings, self.given, self.spec, self.info, self.openings)
@@ -64,7 +69,7 @@ class Source:
                 return source
             if source.id.startswith(_PETTINGZOO):
                 return source
-            spec = _look_up(source.id)
+            spec = look_up(source.id)
         return cls(settings, None, spec)
 
     @property
@@ -100,7 +105,9 @@ class Source:
 
     @property
     def max_instances(self) -> int | None:
-        """How many can run at a time, if the environment that `peek` has built says so."""
+        """How many can run at a time, if a check or the environment that `peek` built says so."""
+        if self.placement == "alone":
+            return 1
         most = attribute_of(self.spare[0], "max_instances") if self.spare else None
         return most if isinstance(most, int) else None
 
@@ -115,8 +122,12 @@ class Source:
         else:
             with blamed_on(self.label):
                 env = self._copy() if is_copy else self._construct()
+                refuse_old_gym(env, self.label)
                 self._check_is_new(env)
-                env = self._wrap(env) if is_single(env) else env
+                if is_single(env):
+                    env = self._wrap(env)
+                elif isinstance(env, gymnasium.vector.VectorEnv) and not is_envpool(env):
+                    env = adjusted_vector(env, self.settings, owned=is_copy or not self.is_object)
         needs_states = is_single(env) and isinstance(self.openings, StateOpenings)
         return resettable(env) if needs_states else env
 
@@ -141,9 +152,11 @@ class Source:
         if self.spec:
             # Canter checks every step itself, and `max_steps` replaces the registered limit.
             limit = {"max_episode_steps": -1} if settings.max_steps else {}
-            factory = functools.partial(_make, self.spec, disable_env_checker=True, **limit)
+            factory = functools.partial(
+                make_registered, self.spec, disable_env_checker=True, **limit
+            )
         elif self.given is None and self.id.startswith(_PETTINGZOO):
-            factory = _registered_game(self.id.removeprefix(_PETTINGZOO))
+            factory = registered_game(self.id.removeprefix(_PETTINGZOO))
         else:
             factory = self.given or references.resolve(self.id, "env.id")
         if not callable(factory):
@@ -168,9 +181,13 @@ class Source:
                 env.set_wrapper_attr("max_steps", None)
             # Innermost, where a registered limit is, so that wrappers see the episode end.
             env = StepLimit(env, settings.max_steps * settings.action_repeat)
+        built = env
         for index, (wrapper, kwargs) in enumerate(self._wrappers()):
             env = call_with(functools.partial(wrapper, env), kwargs, f"env.wrappers.{index}")
-        return ActionRepeat(env, settings.action_repeat) if settings.action_repeat > 1 else env
+        env = adjusted(env, built, settings)
+        if settings.action_repeat == 1:
+            return env
+        return ActionRepeat(env, settings.action_repeat, heeds_masks=settings.masks != "reset")
 
     def _wrappers(self) -> list[tuple[Callable[..., gymnasium.Env], dict[str, Any]]]:
         found = []
@@ -184,23 +201,6 @@ class Source:
         return found
 
 
-class ActionRepeat(gymnasium.Wrapper):
-    """Holds each action for several steps, or until the episode ends, and adds up the rewards."""
-
-    def __init__(self, env: gymnasium.Env, times: int) -> None:
-        super().__init__(env)
-        self.times = times
-
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        total: Any = 0.0
-        for _ in range(self.times):
-            observation, reward, terminated, truncated, info = self.env.step(action)
-            total += reward
-            if terminated or truncated:
-                break
-        return observation, total, terminated, truncated, info
-
-
 def is_env_object(value: Any) -> bool:
     """Whether this is an environment, as opposed to something that builds one."""
     if isinstance(value, tuple) and len(value) == 2:  # What `gymnax.make` returns.
@@ -211,6 +211,10 @@ def is_env_object(value: Any) -> bool:
 def is_single(env: Any) -> bool:
     """Whether this is one ordinary Gymnasium environment. EnvPool's claim to be both kinds."""
     return isinstance(env, gymnasium.Env) and not isinstance(env, gymnasium.vector.VectorEnv)
+
+
+def is_envpool(env: Any) -> bool:
+    return isinstance(env, gymnasium.Env) and isinstance(env, gymnasium.vector.VectorEnv)
 
 
 def is_game(env: Any) -> bool:
@@ -234,54 +238,6 @@ def blamed_on(label: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise EnvError(f"{label} raised\n{user_traceback(error)}") from error
-
-
-def unknown_id(name: str, known: list[str], registry: str) -> SettingError:
-    match = nearest(name, known)
-    hint = f"Did you mean '{match}'?" if match else "Your own is named as in `file.py:make`."
-    return SettingError("env.id", f"{registry} has no environment '{name}'. {hint}")
-
-
-def _look_up(name: str) -> EnvSpec | None:
-    """The registry's entry for `name`, or None if it names a factory."""
-    if name.endswith(".py"):
-        raise SettingError("env.id", f"say what to call in that file, as in `{name}:make`.")
-    if references.split_file_reference(name):
-        references.resolve(name, "env.id")
-        return None
-    home, _, name = name.rpartition(":")
-    module = references.import_named(home, "env.id") if home else None
-    if name not in gymnasium.registry and callable(getattr(module, name, None)):
-        return None
-    if name not in gymnasium.registry:
-        try:
-            namespace, base, version = parse_env_id(name)
-        except gymnasium.error.Error:
-            raise unknown_id(name, list(gymnasium.registry), "Gymnasium") from None
-        latest = get_env_id(namespace, base, find_highest_version(namespace, base))
-        if version is not None or latest not in gymnasium.registry:
-            known = [latest] if latest in gymnasium.registry else list(gymnasium.registry)
-            raise unknown_id(name, known, "Gymnasium")
-        name = latest
-    return gymnasium.registry[name]
-
-
-def _registered_game(name: str) -> Callable[..., Any]:
-    """Its parallel form where it has one, in which all agents are asked at once."""
-    zoo = import_extra("pettingzoo", "multiagent")
-    if name not in zoo.aec_registry and name not in zoo.parallel_registry:
-        raise unknown_id(name, [*zoo.aec_registry, *zoo.parallel_registry], "PettingZoo")
-    return functools.partial(zoo.make, "parallel" if name in zoo.parallel_registry else "aec", name)
-
-
-def _make(spec: EnvSpec, **kwargs: Any) -> gymnasium.Env:
-    try:
-        return gymnasium.make(spec, **kwargs)
-    except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
-        package = ".".join(str(spec.entry_point).partition(":")[0].split(".")[:3])
-        extra = _EXTRA_BY_PACKAGE.get(package)
-        problem = f"{extra} is not installed. {install_hint(extra)}" if extra else error
-        raise UsageError(f"{spec.id} cannot be built: {problem}") from None
 
 
 def call_with(

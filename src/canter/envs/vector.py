@@ -2,25 +2,28 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from canter.core.errors import EnvError, import_extra
+from canter.core.errors import EnvError
 from canter.core.goals import Questions, Verdict
-from canter.core.masks import MASK_KEY, unbatch
+from canter.core.masks import MASK_KEY
 from canter.core.seeds import SEED_RANGE
+from canter.envs.adjusted import AdjustedVector, adjustments_of
 from canter.envs.board import ALL, Board, board_dtype, success_of
-from canter.envs.describe import describe, has_mask_entry
+from canter.envs.describe import describe, has_choices, has_mask_entry
 from canter.envs.group import close_all
 from canter.envs.host import MAX_RESET_ATTEMPTS, Task
 from canter.envs.infos import layout_of
 from canter.envs.judges import HostJudge
-from canter.envs.limits import own_limit, threshold_for
+from canter.envs.limits import vector_limits
+from canter.envs.own_reward import OWN_REWARD, VECTOR_REWARD
 from canter.envs.settings import EnvSettings
-from canter.envs.source import attribute_of, blamed_on, unknown_id
+from canter.envs.source import attribute_of, blamed_on, is_envpool
+from canter.envs.vector_masks import VectorMasks, lane_info
 
 
 class VectorEnvs:
@@ -45,16 +48,31 @@ class VectorEnvs:
         # The attribute comes first: Gymnasium keeps the mode in a dict that instances share.
         declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         self._mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
+        given = env.env if isinstance(env, AdjustedVector) else env
         self._resets_single_lanes = self._mode is AutoresetMode.DISABLED or isinstance(
-            env, SyncVectorEnv | AsyncVectorEnv
+            given, SyncVectorEnv | AsyncVectorEnv
         )
         spaces = env.single_observation_space, env.single_action_space
         self._mask_in_observation = has_mask_entry(spaces[0])
+        is_discrete, looks_on = has_choices(spaces[1]), settings.masks != "reset"
         with blamed_on(label):
-            masked = self._mask_in_observation or MASK_KEY in env.reset()[1]
-        limit, threshold = _limits(env)
-        behaviour = describe(*spaces, settings, masked=masked)
-        self.task = Task(behaviour, label, limit, threshold, own_limit=limit)
+            first_info = {} if self._mask_in_observation else env.reset()[1]
+            self._masks = VectorMasks(env, first_info, reads_attributes=is_discrete and looks_on)
+            self.shows_masks_at_reset = self._mask_in_observation or (
+                is_discrete and any(mask is not None for mask in self._masks(None, first_info))
+            )
+        self._watches_masks, self.has_seen_mask = is_discrete and looks_on, False
+        masked = self.shows_masks_at_reset or settings.masks == "always"
+        adjustments, (limit, threshold) = adjustments_of(env), vector_limits(env)
+        self._reward_key = _own_reward_key(env, settings)
+        self.task = Task(
+            describe(*spaces, settings, masked=masked),
+            label,
+            max_steps=limit,
+            reward_threshold=None if adjustments.has_other_units else threshold,
+            own_limit=limit,
+            normalized=adjustments.normalized,
+        )
         self._resetting = np.zeros(self.lanes, bool)
         """Lanes that will spend the next step on a reset, and ignore its action."""
         self._make_board()
@@ -100,7 +118,7 @@ class VectorEnvs:
             info = self.env.step(self.task.behaviour.action.join(self._board.actions()))[-1]
         final = info.get("final_info", {})
         names = [name for name in info | final if not name.startswith(("_", "final_"))]
-        return _info_of(info, 0, names) | _info_of(final, 0, names)
+        return lane_info(info, 0, names) | lane_info(final, 0, names)
 
     def _step(self) -> None:
         board, space = self._board, self.task.behaviour.action
@@ -114,11 +132,16 @@ class VectorEnvs:
             final_info = info.get("final_info", {})
         columns = {name: _pick(column, lanes) for name, column in columns.items()}
         board.write_outcomes(lanes, columns, rewards[lanes], terminated[lanes], truncated[lanes])
+        if self._reward_key:
+            own = np.array(info.get(self._reward_key, rewards), np.float64)
+            for each in (each for each in (info, final_info) if OWN_REWARD in each):
+                np.copyto(own, each[OWN_REWARD], where=each[f"_{OWN_REWARD}"])
+            board.write_own_rewards(lanes, own[lanes])
         for lane in np.flatnonzero(ended).tolist():
-            board.success[lane] = success_of(_info_of(final_info, lane))
+            board.success[lane] = success_of(lane_info(final_info, lane, ("is_success", "success")))
         for lane in range(self.lanes) if self.task.info else ():
             board.write_info(
-                lane, _info_of(final_info if ended[lane] else info, lane, self.task.info)
+                lane, lane_info(final_info if ended[lane] else info, lane, self.task.info)
             )
 
         started, broken = self._resetting, board.faulty & ~ended
@@ -164,13 +187,17 @@ class VectorEnvs:
                     raise ValueError(f"{name} has shape {np.shape(column)}, for {self.lanes} lanes")
         except ValueError as error:
             raise EnvError(f"{self.task.label}: {error}") from None
+        is_due = self._watches_masks and (self.has_seen_mask or self._masks.may_exist(info))
+        if not (behaviour.masked or is_due):
+            return columns
+        masks = self._masks(observations, info)
+        self.has_seen_mask |= any(mask is not None for mask in masks)
         if behaviour.masked:
-            masks = [
-                _info_of(observations if self._mask_in_observation else info, lane).get(MASK_KEY)
-                for lane in range(self.lanes)
-            ]
             anything = np.ones(behaviour.mask_size, bool)
             columns[MASK_KEY] = [anything if mask is None else mask for mask in masks]
+        else:
+            for lane, mask in enumerate(masks):
+                self._board.note_late_mask(lane, mask)
         return columns
 
     def _with_finals(
@@ -184,34 +211,17 @@ class VectorEnvs:
             final = self.task.behaviour.observation.split(info["final_obs"][lane])
             if self.task.behaviour.masked:
                 source = info["final_obs"][lane] if self._mask_in_observation else {}
-                source = source or _info_of(info.get("final_info", {}), lane)
+                source = source or lane_info(info.get("final_info", {}), lane, [MASK_KEY])
                 final[MASK_KEY] = source.get(MASK_KEY, np.ones(self.task.behaviour.mask_size))
             for name, value in final.items():
                 columns[name][lane] = value
         return columns
 
 
-def open_envpool(name: str, settings: EnvSettings, count: int) -> VectorEnvs:
-    envpool = import_extra("envpool", "envpool")
-    if name not in envpool.list_all_envs():
-        raise unknown_id(name, envpool.list_all_envs(), "EnvPool")
-    limit = {"max_episode_steps": settings.max_steps} if settings.max_steps else {}
-
-    def build(seed: int) -> VectorEnv:
-        return envpool.make_gymnasium(name, num_envs=count, seed=seed, **settings.kwargs | limit)
-
-    with blamed_on(name):
-        envs = VectorEnvs(build(0), settings, name, reseed=build)
-        if limit:
-            own = _envpool_limit(envpool.make_spec(name, **settings.kwargs))
-            envs.task = dataclasses.replace(envs.task, own_limit=own)
-    envs.placement = "in EnvPool"
-    return envs
-
-
 def with_goal_rules(env: VectorEnv) -> Any:
     """What has this vector's `compute_reward`: the vector itself, or one of its environments."""
     inner = env.unwrapped
+    env = env.env if isinstance(env, AdjustedVector) else env
     if attribute_of(env, "compute_reward") is None:
         if isinstance(inner, SyncVectorEnv):
             return inner.envs[0]
@@ -222,23 +232,14 @@ def with_goal_rules(env: VectorEnv) -> Any:
     return env
 
 
-def _limits(env: VectorEnv) -> tuple[int | None, float | None]:
-    """The episode limit and the reward threshold, wherever this kind of vector keeps them."""
-    inner = env.unwrapped
-    spec: Any = inner.envs[0].spec if isinstance(inner, SyncVectorEnv) else env.spec
-    if hasattr(spec, "config"):
-        return _envpool_limit(spec), getattr(spec, "reward_threshold", None)
-    if isinstance(inner, SyncVectorEnv):
-        limit = own_limit(inner.envs[0])
-    else:
-        limit = getattr(inner, "max_episode_steps", getattr(spec, "max_episode_steps", None))
-    return limit, threshold_for(spec, limit)
-
-
-def _envpool_limit(spec: Any) -> int | None:
-    """EnvPool writes the largest integer where there is no limit."""
-    limit = spec.config.max_episode_steps
-    return limit if 0 < limit < 2**31 - 1 else None
+def _own_reward_key(env: VectorEnv, settings: EnvSettings) -> str | None:
+    """The entry of `info` that may hold the task's own rewards, if they may differ."""
+    if isinstance(env, AdjustedVector):
+        return VECTOR_REWARD
+    is_clipped = is_envpool(env) and getattr(
+        getattr(env.spec, "config", None), "reward_clip", False
+    )
+    return "reward" if is_clipped and settings.scored_reward == "task" else None
 
 
 def _pick(column: Any, lanes: Any) -> Any:
@@ -247,14 +248,3 @@ def _pick(column: Any, lanes: Any) -> Any:
     if isinstance(column, list | tuple):
         return [column[lane] for lane in lanes]
     return np.asarray(column)[lanes]
-
-
-def _info_of(
-    info: dict[str, Any], lane: int, keys: Iterable[str] = (MASK_KEY, "is_success", "success")
-) -> dict[str, Any]:
-    """One lane's entries of a batched dict, where `_KEY` says who has `KEY`."""
-    return {
-        key: unbatch(info[key], lane)
-        for key in keys
-        if key in info and (f"_{key}" not in info or info[f"_{key}"][lane])
-    }

@@ -75,6 +75,8 @@ class HostWalker(Walker):
             board.opening[:], board.episode[:] = origin, 0
             group.reset(int(rng.integers(SEED_RANGE)))
             for place in ((step, walk) for step in range(len(states))):
+                if not board.has_choice():  # A mask may forbid everything once an episode is over.
+                    break
                 board.choose(continuous[place], preferences[place])
                 group.step()
                 terminal[place] = board.terminal[0]
@@ -107,9 +109,10 @@ class CompiledWalker(Walker):
             continuous, liked, keys = drawn
             liked = liked * lanes.mask if lanes.mask.size else liked
             choices = most_preferred(liked, branches, jnp) if branches else liked.astype(int)
+            is_stuck = ~envs.open_branches(lanes.mask).all(-1)
             lanes, outcome = envs.advance(lanes, Action(continuous, choices), keys)
             states = jax.vmap(envs.env.read_state)(lanes.state).reshape(len(keys), -1)
-            failed = outcome.faulty | (outcome.terminal & (outcome.success == 0))
+            failed = is_stuck | outcome.faulty | (outcome.terminal & (outcome.success == 0))
             return lanes, (states, outcome.terminal, failed)
 
         start = envs.reset(keys[0], origins)

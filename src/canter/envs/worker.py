@@ -26,7 +26,8 @@ from canter.core.goals import Questions, Verdict
 from canter.envs.board import board_dtype
 from canter.envs.group import Group, close_all
 from canter.envs.host import user_traceback
-from canter.envs.source import Source, is_single
+from canter.envs.probes import Findings, examine
+from canter.envs.source import Source, attribute_of, is_single
 
 STEP, CALL = b"s", b"c"
 DONE, VALUE, FAILED = b"d", b"v", b"f"
@@ -42,6 +43,7 @@ def map_records(path: Path, dtype: np.dtype) -> np.ndarray:
 class Worker:
     """The methods that a request can name."""
 
+    source: Source
     group: Group
 
     def __init__(self) -> None:
@@ -61,7 +63,7 @@ class Worker:
             if not is_single(self.envs[-1]):
                 problem = "only single Gymnasium environments run in workers. Set it to 0 or auto."
                 raise SettingError("env.workers", problem)
-        self.group = Group(self.envs, source)
+        self.source, self.group = source, Group(self.envs, source)
         return self.group.task
 
     def attach(self, path: Path, first_lane: int) -> None:
@@ -71,6 +73,11 @@ class Worker:
 
     def reset(self, seed: int) -> None:
         self.group.reset(seed)
+
+    def examine(self, compares: bool) -> Findings:
+        if attribute_of(self.envs[0], "max_instances"):
+            return Findings()
+        return examine(self.source, self.envs[0], compares=compares)
 
     def judge(self, questions: Questions) -> Verdict:
         return self.group.judge(questions)

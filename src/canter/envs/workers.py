@@ -29,6 +29,7 @@ from canter.core.goals import Questions, Verdict
 from canter.envs.board import board_dtype
 from canter.envs.copies import pickled
 from canter.envs.host import Task
+from canter.envs.probes import Findings
 from canter.envs.source import Source
 from canter.envs.worker import CALL, DONE, FAILED, STEP, map_records
 
@@ -69,6 +70,12 @@ class WorkerEnvs:
     def judge(self, questions: Questions) -> Verdict:
         worker = self._processes[0]
         worker.send(CALL + pickle.dumps(("judge", (questions,))))
+        return worker.receive(self._timeout * _START_ALLOWANCE)
+
+    def examine(self, *, compares: bool) -> Findings:
+        """What `probes.examine` finds in the first worker, whose first instance it uses up."""
+        worker = self._processes[0]
+        worker.send(CALL + pickle.dumps(("examine", (compares,))))
         return worker.receive(self._timeout * _START_ALLOWANCE)
 
     def close(self) -> None:

@@ -20,6 +20,7 @@ from canter.demos.fitting import behaviour_of
 from canter.envs.compiled import CompiledEnvs
 from canter.envs.group import close_all
 from canter.envs.host import Task
+from canter.envs.instances import check_instances
 from canter.envs.opening import Envs, open_envs
 from canter.envs.scene import Role
 from canter.envs.source import Source
@@ -29,6 +30,7 @@ from canter.learners.kinds import LEARNERS, is_offline
 from canter.training.coach import Coach, open_curriculum
 from canter.training.demonstrations import Shown, fit_recordings, read_recordings
 from canter.training.draft import Draft, Values
+from canter.training.env_defaults import checked_source, room_for_instances, take_over_normalizers
 from canter.training.goal_defaults import goal_defaults
 from canter.training.memory import DEFAULT_BUDGET, check_memory
 from canter.training.pipeline import Pipeline, problem_of
@@ -36,6 +38,9 @@ from canter.training.placement import acting_device, check_divides, devices_of, 
 from canter.training.settings import Settings
 from canter.training.shards import Shards
 from canter.training.stage import Stage
+
+_EVALUATION_PROCESSES = 4
+"""The most that evaluation starts, where each instance needs a process of its own."""
 
 
 @dataclass(frozen=True)
@@ -103,7 +108,8 @@ def assemble(draft: Draft, source: Source | None, defaults: Values, stack: ExitS
         defaults = merge(defaults, {"env": {"count": 1}, "evaluation": {"every": 0}})
         if draft.get("evaluation"):
             defaults["evaluation"] = {}
-    defaults = merge(_room_for_instances(draft, defaults, source), defaults)
+    source = checked_source(draft, defaults, source)
+    defaults = merge(room_for_instances(draft, defaults, source), defaults)
     settings = draft.resolve(defaults)
     curriculum, openings = None, None
     if settings.curriculum:
@@ -112,6 +118,7 @@ def assemble(draft: Draft, source: Source | None, defaults: Values, stack: ExitS
     training = dataclasses.replace(source, info=info, openings=openings)
     check_divides("env.count", settings.env.count, rank_count())
     envs = stack.enter_context(closing(open_envs(training, settings.env.count // rank_count())))
+    take_over_normalizers(draft, envs.task)
     lanes = envs.lanes * rank_count()
     if draft.get("env.count") is not None and lanes != settings.env.count:
         problem = (
@@ -139,26 +146,6 @@ def assemble(draft: Draft, source: Source | None, defaults: Values, stack: ExitS
     )
 
 
-def _room_for_instances(draft: Draft, defaults: Values, source: Source) -> Values:
-    """An environment's `max_instances` are shared between training, evaluation and filming."""
-    if (most := source.max_instances) is None:
-        return {}
-    if most == 1:
-        fitted: Values = {"env": {"count": 1}, "evaluation": {"every": 0}}
-    else:
-        fitted = {"env": {"count": max(min((most - 1) // 2, draft.resolve(defaults).env.count), 1)}}
-    settings = draft.resolve(merge(fitted, defaults))
-    count, evaluation = settings.env.count, settings.evaluation
-    beside = evaluation_lanes(evaluation.episodes, count) + bool(evaluation.video)
-    if (needed := count + beside * bool(evaluation.every)) > most:
-        raise SettingError(
-            "env.count",
-            f"{source.label} can run {most} at a time, and training and evaluation would need "
-            f"{needed}. Lower this or evaluation.episodes, or set evaluation.every to 0.",
-        )
-    return fitted
-
-
 def _check_needs_no_scene(settings: Settings) -> None:
     where = "in a PettingZoo environment or in Unity, and this has a single agent."
     if settings.self_play:
@@ -173,7 +160,10 @@ def _evaluates(settings: Settings) -> bool:
 
 def _evaluator(settings: Settings, source: Source, envs: Envs, stack: ExitStack) -> Evaluator:
     """In instances of its own, placed as `envs` are."""
-    lanes = evaluation_lanes(settings.evaluation.episodes, envs.lanes)
+    most = (
+        min(envs.lanes, _EVALUATION_PROCESSES) if source.placement == "own process" else envs.lanes
+    )
+    lanes = evaluation_lanes(settings.evaluation.episodes, most)
     workers = envs.workers if isinstance(envs, WorkerEnvs) else 0
     placed = source.with_settings(workers=workers)
     own = stack.enter_context(closing(open_envs(placed, lanes, fresh=True)))
@@ -211,9 +201,14 @@ def _offline(
         said = {"env": task.behaviour.env_settings, "network": {"inputs": inputs}}
         defaults = merge(said, defaults, {"evaluation": {"every": 0}})
     else:
-        lanes = evaluation_lanes(settings.evaluation.episodes, settings.env.count)
-        envs = stack.enter_context(closing(open_envs(source, 1 if source.is_object else lanes)))
+        most = 1 if source.is_object else settings.env.count
+        source = check_instances(source, most, may_use_processes=False)
+        lanes = evaluation_lanes(
+            settings.evaluation.episodes, min(most, source.max_instances or most)
+        )
+        envs = stack.enter_context(closing(open_envs(source, lanes)))
         task, evaluator = envs.task, Evaluator(envs, settings.evaluation.max_steps)
+        take_over_normalizers(draft, task)
         if source.is_object and not draft.get("evaluation"):
             defaults = merge(defaults, {"evaluation": {"every": 0}})
     settings = _fitted(draft, defaults, task.behaviour)

@@ -1,5 +1,7 @@
 """The engine of environments that run on the host."""
 
+import dataclasses
+import logging
 import time
 from typing import Any
 
@@ -10,7 +12,7 @@ from canter.collect.chooser import Chooser
 from canter.collect.episodes import Outcomes
 from canter.collect.host import HostCollector
 from canter.core.ranks import all_lanes, rank
-from canter.core.records import Metrics
+from canter.core.records import Metrics, Steps
 from canter.core.seeds import Purpose, episode_seed, generator
 from canter.core.tensors import Tensors, to_tensors, under
 from canter.envs.host import HostEnvs
@@ -20,9 +22,12 @@ from canter.training.interrupts import Interrupts
 from canter.training.pipeline import Pipeline
 from canter.training.replaying import Orders
 
+log = logging.getLogger(__name__)
+
 
 class HostEngine(Engine):
     _envs: HostEnvs
+    _has_noted_wrapped_rewards = False
 
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
@@ -40,7 +45,8 @@ class HostEngine(Engine):
         rng = generator(self.settings.seed, Purpose.ACTING, number, rank())
         with interrupts.allowed():
             steps = self._collector.collect(chooser, self.settings.learner.rollout, rng, openings)
-            prepared = self._prepared(steps)
+            prepared = self._prepared(dataclasses.replace(steps, own_reward=None))
+        self._note_wrapped_rewards(steps)
         collected = time.perf_counter()
         outcomes = all_lanes(Outcomes.of(steps))
         orders = self._orders(number, step, decisions=int(outcomes.decided.sum()))
@@ -54,6 +60,14 @@ class HostEngine(Engine):
             "updating": time.perf_counter() - collected,
         }
         return Iteration(outcomes, metrics, seconds)
+
+    def _note_wrapped_rewards(self, steps: Steps) -> None:
+        if not self._has_noted_wrapped_rewards and np.any(steps.reward != steps.own_reward):
+            self._has_noted_wrapped_rewards = True
+            log.info(
+                "Wrappers change the reward. The learner trains on the changed reward, and returns "
+                "are the task's own. RecordEpisodeStatistics marks which reward that is."
+            )
 
     def _learn(self, steps: Any, orders: Orders) -> Metrics:
         if not self.pipeline.hindsight:

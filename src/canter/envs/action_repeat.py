@@ -1,0 +1,40 @@
+"""Holding each action of a Gymnasium environment for several steps."""
+
+import functools
+from typing import Any
+
+import gymnasium
+
+from canter.core.actions import ActionCodec
+from canter.envs.describe import action_codec, has_choices
+from canter.envs.mask_sources import MaskReader, allows
+from canter.envs.own_reward import OWN_REWARD
+
+
+class ActionRepeat(gymnasium.Wrapper):
+    """Adds up the rewards. It stops early when the episode ends, or a mask forbids the action."""
+
+    def __init__(self, env: gymnasium.Env, times: int, *, heeds_masks: bool = True) -> None:
+        super().__init__(env)
+        self.times, self.heeds_masks = times, heeds_masks
+        self._read_mask = MaskReader(env) if heeds_masks and has_choices(env.action_space) else None
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        total: Any = 0.0
+        own_total: Any = 0.0
+        for left in reversed(range(self.times)):
+            observation, reward, terminated, truncated, info = self.env.step(action)
+            total += reward
+            if has_own := bool(info) and OWN_REWARD in info:
+                own_total += info[OWN_REWARD]
+            if terminated or truncated or not left:
+                break
+            mask = self._read_mask(observation, info) if self._read_mask else None
+            if mask is not None and not allows(mask, action, self._codec):
+                break
+        info = {**info, OWN_REWARD: own_total} if has_own else info
+        return observation, total, terminated, truncated, info
+
+    @functools.cached_property
+    def _codec(self) -> ActionCodec:
+        return action_codec(self.action_space)

@@ -1,0 +1,155 @@
+"""Making sure that every instance is the user's environment, before a run builds many.
+
+Users test one instance. Further ones may share a module's or a class's state with it, or lack what
+was changed in the object that they are copies of.
+"""
+
+import dataclasses
+import logging
+from contextlib import ExitStack, closing
+from typing import Any
+
+import gymnasium
+from gymnasium import wrappers
+
+from canter.core.errors import CanterError
+from canter.envs.chains import is_users, layers_of
+from canter.envs.copies import copies_exactly
+from canter.envs.group import close_all
+from canter.envs.independence import behave_differently, disturb_each_other
+from canter.envs.probes import (
+    Findings,
+    examine,
+    may_have_late_masks,
+    on_trial,
+    random_play,
+    trial_source,
+)
+from canter.envs.source import Source, is_single
+from canter.envs.workers import WorkerEnvs
+
+log = logging.getLogger(__name__)
+
+_KNOWN_PACKAGES = ("gymnasium.", "canter.", "ale_py.", "gymnasium_robotics.")
+"""Their registered environments keep their state to themselves, and need no trial."""
+_TAKE_FUNCTIONS = (
+    wrappers.TransformObservation,
+    wrappers.TransformReward,
+    wrappers.TransformAction,
+)
+_MOST_PROCESSES = 64
+
+
+def check_instances(source: Source, count: int, *, may_use_processes: bool = True) -> Source:
+    """`source` with what trials show: masks that appear late, and where instances can run.
+
+    `count` instances would be in use at a time. Hardware is never tried: that is an environment
+    with `env.restore` off, or with `max_instances`.
+    """
+    settings = source.settings
+    is_other_backend = source.given is None and settings.backend != "gymnasium"
+    if not settings.restore or is_other_backend or _is_known_id(source):
+        return source
+    compares = settings.check_instances and count > 1
+    if not (compares or settings.masks == "auto"):
+        return source
+    is_for_workers = isinstance(settings.workers, int) and settings.workers > 0
+    if is_for_workers and not source.is_object:
+        with closing(WorkerEnvs(source, 1, 1)) as worker:
+            findings = worker.examine(compares=compares)
+    else:
+        findings = _examine_here(source, compares=compares)
+    if findings.has_late_masks:
+        source = source.with_settings(masks="always")
+    if findings.first_is_unique:
+        how = "a copy of it" if source.is_object else "each instance after the first"
+        fix = (
+            "Pass a function that builds it" if source.is_object else "Do not change its arguments"
+        )
+        return _alone(source, f"{how} behaves differently", fix)
+    if findings.share_state:
+        return _kept_apart(source, count, findings, may_use_processes=may_use_processes)
+    if is_for_workers and source.is_object and findings.are_alike and not workers_agree(source):
+        return source.with_settings(workers=0)
+    return dataclasses.replace(source, placement="unproven") if findings.are_alike else source
+
+
+def workers_agree(source: Source) -> bool:
+    """Whether a worker builds the environment that this process does. If not, it says so.
+
+    A worker imports modules afresh, without what the user's script has changed in them.
+    """
+    with _trial_worker(source) as remote, ExitStack() as stack:
+        stack.callback(close_all, [local := source.build()])
+        remote_play = random_play(remote)
+        if not behave_differently(random_play(on_trial(local, source)), remote_play):
+            return True
+    log.info(f"{source.label} behaves differently in a worker process, so none is used.")
+    return False
+
+
+def _examine_here(source: Source, *, compares: bool) -> Findings:
+    first = source.peek()
+    is_vector = isinstance(first, gymnasium.vector.VectorEnv)
+    if not (is_vector or is_single(first)) or source.max_instances or _is_known(first, source):
+        return Findings()
+    compares &= not isinstance(first.unwrapped, gymnasium.vector.AsyncVectorEnv)
+    if not (compares or may_have_late_masks(first, source)):
+        return Findings()
+    source.spare.clear()
+    findings = Findings()
+    try:
+        findings = examine(source, first, compares=compares)
+    finally:
+        # The run gets new instances, which no trial has touched and no `close` has harmed.
+        if source.is_object or findings.first_is_unique:
+            source.spare.append(first)
+        else:
+            close_all([first])
+    return findings
+
+
+def _kept_apart(
+    source: Source, count: int, findings: Findings, *, may_use_processes: bool
+) -> Source:
+    problem, fix = "its instances disturb each other", "Keep all state in `self`"
+    if not may_use_processes or count > _MOST_PROCESSES:
+        return _alone(source, problem, fix)
+    try:
+        with _trial_worker(source) as one, _trial_worker(source) as other:
+            still_share = disturb_each_other(random_play(one), random_play(other))  # As in a file.
+        if still_share or (findings.are_alike and not workers_agree(source)):
+            return _alone(source, problem, fix)
+    except CanterError:  # Workers cannot build it.
+        return _alone(source, problem, fix)
+    log.info(f"{source.label}: {problem}, so each gets a process of its own. {fix} to avoid that.")
+    return dataclasses.replace(source, placement="own process")
+
+
+def _trial_worker(source: Source) -> closing[WorkerEnvs]:
+    return closing(WorkerEnvs(trial_source(source), 1, 1))
+
+
+def _alone(source: Source, problem: str, fix: str) -> Source:
+    log.info(f"{source.label}: {problem}, so only one instance is used. {fix} to allow more.")
+    return dataclasses.replace(source, placement="alone")
+
+
+def _is_known_id(source: Source) -> bool:
+    has_own_wrapper = any(":" in wrapper.id for wrapper in source.settings.wrappers)
+    entry_point = source.spec.entry_point if source.spec else ""
+    return str(entry_point).startswith(_KNOWN_PACKAGES) and not has_own_wrapper
+
+
+def _is_known(env: Any, source: Source) -> bool:
+    """Whether it runs no code of the user's, and a copy of it loses nothing."""
+    layers = layers_of(env)
+    if isinstance(layers[-1], gymnasium.vector.SyncVectorEnv):
+        layers += layers_of(layers[-1].envs[0])
+    if any(is_users(type(layer)) or {"step", "reset"} & vars(layer).keys() for layer in layers):
+        return False
+    if not source.is_object:
+        return True
+    # A copied function still refers to the original's objects.
+    has_function = any(type(layer) in _TAKE_FUNCTIONS for layer in layers)
+    return not has_function and is_single(env) and copies_exactly(layers[-1])

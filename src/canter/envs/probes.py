@@ -1,0 +1,153 @@
+"""Short random trials of spare instances, which take only the actions that masks allow."""
+
+import contextlib
+import dataclasses
+import itertools
+import statistics
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
+
+from canter.envs.board import Board
+from canter.envs.describe import has_choices
+from canter.envs.group import Group, close_all
+from canter.envs.host import HostEnvs
+from canter.envs.independence import (
+    Frame,
+    Play,
+    behave_differently,
+    disturb_each_other,
+    global_generators_kept,
+)
+from canter.envs.mask_sources import mentions_masks
+from canter.envs.source import Source, is_single
+from canter.envs.vector import VectorEnvs
+
+_TIMED_STEPS, _TIMED_SECONDS = 40, 0.05
+_MASK_STEPS, _MASK_STEPS_IF_MENTIONED, _MASK_SECONDS = 32, 2000, 2.0
+_LATER_INSTANCES = 12
+"""With so many alike, a first instance that differs from them is no matter of chance."""
+
+
+class Findings(NamedTuple):
+    has_late_masks: bool = False
+    """A mask appears after a step, and none at the first reset."""
+    share_state: bool = False
+    """Playing one instance changes what happens in another."""
+    first_is_unique: bool = False
+    """The further instances are not the environment that the first one is."""
+    are_alike: bool = False
+    """Two instances were compared, and no difference showed."""
+
+
+def examine(source: Source, first: Any, *, compares: bool) -> Findings:
+    """Look for late masks in `first`, and if it `compares`, try it beside a second instance."""
+    with contextlib.ExitStack() as stack, global_generators_kept():
+
+        def another() -> Play:
+            stack.callback(close_all, [env := source.build()])
+            return random_play(on_trial(env, source))
+
+        # The copy of an object is made before any trial has left its traces in the original.
+        second = another() if compares else None
+        has_late_masks = _has_late_masks(first, source)
+        if second is None:
+            return Findings(has_late_masks)
+        original = random_play(on_trial(first, source))
+        share_state = disturb_each_other(original, second)
+        are_alike = not behave_differently(original, second)
+        # A factory may vary its instances on purpose. One whose first call used up an argument
+        # gives a first instance of its own kind, and then always the same.
+        first_is_unique = not are_alike and (
+            source.is_object
+            or not any(behave_differently(second, another()) for _ in range(_LATER_INSTANCES))
+        )
+        return Findings(has_late_masks, share_state, first_is_unique, are_alike)
+
+
+def trial_source(source: Source) -> Source:
+    """With no curriculum, and for lanes that obey a mask whenever it appears."""
+    masks = "reset" if source.settings.masks == "reset" else "always"
+    return dataclasses.replace(source, info=None, openings=None).with_settings(masks=masks)
+
+
+def on_trial(env: Any, source: Source) -> Group | VectorEnvs:
+    """`env` as lanes for a trial. Closing `env` is left to the caller."""
+    plain = trial_source(source)
+    if is_single(env):
+        return Group([env], plain)
+    return VectorEnvs(env, plain.settings, plain.label, owned=False)
+
+
+def random_play(envs: HostEnvs) -> Play:
+    behaviour, records = envs.task.behaviour, envs.records
+    board, codec, lanes = Board(records, envs.task), behaviour.codec, envs.lanes
+
+    def frame(reward: np.ndarray, last: np.ndarray) -> Frame:
+        seen = [records["current"][name].ravel() for name in records["current"].dtype.names or ()]
+        return Frame(np.concatenate([*seen, reward, last], dtype=np.float32), bool(last.any()))
+
+    def play(seed: int) -> Iterator[Frame]:
+        rng = np.random.default_rng(seed)
+        board.episode[:] = np.arange(lanes)
+        envs.reset(seed)
+        yield frame(np.zeros(lanes), np.zeros(lanes, bool))
+        while True:
+            if isinstance(envs, Group):
+                envs.refresh_masks()
+            continuous = rng.uniform(-1, 1, (lanes, codec.continuous))
+            board.choose(continuous, 1 - rng.random((lanes, sum(codec.branches))))
+            envs.step()
+            yield frame(board.reward, board.last)
+
+    return play
+
+
+def step_seconds(env: gymnasium.Env, source: Source) -> float:
+    """The median cost of a step. Zero if the environment fails: the run itself will say how."""
+    timed = _Timed(env)
+    try:
+        with global_generators_kept():
+            for _ in random_play(on_trial(timed, source))(0):
+                if len(timed.costs) >= _TIMED_STEPS or sum(timed.costs) >= _TIMED_SECONDS:
+                    break
+    except (Exception, SystemExit):
+        return 0.0
+    return statistics.median(timed.costs)
+
+
+class _Timed(gymnasium.Wrapper):
+    def __init__(self, env: gymnasium.Env) -> None:
+        super().__init__(env)
+        self.costs: list[float] = []
+
+    def step(self, action: Any) -> Any:
+        began = time.perf_counter()
+        result = self.env.step(action)
+        self.costs.append(time.perf_counter() - began)
+        return result
+
+
+def may_have_late_masks(env: Any, source: Source) -> bool:
+    """Whether to take trial steps in search of a mask. A user's object takes none without cause."""
+    space = env.action_space if is_single(env) else env.single_action_space
+    is_open_question = source.settings.masks == "auto" and has_choices(space)
+    return is_open_question and (not source.is_object or mentions_masks(env))
+
+
+def _has_late_masks(env: Any, source: Source) -> bool:
+    if not may_have_late_masks(env, source):
+        return False
+    envs = on_trial(env, source)
+    if envs.shows_masks_at_reset:
+        return False
+    steps = _MASK_STEPS_IF_MENTIONED if mentions_masks(env) else _MASK_STEPS
+    deadline = time.perf_counter() + _MASK_SECONDS
+    with contextlib.suppress(Exception, SystemExit):  # The run itself will say how it fails.
+        for _ in itertools.islice(random_play(envs)(0), steps):
+            if envs.has_seen_mask or time.perf_counter() > deadline:
+                break
+    return envs.has_seen_mask

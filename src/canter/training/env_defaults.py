@@ -1,0 +1,70 @@
+"""Settings that follow from what an environment turns out to be."""
+
+import logging
+
+from gymnasium.vector import VectorEnv
+
+from canter.agent.evaluation import evaluation_lanes
+from canter.core.errors import SettingError
+from canter.core.ranks import rank_count
+from canter.core.settings import merge
+from canter.curricula.settings import ReverseSettings
+from canter.envs.host import Task
+from canter.envs.instances import check_instances
+from canter.envs.source import Source
+from canter.training.draft import Draft, Values
+
+log = logging.getLogger(__name__)
+
+
+def checked_source(draft: Draft, defaults: Values, source: Source) -> Source:
+    """After a trial of its instances. What that shows goes into `draft`, over what the user set."""
+    settings = draft.resolve(defaults)
+    has_walker = isinstance(settings.curriculum, ReverseSettings)
+    count = settings.env.count // rank_count() + bool(settings.evaluation.every) + has_walker
+    source = check_instances(source, count)
+    if source.settings.masks != settings.env.masks:
+        draft.add({"env.masks": source.settings.masks}, "")
+    if source.placement == "alone":
+        if has_walker:
+            problem = f"its walks need a second instance, and {source.label} can have only one."
+            raise SettingError("curriculum.kind", problem)
+        if settings.evaluation.every:
+            log.info("So there is no evaluation during training. Evaluate the agent afterwards.")
+        draft.add({"evaluation.every": 0, "evaluation.video": None}, "")
+        is_for_workers = settings.env.workers not in (0, "auto")
+        if is_for_workers or not isinstance(source.peek(), VectorEnv):
+            draft.add({"env.count": rank_count()}, "")
+    return source
+
+
+def room_for_instances(draft: Draft, defaults: Values, source: Source) -> Values:
+    """An environment's `max_instances` are shared between training, evaluation and filming."""
+    if (most := source.max_instances) is None or source.placement == "alone":
+        return {}
+    if most == 1:
+        fitted: Values = {"env": {"count": 1}, "evaluation": {"every": 0}}
+    else:
+        fitted = {"env": {"count": max(min((most - 1) // 2, draft.resolve(defaults).env.count), 1)}}
+    settings = draft.resolve(merge(fitted, defaults))
+    count, evaluation = settings.env.count, settings.evaluation
+    beside = evaluation_lanes(evaluation.episodes, count) + bool(evaluation.video)
+    if (needed := count + beside * bool(evaluation.every)) > most:
+        raise SettingError(
+            "env.count",
+            f"{source.label} can run {most} at a time, and training and evaluation would need "
+            f"{needed}. Lower this or evaluation.episodes, or set evaluation.every to 0.",
+        )
+    return fitted
+
+
+def take_over_normalizers(draft: Draft, task: Task) -> None:
+    """The wrappers are switched off, so the agent's normalisers are on, whatever was set."""
+    keys = {"observation": "network.normalize", "reward": "rewards.extrinsic.normalize"}
+    if signals := sorted(task.normalized):
+        draft.add({keys[signal]: True for signal in signals}, "")
+        names = " and ".join(f"Normalize{signal.capitalize()}" for signal in signals)
+        log.info(
+            f"The agent does the work of {names}, and keeps the statistics. "
+            "Give it raw observations when it acts."
+        )
