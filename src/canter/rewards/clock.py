@@ -6,6 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
+from canter.core import groups
 from canter.core.behaviour import Behaviour
 from canter.core.devices import max_over_devices, sum_over_devices
 from canter.core.records import Rows, Steps
@@ -36,7 +37,7 @@ class _Range(eqx.Module):
     def including(self, steps: Steps, name: str) -> "_Range":
         before, after = steps.before.observation[name], steps.after.observation[name]
         per_element = (..., *[None] * self.low.ndim)
-        kept, timed_out = steps.kept[per_element], (steps.last & ~steps.terminal)[per_element]
+        kept, timed_out = steps.kept[per_element], _timed_out(steps)[per_element]
         extremes = [
             jnp.where(kept, sign * before.astype(jnp.float32), -FINITE_LIMIT).max((0, 1))
             for sign in (-1, 1)
@@ -89,4 +90,10 @@ class ClockDetector(eqx.Module):
                 values[:, :, -1] if self.is_stacked else values
             )
             is_final |= is_outside.reshape(*is_final.shape, -1).any(-1)
-        return rows.last & is_final
+        return _timed_out(rows) & is_final
+
+
+def _timed_out(records: Steps | Rows) -> jax.Array:
+    """An agent that leaves its group is not `terminal` either, since its groupmates play on."""
+    has_left = records.extras.get(groups.HAS_LEFT, jnp.zeros_like(records.last))
+    return records.last & ~records.terminal & ~has_left
