@@ -22,6 +22,7 @@ from canter.envs.opening import open_envs
 from canter.envs.probes import step_seconds
 from canter.envs.settings import EnvSettings
 from canter.envs.source import Source
+from canter.envs.walks import HostWalker
 
 PLACES = ["info", "attribute", "method"]
 
@@ -129,3 +130,26 @@ def test_a_jax_environments_mask_is_obeyed_under_action_repeat(where):
         chooser = Chooser(new_policy(envs.task.behaviour))
         _, steps = Lanes.start(envs, 0, np.arange(2)).collect(envs, chooser, 6, jax.random.key(0))
     assert steps.reward[1:].tolist() == [[1, 1]] * 5
+
+
+class Placeable(Turnstile):
+    """It forbids everything once its episode is over, which a walk would go on from."""
+
+    def read_state(self):
+        return [self.age]
+
+    def reset_to(self, state):
+        self.age = int(state[0])
+        return self.show()
+
+    def step(self, action):
+        result = super().step(action)
+        self.mask &= not result[3]
+        return result
+
+
+def test_a_walk_stops_where_every_action_is_forbidden():
+    source = Source.find(EnvSettings(), lambda: Placeable("method"))
+    walker = HostWalker(source.build(), source)
+    states, _ = walker.walk(np.array([[5.0]]), 4, 0.1, np.random.default_rng(0))
+    np.testing.assert_array_equal(states.ravel(), [6, 7, np.nan, np.nan])

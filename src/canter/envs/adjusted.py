@@ -105,6 +105,9 @@ class AdjustedVector(VectorWrapper):
     def step(self, actions: Any) -> Any:
         return self.adjustments.step(self.env, actions, VECTOR_REWARD)
 
+    def render(self) -> Any:
+        return self.adjustments.overrides.call(self.env, "render")
+
     def close(self, **arguments: Any) -> None:
         self.env.close(**arguments)
         self._base.close(**arguments)

@@ -20,6 +20,9 @@ log = logging.getLogger(__name__)
 def checked_source(draft: Draft, defaults: Values, source: Source) -> Source:
     """After a trial of its instances. What that shows goes into `draft`, over what the user set."""
     settings = draft.resolve(defaults)
+    is_for_workers = settings.env.workers not in (0, "auto")
+    if not is_for_workers:
+        source.peek()  # It may have `max_instances`.
     has_walker = isinstance(settings.curriculum, ReverseSettings)
     count = settings.env.count // rank_count() + bool(settings.evaluation.every) + has_walker
     source = check_instances(source, count)
@@ -32,7 +35,6 @@ def checked_source(draft: Draft, defaults: Values, source: Source) -> Source:
         if settings.evaluation.every:
             log.info("So there is no evaluation during training. Evaluate the agent afterwards.")
         draft.add({"evaluation.every": 0, "evaluation.video": None}, "")
-        is_for_workers = settings.env.workers not in (0, "auto")
         if is_for_workers or not isinstance(source.peek(), VectorEnv):
             draft.add({"env.count": rank_count()}, "")
     return source
