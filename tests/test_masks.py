@@ -144,7 +144,7 @@ class Placeable(Turnstile):
 
     def step(self, action):
         result = super().step(action)
-        self.mask &= not result[3]
+        self.mask &= not result[2]
         return result
 
 

@@ -53,6 +53,21 @@ def with_own_arguments(function: Callable[..., Any], *, of_objects: bool) -> Cal
     return functools.partial(function.func, *args, **keywords)
 
 
+def captured_keys(factory: Any) -> int:
+    """How many keys there are in the dicts that a function or a constructor refers to by name."""
+    function = factory.__init__ if inspect.isclass(factory) else factory
+    if not inspect.isfunction(function):
+        return 0
+    try:
+        names = inspect.getclosurevars(function)
+    except ValueError:  # A variable of the enclosing function has no value yet.
+        return 0
+    values = [*names.nonlocals.values(), *names.globals.values(), *(function.__defaults__ or ())]
+    dicts = [value for value in values if type(value) is dict]
+    sections = [item for value in dicts for item in value.values() if type(item) is dict]
+    return sum(map(len, dicts + sections))
+
+
 def copy_of(env: Any) -> Any:
     """A deep copy of an environment object.
 

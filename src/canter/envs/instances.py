@@ -20,7 +20,6 @@ from canter.envs.independence import behave_differently, disturb_each_other
 from canter.envs.probes import (
     Findings,
     examine,
-    may_have_late_masks,
     on_trial,
     random_play,
     trial_source,
@@ -50,10 +49,13 @@ def check_instances(source: Source, count: int, *, may_use_processes: bool = Tru
     is_other_backend = source.given is None and settings.backend != "gymnasium"
     if not settings.restore or is_other_backend or _is_known_id(source):
         return source
-    compares = settings.check_instances and count > 1
+    workers = settings.workers if isinstance(settings.workers, int) else 0
+    is_for_workers = workers > 0
+    # An environment that the user has given a process each may not allow two in one.
+    are_apart = workers >= settings.count and not source.is_object
+    compares = settings.check_instances and count > 1 and not are_apart
     if not (compares or settings.masks == "auto"):
         return source
-    is_for_workers = isinstance(settings.workers, int) and settings.workers > 0
     if is_for_workers and not source.is_object:
         with closing(WorkerEnvs(source, 1, 1)) as worker:
             findings = worker.examine(compares=compares)
@@ -62,9 +64,11 @@ def check_instances(source: Source, count: int, *, may_use_processes: bool = Tru
     if findings.has_late_masks:
         source = source.with_settings(masks="always")
     if findings.first_is_unique:
-        how = "a copy of it" if source.is_object else "each instance after the first"
+        how = "a copy of it" if source.is_object else "every instance after the first"
         fix = (
-            "Pass a function that builds it" if source.is_object else "Do not change its arguments"
+            "Pass a function that builds it"
+            if source.is_object
+            else "Pass it a copy of the dict that it takes keys from"
         )
         return _alone(source, f"{how} behaves differently", fix)
     if findings.share_state:
@@ -94,18 +98,13 @@ def _examine_here(source: Source, *, compares: bool) -> Findings:
     if not (is_vector or is_single(first)) or source.max_instances or _is_known(first, source):
         return Findings()
     compares &= not isinstance(first.unwrapped, gymnasium.vector.AsyncVectorEnv)
-    if not (compares or may_have_late_masks(first, source)):
-        return Findings()
-    source.spare.clear()
-    findings = Findings()
+    source.spare.clear()  # So that the trial builds others.
     try:
         findings = examine(source, first, compares=compares)
     finally:
-        # The run gets new instances, which no trial has touched and no `close` has harmed.
-        if source.is_object or findings.first_is_unique:
-            source.spare.append(first)
-        else:
-            close_all([first])
+        source.spare.append(first)
+    if findings.share_state and not (source.is_object or findings.first_is_unique):
+        close_all([source.spare.pop()])  # Closing the others may have freed what it shares.
     return findings
 
 

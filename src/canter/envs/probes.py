@@ -28,8 +28,6 @@ from canter.envs.vector import VectorEnvs
 
 _TIMED_STEPS, _TIMED_SECONDS = 40, 0.05
 _MASK_STEPS, _MASK_STEPS_IF_MENTIONED, _MASK_SECONDS = 32, 2000, 2.0
-_LATER_INSTANCES = 12
-"""With so many alike, a first instance that differs from them is no matter of chance."""
 
 
 class Findings(NamedTuple):
@@ -44,28 +42,29 @@ class Findings(NamedTuple):
 
 
 def examine(source: Source, first: Any, *, compares: bool) -> Findings:
-    """Look for late masks in `first`, and if it `compares`, try it beside a second instance."""
-    with contextlib.ExitStack() as stack, global_generators_kept():
+    """Look for late masks, and if it `compares`, try two instances side by side.
 
-        def another() -> Play:
-            stack.callback(close_all, [env := source.build()])
-            return random_play(on_trial(env, source))
-
-        # The copy of an object is made before any trial has left its traces in the original.
-        second = another() if compares else None
-        has_late_masks = _has_late_masks(first, source)
-        if second is None:
-            return Findings(has_late_masks)
-        original = random_play(on_trial(first, source))
-        share_state = disturb_each_other(original, second)
-        are_alike = not behave_differently(original, second)
-        # A factory may vary its instances on purpose. One whose first call used up an argument
-        # gives a first instance of its own kind, and then always the same.
-        first_is_unique = not are_alike and (
-            source.is_object
-            or not any(behave_differently(second, another()) for _ in range(_LATER_INSTANCES))
-        )
-        return Findings(has_late_masks, share_state, first_is_unique, are_alike)
+    `first` has been built already. It takes steps only if it is the user's object, which its copy
+    has to match, or if there is to be no other instance.
+    """
+    with global_generators_kept():
+        if not compares:
+            return Findings(_has_late_masks(first, source, steps=0))
+        spares: list[Any] = []
+        try:
+            spares.extend(source.build() for _ in range(1 if source.is_object else 2))
+            tried = first if source.is_object else spares[1]
+            has_late_masks = _has_late_masks(spares[0], source, _MASK_STEPS)
+            one, other = (random_play(on_trial(env, source)) for env in (tried, spares[0]))
+            share_state = disturb_each_other(one, other)
+            are_alike = not behave_differently(one, other)
+            if share_state and source.is_object:
+                spares.clear()  # To close the copy could free what the original still needs.
+        finally:
+            close_all(spares)
+    # A factory may vary its instances on purpose, so a difference alone says nothing of one.
+    first_is_unique = not are_alike if source.is_object else source.has_used_up_argument
+    return Findings(has_late_masks, share_state, first_is_unique, are_alike)
 
 
 def trial_source(source: Source) -> Source:
@@ -131,20 +130,14 @@ class _Timed(gymnasium.Wrapper):
         return result
 
 
-def may_have_late_masks(env: Any, source: Source) -> bool:
-    """Whether to take trial steps in search of a mask. A user's object takes none without cause."""
+def _has_late_masks(env: Any, source: Source, steps: int) -> bool:
+    """Whether a mask appears within `steps`, or within many more if the code names one."""
     space = env.action_space if is_single(env) else env.single_action_space
-    is_open_question = source.settings.masks == "auto" and has_choices(space)
-    return is_open_question and (not source.is_object or mentions_masks(env))
-
-
-def _has_late_masks(env: Any, source: Source) -> bool:
-    if not may_have_late_masks(env, source):
+    if source.settings.masks != "auto" or not has_choices(space):
         return False
-    envs = on_trial(env, source)
-    if envs.shows_masks_at_reset:
+    steps = _MASK_STEPS_IF_MENTIONED if mentions_masks(env) else steps
+    if not steps or (envs := on_trial(env, source)).shows_masks_at_reset:
         return False
-    steps = _MASK_STEPS_IF_MENTIONED if mentions_masks(env) else _MASK_STEPS
     deadline = time.perf_counter() + _MASK_SECONDS
     with contextlib.suppress(Exception, SystemExit):  # The run itself will say how it fails.
         for _ in itertools.islice(random_play(envs)(0), steps):

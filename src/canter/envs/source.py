@@ -21,7 +21,7 @@ from canter.core.errors import (
 from canter.envs import references
 from canter.envs.action_repeat import ActionRepeat
 from canter.envs.adjusted import adjusted, adjusted_vector
-from canter.envs.copies import copy_of, own_copy, with_own_arguments
+from canter.envs.copies import captured_keys, copy_of, own_copy, with_own_arguments
 from canter.envs.host import user_traceback
 from canter.envs.limits import StepLimit
 from canter.envs.old_gym import refuse_old_gym
@@ -50,6 +50,8 @@ class Source:
     """What `peek` has built, until `build` hands it out."""
     built: MutableMapping[int, Any] = field(default_factory=weakref.WeakValueDictionary)
     """By `id`, to catch a factory that hands out one instance again and again."""
+    took_keys: list[bool] = field(default_factory=list)
+    """For the factory's first two calls, whether it took keys from a dict that it refers to."""
     placement: Literal["any", "unproven", "own process", "alone"] = "any"
     """Where an instance is the user's environment, as `check_instances` has found.
 
@@ -111,6 +113,11 @@ class Source:
         most = attribute_of(self.spare[0], "max_instances") if self.spare else None
         return most if isinstance(most, int) else None
 
+    @property
+    def has_used_up_argument(self) -> bool:
+        """Whether the factory's first call took keys from a dict, which left none for the next."""
+        return self.took_keys == [True, False]
+
     def with_settings(self, **changes: Any) -> "Source":
         return replace(self, settings=self.settings.model_copy(update=changes))
 
@@ -163,7 +170,11 @@ class Source:
             raise SettingError("env.id", f"{self.label} is not a function or a class.")
         # Hardware may be handed its connection, which must not be copied.
         factory = with_own_arguments(factory, of_objects=settings.restore)
-        return call_with(factory, settings.kwargs, "env.kwargs", of_objects=settings.restore)
+        keys = captured_keys(factory) if len(self.took_keys) < 2 else None
+        env = call_with(factory, settings.kwargs, "env.kwargs", of_objects=settings.restore)
+        if keys is not None:
+            self.took_keys.append(captured_keys(factory) < keys)
+        return env
 
     def _copy(self) -> Any:
         try:

@@ -73,7 +73,7 @@ class WorkerEnvs:
         return worker.receive(self._timeout * _START_ALLOWANCE)
 
     def examine(self, *, compares: bool) -> Findings:
-        """What `probes.examine` finds in the first worker, whose first instance it uses up."""
+        """What `probes.examine` finds in the first worker."""
         worker = self._processes[0]
         worker.send(CALL + pickle.dumps(("examine", (compares,))))
         return worker.receive(self._timeout * _START_ALLOWANCE)
