@@ -81,8 +81,7 @@ def test_a_mask_that_no_trial_has_seen_is_obeyed_too(where, is_vector, caplog):
 
 @pytest.mark.parametrize("where", PLACES)
 def test_timing_obeys_masks(where):
-    env = Turnstile(where)
-    assert step_seconds(env, Source(EnvSettings(), env)) > 0
+    assert step_seconds(Turnstile(where)) > 0
 
 
 def test_a_held_action_is_let_go_when_it_becomes_forbidden():

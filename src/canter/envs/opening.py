@@ -101,7 +101,7 @@ def _singles(source: Source, first: gymnasium.Env, count: int, *, owned: bool) -
             and min(core_count(), count) > 1
         ):
             envs.append(source.build())
-            workers = useful_workers(step_seconds(envs[-1], source), count, core_count())
+            workers = useful_workers(step_seconds(envs[-1]), count, core_count())
             close_all([envs.pop()])
             if workers and (spread := _try_workers(source, count, workers)):
                 close_all(envs)

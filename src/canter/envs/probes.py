@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
+from canter.core.masks import as_mask, check_open, most_preferred
 from canter.envs.board import Board
-from canter.envs.describe import has_choices
-from canter.envs.group import Group, close_all
+from canter.envs.describe import action_codec, has_choices
+from canter.envs.group import Group, close_all, native_actions
 from canter.envs.host import HostEnvs
 from canter.envs.independence import (
     Frame,
@@ -22,7 +23,7 @@ from canter.envs.independence import (
     disturb_each_other,
     global_generators_kept,
 )
-from canter.envs.mask_sources import mentions_masks
+from canter.envs.mask_sources import MaskReader, mentions_masks
 from canter.envs.source import Source, is_single
 from canter.envs.vector import VectorEnvs
 
@@ -105,29 +106,38 @@ def random_play(envs: HostEnvs) -> Play:
     return play
 
 
-def step_seconds(env: gymnasium.Env, source: Source) -> float:
-    """The median cost of a step. Zero if the environment fails: the run itself will say how."""
-    timed = _Timed(env)
+def step_seconds(env: gymnasium.Env) -> float:
+    """The median cost of a step. Zero if the environment fails: the run itself will say how.
+
+    It uses no board, whose work between two steps would make a quick step seem twice as dear.
+    """
+    costs: list[float] = []
     try:
         with global_generators_kept():
-            for _ in random_play(on_trial(timed, source))(0):
-                if len(timed.costs) >= _TIMED_STEPS or sum(timed.costs) >= _TIMED_SECONDS:
-                    break
+            read_mask = MaskReader(env)
+            observation, info = env.reset(seed=0)
+            while len(costs) < _TIMED_STEPS and sum(costs) < _TIMED_SECONDS:
+                action = _allowed_sample(env.action_space, read_mask(observation, info))
+                began = time.perf_counter()
+                observation, _, terminated, truncated, info = env.step(action)
+                costs.append(time.perf_counter() - began)
+                if terminated or truncated:
+                    observation, info = env.reset()
     except (Exception, SystemExit):
         return 0.0
-    return statistics.median(timed.costs)
+    return statistics.median(costs)
 
 
-class _Timed(gymnasium.Wrapper):
-    def __init__(self, env: gymnasium.Env) -> None:
-        super().__init__(env)
-        self.costs: list[float] = []
-
-    def step(self, action: Any) -> Any:
-        began = time.perf_counter()
-        result = self.env.step(action)
-        self.costs.append(time.perf_counter() - began)
-        return result
+def _allowed_sample(space: gymnasium.Space, mask: Any) -> Any:
+    """A random action. Raises a `ValueError` if `mask` allows none."""
+    if mask is None or not has_choices(space):
+        return space.sample()
+    codec, rng = action_codec(space), space.np_random
+    allowed = as_mask(mask, codec)[None]
+    check_open(allowed, codec.branches)
+    choices = most_preferred((1 - rng.random(allowed.shape)) * allowed, codec.branches)
+    batches = codec.decode(rng.uniform(-1, 1, (1, codec.continuous)), choices)
+    return native_actions(codec.space, batches)[0]
 
 
 def _has_late_masks(env: Any, source: Source, steps: int) -> bool:
