@@ -143,7 +143,8 @@ def test_act_refuses_an_observation_that_does_not_fit(observation, problem, run)
 def test_tensor_names_are_stable(run, tmp_path):
     layers = ["body.dense.0", "head.logits", "head.mean"]
     actor = {f"actor.{layer}.{part}" for layer in layers for part in ("weight", "bias")}
-    moments = {f"normaliser.moments.observation.{part}" for part in ("count", "mean", "variance")}
+    parts = ("count", "mean", "variance", "limit.largest")
+    moments = {f"normaliser.moments.observation.{part}" for part in parts}
     assert set(load_file(run / "agent.safetensors")) == actor | moments | {"actor.head.log_std"}
 
     canter.train(WALK, steps=32, out=tmp_path, settings=tiny("sac"))

@@ -117,7 +117,7 @@ def test_a_clone_of_a_real_recording_beats_its_commonest_action(name, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["ppo", "sac"])
 def test_cloning_beside_a_learner_opens_the_lock_and_then_fades(kind, code, tmp_path):
-    cloning = {"demos": code, "until": 0.75, "updates": 2}
+    cloning = {"demos": code, "until": 0.75} | ({"updates": 2} if kind == "ppo" else {})
     settings = tiny(kind, cloning=cloning, checkpoint={"every": 3072})
     assert success(canter.train(LOCK, steps=4000, out=tmp_path, settings=settings), LOCK) == 1
     early, last = rows(tmp_path)[2], rows(tmp_path)[-1]

@@ -36,7 +36,7 @@ def test_a_users_own_file_gets_todays_defaults(tmp_path):
     (file := tmp_path / "config.yaml").write_text("version: 1\nlearner: {kind: td3}\n")
     (draft := Draft()).add_file(file)
     settings = by_key(draft)
-    assert not ADDED_IN_VERSION_2.items() & {k: settings[k] for k in ADDED_IN_VERSION_2}.items()
+    assert not [key for key, old in ADDED_IN_VERSION_2.items() if settings[key] == old]
     assert (settings["network.normalize"], settings["version"]) == (True, 2)
 
 

@@ -246,6 +246,7 @@ main()
 def test_episodes_that_cannot_be_restored_restart_with_one_line(env, reason, tmp_path, caplog):
     stopped = train(tmp_path, settings_for("ppo", **env), callback=stop_at(256))
     frozen = {"learner": {"learning_rate": 0, "critic_learning_rate": 0.01}}
+    frozen["evaluation"] = {"result": "latest"}
     resumed = canter.resume(tmp_path, settings=frozen)
     (warning,) = [record.message for record in caplog.records if record.levelno >= logging.WARNING]
     assert "episodes restart" in warning

@@ -17,6 +17,9 @@ def trial_observations(
     values = {name: np.zeros((lanes, *leaf.shape)) for name, leaf in leaves.items()}
     values |= {each.name: _drawn(policy, each, lanes, rng) for each in policy.seen}
     values |= {x.name: values[x.name] + values[x.origin] for x in policy.seen if x.origin}
+    for name, leaf in leaves.items():
+        if leaf.offset and not policy.needs_float64(name):  # The model is given float32.
+            values[name] = leaf.without_offset(leaf.with_offset(values[name]).astype(np.float32))
     return {name: values[name].astype(leaf.stored_dtype) for name, leaf in leaves.items()}
 
 

@@ -93,11 +93,12 @@ def _as_recording(steps: Any, task: Task) -> Recording:
     info = {name.removeprefix(INFO): column for name, column in led.extras.items()}
     if steps.last[-1] and steps.success[-1] >= 0:
         info.setdefault("is_success", led.last & (led.success > 0))
+    leaves = behaviour.observation.leaves
     return Recording(
         task.label,
         behaviour.observation,
         behaviour.action,
-        seen.observation,
+        {name: leaves[name].with_offset(x) for name, x in seen.observation.items()},
         behaviour.codec.decode(led.action.continuous, led.action.discrete),
         led.reward,
         first=np.arange(count) == 0,

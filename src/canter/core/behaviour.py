@@ -48,6 +48,7 @@ class Behaviour:
             "frame_stack": self.frame_stack,
             "drop": self.dropped,
             "keep_normalizers": self.keeps_normalizers,
+            "offsets": self.observation.offsets,
         }
 
     def conflict_with(self, other: "Behaviour", ignoring: Container[str] = ()) -> str | None:
@@ -57,6 +58,8 @@ class Behaviour:
         """
         if _layout(self.observation, ignoring) != _layout(other.observation, ignoring):
             return _contrast(self.observation, other.observation)
+        if self.observation.offsets != other.observation.offsets:
+            return f"it needs env.offsets to be {self.observation.offsets}."
         if self.action != other.action:
             return _contrast(self.action, other.action)
         return None

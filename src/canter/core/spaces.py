@@ -10,6 +10,8 @@ import numpy as np
 
 Key = str | int
 Bounds = tuple[int | float, ...]
+Offsets = dict[str, tuple[float, ...]]
+"""By leaf name: what is subtracted from each element of an observation before it is stored."""
 
 MAX_VALUES = 2**24
 FINITE_LIMIT = 1e15
@@ -32,6 +34,8 @@ class Leaf:
     high: Bounds
     ragged: bool = False
     """A Sequence of vectors, as rows. Each ends with an added 1, and rows of zeros pad the rest."""
+    offset: tuple[float, ...] = ()
+    """One for each element, or none. Stored values are the environment's, less this."""
 
     def __post_init__(self) -> None:
         if self.dtype not in _LEAF_DTYPES:
@@ -42,6 +46,8 @@ class Leaf:
             raise ValueError(f"{self.shape} is not a shape of rows")
         if not {len(self.low), len(self.high)} <= {1, self.size}:
             raise ValueError(f"the bounds do not fit shape {self.shape}")
+        if self.offset and (len(self.offset) != self.size or self.ragged or not self.is_real):
+            raise ValueError(f"an offset needs a Box of real numbers, and {self.size} values here")
         if self.kind == "discrete" and not all(abs(x) < 2**31 for x in self.low + self.high):
             raise ValueError("discrete values must fit in 32 bits")
 
@@ -51,9 +57,21 @@ class Leaf:
 
     @cached_property
     def bounds(self) -> tuple[np.ndarray, np.ndarray]:
-        """`low` and `high` as `float64[size]`."""
-        low, high = (np.array(bound, np.float64) for bound in (self.low, self.high))
+        """`low` and `high` of the stored values, as `float64[size]`."""
+        low, high = (np.array(x, np.float64) - (self.offset or 0) for x in (self.low, self.high))
         return np.broadcast_to(low, self.size), np.broadcast_to(high, self.size)
+
+    def without_offset(self, values: np.ndarray) -> np.ndarray:
+        """From the environment's `[..., *shape]` to the values that are stored."""
+        return values - self._shaped_offset if self.offset else values
+
+    def with_offset(self, stored: np.ndarray) -> np.ndarray:
+        """The inverse of `without_offset`."""
+        return stored + self._shaped_offset if self.offset else stored
+
+    @cached_property
+    def _shaped_offset(self) -> np.ndarray:
+        return np.reshape(self.offset, self.shape)
 
     @cached_property
     def choices(self) -> tuple[int, ...]:
@@ -142,6 +160,21 @@ class Space:
 
         return self._rebuilt(marked)
 
+    def with_offsets(self, offsets: Offsets) -> "Space":
+        """Raises a `ValueError` if an offset does not fit its leaf."""
+        if unknown := offsets.keys() - self.leaves.keys():
+            raise ValueError(f"there is no entry {min(unknown)}, only {', '.join(self.leaves)}")
+
+        def shifted(path: str, node: Any) -> Any:
+            offset = offsets.get(f"{self.name}.{path}".rstrip("."))
+            return replace(node, offset=tuple(offset)) if offset else node
+
+        return self._rebuilt(shifted)
+
+    @property
+    def offsets(self) -> Offsets:
+        return {name: leaf.offset for name, leaf in self.leaves.items() if leaf.offset}
+
     def _rebuilt(self, change: Callable[[str, Leaf | Nest], Leaf | Nest | None]) -> "Space":
         def rebuilt(node: Any, path: tuple[Key, ...]) -> Any:
             node = change(".".join(map(str, path)), node)
@@ -190,7 +223,8 @@ def as_stored(name: str, leaf: Leaf, values: Any) -> np.ndarray:
     except ValueError:
         raise ValueError(f"{name} is ragged, but its space has shape {leaf.shape}") from None
     if batch.dtype.kind == "f" and batch.shape[1:] == leaf.shape and leaf.is_real:
-        return batch.astype(np.float32, copy=False)  # The common case, which runs at every tick.
+        # The common case, which runs at every tick.
+        return leaf.without_offset(batch).astype(np.float32, copy=False)
     if batch.dtype == object:
         batch = _as_numbers(batch)
     if batch.dtype.kind not in "fiub":
@@ -208,7 +242,7 @@ def as_stored(name: str, leaf: Leaf, values: Any) -> np.ndarray:
             fits &= flat == np.floor(flat)
         if not fits.all():
             raise ValueError(f"{name} holds {_glimpse(flat[~fits])}, but its space is {leaf}")
-    return batch.astype(leaf.stored_dtype, copy=False)
+    return leaf.without_offset(batch).astype(leaf.stored_dtype, copy=False)
 
 
 def _as_numbers(batch: np.ndarray) -> np.ndarray:

@@ -9,9 +9,11 @@ import numpy as np
 
 from canter.core.behaviour import Behaviour
 from canter.core.errors import SettingError, UsageError, suggest
+from canter.core.offsets import offsets_for
 from canter.core.recording import Recording
 from canter.core.records import INFO, Action, Rows, Situation
 from canter.core.spaces import FINITE_LIMIT, Leaf, Space
+from canter.envs.describe import with_offsets
 from canter.envs.settings import EnvSettings
 
 
@@ -24,8 +26,12 @@ def behaviour_of(recording: Recording, settings: EnvSettings) -> Behaviour:
         fix = suggest(path, sorted(known)) if known else "It is not a Dict or a Tuple."
         raise SettingError("env.drop", f"the observation has no entry '{path}'. {fix}")
     dropped = tuple(dict.fromkeys([*recording.dropped, *asked]))
+    space, offsets = recording.observation_space.without(dropped), settings.offsets
+    if offsets is None:
+        firsts = {name: x[recording.first] for name, x in recording.observation.items()}
+        offsets = offsets_for(space, firsts)
     return Behaviour(
-        recording.observation_space.without(dropped),
+        with_offsets(space, offsets),
         recording.action_space,
         masked=recording.mask is not None,
         action_repeat=recording.action_repeat or settings.action_repeat,
@@ -123,7 +129,7 @@ def _as_leaf(values: np.ndarray, recorded: Leaf, leaf: Leaf) -> np.ndarray:
     if _is_rescaled(recorded, leaf):
         values = values * np.float32(max(leaf.high)) / np.float32(max(recorded.high))
         values = values if leaf.is_real else np.rint(values)
-    return values.astype(leaf.stored_dtype, copy=False)
+    return leaf.without_offset(values).astype(leaf.stored_dtype, copy=False)
 
 
 def _masks(behaviour: Behaviour, recording: Recording, discrete: np.ndarray) -> np.ndarray:

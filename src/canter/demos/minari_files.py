@@ -14,8 +14,9 @@ from gymnasium.envs.registration import EnvSpec
 from canter.core.actions import ActionCodec
 from canter.core.errors import CanterError, UsageError, import_extra, install_hint
 from canter.core.masks import MASK_KEY, as_mask, unbatch
+from canter.core.offsets import is_wide
 from canter.core.recording import Columns, Recording, refuse_lfs_pointer
-from canter.core.spaces import Space, as_stored
+from canter.core.spaces import Leaf, Space, as_stored
 from canter.envs.describe import as_gymnasium, describe, has_mask_entry, paths_of_kind
 from canter.envs.infos import MAX_VALUES
 from canter.envs.settings import EnvSettings
@@ -100,7 +101,7 @@ def _columns(episode: Any, space: Space, codec: ActionCodec) -> dict[str, Any]:
         return np.concatenate([values[:1], values])
 
     seen = space.split(episode.observations)
-    observation = {name: as_stored(name, space.leaves[name], x) for name, x in seen.items()}
+    observation = {name: _checked(name, space.leaves[name], x) for name, x in seen.items()}
     action = {name: led(x) for name, x in codec.space.split(episode.actions).items()}
     if {len(column) for column in (observation | action).values()} != {count}:
         raise ValueError(f"{count - 1} rewards do not match the observations and actions")
@@ -115,6 +116,13 @@ def _columns(episode: Any, space: Space, codec: ActionCodec) -> dict[str, Any]:
         "mask": _masks(masks, count, codec),
         "info": _numbers(infos, count),
     }
+
+
+def _checked(name: str, leaf: Leaf, values: Any) -> np.ndarray:
+    """As they are stored, except that wide types stay wide until a run's offset is subtracted."""
+    stored = as_stored(name, leaf, values)
+    is_kept = leaf.is_real and not leaf.ragged and is_wide(np.asarray(values).dtype)
+    return np.asarray(values, np.float64).reshape(stored.shape) if is_kept else stored
 
 
 def _masks(masks: Any, count: int, codec: ActionCodec) -> np.ndarray:

@@ -27,16 +27,20 @@ class BoundsWatch:
             values = history["outcome"][name].reshape(*history.shape, leaf.size)
             low, high = leaf.bounds
             # The slack forgives rounding, in proportion to the bounds where those are small.
-            least = 1e-6 * np.minimum(high - low, 1)
-            outside = values < (low - 1e-3 * np.abs(low) - least)
-            outside |= values > (high + 1e-3 * np.abs(high) + least)
+            slack = 1e-6 * np.minimum(high - low, 1)
+            outside = values < (low - 1e-3 * np.abs(low) - slack)
+            outside |= values > (high + 1e-3 * np.abs(high) + slack)
             if (outside := outside & kept).any():
                 tick, lane, index = np.argwhere(outside)[0]
                 age = history["age"][tick, lane]
+                shift = leaf.offset[index] if leaf.offset else 0
+                value, least, most = (
+                    x + shift for x in (values[tick, lane, index], low[index], high[index])
+                )
                 moment = f"step {age}" if age else "last step"
                 log.warning(
                     f"{self._label}, environment {lane}, {moment} of "
-                    f"its episode: {name}[{index}] is {values[tick, lane, index]:g}, outside its "
-                    f"bounds of {low[index]:g} to {high[index]:g}. It is used as it is."
+                    f"its episode: {name}[{index}] is {value:g}, outside its "
+                    f"bounds of {least:g} to {most:g}. It is used as it is."
                 )
                 del self._watched[name]

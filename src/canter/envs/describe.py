@@ -10,7 +10,7 @@ from canter.core.actions import ActionCodec
 from canter.core.behaviour import Behaviour
 from canter.core.errors import SettingError, UsageError, suggest
 from canter.core.masks import MASK_KEY
-from canter.core.spaces import Bounds, Key, Leaf, Nest, Space
+from canter.core.spaces import Bounds, Key, Leaf, Nest, Offsets, Space
 from canter.envs.old_gym import refuse_old_space
 from canter.envs.settings import EnvSettings
 
@@ -20,23 +20,41 @@ def describe(
 ) -> Behaviour:
     """The behaviour of an environment. An `action_mask` entry is a mask, not an observation."""
     action_space = action_codec(action).space
-    dropped = [path.removeprefix("observation.") for path in settings.drop]
-    known = [path for path, _ in _entries(observation, ())]
-    for path in dropped:
-        if path not in known:
-            fix = suggest(path, known) if known else "It is not a Dict or a Tuple."
-            raise SettingError("env.drop", f"the observation has no entry '{path}'. {fix}")
     masked = masked and has_choices(action)
-    hidden = [*dropped, MASK_KEY] if masked else dropped
     return Behaviour(
-        observation=_space("observation", observation, hidden, settings.max_entities),
+        observation=describe_observation(observation, settings, masked=masked),
         action=action_space,
         masked=masked,
         action_repeat=settings.action_repeat,
         frame_stack=settings.frame_stack,
-        dropped=tuple(dropped),
+        dropped=tuple(_dropped(settings)),
         keeps_normalizers=settings.keep_normalizers,
     )
+
+
+def describe_observation(
+    observation: spaces.Space, settings: EnvSettings, *, masked: bool
+) -> Space:
+    """Without the dropped entries, and if `masked` without the mask."""
+    dropped, known = _dropped(settings), [path for path, _ in _entries(observation, ())]
+    for path in dropped:
+        if path not in known:
+            fix = suggest(path, known) if known else "It is not a Dict or a Tuple."
+            raise SettingError("env.drop", f"the observation has no entry '{path}'. {fix}")
+    hidden = [*dropped, MASK_KEY] if masked else dropped
+    space = _space("observation", observation, hidden, settings.max_entities)
+    return with_offsets(space, settings.offsets)
+
+
+def with_offsets(space: Space, offsets: Offsets | None) -> Space:
+    try:
+        return space.with_offsets(offsets) if offsets else space
+    except ValueError as error:
+        raise SettingError("env.offsets", f"{error}.") from None
+
+
+def _dropped(settings: EnvSettings) -> list[str]:
+    return [path.removeprefix("observation.") for path in settings.drop]
 
 
 def action_codec(action: spaces.Space) -> ActionCodec:

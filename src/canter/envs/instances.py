@@ -13,10 +13,12 @@ import gymnasium
 from gymnasium import wrappers
 
 from canter.core.errors import CanterError
+from canter.core.spaces import Offsets
 from canter.envs.chains import is_users, layers_of
 from canter.envs.copies import copies_exactly
 from canter.envs.group import close_all
 from canter.envs.independence import behave_differently, disturb_each_other
+from canter.envs.offsets import find_offsets
 from canter.envs.probes import (
     Findings,
     examine,
@@ -76,6 +78,23 @@ def check_instances(source: Source, count: int, *, may_use_processes: bool = Tru
     if is_for_workers and source.is_object and findings.are_alike and not workers_agree(source):
         return source.with_settings(workers=0)
     return dataclasses.replace(source, placement="unproven") if findings.are_alike else source
+
+
+def needed_offsets(source: Source) -> Offsets:
+    """Those that the environment's observations need in order to fit in float32."""
+    settings = source.settings
+    is_other_backend = source.given is None and settings.backend != "gymnasium"
+    if is_other_backend or source.is_unity or _is_known_id(source):
+        return {}
+    if (
+        isinstance(settings.workers, int)
+        and settings.workers > 0
+        and not source.spare
+        and not source.is_object
+    ):
+        with closing(WorkerEnvs(source, 1, 1)) as worker:
+            return worker.find_offsets()
+    return find_offsets(source.peek(), source)
 
 
 def workers_agree(source: Source) -> bool:

@@ -28,7 +28,10 @@ class HostJudge:
     def __call__(self, questions: Questions) -> Verdict:
         asked, leaves = questions.asked, self._goals.desired.leaves
         achieved, desired = (
-            {name: goal[name][asked].astype(leaf.dtype) for name, leaf in leaves.items()}
+            {
+                name: leaf.with_offset(goal[name][asked]).astype(leaf.dtype)
+                for name, leaf in leaves.items()
+            }
             for goal in (questions.achieved, questions.desired)
         )
         info = {

@@ -56,6 +56,10 @@ class EnvSettings(Section):
     drop: tuple[Label, ...] = setting(
         (), "Dotted paths of observation entries that the agent does not see.", fixed=True
     )
+    offsets: dict[str, tuple[Number, ...]] | None = setting(
+        None, "Subtracted from float64 observations, by entry. Null: where float32 is too coarse.",
+        fixed=True,
+    )  # fmt: skip
     agents: dict[Label, AgentSettings] = setting(
         {}, "For PettingZoo: the behaviour, team and group of agents, by names such as `red_*`.",
         fixed=True,

@@ -23,9 +23,11 @@ import psutil
 from canter.core.capacity import instances_that_fit
 from canter.core.errors import CanterError, EnvError, SettingError
 from canter.core.goals import Questions, Verdict
+from canter.core.spaces import Offsets
 from canter.envs.board import board_dtype
 from canter.envs.group import Group, close_all
 from canter.envs.host import user_traceback
+from canter.envs.offsets import find_offsets
 from canter.envs.probes import Findings, examine
 from canter.envs.source import Source, attribute_of, is_single
 
@@ -78,6 +80,9 @@ class Worker:
         if attribute_of(self.envs[0], "max_instances"):
             return Findings()
         return examine(self.source, self.envs[0], compares=compares)
+
+    def find_offsets(self) -> Offsets:
+        return find_offsets(self.envs[0], self.source)
 
     def judge(self, questions: Questions) -> Verdict:
         return self.group.judge(questions)

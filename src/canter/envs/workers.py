@@ -26,6 +26,7 @@ import psutil
 
 from canter.core.errors import EnvError, SettingError
 from canter.core.goals import Questions, Verdict
+from canter.core.spaces import Offsets
 from canter.envs.board import board_dtype
 from canter.envs.copies import pickled
 from canter.envs.host import Task
@@ -77,6 +78,10 @@ class WorkerEnvs:
         worker = self._processes[0]
         worker.send(CALL + pickle.dumps(("examine", (compares,))))
         return worker.receive(self._timeout * _START_ALLOWANCE)
+
+    def find_offsets(self) -> Offsets:
+        """What `offsets.find_offsets` gives in the first worker."""
+        return self._call("find_offsets", [()] * len(self._processes))[0]
 
     def close(self) -> None:
         self._closed.set()

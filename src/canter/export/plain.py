@@ -9,6 +9,7 @@ from canter.core.spaces import Leaf
 from canter.export.contracts import BATCH, Answer, Arrays, Contract
 from canter.export.decisions import decide, in_world_units
 from canter.export.graph import Port, Value
+from canter.export.preprocessing import without_offset
 
 
 class PlainContract(Contract):
@@ -21,10 +22,10 @@ class PlainContract(Contract):
     def feed(self, observation: Arrays, mask: np.ndarray | None, memory: np.ndarray) -> Arrays:
         inputs = {"memory": memory} | ({} if mask is None else {MASK_KEY: mask.astype(np.float32)})
         for each in self.policy.seen:
-            values = observation[each.name]
+            values = each.leaf.with_offset(observation[each.name])
             if each.leaf.ragged:
                 values = np.where(values[..., -1:] > 0, values[..., :-1], np.nan)
-            inputs[each.name] = values.astype(_input_type(each.leaf))
+            inputs[each.name] = values.astype(self._input_type(each.name, each.leaf))
         return inputs
 
     def answer(self, outputs: Mapping[str, np.ndarray]) -> Answer:
@@ -55,8 +56,9 @@ class PlainContract(Contract):
     def _observation(self, name: str, leaf: Leaf) -> Value:
         meaning = f"the newest observation, as the environment gives it: {leaf}"
         if not leaf.ragged:
-            dtype = _input_type(leaf)
+            dtype = self._input_type(name, leaf)
             value = self.graph.input(name, Port(dtype, (BATCH, *leaf.shape), meaning))
+            value = without_offset(leaf, value, dtype)
             return value if dtype is np.float32 else value.astype(np.float32)
         most, width = leaf.shape[0], leaf.shape[1] - 1
         port = Port(np.float32, (BATCH, f"{name}.count", width), f"{meaning}; rows of NaN pad them")
@@ -65,6 +67,7 @@ class PlainContract(Contract):
         is_absent = rows.slice(0, 1).op("IsNaN")
         return is_absent.op("Where", 0, rows).concat(1 - is_absent.astype(np.float32))
 
-
-def _input_type(leaf: Leaf) -> type:
-    return np.int64 if leaf.kind == "discrete" else leaf.stored_dtype.type
+    def _input_type(self, name: str, leaf: Leaf) -> type:
+        if self.policy.needs_float64(name):
+            return np.float64
+        return np.int64 if leaf.kind == "discrete" else leaf.stored_dtype.type

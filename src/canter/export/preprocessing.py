@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from canter.core.spaces import Leaf
 from canter.export.graph import Value, concat
 from canter.maths.moments import RunningMoments
 from canter.networks.inputs import Input
@@ -29,6 +30,13 @@ def prepared(each: Input, moments: RunningMoments | None, frames: Frames) -> Val
     if each.form == "vector" and each.leaf.kind == "discrete":
         return concat([one_hot(frame - each.leaf.bounds[0], each.leaf.choices) for frame in flat])
     return concat([_scaled(each, moments, frame, (-1,)) for frame in flat]).reshape(-1, *each.shape)
+
+
+def without_offset(leaf: Leaf, raw: Value, dtype: type = np.float32) -> Value:
+    """`Leaf.without_offset`, for `raw[batch, *leaf.shape]` of this type."""
+    if not leaf.offset:
+        return raw
+    return raw - raw.graph.constant(np.reshape(leaf.offset, leaf.shape), dtype)
 
 
 def one_hot(choices: Value, sizes: Sequence[int]) -> Value:

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from canter.core.errors import UsageError
 from canter.export.contracts import BATCH, Answer, Arrays, Contract
 from canter.export.decisions import Choice, decide, in_world_units
 from canter.export.graph import Port, Value, concat
-from canter.export.preprocessing import is_real
+from canter.export.preprocessing import is_real, without_offset
 from canter.networks.inputs import Input
 from canter.unity import model_rules
 from canter.unity.model_rules import DETERMINISTIC
@@ -32,7 +33,7 @@ class UnityContract(Contract):
             {} if mask is None else {"action_masks": mask}
         )
         for name, each in self._sensors.items():
-            values = observation[each.name]
+            values = each.leaf.with_offset(observation[each.name])
             values = values[..., :-1] if each.leaf.ragged else values
             if _has_channels_last(each):
                 values = np.moveaxis(values, -1, -3)
@@ -66,7 +67,15 @@ class UnityContract(Contract):
 
     def _build(self) -> None:
         policy, graph, size = self.policy, self.graph, self.policy.memory.size
-        observation = {x.name: self._observation(name, x) for name, x in self._sensors.items()}
+        if wide := [each.name for each in policy.seen if policy.needs_float64(each.name)]:
+            raise UsageError(
+                f"{wide[0]} varies too little against its size for float32, in which Unity's "
+                "sensors give it. Subtract its usual value in the environment, and train again."
+            )
+        observation = {
+            x.name: without_offset(x.leaf, self._observation(name, x))
+            for name, x in self._sensors.items()
+        }
         shape = BATCH, sum(policy.behaviour.codec.branches)
         mask = graph.input("action_masks", Port(np.float32, shape, "1 where allowed, else 0"))
         port = Port(np.float32, (BATCH, 1, size), "the memory, which an episode starts at zero")

@@ -26,7 +26,9 @@ class CloningSettings(DemoSettings):
     until: Number | None = setting(
         0.5, "The share of the run over which that falls to zero. Null holds it.", gt=0
     )
-    updates: Number = setting(0.5, "Its gradient steps for each of the learner's.", gt=0)
+    updates: Number = setting(
+        0.5, "Its gradient steps for each of the learner's. With a replay, 2.", gt=0
+    )
     batch: Count = setting(128, "Demonstrated decisions in each of those.", ge=1)
     q_filter: bool = setting(False, "Clone only actions that the critic prefers to the policy's.")
 

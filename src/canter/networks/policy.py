@@ -5,9 +5,11 @@ from typing import Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from canter.core.behaviour import Behaviour
 from canter.core.errors import SettingError
+from canter.core.offsets import NARROW
 from canter.core.records import Action, Rows, Situation
 from canter.core.tensors import static, stored
 from canter.core.trees import filled, merge_leading, take, updated
@@ -99,6 +101,14 @@ class Policy(eqx.Module):
     def weights(self) -> tuple[Encoders, Actor]:
         """All that gradients train."""
         return self.shared, self.actor
+
+    def needs_float64(self, name: str) -> bool:
+        """Whether a raw observation of this leaf loses what the policy reads, if made float32."""
+        leaf, moments = self.behaviour.observation.leaves[name], self.preprocessor.moments.get(name)
+        if not (leaf.offset and moments):
+            return False
+        divisor = moments.divisor if moments.mean.shape == leaf.shape else moments.divisor.min()
+        return bool((np.ravel(divisor) < NARROW * np.abs(leaf.offset)).any())
 
     def conflict_with(self, other: Behaviour, *, acting_only: bool = False) -> str | None:
         """Why these weights cannot serve in another environment, or None if they can."""

@@ -77,7 +77,7 @@ def _paths(run: History) -> Iterator[Picture]:
         return
     figure, axes = _square()
     for episode in episodes:
-        track, *goal = (episode[name][:, :2] for name in names)
+        track, *goal = (leaves[name].with_offset(episode[name])[:, :2] for name in names)
         look = {"linewidth": 0.8, "marker": "o", "markersize": 2.5, "markevery": [-1]}
         (line,) = axes.plot(*track.T, color=None if goal else _colour_of_heading(track), **look)
         for each in goal:

@@ -19,6 +19,7 @@ ADDED_IN_VERSION_2: Values = {
     "env.keep_normalizers": True,
     "env.late_rewards": False,
     "env.masks": "reset",
+    "env.offsets": {},
     "env.parameter_seed": "episode",
     "env.scored_reward": "wrapped",
     "evaluation.result": "latest",

@@ -30,7 +30,12 @@ from canter.learners.kinds import LEARNERS, is_offline
 from canter.training.coach import Coach, open_curriculum
 from canter.training.demonstrations import Shown, fit_recordings, read_recordings
 from canter.training.draft import Draft, Values
-from canter.training.env_defaults import checked_source, room_for_instances, take_over_normalizers
+from canter.training.env_defaults import (
+    checked_source,
+    room_for_instances,
+    take_over_normalizers,
+    with_offsets,
+)
 from canter.training.goal_defaults import goal_defaults
 from canter.training.memory import DEFAULT_BUDGET, check_memory
 from canter.training.pipeline import Pipeline, problem_of
@@ -203,6 +208,7 @@ def _offline(
     else:
         most = 1 if source.is_object else settings.env.count
         source = check_instances(source, most, may_use_processes=False)
+        source = with_offsets(draft, settings, source)
         lanes = evaluation_lanes(
             settings.evaluation.episodes, min(most, source.max_instances or most)
         )
@@ -231,6 +237,10 @@ def _fitted(draft: Draft, defaults: Values, behaviour: Behaviour) -> Settings:
         fitted.get("network", {}).pop("inputs", None)
     if settings.cloning and settings.relabels:
         fitted["cloning"] = {"q_filter": True}
+    if settings.cloning and settings.replay:
+        # Until it has met a reward, a replay learner follows an untrained critic. With fewer
+        # steps of cloning than of its own, it would undo them.
+        fitted = merge(fitted, {"cloning": {"updates": 2.0}})
     fitted = merge(fitted, _room_for_sequences(draft, draft.resolve(merge(fitted, defaults))))
     settings = draft.resolve(merge(fitted, defaults))
     if not settings.replay:

@@ -15,9 +15,10 @@ from canter.collect.host import play_on_host
 from canter.core.errors import UsageError
 from canter.core.seeds import Purpose, generator
 from canter.core.settings import validated
+from canter.envs.action_repeat import ActionRepeat
 from canter.envs.cameras import choose_opengl, needing_opengl
 from canter.envs.group import Group
-from canter.envs.source import ActionRepeat, Source
+from canter.envs.source import Source
 from canter.motion import Clip, write_bvh
 from canter.motion.clip import FEWEST_FRAMES, RATE
 from canter.motion.loading import load

@@ -6,13 +6,14 @@ from gymnasium.vector import VectorEnv
 
 from canter.agent.evaluation import evaluation_lanes
 from canter.core.errors import SettingError
-from canter.core.ranks import rank_count
+from canter.core.ranks import gather, rank_count
 from canter.core.settings import merge
 from canter.curricula.settings import ReverseSettings
 from canter.envs.host import Task
-from canter.envs.instances import check_instances
+from canter.envs.instances import check_instances, needed_offsets
 from canter.envs.source import Source
 from canter.training.draft import Draft, Values
+from canter.training.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +38,18 @@ def checked_source(draft: Draft, defaults: Values, source: Source) -> Source:
         draft.add({"evaluation.every": 0, "evaluation.video": None}, "")
         if is_for_workers or not isinstance(source.peek(), VectorEnv):
             draft.add({"env.count": rank_count()}, "")
-    return source
+    return with_offsets(draft, settings, source)
+
+
+def with_offsets(draft: Draft, settings: Settings, source: Source) -> Source:
+    """With `env.offsets` decided, which also goes into `draft`."""
+    if settings.env.offsets is not None:
+        return source
+    # Without the normaliser, the networks are to read the values as the environment gives them.
+    offsets = needed_offsets(source) if settings.network.normalize else {}
+    offsets = {name: tuple(values) for name, values in gather(offsets)[0].items()}  # Rank 0's.
+    draft.add({"env.offsets": offsets}, "")
+    return source.with_settings(offsets=offsets)
 
 
 def room_for_instances(draft: Draft, defaults: Values, source: Source) -> Values:

@@ -24,6 +24,7 @@ from canter.training.assembly import Parts, assemble_role
 from canter.training.director import Director
 from canter.training.display import Display
 from canter.training.draft import Draft, Values
+from canter.training.env_defaults import with_offsets
 from canter.training.launch import Launcher, read_warm_start
 from canter.training.loop import Loop
 from canter.training.settings import Settings
@@ -46,6 +47,7 @@ class SceneRun:
             self._defaults["evaluation"] = {"every": 0}
         self._settings = settings = draft.resolve(merge(self._defaults, inherited))
         _check_fits_a_scene(settings, source)
+        source = with_offsets(draft, settings, source)
         self._source = source.with_settings(count=settings.env.count)
         self._scene = self._open(self._source, episode_seed(settings.seed, Purpose.EPISODES))
         _check_cast(settings, self._scene)

@@ -13,6 +13,7 @@ from canter.agent.filming import Filmer
 from canter.collect.chooser import Chooser
 from canter.core.errors import UsageError, canonical
 from canter.envs.cameras import choose_opengl
+from canter.envs.instances import check_instances
 from canter.envs.opening import Envs, open_envs
 from canter.envs.scenes import is_scene
 from canter.envs.source import Source
@@ -122,6 +123,8 @@ def arena(
             return
         if keeps_info and settings.hindsight:
             source = dataclasses.replace(source, info=settings.hindsight.info)
+        wanted = 1 if source.is_object else min(settings.env.count, settings.evaluation.episodes)
+        source = check_instances(source, wanted, may_use_processes=False)
         most = min(settings.env.count, source.max_instances or settings.env.count)
         lanes = evaluation_lanes(settings.evaluation.episodes, most)
         with closing(open_envs(source, 1 if source.is_object else lanes)) as envs:
