@@ -60,6 +60,19 @@ class GaugeGame(ParallelEnv):
         return tuple({"a": part} for part in self.gauge.step(actions["a"]))
 
 
+class Zeroed(Gauge):
+    """It starts every episode at `offset` exactly, and moves only with a step."""
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.value = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        self.value = self.np_random.uniform(-1, 1)
+        return self.observe(), 0.0, False, False, {}
+
+
 def gauges():
     return gymnasium.vector.SyncVectorEnv([Gauge] * 2)
 
@@ -75,6 +88,8 @@ def gauges():
         (Gauge, {"kwargs": {"size": 1e6}}, None),
         (Gauge, {"kwargs": {"offset": 5, "size": 0}}, None),
         (Gauge, {"kwargs": {"given": "float32"}}, None),
+        (Zeroed, {"kwargs": {"offset": 5000, "size": 1e-4}}, 5000),
+        (Zeroed, {"kwargs": {"offset": 5000}}, None),
         (gauges, {}, FAR),
         (GaugeGame, {}, FAR),
     ],

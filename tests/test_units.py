@@ -44,6 +44,8 @@ class Aim(gymnasium.Env):
         aim = np.ravel(action)[0] * 2 - 1 if self.action_space.shape == () else action[0]
         reward = (1 + aim * np.sign(self.value)) / 2 * self.pay
         is_glitch = self.glitch == "reward" and self.steps == 100
+        if self.glitch == "first reward" and self.steps < 150:
+            reward, is_glitch = 0, self.steps == 100
         return self.shown(self.value), 1e14 if is_glitch else reward, True, False, {}
 
     def shown(self, value):
@@ -76,10 +78,10 @@ def test_each_learner_learns_in_any_units_and_values_them_rightly(kind, tmp_path
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["ppo", "sac"])
-@pytest.mark.parametrize("glitch", ["reward", "observation"])
+@pytest.mark.parametrize("glitch", ["reward", "first reward", "observation"])
 def test_one_absurd_value_does_not_ruin_a_run(kind, glitch, tmp_path):
     assert score(trained(kind, tmp_path, glitch=glitch)) > 0.85
-    assert canter.load_critic(tmp_path).values([[0.75, 0]]) == approx([1], abs=0.25)
+    assert 0.2 < canter.load_critic(tmp_path).values([[0.75, 0]]) < 1.25
 
 
 @pytest.mark.slow

@@ -27,7 +27,7 @@ class Behaviour:
     keeps_normalizers: bool = True
     """Whether the policy reads what a `NormalizeObservation` wrapper gives, and not raw values.
 
-    It does if its file does not say.
+    True for the agents of 0.1.0, whose files do not say.
     """
 
     @cached_property

@@ -12,7 +12,7 @@ from canter.core.goals import ACHIEVED, DESIRED
 from canter.core.spaces import Offsets, Space
 
 _LARGE = 1e6
-"""From here on, an element gets an offset even if it starts every episode at the same value."""
+"""From here on, an element gets an offset even if it has not been seen to vary."""
 NARROW = 1e-5
 """An element that varies by less than this share of its size is coarse in float32."""
 
@@ -23,7 +23,7 @@ def is_wide(dtype: np.dtype) -> bool:
 
 
 def offsets_for(space: Space, samples: Mapping[str, np.ndarray]) -> Offsets:
-    """For the leaves that need one. `samples` are first observations, `[episode, *leaf.shape]`."""
+    """For the leaves that need one. `samples` are raw observations, `[sample, *leaf.shape]`."""
     offsets = {}
     for name, leaf in space.leaves.items():
         if leaf.is_real and not leaf.ragged and is_wide(samples[name].dtype):

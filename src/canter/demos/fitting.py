@@ -16,6 +16,8 @@ from canter.core.spaces import FINITE_LIMIT, Leaf, Space
 from canter.envs.describe import with_offsets
 from canter.envs.settings import EnvSettings
 
+_OFFSET_ROWS = 1000
+
 
 def behaviour_of(recording: Recording, settings: EnvSettings) -> Behaviour:
     """For learning with no environment at all."""
@@ -28,8 +30,8 @@ def behaviour_of(recording: Recording, settings: EnvSettings) -> Behaviour:
     dropped = tuple(dict.fromkeys([*recording.dropped, *asked]))
     space, offsets = recording.observation_space.without(dropped), settings.offsets
     if offsets is None:
-        firsts = {name: x[recording.first] for name, x in recording.observation.items()}
-        offsets = offsets_for(space, firsts)
+        some = {name: x[:_OFFSET_ROWS] for name, x in recording.observation.items()}
+        offsets = offsets_for(space, some)
     return Behaviour(
         with_offsets(space, offsets),
         recording.action_space,

@@ -2,24 +2,31 @@
 
 import contextlib
 import copy
+from itertools import islice
 from typing import Any
 
+import gymnasium
 import numpy as np
-from gymnasium import Space
 from gymnasium.vector import VectorEnv
 
 from canter.core.offsets import is_wide, offsets_for
-from canter.core.spaces import Offsets
+from canter.core.spaces import Offsets, Space
 from canter.envs.describe import describe_observation
+from canter.envs.game_trials import _RandomPlayer
 from canter.envs.games import game_of
 from canter.envs.independence import global_generators_kept
+from canter.envs.probes import on_trial, random_play
 from canter.envs.source import Source, attribute_of, is_game, is_single
 
-_RESETS = 3
+Samples = dict[str, np.ndarray]
+
+_RESETS, _STEPS = 3, 8
+_SUSPECT = 1e3
+"""A user's own object takes trial steps only for an element that is at least so large."""
 
 
 def find_offsets(env: Any, source: Source) -> Offsets:
-    """From a few resets of a Gymnasium or PettingZoo environment. Other kinds are float32."""
+    """From a few resets and steps. Only Gymnasium and PettingZoo environments give float64."""
     if not (is_single(env) or is_game(env) or isinstance(env, VectorEnv)):
         return {}
     # The run itself will say how an environment fails.
@@ -31,16 +38,15 @@ def find_offsets(env: Any, source: Source) -> Offsets:
         if not is_declared and (is_precious or not source.settings.restore):
             return {}
         seen = [space.split(_first_observation(env, seed)) for seed in range(_RESETS)]
-        samples = {
-            name: np.concatenate([np.array(each[name]).reshape(-1, *leaf.shape) for each in seen])
-            for name, leaf in space.leaves.items()
-            if leaf.is_real and not leaf.ragged
-        }
+        samples = _stacked(space, seen)
+        may_step = source.settings.restore and not attribute_of(env, "max_instances")
+        if may_step and _has_fixed_start(samples, _SUSPECT if source.is_object else 0):
+            samples = _stacked(space, seen + _later_observations(env, source, space, samples))
         return offsets_for(space, samples)
     return {}
 
 
-def _observation_space(env: Any) -> Space:
+def _observation_space(env: Any) -> gymnasium.Space:
     if not is_game(env):
         return env.observation_space if is_single(env) else env.single_observation_space
     first, *others = map(env.observation_space, env.possible_agents)
@@ -53,3 +59,34 @@ def _first_observation(env: Any, seed: int) -> Any:
     if is_game(env):
         return game_of(env, late_rewards=False).start(seed, None)[0].observation
     return copy.deepcopy(env.reset(seed=seed)[0])
+
+
+def _stacked(space: Space, seen: list[Samples]) -> Samples:
+    """`[sample, *leaf.shape]` for each leaf that may get an offset."""
+    return {
+        name: np.concatenate([np.array(each[name]).reshape(-1, *leaf.shape) for each in seen])
+        for name, leaf in space.leaves.items()
+        if leaf.is_real and not leaf.ragged
+    }
+
+
+def _has_fixed_start(samples: Samples, least: float) -> bool:
+    """Whether an element starts at one value over `least`. Only steps show how far it moves."""
+    wide = (values for values in samples.values() if is_wide(values.dtype))
+    return any(((x == x[0]).all(0) & (np.abs(x[0]) > least)).any() for x in wide)
+
+
+def _later_observations(env: Any, source: Source, space: Space, firsts: Samples) -> list[Samples]:
+    """Those of a few steps with random allowed actions."""
+    if is_game(env):
+        steps = _RandomPlayer(game_of(env, late_rewards=False), source.settings).play(0)
+        return [copy.deepcopy(space.split(x[0].observation)) for x in islice(steps, _STEPS)]
+    # Lanes hold float32, which is precise about the distance from the start.
+    starts = {name: x[0].astype(np.float64) for name, x in firsts.items() if is_wide(x.dtype)}
+    offsets = {name: tuple(start.ravel().tolist()) for name, start in starts.items()}
+    lanes = on_trial(env, source.with_settings(offsets=offsets))
+    current = lanes.records["current"]
+    return [
+        {name: current[name] + starts.get(name, 0) for name in firsts}
+        for _ in islice(random_play(lanes)(0), _STEPS)
+    ]

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from canter.core.devices import max_over_devices
 from canter.core.records import Steps, Window
 from canter.core.settings import setting
 from canter.core.tensors import static, stored
@@ -19,6 +20,7 @@ CLIP = 10.0
 """A normalised reward is kept within this many deviations of the return."""
 _OUTLIER_GROWTH = 100.0
 """Generous, since a prize that has been found only once must already stand out."""
+_PROVISIONAL_BATCHES, _DISPROVING_RATIO = 3, 1e4
 
 
 class ExtrinsicSettings(RewardSettings):
@@ -55,6 +57,8 @@ class Extrinsic(Reward):
     running: jax.Array = stored("running_return")
     """`[lane]`: the discounted sum of the rewards of each unfinished episode."""
     limit: OutlierLimit | None = stored("limit")
+    paid_batches: jax.Array | None = stored("paid_batches")
+    """With a `limit`: how many batches of rewards held one that was not zero."""
     settings: ExtrinsicSettings = static()
 
     @classmethod
@@ -66,6 +70,7 @@ class Extrinsic(Reward):
             moments=updated(RunningMoments.empty(normalizer=settings.normalizer), limit=None),
             running=filled(0, context.lanes),
             limit=OutlierLimit(growth=_OUTLIER_GROWTH) if is_limited else None,
+            paid_batches=filled(0) if is_limited else None,
         )
 
     @property
@@ -95,18 +100,20 @@ class Extrinsic(Reward):
             return running, running
 
         rewards = stream._limited(steps.reward)
-        running, returns = jax.lax.scan(add, self.running, (rewards, steps.first, steps.kept))
-        return updated(stream, moments=self.moments.including(returns, steps.kept), running=running)
+        running, returns = jax.lax.scan(add, stream.running, (rewards, steps.first, steps.kept))
+        moments = stream.moments.including(returns, steps.kept)
+        return updated(stream, moments=moments, running=running)
 
     def including_rewards(self, rewards: jax.Array, present: jax.Array) -> Self:
         """With the statistics that need no episodes updated by the `present` ones of `rewards`."""
-        stream = updated(self, limit=self.limit and self.limit.including(rewards, present))
+        stream = self._without_first_glitch(rewards, present)
+        stream = updated(stream, limit=stream.limit and stream.limit.including(rewards, present))
         if not (self.settings.normalize and self.settings.unit == "step"):
             return stream
         # Without the zeros, a sparse reward has the same size however rarely it is found.
         rewards = stream._limited(rewards)
         is_paid = present & (jnp.abs(rewards) > NEGLIGIBLE)
-        return updated(stream, moments=self.moments.including(rewards, is_paid))
+        return updated(stream, moments=stream.moments.including(rewards, is_paid))
 
     def discounts(self, window: Window) -> jax.Array:
         is_cut = window.rows.last[1:] & (self.settings.past_time_limits is False)
@@ -119,6 +126,21 @@ class Extrinsic(Reward):
         scaled = rewards / self.unit
         # A rare prize is many steps' worth, and clipping it would change what is best to do.
         return scaled if self.settings.unit == "step" else jnp.clip(scaled, -CLIP, CLIP)
+
+    def _without_first_glitch(self, rewards: jax.Array, present: jax.Array) -> Self:
+        """With no statistics, if these `rewards` show that the task's first ones were a glitch.
+
+        In a sparse task a glitch may come first, when there is nothing to compare it with.
+        """
+        if self.limit is None or self.paid_batches is None:
+            return self
+        peak = max_over_devices(jnp.where(present, jnp.abs(rewards), 0).max())
+        is_paid, is_provisional = peak > NEGLIGIBLE, self.paid_batches <= _PROVISIONAL_BATCHES
+        is_disproved = is_paid & is_provisional & (_DISPROVING_RATIO * peak < self.limit.largest)
+        statistics = self.moments, self.running, self.limit
+        moments, running, limit = jax.tree.map(lambda x: jnp.where(is_disproved, 0, x), statistics)
+        count = self.paid_batches + is_paid
+        return updated(self, moments=moments, running=running, limit=limit, paid_batches=count)
 
     def _limited(self, rewards: jax.Array) -> jax.Array:
         return self.limit(rewards) if self.limit else rewards
