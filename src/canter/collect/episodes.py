@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from canter.core.records import UNKNOWABLE, Steps
+from canter.envs.endings import EndedBy
 from canter.envs.host import Task
 
 
@@ -36,7 +37,7 @@ class Episodes(NamedTuple):
     faulty: Any
     """A NaN or an infinity ended it."""
     cut: Any
-    """It was given up, or `env.max_steps` ended it before the environment's own limit."""
+    """It was given up, or shortened: see `was_shortened`."""
 
     @property
     def success_rate(self) -> float | None:
@@ -45,9 +46,16 @@ class Episodes(NamedTuple):
         return float(np.mean(known == 1)) if np.any(known >= 0) else None
 
 
-def was_shortened(task: Task, lengths: Any, terminal: Any) -> Any:
-    """`bool[episode]`: whether `env.max_steps` ended each, before the environment's own limit."""
-    return task.is_shortened & (lengths >= (task.max_steps or 0)) & ~terminal
+def was_shortened(task: Task, lengths: Any, terminal: Any, ended_by: Any = 0) -> Any:
+    """`bool[episode]`: whether each ended before the task would have ended it.
+
+    `ended_by` holds values of `EndedBy`. A wrapper that ends episodes is part of the task, unless
+    the task has a reward threshold, which was registered for whole episodes.
+    """
+    is_full = (ended_by == EndedBy.UNKNOWN.value) & (lengths >= (task.max_steps or 0)) & ~terminal
+    by_max_steps = task.is_shortened & (is_full | (ended_by == EndedBy.MAX_STEPS.value))
+    by_wrapper = (task.reward_threshold is not None) & (ended_by == EndedBy.WRAPPER.value)
+    return by_max_steps | by_wrapper
 
 
 @dataclass
