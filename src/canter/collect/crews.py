@@ -104,8 +104,10 @@ class Crews:
         self.lanes = as_records(tensors, "lanes.", self._company)
         types = roster.standing.dtype, self._arrival, self._company
         while (lanes := tensors.get(f"{(prefix := f'held.{len(self.held)}.')}lanes")) is not None:
+            # An arrival's fields that an older checkpoint lacks are zero.
+            blank = as_tensors(np.zeros(len(lanes), self._arrival), f"{prefix}after.")
             before, after, own = (
-                as_records(tensors, f"{prefix}{part}.", dtype)
+                as_records(blank | tensors, f"{prefix}{part}.", dtype)
                 for part, dtype in zip(_HELD[1:], types, strict=True)
             )
             self.held.append((Moves(np.array(lanes), before, after), own))

@@ -28,7 +28,7 @@ def cast_agents(game: Game, settings: EnvSettings, *, is_contest: bool) -> Casti
     if is_settled or settings.masks == "reset" or not settings.restore:
         return casting
     with global_generators_kept():
-        steps = itertools.islice(_RandomPlayer(game, settings).play(0), _MASK_STEPS)
+        steps = itertools.islice(RandomPlayer(game, settings).play(0), _MASK_STEPS)
         has_masks = any(
             entry.mask is not None and not has_mask_entry(env.observation_space(entry.agent))
             for entry in itertools.chain.from_iterable(steps)
@@ -39,7 +39,7 @@ def cast_agents(game: Game, settings: EnvSettings, *, is_contest: bool) -> Casti
 
 
 def trial_play(game: Game, settings: EnvSettings) -> Play:
-    player = _RandomPlayer(game, settings)
+    player = RandomPlayer(game, settings)
     return lambda seed: (Frame(values_of(x), not game.asking) for x in player.play(seed))
 
 
@@ -57,7 +57,9 @@ def _numbers(value: Any) -> Iterator[np.ndarray]:
         yield array.ravel()
 
 
-class _RandomPlayer:
+class RandomPlayer:
+    """Plays a game with random actions, among those that its masks allow."""
+
     def __init__(self, game: Game, settings: EnvSettings) -> None:
         @functools.cache
         def behaviour_of(agent: Any) -> Behaviour:

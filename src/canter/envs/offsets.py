@@ -12,7 +12,7 @@ from gymnasium.vector import VectorEnv
 from canter.core.offsets import is_wide, offsets_for
 from canter.core.spaces import Offsets, Space
 from canter.envs.describe import describe_observation
-from canter.envs.game_trials import _RandomPlayer
+from canter.envs.game_trials import RandomPlayer
 from canter.envs.games import game_of
 from canter.envs.independence import global_generators_kept
 from canter.envs.probes import on_trial, random_play
@@ -79,7 +79,7 @@ def _has_fixed_start(samples: Samples, least: float) -> bool:
 def _later_observations(env: Any, source: Source, space: Space, firsts: Samples) -> list[Samples]:
     """Those of a few steps with random allowed actions."""
     if is_game(env):
-        steps = _RandomPlayer(game_of(env, late_rewards=False), source.settings).play(0)
+        steps = RandomPlayer(game_of(env, late_rewards=False), source.settings).play(0)
         return [copy.deepcopy(space.split(x[0].observation)) for x in islice(steps, _STEPS)]
     # Lanes hold float32, which is precise about the distance from the start.
     starts = {name: x[0].astype(np.float64) for name, x in firsts.items() if is_wide(x.dtype)}
