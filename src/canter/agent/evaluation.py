@@ -1,9 +1,11 @@
 """Scoring a policy over whole episodes."""
 
 import abc
+import copy
 import dataclasses
 import functools
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +22,7 @@ from canter.core.records import Rows
 from canter.core.seeds import SEED_RANGE, Purpose, draw_keys, generator
 from canter.core.trees import as_key
 from canter.envs.compiled import CompiledEnvs
+from canter.envs.host import Task
 from canter.envs.opening import Envs
 from canter.experience.tape import row_bytes
 from canter.networks.policy import Policy
@@ -28,6 +31,8 @@ log = logging.getLogger(__name__)
 
 DEFAULT_LIMIT = 10_000
 """Decisions after which an episode is given up, if the environment declares no limit."""
+_LONGEST_WHOLE = 100_000
+"""The most decisions to which `Scorer.unshortened` extends an episode."""
 
 
 @dataclass(frozen=True)
@@ -85,6 +90,12 @@ class Scorer(abc.ABC):
         """The episodes that `score` sums up."""
         return self._play(Chooser(policy, deterministic=deterministic), episodes, seed)
 
+    def unshortened(self, task: Task) -> "Scorer":
+        """A scorer that plays to the task's own limit, where this one's settings stop sooner."""
+        longer = copy.copy(self)
+        longer._limit = max(self._limit, _whole_limit(task))
+        return longer
+
     @abc.abstractmethod
     def _play(self, chooser: Chooser, episodes: int, seed: int) -> Episodes: ...
 
@@ -95,11 +106,25 @@ class Evaluator(Scorer):
     Taking the first episodes to finish instead would favour short ones.
     """
 
-    def __init__(self, envs: Envs, max_steps: int | None = None) -> None:
+    def __init__(
+        self,
+        envs: Envs,
+        max_steps: int | None = None,
+        open_unshortened: Callable[[], Envs] | None = None,
+    ) -> None:
+        """`open_unshortened` opens the same environments without `env.max_steps`."""
         super().__init__(episode_limit(envs, max_steps))
-        self.envs = envs
+        self.envs, self._open_unshortened = envs, open_unshortened
+        self._unshortened: Evaluator | None = None
         if isinstance(envs, CompiledEnvs):
             self._play_compiled = jax.jit(functools.partial(_play_compiled, envs))
+
+    def unshortened(self, task: Task) -> Scorer:
+        if not (task.is_shortened and self._open_unshortened):
+            return super().unshortened(task)
+        if self._unshortened is None:
+            self._unshortened = Evaluator(self._open_unshortened(), _whole_limit(task))
+        return self._unshortened
 
     def _play(self, chooser: Chooser, episodes: int, seed: int) -> Episodes:
         envs, rng = self.envs, generator(seed, Purpose.EVALUATION)
@@ -122,6 +147,11 @@ class Evaluator(Scorer):
 
 def episode_limit(envs: Envs, max_steps: int | None) -> int:
     return max_steps or envs.task.max_steps or DEFAULT_LIMIT
+
+
+def _whole_limit(task: Task) -> int:
+    own = task.own_limit if task.is_shortened else task.max_steps
+    return min(own or DEFAULT_LIMIT, _LONGEST_WHOLE)
 
 
 def evaluation_lanes(episodes: int, most: int) -> int:
