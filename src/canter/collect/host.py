@@ -210,7 +210,8 @@ def play_on_host(
         if (over := playing & (last | (age == 0) | records["faulty"])).any():
             success = np.where(over & last, records["success"], success)
             faulty |= over & records["faulty"]
-            ended |= over & ((last & ~was_shortened(envs.task, lengths, terminal)) | faulty)
+            is_short = was_shortened(envs.task, lengths, terminal, records["ended_by"])
+            ended |= over & ((last & ~is_short) | faulty)
             playing &= ~over
             idle[:] = ~playing
             if not playing.any():

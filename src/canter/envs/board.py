@@ -39,6 +39,7 @@ def board_dtype(task: Task) -> np.dtype:
         ("own_reward", np.float64),
         *[(flag, bool) for flag in ("decided", "faulty", "last", "terminal")],
         ("success", np.int8),
+        ("ended_by", np.int8),  # the value of an `EndedBy`, where `last` is set
         ("info", [(name, np.float32, entry.shape) for name, entry in task.info.items()]),
         # Where the lane stands now: at the outcome, or at the start of its next episode.
         ("current", view),
@@ -69,7 +70,7 @@ class Board:
         self._has_warned_of_masks = False
         self.decided, self.faulty = records["decided"], records["faulty"]
         self.last, self.terminal = records["last"], records["terminal"]
-        self.success = records["success"]
+        self.success, self.ended_by = records["success"], records["ended_by"]
         self.age = records["age"]
         self.episode = records["episode"]
         split = behaviour.codec.continuous

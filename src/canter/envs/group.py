@@ -16,6 +16,7 @@ from canter.core.spaces import Space
 from canter.envs.adjusted import adjustments_of
 from canter.envs.board import ALL, Board, Columns, Lanes, board_dtype, success_of
 from canter.envs.describe import describe, has_choices
+from canter.envs.endings import ending_of
 from canter.envs.host import MAX_RESET_ATTEMPTS, Task, user_traceback
 from canter.envs.infos import layout_of
 from canter.envs.judges import HostJudge
@@ -110,7 +111,8 @@ class Group:
         (ended,) = (board.last | board.faulty).nonzero()
         if len(ended):
             for lane in ended.tolist():
-                board.success[lane] = success_of(infos[numbers.index(lane)] or {})
+                info = infos[numbers.index(lane)] or {}
+                board.success[lane], board.ended_by[lane] = success_of(info), ending_of(info)
                 board.episode[lane] += self._all_lanes
             self._restart(ended)
 

@@ -15,6 +15,7 @@ from canter.core.seeds import SEED_RANGE
 from canter.envs.adjusted import AdjustedVector, adjustments_of
 from canter.envs.board import ALL, Board, board_dtype, success_of
 from canter.envs.describe import describe, has_choices, has_mask_entry
+from canter.envs.endings import ENDED_BY, ending_of
 from canter.envs.group import close_all
 from canter.envs.host import MAX_RESET_ATTEMPTS, Task
 from canter.envs.infos import layout_of
@@ -138,7 +139,8 @@ class VectorEnvs:
                 np.copyto(own, each[OWN_REWARD], where=each[f"_{OWN_REWARD}"])
             board.write_own_rewards(lanes, own[lanes])
         for lane in np.flatnonzero(ended).tolist():
-            board.success[lane] = success_of(lane_info(final_info, lane, ("is_success", "success")))
+            own_info = lane_info(final_info, lane, ("is_success", "success", ENDED_BY))
+            board.success[lane], board.ended_by[lane] = success_of(own_info), ending_of(own_info)
         for lane in range(self.lanes) if self.task.info else ():
             board.write_info(
                 lane, lane_info(final_info if ended[lane] else info, lane, self.task.info)

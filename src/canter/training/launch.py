@@ -129,7 +129,7 @@ class Launcher:
         checkpoint, ledger = agreed_checkpoint(folder.checkpoints, rank()), None
         if checkpoint:
             manifest = Manifest.model_validate(checkpoint.body)
-            _check_changes(draft, manifest, folder)
+            check_changes(draft, manifest, folder)
             parts = _assembled_again(assemble)
             engine, ledger = _restored_engine(parts, checkpoint, manifest), manifest.ledger
             checkpoint.tensors.clear()  # They keep the file mapped, which Windows cannot delete.
@@ -248,7 +248,7 @@ def _refuse_changed(stored: Mapping[str, Any], now: Mapping[str, Any]) -> None:
             )
 
 
-def _check_changes(draft: Draft, manifest: Manifest, folder: RunFolder) -> None:
+def check_changes(draft: Draft, manifest: Manifest, folder: RunFolder) -> None:
     settings = draft.resolve()
     if manifest.fixed["rewards"] != list(settings.streams):
         raise SettingError(
