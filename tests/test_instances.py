@@ -13,6 +13,7 @@ from habit_tasks import Plain, Ruled, SharedClock, SharedFile
 from helpers import opened, tiny
 
 import canter
+from canter.envs import independence
 from canter.envs.instances import check_instances, workers_agree
 from canter.envs.settings import EnvSettings
 from canter.envs.source import Source
@@ -47,12 +48,6 @@ def test_each_instance_gets_its_own_arguments():
     assert config == {"pay": 50}
 
 
-def test_a_factory_that_uses_up_its_argument_gives_its_first_instance_alone():
-    config = {"pay": 50}
-    source = checked(lambda: Configured(config))
-    assert (source.max_instances, source.build().pay) == (1, 50)
-
-
 class SharedTarget(Plain):
     """With noise that no seed controls beside the value that its instances share."""
 
@@ -75,7 +70,55 @@ class Reseeding(Plain):
         return np.float32([random.random()])
 
 
-@pytest.mark.parametrize("make", [SharedClock, SharedTarget, Reseeding])
+class LongClock(Plain):
+    length, moves = 60, 0
+
+    def reset(self, *, seed=None, options=None):
+        LongClock.moves = 0
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        LongClock.moves += 1
+        return self.observe(), 1.0, self.moves >= self.length, False, {}
+
+
+class VeryLongClock(LongClock):
+    length = 10**6
+
+
+class NoisyWalk(Plain):
+    position = np.zeros(1)
+
+    def reset(self, *, seed=None, options=None):
+        self.position[:] = 0
+        return super().reset(seed=seed)
+
+    def observe(self):
+        self.position += 1
+        return np.float32(self.position + np.random.default_rng().normal(0, 0.01))
+
+
+class UnseededTarget(Plain):
+    def __init__(self):
+        super().__init__()
+        self.rng = np.random.default_rng()
+
+    def reset(self, *, seed=None, options=None):
+        UnseededTarget.target = self.rng.random()
+        return super().reset(seed=seed)
+
+    def observe(self):
+        return np.float32([self.target])
+
+
+@pytest.mark.parametrize("make", [LongClock, VeryLongClock])
+def test_shared_state_is_found_in_episodes_longer_than_the_trial(make, monkeypatch):
+    monkeypatch.setattr(independence, "_SHORT", (15, 60))
+    monkeypatch.setattr(independence, "_LONG", (70, 60))
+    assert checked(make).max_instances == 1
+
+
+@pytest.mark.parametrize("make", [SharedClock, SharedTarget, Reseeding, NoisyWalk, UnseededTarget])
 def test_shared_state_is_found(make, caplog):
     caplog.set_level("INFO")
     assert checked(make).max_instances == 1
@@ -96,7 +139,21 @@ class Alternating(Plain):
         return super().reset(seed=seed)
 
 
+class Logging(Plain):
+    total, episode = 0, []
+
+    def reset(self, *, seed=None, options=None):
+        self.episode.clear()
+        return super().reset(seed=seed)
+
+    def observe(self):
+        Logging.total += 1
+        self.episode.append(self.age)
+        return np.float32([np.random.default_rng().normal()])
+
+
 HARMLESS = {
+    "noisy, with a shared counter and log": Logging,
     "steady": Plain,
     "global generator": observing(random.random),
     "unseeded coin": observing(lambda: np.random.default_rng().integers(2)),

@@ -13,7 +13,7 @@ import cloudpickle
 import numpy as np
 from gymnasium.utils import EzPickle
 
-_LARGE_BYTES = 2**25
+LARGE_BYTES = 2**25
 """A larger array is a data set, of which a copy for each instance could fill the memory."""
 _STREAMS = (Iterator, np.random.Generator, np.random.RandomState, random.Random)
 """Copies of these would give every instance the same sequence of values."""
@@ -23,7 +23,7 @@ def own_copy(value: Any, *, of_objects: bool = True) -> Any:
     """An argument for one instance, which that instance may change without harm to the others.
 
     Functions, random generators, iterators, environments and whatever cannot be copied are passed
-    as they are. A large array is shared, read-only. Without `of_objects` only plain data is copied.
+    as they are. So is a large array. Without `of_objects` only plain data is copied.
     """
     again = functools.partial(own_copy, of_objects=of_objects)
     if type(value) is dict:
@@ -31,11 +31,7 @@ def own_copy(value: Any, *, of_objects: bool = True) -> Any:
     if type(value) in (list, tuple):
         return type(value)(map(again, value))
     if isinstance(value, np.ndarray):
-        if value.nbytes <= _LARGE_BYTES:
-            return value.copy()
-        view = value.view()
-        view.flags.writeable = False
-        return view
+        return value.copy() if value.nbytes <= LARGE_BYTES else value
     is_shared = (
         inspect.isroutine(value) or isinstance(value, _STREAMS) or hasattr(value, "unwrapped")
     )
@@ -51,21 +47,6 @@ def with_own_arguments(function: Callable[..., Any], *, of_objects: bool) -> Cal
         return function
     args, keywords = own_copy((function.args, function.keywords), of_objects=of_objects)
     return functools.partial(function.func, *args, **keywords)
-
-
-def captured_keys(factory: Any) -> int:
-    """How many keys there are in the dicts that a function or a constructor refers to by name."""
-    function = factory.__init__ if inspect.isclass(factory) else factory
-    if not inspect.isfunction(function):
-        return 0
-    try:
-        names = inspect.getclosurevars(function)
-    except ValueError:  # A variable of the enclosing function has no value yet.
-        return 0
-    values = [*names.nonlocals.values(), *names.globals.values(), *(function.__defaults__ or ())]
-    dicts = [value for value in values if type(value) is dict]
-    sections = [item for value in dicts for item in value.values() if type(item) is dict]
-    return sum(map(len, dicts + sections))
 
 
 def copy_of(env: Any) -> Any:

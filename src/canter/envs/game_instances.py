@@ -20,14 +20,14 @@ class GameInstances:
     def __init__(self, source: Source, *, is_contest: bool) -> None:
         self._source, self._is_contest = source, is_contest
         self._games: list[Game] = []
-        self.is_single = False
+        self.is_single = source.placement == "alone"
         """The instances would differ or disturb each other, so only the first is played."""
 
     def take(self, count: int) -> list[Game]:
         """`count` new games, or else one game that shares the first instance with any others."""
         taken: list[Game] = []
         for _ in instances_that_fit(count):
-            if not self.is_single:
+            if not (self.is_single and self._games):
                 self._build()
             if self.is_single:
                 return [self._as_game(self._games[0].env)]
@@ -52,18 +52,18 @@ class GameInstances:
     def _problem(self, first: Game, second: Game) -> str | None:
         label, is_object = self._source.label, self._source.is_object
         settings = self._source.settings
-        if not settings.check_instances:
+        if not settings.check_instances or self._source.placement != "unchecked":
             return None
         if is_object and not copies_exactly(first.env.unwrapped):
             return f"A copy of {label} runs its constructor again, and loses any later change"
         if not settings.restore:  # Hardware takes no actions but those of the run.
             return None
-        plays = [trial_play(game, settings) for game in (first, second)]
+        one, other = (trial_play(game, settings) for game in (first, second))
         modules = (type(env).__module__ for env in (first.env, first.env.unwrapped))
         is_trusted = all(module.startswith("pettingzoo.") for module in modules)
-        if not is_trusted and disturb_each_other(*plays):
+        if not is_trusted and disturb_each_other(one, other, (first.env, second.env)):
             return f"Instances of {label} share state, such as a module's or a class's variables"
-        if is_object and behave_differently(*plays):
+        if is_object and behave_differently(one, other):
             return f"A copy of {label} behaves differently from the original"
         return None
 

@@ -51,11 +51,8 @@ def check_instances(source: Source, count: int, *, may_use_processes: bool = Tru
     is_other_backend = source.given is None and settings.backend != "gymnasium"
     if not settings.restore or is_other_backend or _is_known_id(source):
         return source
-    workers = settings.workers if isinstance(settings.workers, int) else 0
-    is_for_workers = workers > 0
-    # An environment that the user has given a process each may not allow two in one.
-    are_apart = workers >= settings.count and not source.is_object
-    compares = settings.check_instances and count > 1 and not are_apart
+    is_for_workers = isinstance(settings.workers, int) and settings.workers > 0
+    compares = needs_comparison(source, count)
     if not (compares or settings.masks == "auto"):
         return source
     if is_for_workers and not source.is_object:
@@ -65,23 +62,32 @@ def check_instances(source: Source, count: int, *, may_use_processes: bool = Tru
         findings = _examine_here(source, compares=compares)
     if findings.has_late_masks:
         source = source.with_settings(masks="always")
-    if findings.first_is_unique:
-        how = "a copy of it" if source.is_object else "every instance after the first"
-        fix = (
-            "Pass a function that builds it"
-            if source.is_object
-            else "Pass it a copy of the dict that it takes keys from"
-        )
-        return _alone(source, f"{how} behaves differently", fix)
+    if findings.copy_differs:
+        return _alone(source, "a copy of it behaves differently", "Pass a function that builds it")
     if findings.share_state:
         return _kept_apart(source, count, findings, may_use_processes=may_use_processes)
     if is_for_workers and source.is_object and findings.are_alike and not workers_agree(source):
-        return source.with_settings(workers=0)
-    return dataclasses.replace(source, placement="unproven") if findings.are_alike else source
+        source = source.with_settings(workers=0)
+    if not compares:
+        return source
+    return dataclasses.replace(source, placement="unproven" if findings.are_alike else "any")
+
+
+def needs_comparison(source: Source, count: int) -> bool:
+    """Whether the settings call for trying two of `count` instances side by side."""
+    settings = source.settings
+    workers = settings.workers if isinstance(settings.workers, int) else 0
+    # An environment that the user has given a process each may not allow two in one.
+    are_apart = workers >= settings.count and not source.is_object
+    return settings.check_instances and count > 1 and not are_apart
 
 
 def needed_offsets(source: Source) -> Offsets:
-    """Those that the environment's observations need in order to fit in float32."""
+    """What to subtract from each observation entry that is too far from zero for float32.
+
+    The result is empty for most environments. An instance is looked at where the run will build
+    it: in a worker if `env.workers` gives a number, and otherwise in this process.
+    """
     settings = source.settings
     is_other_backend = source.given is None and settings.backend != "gymnasium"
     if is_other_backend or source.is_unity or _is_known_id(source):
@@ -122,7 +128,7 @@ def _examine_here(source: Source, *, compares: bool) -> Findings:
         findings = examine(source, first, compares=compares)
     finally:
         source.spare.append(first)
-    if findings.share_state and not (source.is_object or findings.first_is_unique):
+    if findings.share_state and not source.is_object:
         close_all([source.spare.pop()])  # Closing the others may have freed what it shares.
     return findings
 
@@ -160,7 +166,11 @@ def _is_known_id(source: Source) -> bool:
 
 
 def _is_known(env: Any, source: Source) -> bool:
-    """Whether it runs no code of the user's, and a copy of it loses nothing."""
+    """Whether `env` needs no trial.
+
+    That is so if Gymnasium or Canter wrote the environment and all its wrappers and, where the
+    user passed an object, a copy of that object is known to be exact.
+    """
     layers = layers_of(env)
     if isinstance(layers[-1], gymnasium.vector.SyncVectorEnv):
         layers += layers_of(layers[-1].envs[0])

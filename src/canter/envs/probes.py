@@ -36,8 +36,8 @@ class Findings(NamedTuple):
     """A mask appears after a step, and none at the first reset."""
     share_state: bool = False
     """Playing one instance changes what happens in another."""
-    first_is_unique: bool = False
-    """The further instances are not the environment that the first one is."""
+    copy_differs: bool = False
+    """A copy of the user's object behaves differently from the object."""
     are_alike: bool = False
     """Two instances were compared, and no difference showed."""
 
@@ -57,15 +57,14 @@ def examine(source: Source, first: Any, *, compares: bool) -> Findings:
             tried = first if source.is_object else spares[1]
             has_late_masks = _has_late_masks(spares[0], source, _MASK_STEPS)
             one, other = (random_play(on_trial(env, source)) for env in (tried, spares[0]))
-            share_state = disturb_each_other(one, other)
+            share_state = disturb_each_other(one, other, (tried, spares[0]))
             are_alike = not behave_differently(one, other)
             if share_state and source.is_object:
                 spares.clear()  # To close the copy could free what the original still needs.
         finally:
             close_all(spares)
     # A factory may vary its instances on purpose, so a difference alone says nothing of one.
-    first_is_unique = not are_alike if source.is_object else source.has_used_up_argument
-    return Findings(has_late_masks, share_state, first_is_unique, are_alike)
+    return Findings(has_late_masks, share_state, source.is_object and not are_alike, are_alike)
 
 
 def trial_source(source: Source) -> Source:

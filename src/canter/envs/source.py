@@ -21,7 +21,8 @@ from canter.core.errors import (
 from canter.envs import references
 from canter.envs.action_repeat import ActionRepeat
 from canter.envs.adjusted import adjusted, adjusted_vector
-from canter.envs.copies import captured_keys, copy_of, own_copy, with_own_arguments
+from canter.envs.configuration import Configuration
+from canter.envs.copies import copy_of, own_copy, with_own_arguments
 from canter.envs.host import user_traceback
 from canter.envs.limits import StepLimit
 from canter.envs.old_gym import refuse_old_gym
@@ -50,12 +51,17 @@ class Source:
     """What `peek` has built, until `build` hands it out."""
     built: MutableMapping[int, Any] = field(default_factory=weakref.WeakValueDictionary)
     """By `id`, to catch a factory that hands out one instance again and again."""
-    took_keys: list[bool] = field(default_factory=list)
-    """For the factory's first two calls, whether it took keys from a dict that it refers to."""
-    placement: Literal["any", "unproven", "own process", "alone"] = "any"
-    """Where an instance is the user's environment, as `check_instances` has found.
+    configuration: Configuration = field(default_factory=Configuration)
+    """The data that the factory refers to, which each call must find unchanged."""
+    placement: Literal["unchecked", "any", "unproven", "own process", "alone"] = "unchecked"
+    """Where instances may run, as `check_instances` has found.
 
-    "unproven" means in this process, and in a worker only once `workers_agree`.
+    - "unchecked": no two instances have been compared. They run where `env.workers` says.
+    - "any": they need no trial, or a factory varies them. They run where `env.workers` says.
+    - "unproven": they are alike and independent in this process. `env.workers: auto` uses workers
+      only after `workers_agree` has shown that a worker builds the same environment.
+    - "own process": they disturb each other, so each runs in a worker of its own.
+    - "alone": only one instance may be used.
     """
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -113,11 +119,6 @@ class Source:
         most = attribute_of(self.spare[0], "max_instances") if self.spare else None
         return most if isinstance(most, int) else None
 
-    @property
-    def has_used_up_argument(self) -> bool:
-        """Whether the factory's first call took keys from a dict, which left none for the next."""
-        return self.took_keys == [True, False]
-
     def with_settings(self, **changes: Any) -> "Source":
         return replace(self, settings=self.settings.model_copy(update=changes))
 
@@ -168,13 +169,15 @@ class Source:
             factory = self.given or references.resolve(self.id, "env.id")
         if not callable(factory):
             raise SettingError("env.id", f"{self.label} is not a function or a class.")
-        # Hardware may be handed its connection, which must not be copied.
-        factory = with_own_arguments(factory, of_objects=settings.restore)
-        keys = captured_keys(factory) if len(self.took_keys) < 2 else None
-        env = call_with(factory, settings.kwargs, "env.kwargs", of_objects=settings.restore)
-        if keys is not None:
-            self.took_keys.append(captured_keys(factory) < keys)
-        return env
+
+        def build() -> Any:
+            # Hardware may be handed its connection, which must not be copied.
+            own = with_own_arguments(factory, of_objects=settings.restore)
+            return call_with(own, settings.kwargs, "env.kwargs", of_objects=settings.restore)
+
+        if not settings.check_instances:
+            return build()
+        return self.configuration.call(build, [self.spec or factory, settings.kwargs], self.label)
 
     def _copy(self) -> Any:
         try:

@@ -223,7 +223,8 @@ def _home_of(entry_point: Any) -> str:
 
 def _pickled(source: Source) -> bytes:
     try:
-        return pickled(source)
+        with source.configuration.rewound():
+            return pickled(source)
     except Exception as error:
         problem = f"{source.label} cannot be sent to a worker ({error}). Set it to 0."
         raise SettingError("env.workers", problem) from None
