@@ -1,6 +1,7 @@
 """Assembling a run's parts from its settings."""
 
 import dataclasses
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -172,7 +173,13 @@ def _evaluator(settings: Settings, source: Source, envs: Envs, stack: ExitStack)
     workers = envs.workers if isinstance(envs, WorkerEnvs) else 0
     placed = source.with_settings(workers=workers)
     own = stack.enter_context(closing(open_envs(placed, lanes, fresh=True)))
-    return Evaluator(own, settings.evaluation.max_steps)
+    return Evaluator(own, settings.evaluation.max_steps, _unshortened(placed, lanes, stack))
+
+
+def _unshortened(source: Source, lanes: int, stack: ExitStack) -> Callable[[], Envs]:
+    """A function that opens environments without `env.max_steps`, for comparing agents."""
+    whole = dataclasses.replace(source.with_settings(max_steps=None), spare=[])
+    return lambda: stack.enter_context(closing(open_envs(whole, lanes, fresh=True)))
 
 
 def _filmer(settings: Settings, source: Source | None, stack: ExitStack) -> Filmer | None:
@@ -213,7 +220,8 @@ def _offline(
             settings.evaluation.episodes, min(most, source.max_instances or most)
         )
         envs = stack.enter_context(closing(open_envs(source, lanes)))
-        task, evaluator = envs.task, Evaluator(envs, settings.evaluation.max_steps)
+        unshortened = _unshortened(source, lanes, stack)
+        task, evaluator = envs.task, Evaluator(envs, settings.evaluation.max_steps, unshortened)
         take_over_normalizers(draft, task)
         if source.is_object and not draft.get("evaluation"):
             defaults = merge(defaults, {"evaluation": {"every": 0}})
