@@ -1,4 +1,4 @@
-"""Where a distributed run listens. Every socket here is on loopback."""
+"""Where a distributed run listens. Every socket here is on loopback, or is never opened."""
 
 import socket
 import time
@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+import canter
 from canter.training import coordinator
 from canter.training.cluster import Cluster
 from canter.training.coordinator import Address, agree_on_address
@@ -15,8 +16,39 @@ OPEN_MPI = {
     "OMPI_COMM_WORLD_SIZE": "2",
     "OMPI_COMM_WORLD_RANK": "0",
     "OMPI_COMM_WORLD_LOCAL_RANK": "0",
-    "OMPI_MCA_orte_hnp_uri": "4096.0;tcp://127.0.0.8,127.0.0.9:1",
+    "OMPI_MCA_orte_hnp_uri": "4096.0;tcp://192.0.2.8,192.0.2.9:1",
 }
+
+
+@pytest.fixture
+def debian(monkeypatch):
+    """A machine whose name `debian1` leads to loopback. Gives the list of its network addresses."""
+
+    def resolve(host, port, **_):
+        ip = {"debian1": "127.0.1.1", "localhost": "127.0.0.1"}.get(host, host)
+        return [(socket.AF_INET, None, None, None, (ip, port))]
+
+    addresses = ["192.0.2.1"]
+    monkeypatch.setattr(socket, "getaddrinfo", resolve)
+    monkeypatch.setattr(coordinator, "network_addresses", lambda: addresses)
+    return addresses
+
+
+@pytest.mark.parametrize(
+    ("given", "more"), [("localhost:7000", []), ("127.0.0.1:7000", []), (None, ["192.0.2.2"])]
+)
+def test_a_job_on_several_machines_refuses_loopback(given, more, debian, monkeypatch):
+    for name, value in (SLURM | {"SLURM_STEP_NODELIST": "debian[1-2]"}).items():
+        monkeypatch.setenv(name, value)
+    debian += more
+    with pytest.raises(canter.UsageError, match=r"--coordinator ADDRESS.* has: 192\.0\.2\.1"):
+        Cluster(given)._address(0)
+
+
+def test_ranks_with_no_launcher_check_in_at_the_network_address(debian, monkeypatch):
+    monkeypatch.setattr("canter.training.cluster.agree_on_address", lambda given, *_: given)
+    assert Cluster("debian1:7000", 0, 2)._address(0) == ("192.0.2.1", 7000)
+    assert Cluster("localhost:7000", 0, 2)._address(0) == ("127.0.0.1", 7000)
 
 
 @pytest.mark.parametrize(
@@ -24,14 +56,15 @@ OPEN_MPI = {
     [
         (SLURM | {"SLURM_STEP_NODELIST": "node7"}, None, "127.0.0.1:"),
         (SLURM | {"SLURM_STEP_NODELIST": "node7"}, "node7:7000", "127.0.0.1:7000"),
-        (SLURM | {"SLURM_STEP_NODELIST": "127.0.0.[5-6]"}, None, "127.0.0.5:"),
+        (SLURM | {"SLURM_STEP_NODELIST": "192.0.2.[5-6]"}, None, "192.0.2.5:"),
+        (SLURM | {"SLURM_STEP_NODELIST": "debian[1-2]"}, None, "192.0.2.1:"),
         (OPEN_MPI | {"OMPI_COMM_WORLD_LOCAL_SIZE": "2"}, "node7:7000", "127.0.0.1:7000"),
-        (OPEN_MPI | {"OMPI_COMM_WORLD_LOCAL_SIZE": "1"}, None, "127.0.0.8:"),
-        (OPEN_MPI | {"OMPI_COMM_WORLD_LOCAL_SIZE": "1"}, "127.0.0.9:7000", "127.0.0.9:7000"),
+        (OPEN_MPI | {"OMPI_COMM_WORLD_LOCAL_SIZE": "1"}, None, "192.0.2.8:"),
+        (OPEN_MPI | {"OMPI_COMM_WORLD_LOCAL_SIZE": "1"}, "192.0.2.9:7000", "192.0.2.9:7000"),
     ],
 )
 def test_the_coordinator_binds_to_loopback_or_to_the_address_that_ranks_use(
-    variables, given, expected, monkeypatch
+    variables, given, expected, monkeypatch, debian
 ):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)

@@ -18,7 +18,15 @@ import psutil
 from canter.core.errors import CanterError, RunError, UsageError, exit_code
 from canter.core.machine import patient_threads
 from canter.core.runtime import configure_jax
-from canter.training.coordinator import LOOPBACK, Address, Job, agree_on_address, split_address
+from canter.training.coordinator import (
+    LOOPBACK,
+    Address,
+    Job,
+    agree_on_address,
+    loopback_advice,
+    reachable_address,
+    split_address,
+)
 
 _HEARTBEAT_SECONDS = 30
 """A rank that has been silent for so long is given up, and the others end."""
@@ -68,10 +76,13 @@ class Cluster:
         if (job := Job.find()) and self.size in (None, job.size):
             if job.is_on_one_machine:
                 return Address(LOOPBACK, split_address(named)[1] if named else job.port)
-            return Address.parse(named or _launchers_address())
+            if (address := reachable_address(named or _launchers_address())).is_loopback:
+                problem = f"the job spans several machines. {loopback_advice(address)}"
+                raise UsageError(f"--distributed: {problem}")
+            return address
         if named is None or self.rank is None or self.size is None:
             raise UsageError(f"--distributed: the job's size is not {self.size}. {_GIVE_FLAGS}")
-        given = Address.parse(named)
+        given = reachable_address(named)
         if given.is_loopback:
             return given
         return agree_on_address(given, self.rank, self.size, deadline)
@@ -80,6 +91,7 @@ class Cluster:
         configure_jax()
         jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM over.
         deadline, where = time.monotonic() + self.timeout, self.coordinator
+        address: Address | None = None
         try:
             address = self._address(deadline)
             where = str(address)
@@ -95,10 +107,11 @@ class Cluster:
             )
             meeting.result(deadline - time.monotonic())
         except TimeoutError:
+            advice = f" {loopback_advice(address)}" if address and address.is_loopback else ""
             raise RunError(
                 f"the coordinator at {where} did not bring all ranks together in {self.timeout} s. "
                 "Check that each has been started, and can reach rank 0 there. "
-                "--timeout waits longer."
+                f"--timeout waits longer.{advice}"
             ) from None
         except UsageError:
             raise

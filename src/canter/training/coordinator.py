@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple
 
+import psutil
+
 from canter.core.errors import UsageError
 
 LOOPBACK = "127.0.0.1"
@@ -87,6 +89,47 @@ def split_address(text: str) -> tuple[str, int]:
     if not (host and port.isdecimal() and 0 < int(port) < 2**16):
         raise UsageError(f"--coordinator {text}: write HOST:PORT, of rank 0.")
     return host.strip("[]"), int(port)
+
+
+def names_loopback(text: str) -> bool:
+    """Whether `HOST:PORT` means loopback on every machine, as `127.0.0.1` and `localhost` do."""
+    host = split_address(text)[0]
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def network_addresses() -> list[str]:
+    """This machine's IPv4 addresses that another machine could reach."""
+    running = {name for name, facts in psutil.net_if_stats().items() if facts.isup}
+    found = {
+        ipaddress.ip_address(entry.address)
+        for name, entries in psutil.net_if_addrs().items()
+        for entry in entries
+        if name in running and entry.family == socket.AF_INET
+    }
+    return sorted(str(ip) for ip in found if not (ip.is_loopback or ip.is_link_local))
+
+
+def reachable_address(text: str) -> Address:
+    """Like `Address.parse`, but for a machine whose own name leads to loopback, as on Debian.
+
+    Other machines find such a name on the network. So the machine's network address is taken, if
+    it has exactly one.
+    """
+    address = Address.parse(text)
+    if address.is_loopback and not names_loopback(text) and len(own := network_addresses()) == 1:
+        return Address(own[0], address.port)
+    return address
+
+
+def loopback_advice(address: Address) -> str:
+    own = ", ".join(network_addresses()) or "none"
+    return (
+        f"Ranks on other machines cannot reach {address.ip}. Give all ranks rank 0's network "
+        f"address, as --coordinator ADDRESS:{address.port} (this machine has: {own})."
+    )
 
 
 class Job(NamedTuple):
