@@ -196,7 +196,7 @@ def test_a_use_that_cannot_work_is_refused(kind, sections, problem, code):
         canter.train(LOCK, kind, settings=settings | sections)
 
 
-def test_a_clone_keeps_its_actions_past_open_bounds_and_in_another_learner(tmp_path, caplog):
+def test_a_clone_keeps_its_actions_past_open_bounds_and_in_another_learner(tmp_path):
     def cloned(name, space, value, **network):
         task = functools.partial(Quiz, UNIT, space)
         demos = demonstrate(tmp_path / name, task(), lambda env: np.float32([value]), 200)
@@ -207,8 +207,9 @@ def test_a_clone_keeps_its_actions_past_open_bounds_and_in_another_learner(tmp_p
 
     task, run = cloned("open", spaces.Box(-np.inf, np.inf, (1,)), 3)
     assert canter.train(task, steps=1, warm_start=run).provenance.learner == "ppo"
-    for squash in (True, False):
-        task, run = cloned(str(squash), spaces.Box(-1, 1, (1,)), 0.9, squash=squash)
-        agent = canter.train(task, steps=1, warm_start=run, settings=tiny("sac"))
-        is_kept = agent.act(np.zeros(1))[0] == approx([0.9], abs=0.08)
-        assert (is_kept, "differ in network.squash" not in caplog.text) == (squash, squash)
+    task, run = cloned("squashed", spaces.Box(-1, 1, (1,)), 0.9, squash=True)
+    agent = canter.train(task, steps=1, warm_start=run, settings=tiny("sac"))
+    assert agent.act(np.zeros(1))[0] == approx([0.9], abs=0.08)
+    task, run = cloned("clipped", spaces.Box(-1, 1, (1,)), 0.9)
+    with pytest.raises(canter.UsageError, match=r"other actions\. Train .* again with .*squash"):
+        canter.train(task, steps=1, warm_start=run, settings=tiny("sac"))

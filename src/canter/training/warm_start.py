@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from canter.agent.file import find_agent, read_agent
-from canter.core.errors import SettingError, UsageError
+from canter.core.errors import SettingError, UsageError, setting_hint
 from canter.core.tensors import Tensors, from_tensors, to_tensors
 from canter.core.trees import updated
-from canter.learners.kinds import LEARNERS
+from canter.learners.kinds import LEARNERS, is_offline
 from canter.networks.policy import Policy
 from canter.runs.folder import RunFolder
 from canter.training.archive import COMPOSED
@@ -100,14 +100,21 @@ class WarmStart:
         }
         pipeline.learner.check_inherited([name.removeprefix("learner.") for name in taken])
         if ours.behaviour.codec.continuous and ours.settings.squash != theirs.settings.squash:
-            log.warning(
-                f"{self.path} and this run differ in network.squash, so the same weights give "
-                "other actions. To keep them, train the first with this run's setting."
-            )
+            self._report_other_actions(ours.settings.squash)
         what = "weights" if any(not name.startswith(_POLICY) for name in taken) else "policy"
         log.info(f"Starting from the {what} of {self.path}.")
         pipeline = from_tensors(pipeline, tensors | taken)
         return updated(pipeline, learner=pipeline.learner.with_targets_level())
+
+    def _report_other_actions(self, squash: bool) -> None:
+        """A clone has nothing to hand on but its actions. Other learners hand on features too."""
+        problem = (
+            f"{self.path} and this run differ in network.squash, so the same weights give other "
+            f"actions. Train {self.path} again with {setting_hint('network.squash', squash)}."
+        )
+        if is_offline(self.learner):
+            raise SettingError("warm_start", problem)
+        log.warning(problem)
 
 
 def _shaping(policy: Policy) -> dict[str, Any]:
