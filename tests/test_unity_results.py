@@ -8,7 +8,7 @@ from releases import RELEASED
 
 from canter.core.errors import EnvError, UsageError
 from canter.core.statistics import Statistic
-from canter.mlagents.replacement import finish_replacement, replacing_run
+from canter.mlagents.replacement import keeping_old_results, settle_old_results
 from canter.mlagents.results import Results
 from canter.mlagents.schema import Trainer
 from canter.mlagents.translation import translate
@@ -48,7 +48,10 @@ def start_run(path, updates):
 )
 def test_the_old_results_come_back_if_the_new_run_does_not_get_under_way(error, updates, path):
     before = files(path)
-    with pytest.raises(error) if error else contextlib.nullcontext(), replacing_run(Results(path)):
+    with (
+        pytest.raises(error) if error else contextlib.nullcontext(),
+        keeping_old_results(Results(path)),
+    ):
         start_run(path, updates)
         if error:
             raise error("stop")
@@ -58,10 +61,10 @@ def test_the_old_results_come_back_if_the_new_run_does_not_get_under_way(error, 
 @pytest.mark.parametrize("updates", [0, 1])
 def test_after_a_kill_one_whole_run_is_left_and_all_of_the_users_files(updates, path):
     before, killed = files(path), path.with_name("killed")
-    with replacing_run(Results(path)):
+    with keeping_old_results(Results(path)):
         start_run(path, updates)
         shutil.copytree(path, killed)
-    finish_replacement(killed)
+    settle_old_results(killed)
     assert files(killed) == files(path)
     kept = {name for name, data in before.items() if files(path).get(name) == data}
     users = {*USERS, *(name for name in before if name.startswith("backup/"))}

@@ -24,7 +24,7 @@ _MOVING = ".canter-old-run-moving"
 
 
 @contextlib.contextmanager
-def replacing_run(results: Results) -> Iterator[None]:
+def keeping_old_results(results: Results) -> Iterator[None]:
     """The old run also comes back if a late behaviour shows a mistake. The caller has the lock."""
     path, is_mistaken = results.path, False
     try:
@@ -41,7 +41,7 @@ def replacing_run(results: Results) -> Iterator[None]:
         _settle(path, is_mistaken=is_mistaken)
 
 
-def finish_replacement(path: Path) -> None:
+def settle_old_results(path: Path) -> None:
     """If a process was killed while it replaced the results at `path`, keep one of the two runs."""
     if (path / _WAITING).exists() or (path / _MOVING).exists():
         with RunFolder(path).locked():

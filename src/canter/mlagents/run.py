@@ -17,7 +17,7 @@ from canter.mlagents.config import Config
 from canter.mlagents.drafts import behaviour_draft, env_section
 from canter.mlagents.flags import Flags
 from canter.mlagents.inference import act_only
-from canter.mlagents.replacement import finish_replacement, replacing_run
+from canter.mlagents.replacement import keeping_old_results, settle_old_results
 from canter.mlagents.results import Results
 from canter.mlagents.syllabus import Syllabus
 from canter.mlagents.training import UnityTraining, weights_to_start_from
@@ -38,7 +38,7 @@ def run_unity(flags: Flags) -> None:
             display.show_details()
         saving = config.file.checkpoint_settings
         path, resume = Path(saving.results_dir, saving.run_id), saving.resume or saving.load_model
-        finish_replacement(path)
+        settle_old_results(path)
         manifests = (run.checkpoints.newest_body() for run in Results(path).runs if resume)
         stack.enter_context(run_threads(Draft(), next(filter(None, manifests), {})))
         device = find_devices(config.file.torch_settings.device or "auto")[0]
@@ -50,7 +50,7 @@ def run_unity(flags: Flags) -> None:
         if not saving.inference:
             stack.enter_context(RunFolder(results.path).locked())
         if not (saving.inference or resume):
-            stack.enter_context(replacing_run(results))
+            stack.enter_context(keeping_old_results(results))
         seed = config.file.env_settings.seed
         seed = seed if seed >= 0 else secrets.randbelow(10_000)
         scene = stack.enter_context(closing(_open(config, flags, results, seed)))
