@@ -13,6 +13,7 @@ import canter
 from canter.runs.files import replacing_folder
 from canter.runs.folder import RunFolder
 from canter.runs.replacement import Replacement, finish_replacement
+from canter.training.archive import read_config
 
 BROKEN = {"kwargs": {"trouble": "raise", "at": 20}}
 
@@ -71,9 +72,14 @@ def test_the_old_run_gives_way_at_the_first_update_to_an_ordinary_run(old, tmp_p
     assert len(contents(old)) == len(contents(plain))
 
 
-def test_a_run_that_ends_within_its_warm_up_still_replaces_the_old_one(old):
-    canter.train(WALK, steps=32, out=old, settings=tiny("sac"), force=True)
-    assert canter.load(old).provenance.learner == "sac"
+def test_a_run_that_ends_or_is_stopped_within_its_warm_up_leaves_the_old_one(old, caplog):
+    before, settings = contents(old), tiny("sac", metrics={"every": 32})
+    with pytest.raises(canter.RunError, match="after 32 steps without an update"):
+        canter.train(WALK, steps=32, out=old, settings=settings, force=True)
+    assert contents(old) == before
+    caplog.clear()
+    canter.train(WALK, steps=128, out=old, settings=settings, force=True, callback=lambda _: False)
+    assert contents(old) == before and "still holds the old one" in caplog.text
 
 
 def test_several_behaviours_replace_the_old_run_together(old):
@@ -154,10 +160,27 @@ def test_seeds_give_way_only_to_settings_that_train(original, cli, tmp_path, mon
     command = "train", file, "--seeds=1", "--out=all", "--force"
     assert cli(*command).code == 1
     assert contents(tmp_path / "all") == before
+    warm_up = write_settings(tmp_path / "b.yaml", tiny("sac", steps=32, env={"id": WALK}))
+    assert "without an update" in cli("train", warm_up, *command[2:]).err
+    assert contents(tmp_path / "all") == before
     assert cli(*command, "--set=env.kwargs.trouble=null").code == 0
     left = {name for name in contents(tmp_path / "all") if ".canter-run" not in name}
     assert left == {"summary.json", "seed-0/config.yaml", "seed-1/notes.txt"}
     assert json.loads(summary.read_text())["seeds"] == [0]
+
+
+def test_a_resume_of_seeds_stores_its_changes_for_all_before_any_trains(
+    original, cli, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("canter.training.seeds.run_side_by_side", lambda *_: [])
+    runs = [shutil.copytree(original, tmp_path / f"all/seed-{seed}") for seed in (0, 1)]
+    (tmp_path / "all/summary.json").write_text('{"format": "seeds", "version": 1, "seeds": [0, 1]}')
+    resume, before = ("resume", "all", f"--set=env.id={WALK}"), contents(tmp_path / "all")
+    for mistake in ("--steps=8", "--set=network.hidden=[3]", "--set=env.id=CartPole-v1"):
+        assert cli(*resume, mistake).code == 2
+    assert contents(tmp_path / "all") == before
+    assert cli(*resume, "--steps=512").code == 0
+    assert [read_config(RunFolder(run)).resolve().steps for run in runs] == [512, 512]
 
 
 def test_force_spares_videos_and_behaviours_that_are_the_users(old):

@@ -139,6 +139,9 @@ def test_commands_take_the_result_and_say_so(spoilt, run, cli):
     assert (described["agent"], described["step"]) == ("best", step)
     ending = cli("resume", run).out
     assert "1,024 steps" in ending and f"the result is the best agent, of step {step}" in ending
+    fresh = json.loads((run / "canter-result.json").read_text())["comparison"]["best_return"]
+    assert f"{spoilt[1].provenance.score:.5g}" != f"{fresh:.5g}"
+    assert f"return {fresh:.5g};" in ending
     for flags, expected in [((), step), (("--latest",), 1024)]:
         assert cli("export", run, "--out=a.onnx", *flags).code == 0
         assert json.loads(cli("inspect", "a.onnx", "--json").out)["step"] == expected
@@ -160,7 +163,7 @@ def test_the_summary_of_seeds_is_of_their_results(spoilt, cli, tmp_path):
     assert summary["mean"] > rows(tmp_path / "all/seed-0")[-1]["eval/mean_return"]
 
 
-def test_each_behaviour_has_a_result_and_plays_beside_the_others(tmp_path, monkeypatch):
+def test_each_behaviour_has_a_result_and_plays_beside_the_others(tmp_path, monkeypatch, caplog):
     def play(evaluator, policy, *_, **__):
         """Later agents score less. It notes which companions the evaluator would field."""
         companions.append({k: weights(Agent(x, None)) for k, x in evaluator._companions().items()})
@@ -172,10 +175,14 @@ def test_each_behaviour_has_a_result_and_plays_beside_the_others(tmp_path, monke
     kicker, keeper = (canter.load(tmp_path, behaviour=name) for name in ("kicker", "keeper"))
     assert weights(agent) == weights(kicker) == companions[-1]["kicker"]
     assert max(step_of(kicker), step_of(keeper)) < 512
+    caplog.set_level("INFO", "canter")
     for latest in (False, True):
-        cast = cast_of(tmp_path, str(tmp_path), latest=latest)
+        caplog.clear()
+        cast = cast_of(tmp_path, "kicker", str(tmp_path), latest=latest)
         assert weights(Agent(cast.opponents["keeper"], None)) == weights(keeper)
         assert (weights(Agent(cast.companions["keeper"], None)) == weights(keeper)) != latest
+        taken = [message.split("taking the ")[1].split()[0] for message in caplog.messages]
+        assert taken == ["latest" if latest else "best", "best", "best"]
 
 
 def episodes(text):
@@ -195,9 +202,7 @@ def episodes(text):
         ("-50 -60", "-1f -2f", True),
         ("-1f -2f", "-50 -60", False),
         ("100 100 100", "400 400 90f", False),
-        ("-110 -150c", "-150c -150c", True),
-        ("100c 100c", "60 70", False),
     ],
 )
 def test_who_wins_a_comparison(best, latest, wins):
-    assert best_wins(episodes(best), episodes(latest), counts_cut=False) == wins
+    assert best_wins(episodes(best), episodes(latest)) == wins

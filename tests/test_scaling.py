@@ -14,6 +14,8 @@ import pytest
 from helpers import JAX_TASKS, WALK, checkpoint_steps, final_state, timeless, tiny, write_settings
 
 import canter
+from canter.agent.result import run_outcome
+from canter.runs.folder import RunFolder
 from canter.training import cohort, cohort_programs
 
 JAX_WALK = f"{JAX_TASKS}:JaxWalk"
@@ -55,7 +57,7 @@ def test_a_vectorised_program_trains_every_seed_and_resumes_them_from_different_
     assert list(unbroken) == ["seed-4", "seed-5", "seed-6"]
     assert len({str(state) for state in unbroken.values()}) == 3
     summary = json.loads((parent / "summary.json").read_text())
-    assert summary["runs"]["seed-5"]["score"] == canter.load(parent / "seed-5").provenance.score
+    assert summary["runs"]["seed-5"] == run_outcome(RunFolder(parent / "seed-5"))
 
     scores = json.loads(cli("eval", "runs", "--json").out)
     assert [x["success_rate"] > 0.8 for x in scores["seeds"].values()] == [True] * 3

@@ -48,12 +48,12 @@ def settings(env=None, **evaluation):
 def test_shortened_episodes_prove_nothing_and_are_marked(short, toll, cli, tmp_path):
     file = write_settings(tmp_path / "a.yaml", short | {"env": short["env"] | {"id": toll()}})
     result = cli("train", file, "--out=run")
-    assert "256 steps, evaluation return -5 (some episodes were cut short)" in result.out
+    assert "256 steps, evaluation return -20;" in result.out
     assert "Reached" not in result.err and "reaches" not in result.err
     last = rows(tmp_path / "run")[-1]
     assert last["eval/cut"] == 4
     assert last.get("episode/cut_share") == (1 if "max_steps" in short["env"] else None)
-    assert "whole episodes" in cli("eval", "run", "--best").err
+    assert canter.load(tmp_path / "run", best=True).provenance.score == -20
     assert "over 4 episodes, 4 cut short" in cli("eval", "run", "--episodes=4").out
     assert json.loads(cli("eval", "run", "--episodes=4", "--json").out)["cut"] == 4
 
@@ -83,10 +83,39 @@ def test_episodes_that_a_fault_ended_prove_nothing(toll, tmp_path, monkeypatch, 
     assert canter.load(tmp_path, best=True).provenance.step == 128
 
 
-@pytest.mark.parametrize(("length", "has_best"), [(None, True), (20, False)])
+@pytest.mark.parametrize(("length", "score"), [(None, -5), (20, -20)])
 def test_episodes_that_are_given_up_rank_agents_only_in_an_endless_task(
-    length, has_best, toll, tmp_path
+    length, score, toll, tmp_path
 ):
     canter.train(toll(limit=None, length=length), out=tmp_path, settings=settings(max_steps=5))
     assert rows(tmp_path)[-1]["step"] == 256
-    assert (tmp_path / "best.safetensors").exists() == has_best
+    assert canter.load(tmp_path, best=True).provenance.score == score
+
+
+@pytest.mark.parametrize("short", [settings({"max_steps": 5}), settings(max_steps=5)])
+@pytest.mark.parametrize(("pay", "step", "score"), [(-1, 128, -9), (1, 256, 20)])
+def test_a_cut_evaluation_that_outscores_the_best_is_judged_in_whole_episodes(
+    short, pay, step, score, toll, tmp_path, monkeypatch
+):
+    """The first agent ends its episodes after 3 steps, and the second never does."""
+
+    def paid(env, action):
+        is_first = abs(first_action[0] - action[0]) < 1e-7 if first_action else True
+        actions.append(action[0])
+        observation, arrives = Walk.step(env, action)[0], is_first and env.age == 3
+        return 0 * observation, pay - 6.0 * (arrives and pay < 0), arrives, False, {}
+
+    def reset(env, **arguments):
+        return 0 * Walk.reset(env, **arguments)[0], {}
+
+    def note_first_action(report):
+        first_action.append(actions[-1])
+
+    actions, first_action = [], []
+    monkeypatch.setattr(Toll, "step", paid)
+    monkeypatch.setattr(Toll, "reset", reset)
+    task = toll(threshold=None)
+    agent = canter.train(task, out=tmp_path, settings=short, callback=note_first_action)
+    assert [row["eval/mean_return"] for row in rows(tmp_path)] == ([-9, -5] if pay < 0 else [3, 5])
+    best = canter.load(tmp_path, best=True).provenance
+    assert (agent.provenance.step, best.step, best.score) == (step, step, score)

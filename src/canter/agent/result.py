@@ -1,6 +1,7 @@
 """A run's result: whichever of its best and latest agents played better when the run ended."""
 
 import hashlib
+import logging
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,6 +12,8 @@ from canter.core.errors import UsageError, for_caller
 from canter.networks.policy import Policy
 from canter.runs.files import replacing, writing
 from canter.runs.folder import RunFolder
+
+log = logging.getLogger(__name__)
 
 Choice = Literal["result", "best", "latest"]
 
@@ -73,24 +76,42 @@ def find_chosen(path: Path, choice: Choice = "result") -> Path:
     return find_agent(path, best=choice == "best")
 
 
-def policies_in(run: Path, choice: Choice = "result") -> dict[str, Policy]:
-    """The chosen policy of each of a run's behaviours, by name; or the one in an agent file."""
+def policies_in(
+    run: Path, choice: Choice = "result", without: str | None = None
+) -> dict[str, Policy]:
+    """The chosen policy of each of a run's behaviours, by name; or the one in an agent file.
+
+    A line is logged for each that says which agent it is. `without` names a behaviour to leave out.
+    """
     others = [other.path for other in RunFolder(run).others.values() if other.agent.exists()]
-    policies = (read_agent(find_chosen(path, choice))[0] for path in (run, *others))
-    return {policy.behaviour.name: policy for policy in policies}
+    policies = {}
+    for path in (run, *others):
+        policy, provenance = read_agent(file := find_chosen(path, choice))
+        if policy.behaviour.name != without:
+            policies[policy.behaviour.name] = policy
+            if file != path:
+                log.info(describe_choice(RunFolder(path), file, provenance, choice))
+    return policies
 
 
 def run_outcome(folder: RunFolder) -> dict[str, Any]:
-    """How many steps a run has taken, which agent its result is, and how that one was scored."""
-    latest = read_agent(folder.agent)[1]
-    is_best = find_chosen(folder.path) == folder.best
-    result = read_agent(folder.best)[1] if is_best else latest
+    """How many steps a run has taken, which agent its result is, and that agent's mean return.
+
+    The return is from the final comparison, if there was one. The periodic evaluation that picked
+    the best agent would flatter it.
+    """
+    latest, comparison = read_agent(folder.agent)[1], read_comparison(folder)
+    score, partial = latest.score, bool(latest.cut or latest.faults)
+    is_best = comparison is not None and comparison.winner == "best"
+    if comparison:
+        score = comparison.best_return if is_best else comparison.latest_return
+        partial = comparison.partial
     return {
         "step": latest.step,
-        "score": result.score,
-        "partial": bool(result.cut or result.faults),
+        "score": score,
+        "partial": partial,
         "result": "best" if is_best else "latest",
-        "result_step": result.step,
+        "result_step": read_agent(folder.best)[1].step if is_best else latest.step,
     }
 
 

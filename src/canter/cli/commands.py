@@ -157,10 +157,8 @@ def resume(
             with results_only():
                 resume_run(RunFolder(run), draft, None)
             return _print_outcome(run)
-        given: dict[str, Any] = {"steps": steps and [steps], "set": assignments, "plugin": plugins}
-        flags = [f"--{name}={value}" for name, values in given.items() for value in values or ()]
         with results_only():
-            summary = resume_seeds(SeedFolder(run), draft, flags)
+            summary = resume_seeds(SeedFolder(run), draft)
         return print(outcomes.of_seeds(run, summary))
 
 
@@ -194,8 +192,8 @@ def evaluate(
         agent, draft = agent_to_play(
             path, best, latest, behaviour, episodes, seed, assignments, plugins
         )
-        cast = cast_of(path if behaviour else None, against, latest=latest)
         with results_only(), Display():
+            cast = cast_of(path, behaviour, against, latest=latest)
             show = Show(video, render, shown) if video or render else None
             return score_agent(agent, draft, None, show, cast, bvh, deterministic=not sample)
 

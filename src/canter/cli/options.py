@@ -115,15 +115,15 @@ def agent_to_play(
     return agent, draft
 
 
-def cast_of(run: Path | None, against: str | None, *, latest: bool) -> "Cast":
-    """The companions from `run`, and the opponents that `--against` names.
+def cast_of(run: Path, behaviour: str | None, against: str | None, *, latest: bool) -> "Cast":
+    """The companions of one `behaviour` of `run`, and the opponents that `--against` names.
 
     Each is its behaviour's result, except that `--latest` holds for the companions too.
     """
     from canter.agent.result import policies_in
     from canter.training.scene_scoring import Cast
 
-    companions = policies_in(run, "latest" if latest else "result") if run else {}
+    companions = policies_in(run, "latest" if latest else "result", behaviour) if behaviour else {}
     if against is None:
         return Cast(companions)
     is_random = canonical(against, ["random"]) == "random"

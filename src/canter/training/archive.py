@@ -95,7 +95,10 @@ class Archive:
         write_agent(self._folder.best, policy, provenance)
 
     def read_best(self) -> tuple[Policy, Provenance] | None:
-        """It may be newer than the checkpoint that a run resumes from."""
+        """The stored best agent, or None if the run has none or its file is damaged.
+
+        After a kill, the best agent can be from a later step than the newest checkpoint.
+        """
         if self._folder.best.exists():
             try:
                 return read_agent(self._folder.best)

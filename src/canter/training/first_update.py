@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from canter.core.errors import RunError
 from canter.training.ledger import Ledger
 
 _MOST_STEPS = 20_000
@@ -22,6 +23,15 @@ class FirstUpdate:
         steps = [ledger.step for ledger in self.ledgers if ledger.updates]
         if steps and (len(steps) == len(self.ledgers) or max(steps) >= _MOST_STEPS):
             self.release()
+
+    def require(self) -> None:
+        """Call this when the run has ended, to refuse an untrained agent in an old run's place."""
+        if self.actions:
+            steps = max((ledger.step for ledger in self.ledgers), default=0)
+            raise RunError(
+                f"the new run ended after {steps:,} steps without an update, so the old run is "
+                "kept. Train for more steps than the learner's warm-up, or choose another folder."
+            )
 
     def release(self) -> None:
         """Call the actions that are still waiting."""

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 
@@ -16,6 +16,7 @@ from canter.core.errors import CanterError, EnvError, RunError
 from canter.core.ranks import gather, greatest, rank
 from canter.core.seeds import Purpose, episode_seed
 from canter.envs.host import Task
+from canter.networks.policy import Policy
 from canter.training.archive import Archive
 from canter.training.display import Display
 from canter.training.engine import Engine, Iteration
@@ -70,6 +71,8 @@ class Loop:
             while not (self.is_finished or self.is_stopping):
                 self.advance()
             self.end()
+            if not self.is_stopping:
+                self.first_update.require()
             return self.result()
         except BaseException:
             self.rescue()
@@ -92,7 +95,7 @@ class Loop:
 
     def end(self, *, anyway: bool = False) -> None:
         """Save for the last time."""
-        if self.ledger.updates or self.is_finished or self.is_stopping:
+        if self.ledger.updates:
             self.first_update.release()
         self.save(anyway=anyway)
 
@@ -128,7 +131,16 @@ class Loop:
         self._goal_rewards.add(result.metrics)
         if isinstance(result.outcomes, Outcomes):
             self._faults.add(result.outcomes)
+        self._note_masks()
         self.first_update.check()
+
+    def _note_masks(self) -> None:
+        """A best agent from before the run's first action mask needs masks too."""
+        best = self._selection.best
+        if best and self.ledger.trained_with_masks and not best[1].trained_with_masks:
+            self._selection.best = best[0], best[1].model_copy(update={"trained_with_masks": True})
+            if self.archive:
+                self.archive.write_best(*self._selection.best)
 
     def attend(self) -> None:
         """Do whatever has fallen due at this step and is not yet done."""
@@ -158,18 +170,28 @@ class Loop:
         return self.ledger.step >= last + min(max(last // 2, shortest), longest)
 
     def _evaluate(self) -> Score:
+        def score(evaluator: Scorer, seed: int) -> Score:
+            self._film(Chooser(self.engine.policy, deterministic=True), seed)
+            return evaluator.score(self.engine.policy, self.settings.evaluation.episodes, seed)
+
+        return self._on_first_rank(score)
+
+    def _play_whole(self, policy: Policy) -> Score:
+        episodes = self.settings.evaluation.episodes
+        return self._on_first_rank(
+            lambda evaluator, seed: evaluator.unshortened(self.task).score(policy, episodes, seed)
+        )
+
+    def _on_first_rank(self, score: Callable[[Scorer, int], Score]) -> Score:
         """Rank 0 alone has an evaluator, and tells the others."""
-        own = self._score(self.evaluator) if self.evaluator else None
+        own = None
+        if self.evaluator:
+            # The same episodes every time, so that the best agent is not just the luckiest.
+            seed = episode_seed(self.settings.seed, Purpose.EVALUATION)
+            with self._timing("evaluating"), self._evaluating():
+                own = score(self.evaluator, seed)
         told = gather(own and asdict(own))[0]
         return own or Score(**told)
-
-    def _score(self, evaluator: Scorer) -> Score:
-        # The same episodes every time, so that the best agent is not just the luckiest.
-        seed = episode_seed(self.settings.seed, Purpose.EVALUATION)
-        policy, episodes = self.engine.policy, self.settings.evaluation.episodes
-        with self._timing("evaluating"), self._evaluating():
-            self._film(Chooser(policy, deterministic=True), seed)
-            return evaluator.score(policy, episodes, seed)
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
@@ -188,7 +210,10 @@ class Loop:
                 log.warning(f"There is no clip of step {self.ledger.step:,}: {error}")
 
     def _report(self, score: Score | None) -> None:
-        ledger = self.ledger
+        ledger, candidate = self.ledger, self._provenance(score)
+        if score:
+            policy = self.engine.policy
+            candidate = self._selection.with_whole_score(policy, candidate, self._play_whole)
         self._read_clock()
         row = ledger.row()
         if score:
@@ -199,7 +224,7 @@ class Loop:
             wants_stop = self._call_back(row)
         finally:
             # If the callback raised, the ledger's row stays open, and a resume reports it again.
-            self._record(row, score)
+            self._record(row, candidate)
         self.is_stopping |= bool(greatest(wants_stop))
         if score:
             ledger.evaluated_step, ledger.score = ledger.step, score.mean_return
@@ -218,11 +243,11 @@ class Loop:
         with self.interrupts.allowed():
             return self.callback(report) is False or report.stop_requested
 
-    def _record(self, row: dict[str, float], score: Score | None) -> None:
-        if score or self.ledger.rating is not None:
-            candidate = self.engine.policy, self._provenance(score)
-            if self._selection.offer(*candidate) and self.archive:
-                self.archive.write_best(*candidate)
+    def _record(self, row: dict[str, float], candidate: Provenance) -> None:
+        if candidate.score is not None or candidate.rating is not None:
+            policy = self.engine.policy
+            if self._selection.offer(policy, candidate) and self.archive:
+                self.archive.write_best(policy, candidate)
         if self.archive:
             self.archive.append(row)
 

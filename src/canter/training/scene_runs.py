@@ -8,7 +8,7 @@ from contextlib import closing
 from canter.agent.agent import Agent
 from canter.agent.file import read_agent
 from canter.agent.scene_evaluation import SceneEvaluator
-from canter.core.errors import RunError, SettingError, UsageError, for_caller
+from canter.core.errors import SettingError, UsageError, for_caller
 from canter.core.ranks import rank_count
 from canter.core.seeds import Purpose, episode_seed
 from canter.core.settings import merge
@@ -78,8 +78,8 @@ class SceneRun:
 
     def _run(self) -> Agent:
         self._director.run()
-        if any(loop.is_staged for loop in self._director.loops.values()):
-            raise RunError(f"{self._scene.label} was closed before the first update.")
+        if not any(loop.is_stopping for loop in self._director.loops.values()):
+            self._launcher.first_update.require()
         results = self._director.results()
         return results.get(self._first or "", next(iter(results.values())))
 

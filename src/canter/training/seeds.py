@@ -5,27 +5,28 @@ import copy
 import logging
 import statistics
 import sys
-from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import jax
 
+from canter.agent.file import read_agent
 from canter.agent.result import run_outcome
-from canter.core.errors import RunError, UsageError
+from canter.core.errors import RunError, SettingError, UsageError
 from canter.core.machine import core_count
 from canter.envs.compiled import CompiledEnvs
 from canter.envs.scenes import is_scene
 from canter.runs.folder import RunFolder
 from canter.runs.replacement import finish_replacement, replacing_run
 from canter.runs.seed_folder import SeedFolder
+from canter.training.archive import Manifest, read_config
 from canter.training.assembly import assemble, find_source
 from canter.training.cohort import Cohort
 from canter.training.config_file import draft_text
 from canter.training.display import Display
 from canter.training.draft import Draft, Values
-from canter.training.launch import Launcher, read_warm_start
+from canter.training.launch import Launcher, check_changes, check_same_learner, read_warm_start
 from canter.training.loop import Loop
 from canter.training.placement import devices_of, shards_for
 from canter.training.scene_runs import SceneRun
@@ -55,7 +56,7 @@ def start_seeds(draft: Draft, count: int, out: Path, *, force: bool) -> dict[str
             )
         with RunFolder(out).locked():
             _write_seeds(parent, draft, seeds, on_one_device=not at_once)
-            return _train(parent, Draft(), [], at_once)
+            return _train(parent, at_once)
 
 
 def _write_seeds(
@@ -86,16 +87,33 @@ def _try_first_update(draft: Draft, *, on_one_device: bool) -> None:
         start_run(trial, None, None, progress=False, until_first_update=True)
 
 
-def resume_seeds(parent: SeedFolder, changes: Draft, flags: Sequence[str]) -> dict[str, Any]:
-    """`flags` are the `changes` as `canter resume` takes them."""
+def resume_seeds(parent: SeedFolder, changes: Draft) -> dict[str, Any]:
+    """The `changes` are checked for every seed, and stored for every seed, before any trains."""
     with RunFolder(parent.path).locked():
-        first = RunFolder.existing(next(iter(parent.runs.values())).path)
-        draft = changes.over(first.config)
-        with run_threads(draft, first.checkpoints.newest_body()):
-            return _train(parent, changes, flags, _processes_for(draft))
+        runs = [RunFolder.existing(run.path) for run in parent.runs.values()]
+        folders = [folder for run in runs for folder in (run, *run.others.values())]
+        drafts = {folder.path: changes.over(folder.config) for folder in folders}
+        first = drafts[runs[0].path]
+        with run_threads(first, runs[0].checkpoints.newest_body()):
+            for folder in folders:
+                _check_seed_changes(folder, drafts[folder.path])
+            texts = {path: draft_text(draft.values, path) for path, draft in drafts.items()}
+            at_once = _processes_for(first, runs[0])
+            for folder in folders:
+                with folder.locked():
+                    folder.write_config(texts[folder.path])
+            return _train(parent, at_once)
 
 
-def _processes_for(draft: Draft) -> int:
+def _check_seed_changes(run: RunFolder, draft: Draft) -> None:
+    if body := run.checkpoints.newest_body():
+        with draft.locating():
+            load_plugins(draft)
+            check_same_learner(draft, run)
+            check_changes(draft, Manifest.model_validate(body), run)
+
+
+def _processes_for(draft: Draft, resumed_run: RunFolder | None = None) -> int:
     """How many seeds can run side by side, or 0 if one compiled program can train them all.
 
     The run is assembled once to find out, which also finds any mistake before it costs anything.
@@ -113,6 +131,10 @@ def _processes_for(draft: Draft) -> int:
         with ExitStack() as alone:
             _use_one_device(draft, alone)
             parts = assemble(draft, source, inherited, stack)
+        if resumed_run and resumed_run.agent.exists():
+            stored = read_agent(resumed_run.agent)[0]
+            if conflict := stored.conflict_with(parts.task.behaviour):
+                raise SettingError("env.id", conflict)
         if warm:
             warm.apply(parts.pipeline, parts.settings.learner.kind)
         if isinstance(parts.envs, CompiledEnvs):
@@ -130,17 +152,15 @@ def _use_one_device(draft: Draft, stack: ExitStack) -> None:
     stack.enter_context(jax.default_device(devices_of(draft.provisional(_warm_start(draft)[1]))[0]))
 
 
-def _train(
-    parent: SeedFolder, changes: Draft, flags: Sequence[str], at_once: int
-) -> dict[str, Any]:
+def _train(parent: SeedFolder, at_once: int) -> dict[str, Any]:
     runs = {run.path.name: RunFolder.existing(run.path) for run in parent.runs.values()}
     try:
         if at_once:
             resume = [sys.executable, "-m", "canter", "resume"]
-            commands = {name: [*resume, str(run.path), *flags] for name, run in runs.items()}
+            commands = {name: [*resume, str(run.path)] for name, run in runs.items()}
             failed = run_side_by_side(commands, at_once)
         else:
-            failed = _train_together(runs, changes)
+            failed = _train_together(runs)
     finally:
         summary = _summary(parent)
         with contextlib.suppress(RunError):
@@ -153,12 +173,12 @@ def _train(
     return summary
 
 
-def _train_together(runs: dict[str, RunFolder], changes: Draft) -> list[str]:
+def _train_together(runs: dict[str, RunFolder]) -> list[str]:
     with ExitStack() as stack:
         launcher = Launcher(stack, stack.enter_context(Display()))
         loops: dict[str, Loop] = {}
         for name, run in runs.items():
-            draft = changes.over(run.config)
+            draft = read_config(run)
             with draft.locating():
                 _use_one_device(draft, stack)
                 loop = resumed(launcher, run, draft, None)

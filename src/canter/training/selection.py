@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from canter.agent.agent import Agent
-from canter.agent.evaluation import DEFAULT_LIMIT, Scorer
+from canter.agent.evaluation import DEFAULT_LIMIT, Score, Scorer
 from canter.agent.file import Provenance
 from canter.agent.result import Comparison
 from canter.collect.episodes import Episodes
@@ -48,6 +48,29 @@ class Selection:
     ) -> None:
         self._settings, self._task, self._ledger = settings, task, ledger
         self.best = best
+        self._replayed: set[int] = set()
+        """The steps of the agents that `with_whole_score` has played again."""
+
+    def with_whole_score(
+        self, policy: Policy, provenance: Provenance, play_whole: Callable[[Policy], Score]
+    ) -> Provenance:
+        """Score an agent again to the task's own limit, if its cut evaluation outscores the best.
+
+        A cut return proves nothing, so such an agent can be neither kept nor passed over.
+        """
+
+        def replayed(policy: Policy, provenance: Provenance) -> Provenance:
+            score = play_whole(policy)
+            self._replayed.add(provenance.step)
+            facts = {"score": score.mean_return, "cut": score.cut, "faults": score.faults}
+            return provenance.model_copy(update=facts)
+
+        if self.best and self._is_too_short(self.best[1]):  # The task has proved not to be endless.
+            self.best = self.best[0], replayed(to_device(self.best[0]), self.best[1])
+        if provenance.score is None or not self._is_too_short(provenance):
+            return provenance
+        held = self._merit(self.best[1]) if self.best else None
+        return provenance if held and provenance.score < held[0] else replayed(policy, provenance)
 
     def offer(self, policy: Policy, provenance: Provenance) -> bool:
         """Keep this agent if it is the best so far, and say whether. A tie goes to the later."""
@@ -73,7 +96,7 @@ class Selection:
                 comparison = archive.read_comparison()
             if not comparison and evaluator and self._has_choice(latest.provenance):
                 with evaluating():
-                    comparison = self.compare(evaluator, latest.policy)
+                    comparison = self.compare(evaluator, latest)
             if archive:
                 archive.write_comparison(comparison)
         best_won = gather(comparison is not None and comparison.winner == "best")[0]
@@ -92,19 +115,21 @@ class Selection:
         changes_task = settings.self_play or (curriculum and curriculum.kind != "reverse")
         if changes_task or settings.evaluation.result == "latest" or not settings.evaluation.every:
             return False
-        return bool(self.best and self.best[1] != latest and self._merit(self.best[1]))
+        return bool(self.best and self.best[1] != latest)
 
-    def compare(self, evaluator: Scorer, latest: Policy) -> Comparison:
-        """Play both agents in the same episodes, which are not those that picked the best."""
+    def compare(self, evaluator: Scorer, latest: Agent) -> Comparison:
+        """Play both agents in the same whole episodes, which are not those that picked the best."""
         assert self.best
+        if not self._is_endless(latest.provenance):
+            evaluator = evaluator.unshortened(self._task)
         count = self._settings.evaluation.episodes
         seed = int(generator(self._settings.seed, Purpose.EVALUATION, 1).integers(SEED_RANGE))
         of_best, of_latest = (
-            evaluator.play(to_device(policy), count, seed) for policy in (self.best[0], latest)
+            evaluator.play(to_device(policy), count, seed)
+            for policy in (self.best[0], latest.policy)
         )
-        wins = best_wins(of_best, of_latest, counts_cut=self._counts_cut(int(of_best.cut.sum())))
         return Comparison(
-            winner="best" if wins else "latest",
+            winner="best" if best_wins(of_best, of_latest) else "latest",
             episodes=count,
             best_return=np.mean(of_best.returns, dtype=float),
             latest_return=np.mean(of_latest.returns, dtype=float),
@@ -115,33 +140,38 @@ class Selection:
         """What agents are ordered by, or None if this one's evaluation proves nothing."""
         if provenance.rating is not None:
             return provenance.rating, provenance.step
-        if provenance.score is None or provenance.faults or not self._counts_cut(provenance.cut):
+        if provenance.score is None or provenance.faults or self._is_too_short(provenance):
             return None
         return provenance.score, provenance.step
 
-    def _counts_cut(self, cut: int) -> bool:
-        """Whether an evaluation with this many unfinished episodes can be compared with others.
+    def _is_too_short(self, provenance: Provenance) -> bool:
+        """Whether a setting ended some of this evaluation's episodes too early to compare them.
 
         A task without any limit may never end, and then its only score is the return over a fixed
         length. A length below the default serves only while no episode has ever been seen to end.
         """
-        evaluation = self._settings.evaluation
-        if not cut or self._task.max_steps:
-            return not cut
-        trains_without_end = not (self._ledger.episodes or is_offline(self._settings.learner.kind))
-        is_endless = trains_without_end and cut == evaluation.episodes
-        return is_endless or (evaluation.max_steps or DEFAULT_LIMIT) >= DEFAULT_LIMIT
+        if not provenance.cut or provenance.rating is not None or provenance.step in self._replayed:
+            return False
+        limit = self._settings.evaluation.max_steps or DEFAULT_LIMIT
+        is_long = not self._task.max_steps and limit >= DEFAULT_LIMIT
+        return not (is_long or self._is_endless(provenance))
+
+    def _is_endless(self, provenance: Provenance) -> bool:
+        """Whether no episode has ended: in training, in this evaluation or in the best agent's."""
+        if self._task.max_steps or self._ledger.episodes or is_offline(self._settings.learner.kind):
+            return False
+        evaluations = [provenance, self.best[1]] if self.best else [provenance]
+        return all(each.cut == self._settings.evaluation.episodes for each in evaluations)
 
 
-def best_wins(best: Episodes, latest: Episodes, *, counts_cut: bool) -> bool:
+def best_wins(best: Episodes, latest: Episodes) -> bool:
     """Whether the best agent has shown that it plays better than the latest.
 
-    An episode that a fault ended gets the lowest return that either agent had. So does a cut
-    episode of the best agent, unless `counts_cut`. A tie goes to fewer faults, then to the latest.
+    An episode that a fault ended gets the lowest return that either agent had. A tie goes to fewer
+    faults, then to the latest.
     """
     lowest = min(best.returns.min(), latest.returns.min())
-    of_best = np.where(best.faulty | (best.cut & (not counts_cut)), lowest, best.returns)
-    of_latest = np.where(latest.faulty, lowest, latest.returns)
+    of_best, of_latest = (np.where(each.faulty, lowest, each.returns) for each in (best, latest))
     lead = of_best.mean() - of_latest.mean()
     if abs(lead) <= _TIE * np.sqrt((of_best.var() + of_latest.var()) / 2):
         return bool(best.faulty.sum() < latest.faulty.sum())
