@@ -1,29 +1,35 @@
 """An environment with its normalisers switched off, and the task's own reward in its `info`."""
 
-import contextlib
 import functools
-import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
+from gymnasium import wrappers
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import batch_space
 
-from canter.envs.chains import Overrides, layers_of
-from canter.envs.normalizers import Signal, switch_off_normalizers
+from canter.envs.async_lanes import Diversion, in_each_process, marked_reset
+from canter.envs.chains import Overrides, is_users, layers_of
+from canter.envs.endings import ENDED_BY, EndedBy
+from canter.envs.limits import StepLimit, reached_limits
+from canter.envs.normalizers import Normalized, switch_off_normalizers
 from canter.envs.own_reward import (
     OWN_REWARD,
     VECTOR_REWARD,
     RewardMeter,
     may_change_reward,
+    registered_depth,
     task_depth,
 )
 from canter.envs.settings import EnvSettings
+from canter.envs.wrapper_probes import Signal
 
-log = logging.getLogger(__name__)
+_FRAME_SKIPS = (wrappers.MaxAndSkipObservation, wrappers.AtariPreprocessing)
+_WIDE_OBSERVATION = "canter.observation"
+"""The entry of `info` that takes a float64 observation past a vector's float32 buffer."""
 
 
 @dataclass
@@ -32,27 +38,45 @@ class Adjustments:
 
     overrides: Overrides = field(default_factory=Overrides)
     meter: RewardMeter | None = None
-    normalized: frozenset[Signal] = frozenset()
-    """The signals whose normalising wrappers are switched off."""
+    switched_off: Normalized = field(default_factory=Normalized)
     has_other_units: bool = False
     """Whether the scored reward may differ from the one that a threshold was registered for."""
+    may_skip_frames: bool = False
+    """Whether an episode's length may not show that `env.max_steps` has ended the episode."""
+
+    @property
+    def normalized(self) -> frozenset[Signal]:
+        """The signals whose normalising wrappers are switched off."""
+        return self.switched_off.signals
 
     @property
     def are_needed(self) -> bool:
-        return bool(self.overrides) or self.has_other_units
+        return bool(self.overrides) or self.has_other_units or self.may_skip_frames
 
-    def plan(self, env: Any, built: Any, settings: EnvSettings) -> None:
-        """`built` is the layer of `env` that `env.wrappers` are put around."""
+    def plan(
+        self, env: Any, built: Any, settings: EnvSettings, *, holds_registered: bool = False
+    ) -> None:
+        """`built` is the layer of `env` that `env.wrappers` are put around.
+
+        `holds_registered` says that `env` is a vector of registered environments.
+        """
         layers = layers_of(env)
         idle: list[Any] = []
         if not settings.keep_normalizers:
-            self.normalized, idle = switch_off_normalizers(layers, self.overrides, self.normalized)
+            self.switched_off, idle = switch_off_normalizers(
+                layers, self.overrides, self.switched_off, may_copy=settings.restore
+            )
         if settings.scored_reward == "task":
-            depth = task_depth(layers, built)
+            registered = len(layers) - 1 if holds_registered else registered_depth(layers)
+            depth = task_depth(layers, built, registered)
             changes = [x not in idle and may_change_reward(x) for x in layers[:-1]]
-            self.has_other_units |= any(changes[depth:])
+            start, stop = sorted([depth, len(changes) if registered is None else registered])
+            self.has_other_units |= any(changes[start:stop])
             if any(changes[:depth]):
                 self.meter = RewardMeter(layers[depth], self.overrides)
+        self.may_skip_frames = isinstance(built, StepLimit) and any(
+            isinstance(x, _FRAME_SKIPS) or is_users(type(x).step) for x in layers[:-1]
+        )
 
     def reset(self, env: Any, **arguments: Any) -> Any:
         result = self.overrides.call(env, "reset", **arguments)
@@ -69,7 +93,8 @@ class Adjustments:
     def observation_space(self, space: gymnasium.Space) -> gymnasium.Space:
         """Bounds that were declared for normalised values do not hold for raw ones."""
         if "observation" in self.normalized and isinstance(space, gymnasium.spaces.Box):
-            return gymnasium.spaces.Box(-np.inf, np.inf, space.shape)
+            dtype: Any = np.float64 if self.switched_off.is_wide else np.float32
+            return gymnasium.spaces.Box(-np.inf, np.inf, space.shape, dtype)
         return space
 
 
@@ -83,34 +108,65 @@ class Adjusted(gymnasium.Wrapper):
         return self.adjustments.reset(self.env, **arguments)
 
     def step(self, action: Any) -> Any:
-        return self.adjustments.step(self.env, action, OWN_REWARD)
+        result = self.adjustments.step(self.env, action, OWN_REWARD)
+        if len(result) == 5 and (np.count_nonzero(result[2]) or np.count_nonzero(result[3])):
+            return *result[:-1], {**(result[-1] or {}), ENDED_BY: self._ended_by(result[2])}
+        return result
+
+    def _ended_by(self, terminated: bool) -> EndedBy:
+        meter, limits = self.adjustments.meter, reached_limits(self.env)
+        if meter.terminated if meter else terminated:
+            return EndedBy.TASK
+        if limits:
+            is_own = any(not isinstance(limit, StepLimit) for limit in limits)
+            return EndedBy.TASK if is_own else EndedBy.MAX_STEPS
+        return EndedBy.WRAPPER if meter and not meter.truncated else EndedBy.TASK
+
+
+class _WideLane(gymnasium.Wrapper):
+    """Repeats each observation in `info`, where `_with_wide_observations` finds it."""
+
+    def reset(self, **arguments: Any) -> Any:
+        return self._repeated(self.env.reset(**arguments))
+
+    def step(self, action: Any) -> Any:
+        return self._repeated(self.env.step(action))
+
+    def _repeated(self, result: Any) -> Any:
+        return *result[:-1], {**result[-1], _WIDE_OBSERVATION: np.array(result[0], np.float64)}
+
+
+def _with_wide_observations(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call the `reset` or the `step` of a vector that holds `_WideLane`s."""
+    observations, *rest = method(*args, **kwargs)
+    observations, info = np.array(observations, np.float64), rest[-1]
+    if _WIDE_OBSERVATION in info:
+        lanes = info[f"_{_WIDE_OBSERVATION}"]
+        observations[lanes] = info[_WIDE_OBSERVATION][lanes]
+    for each in (info, info.get("final_info", {})):
+        each.pop(_WIDE_OBSERVATION, None)
+        each.pop(f"_{_WIDE_OBSERVATION}", None)
+    return observations, *rest
 
 
 class AdjustedVector(VectorWrapper):
-    """`base` is the vector that holds the environments, which may stand in for `env`'s own."""
-
-    def __init__(self, env: VectorEnv, adjustments: Adjustments, base: VectorEnv) -> None:
+    def __init__(self, env: VectorEnv, adjustments: Adjustments) -> None:
         super().__init__(env)
-        self.adjustments, self._base = adjustments, base
+        self.adjustments = adjustments
         self.single_observation_space = adjustments.observation_space(env.single_observation_space)
         self.observation_space = batch_space(self.single_observation_space, env.num_envs)
-
-    @property
-    def unwrapped(self) -> VectorEnv:
-        return self._base
 
     def reset(self, **arguments: Any) -> Any:
         return self.adjustments.reset(self.env, **arguments)
 
     def step(self, actions: Any) -> Any:
-        return self.adjustments.step(self.env, actions, VECTOR_REWARD)
-
-    def render(self) -> Any:
-        return self.adjustments.overrides.call(self.env, "render")
-
-    def close(self, **arguments: Any) -> None:
-        self.env.close(**arguments)
-        self._base.close(**arguments)
+        result = self.adjustments.step(self.env, actions, VECTOR_REWARD)
+        meter, ended = self.adjustments.meter, np.logical_or(result[2], result[3])
+        if meter and (early := ended & ~np.logical_or(meter.terminated, meter.truncated)).any():
+            for info in (result[-1], result[-1].setdefault("final_info", {})):
+                info[ENDED_BY] = np.where(early, np.array(EndedBy.WRAPPER), info.get(ENDED_BY))
+                info[f"_{ENDED_BY}"] = early | info.get(f"_{ENDED_BY}", False)
+        return result
 
 
 def adjusted(env: gymnasium.Env, built: gymnasium.Env, settings: EnvSettings) -> gymnasium.Env:
@@ -120,31 +176,31 @@ def adjusted(env: gymnasium.Env, built: gymnasium.Env, settings: EnvSettings) ->
     return Adjusted(env, adjustments) if adjustments.are_needed else env
 
 
-def adjusted_vector(env: VectorEnv, settings: EnvSettings, *, owned: bool) -> VectorEnv:
+def adjusted_vector(env: VectorEnv, settings: EnvSettings, *, owned: bool = True) -> VectorEnv:
     """The same for a vector's wrappers, and for those of the environments in it."""
     adjustments, base = Adjustments(), env.unwrapped
-    lanes: Sequence[gymnasium.Env] = ()
+    overrides = adjustments.overrides
+    reports: list[_LaneReport] = []
     if isinstance(base, SyncVectorEnv):
-        lanes = [adjusted(each, each, settings) for each in base.envs]
-    elif isinstance(base, AsyncVectorEnv) and settings.restore:
-        # Its environments are in other processes, so a spare one shows how they are wrapped.
-        spares = []
-        with contextlib.suppress(Exception):  # It may need a port that the first lane holds.
-            spares.append(base.env_fns[0]())
-            spares[0].close()
-        lanes = [adjusted(spare, spare, settings) for spare in spares]
-    inner = [adjustments_of(lane) for lane in lanes]
-    adjustments.normalized = frozenset(signal for each in inner for signal in each.normalized)
-    adjustments.has_other_units = any(each.has_other_units for each in inner)
-    if any(each.overrides for each in inner):
-        if isinstance(base, AsyncVectorEnv):
-            original, base = base, _rebuilt(base, settings, owned=owned)
-            for method in ("reset", "step", "render"):
-                adjustments.overrides.set(original, method, getattr(base, method))
-        else:
-            adjustments.overrides.set(base, "envs", lanes)
-    adjustments.plan(env, env, settings)
-    return AdjustedVector(env, adjustments, base) if adjustments.are_needed else env
+        lanes = [_adjusted_lane(each, settings) for each in base.envs]
+        reports = [_LaneReport.of(lane) for lane in lanes]
+        if any(report.has_overrides for report in reports):
+            overrides.set(base, "envs", lanes)
+    elif isinstance(base, AsyncVectorEnv):
+        # The other settings may hold objects that cannot be pickled.
+        needed = settings.model_dump(include={"keep_normalizers", "scored_reward", "restore"})
+        reports = in_each_process(base, functools.partial(_divert, settings=EnvSettings(**needed)))
+        if any(report.has_overrides for report in reports):
+            overrides.set(base, "reset", functools.partial(marked_reset, base.reset))
+    for report in reports:
+        adjustments.switched_off |= report.switched_off
+        adjustments.has_other_units |= report.has_other_units
+    if _is_wide_box(adjustments, base.single_observation_space):
+        for name in ("reset", "step"):
+            method = functools.partial(_with_wide_observations, overrides.get(base, name))
+            overrides.set(base, name, method)
+    adjustments.plan(env, env, settings, holds_registered=any(x.is_registered for x in reports))
+    return AdjustedVector(env, adjustments) if adjustments.are_needed else env
 
 
 def adjustments_of(env: Any) -> Adjustments:
@@ -152,21 +208,34 @@ def adjustments_of(env: Any) -> Adjustments:
     return next(found, Adjustments())
 
 
-def _rebuilt(vector: AsyncVectorEnv, settings: EnvSettings, *, owned: bool) -> AsyncVectorEnv:
-    log.info(
-        "The AsyncVectorEnv is started again from its functions, to reach the reward or "
-        "normalising wrappers in its processes. Changes made with set_attr are not carried over."
-    )
-    if owned:
-        vector.close()
-    options = ("shared_memory", "copy", "context", "daemon", "worker", "autoreset_mode")
-    return AsyncVectorEnv(
-        [functools.partial(_build_adjusted, build, settings) for build in vector.env_fns],
-        observation_mode=vector.observation_mode,
-        **{name: getattr(vector, name) for name in options},
-    )
+class _LaneReport(NamedTuple):
+    """What a vector needs to know of one environment's `Adjustments`. It can be pickled."""
+
+    switched_off: Normalized
+    has_other_units: bool
+    has_overrides: bool
+    is_registered: bool
+
+    @classmethod
+    def of(cls, lane: gymnasium.Env) -> "_LaneReport":
+        own, is_registered = adjustments_of(lane), registered_depth(layers_of(lane)) is not None
+        return cls(own.switched_off, own.has_other_units, bool(own.overrides), is_registered)
 
 
-def _build_adjusted(build: Callable[[], gymnasium.Env], settings: EnvSettings) -> gymnasium.Env:
-    env = build()
-    return adjusted(env, env, settings)
+def _is_wide_box(adjustments: Adjustments, space: gymnasium.Space) -> bool:
+    return adjustments.switched_off.is_wide and isinstance(space, gymnasium.spaces.Box)
+
+
+def _adjusted_lane(env: gymnasium.Env, settings: EnvSettings) -> gymnasium.Env:
+    lane = adjusted(env, env, settings)
+    return _WideLane(lane) if _is_wide_box(adjustments_of(lane), env.observation_space) else lane
+
+
+def _divert(env: gymnasium.Env, settings: EnvSettings) -> _LaneReport:
+    """Adjust an environment of an `AsyncVectorEnv`, in the environment's own process."""
+    Diversion.remove_from(env)
+    lane = _adjusted_lane(env, settings)
+    report = _LaneReport.of(lane)
+    if report.has_overrides:
+        Diversion(env, lane)
+    return report

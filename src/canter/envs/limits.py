@@ -4,8 +4,9 @@ from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
-from gymnasium.vector import SyncVectorEnv, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
+from canter.envs.async_lanes import in_each_process
 from canter.envs.chains import layers_of
 from canter.tasks import is_built_in
 
@@ -27,6 +28,16 @@ def own_limit(env: gymnasium.Env, replaced: EnvSpec | None = None) -> int | None
     return min(filter(None, limits), default=None)
 
 
+def reached_limits(env: gymnasium.Env) -> list[gymnasium.Env]:
+    """The `TimeLimit` wrappers whose limit the current episode has reached."""
+    return [
+        layer
+        for layer in layers_of(env)
+        if isinstance(layer, gymnasium.wrappers.TimeLimit)
+        and (layer._elapsed_steps or 0) >= layer._max_episode_steps
+    ]
+
+
 def threshold_for(spec: Any, limit: int | None) -> float | None:
     """The reward threshold in `spec`, unless it was registered for episodes of another length.
 
@@ -45,10 +56,13 @@ def vector_limits(env: VectorEnv) -> tuple[int | None, float | None]:
     if hasattr(spec, "config"):
         return envpool_limit(spec), getattr(spec, "reward_threshold", None)
     if isinstance(inner, SyncVectorEnv):
-        limit = own_limit(inner.envs[0])
+        limits = [own_limit(each) for each in inner.envs]
+    elif isinstance(inner, AsyncVectorEnv):
+        limits = in_each_process(inner, own_limit)
     else:
-        limit = getattr(inner, "max_episode_steps", getattr(spec, "max_episode_steps", None))
-    return limit, threshold_for(spec, limit)
+        limits = [getattr(inner, "max_episode_steps", getattr(spec, "max_episode_steps", None))]
+    longest = max(filter(None, limits)) if all(limits) else None
+    return longest, threshold_for(spec, longest) if len(set(limits)) == 1 else None
 
 
 def envpool_limit(spec: Any) -> int | None:
