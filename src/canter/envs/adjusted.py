@@ -14,6 +14,7 @@ from gymnasium.vector.utils import batch_space
 from canter.envs.async_lanes import Diversion, in_each_process, marked_reset
 from canter.envs.chains import Overrides, is_users, layers_of
 from canter.envs.endings import ENDED_BY, EndedBy
+from canter.envs.hidden_masks import HiddenMask
 from canter.envs.limits import StepLimit, reached_limits
 from canter.envs.normalizers import Normalized, switch_off_normalizers
 from canter.envs.own_reward import (
@@ -38,6 +39,7 @@ class Adjustments:
 
     overrides: Overrides = field(default_factory=Overrides)
     meter: RewardMeter | None = None
+    hidden_mask: HiddenMask | None = None
     switched_off: Normalized = field(default_factory=Normalized)
     has_other_units: bool = False
     """Whether the scored reward may differ from the one that a threshold was registered for."""
@@ -74,18 +76,24 @@ class Adjustments:
             self.has_other_units |= any(changes[start:stop])
             if any(changes[:depth]):
                 self.meter = RewardMeter(layers[depth], self.overrides)
+        if settings.masks != "reset":
+            self.hidden_mask = HiddenMask.find(layers, self.overrides)
         self.may_skip_frames = isinstance(built, StepLimit) and any(
             isinstance(x, _FRAME_SKIPS) or is_users(type(x).step) for x in layers[:-1]
         )
 
     def reset(self, env: Any, **arguments: Any) -> Any:
         result = self.overrides.call(env, "reset", **arguments)
+        if self.hidden_mask:
+            result = self.hidden_mask.added_to(result)
         if self.meter:
             self.meter.take()  # Steps that a wrapper takes in its reset belong to no episode.
         return result
 
     def step(self, env: Any, action: Any, key: str) -> Any:
         result = self.overrides.call(env, "step", action)
+        if self.hidden_mask:
+            result = self.hidden_mask.added_to(result)
         if not self.meter:
             return result
         return *result[:-1], {**(result[-1] or {}), key: self.meter.take()}
@@ -188,7 +196,9 @@ def adjusted_vector(env: VectorEnv, settings: EnvSettings, *, owned: bool = True
             overrides.set(base, "envs", lanes)
     elif isinstance(base, AsyncVectorEnv):
         # The other settings may hold objects that cannot be pickled.
-        needed = settings.model_dump(include={"keep_normalizers", "scored_reward", "restore"})
+        needed = settings.model_dump(
+            include={"keep_normalizers", "scored_reward", "restore", "masks"}
+        )
         reports = in_each_process(base, functools.partial(_divert, settings=EnvSettings(**needed)))
         if any(report.has_overrides for report in reports):
             overrides.set(base, "reset", functools.partial(marked_reset, base.reset))
