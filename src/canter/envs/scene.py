@@ -110,8 +110,16 @@ def arrival_dtype(behaviour: Behaviour) -> np.dtype:
         *[(name, np.float64) for name in ("reward", "group_reward")],
         *[(flag, bool) for flag in ("done", "interrupted", "faulty")],
         ("success", np.int8),
+        # If `is_wrapped`, then `reward` is the game's own, and its wrappers gave `wrapped_reward`.
+        ("is_wrapped", bool),
+        ("wrapped_reward", np.float64),
     ]
     return np.dtype(fields, align=True)
+
+
+def training_reward(arrivals: np.ndarray) -> np.ndarray:
+    """The reward that a learner trains on, in the shape of `arrivals`."""
+    return np.where(arrivals["is_wrapped"], arrivals["wrapped_reward"], arrivals["reward"])
 
 
 def blank_faults(arrivals: np.ndarray, behaviour: Behaviour) -> None:

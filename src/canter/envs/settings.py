@@ -83,6 +83,12 @@ class EnvSettings(Section):
     check_instances: bool = setting(
         True, "Test at the start that instances are alike, and do not disturb each other."
     )
+    placement: Literal["unchecked", "any", "unproven", "own process", "alone"] | None = setting(
+        None, "Written by a run, for `resume`: what its test of instances found."
+    )
+    check_goal_rewards: bool = setting(
+        True, "With hindsight, stop if most steps pay a reward that `compute_reward` does not give."
+    )
     restore: bool = setting(
         True, "Let `resume` replay the actions of unfinished episodes. Turn off for hardware."
     )

@@ -51,7 +51,10 @@ class TD3Settings(ReplayLearnerSettings):
 
 class TD3(Learner):
     Settings = TD3Settings
-    defaults = merge(replay_defaults.DEFAULTS, {"network": {"squash": True}})
+    # At a constant rate a deterministic policy keeps jittering, and may end on a bad turn.
+    defaults = merge(
+        replay_defaults.DEFAULTS, {"learner": {"schedule": "linear"}, "network": {"squash": True}}
+    )
     actions = ("continuous",)
     head = "greedy"
 

@@ -15,6 +15,7 @@ Values = dict[str, Any]
 SETTINGS_VERSION = 2
 
 ADDED_IN_VERSION_2: Values = {
+    "env.check_goal_rewards": False,
     "env.check_instances": False,
     "env.keep_normalizers": True,
     "env.late_rewards": False,

@@ -21,10 +21,9 @@ def announce(parts: Parts) -> None:
         goal = f"an evaluation reaches {threshold:g}, or {goal}"
     lines = [f"{task.label}: {_method(settings)}, seed {settings.seed}, until {goal}"]
     if limit:
-        uses = "the best agent" + " or for the reward threshold" * (threshold is not None)
         lines += [
-            f"episodes are cut after {limit:,} steps, before the task's own limit: "
-            f"an evaluation with a cut episode does not count for {uses}"
+            f"episodes are cut after {limit:,} steps, before the task's own limit, "
+            "so the best agent is picked in whole ones"
         ]
     if parts.envs:
         count, masks = parts.envs.lanes, ", with action masks" * task.behaviour.masked
