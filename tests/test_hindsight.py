@@ -315,6 +315,16 @@ def test_a_wrapper_that_changes_rewards_is_noticed(caplog):
     assert caplog.text.count("paid a reward that its compute_reward does not give") == 1
 
 
+def test_a_wrapper_that_changes_most_rewards_stops_the_run_unless_allowed(monkeypatch):
+    def train(**env):
+        return canter.train(lambda: Scaled(Corridor()), steps=64, settings=tiny("dqn", env=env))
+
+    monkeypatch.setattr("canter.training.watches.GoalRewardWatch.WINDOW", 32)
+    with pytest.raises(canter.RunError, match="two different rewards"):
+        train()
+    assert train(check_goal_rewards=False).provenance.step == 64
+
+
 def test_a_relative_goal_is_read_as_an_offset():
     with opened(Tagged) as envs:
         inputs = {"desired_goal": {"relative_to": "achieved_goal"}}

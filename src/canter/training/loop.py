@@ -62,7 +62,9 @@ class Loop:
         self._selection = Selection(self.settings, self.task, self.ledger, best)
         self._threshold = reward_threshold(self.task, self.settings)
         self._faults = FaultWatch(self.task.label, has_warned=self.ledger.faults > 0)
-        self._goal_rewards = GoalRewardWatch(self.task.label)
+        self._goal_rewards = GoalRewardWatch(
+            self.task.label, may_stop=self.settings.env.check_goal_rewards
+        )
 
     def run(self) -> Agent:
         """Train to the end, and give the run's result."""
@@ -128,8 +130,8 @@ class Loop:
             ledger.seconds_by_phase[phase] += spent
         self.display.advance(ledger.step)
 
-        self._goal_rewards.add(result.metrics)
         if isinstance(result.outcomes, Outcomes):
+            self._goal_rewards.add(result.outcomes, result.metrics)
             self._faults.add(result.outcomes)
         self._note_masks()
         self.first_update.check()

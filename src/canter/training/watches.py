@@ -1,10 +1,11 @@
 """Watching a run's iterations for signs that its environment is wrong."""
 
 import logging
+import math
 from collections import deque
 
 from canter.collect.episodes import Outcomes
-from canter.core.errors import RunError
+from canter.core.errors import RunError, setting_hint
 
 log = logging.getLogger(__name__)
 
@@ -43,16 +44,38 @@ class FaultWatch:
 
 
 class GoalRewardWatch:
-    """Warns once if a goal environment pays rewards that its `compute_reward` does not give."""
+    """Watches for rewards that a goal environment pays, and its `compute_reward` does not give.
 
-    def __init__(self, label: str) -> None:
-        self._label, self._has_warned = label, False
+    The first such reward gets a warning. If most of `WINDOW` steps have one, the run stops.
+    """
 
-    def add(self, metrics: dict[str, float]) -> None:
-        if metrics.get("hindsight/mismatched_share") and not self._has_warned:
+    WINDOW = 1000
+
+    def __init__(self, label: str, *, may_stop: bool) -> None:
+        self._label, self._may_stop, self._has_warned = label, may_stop, False
+        self._steps, self._mismatched = 0, 0.0
+
+    def add(self, outcomes: Outcomes, metrics: dict[str, float]) -> None:
+        share = metrics.get("hindsight/mismatched_share", math.nan)
+        if math.isnan(share):
+            return
+        if share and not self._has_warned:
             self._has_warned = True
             log.warning(
                 f"{self._label} paid a reward that its compute_reward does not give, so steps "
                 "with new goals are paid by another rule. Check for wrappers that change rewards "
                 "or goals. If it reads `info` that only some steps have, set hindsight.info."
             )
+        steps = int(outcomes.decided.sum())
+        self._steps, self._mismatched = self._steps + steps, self._mismatched + share * steps
+        if self._steps < self.WINDOW:
+            return
+        if self._may_stop and self._mismatched > self._steps / 2:
+            raise RunError(
+                f"in {self._mismatched:,.0f} of the last {self._steps:,} steps, {self._label} paid "
+                "a reward that its compute_reward does not give, so hindsight would learn from two "
+                "different rewards. Remove the wrapper that changes rewards or goals, or make the "
+                "same change in compute_reward. If the difference is intended, give "
+                f"{setting_hint('env.check_goal_rewards', False)}."
+            )
+        self._steps, self._mismatched = 0, 0.0
