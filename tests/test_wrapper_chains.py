@@ -12,7 +12,7 @@ from helpers import collect, new_policy, opened
 
 import canter
 from canter.agent.evaluation import Evaluator
-from canter.collect.episodes import Outcomes
+from canter.collect.episodes import Outcomes, Tally
 from canter.envs.settings import EnvSettings
 from canter.envs.source import Source
 
@@ -106,8 +106,10 @@ ENDINGS = {
 @pytest.mark.parametrize(("target", "settings", "is_cut"), ENDINGS.values(), ids=ENDINGS)
 def test_an_episode_is_cut_if_the_task_did_not_end_it(target, settings, is_cut):
     with opened(target, **settings) as envs:
+        trained = Tally(np.zeros(2), np.zeros(2, int)).add(Outcomes.of(collect(envs, 7)), envs.task)
         score = Evaluator(envs).score(new_policy(envs.task.behaviour), 2, seed=0)
     assert score.cut == 2 * is_cut
+    assert set(trained.cut) == {is_cut}
 
 
 @pytest.mark.parametrize(("limit", "threshold"), [(8, -5), (4, None)])

@@ -75,7 +75,7 @@ class Scorer(abc.ABC):
             log.warning(
                 f"{cut} of {episodes} evaluation episodes were cut short, after "
                 f"{played.lengths[played.cut].max():,} steps, so their returns are not the whole "
-                "task's. env.max_steps and evaluation.max_steps set the limit."
+                "task's. env.max_steps, evaluation.max_steps or a wrapper ended them."
             )
         if faults := int(played.faulty.sum()):
             log.warning(f"NaN or infinity ended {faults} of {episodes} evaluation episodes.")

@@ -20,6 +20,7 @@ class Outcomes(NamedTuple):
     faulty: Any
     last: Any
     success: Any
+    ended_by: Any = None
 
     @classmethod
     def of(cls, steps: Steps) -> "Outcomes":
@@ -65,8 +66,11 @@ class Tally:
     returns: np.ndarray
     lengths: np.ndarray
 
-    def add(self, outcomes: Outcomes) -> Episodes:
-        """Take in the next steps, and give the episodes that came to a proper end in them."""
+    def add(self, outcomes: Outcomes, task: Task | None = None) -> Episodes:
+        """Take in the next steps, and give the episodes that came to a proper end in them.
+
+        With no `task`, no episode is marked as cut.
+        """
         ticks, lanes = outcomes.first.shape
         kept = outcomes.decided & ~outcomes.faulty
         # Each lane has a bin for the episode that it is in, and one for each that it may open.
@@ -80,6 +84,8 @@ class Tally:
         self.returns, self.lengths = returns[bins[-1]], lengths[bins[-1]]
         ends = kept & outcomes.last
         never = np.zeros(ends.sum(), bool)
+        ended_by = 0 if outcomes.ended_by is None else outcomes.ended_by[ends]
+        cut = was_shortened(task, lengths[bins[ends]], never, ended_by) if task else never
         return Episodes(
-            returns[bins[ends]], lengths[bins[ends]], outcomes.success[ends], never, never
+            returns[bins[ends]], lengths[bins[ends]], outcomes.success[ends], never, cut
         )

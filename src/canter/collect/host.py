@@ -160,6 +160,7 @@ class HostCollector:
             name: after[name]
             for name in ("reward", "own_reward", "decided", "faulty", "last", "terminal", "success")
         }
+        results["ended_by"] = after["ended_by"]
         results["extras"] = {INFO + name: after["info"][name] for name in self.envs.task.info}
         halves: Any = (continuous, discrete.astype(np.int32))
         return Steps(

@@ -108,4 +108,5 @@ def _as_recording(steps: Any, task: Task) -> Recording:
         action_repeat=behaviour.action_repeat,
         dropped=behaviour.dropped,
         own_reward=led.own_reward,
+        ended_by=int(steps.ended_by[-1]) if steps.ended_by is not None and steps.last[-1] else 0,
     )

@@ -39,6 +39,8 @@ class Recording:
     """What the file says that `network.inputs` would otherwise have to guess."""
     own_reward: np.ndarray | None = None
     """The task's reward, if this was played under wrappers that may have changed `reward`."""
+    ended_by: int = 0
+    """For an episode that was just played, the value of an `EndedBy`."""
 
     @property
     def last(self) -> np.ndarray:

@@ -79,6 +79,8 @@ class Steps(eqx.Module):
     """Any of them about `before`, for a row that opens an episode. The others are zero there."""
     own_reward: jax.Array | None = None
     """The task's reward before any wrapper changed it, for returns. None if it is `reward`."""
+    ended_by: jax.Array | None = None
+    """Where `last`: the value of an `EndedBy`. None where only the length can tell."""
 
     @property
     def kept(self) -> jax.Array:

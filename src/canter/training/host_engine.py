@@ -45,7 +45,7 @@ class HostEngine(Engine):
         rng = generator(self.settings.seed, Purpose.ACTING, number, rank())
         with interrupts.allowed():
             steps = self._collector.collect(chooser, self.settings.learner.rollout, rng, openings)
-            prepared = self._prepared(dataclasses.replace(steps, own_reward=None))
+            prepared = self._prepared(dataclasses.replace(steps, own_reward=None, ended_by=None))
         self._note_wrapped_rewards(steps)
         collected = time.perf_counter()
         outcomes = all_lanes(Outcomes.of(steps))

@@ -9,6 +9,7 @@ from pydantic import BaseModel
 from canter.collect.episodes import Episodes, Outcomes, Tally
 from canter.core.records import UNKNOWABLE
 from canter.core.statistics import Statistic
+from canter.envs.host import Task
 
 PHASES = ("environment", "acting", "updating", "evaluating", "saving")
 
@@ -43,11 +44,8 @@ class Ledger(BaseModel):
     open_returns: list[float] = []
     open_lengths: list[int] = []
 
-    def add_steps(self, outcomes: Outcomes | int, shortened_to: int | None = None) -> None:
-        """Count an iteration's steps, or with no environment, their number.
-
-        `shortened_to` is `env.max_steps`, if that is below the environment's own limit.
-        """
+    def add_steps(self, outcomes: Outcomes | int, task: Task) -> None:
+        """Count an iteration's steps, or with no environment, their number."""
         self.iterations += 1
         if isinstance(outcomes, int):
             self.step += outcomes
@@ -57,7 +55,8 @@ class Ledger(BaseModel):
         tally = Tally(
             np.array(self.open_returns + [0.0] * new), np.array(self.open_lengths + [0] * new)
         )
-        self._add_episodes(tally.add(outcomes), shortened_to)
+        has_wrappers = task.reward_threshold is not None and bool(np.any(outcomes.ended_by))
+        self._add_episodes(tally.add(outcomes, task), may_be_cut=task.is_shortened or has_wrappers)
         self.open_returns, self.open_lengths = tally.returns.tolist(), tally.lengths.tolist()
         if len(rewards := outcomes.reward[outcomes.decided]):
             self.add_metric(
@@ -101,14 +100,13 @@ class Ledger(BaseModel):
     def close_row(self) -> None:
         self.reported_step, self.reported_seconds, self.sums = self.step, self.seconds, {}
 
-    def _add_episodes(self, episodes: Episodes, shortened_to: int | None) -> None:
+    def _add_episodes(self, episodes: Episodes, *, may_be_cut: bool) -> None:
         if count := len(episodes.returns):
             self.episodes += count
             self.add_metric("episode/return", float(episodes.returns.mean()), count)
             self.add_metric("episode/length", float(episodes.lengths.mean()), count)
-            if shortened_to:
-                share = float(np.mean(episodes.lengths >= shortened_to))
-                self.add_metric("episode/cut_share", share, count)
+            if may_be_cut:
+                self.add_metric("episode/cut_share", float(episodes.cut.mean()), count)
             self.tells_success |= episodes.success_rate is not None
             if self.tells_success and (known := int((episodes.success != UNKNOWABLE).sum())):
                 self.add_metric("episode/success_rate", episodes.success_rate or 0.0, known)

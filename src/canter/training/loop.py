@@ -121,7 +121,7 @@ class Loop:
 
     def book(self, result: Iteration) -> None:
         ledger, self._has_unsaved = self.ledger, True
-        ledger.add_steps(result.outcomes, self.task.max_steps if self.task.is_shortened else None)
+        ledger.add_steps(result.outcomes, self.task)
         ledger.updates = self.engine.updates
         ledger.rating = result.metrics.pop(RATING, None)
         for name, value in result.metrics.items():

@@ -44,7 +44,7 @@ def record_agent(
                 returns.extend(episode.returns)
                 length, terminal = len(episode.first) - 1, episode.terminal[-1]
                 is_given_up = length >= limit and limit != task.max_steps and not terminal
-                cut.append(is_given_up or was_shortened(task, length, terminal))
+                cut.append(is_given_up or was_shortened(task, length, terminal, episode.ended_by))
                 yield episode
             if not returns:
                 raise RunError(f"{source.label} gave NaN or infinity at once, in every episode.")
