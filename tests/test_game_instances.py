@@ -114,7 +114,7 @@ def test_an_agent_with_masks_plays_a_game_without():
 @pytest.mark.slow
 def test_a_mask_that_first_comes_in_training_is_obeyed(caplog):
     agent = canter.train(lambda: Strict(70), steps=1024, settings=tiny())
-    assert (agent.provenance.step, caplog.text.count("its first action mask")) == (1024, 1)
+    assert (agent.provenance.step, caplog.text.count("has begun to give action masks")) == (1024, 1)
 
 
 def test_a_resume_replays_no_action_that_the_game_now_forbids():

@@ -71,12 +71,11 @@ def test_a_mask_method_is_called_in_an_async_vectors_processes():
 
 @pytest.mark.parametrize("is_vector", [False, True])
 @pytest.mark.parametrize("where", ["info", "attribute"])
-def test_a_mask_that_no_trial_has_seen_is_obeyed_too(where, is_vector, caplog):
+def test_a_mask_that_no_trial_has_seen_is_obeyed_too(where, is_vector):
     make = functools.partial(Turnstile, where, 3)
     with checked((lambda: SyncVectorEnv([make] * 2)) if is_vector else make, restore=False) as envs:
         assert not envs.task.behaviour.masked
         collect(envs, 20)
-    assert caplog.text.count("has begun to give action masks") == 1
 
 
 @pytest.mark.parametrize("where", PLACES)
@@ -119,11 +118,11 @@ class JaxTurnstile:
         return 0, jnp.zeros(1)
 
     def step(self, age, action, key):
-        info = {"action_mask": self.mask(age + 1)} if self.where == "info" else {}
+        info = {} if self.where == "method" else {self.where: self.mask(age + 1)}
         return age + 1, jnp.zeros(1), jnp.where(self.mask(age)[action], 1, -100), False, False, info
 
 
-@pytest.mark.parametrize("where", ["info", "method"])
+@pytest.mark.parametrize("where", ["action_mask", "action_masks", "method"])
 def test_a_jax_environments_mask_is_obeyed_under_action_repeat(where):
     with opened(JaxTurnstile(where), action_repeat=3) as envs:
         chooser = Chooser(new_policy(envs.task.behaviour))

@@ -69,7 +69,7 @@ def export_policy(policy: Policy, provenance: Provenance, path: Path, target: st
     # An accelerator rounds matrix products more coarsely than any runtime of the model will.
     with jax.default_device(jax.local_devices(backend="cpu")[0]):
         policy = jax.device_get(policy)
-        contract = CONTRACTS[target](policy)
+        contract = CONTRACTS[target](policy, needs_masks=provenance.trained_with_masks)
         model = contract.graph.model({"canter": json.dumps(_metadata(contract, provenance))})
         try:
             if problems := contract.problems(model):

@@ -8,7 +8,7 @@ import numpy as np
 from canter.collect.roster import Moves, Roster
 from canter.core import groups
 from canter.core.tensors import Tensors, as_records, as_tensors
-from canter.envs.scene import arrival_dtype, view_dtype
+from canter.envs.scene import arrival_dtype, training_reward, view_dtype
 from canter.networks.policy import Policy
 
 log = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ class Crews:
             more = np.zeros(len(standing) - len(self.lanes), self._company)
             self.lanes = np.concatenate([self.lanes, more])
         company = self.lanes[moves.lanes]
-        group, earned = moves.before["group"], moves.after["reward"]
+        group, earned = moves.before["group"], training_reward(moves.after)
         company["shared"] += _total(group, group, earned) - earned * (group != 0)
         self.lanes["shared"] += _total(standing["group"], group, earned)
         moves, company = self._with_released(moves, company, roster)
@@ -121,7 +121,7 @@ class Crews:
             if is_mate.any():
                 # A mate's copy covers the whole step, and not only its first part.
                 move.after["group_reward"] = moves.after["group_reward"][is_mate].mean()
-                own["shared"] += moves.after["reward"][is_mate].sum()
+                own["shared"] += training_reward(moves.after)[is_mate].sum()
             is_waiting = not is_mate.any() and group in roster.standing["group"][stayed]
             (self.held if is_waiting and move.lanes not in moves.lanes else ready).append(
                 (move, own)

@@ -10,14 +10,13 @@ from canter.collect.chooser import Chooser, HostChooser
 from canter.collect.episodes import Episodes, was_shortened
 from canter.collect.trails import Trails
 from canter.core.errors import EnvError
-from canter.core.masks import MASK_KEY, chosen_flags
+from canter.core.masks import MASK_KEY, allows
 from canter.core.records import INFO, Action, Situation, Steps
 from canter.core.seeds import draw_keys
 from canter.core.tensors import Tensors
 from canter.envs.bounds import BoundsWatch
 from canter.envs.host import HostEnvs
-
-_UNREPEATED = "the environment did not repeat itself from the same seed and actions"
+from canter.envs.scene import NOT_REPEATED
 
 
 class _Player:
@@ -33,10 +32,13 @@ class _Player:
         self._mask = current[MASK_KEY]
         self._action, self._age = envs.records["action"], envs.records["age"]
 
-    def tick(self, key: np.ndarray) -> np.ndarray:
-        """Returns the memory as the decision left it, also where the episode then ended."""
-        began = time.perf_counter()
-        chosen = self._choose(self._observation, self._mask, self.memory, key)
+    def tick(self, key: np.ndarray, masks: np.ndarray | None = None) -> np.ndarray:
+        """Returns the memory as the decision left it, also where the episode then ended.
+
+        `masks[lane, choice]` take the place of the board's.
+        """
+        began, masks = time.perf_counter(), self._mask if masks is None else masks
+        chosen = self._choose(self._observation, masks, self.memory, key)
         width = self._action.shape[1]
         self._action[:], memory = chosen[:, :width], chosen[:, width:]
         self.acting_seconds += time.perf_counter() - began
@@ -55,6 +57,8 @@ class HostCollector:
         self.envs = envs
         self.acting_seconds = 0.0
         """The policy's share of the time that the latest block took."""
+        self.has_late_masks = False
+        """Whether the latest block had a mask, though the behaviour has none."""
         self._seed = seed
         self._keeps_trails = replay_actions and envs.replayable
         self._memory = np.zeros((envs.lanes, memory_size), np.float32)
@@ -89,6 +93,7 @@ class HostCollector:
             memory_after[tick] = player.tick(key)[:, :kept]
             history_bytes[tick + 1] = board_bytes
         self.acting_seconds = player.acting_seconds
+        self.has_late_masks = bool(history["has_late_mask"].any())
         self._pending = history, player.memory
         self._bounds.check(history[1:])
         return self._as_steps(history, memory_before, memory_after)
@@ -127,25 +132,17 @@ class HostCollector:
         if actions is None:
             return "their actions were not all recorded"
         self.start(openings, snapshot["episode"])
+        masks, codec = records["current"][MASK_KEY], self.envs.task.behaviour.codec
         for tick, action in enumerate(actions):
             records["idle"], records["action"] = ages < len(actions) - tick, action
-            if not self._are_allowed(action)[~records["idle"]].all():
-                return _UNREPEATED
+            if masks.size and not (allows(masks, action, codec) | records["idle"]).all():
+                return NOT_REPEATED
             self.envs.step()
         found = _standing(records)
         if not all(np.array_equal(value, snapshot[name]) for name, value in found.items()):
-            return _UNREPEATED
+            return NOT_REPEATED
         self._trails.extend(actions, ages)
         return None
-
-    def _are_allowed(self, actions: np.ndarray) -> np.ndarray:
-        """`bool[lane]`: whether the masks on the board allow these `[lane, width]` actions."""
-        behaviour = self.envs.task.behaviour
-        if not behaviour.masked:
-            return np.ones(len(actions), bool)
-        choices = actions[:, behaviour.codec.continuous :].astype(int)
-        masks = self.envs.records["current"][MASK_KEY]
-        return chosen_flags(masks, choices, behaviour.codec.branches).all(-1)
 
     def _as_steps(self, history: np.ndarray, *memories: np.ndarray) -> Steps:
         behaviour = self.envs.task.behaviour
@@ -201,11 +198,14 @@ def play_on_host(
     playing = np.arange(lanes) < len(numbers)
     idle, reward, last, age = (records[name] for name in ("idle", "own_reward", "last", "age"))
     terminal = records["terminal"]
+    has_late_mask, late_mask = records["has_late_mask"], records["late_mask"]
     idle[:] = ~playing
     for _ in range(limit):
         if watch:
             watch()
-        player.tick(draw_keys(rng))
+        # As in `act`, the policy itself chooses among the actions that a late mask allows.
+        masks = late_mask | ~has_late_mask[:, None] if np.count_nonzero(has_late_mask) else None
+        player.tick(draw_keys(rng), masks)
         returns += reward * playing
         lengths += playing
         if (over := playing & (last | (age == 0) | records["faulty"])).any():

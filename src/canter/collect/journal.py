@@ -9,6 +9,7 @@ from canter.collect.roster import Moves
 from canter.core.masks import MASK_KEY
 from canter.core.records import Action, Situation, Steps
 from canter.core.trees import updated
+from canter.envs.scene import training_reward
 from canter.networks.policy import Policy
 
 _MOST_PADDING, _FEWEST_TICKS = 8, 64
@@ -43,7 +44,7 @@ class Journal:
         return self.count >= quota or (len(self._moves) >= most and self._counts.max() >= most)
 
     def take(self) -> tuple[Moves, Steps, Steps]:
-        """The block so far: its moves, as steps, and those as the learner is to see them."""
+        """The block so far: its moves, its steps with the task's own rewards, and the learner's."""
         moves = Moves.joined(self._moves)
         order, counts = np.argsort(moves.lanes, kind="stable"), np.bincount(moves.lanes)
         times = np.empty_like(order)
@@ -58,12 +59,14 @@ class Journal:
             grid[times, moves.lanes] = values
             return grid
 
-        own = steps = self._as_steps(*map(packed, (*moves[1:], np.ones(len(order), bool))))
+        before, after, decided = map(packed, (*moves[1:], np.ones(len(order), bool)))
+        own = self._as_steps(before, after, decided)
+        steps = updated(own, reward=training_reward(after) + after["group_reward"])
         if self._crews:
             company = packed(np.concatenate(self._companies, dtype=self._companies[0].dtype))
-            before, after = (self._crews.columns(company, x) for x in ("before", "after"))
-            shared = {"reward": own.reward + company["shared"], "terminal": company["is_over"]}
-            steps = updated(own, **shared, extras=after, opening_extras=before)
+            opening, extras = (self._crews.columns(company, x) for x in ("before", "after"))
+            shared = {"reward": steps.reward + company["shared"], "terminal": company["is_over"]}
+            steps = updated(own, **shared, extras=extras, opening_extras=opening)
         self._moves, self._companies, self._counts[:], self.count = [], [], 0, 0
         return moves, own, steps
 

@@ -164,7 +164,11 @@ class Roster:
         )
 
     def _fitted(self, arrivals: np.ndarray) -> np.ndarray:
-        """In the policy's own layout, since only one of a policy and a scene may have masks."""
+        """Convert arrivals to the record layout of the policy's behaviour.
+
+        The layouts differ if the scene gives masks and the policy was made without, or the other
+        way round. The scene's masks are then kept in `_masks`, so that `act` still obeys them.
+        """
         self._masks = None
         if arrivals.dtype == self._arrival:
             return arrivals

@@ -1,5 +1,6 @@
 """Action masks: one flag for each choice, branch after branch. True means allowed."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any
@@ -26,7 +27,7 @@ def as_mask(value: Any, codec: ActionCodec, xp: ModuleType = np) -> Any:
 
 def check_open(masks: np.ndarray, branches: Sequence[int]) -> None:
     """Raise a `ValueError` if any of `bool[batch, sum(branches)]` leaves a branch no choice."""
-    starts = np.cumsum([0, *branches[:-1]])
+    starts = [0, *itertools.accumulate(branches[:-1])]
     is_open = np.logical_or.reduceat(masks, starts, axis=1)
     if not is_open.all():
         raise ValueError(closed_branch(np.argwhere(~is_open)[0, 1]))
@@ -35,6 +36,12 @@ def check_open(masks: np.ndarray, branches: Sequence[int]) -> None:
 def chosen_flags(masks: Any, choices: Any, branches: Sequence[int], xp: ModuleType = np) -> Any:
     """`bool[..., branch]`: whether `masks[..., sum(branches)]` allow `choices[..., branch]`."""
     return xp.take_along_axis(masks, np.cumsum([0, *branches[:-1]]) + choices, axis=-1)
+
+
+def allows(masks: np.ndarray, actions: np.ndarray, codec: ActionCodec) -> np.ndarray:
+    """`bool[...]`: whether `masks[..., choices]` allow stored `actions[..., codec.width]`."""
+    choices = actions[..., codec.continuous :].astype(int)
+    return chosen_flags(masks, choices, codec.branches).all(-1)
 
 
 def most_preferred(preferences: Any, branches: Sequence[int], xp: ModuleType = np) -> Any:

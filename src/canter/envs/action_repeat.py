@@ -4,10 +4,12 @@ import functools
 from typing import Any
 
 import gymnasium
+import numpy as np
 
 from canter.core.actions import ActionCodec
+from canter.core.masks import allows, as_mask
 from canter.envs.describe import action_codec, has_choices
-from canter.envs.mask_sources import MaskReader, allows
+from canter.envs.mask_sources import MaskReader
 from canter.envs.own_reward import OWN_REWARD
 
 
@@ -30,10 +32,15 @@ class ActionRepeat(gymnasium.Wrapper):
             if terminated or truncated or not left:
                 break
             mask = self._read_mask(observation, info) if self._read_mask else None
-            if mask is not None and not allows(mask, action, self._codec):
+            if mask is not None and not self._is_allowed(action, mask):
                 break
         info = {**info, OWN_REWARD: own_total} if has_own else info
         return observation, total, terminated, truncated, info
+
+    def _is_allowed(self, action: Any, mask: Any) -> bool:
+        codec = self._codec
+        (stored,) = np.hstack(codec.encode(codec.space.split(action), 1))
+        return bool(allows(as_mask(mask, codec), stored, codec))
 
     @functools.cached_property
     def _codec(self) -> ActionCodec:

@@ -43,6 +43,9 @@ def board_dtype(task: Task) -> np.dtype:
         ("info", [(name, np.float32, entry.shape) for name, entry in task.info.items()]),
         # Where the lane stands now: at the outcome, or at the start of its next episode.
         ("current", view),
+        # For a behaviour without masks, one that the environment gives all the same.
+        ("has_late_mask", bool),
+        ("late_mask", bool, (sum(behaviour.codec.branches) - behaviour.mask_size,)),
         ("age", np.int64),  # decisions so far in this episode
         ("episode", np.int64),  # a number that is unique among all lanes
     ]
@@ -67,7 +70,7 @@ class Board:
         self.idle, self.reward = records["idle"], records["reward"]
         self._own_reward = records["own_reward"]
         self._late_masks: dict[int, np.ndarray] = {}
-        self._has_warned_of_masks = False
+        self._has_late_mask, self._late_mask = records["has_late_mask"], records["late_mask"]
         self.decided, self.faulty = records["decided"], records["faulty"]
         self.last, self.terminal = records["last"], records["terminal"]
         self.success, self.ended_by = records["success"], records["ended_by"]
@@ -89,23 +92,17 @@ class Board:
     def note_late_mask(self, lane: int, mask: Any) -> None:
         """Take the mask, or None, of an environment that was thought to have none.
 
-        The learner has no room for it. So `actions` replaces a forbidden choice by the first
-        allowed one, which the policy experiences as a rule of the environment.
+        The learner has no room for the mask. So `actions` replaces a forbidden choice by the first
+        allowed one, which a policy in training experiences as a rule of the environment.
         """
+        self._has_late_mask[lane] = mask is not None
         if mask is None:
             self._late_masks.pop(lane, None)
             return
         try:
-            self._late_masks[lane] = as_mask(mask, self.behaviour.codec)
+            self._late_mask[lane] = self._late_masks[lane] = as_mask(mask, self.behaviour.codec)
         except ValueError as error:
             raise self.failure(lane, error) from None
-        if not self._has_warned_of_masks:
-            self._has_warned_of_masks = True
-            log.warning(
-                f"{self._label} has begun to give action masks. From here on a forbidden choice is "
-                "replaced by the first allowed one. For an agent that learns with the masks, "
-                "train with env.masks set to always."
-            )
 
     def write_masks(self, lanes: np.ndarray, masks: Sequence[Any]) -> None:
         """Replace the masks under which `lanes` choose next."""

@@ -21,7 +21,7 @@ from canter.envs.describe import describe, has_mask_entry
 from canter.envs.host import Task
 from canter.envs.infos import layout_of
 from canter.envs.limits import in_decisions
-from canter.envs.mask_sources import METHOD
+from canter.envs.mask_sources import METHOD, info_keys, mask_in
 from canter.envs.openings import StateOpenings
 from canter.envs.source import Source, blamed_on
 
@@ -78,6 +78,7 @@ class CompiledEnvs:
         spaces = env.observation_space, env.action_space
         self._mask_is_observed = has_mask_entry(spaces[0])
         self._heeds_masks = settings.masks != "reset"
+        self._mask_keys = info_keys(looks_everywhere=self._heeds_masks)
         methods = (getattr(env, name, None) for name in (METHOD, MASK_KEY) if self._heeds_masks)
         self._mask_method = next(filter(callable, methods), None)
         masked = self._mask_is_observed or bool(self._mask_method)
@@ -93,7 +94,7 @@ class CompiledEnvs:
                 "with rows of zeros as padding, and mark it `entities` under network.inputs."
             )
         info = self._trial()
-        if MASK_KEY in info or settings.masks == "always":
+        if any(key in info for key in self._mask_keys) or settings.masks == "always":
             behaviour = describe(*spaces, settings, masked=True)
             self.task = dataclasses.replace(self.task, behaviour=behaviour)
         if source.info is not None:
@@ -240,8 +241,8 @@ class CompiledEnvs:
             mask = raw[MASK_KEY]
         elif self._mask_method:
             mask = self._mask_method(state)
-        else:
-            mask = info.get(MASK_KEY, jnp.ones(behaviour.mask_size))
+        elif (mask := mask_in(info, self._mask_keys)) is None:
+            mask = jnp.ones(behaviour.mask_size)
         try:
             return observation, as_mask(mask, behaviour.codec, jnp)
         except ValueError as error:
@@ -263,7 +264,7 @@ class CompiledEnvs:
             return (
                 state,
                 _strong(later),
-                {k: x for k, x in info.items() if eqx.is_array_like(x) or k == MASK_KEY},
+                {k: x for k, x in info.items() if eqx.is_array_like(x) or k in self._mask_keys},
             )
 
         with blamed_on(self.task.label):

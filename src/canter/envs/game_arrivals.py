@@ -8,9 +8,10 @@ import numpy as np
 from canter.core.behaviour import Behaviour
 from canter.core.masks import MASK_KEY, as_mask, check_open
 from canter.core.records import UNKNOWABLE
-from canter.core.spaces import as_stored
+from canter.core.spaces import FINITE_LIMIT, as_stored
 from canter.envs.board import success_of
 from canter.envs.casting import Seat
+from canter.envs.game_meters import RewardPair
 from canter.envs.games import Entry
 from canter.envs.scene import arrival_dtype, blank_faults
 
@@ -23,23 +24,23 @@ def unique_id(copy: Any, number: Any) -> Any:
     return copy * 2**32 + number
 
 
-def as_arrivals(heard: Heard, behaviour: Behaviour) -> np.ndarray:
-    """`[entry]` of `arrival_dtype`."""
+def as_arrivals(heard: Heard, behaviour: Behaviour, *, is_metered: bool = False) -> np.ndarray:
+    """`[entry]` of `arrival_dtype`. If `is_metered`, a reward may be a `RewardPair`."""
     copies, seats, entries = zip(*heard, strict=True)
     arrivals: Any = np.zeros(len(heard), arrival_dtype(behaviour))
     numbers, _, teams, groups = zip(*seats, strict=True)
     _, observations, rewards, terminated, truncated, infos, _ = zip(*entries, strict=True)
-    arrivals["copy"], arrivals["team"], arrivals["reward"] = copies, teams, rewards
+    arrivals["copy"], arrivals["team"] = copies, teams
+    arrivals["reward"] = _with_wrapped_rewards(arrivals, rewards) if is_metered else rewards
     arrivals["agent"] = unique_id(arrivals["copy"], numbers)
-    arrivals["group"] = unique_id(arrivals["copy"], groups) * np.sign(groups)
+    if any(groups):
+        arrivals["group"] = unique_id(arrivals["copy"], groups) * np.sign(groups)
     has_ended = np.array(terminated, bool)
     arrivals["done"] = is_done = has_ended | np.array(truncated, bool)
     arrivals["interrupted"], arrivals["success"] = is_done & ~has_ended, -1
-    for index in np.flatnonzero(is_done):
-        success = success_of(infos[index] or {})
-        arrivals["success"][index] = (
-            success if success >= 0 or entries[index].is_last else UNKNOWABLE
-        )
+    if ended := is_done.nonzero()[0].tolist():
+        reported = [(success_of(infos[n] or {}), entries[n].is_last) for n in ended]
+        arrivals["success"][ended] = [x if x >= 0 or last else UNKNOWABLE for x, last in reported]
     space, seen = behaviour.observation, arrivals["seen"]
     parts = None if space.name in space.leaves else [space.split(x) for x in observations]
     for name, leaf in space.leaves.items():
@@ -51,13 +52,13 @@ def as_arrivals(heard: Heard, behaviour: Behaviour) -> np.ndarray:
     return arrivals
 
 
-def allows(entry: Entry, behaviour: Behaviour, action: np.ndarray) -> bool:
-    """Whether the entry's mask allows an action, given as `[continuous + branches]`."""
-    codec = behaviour.codec
-    if entry.mask is None:
-        return True
-    choices = action[codec.continuous :].astype(int) + np.cumsum([0, *codec.branches[:-1]])
-    return bool(as_mask(entry.mask, codec)[choices].all())
+def _with_wrapped_rewards(arrivals: np.ndarray, rewards: Sequence[Any]) -> np.ndarray:
+    """Write the wrapped half of each `RewardPair`, and give the rewards that are scored."""
+    own, wrapped = np.array([RewardPair.of(reward) for reward in rewards], np.float64).T
+    is_sane = np.abs(wrapped) < FINITE_LIMIT
+    arrivals["is_wrapped"], arrivals["wrapped_reward"] = True, np.where(is_sane, wrapped, 0)
+    # Only the wrapped reward makes a fault: a wrapper may be there to clip an infinite penalty.
+    return np.where(is_sane & (np.abs(own) < FINITE_LIMIT), own, wrapped)
 
 
 def _masks(masks: Sequence[Any], behaviour: Behaviour) -> Any:

@@ -96,7 +96,11 @@ class EpisodeRewards:
         return []
 
     def _pay(self, seat: Seat, reward: Any) -> None:
-        """A reward that is for no action which is awaiting its result."""
+        """Credit a reward that came before an agent's first action, or after the agent left.
+
+        It is added to the agent's held final entry, or else to its next reward. If the final entry
+        is no longer held, the reward goes to a groupmate, or counts only for who has won.
+        """
         if not reward:
             return
         if seat in self._left and seat not in self.held:

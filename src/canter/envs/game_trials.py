@@ -14,6 +14,7 @@ from canter.envs.describe import describe, has_mask_entry
 from canter.envs.games import Entry, Game
 from canter.envs.group import native_actions
 from canter.envs.independence import Frame, Play, global_generators_kept
+from canter.envs.mask_sources import info_keys, mask_in
 from canter.envs.settings import EnvSettings
 
 _MASK_STEPS = 64
@@ -22,7 +23,11 @@ _MASK_STEPS = 64
 def cast_agents(game: Game, settings: EnvSettings, *, is_contest: bool) -> Casting:
     """The game's behaviours, which are masked if a mask shows after a reset or in a few steps."""
     env, entries = game.env, game.start(0, None)
-    has_masks = settings.masks == "always" or any(MASK_KEY in (x.info or {}) for x in entries)
+    keys = info_keys(looks_everywhere=settings.masks != "reset")
+    infos = [entry.info for entry in entries if entry.info]
+    has_masks = settings.masks == "always" or any(
+        MASK_KEY in info or mask_in(info, keys) is not None for info in infos
+    )
     casting = Casting(env, settings, has_masks, is_contest)
     is_settled = all(x.masked or not x.codec.branches for x in casting.behaviours.values())
     if is_settled or settings.masks == "reset" or not settings.restore:
@@ -66,6 +71,7 @@ class RandomPlayer:
             spaces = game.env.observation_space(agent), game.env.action_space(agent)
             return describe(*spaces, settings, masked=has_mask_entry(spaces[0]))
 
+        game.look_inside(settings)
         self._game, self._behaviour_of = game, behaviour_of
 
     def play(self, seed: int) -> Iterator[list[Entry]]:

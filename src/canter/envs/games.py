@@ -1,6 +1,7 @@
 """One PettingZoo environment, parallel or turn-based, as a stream of its agents' entries."""
 
 import abc
+import functools
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -8,8 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from canter.core.masks import MASK_KEY
+from canter.envs.chains import Overrides
+from canter.envs.game_layers import game_layers, is_parallel
+from canter.envs.game_masks import MaskOf, find_masks
+from canter.envs.game_meters import GameMeter, RewardPair, find_meter
+from canter.envs.mask_sources import METHOD, mask_in
+from canter.envs.settings import EnvSettings
 
-_INFO_KEYS = (MASK_KEY, "is_success", "success")
+_MASK_KEYS = (MASK_KEY, METHOD)
+_INFO_KEYS = frozenset([*_MASK_KEYS, "is_success", "success"])
 _NUMBERS = (int, float, np.generic)
 
 
@@ -20,11 +28,14 @@ class Entry(NamedTuple):
     observation: Any
     """None for a reward to an agent that is not in the game."""
     reward: Any
-    """All that the agent has earned since its last entry, on whoever's turn."""
+    """All that the agent has earned since its last entry, on whoever's turn.
+
+    In a game with a meter this is a `RewardPair`.
+    """
     terminated: bool
     truncated: bool
     info: Any
-    """Only the mask and the success flag."""
+    """Only the success flag and the mask. A mask that `find_masks` read is under `METHOD`."""
     is_last: bool = False
     """The game is over for all agents."""
 
@@ -33,7 +44,7 @@ class Entry(NamedTuple):
         """From the observation or else the info, or None if neither has one."""
         if isinstance(self.observation, dict) and MASK_KEY in self.observation:
             return self.observation[MASK_KEY]
-        return self.info.get(MASK_KEY) if self.info else None
+        return mask_in(self.info, _MASK_KEYS) if self.info else None
 
 
 class Game(abc.ABC):
@@ -47,20 +58,50 @@ class Game(abc.ABC):
         self.asking: list[Entry] = []
         self.starts = 0
         self.on_step: Callable[[], None] | None = None
+        self.meter: GameMeter | None = None
+        self._mask_of: MaskOf | None = None
+        self._reset_env, self._step_env = env.reset, env.step
+
+    def look_inside(self, settings: EnvSettings) -> None:
+        """From the next reset on, read the masks and own rewards that entries would not show."""
+        layers, overrides = game_layers(self.env), Overrides()
+        if settings.masks != "reset":
+            self._mask_of = find_masks(layers, overrides)
+        if settings.scored_reward == "task":
+            self.meter = find_meter(layers, overrides)
+        if overrides:
+            self._reset_env = functools.partial(overrides.call, self.env, "reset")
+            self._step_env = functools.partial(overrides.call, self.env, "step")
 
     def start(self, seed: int, options: dict[str, Any] | None) -> list[Entry]:
         self.starts += 1
         # A copy, because a game may pop its options, and a resume needs them again.
         given = {"options": dict(options)} if options else {}
-        return self._noted(self._start({"seed": seed} | given))
+        entries = self._start({"seed": seed} | given)
+        if self.meter:
+            self.meter.restart()
+            entries = self._with_own_rewards(entries, self.meter)
+        return self._noted(entries)
 
     def step(self, actions: Sequence[Any]) -> list[Entry]:
         """Takes one action for each agent that is `asking`."""
-        return self._noted(self._step(actions))
+        if not self.meter:
+            return self._noted(self._step(actions))
+        entries = self._noted(self._with_own_rewards(self._step(actions), self.meter))
+        self.meter.check(is_over=not self.asking)
+        return entries
 
     def _noted(self, entries: list[Entry]) -> list[Entry]:
+        if self._mask_of:
+            entries = [_with_mask(entry, self._mask_of) for entry in entries]
         self.asking = [entry for entry in entries if not (entry.terminated or entry.truncated)]
         return entries if self.asking else [Entry._make((*x[:-1], True)) for x in entries]
+
+    def _with_own_rewards(self, entries: list[Entry], meter: GameMeter) -> list[Entry]:
+        entries = [x._replace(reward=RewardPair(meter.take(x.agent), x.reward)) for x in entries]
+        # A wrapper may have dropped a late reward.
+        owed = meter.owed_beside(self.env.agents) if self._late_rewards else ()
+        return entries + [_payment(agent, RewardPair(meter.take(agent), 0)) for agent in owed]
 
     @abc.abstractmethod
     def _start(self, arguments: dict[str, Any]) -> list[Entry]: ...
@@ -71,12 +112,12 @@ class Game(abc.ABC):
 
 class ParallelGame(Game):
     def _start(self, arguments: dict[str, Any]) -> list[Entry]:
-        seen, infos = self.env.reset(**arguments)
+        seen, infos = self._reset_env(**arguments)
         return [_entry(x, seen[x], 0, False, False, infos.get(x)) for x in self.env.agents]
 
     def _step(self, actions: Sequence[Any]) -> list[Entry]:
         before = {entry.agent: entry.observation for entry in self.asking}
-        seen, rewards, ended, cut, infos = self.env.step(dict(zip(before, actions, strict=True)))
+        seen, rewards, ended, cut, infos = self._step_env(dict(zip(before, actions, strict=True)))
         present = dict.fromkeys(self.env.agents)
         agents = before | present
         entries = [
@@ -100,14 +141,18 @@ class ParallelGame(Game):
 
 class TurnGame(Game):
     def _start(self, arguments: dict[str, Any]) -> list[Entry]:
-        self.env.reset(**arguments)
+        self._reset_env(**arguments)
         self._latest: dict[Hashable, Entry] = {}
         """The latest entry of each agent that has had a turn and has not ended."""
         self._gone: dict[Hashable, None] = {}
         return self._until_a_turn([])
 
     def _step(self, actions: Sequence[Any]) -> list[Entry]:
-        payments = self._move(actions[0])
+        if self._gone and self._late_rewards:
+            payments = self._move(actions[0])
+        else:
+            self._step_env(actions[0])
+            payments = []
         if self.on_step:
             self.on_step()
         return self._until_a_turn(payments)
@@ -127,7 +172,7 @@ class TurnGame(Game):
             ended.add(entry.agent)
             self._latest.pop(entry.agent, None)
             entries.append(entry)
-            env.step(None)
+            self._step_env(None)
             self._gone[entry.agent] = None
         return [*entries, *self._removed(())]
 
@@ -148,11 +193,8 @@ class TurnGame(Game):
         `last()` never shows such a reward, so it is read from the game's two tables of rewards.
         """
         env = self.env
-        if not (self._gone and self._late_rewards):
-            env.step(action)
-            return []
         table, before = getattr(env, "rewards", {}), self._rewards_of_gone()
-        env.step(action)
+        self._step_env(action)
         is_rebuilt, payments = getattr(env, "rewards", table) is not table, []
         for agent, (reward, total) in self._rewards_of_gone().items():
             # A value that merely stays in a table is left over from an earlier step.
@@ -170,19 +212,27 @@ class TurnGame(Game):
 
 
 def game_of(env: Any, *, late_rewards: bool = True) -> Game:
-    is_parallel = any(kind.__name__ == "ParallelEnv" for kind in type(env).__mro__)
-    return (ParallelGame if is_parallel else TurnGame)(env, late_rewards=late_rewards)
+    return (ParallelGame if is_parallel(env) else TurnGame)(env, late_rewards=late_rewards)
 
 
 def _entry(
     agent: Hashable, observation: Any, reward: Any, terminated: bool, truncated: bool, info: Any
 ) -> Entry:
     """Copied at once, because the game may write into the same arrays at its next call."""
-    kept = {key: _copied(info[key]) for key in _INFO_KEYS if key in info} if info else None
+    is_plain = not info or _INFO_KEYS.isdisjoint(info)
+    kept = None if is_plain else {key: _copied(info[key]) for key in _INFO_KEYS if key in info}
     seen = observation.copy() if type(observation) is np.ndarray else _copied(observation)
     reward = reward.copy() if type(reward) is np.ndarray else reward
     # Twice as quick as `Entry(...)`, which counts in a game whose step takes a few microseconds.
     return tuple.__new__(Entry, (agent, seen, reward, terminated, truncated, kept, False))
+
+
+def _with_mask(entry: Entry, mask_of: MaskOf) -> Entry:
+    if entry.terminated or entry.truncated or entry.mask is not None:
+        return entry
+    if (mask := mask_of(entry.agent)) is None:
+        return entry
+    return entry._replace(info={**(entry.info or {}), METHOD: _copied(mask)})
 
 
 def _payment(agent: Hashable, reward: Any) -> Entry:
@@ -191,12 +241,14 @@ def _payment(agent: Hashable, reward: Any) -> Entry:
 
 def _copied(value: Any) -> Any:
     """Several times quicker than `copy.deepcopy`, and it leaves objects of other types alone."""
+    if type(value) is dict:
+        return {k: x.copy() if type(x) is np.ndarray else _copied(x) for k, x in value.items()}
     if isinstance(value, _NUMBERS):
         return value
     if type(value) is np.ndarray:
         return value.copy()
-    if type(value) is dict or isinstance(value, Mapping):
-        return {k: x.copy() if type(x) is np.ndarray else _copied(x) for k, x in value.items()}
+    if isinstance(value, Mapping):
+        return _copied(dict(value))
     if isinstance(value, list | tuple | deque):
         return [_copied(part) for part in value]
     return np.asarray(value).copy() if hasattr(value, "__array__") else value

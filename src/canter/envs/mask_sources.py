@@ -1,5 +1,6 @@
 """Where a Gymnasium environment keeps its action mask, and keeping actions within that mask."""
 
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CodeType
@@ -8,23 +9,38 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from canter.core.actions import ActionCodec
-from canter.core.masks import MASK_KEY, as_mask, chosen_flags
+from canter.core.masks import MASK_KEY
 from canter.envs.chains import is_users, layers_of
+from canter.envs.variables import names_in
 
 METHOD = "action_masks"
 """The name in sb3-contrib. An attribute called `MASK_KEY` is also read."""
 
 
+def info_keys(*, looks_everywhere: bool) -> tuple[str, ...]:
+    """The entries of `info` that may hold a mask. `env.masks: reset` reads only the first."""
+    return (MASK_KEY, METHOD) if looks_everywhere else (MASK_KEY,)
+
+
+def mask_in(info: Mapping[str, Any], keys: Sequence[str]) -> Any:
+    """The first of these entries that holds a mask, or None."""
+    for key in keys:
+        mask = info.get(key)
+        if mask is not None and (key == MASK_KEY or as_given_mask(mask) is not None):
+            return mask
+    return None
+
+
 class MaskReader:
     """Reads the mask of one environment, single or vector, after its reset or step.
 
-    The first of these counts: the observation's entry, `action_masks`, the entry of `info`, and
+    The first of these counts: the observation's entry, `action_masks`, an entry of `info`, and
     `action_mask`. Each of the two attributes may be an array or a method without arguments.
     """
 
     def __init__(self, env: Any, *, reads_attribute: bool = True) -> None:
         layers = layers_of(env)
+        self._info_keys = info_keys(looks_everywhere=reads_attribute)
         self._method = _Attribute(layers, METHOD)
         self._attribute = _Attribute(layers if reads_attribute else [], MASK_KEY)
         space = getattr(env, "single_observation_space", None) or env.observation_space
@@ -48,7 +64,7 @@ class MaskReader:
     def beside_observation(self, info: Mapping[str, Any] | None) -> Any:
         """The same, from the places other than the observation."""
         if (mask := self._method.read()) is None and info:
-            mask = info.get(MASK_KEY)
+            mask = mask_in(info, self._info_keys)
         return self._attribute.read() if mask is None else mask
 
 
@@ -93,7 +109,7 @@ class _Attribute:
                 if not callable(value):
                     return as_given_mask(value)
                 if self._takes_no_arguments is None:
-                    self._takes_no_arguments = _takes_no_arguments(value)
+                    self._takes_no_arguments = can_call(value, 0)  # Taxi's takes a state.
                 return value() if self._takes_no_arguments else None
         return None
 
@@ -103,10 +119,10 @@ def as_given_mask(value: Any) -> Any:
     return None if np.isscalar(value) else value
 
 
-def _takes_no_arguments(function: Callable[..., Any]) -> bool:
-    """Taxi's `action_mask`, for one, takes a state."""
+def can_call(function: Callable[..., Any], arguments: int) -> bool:
+    """Whether the function takes this many positional arguments."""
     try:
-        inspect.signature(function).bind()
+        inspect.signature(function).bind(*range(arguments))
     except TypeError:
         return False
     except ValueError:  # Compiled code may have no signature.
@@ -114,28 +130,21 @@ def _takes_no_arguments(function: Callable[..., Any]) -> bool:
     return True
 
 
-def allows(mask: Any, action: Any, codec: ActionCodec) -> bool:
-    """Whether a mask allows an action. Both are in the environment's own form."""
-    _, (choices,) = codec.encode(codec.space.split(action), 1)
-    return bool(chosen_flags(as_mask(mask, codec), choices, codec.branches).all())
-
-
 def mentions_masks(env: Any) -> bool:
     """Whether the code of the user's classes names a mask, which may then appear at any step."""
     layers = layers_of(env)
     for lane in getattr(layers[-1], "envs", ())[:1] if hasattr(layers[-1], "env_fns") else ():
         layers += layers_of(lane)
-    classes = {kind for layer in layers for kind in type(layer).__mro__ if is_users(kind)}
-    members = (member for kind in classes for member in vars(kind).values())
-    functions = (member for member in members if inspect.isfunction(member))
-    return any({MASK_KEY, METHOD} & set(_names_in(each.__code__)) for each in functions)
+    codes = (code for layer in layers for code in _users_code(type(layer)))
+    return any({MASK_KEY, METHOD} & set(names_in(code)) for code in codes)
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)
-        else:  # The keys of a dict, and the names of keyword arguments, are kept as a tuple.
-            parts = constant if isinstance(constant, tuple) else (constant,)
-            yield from (part for part in parts if isinstance(part, str))
+@functools.cache
+def attribute_names(kind: type) -> frozenset[str]:
+    """The attributes, among other names, that the methods of a class read or set."""
+    return frozenset(name for code in _users_code(kind) for name in code.co_names)
+
+
+def _users_code(kind: type) -> Iterator[CodeType]:
+    members = (x for base in kind.__mro__ if is_users(base) for x in vars(base).values())
+    return (member.__code__ for member in members if inspect.isfunction(member))

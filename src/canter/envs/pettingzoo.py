@@ -11,8 +11,9 @@ import numpy as np
 
 from canter.core.behaviour import Behaviour
 from canter.core.errors import EnvError, setting_hint
+from canter.core.masks import allows, as_mask
 from canter.core.seeds import SEED_RANGE, Purpose, generator
-from canter.envs.game_arrivals import Heard, allows, as_arrivals, unique_id
+from canter.envs.game_arrivals import Heard, as_arrivals, unique_id
 from canter.envs.game_instances import GameInstances
 from canter.envs.game_rewards import EpisodeRewards
 from canter.envs.game_trials import values_of
@@ -58,10 +59,14 @@ class GameScene:
         )
         try:
             self.games = self._instances.take(source.settings.count)
+            with blamed_on(self.label):
+                for game in self.games:
+                    game.look_inside(source.settings)
             self._casting = self._instances.cast(self.games[0])
         except BaseException:
             self.close()
             raise
+        self._is_metered = any(game.meter for game in self.games)
         if beside:
             beside._is_disturbed = True  # A new instance is tried against the first.
         self.roles: dict[str, Role] = {}
@@ -174,8 +179,8 @@ class GameScene:
     def _pairs(self, name: str, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Any]]:
         """Each action as it is stored, and as the environment takes it."""
         behaviour = self._casting.behaviours[name]
-        continuous, discrete = np.split(rows, [behaviour.codec.continuous], axis=1)
-        decoded = behaviour.codec.decode(continuous, discrete)
+        split = behaviour.codec.continuous
+        decoded = behaviour.codec.decode(rows[:, :split], rows[:, split:])
         return zip(rows, native_actions(behaviour.action, decoded), strict=True)
 
     def _replay(self, copy: int, length: int, chosen: Actions) -> Heard | str:
@@ -190,7 +195,8 @@ class GameScene:
                     # A game that does not repeat itself may now forbid what it once allowed.
                     for entry, name, (row, _) in zip(game.asking, names, pairs, strict=True):
                         behaviour = self._behaviour_for(name, [entry])
-                        if behaviour.masked and not allows(entry, behaviour, row):
+                        codec, mask = behaviour.codec, entry.mask if behaviour.masked else None
+                        if mask is not None and not allows(as_mask(mask, codec), row, codec):
                             return NOT_REPEATED
                     last = self._step(copy, pairs, [])
         except EnvError as error:
@@ -243,7 +249,9 @@ class GameScene:
             self.teams.setdefault(seat.team, set()).add(seat.behaviour)
         try:
             return {
-                k: as_arrivals(x, self._behaviour_for(k, (y[2] for y in x)))
+                k: as_arrivals(
+                    x, self._behaviour_for(k, (y[2] for y in x)), is_metered=self._is_metered
+                )
                 for k, x in by_behaviour.items()
             }
         except (ValueError, TypeError) as error:
@@ -256,8 +264,8 @@ class GameScene:
         if is_settled or not behaviour.codec.branches or all(x.mask is None for x in entries):
             return behaviour
         self._warn_once(
-            f"{self.label} gave its first action mask only now. Masks are obeyed, but for learning "
-            f"and export to use them too, train with {setting_hint('env.masks', 'always')}."
+            f"{self.label} has begun to give action masks, which are obeyed. For an agent that "
+            f"learns with the masks, train with {setting_hint('env.masks', 'always')}."
         )
         return replace(behaviour, masked=True)
 

@@ -212,9 +212,11 @@ class VectorEnvs:
         for lane in np.flatnonzero(ended).tolist():
             final = self.task.behaviour.observation.split(info["final_obs"][lane])
             if self.task.behaviour.masked:
-                source = info["final_obs"][lane] if self._mask_in_observation else {}
-                source = source or lane_info(info.get("final_info", {}), lane, [MASK_KEY])
-                final[MASK_KEY] = source.get(MASK_KEY, np.ones(self.task.behaviour.mask_size))
+                if self._mask_in_observation:
+                    mask = info["final_obs"][lane].get(MASK_KEY)
+                else:
+                    mask = self._masks.in_info(info.get("final_info", {}), lane)
+                final[MASK_KEY] = np.ones(self.task.behaviour.mask_size) if mask is None else mask
             for name, value in final.items():
                 columns[name][lane] = value
         return columns

@@ -8,7 +8,14 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
 from canter.core.masks import MASK_KEY, unbatch
 from canter.envs.describe import has_mask_entry
-from canter.envs.mask_sources import METHOD, MaskReader, MaskWatch, as_given_mask
+from canter.envs.mask_sources import (
+    METHOD,
+    MaskReader,
+    MaskWatch,
+    as_given_mask,
+    info_keys,
+    mask_in,
+)
 
 
 class VectorMasks:
@@ -19,6 +26,7 @@ class VectorMasks:
         self._lanes, self._base = env.num_envs, env.unwrapped
         self._is_observed = has_mask_entry(env.single_observation_space)
         self._is_nested = isinstance(env.single_action_space, spaces.Tuple)
+        self._info_keys = info_keys(looks_everywhere=reads_attributes)
         self._of_vector = MaskReader(env) if reads_attributes else None
         self._of_lanes: list[MaskReader] = []
         self._remote_name = None
@@ -35,12 +43,16 @@ class VectorMasks:
         """A quick test, which is false at every step of a vector that has no masks."""
         return bool(self._is_observed or self._remote_name) or self._watch.may_find([info])
 
+    def in_info(self, info: dict[str, Any], lane: int) -> Any:
+        """One lane's mask from a batched `info`, or None."""
+        return mask_in(lane_info(info, lane, self._info_keys), self._info_keys)
+
     def __call__(self, observations: Any, info: dict[str, Any]) -> list[Any]:
         """For each lane its mask in the environment's own form, or None if it gives none now."""
         lanes = range(self._lanes)
         if self._is_observed:
             return [unbatch(observations[MASK_KEY], lane) for lane in lanes]
-        infos = [lane_info(info, lane, [MASK_KEY]) for lane in lanes]
+        infos = [{MASK_KEY: self.in_info(info, lane)} for lane in lanes]
         if self._of_lanes:
             masks = [x.beside_observation(y) for x, y in zip(self._of_lanes, infos, strict=True)]
         elif self._remote_name and isinstance(self._base, AsyncVectorEnv):

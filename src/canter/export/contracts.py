@@ -27,8 +27,9 @@ class Contract(abc.ABC):
 
     name: str
 
-    def __init__(self, policy: Policy) -> None:
-        self.policy, self.graph = policy, Graph()
+    def __init__(self, policy: Policy, *, needs_masks: bool = False) -> None:
+        """`needs_masks` is also true where masks first appeared during the policy's training."""
+        self.policy, self.graph, self._needs_masks = policy, Graph(), needs_masks
         self._build()
 
     @property

@@ -17,7 +17,7 @@ class PlainContract(Contract):
 
     @property
     def takes_masks(self) -> bool:
-        return self.policy.behaviour.masked
+        return self.policy.behaviour.masked or self._needs_masks
 
     def feed(self, observation: Arrays, mask: np.ndarray | None, memory: np.ndarray) -> Arrays:
         inputs = {"memory": memory} | ({} if mask is None else {MASK_KEY: mask.astype(np.float32)})

@@ -11,7 +11,8 @@ import numpy as np
 from canter.collect.chooser import Chooser
 from canter.collect.episodes import Outcomes
 from canter.collect.host import HostCollector
-from canter.core.ranks import all_lanes, rank
+from canter.core.errors import setting_hint
+from canter.core.ranks import all_lanes, greatest, rank
 from canter.core.records import Metrics, Steps
 from canter.core.seeds import Purpose, episode_seed, generator
 from canter.core.tensors import Tensors, to_tensors, under
@@ -19,6 +20,7 @@ from canter.envs.host import HostEnvs
 from canter.training.assembly import Parts
 from canter.training.engine import Engine, Iteration
 from canter.training.interrupts import Interrupts
+from canter.training.ledger import Ledger
 from canter.training.pipeline import Pipeline
 from canter.training.replaying import Orders
 
@@ -28,6 +30,7 @@ log = logging.getLogger(__name__)
 class HostEngine(Engine):
     _envs: HostEnvs
     _has_noted_wrapped_rewards = False
+    _unmasked: Ledger | None = None
 
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
@@ -38,6 +41,12 @@ class HostEngine(Engine):
             self.shards.compile(half, (0, 1)) for half in (Pipeline.prepare, Pipeline.complete)
         )
 
+    def watch_for_masks(self, ledger: Ledger) -> None:
+        """Note in the ledger if an environment that was thought to have no masks gives one."""
+        behaviour = self._envs.task.behaviour
+        if behaviour.codec.branches and not (behaviour.masked or ledger.trained_with_masks):
+            self._unmasked = ledger
+
     def _iterate(self, number: int, step: int, openings: Any, interrupts: Interrupts) -> Iteration:
         began = time.perf_counter()
         # With no random actions, a leaner program acts.
@@ -47,6 +56,7 @@ class HostEngine(Engine):
             steps = self._collector.collect(chooser, self.settings.learner.rollout, rng, openings)
             prepared = self._prepared(dataclasses.replace(steps, own_reward=None, ended_by=None))
         self._note_wrapped_rewards(steps)
+        self._note_late_masks()
         collected = time.perf_counter()
         outcomes = all_lanes(Outcomes.of(steps))
         orders = self._orders(number, step, decisions=int(outcomes.decided.sum()))
@@ -60,6 +70,16 @@ class HostEngine(Engine):
             "updating": time.perf_counter() - collected,
         }
         return Iteration(outcomes, metrics, seconds)
+
+    def _note_late_masks(self) -> None:
+        if self._unmasked is not None and greatest(self._collector.has_late_masks):
+            self._unmasked.trained_with_masks, self._unmasked = True, None
+            log.warning(
+                f"{self._envs.task.label} has begun to give action masks, so the agent and its "
+                "export now need one. In training a forbidden choice is replaced by the first "
+                "allowed one. For an agent that learns with the masks, train with "
+                f"{setting_hint('env.masks', 'always')}."
+            )
 
     def _note_wrapped_rewards(self, steps: Steps) -> None:
         if not self._has_noted_wrapped_rewards and np.any(steps.reward != steps.own_reward):

@@ -158,6 +158,8 @@ class Launcher:
         # Unity sends masks for all discrete actions, so the director looks for one that forbids.
         is_unity = str(parts.settings.env.id).startswith(UNITY)
         ledger = stored or Ledger(trained_with_masks=parts.task.behaviour.masked and not is_unity)
+        if isinstance(engine, HostEngine):
+            engine.watch_for_masks(ledger)
         self.first_update.ledgers.append(ledger)
         archive = self._archive(parts, folder, ledger) if folder else None
         helpers = parts.evaluator, parts.filmer, archive, self.display, interrupts, self.callback

@@ -21,7 +21,7 @@ from canter.core.seeds import Purpose, generator
 from canter.core.tensors import Tensors, to_tensors, under
 from canter.core.trees import to_device
 from canter.envs.pettingzoo import GameScene
-from canter.envs.scene import NOT_REPEATED
+from canter.envs.scene import NOT_REPEATED, training_reward
 from canter.experience.store import Store
 from canter.selfplay.pool import Pool
 from canter.selfplay.rivals import Rivals
@@ -59,7 +59,7 @@ class SceneEngine(Engine):
         if own := parts.settings.self_play:
             self._stage.league.pools[self._name] = pool = Pool(own, self._seed)
             self.rivals = Rivals(self._stage.league, pool, self._lane_count)
-        self._has_asked = self._has_seen_groups = False
+        self._has_asked = self._has_seen_groups = self._has_noted_wrapped_rewards = False
 
     def take_stage(self, number: int, step: int) -> None:
         """Act with the weights as they are, which is before this iteration and at this step."""
@@ -114,6 +114,7 @@ class SceneEngine(Engine):
         collected, roster = time.perf_counter(), self._side.roster
         moves, own, steps = self._journal.take()
         self._check_company(moves, step)
+        self._note_wrapped_rewards(moves.after)
         self.is_sound = False
         if steps.first.shape[1] > self._lane_count:
             self._make_room(steps.first.shape[1])
@@ -128,6 +129,15 @@ class SceneEngine(Engine):
             "updating": time.perf_counter() - collected,
         }
         return Iteration(Outcomes.of(own), metrics, seconds)
+
+    def _note_wrapped_rewards(self, arrivals: np.ndarray) -> None:
+        is_changed = training_reward(arrivals) != arrivals["reward"]
+        if not self._has_noted_wrapped_rewards and is_changed.any():
+            self._has_noted_wrapped_rewards = True
+            log.info(
+                "Wrappers change the reward. The learner trains on the changed reward, and returns "
+                "are the game's own."
+            )
 
     def _make_room(self, lanes: int) -> None:
         self._widen(lanes)
