@@ -3,6 +3,7 @@
 import functools
 import itertools
 import random
+from contextlib import ExitStack
 
 import gymnasium
 import habit_tasks
@@ -13,10 +14,14 @@ from habit_tasks import Plain, Ruled, SharedClock, SharedFile
 from helpers import opened, tiny
 
 import canter
-from canter.envs import independence
+from canter.envs import independence, instances
 from canter.envs.instances import check_instances, workers_agree
+from canter.envs.probes import Findings
 from canter.envs.settings import EnvSettings
 from canter.envs.source import Source
+from canter.training.assembly import find_source
+from canter.training.draft import Draft
+from canter.training.env_defaults import checked_source
 
 
 def checked(given, may_use_processes=False, **settings):
@@ -169,6 +174,23 @@ def test_an_environment_that_is_merely_random_or_varied_passes(make):
     assert source.max_instances is None
     assert random.getstate() == state
     assert source.build().unwrapped.steps == 0
+
+
+def test_a_resume_keeps_what_the_trial_found_at_the_start(tmp_path, monkeypatch):
+    canter.train(Plain, steps=128, out=tmp_path, settings=tiny())
+    found = Findings(has_late_masks=True, copy_differs=True)
+    monkeypatch.setattr(instances, "examine", lambda *_, **__: found)
+    reports = []
+    canter.resume(tmp_path, steps=256, callback=reports.append)
+    assert reports[-1].metrics["step"] == 256
+
+
+def test_a_resumed_run_gives_each_instance_a_process_again():
+    draft = Draft()
+    draft.add({"env.placement": "own process", "env.offsets": {}}, "")
+    with ExitStack() as stack:
+        source = checked_source(draft, {}, find_source(draft, Plain, {}, stack))
+    assert source.placement == "own process"
 
 
 def test_hardware_is_not_stepped():

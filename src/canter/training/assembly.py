@@ -34,6 +34,7 @@ from canter.training.draft import Draft, Values
 from canter.training.env_defaults import (
     checked_source,
     room_for_instances,
+    store_game_placement,
     take_over_normalizers,
     with_offsets,
 )
@@ -81,6 +82,8 @@ def find_source(draft: Draft, given: Any, defaults: Values, stack: ExitStack) ->
     if is_offline(settings.learner.kind) and given is None and settings.env.id is None:
         return None
     source = Source.find(settings.env, given)
+    source = dataclasses.replace(source, placement=settings.env.placement or "unchecked")
+    stack.callback(source.configuration.restore)
     stack.callback(close_all, [] if source.is_object else source.spare)
     return source
 
@@ -88,6 +91,7 @@ def find_source(draft: Draft, given: Any, defaults: Values, stack: ExitStack) ->
 def assemble_role(draft: Draft, role: Role, stage: Stage, defaults: Values) -> Parts:
     """A learner for one behaviour of a scene."""
     settings = draft.resolve(defaults)
+    store_game_placement(draft, stage.scene, settings.env.count)
     recordings = read_recordings(settings)
     if LEARNERS[settings.learner.kind].reads_groups and role.group_size > 1:
         defaults = merge({"learner": {"group_size": role.group_size}}, defaults)

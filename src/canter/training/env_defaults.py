@@ -10,7 +10,9 @@ from canter.core.ranks import gather, rank_count
 from canter.core.settings import merge
 from canter.curricula.settings import ReverseSettings
 from canter.envs.host import Task
-from canter.envs.instances import check_instances, needed_offsets
+from canter.envs.instances import check_instances, needed_offsets, needs_comparison
+from canter.envs.pettingzoo import GameScene
+from canter.envs.scene import Scene
 from canter.envs.source import Source
 from canter.training.draft import Draft, Values
 from canter.training.settings import Settings
@@ -19,16 +21,22 @@ log = logging.getLogger(__name__)
 
 
 def checked_source(draft: Draft, defaults: Values, source: Source) -> Source:
-    """After a trial of its instances. What that shows goes into `draft`, over what the user set."""
+    """`source` with the results of the trials: its placement, masks and offsets.
+
+    The results also go into `draft`, over what the user set, so that the run stores them. A resumed
+    run keeps what it found at its start.
+    """
     settings = draft.resolve(defaults)
     is_for_workers = settings.env.workers not in (0, "auto")
     if not is_for_workers:
         source.peek()  # It may have `max_instances`.
     has_walker = isinstance(settings.curriculum, ReverseSettings)
     count = settings.env.count // rank_count() + bool(settings.evaluation.every) + has_walker
-    source = check_instances(source, count)
-    if source.settings.masks != settings.env.masks:
-        draft.add({"env.masks": source.settings.masks}, "")
+    source = _after_trials(source, count)
+    draft.add({"env.placement": source.placement}, "")
+    for name in ("masks", "workers"):
+        if (value := getattr(source.settings, name)) != getattr(settings.env, name):
+            draft.add({f"env.{name}": value}, "")
     if source.placement == "alone":
         if has_walker:
             problem = f"its walks need a second instance, and {source.label} can have only one."
@@ -41,8 +49,27 @@ def checked_source(draft: Draft, defaults: Values, source: Source) -> Source:
     return with_offsets(draft, settings, source)
 
 
+def _after_trials(source: Source, count: int) -> Source:
+    """Trials are limited in time, so repeating one on resume could give another finding."""
+    if source.settings.placement is None:
+        return check_instances(source, count)
+    if source.placement != "unchecked" or not needs_comparison(source, count):
+        return source
+    # The settings of the resume put instances side by side for the first time.
+    return check_instances(source, count).with_settings(masks=source.settings.masks)
+
+
+def store_game_placement(draft: Draft, scene: Scene, count: int) -> None:
+    """Put into `draft` whether a PettingZoo scene could use the `count` games that it asked for."""
+    if isinstance(scene, GameScene) and count > 1:
+        draft.add({"env.placement": "alone" if len(scene.games) == 1 else "any"}, "")
+
+
 def with_offsets(draft: Draft, settings: Settings, source: Source) -> Source:
-    """With `env.offsets` decided, which also goes into `draft`."""
+    """`source` with `env.offsets` measured, unless the user or a stored run has set them.
+
+    Measured offsets also go into `draft`, so that the run stores them.
+    """
     if settings.env.offsets is not None:
         return source
     # Without the normaliser, the networks are to read the values as the environment gives them.

@@ -126,6 +126,8 @@ def start_run(
         launcher = _launcher(stack, out, callback, progress=progress)
         if until_first_update:
             launcher.first_update.actions.append(launcher.stop)
+        if draft.get("env.placement"):  # From another run's settings file.
+            draft.add({"env.placement": None}, "")
         load_plugins(draft)
         warm, inherited = read_warm_start(draft)
         folder = RunFolder(out) if out else None
