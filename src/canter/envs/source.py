@@ -135,7 +135,7 @@ class Source:
                 if is_single(env):
                     env = self._wrap(env)
                 elif isinstance(env, gymnasium.vector.VectorEnv) and not is_envpool(env):
-                    env = adjusted_vector(env, self.settings, owned=is_copy or not self.is_object)
+                    env = adjusted_vector(env, self.settings)
         needs_states = is_single(env) and isinstance(self.openings, StateOpenings)
         return resettable(env) if needs_states else env
 
