@@ -106,7 +106,8 @@ def _columns(episode: Any, space: Space, codec: ActionCodec) -> dict[str, Any]:
     if {len(column) for column in (observation | action).values()} != {count}:
         raise ValueError(f"{count - 1} rewards do not match the observations and actions")
     holder = episode.observations if isinstance(episode.observations, dict) else {}
-    masks = holder.get(MASK_KEY, infos.get(MASK_KEY)) if codec.branches else None
+    in_info = infos.get(MASK_KEY, infos.get("action_masks"))
+    masks = holder.get(MASK_KEY, in_info) if codec.branches else None
     return {
         "observation": observation,
         "action": action,
