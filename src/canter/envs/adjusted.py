@@ -184,7 +184,7 @@ def adjusted(env: gymnasium.Env, built: gymnasium.Env, settings: EnvSettings) ->
     return Adjusted(env, adjustments) if adjustments.are_needed else env
 
 
-def adjusted_vector(env: VectorEnv, settings: EnvSettings, *, owned: bool = True) -> VectorEnv:
+def adjusted_vector(env: VectorEnv, settings: EnvSettings) -> VectorEnv:
     """The same for a vector's wrappers, and for those of the environments in it."""
     adjustments, base = Adjustments(), env.unwrapped
     overrides = adjustments.overrides
