@@ -1,6 +1,5 @@
 """Tests that need two devices. `test_scaling.py` runs them in a process that has those."""
 
-import dataclasses
 import functools
 import logging
 from pathlib import Path
@@ -142,7 +141,9 @@ def test_update_of_a_normaliser_counts_the_spread_between_devices():
     values = np.tile(np.float32([0, 10]), (3, 1))
     arguments = TWO.join(TWO.deal((values, np.ones((3, 2), bool))))
     moments = TWO.compile(RunningMoments.including)(TWO.copies(RunningMoments.empty()), *arguments)
-    assert [dataclasses.astuple(part) for part in TWO.split(moments)] == [(6, 5, 25)] * 2
+    assert [(part.count, part.mean, part.variance) for part in TWO.split(moments)] == [
+        (6, 5, 25)
+    ] * 2
 
 
 def assert_whole(run):

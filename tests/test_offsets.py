@@ -150,6 +150,9 @@ class FarGoal(gymnasium.Env):
     def reset(self, *, seed=None, options=None):
         return {"achieved_goal": np.array([FAR]), "desired_goal": np.array([FAR + 100])}, {}
 
+    def step(self, action):
+        return self.reset()[0], 0.0, False, False, {}
+
     def compute_reward(self, achieved, desired, info):
         return achieved[..., 0] - FAR
 

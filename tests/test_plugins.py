@@ -31,7 +31,7 @@ def test_the_manuals_learner_learns_with_its_encoder_memory_and_a_mask(plugins, 
 
     unknown = python("-c", "import canter; canter.load('run')")
     assert "no encoder 'fourier'" in unknown.err
-    assert "--plugin FILE" in unknown.err
+    assert "import its file first" in unknown.err
 
     # As an installed package would announce it.
     (info := tmp_path / "waves-1.dist-info").mkdir()

@@ -37,7 +37,7 @@ def two_windows(task, kind, **learner):
     Each step pays 2 and gamma is 0.5. The second meets the time limit after one step, so the
     targets are `3 + V / 4` and `2 + V / 2`.
     """
-    rewards = {"extrinsic": {"gamma": 0.5, "weight": 2}}
+    rewards = {"extrinsic": {"gamma": 0.5, "weight": 2, "normalize": False}}
     settings = tiny(kind, env={"count": 1}, learner=learner, rewards=rewards)
     with opened(task, count=1) as envs:
         steps, pipeline = collect(envs, 3), new_pipeline(envs.task.behaviour, settings, blank=True)

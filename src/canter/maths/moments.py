@@ -6,7 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from canter.core.devices import sum_over_devices, weighted_mean
+from canter.core.devices import max_over_devices, sum_over_devices, weighted_mean
 from canter.core.tensors import stored
 from canter.core.trees import filled, updated
 from canter.maths.outliers import NEGLIGIBLE, OutlierLimit
@@ -111,8 +111,19 @@ class RunningMoments(eqx.Module):
     def _without_outliers(
         self, limit: OutlierLimit, values: jax.Array, present: jax.Array
     ) -> tuple[OutlierLimit, jax.Array]:
-        # An outlier would drag the first batch's mean far off, so one sample stands in for it.
-        is_first = jnp.arange(present.size).reshape(present.shape) == present.argmax()
-        centre = jnp.where(self.count > 0, self.mean, weighted_mean(values, is_first & present))
+        centre = jnp.where(self.count > 0, self.mean, _nearer_extreme(values, present))
         limit = limit.including(values - centre, present)
         return limit, limit(values, centre)
+
+
+def _nearer_extreme(values: jax.Array, present: jax.Array) -> jax.Array:
+    """The least or the greatest of the `present` values, whichever is nearer to their mean.
+
+    It stands in for the first batch's mean, which an outlier would drag far from all other values.
+    """
+    counts = present.reshape(present.shape + (1,) * (values.ndim - present.ndim))
+    signed = [jnp.where(counts, x, -_IGNORING).max(range(present.ndim)) for x in (-values, values)]
+    negated_low, high = max_over_devices(jnp.stack(signed))
+    mean = weighted_mean(values, present)
+    nearer = jnp.where(high - mean < mean + negated_low, high, -negated_low)
+    return jnp.where(high > -_IGNORING, nearer, 0)
