@@ -22,7 +22,7 @@ class AsWritten(GenerateJsonSchema):
         parsed, function = self.generate_inner(schema["schema"]), schema["function"]["function"]
         if function in (parse_count, parse_count_or_auto):
             return {"anyOf": [parsed, {"type": "number"}, WRITTEN_COUNT]}
-        if parsed.get("type") == "number":
+        if parsed.get("type") == "number" or function.__name__ == "_with_canonical_choices":
             return parsed
         if parsed.get("type") == "object":
             return parsed | {"type": ["object", *SHORTHAND]}

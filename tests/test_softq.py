@@ -100,7 +100,7 @@ def test_two_lines_compose_into_their_point(parents, cli):
     assert success(canter.load("both")) > 0.9
     assert "success rate" in cli("eval", "both", "--sample", "--set=env.kwargs.y=-2").out
     assert rows(Path("both"))[-1]["updates"] == 1500
-    assert "was made by `canter compose`" in cli("resume", "both").err
+    assert "was composed, and has no training" in cli("resume", "both").err
     assert "already holds a run" in cli("compose", *parents, "--out=both").err
 
     only_x = canter.compose(parents, weights=[1, 0], updates=1500)

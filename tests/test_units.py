@@ -52,10 +52,12 @@ class Aim(gymnasium.Env):
         return np.float32([value * self.size + self.offset, self.idle])
 
 
-def trained(kind, out=None, sections=None, **units):
+def trained(kind, out=None, sections=None, seed=0, **units):
     settings = tiny(kind, env={"kwargs": {"discrete": kind == "dqn", **units}}, **sections or {})
+    if kind == "td3":  # Else its actor may reach a bound before the critic knows which is right.
+        settings["learner"] |= {"policy_delay": 8, "random_share": 0.3, "updates_per_step": 1}
     steps = 4096 if kind in ("ppo", "trpo") else 1024
-    return canter.train(Aim, steps=steps, out=out, settings=settings)
+    return canter.train(Aim, steps=steps, seed=seed, out=out, settings=settings)
 
 
 def score(agent, **units):

@@ -31,7 +31,7 @@ class LearnerSettings(Section):
 
         Normalised rewards would change the meaning of a number in the reward's own units.
         """
-        needs_raw_rewards = any(given.get(name) is not None for name in cls.in_reward_units)
+        needs_raw_rewards = any(given.get(name) for name in cls.in_reward_units)
         return {"rewards": {"extrinsic": {"normalize": False}}} if needs_raw_rewards else {}
 
     def rates(self, progress: jax.Array) -> tuple[jax.Array | float, jax.Array | float]:

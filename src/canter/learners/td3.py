@@ -29,7 +29,7 @@ from canter.networks.trunk import Trunk
 class TD3Settings(ReplayLearnerSettings):
     """Noise and actions are in units in which the action range is 2 wide."""
 
-    in_reward_units = ("target_clip",)
+    in_reward_units = ("target_clip", "action_penalty")
 
     critics: Count = setting(2, "Targets take the lowest of this many.", fixed=True, ge=1, le=64)
     policy_delay: Count = setting(2, "Critic updates for each update of the actor.", ge=1)

@@ -138,7 +138,9 @@ class Draft:
                 and streams.get("extrinsic", 0) is None
             ):
                 raise SettingError("rewards.extrinsic", "to leave it out, give it `weight: 0`.")
-            values = merge(LEARNERS[kind].Settings.implied_defaults(values["learner"]), values)
+            values = merge(
+                LEARNERS[kind].Settings.implied_defaults(self.get("learner") or {}), values
+            )
             values = merge(default_settings(kind).model_dump(), values)
             values["rewards"] = with_streams(values["rewards"], kind)
         try:
