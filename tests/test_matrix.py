@@ -43,6 +43,9 @@ def settings_for(case):
         settings["learner"]["action_penalty"] = 0.1
     if (case.learner, case.observation) == ("dqn", "entities"):  # Or one run in eight falls short.
         settings = merge(settings, {"learner": {"exploration": 0.6}, "replay": {"size": 2000}})
+    if (case.learner, case.actions, case.memory) == ("sac", "branches", "lstm"):
+        settings["steps"] *= 2  # Or half of the runs fall short.
+        settings["checkpoint"]["every"] = settings["steps"] - 512
     if case.learner == "softq":
         settings["rewards"] = {"extrinsic": {"weight": 10}}
         # With equal rates, one run in six fails on the cameras.

@@ -14,6 +14,7 @@ from canter.core.masks import MASK_KEY, allows
 from canter.core.records import INFO, Action, Situation, Steps
 from canter.core.seeds import draw_keys
 from canter.core.tensors import Tensors
+from canter.core.trees import assembled
 from canter.envs.bounds import BoundsWatch
 from canter.envs.host import HostEnvs
 from canter.envs.scene import NOT_REPEATED
@@ -150,7 +151,7 @@ class HostCollector:
 
         def situation(view: Any, memory: Any) -> Situation:
             leaves = {name: view[name] for name in behaviour.observation.leaves}
-            return Situation(leaves, view[MASK_KEY], memory)
+            return assembled(Situation, observation=leaves, mask=view[MASK_KEY], memory=memory)
 
         continuous, discrete = np.split(after["action"], [behaviour.codec.continuous], axis=-1)
         results: dict[str, Any] = {
@@ -159,10 +160,11 @@ class HostCollector:
         }
         results["ended_by"] = after["ended_by"]
         results["extras"] = {INFO + name: after["info"][name] for name in self.envs.task.info}
-        halves: Any = (continuous, discrete.astype(np.int32))
-        return Steps(
+        return assembled(
+            Steps,
+            opening_extras={},
             before=situation(before["current"], memories[0]),
-            action=Action(*halves),
+            action=assembled(Action, continuous=continuous, discrete=discrete.astype(np.int32)),
             after=situation(after["outcome"], memories[1]),
             first=before["age"] == 0,
             **results,

@@ -64,7 +64,8 @@ class ActionCodec:
         for name, part in self.parts.items():
             leaf = part.leaf
             if leaf.kind == "discrete":
-                value = discrete[:, part.columns] + part.offset
+                value = discrete[:, part.columns]
+                value = value if leaf.low == (0,) else value + part.offset  # It runs at every tick.
             else:
                 value = continuous[:, part.columns] * part.scale + part.offset
                 value = xp.round(value) if part.rounded else value

@@ -29,6 +29,13 @@ def updated(module: Tree, **fields: Any) -> Tree:
     return result
 
 
+def assembled(kind: type[Tree], **fields: Any) -> Tree:
+    """A record from all of its fields, without Equinox's checks, which cost more than a tick."""
+    record = object.__new__(kind)
+    vars(record).update(fields)
+    return record
+
+
 def take(tree: Tree, index: Any) -> Tree:
     """`leaf[index]` for every leaf."""
     return jax.tree.map(lambda leaf: leaf[index], tree)

@@ -154,15 +154,12 @@ class Board:
         self._write_numbers(self.reward, lanes, rewards, "the reward")
         self._write_numbers(self.terminal, lanes, terminated, "`terminated`")
         self._write_numbers(self.last, lanes, truncated, "`truncated`")
-        self.last[lanes] |= self.terminal[lanes]
-        self.faulty[lanes] = ~(np.abs(self.reward[lanes]) < FINITE_LIMIT)
-        if (broken := self._not_finite(self._outcome, lanes)) is not None:
-            self.faulty[lanes] |= broken
-        if np.count_nonzero(self.faulty):
-            if any(reward is None for reward in rewards):  # NumPy has read it as NaN.
-                raise self.failure(int(self.faulty.argmax()), "the reward is None, not a number")
-            self._blank(self._outcome, self.faulty)
-            self.reward[self.faulty], self.last[self.faulty] = 0, False
+        self.last |= self.terminal if lanes is ALL else self.terminal & self.decided
+        broken = self._not_finite(self._outcome, lanes)
+        if broken is None and _is_surely_finite(self.reward):
+            self.faulty.fill(False)
+        else:
+            self._mark_faults(lanes, broken, rewards)
         self._own_reward[lanes] = self.reward[lanes]
         for name, current in self._current.items():
             current[lanes] = self._outcome[name][lanes]
@@ -221,13 +218,23 @@ class Board:
                     problem = f"{what} should be one number, but is {value!r:.60}"
                     raise self.failure(lane, problem) from None
 
+    def _mark_faults(self, lanes: Lanes, broken: np.ndarray | None, rewards: Any) -> None:
+        """Blank the `lanes` whose observation is `broken`, or whose reward is not finite."""
+        self.faulty[lanes] = ~(np.abs(self.reward[lanes]) < FINITE_LIMIT)
+        if broken is not None:
+            self.faulty[lanes] |= broken
+        if any(reward is None for reward in rewards):  # NumPy has read it as NaN.
+            raise self.failure(int(self.faulty.argmax()), "the reward is None, not a number")
+        self._blank(self._outcome, self.faulty)
+        self.reward[self.faulty], self.last[self.faulty] = 0, False
+
     def _not_finite(self, view: dict[str, np.ndarray], lanes: Lanes) -> np.ndarray | None:
         """`bool[lanes]`, or None if there are none."""
         broken = None
         for name in self._floats:
-            finite = np.abs(view[name][lanes]) < FINITE_LIMIT
-            # This runs at every tick, and on small arrays `all` takes ten times as long.
-            if np.count_nonzero(finite) < finite.size:
+            if _is_surely_finite(values := view[name][lanes]):
+                continue
+            if not (finite := np.abs(values) < FINITE_LIMIT).all():
                 here = ~finite.reshape(len(finite), -1).all(axis=1)
                 broken = here if broken is None else broken | here
         return broken
@@ -247,6 +254,11 @@ class Board:
                     check_open(masks[lane][None], branches)
                 except ValueError as error:
                     raise self.failure(lane, error) from None
+
+
+def _is_surely_finite(values: np.ndarray) -> bool:
+    """One NumPy call, since this runs at every tick. False calls for a look at each value."""
+    return float(np.vdot(values, values)) < FINITE_LIMIT**2
 
 
 def success_of(info: Mapping[str, Any]) -> int:

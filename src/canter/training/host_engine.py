@@ -1,6 +1,5 @@
 """The engine of environments that run on the host."""
 
-import dataclasses
 import logging
 import time
 from typing import Any
@@ -16,6 +15,7 @@ from canter.core.ranks import all_lanes, greatest, rank
 from canter.core.records import Metrics, Steps
 from canter.core.seeds import Purpose, episode_seed, generator
 from canter.core.tensors import Tensors, to_tensors, under
+from canter.core.trees import updated
 from canter.envs.host import HostEnvs
 from canter.training.assembly import Parts
 from canter.training.engine import Engine, Iteration
@@ -54,7 +54,7 @@ class HostEngine(Engine):
         rng = generator(self.settings.seed, Purpose.ACTING, number, rank())
         with interrupts.allowed():
             steps = self._collector.collect(chooser, self.settings.learner.rollout, rng, openings)
-            prepared = self._prepared(dataclasses.replace(steps, own_reward=None, ended_by=None))
+            prepared = self._prepared(updated(steps, own_reward=None, ended_by=None))
         self._note_wrapped_rewards(steps)
         self._note_late_masks()
         collected = time.perf_counter()
