@@ -1,4 +1,4 @@
-"""Final scores: the last policy's mean over evaluation episodes, for each of several seeds.
+"""Final scores: the result's mean over evaluation episodes, for each of several seeds.
 
 Some cases need `pip install popgym minigrid`.
 """

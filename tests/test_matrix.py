@@ -44,7 +44,9 @@ def settings_for(case):
     if (case.learner, case.observation) == ("dqn", "entities"):  # Or one run in eight falls short.
         settings = merge(settings, {"learner": {"exploration": 0.6}, "replay": {"size": 2000}})
     if (case.learner, case.actions, case.memory) == ("sac", "branches", "lstm"):
-        settings["steps"] *= 2  # Or half of the runs fall short.
+        # Or half of the runs settle on a wrong choice before the memory works.
+        settings["learner"]["initial_temperature"] = 0.5
+        settings["steps"] *= 2
         settings["checkpoint"]["every"] = settings["steps"] - 512
     if case.learner == "softq":
         settings["rewards"] = {"extrinsic": {"weight": 10}}
