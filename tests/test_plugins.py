@@ -37,7 +37,7 @@ def test_the_manuals_learner_learns_with_its_encoder_memory_and_a_mask(plugins, 
     (info := tmp_path / "waves-1.dist-info").mkdir()
     (info / "METADATA").write_text("Name: waves\nVersion: 1\n")
     (info / "entry_points.txt").write_text("[canter.plugins]\nwaves = fourier\n")
-    assert python("-c", "import canter; canter.load('run').act([1.0])").code == 0
+    assert python("-c", "import canter; canter.load('run').act([1.0], mask=[1, 1, 1])").code == 0
 
 
 @pytest.mark.parametrize(
