@@ -134,7 +134,8 @@ def test_either_network_can_be_inherited_and_frozen(part, other, tmp_path):
         child = weights(
             canter.train(WALK, steps=128, seed=1, warm_start=tmp_path, settings=settings)
         )
-        same = [name for name in parent if parent[name] == child[name]]
+        # The outlier limit moves only with a new record, so it may stay as it was either way.
+        same = [name for name in parent if parent[name] == child[name] and ".limit." not in name]
         return {x for x in (part, other, "moments") if any(f".{x}." in name for name in same)}
 
     assert kept(freeze=part) == {part, "moments"}
