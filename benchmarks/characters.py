@@ -15,7 +15,7 @@ from harness import HERE, measure, print_header, print_row, score, steady_rate, 
 
 import canter
 
-sys.path.append(str(HERE.parent / "tests"))
+sys.path.append(str(HERE.parent / "tests/support"))
 from races import build_torcs, by_rule, drive
 
 MIMIC, TORCS = (HERE.parent / "examples" / name for name in ("mimic.yaml", "trpo-torcs.yaml"))

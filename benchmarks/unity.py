@@ -19,14 +19,14 @@ from typing import Any
 import numpy as np
 from harness import CANTER, HERE, Finished, print_header, print_row, run, steady_rate, train
 
-from canter.envs.scenes import open_scene
+from canter.envs.factory import EnvFactory
+from canter.envs.multiagent.opening import open_scene
 from canter.envs.settings import EnvSettings
-from canter.envs.source import Source
 from canter.mlagents.config import Config
 from canter.mlagents.flags import parse_flags
 from canter.runs.yaml_files import format_yaml
 
-sys.path.append(str(HERE.parent / "tests"))
+sys.path.append(str(HERE.parent / "tests/support"))
 from players import STAND_IN_FILES, build_player
 
 LOOPBACK_UP = (
@@ -68,7 +68,7 @@ class Bench:
     def ceiling(self) -> None:
         """The player against a trainer that reads its messages and answers with zeros."""
         settings = EnvSettings(id=f"unity:{build_player(self.folder)}", count=1)
-        with closing(open_scene(Source(settings), 0)) as scene:
+        with closing(open_scene(EnvFactory(settings), 0)) as scene:
             tick, steps, began = scene.receive(), 0, time.perf_counter()
             while steps < 100_000:
                 asking = int((~tick.arrivals["3DBall"]["done"]).sum())

@@ -8,10 +8,10 @@ from contextlib import closing
 import numpy as np
 from harness import print_header, print_row
 
-from canter.envs.host import HostEnvs
+from canter.envs.env_info import HostEnvs
+from canter.envs.factory import EnvFactory
 from canter.envs.opening import open_envs
 from canter.envs.settings import EnvSettings
-from canter.envs.source import Source
 
 
 def rate(envs: HostEnvs, ticks: int) -> float:
@@ -33,7 +33,7 @@ def main() -> None:
     options = parser.parse_args()
     print_header("Environments", "One process", "Two workers", "Ratio")
     for count in options.envs:
-        one, two = (Source.find(EnvSettings(id="Hopper-v5", workers=n)) for n in (0, 2))
+        one, two = (EnvFactory.find(EnvSettings(id="Hopper-v5", workers=n)) for n in (0, 2))
         with closing(open_envs(one, count)) as alone, closing(open_envs(two, count)) as shared:
             ticks = options.steps // count
             pairs = [(rate(alone, ticks), rate(shared, ticks)) for _ in range(3)]

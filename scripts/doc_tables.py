@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
+from canter.config.settings import default_settings, each_setting, is_fixed
 from canter.core.settings import Section
 from canter.curricula.settings import KINDS, CurriculumSettings
 from canter.learners.kinds import LEARNERS
 from canter.motion.settings import ClipSettings, MimicSettings, RewardSettings
 from canter.rewards.kinds import REWARDS
 from canter.torcs.settings import TorcsSettings
-from canter.training.settings import default_settings, each_setting, is_fixed
 from canter.unity.settings import PlayerSettings
 
 ROOT = Path(__file__).parents[1]
@@ -81,7 +81,7 @@ def settings_table() -> str:
 
 
 def combinations_table() -> str:
-    matrix = runpy.run_path(str(ROOT / "tests" / "matrix.py"))
+    matrix = runpy.run_path(str(ROOT / "tests/support/matrix.py"))
     tested = set().union(*(case.pairs for case in matrix["CASES"]))
     marks = dict.fromkeys(tested, "yes") | dict.fromkeys(matrix["REFUSED"], "refused")
     marks |= dict.fromkeys(matrix["MEANINGLESS"], "-")

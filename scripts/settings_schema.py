@@ -5,11 +5,11 @@ from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
+from canter.config.settings import Settings
 from canter.core.settings import parse_count, parse_count_or_auto
 from canter.curricula.settings import KINDS
 from canter.learners.kinds import LEARNERS
 from canter.rewards.kinds import REWARDS
-from canter.training.settings import Settings
 
 WRITTEN_COUNT = {"type": "string", "pattern": r"^[0-9_.]+([eE][+-]?[0-9]+)?[kKmM]?$"}
 SHORTHAND = ["string", "number", "boolean"]

@@ -38,7 +38,7 @@ def pytest_collection_finish():
 @pytest.fixture(scope="session", autouse=True)
 def configured_jax():
     """As every entry point leaves it, also for tests that call a layer directly."""
-    from canter.core.runtime import configure_jax
+    from canter.core.system.runtime import configure_jax
 
     configure_jax()
 
@@ -73,7 +73,7 @@ def python(tmp_path):
     """Run a new Python process in an empty folder, with the tests' helpers importable."""
 
     def run(*arguments, **variables):
-        env = os.environ | {"PYTHONPATH": str(Path(__file__).parent)} | variables
+        env = os.environ | {"PYTHONPATH": str(Path(__file__).with_name("support"))} | variables
         command = [sys.executable, *map(str, arguments)]
         done = subprocess.run(
             command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=300, check=False

@@ -9,10 +9,10 @@ import typer
 import canter
 from canter import extend, motion
 from canter.cli.commands import app
+from canter.commands.load_critic import RunCritic
 from canter.mlagents.flags import flag_parser
 from canter.motion.settings import MimicSettings
 from canter.torcs.settings import TorcsSettings
-from canter.training.critic import RunCritic
 from canter.unity.settings import PlayerSettings
 
 SCHEMA = Path(__file__).parents[1] / "docs/settings.schema.json"

@@ -7,13 +7,13 @@ from canter.tasks import register_tasks
 
 if TYPE_CHECKING:
     from canter.agent.agent import Agent, load
-    from canter.agent.evaluation import Score
+    from canter.commands.compose import compose
+    from canter.commands.evaluate import evaluate
+    from canter.commands.load_critic import load_critic
+    from canter.commands.train import resume, train
     from canter.core.errors import CanterError, RunError, UsageError
-    from canter.training.composition import compose
-    from canter.training.critic import load_critic
+    from canter.evaluation.scores import Score
     from canter.training.reports import Report
-    from canter.training.scoring import evaluate
-    from canter.training.start import resume, train
 
 __all__ = [
     "Agent",
@@ -36,14 +36,14 @@ _HOMES = {
     "CanterError": "core.errors",
     "Report": "training.reports",
     "RunError": "core.errors",
-    "Score": "agent.evaluation",
+    "Score": "evaluation.scores",
     "UsageError": "core.errors",
-    "compose": "training.composition",
-    "evaluate": "training.scoring",
+    "compose": "commands.compose",
+    "evaluate": "commands.evaluate",
     "load": "agent.agent",
-    "load_critic": "training.critic",
-    "resume": "training.start",
-    "train": "training.start",
+    "load_critic": "commands.load_critic",
+    "resume": "commands.train",
+    "train": "commands.train",
 }
 
 register_tasks()

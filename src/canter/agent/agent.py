@@ -11,20 +11,20 @@ import jax
 import numpy as np
 
 from canter.agent.file import Provenance, find_behaviour, read_agent, write_agent
-from canter.agent.inputs import as_action, as_situation
+from canter.agent.inputs import as_action, as_policy_input
 from canter.agent.result import choice_of, describe_choice, find_chosen, has_other_best
-from canter.collect.chooser import Chooser, HostChooser
+from canter.collect.acting_policy import ActingPolicy, HostPolicy
 from canter.core.behaviour import Behaviour
 from canter.core.errors import UsageError
-from canter.core.records import Action, Situation
-from canter.core.runtime import configure_jax
+from canter.core.records import Action, PolicyInput
 from canter.core.seeds import draw_keys
+from canter.core.system.runtime import configure_jax
 from canter.core.trees import to_device
 from canter.networks.policy import Policy
 from canter.runs.folder import RunFolder
 
 if TYPE_CHECKING:
-    from canter.agent.exporting import Agreement
+    from canter.agent.exporting import ExportAgreement
 
 log = logging.getLogger(__name__)
 
@@ -36,8 +36,8 @@ class Agent:
         configure_jax()
         self.policy = to_device(policy)
         self.provenance = provenance
-        self._choosers = {
-            deterministic: HostChooser(Chooser(self.policy, deterministic=deterministic))
+        self._host_policies = {
+            deterministic: HostPolicy(ActingPolicy(self.policy, deterministic=deterministic))
             for deterministic in (True, False)
         }
         self._rng = np.random.default_rng()
@@ -61,8 +61,8 @@ class Agent:
                 it gets neither. For any other agent, all actions are then allowed.
             deterministic: Take the most likely action. Otherwise each call draws anew.
         """
-        situation = self._situation(observation, memory, mask, batched=False)
-        actions, memories = self._choose(situation, deterministic)
+        policy_input = self._policy_input(observation, memory, mask, batched=False)
+        actions, memories = self._choose(policy_input, deterministic)
         leaves = self.behaviour.action.leaves
         action = {
             name: batch[0, ...] if leaves[name].kind == "box" else batch[0]
@@ -74,8 +74,8 @@ class Agent:
         self, observations: Any, memory: Any = None, mask: Any = None, deterministic: bool = True
     ) -> tuple[Any, np.ndarray | None]:
         """`act` with a leading batch axis on every array, as a vector environment has."""
-        situation = self._situation(observations, memory, mask, batched=True)
-        actions, memories = self._choose(situation, deterministic)
+        policy_input = self._policy_input(observations, memory, mask, batched=True)
+        actions, memories = self._choose(policy_input, deterministic)
         return self.behaviour.action.join(actions), memories
 
     def log_prob(
@@ -87,10 +87,11 @@ class Agent:
         """
         if self.policy.head_kind == "sampler":
             raise UsageError("soft Q-learning's sampler has no density. Draw from it instead.")
-        situation = self._situation(observations, memory, mask, batched=True)
-        action = as_action(self.behaviour, actions, len(situation.memory))
+        policy_input = self._policy_input(observations, memory, mask, batched=True)
+        action = as_action(self.behaviour, actions, len(policy_input.memory))
         return (
-            np.asarray(_log_prob(self.policy, situation, action)) - self.behaviour.codec.log_scale
+            np.asarray(_log_prob(self.policy, policy_input, action))
+            - self.behaviour.codec.log_scale
         )
 
     def seed(self, seed: int) -> None:
@@ -101,7 +102,7 @@ class Agent:
         """Write the whole policy to one safetensors file, which `canter.load` reads."""
         write_agent(Path(path), self.policy, self.provenance)
 
-    def export(self, path: str | os.PathLike[str], target: str = "any") -> "Agreement":
+    def export(self, path: str | os.PathLike[str], target: str = "any") -> "ExportAgreement":
         """Write the whole policy as ONNX, for `any` runtime or for `unity`.
 
         The model is first run against this agent. If they disagree, it raises a `RunError` and
@@ -111,18 +112,20 @@ class Agent:
 
         return export_policy(self.policy, self.provenance, Path(path), target)
 
-    def _situation(self, observation: Any, memory: Any, mask: Any, *, batched: bool) -> Situation:
+    def _policy_input(
+        self, observation: Any, memory: Any, mask: Any, *, batched: bool
+    ) -> PolicyInput:
         needed = self.provenance.trained_with_masks
-        return as_situation(
+        return as_policy_input(
             self.policy, observation, memory, mask, batched=batched, needs_mask=needed
         )
 
     def _choose(
-        self, situation: Any, deterministic: bool
+        self, policy_input: Any, deterministic: bool
     ) -> tuple[Mapping[str, np.ndarray], np.ndarray | None]:
         key = None if deterministic else draw_keys(self._rng)
-        choose = self._choosers[bool(deterministic)]
-        chosen = choose(situation.observation, situation.mask, situation.memory, key)
+        choose = self._host_policies[bool(deterministic)]
+        chosen = choose(policy_input.observation, policy_input.mask, policy_input.memory, key)
         codec = self.behaviour.codec
         actions = codec.decode(
             chosen[:, : codec.continuous], chosen[:, codec.continuous : codec.width]
@@ -169,5 +172,5 @@ def load(
 
 
 @jax.jit
-def _log_prob(policy: Policy, situation: Situation, action: Action) -> jax.Array:
-    return policy(situation)[0].log_prob(action)
+def _log_prob(policy: Policy, policy_input: PolicyInput, action: Action) -> jax.Array:
+    return policy(policy_input)[0].log_prob(action)

@@ -10,13 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from canter.agent.export_trials import trial_masks, trial_observations
 from canter.agent.file import Provenance
-from canter.agent.trials import trial_masks, trial_observations
-from canter.collect.chooser import Chooser
+from canter.collect.acting_policy import ActingPolicy
 from canter.core.errors import RunError, UsageError, canonical, import_extra, suggest
-from canter.core.onnx_runtime import Runner
-from canter.core.records import Situation
+from canter.core.records import PolicyInput
 from canter.core.spaces import FINITE_LIMIT, Leaf
+from canter.core.system.onnx_runtime import OnnxRunner
 from canter.core.trees import updated
 from canter.export.contracts import Answer, Arrays, Contract
 from canter.export.plain import PlainContract
@@ -38,7 +38,7 @@ _NEAR, _MOST_TIES = (-_TIE, 0, _TIE), 0.25
 
 
 @dataclass(frozen=True)
-class Agreement:
+class ExportAgreement:
     """How an exported model compared with its agent."""
 
     decisions: int
@@ -58,7 +58,9 @@ class Agreement:
         )
 
 
-def export_policy(policy: Policy, provenance: Provenance, path: Path, target: str) -> Agreement:
+def export_policy(
+    policy: Policy, provenance: Provenance, path: Path, target: str
+) -> ExportAgreement:
     """No file is left unless the model agrees with the policy."""
     target = canonical(str(target), CONTRACTS)
     if target not in CONTRACTS:
@@ -95,12 +97,12 @@ def _metadata(contract: Contract, provenance: Provenance) -> dict[str, Any]:
     }
 
 
-def _compared(contract: Contract, model: Any) -> Agreement:
+def _compared(contract: Contract, model: Any) -> ExportAgreement:
     """Over a lone episode and a batch of them, in which each side carries its own memory.
 
     Raises a `ValueError` that says how they differ.
     """
-    policy, rng, run = contract.policy, np.random.default_rng(0), Runner(model)
+    policy, rng, run = contract.policy, np.random.default_rng(0), OnnxRunner(model)
     behaviour, found = policy.behaviour, []
     size = sum(leaf.size for leaf in behaviour.observation.leaves.values()) * behaviour.frame_stack
     for lanes in (1, int(np.clip(_MOST_VALUES // size, 2, _LANES))):
@@ -124,7 +126,7 @@ def _compared(contract: Contract, model: Any) -> Agreement:
         )
     if ties.mean() > _MOST_TIES:
         raise ValueError(f"it chooses otherwise than the agent in {ties.mean():.0%} of decisions")
-    return Agreement(len(action), float(action.max()), float(memory.max()), int(ties.sum()))
+    return ExportAgreement(len(action), float(action.max()), float(memory.max()), int(ties.sum()))
 
 
 def _expected(
@@ -133,7 +135,9 @@ def _expected(
     """What the agent does, and by how much rounding could change each value of its action."""
     codec, lanes = policy.behaviour.codec, len(memory)
     masks: Any = np.zeros((lanes, 0), bool) if mask is None else mask
-    action, memory, is_tie = jax.device_get(_decide(policy, Situation(observation, masks, memory)))
+    action, memory, is_tie = jax.device_get(
+        _decide(policy, PolicyInput(observation, masks, memory))
+    )
     lower, values, upper = (
         {name: x.reshape(lanes, -1) for name, x in decoded.items() if x.size}
         for decoded in (codec.decode(action.continuous + x, action.discrete) for x in _NEAR)
@@ -150,17 +154,19 @@ def _expected(
 
 
 @jax.jit
-def _decide(policy: Policy, situation: Situation) -> tuple[Any, jax.Array, jax.Array]:
-    action, memory = Chooser(policy, deterministic=True)(situation, None)  # type: ignore[arg-type]
+def _decide(policy: Policy, policy_input: PolicyInput) -> tuple[Any, jax.Array, jax.Array]:
+    action, memory = ActingPolicy(policy, deterministic=True)(policy_input, None)  # type: ignore[arg-type]
     head: Any = policy.actor.head
     scores: Any
     if policy.head_kind == "sampler":
-        implicit: Any = policy(situation)[0]
+        implicit: Any = policy(policy_input)[0]
         scores = implicit.values(implicit.candidates())[:, None]
     else:
         scorer = updated(policy.actor, head=lambda hidden, _: head.logits(hidden))
-        scores = updated(policy, actor=scorer)(situation)[0]
-        scores = jnp.where(situation.mask, scores, -jnp.inf) if situation.mask.size else scores
+        scores = updated(policy, actor=scorer)(policy_input)[0]
+        scores = (
+            jnp.where(policy_input.mask, scores, -jnp.inf) if policy_input.mask.size else scores
+        )
         scores = by_branch(scores, head.branches, -jnp.inf)
     best = scores.max(-1, keepdims=True)
     size = jnp.abs(jnp.nan_to_num(scores, neginf=0)).max(-1, keepdims=True)

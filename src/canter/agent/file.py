@@ -49,7 +49,7 @@ class Parent(BaseModel):
     weight: float
 
 
-class Card(BaseModel):
+class AgentMetadata(BaseModel):
     """The body of an agent file."""
 
     # Strict JSON has no infinity, and many a Box has no bounds.
@@ -90,13 +90,13 @@ def write_agent(path: Path, policy: Policy, provenance: Provenance) -> None:
     if not all(np.isfinite(tensor).all() for tensor in tensors.values()):
         raise RunError(f"{path} was not written: the policy holds NaN or infinity.")
     with replacing(path) as scratch:
-        FORMAT.write(scratch, tensors, Card.of(policy, provenance).plain())
+        FORMAT.write(scratch, tensors, AgentMetadata.of(policy, provenance).plain())
 
 
 def read_agent(path: Path) -> tuple[Policy, Provenance]:
     tensors, body = FORMAT.read(path)
     try:
-        card = Card.model_validate(body)
+        card = AgentMetadata.model_validate(body)
         policy = from_tensors(card.template(), tensors)
     except ValidationError as error:
         first = error.errors()[0]

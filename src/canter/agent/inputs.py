@@ -8,12 +8,12 @@ import numpy as np
 from canter.core.behaviour import Behaviour
 from canter.core.errors import UsageError
 from canter.core.masks import MASK_KEY, as_mask, check_open, unbatch
-from canter.core.records import Action, Situation
+from canter.core.records import Action, PolicyInput
 from canter.core.spaces import as_stored
 from canter.networks.policy import Policy
 
 
-def as_situation(
+def as_policy_input(
     policy: Policy,
     observation: Any,
     memory: Any,
@@ -22,7 +22,7 @@ def as_situation(
     batched: bool,
     for_critic: bool = False,
     needs_mask: bool = False,
-) -> Situation:
+) -> PolicyInput:
     """NumPy arrays with a batch axis, which is added unless the arguments are `batched`."""
     behaviour = policy.behaviour
     if mask is None and behaviour.masked and isinstance(observation, Mapping):
@@ -40,7 +40,7 @@ def as_situation(
         memories = _memories(policy.memory.size, memory, count)
     except ValueError as error:
         raise UsageError(str(error)) from None
-    return Situation(leaves, masks, memories)
+    return PolicyInput(leaves, masks, memories)
 
 
 def as_action(behaviour: Behaviour, actions: Any, count: int) -> Action:

@@ -95,12 +95,12 @@ def train(
     timeout: Timeout = 120,
 ) -> None:
     """Train an agent. Without --steps, until the environment's reward threshold or 1M steps."""
-    from canter.training.draft import Draft
-    from canter.training.start import start_run
-    from canter.training.targets import add_target
+    from canter.commands.train import start_run
+    from canter.config.layers import SettingLayers
+    from canter.config.targets import add_target
 
-    draft = Draft()
-    add_target(draft, target)
+    layers = SettingLayers()
+    add_target(layers, target)
     flags = {
         "--algo": ("learner.kind", algo),
         "--steps": ("steps", steps),
@@ -108,7 +108,7 @@ def train(
         "--envs": ("env.count", envs),
         "--from": ("warm_start", warm_start),
     }
-    add_flags(draft, assignments, plugins, flags)
+    add_flags(layers, assignments, plugins, flags)
     if distributed and (seeds or not out):
         problem = "trains one seed. Drop --seeds" if seeds else "needs --out, which all ranks share"
         raise canter.UsageError(f"--distributed {problem}.")
@@ -118,12 +118,12 @@ def train(
     ):
         if not seeds:
             with results_only():
-                start_run(draft, None, folder, force=force)
+                start_run(layers, None, folder, force=force)
             return _print_outcome(folder)
-        from canter.training.seeds import start_seeds
+        from canter.commands.seeds import start_seeds
 
         with results_only():
-            summary = start_seeds(draft, seeds, folder, force=force)
+            summary = start_seeds(layers, seeds, folder, force=force)
         return print(outcomes.of_seeds(folder, summary))
 
 
@@ -140,25 +140,25 @@ def resume(
     timeout: Timeout = 120,
 ) -> None:
     """Continue a run exactly, from its newest checkpoint."""
+    from canter.commands.seeds import resume_seeds
+    from canter.commands.train import resume_run
+    from canter.config.layers import SettingLayers
     from canter.runs.folder import RunFolder
     from canter.runs.replacement import finish_replacement
     from canter.runs.seed_folder import SeedFolder
-    from canter.training.archive import read_config
-    from canter.training.draft import Draft
-    from canter.training.seeds import resume_seeds
-    from canter.training.start import resume_run
+    from canter.training.run_writer import read_config
 
     finish_replacement(run)
     has_seeds = SeedFolder(run).exists and not distributed
-    draft = Draft() if has_seeds else read_config(RunFolder.existing(run))
-    add_flags(draft, assignments, plugins, {"--steps": ("steps", steps)})
+    layers = SettingLayers() if has_seeds else read_config(RunFolder.existing(run))
+    add_flags(layers, assignments, plugins, {"--steps": ("steps", steps)})
     with among_ranks(distributed, coordinator, rank, size, timeout):
         if not has_seeds:
             with results_only():
-                resume_run(RunFolder(run), draft, None)
+                resume_run(RunFolder(run), layers, None)
             return _print_outcome(run)
         with results_only():
-            summary = resume_seeds(SeedFolder(run), draft)
+            summary = resume_seeds(SeedFolder(run), layers)
         return print(outcomes.of_seeds(run, summary))
 
 
@@ -183,19 +183,19 @@ def evaluate(
     bvh: Annotated[Path | None, option("--bvh", "FILE", "Write a character's motion.")] = None,
 ) -> None:
     """Score a run's agent over whole episodes."""
+    from canter.commands.evaluate import score_agent
+    from canter.commands.evaluate_multiagent import RenderOptions
     from canter.runs.seed_folder import SeedFolder
     from canter.training.display import Display
-    from canter.training.scene_scoring import Show
-    from canter.training.scoring import score_agent
 
     def score(path: Path) -> "canter.Score":
-        agent, draft = agent_to_play(
+        agent, layers = agent_to_play(
             path, best, latest, behaviour, episodes, seed, assignments, plugins
         )
         with results_only(), Display():
             cast = cast_of(path, behaviour, against, latest=latest)
-            show = Show(video, render, shown) if video or render else None
-            return score_agent(agent, draft, None, show, cast, bvh, deterministic=not sample)
+            show = RenderOptions(video, render, shown) if video or render else None
+            return score_agent(agent, layers, None, show, cast, bvh, deterministic=not sample)
 
     if (parent := SeedFolder(run)).exists and not (video or bvh):
         runs = list(parent.runs.values())
@@ -218,10 +218,10 @@ def export(
     plugins: Plugins = None,
 ) -> None:
     """Write the policy as ONNX. The model is first checked against the agent."""
+    from canter.config.layers import SettingLayers
     from canter.training.display import Display
-    from canter.training.draft import Draft
 
-    load_plugins(Draft(), plugins)
+    load_plugins(SettingLayers(), plugins)
     with Display():
         agent = canter.load(run, best=best, latest=latest, behaviour=behaviour)
         agreement = agent.export(out, target)
@@ -242,12 +242,12 @@ def record(
     plugins: Plugins = None,
 ) -> None:
     """Write an agent's episodes as a Minari dataset of demonstrations."""
+    from canter.commands.record import record_agent
     from canter.training.display import Display
-    from canter.training.recording import record_agent
 
-    agent, draft = agent_to_play(run, best, latest, None, episodes, seed, assignments, plugins)
+    agent, layers = agent_to_play(run, best, latest, None, episodes, seed, assignments, plugins)
     with results_only(), Display():
-        returns, cut = record_agent(agent, draft, out, deterministic=not sample, force=force)
+        returns, cut = record_agent(agent, layers, out, deterministic=not sample, force=force)
     spread = f"{returns.mean():.5g} +- {returns.std():.3g}"
     print(f"{out}: {len(returns):,} episodes, return {spread}" + f", {cut} cut short" * bool(cut))
 
@@ -265,9 +265,9 @@ def compose(
     plugins: Plugins = None,
 ) -> None:
     """Add soft Q-functions up. A policy for their sum is trained on the runs' replays."""
-    from canter.training.draft import Draft
+    from canter.config.layers import SettingLayers
 
-    load_plugins(Draft(), plugins)
+    load_plugins(SettingLayers(), plugins)
     shares: Any = None if weights is None else weights.split(",")
     canter.compose(runs, out, shares, updates, seed, force=force)
     print(f"{out}: composed of {', '.join(map(str, runs))}")
@@ -318,20 +318,20 @@ def inspect(
     as_json: AsJson = False,
 ) -> None:
     """Describe a run, agent, model, settings, demonstrations or clip. Nothing it names is run."""
+    from canter.commands.inspect import inspect_path
+    from canter.config.layers import SettingLayers
     from canter.mlagents.inspection import inspect_trainer_file
     from canter.runs.yaml_files import format_yaml
     from canter.tasks import CLIP_SUFFIXES
     from canter.training.display import Display
-    from canter.training.draft import Draft
-    from canter.training.inspection import inspect_path
 
-    load_plugins(Draft(), plugins)
+    load_plugins(SettingLayers(), plugins)
     with Display():
         if path.suffix.lower() in CLIP_SUFFIXES and not path.is_dir():
-            from canter.training.clips import inspect_clip
+            from canter.commands.clips import inspect_clip
 
-            add_flags(draft := Draft(), assignments, None, {})
-            description = inspect_clip(path, draft.values, preview)
+            add_flags(layers := SettingLayers(), assignments, None, {})
+            description = inspect_clip(path, layers.values, preview)
         elif preview or assignments:
             raise canter.UsageError(f"--preview and --set are for motion clips, and not {path}.")
         else:

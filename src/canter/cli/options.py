@@ -12,8 +12,8 @@ from canter.cli.surroundings import results_only
 from canter.core.errors import UsageError, canonical
 
 if TYPE_CHECKING:
-    from canter.training.draft import Draft
-    from canter.training.scene_scoring import Cast
+    from canter.commands.evaluate_multiagent import OtherPolicies
+    from canter.config.layers import SettingLayers
 
 
 def option(name: str, metavar: str, description: str) -> Any:
@@ -56,7 +56,7 @@ Timeout = Annotated[int, typer.Option(metavar="S", min=1, help="Seconds to wait 
 def among_ranks(
     distributed: bool, coordinator: str | None, rank: int | None, size: int | None, timeout: int
 ) -> contextlib.AbstractContextManager[None]:
-    from canter.training.cluster import Cluster
+    from canter.distributed.cluster import Cluster
 
     if distributed:
         return Cluster(coordinator, rank, size, timeout).joined()
@@ -66,23 +66,23 @@ def among_ranks(
 
 
 def add_flags(
-    draft: "Draft",
+    layers: "SettingLayers",
     assignments: list[str] | None,
     plugins: list[Path] | None,
     flags: dict[str, tuple[str, Any]],
 ) -> None:
     for text in assignments or []:
-        draft.add_assignment(text)
+        layers.add_assignment(text)
     if plugins:
-        draft.add_plugins(plugins)
+        layers.add_plugins(plugins)
     for flag, (key, value) in flags.items():
-        draft.add_given({key: value}, flag)
+        layers.add_given({key: value}, flag)
 
 
-def load_plugins(draft: "Draft", plugins: list[Path] | None) -> None:
-    add_flags(draft, None, plugins, {})
+def load_plugins(layers: "SettingLayers", plugins: list[Path] | None) -> None:
+    add_flags(layers, None, plugins, {})
     with results_only():
-        draft.load_plugins()
+        layers.load_plugins()
 
 
 def agent_to_play(
@@ -94,37 +94,39 @@ def agent_to_play(
     seed: int,
     assignments: list[str] | None,
     plugins: list[Path] | None,
-) -> tuple["canter.Agent", "Draft"]:
+) -> tuple["canter.Agent", "SettingLayers"]:
     """With the settings of the run that it is, or that its file lies in."""
+    from canter.config.layers import SettingLayers
     from canter.training.display import Display
-    from canter.training.draft import Draft
 
-    draft = Draft()
+    layers = SettingLayers()
     if (config := (run if run.is_dir() else run.parent) / "config.yaml").is_file():
-        draft.add_file(config)
-    load_plugins(draft, plugins)
+        layers.add_file(config)
+    load_plugins(layers, plugins)
     for text in assignments or []:
         if not re.match(r"\s*(env\b|evaluation\.max_steps\b)", text):
             raise UsageError(f"--set {text}: only env.* and evaluation.max_steps can change here.")
-        draft.add_assignment(text)
+        layers.add_assignment(text)
     with Display():
         agent = canter.load(run, best=best, latest=latest, behaviour=behaviour)
-    if draft.get("env.id") is None:
+    if layers.get("env.id") is None:
         raise UsageError(f"{run} names no environment. Give one with --set env.id=ID.")
-    draft.add({"evaluation.episodes": episodes, "seed": seed}, "")
-    return agent, draft
+    layers.add({"evaluation.episodes": episodes, "seed": seed}, "")
+    return agent, layers
 
 
-def cast_of(run: Path, behaviour: str | None, against: str | None, *, latest: bool) -> "Cast":
+def cast_of(
+    run: Path, behaviour: str | None, against: str | None, *, latest: bool
+) -> "OtherPolicies":
     """The companions of one `behaviour` of `run`, and the opponents that `--against` names.
 
     Each is its behaviour's result, except that `--latest` holds for the companions too.
     """
     from canter.agent.result import policies_in
-    from canter.training.scene_scoring import Cast
+    from canter.commands.evaluate_multiagent import OtherPolicies
 
     companions = policies_in(run, "latest" if latest else "result", behaviour) if behaviour else {}
     if against is None:
-        return Cast(companions)
+        return OtherPolicies(companions)
     is_random = canonical(against, ["random"]) == "random"
-    return Cast(companions, {} if is_random else policies_in(Path(against)))
+    return OtherPolicies(companions, {} if is_random else policies_in(Path(against)))

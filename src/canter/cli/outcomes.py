@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from canter.agent.evaluation import Score
+    from canter.evaluation.scores import Score
 
 
 _PARTIAL = " (some episodes were cut short)"

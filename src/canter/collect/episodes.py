@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from canter.core.records import UNKNOWABLE, Steps
-from canter.envs.endings import EndedBy
-from canter.envs.host import Task
+from canter.envs.env_info import EnvInfo
+from canter.envs.wrappers.endings import EndedBy
 
 
-class Outcomes(NamedTuple):
+class StepOutcomes(NamedTuple):
     """The part of `Steps` that the books need, without the observations. All `[time, lane]`."""
 
     reward: Any
@@ -23,7 +23,7 @@ class Outcomes(NamedTuple):
     ended_by: Any = None
 
     @classmethod
-    def of(cls, steps: Steps) -> "Outcomes":
+    def of(cls, steps: Steps) -> "StepOutcomes":
         outcomes = cls(*(getattr(steps, name) for name in cls._fields))
         return outcomes if steps.own_reward is None else outcomes._replace(reward=steps.own_reward)
 
@@ -47,29 +47,31 @@ class Episodes(NamedTuple):
         return float(np.mean(known == 1)) if np.any(known >= 0) else None
 
 
-def was_shortened(task: Task, lengths: Any, terminal: Any, ended_by: Any = 0) -> Any:
+def was_shortened(env_info: EnvInfo, lengths: Any, terminal: Any, ended_by: Any = 0) -> Any:
     """`bool[episode]`: whether each ended before the task would have ended it.
 
     `ended_by` holds values of `EndedBy`. A wrapper that ends episodes is part of the task, unless
     the task has a reward threshold, which was registered for whole episodes.
     """
-    is_full = (ended_by == EndedBy.UNKNOWN.value) & (lengths >= (task.max_steps or 0)) & ~terminal
-    by_max_steps = task.is_shortened & (is_full | (ended_by == EndedBy.MAX_STEPS.value))
-    by_wrapper = (task.reward_threshold is not None) & (ended_by == EndedBy.WRAPPER.value)
+    is_full = (
+        (ended_by == EndedBy.UNKNOWN.value) & (lengths >= (env_info.max_steps or 0)) & ~terminal
+    )
+    by_max_steps = env_info.is_shortened & (is_full | (ended_by == EndedBy.MAX_STEPS.value))
+    by_wrapper = (env_info.reward_threshold is not None) & (ended_by == EndedBy.WRAPPER.value)
     return by_max_steps | by_wrapper
 
 
 @dataclass
-class Tally:
+class EpisodeTracker:
     """The return and the length of each lane's unfinished episode."""
 
     returns: np.ndarray
     lengths: np.ndarray
 
-    def add(self, outcomes: Outcomes, task: Task | None = None) -> Episodes:
+    def add(self, outcomes: StepOutcomes, env_info: EnvInfo | None = None) -> Episodes:
         """Take in the next steps, and give the episodes that came to a proper end in them.
 
-        With no `task`, no episode is marked as cut.
+        With no `env_info`, no episode is marked as cut.
         """
         ticks, lanes = outcomes.first.shape
         kept = outcomes.decided & ~outcomes.faulty
@@ -85,7 +87,7 @@ class Tally:
         ends = kept & outcomes.last
         never = np.zeros(ends.sum(), bool)
         ended_by = 0 if outcomes.ended_by is None else outcomes.ended_by[ends]
-        cut = was_shortened(task, lengths[bins[ends]], never, ended_by) if task else never
+        cut = was_shortened(env_info, lengths[bins[ends]], never, ended_by) if env_info else never
         return Episodes(
             returns[bins[ends]], lengths[bins[ends]], outcomes.success[ends], never, cut
         )

@@ -6,30 +6,32 @@ from typing import Any
 
 import numpy as np
 
-from canter.collect.chooser import Chooser, HostChooser
+from canter.collect.acting_policy import ActingPolicy, HostPolicy
+from canter.collect.action_log import ActionLog
 from canter.collect.episodes import Episodes, was_shortened
-from canter.collect.trails import Trails
 from canter.core.errors import EnvError
 from canter.core.masks import MASK_KEY, allows
-from canter.core.records import INFO, Action, Situation, Steps
+from canter.core.records import INFO, Action, PolicyInput, Steps
 from canter.core.seeds import draw_keys
 from canter.core.tensors import Tensors
 from canter.core.trees import assembled
-from canter.envs.bounds import BoundsWatch
-from canter.envs.host import HostEnvs
-from canter.envs.scene import NOT_REPEATED
+from canter.envs.env_info import HostEnvs
+from canter.envs.host.bounds import BoundsWatch
+from canter.envs.multiagent.base import NOT_REPEATED
 
 
 class _Player:
     """One tick at a time: choose from the board, then step."""
 
-    def __init__(self, envs: HostEnvs, chooser: Chooser, memory: np.ndarray) -> None:
+    def __init__(self, envs: HostEnvs, acting_policy: ActingPolicy, memory: np.ndarray) -> None:
         self.memory = memory
         """For the next decision: zero where that opens an episode."""
         self.acting_seconds = 0.0
-        self._envs, self._choose = envs, HostChooser(chooser)
+        self._envs, self._choose = envs, HostPolicy(acting_policy)
         current = envs.records["current"]
-        self._observation = {name: current[name] for name in envs.task.behaviour.observation.leaves}
+        self._observation = {
+            name: current[name] for name in envs.env_info.behaviour.observation.leaves
+        }
         self._mask = current[MASK_KEY]
         self._action, self._age = envs.records["action"], envs.records["age"]
 
@@ -61,38 +63,42 @@ class HostCollector:
         self.has_late_masks = False
         """Whether the latest block had a mask, though the behaviour has none."""
         self._seed = seed
-        self._keeps_trails = replay_actions and envs.replayable
+        self._logs_actions = replay_actions and envs.replayable
         self._memory = np.zeros((envs.lanes, memory_size), np.float32)
-        self._trails = Trails(envs.lanes, envs.task.behaviour.codec.width)
-        self._bounds = BoundsWatch(envs.task)
+        self._action_log = ActionLog(envs.lanes, envs.env_info.behaviour.codec.width)
+        self._bounds = BoundsWatch(envs.env_info)
 
-    def start(self, openings: Any = None, episodes: np.ndarray | None = None) -> None:
-        """Begin a new episode in every lane, with a curriculum's `openings[lane, size]`."""
+    def start(self, episode_starts: Any = None, episodes: np.ndarray | None = None) -> None:
+        """Begin a new episode in every lane, with a curriculum's `episode_starts[lane, size]`."""
         records = self.envs.records
         records["idle"] = False
-        records["opening"] = 0 if openings is None else openings
+        records["opening"] = 0 if episode_starts is None else episode_starts
         records["episode"] = np.arange(len(records)) if episodes is None else episodes
         self.envs.reset(self._seed)
         self._settled = records.copy()
 
     def collect(
-        self, chooser: Chooser, ticks: int, rng: np.random.Generator, openings: Any = None
+        self,
+        acting_policy: ActingPolicy,
+        ticks: int,
+        rng: np.random.Generator,
+        episode_starts: Any = None,
     ) -> Steps:
-        """An episode that begins after a tick has that tick's `openings[tick, lane, size]`."""
+        """An episode that begins after a tick uses `episode_starts[tick, lane, size]`."""
         records = self.envs.records
         history = np.empty((ticks + 1, len(records)), records.dtype)
         # As bytes, a tick is logged with one plain copy instead of one for each field.
-        history_bytes, board_bytes = history.view(np.uint8), records.view(np.uint8)
-        history_bytes[0] = board_bytes
-        kept = chooser.policy.memory.recurrent
+        history_bytes, buffer_bytes = history.view(np.uint8), records.view(np.uint8)
+        history_bytes[0] = buffer_bytes
+        kept = acting_policy.policy.memory.recurrent
         memory_before, memory_after = np.empty((2, ticks, len(records), kept), np.float32)
-        player = _Player(self.envs, chooser, self._memory)
+        player = _Player(self.envs, acting_policy, self._memory)
         for tick, key in enumerate(draw_keys(rng, ticks)):
-            if openings is not None:
-                records["opening"] = openings[tick]
+            if episode_starts is not None:
+                records["opening"] = episode_starts[tick]
             memory_before[tick] = player.memory[:, :kept]
             memory_after[tick] = player.tick(key)[:, :kept]
-            history_bytes[tick + 1] = board_bytes
+            history_bytes[tick + 1] = buffer_bytes
         self.acting_seconds = player.acting_seconds
         self.has_late_masks = bool(history["has_late_mask"].any())
         self._pending = history, player.memory
@@ -103,16 +109,19 @@ class HostCollector:
         """The latest block has been learned from, so a snapshot now starts after it."""
         history, self._memory = self._pending
         self._settled = history[-1].copy()
-        if self._keeps_trails:
-            self._trails.extend(history[1:]["action"], self._settled["age"])
+        if self._logs_actions:
+            self._action_log.extend(history[1:]["action"], self._settled["age"])
 
     def snapshot(self) -> Tensors:
-        return _standing(self._settled) | {"actions": self._trails.pack(), "memory": self._memory}
+        return _standing(self._settled) | {
+            "actions": self._action_log.pack(),
+            "memory": self._memory,
+        }
 
-    def restore(self, snapshot: Tensors, openings: Any = None) -> str | None:
-        """Return to a snapshot whose episodes had these `openings`. If they restart, say why."""
+    def restore(self, snapshot: Tensors, episode_starts: Any = None) -> str | None:
+        """Return to a snapshot. If its episodes have to restart, say why."""
         try:
-            problem = self._replay(snapshot, openings)
+            problem = self._replay(snapshot, episode_starts)
         except EnvError as error:
             problem = f"replaying their actions failed ({str(error).splitlines()[-1]})"
         self.envs.records["idle"] = False
@@ -120,20 +129,20 @@ class HostCollector:
             self._memory = snapshot["memory"]
             self._settled = self.envs.records.copy()
         else:
-            self.start(openings, snapshot["episode"] + self.envs.lanes)
+            self.start(episode_starts, snapshot["episode"] + self.envs.lanes)
         return problem
 
-    def _replay(self, snapshot: Tensors, openings: Any) -> str | None:
+    def _replay(self, snapshot: Tensors, episode_starts: Any) -> str | None:
         if not self.envs.replayable:
             return "a vector environment cannot be put back in an earlier state"
-        if not self._keeps_trails:
+        if not self._logs_actions:
             return "env.restore is off"
         records, ages = self.envs.records, snapshot["age"]
-        actions = Trails.unpack(snapshot["actions"], ages)
+        actions = ActionLog.unpack(snapshot["actions"], ages)
         if actions is None:
             return "their actions were not all recorded"
-        self.start(openings, snapshot["episode"])
-        masks, codec = records["current"][MASK_KEY], self.envs.task.behaviour.codec
+        self.start(episode_starts, snapshot["episode"])
+        masks, codec = records["current"][MASK_KEY], self.envs.env_info.behaviour.codec
         for tick, action in enumerate(actions):
             records["idle"], records["action"] = ages < len(actions) - tick, action
             if masks.size and not (allows(masks, action, codec) | records["idle"]).all():
@@ -142,16 +151,16 @@ class HostCollector:
         found = _standing(records)
         if not all(np.array_equal(value, snapshot[name]) for name, value in found.items()):
             return NOT_REPEATED
-        self._trails.extend(actions, ages)
+        self._action_log.extend(actions, ages)
         return None
 
     def _as_steps(self, history: np.ndarray, *memories: np.ndarray) -> Steps:
-        behaviour = self.envs.task.behaviour
+        behaviour = self.envs.env_info.behaviour
         before, after = history[:-1], history[1:]
 
-        def situation(view: Any, memory: Any) -> Situation:
+        def policy_input(view: Any, memory: Any) -> PolicyInput:
             leaves = {name: view[name] for name in behaviour.observation.leaves}
-            return assembled(Situation, observation=leaves, mask=view[MASK_KEY], memory=memory)
+            return assembled(PolicyInput, observation=leaves, mask=view[MASK_KEY], memory=memory)
 
         continuous, discrete = np.split(after["action"], [behaviour.codec.continuous], axis=-1)
         results: dict[str, Any] = {
@@ -159,13 +168,13 @@ class HostCollector:
             for name in ("reward", "own_reward", "decided", "faulty", "last", "terminal", "success")
         }
         results["ended_by"] = after["ended_by"]
-        results["extras"] = {INFO + name: after["info"][name] for name in self.envs.task.info}
+        results["extras"] = {INFO + name: after["info"][name] for name in self.envs.env_info.info}
         return assembled(
             Steps,
             opening_extras={},
-            before=situation(before["current"], memories[0]),
+            before=policy_input(before["current"], memories[0]),
             action=assembled(Action, continuous=continuous, discrete=discrete.astype(np.int32)),
-            after=situation(after["outcome"], memories[1]),
+            after=policy_input(after["outcome"], memories[1]),
             first=before["age"] == 0,
             **results,
         )
@@ -180,7 +189,7 @@ def _standing(records: np.ndarray) -> Tensors:
 
 def play_on_host(
     envs: HostEnvs,
-    chooser: Chooser,
+    acting_policy: ActingPolicy,
     numbers: range,
     seed: int,
     limit: int,
@@ -194,7 +203,9 @@ def play_on_host(
     records, lanes = envs.records, envs.lanes
     records["episode"] = numbers.start + np.arange(lanes)
     envs.reset(seed)
-    player = _Player(envs, chooser, np.zeros((lanes, chooser.policy.memory.size), np.float32))
+    player = _Player(
+        envs, acting_policy, np.zeros((lanes, acting_policy.policy.memory.size), np.float32)
+    )
     returns, lengths = np.zeros(lanes), np.zeros(lanes, int)
     success, faulty, ended = np.full(lanes, -1), np.zeros(lanes, bool), np.zeros(lanes, bool)
     playing = np.arange(lanes) < len(numbers)
@@ -213,7 +224,7 @@ def play_on_host(
         if (over := playing & (last | (age == 0) | records["faulty"])).any():
             success = np.where(over & last, records["success"], success)
             faulty |= over & records["faulty"]
-            is_short = was_shortened(envs.task, lengths, terminal, records["ended_by"])
+            is_short = was_shortened(envs.env_info, lengths, terminal, records["ended_by"])
             ended |= over & ((last & ~is_short) | faulty)
             playing &= ~over
             idle[:] = ~playing

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 
-class Results(NamedTuple):
+class BatchStep(NamedTuple):
     """Each is `[lane, ...]`, for the lanes that were stepped."""
 
     observations: np.ndarray
@@ -24,6 +24,6 @@ class Simulator(Protocol):
     def start(self, lanes: np.ndarray, seeds: np.ndarray, options: Mapping[str, Any]) -> np.ndarray:
         """Begin an episode in each of these lanes, and give their observations."""
 
-    def step(self, lanes: np.ndarray, actions: np.ndarray) -> Results: ...
+    def step(self, lanes: np.ndarray, actions: np.ndarray) -> BatchStep: ...
 
     def close(self) -> None: ...

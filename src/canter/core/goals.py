@@ -43,7 +43,7 @@ def _form(space: Space) -> list[Any]:
     return [(space.paths[name], x.shape, x.stored_dtype) for name, x in space.leaves.items()]
 
 
-class Questions(NamedTuple):
+class GoalBatch(NamedTuple):
     """What would these steps have earned? All arrays have the leading axes of `asked`."""
 
     achieved: dict[str, Any]
@@ -53,10 +53,10 @@ class Questions(NamedTuple):
     """Where this is false, the rest may be nonsense, and so may the answer."""
 
 
-class Verdict(NamedTuple):
+class GoalRewards(NamedTuple):
     reward: Any
     terminated: Any
     """None if the environment has no `compute_terminated`."""
 
 
-Judge = Callable[[Questions], Verdict]
+GoalRewardFn = Callable[[GoalBatch], GoalRewards]

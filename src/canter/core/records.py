@@ -37,7 +37,7 @@ class Action(eqx.Module):
     """`int32[..., branches]`, counted from zero."""
 
 
-class Situation(eqx.Module):
+class PolicyInput(eqx.Module):
     """All that a policy is given for one decision. Unused columns have width zero."""
 
     observation: Observation = stored("observation")
@@ -56,10 +56,10 @@ class Steps(eqx.Module):
     A lane is one agent's own timeline. It need not decide at every tick.
     """
 
-    before: Situation
+    before: PolicyInput
     action: Action
     reward: jax.Array
-    after: Situation
+    after: PolicyInput
     """At an episode's end this is the final observation, never the next episode's first."""
     first: jax.Array
     """`before` opens an episode."""
@@ -91,7 +91,7 @@ class Steps(eqx.Module):
 class Rows(eqx.Module):
     """The tape's unit: one observation, with the action and reward that led to it."""
 
-    situation: Situation = stored("situation")
+    policy_input: PolicyInput = stored("situation")
     action: Action = stored("action")
     reward: jax.Array = stored("reward")
     first: jax.Array = stored("first")
@@ -117,7 +117,7 @@ class Rows(eqx.Module):
 
         leaves, codec = behaviour.observation.leaves, behaviour.codec
         return cls(
-            situation=Situation(
+            policy_input=PolicyInput(
                 {name: column(leaf.stored_dtype, *leaf.shape) for name, leaf in leaves.items()},
                 mask=column(bool, behaviour.mask_size),
                 memory=column(jnp.float32, memory_size),

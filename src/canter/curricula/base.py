@@ -7,7 +7,7 @@ import numpy as np
 from canter.core.tensors import Tensors
 
 
-class Results(NamedTuple):
+class EpisodeResults(NamedTuple):
     """Some finished episodes. Every field is `[episode]`."""
 
     tickets: np.ndarray
@@ -23,7 +23,7 @@ class Curriculum(Protocol):
     def draw(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """Openings `float64[count, size]`, and for each a ticket by which its result is known."""
 
-    def record(self, results: Results) -> dict[str, float]:
+    def record(self, results: EpisodeResults) -> dict[str, float]:
         """Take in what was played, and give metrics."""
 
     def snapshot(self) -> Tensors: ...

@@ -6,9 +6,9 @@ import numpy as np
 
 from canter.core.errors import SettingError
 from canter.core.tensors import Tensors
-from canter.curricula.base import Results
+from canter.curricula.base import EpisodeResults
 from canter.curricula.settings import Lesson, LessonSettings, Until
-from canter.envs.openings import ParameterOpenings
+from canter.envs.episode_starts import ParameterStarts
 from canter.envs.samplers import Sampler
 
 log = logging.getLogger(__name__)
@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 _SMOOTHING = 0.25
 
 
-def openings_of(settings: LessonSettings) -> ParameterOpenings:
+def parameter_starts(settings: LessonSettings) -> ParameterStarts:
     if not settings.parameters:
         problem = "lessons need some, as in `parameters: {mass: {uniform: [1, 2]}}`."
         raise SettingError("curriculum.parameters", problem)
@@ -25,7 +25,7 @@ def openings_of(settings: LessonSettings) -> ParameterOpenings:
         for name, lessons in settings.parameters.items()
         if all(type(lesson.value.constant) is int for lesson in lessons)
     )
-    return ParameterOpenings(tuple(sorted(settings.parameters)), frozenset(whole))
+    return ParameterStarts(tuple(sorted(settings.parameters)), frozenset(whole))
 
 
 class Lessons:
@@ -54,7 +54,7 @@ class Lessons:
         values = [self._lesson(name).value.draw(count, rng) for name in self._courses]
         return np.stack(values, axis=1, dtype=np.float64), np.full(count, self.advances)
 
-    def record(self, results: Results) -> dict[str, float]:
+    def record(self, results: EpisodeResults) -> dict[str, float]:
         fresh = np.stack([results.returns, results.succeeded], 1)[results.tickets == self.advances]
         self._held, self._has_news = np.concatenate([self._held, fresh])[-self._most_held :], True
         staged = (name for name, lessons in self._courses.items() if len(lessons) > 1)

@@ -7,7 +7,7 @@ import numpy as np
 
 from canter.core.errors import SettingError
 from canter.core.tensors import Tensors
-from canter.curricula.base import Results
+from canter.curricula.base import EpisodeResults
 from canter.curricula.settings import ReverseSettings
 from canter.envs.walks import Walker
 
@@ -74,7 +74,7 @@ class Reverse:
         chosen = rng.integers(len(starts), size=count)
         return starts[chosen], self._round.number * len(starts) + chosen
 
-    def record(self, results: Results) -> dict[str, float]:
+    def record(self, results: EpisodeResults) -> dict[str, float]:
         now, size = self._round, len(self._round.starts)
         rounds, starts = np.divmod(results.tickets, size)
         current = rounds == now.number

@@ -3,25 +3,27 @@
 import numpy as np
 
 from canter.core.tensors import Tensors
-from canter.curricula.base import Results
-from canter.envs.openings import SuppliedOpenings
+from canter.curricula.base import EpisodeResults
+from canter.envs.episode_starts import SuppliedStarts
 
 
 class Supplied:
     """An opening is the step at which its options were supplied, so there is nothing to store."""
 
-    def __init__(self, openings: SuppliedOpenings, every: int, total_steps: int) -> None:
-        self._openings, self._every, self._total_steps = openings, every, total_steps
+    def __init__(self, episode_starts: SuppliedStarts, every: int, total_steps: int) -> None:
+        self._episode_starts, self._every, self._total_steps = episode_starts, every, total_steps
         self._step = 0
 
     def prepare(self, progress: float, rng: np.random.Generator) -> None:
         self._step = round(progress * self._total_steps) // self._every * self._every
-        self._openings.options(np.array([self._step]))  # Now, and not in the middle of a rollout.
+        self._episode_starts.options(
+            np.array([self._step])
+        )  # Now, and not in the middle of a rollout.
 
     def draw(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         return np.full((count, 1), float(self._step)), np.zeros(count, int)
 
-    def record(self, results: Results) -> dict[str, float]:
+    def record(self, results: EpisodeResults) -> dict[str, float]:
         return {}
 
     def snapshot(self) -> Tensors:

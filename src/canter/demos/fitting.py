@@ -11,7 +11,7 @@ from canter.core.behaviour import Behaviour
 from canter.core.errors import SettingError, UsageError, suggest
 from canter.core.offsets import offsets_for
 from canter.core.recording import Recording
-from canter.core.records import INFO, Action, Rows, Situation
+from canter.core.records import INFO, Action, PolicyInput, Rows
 from canter.core.spaces import FINITE_LIMIT, Leaf, Space
 from canter.envs.describe import with_offsets
 from canter.envs.settings import EnvSettings
@@ -62,7 +62,7 @@ def rows_for(behaviour: Behaviour, recording: Recording, info: Mapping[str, Any]
     }
     no_memory = np.zeros((count, 0), np.float32)
     fields: Any = (
-        Situation(observation, _masks(behaviour, recording, discrete), no_memory),  # type: ignore[arg-type]
+        PolicyInput(observation, _masks(behaviour, recording, discrete), no_memory),  # type: ignore[arg-type]
         Action(continuous, discrete),  # type: ignore[arg-type]
         *(recording.reward, recording.first, recording.last, recording.terminal, no_memory, extras),
     )

@@ -18,8 +18,8 @@ from canter.core.offsets import is_wide
 from canter.core.recording import Columns, Recording, refuse_lfs_pointer
 from canter.core.spaces import Leaf, Space, as_stored
 from canter.envs.describe import as_gymnasium, describe, has_mask_entry, paths_of_kind
-from canter.envs.infos import MAX_VALUES
 from canter.envs.settings import EnvSettings
+from canter.envs.step_info import MAX_VALUES
 from canter.runs.files import replacing_folder
 from canter.runs.folder import RunFolder
 

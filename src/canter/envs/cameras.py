@@ -13,12 +13,12 @@ import numpy as np
 
 from canter.core.errors import EnvError, SettingError, UsageError, install_hint
 from canter.core.trees import take
-from canter.envs.action_repeat import ActionRepeat
-from canter.envs.compiled import CompiledEnvs, Lane
-from canter.envs.group import Group, close_all
+from canter.envs.factory import EnvFactory, attribute_of, blamed_on, is_single
+from canter.envs.host.sync_envs import SyncEnvs, close_all
+from canter.envs.host.vector import VectorEnvs
+from canter.envs.jax.jax_envs import JaxEnvs, JaxEnvState
 from canter.envs.opening import Envs, as_jax_env, open_envs
-from canter.envs.source import Source, attribute_of, blamed_on, is_single
-from canter.envs.vector import VectorEnvs
+from canter.envs.wrappers.action_repeat import ActionRepeat
 
 PICTURES, OWN_WINDOW = "rgb_array", "human"
 _USUAL_FPS = 30
@@ -33,64 +33,66 @@ class Camera:
 
     envs: Envs
 
-    def __init__(self, source: Source, stack: ExitStack, mode: str, *, fresh: bool) -> None:
+    def __init__(self, factory: EnvFactory, stack: ExitStack, mode: str, *, fresh: bool) -> None:
         """It renders once, so that whatever is missing is known now. `stack` closes it."""
         self.on_step: Callable[[Callable[[], np.ndarray]], None] = lambda render: None
-        self._label, self._mode = source.label, mode
-        if source.settings.backend == "gymnasium" or source.given is not None:
-            env = self._open(source, stack, fresh)
+        self._label, self._mode = factory.label, mode
+        if factory.settings.backend == "gymnasium" or factory.given is not None:
+            env = self._open(factory, stack, fresh)
         else:
-            source = rendering(source, mode) if source.settings.backend == "envpool" else source
-            self.envs = stack.enter_context(closing(open_envs(source, 1)))
+            factory = rendering(factory, mode) if factory.settings.backend == "envpool" else factory
+            self.envs = stack.enter_context(closing(open_envs(factory, 1)))
             env = self.envs.env  # type: ignore[union-attr]
         self._env = env
         fps = getattr(env, "metadata", {}).get("render_fps") or getattr(
             env, "render_fps", _USUAL_FPS
         )
-        self.fps = fps if is_single(env) else fps / source.settings.action_repeat
+        self.fps = fps if is_single(env) else fps / factory.settings.action_repeat
         self._try()
 
-    def expose(self, lanes: Lane | None = None) -> None:
+    def expose(self, lanes: JaxEnvState | None = None) -> None:
         """For those that step it: a JAX environment is shown at the first of its `lanes`."""
         self.on_step(lambda: self._picture(lanes))
 
-    def _open(self, source: Source, stack: ExitStack, fresh: bool) -> Any:
+    def _open(self, factory: EnvFactory, stack: ExitStack, fresh: bool) -> Any:
         try:
-            env = (source if source.is_object else rendering(source, self._mode)).build(fresh=fresh)
+            env = (factory if factory.is_object else rendering(factory, self._mode)).build(
+                fresh=fresh
+            )
         except SettingError:  # It takes no render_mode, and may yet heed the attribute.
-            env = source.build(fresh=fresh)
-        if (compiled := as_jax_env(env, source)) is not None:
-            self.envs = CompiledEnvs(compiled, source, 1)
+            env = factory.build(fresh=fresh)
+        if (compiled := as_jax_env(env, factory)) is not None:
+            self.envs = JaxEnvs(compiled, factory, 1)
             return compiled
-        stack.callback(close_all, [env] if fresh or not source.is_object else [])
+        stack.callback(close_all, [env] if fresh or not factory.is_object else [])
         if getattr(env.unwrapped, "render_mode", None) != self._mode:
             for each in getattr(env.unwrapped, "envs", [env]):
                 stack.callback(setattr, each.unwrapped, "render_mode", each.render_mode)
                 each.unwrapped.render_mode = self._mode
         if not is_single(env):
-            self.envs = VectorEnvs(env, source.settings, source.label, owned=False)
+            self.envs = VectorEnvs(env, factory.settings, factory.label, owned=False)
         elif isinstance(env, ActionRepeat):
             repeated = ActionRepeat(
                 _Exposing(env.env, self), env.times, heeds_masks=env.heeds_masks
             )
-            self.envs = Group([repeated], source)
+            self.envs = SyncEnvs([repeated], factory)
         else:
-            self.envs = Group([_Exposing(env, self)], source)
+            self.envs = SyncEnvs([_Exposing(env, self)], factory)
         return env
 
     def _try(self) -> None:
-        is_compiled = isinstance(self.envs, CompiledEnvs)
+        is_compiled = isinstance(self.envs, JaxEnvs)
         if self._mode == OWN_WINDOW and (
             is_compiled or OWN_WINDOW not in self._env.metadata["render_modes"]
         ):
             raise self._no_pictures()
-        if isinstance(self.envs, CompiledEnvs):
+        if isinstance(self.envs, JaxEnvs):
             self._picture(jax.jit(self.envs.reset)(jax.random.key(0)[None]))
         else:
             self.envs.reset(0)
             self._picture(None)
 
-    def _picture(self, lanes: Lane | None) -> np.ndarray:
+    def _picture(self, lanes: JaxEnvState | None) -> np.ndarray:
         env: Any = self.envs.env if isinstance(self.envs, VectorEnvs) else self._env
         with blamed_on(f"{self._label}'s render"), needing_opengl(self._label):
             try:
@@ -129,8 +131,8 @@ class _Exposing(gymnasium.Wrapper):
         return result
 
 
-def rendering(source: Source, mode: str) -> Source:
-    return source.with_settings(kwargs=source.settings.kwargs | {"render_mode": mode})
+def rendering(factory: EnvFactory, mode: str) -> EnvFactory:
+    return factory.with_settings(kwargs=factory.settings.kwargs | {"render_mode": mode})
 
 
 def as_rgb(picture: np.ndarray, label: str) -> np.ndarray:

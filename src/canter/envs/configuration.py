@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 import psutil
 
-from canter.envs.variables import ABSENT, Contents, Variable, variables_of
+from canter.envs.checks.variables import ABSENT, Contents, Variable, variables_of
 
 log = logging.getLogger(__name__)
 

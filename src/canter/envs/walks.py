@@ -14,19 +14,19 @@ from canter.core.masks import most_preferred
 from canter.core.records import Action
 from canter.core.seeds import SEED_RANGE, draw_keys
 from canter.core.trees import as_key
-from canter.envs.compiled import CompiledEnvs, Lane
-from canter.envs.group import Group, close_all
-from canter.envs.host import Task
+from canter.envs.env_info import EnvInfo
+from canter.envs.episode_starts import RESETTABLE, StateStarts, lacks_for_states, resettable
+from canter.envs.factory import EnvFactory, attribute_of, blamed_on, is_single
+from canter.envs.host.sync_envs import SyncEnvs, close_all
+from canter.envs.jax.jax_envs import JaxEnvs, JaxEnvState
 from canter.envs.opening import as_jax_env
-from canter.envs.openings import RESETTABLE, StateOpenings, lacks_for_states, resettable
-from canter.envs.source import Source, attribute_of, blamed_on, is_single
 
 
 class Walker(abc.ABC):
-    def __init__(self, task: Task, size: int, goal: Any) -> None:
-        self.label, self.size = task.label, size
+    def __init__(self, env_info: EnvInfo, size: int, goal: Any) -> None:
+        self.label, self.size = env_info.label, size
         self.goal = None if goal is None else np.asarray(goal, np.float64).ravel()
-        self._codec = task.behaviour.codec
+        self._codec = env_info.behaviour.codec
 
     def walk(
         self, origins: np.ndarray, steps: int, noise: float, rng: np.random.Generator
@@ -50,37 +50,39 @@ class Walker(abc.ABC):
         """For each `[step, walk]`: the state, and whether the step terminated, and failed."""
 
 
-class _Unending(Group):
+class _Unending(SyncEnvs):
     def _restart(self, lanes: np.ndarray) -> None:
         """A walk goes on where an episode would end."""
 
 
 class HostWalker(Walker):
-    def __init__(self, env: Any, source: Source) -> None:
+    def __init__(self, env: Any, factory: EnvFactory) -> None:
         env = resettable(env)
         self._read = env.get_wrapper_attr("read_state")
-        with blamed_on(source.label):
+        with blamed_on(factory.label):
             env.reset(seed=0)
             size = np.size(self._read())
-        self._group = _Unending([env], dataclasses.replace(source, openings=StateOpenings(size)))
-        super().__init__(self._group.task, size, attribute_of(env, "goal_state"))
+        self._group = _Unending(
+            [env], dataclasses.replace(factory, episode_starts=StateStarts(size))
+        )
+        super().__init__(self._group.env_info, size, attribute_of(env, "goal_state"))
 
     def _play(
         self, origins: np.ndarray, continuous: Any, preferences: Any, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        group, board = self._group, self._group.board
+        group, buffer = self._group, self._group.buffer
         states = np.full((*continuous.shape[:2], self.size), np.nan)
         terminal, failed = np.zeros((2, *continuous.shape[:2]), bool)
         for walk, origin in enumerate(origins):
-            board.opening[:], board.episode[:] = origin, 0
+            buffer.opening[:], buffer.episode[:] = origin, 0
             group.reset(int(rng.integers(SEED_RANGE)))
             for place in ((step, walk) for step in range(len(states))):
-                if not board.has_choice():  # A mask may forbid everything once an episode is over.
+                if not buffer.has_choice():  # A mask may forbid everything once an episode is over.
                     break
-                board.choose(continuous[place], preferences[place])
+                buffer.choose(continuous[place], preferences[place])
                 group.step()
-                terminal[place] = board.terminal[0]
-                failed[place] = board.faulty[0] or (terminal[place] and board.success[0] == 0)
+                terminal[place] = buffer.terminal[0]
+                failed[place] = buffer.faulty[0] or (terminal[place] and buffer.success[0] == 0)
                 if failed[place]:
                     break
                 with blamed_on(self.label):
@@ -89,12 +91,12 @@ class HostWalker(Walker):
 
 
 class CompiledWalker(Walker):
-    def __init__(self, env: Any, source: Source) -> None:
-        with blamed_on(source.label):
+    def __init__(self, env: Any, factory: EnvFactory) -> None:
+        with blamed_on(factory.label):
             size = jax.eval_shape(lambda: env.read_state(env.reset(jax.random.key(0))[0])).size
-        self._envs = CompiledEnvs(env, dataclasses.replace(source, openings=StateOpenings(size)), 1)
+        self._envs = JaxEnvs(env, dataclasses.replace(factory, episode_starts=StateStarts(size)), 1)
         self._compiled = jax.jit(self._scan)
-        super().__init__(self._envs.task, size, getattr(env, "goal_state", None))
+        super().__init__(self._envs.env_info, size, getattr(env, "goal_state", None))
 
     def _play(
         self, origins: np.ndarray, continuous: Any, preferences: Any, rng: np.random.Generator
@@ -105,7 +107,7 @@ class CompiledWalker(Walker):
     def _scan(self, origins: jax.Array, continuous: Any, preferences: Any, keys: Any) -> Any:
         envs, branches, keys = self._envs, self._codec.branches, as_key(keys)
 
-        def step(lanes: Lane, drawn: tuple[jax.Array, ...]) -> tuple[Lane, Any]:
+        def step(lanes: JaxEnvState, drawn: tuple[jax.Array, ...]) -> tuple[JaxEnvState, Any]:
             continuous, liked, keys = drawn
             liked = liked * lanes.mask if lanes.mask.size else liked
             choices = most_preferred(liked, branches, jnp) if branches else liked.astype(int)
@@ -119,10 +121,10 @@ class CompiledWalker(Walker):
         return jax.lax.scan(step, start, (continuous, preferences, keys[1:]))[1]
 
 
-def open_walker(source: Source, stack: ExitStack) -> Walker:
+def open_walker(factory: EnvFactory, stack: ExitStack) -> Walker:
     """On an instance of its own, which `stack` closes. Raises a `SettingError` if it cannot."""
-    source, built = dataclasses.replace(source, info=None), source.peek()
-    compiled = None if built is None else as_jax_env(built, source)
+    factory, built = dataclasses.replace(factory, info=None), factory.peek()
+    compiled = None if built is None else as_jax_env(built, factory)
     if compiled is None and is_single(built):
         lacking = lacks_for_states(built)
     else:
@@ -130,11 +132,11 @@ def open_walker(source: Source, stack: ExitStack) -> Walker:
     if lacking:
         raise SettingError(
             "curriculum.kind",
-            f"{source.label} cannot be reset to a state. A reverse curriculum needs one Gymnasium "
+            f"{factory.label} cannot be reset to a state. A reverse curriculum needs one Gymnasium "
             f"or JAX environment with the methods {' and '.join(lacking)}, or a MujocoEnv.",
         )
     if compiled is not None:
-        return CompiledWalker(compiled, source)
-    env = source.build()
+        return CompiledWalker(compiled, factory)
+    env = factory.build()
     stack.callback(close_all, [env])
-    return HostWalker(env, source)
+    return HostWalker(env, factory)

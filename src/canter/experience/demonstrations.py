@@ -58,10 +58,10 @@ class Demonstrations(eqx.Module):
         before, after = (take(rows, jnp.minimum(places + n, len(rows.first) - 1)) for n in (0, 1))
         decided = (times < stretch) & (places + 1 < len(rows.first)) & ~after.first
         return Steps(
-            before.situation,
+            before.policy_input,
             after.action,
             after.reward,
-            after.situation,
+            after.policy_input,
             first=(before.first | (times == 0)) & decided,
             decided=decided,
             faulty=jnp.zeros_like(decided),
@@ -81,7 +81,7 @@ def held_out_from(first: np.ndarray, share: float) -> int:
 
     Neighbouring steps are nearly alike, so only a lone episode is cut in two.
     """
-    wanted, openings = round((1 - share) * len(first)), np.flatnonzero(first)
-    before = np.cumsum(~first)[openings]
-    edges = openings[(before > 0) & (before < (~first).sum())]
+    wanted, episode_starts = round((1 - share) * len(first)), np.flatnonzero(first)
+    before = np.cumsum(~first)[episode_starts]
+    edges = episode_starts[(before > 0) & (before < (~first).sum())]
     return edges[np.abs(edges - wanted).argmin()] if len(edges) and share else max(wanted, 2)

@@ -60,9 +60,9 @@ class Tape(eqx.Module):
             # An episode's first frame stands in for those before it.
             positions -= ~self.rows.first[stack[0], lanes]
             stack.insert(0, self.ring.locate(positions, lanes)[0])
-        frames = take(self.rows.situation.observation, (jnp.stack(stack, -1), lanes[:, None]))
-        situation = updated(rows.situation, observation=frames)
-        return updated(rows, situation=situation), exists & (positions >= 0)
+        frames = take(self.rows.policy_input.observation, (jnp.stack(stack, -1), lanes[:, None]))
+        policy_input = updated(rows.policy_input, observation=frames)
+        return updated(rows, policy_input=policy_input), exists & (positions >= 0)
 
     def window(self, positions: jax.Array, lanes: jax.Array, length: int) -> Window:
         """The `length + 1` rows from each of `positions[batch]` in `lanes[batch]`."""

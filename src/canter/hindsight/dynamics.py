@@ -101,7 +101,7 @@ class Dynamics(eqx.Module):
         """One step on `count` replayed transitions, of which each member gets its own share."""
         size = -(-per_device(count) // len(self.members))
         window = updated(tape, frames=1).window(*tape.ring.draw(key, size * len(self.members)), 1)
-        before, after = (take(window.rows.situation.observation, row) for row in (0, 1))
+        before, after = (take(window.rows.policy_input.observation, row) for row in (0, 1))
         inputs = self._prepared(self._read(before, take(window.rows.action, 1)))
         targets = _standard(self._state(after) - self._state(before), self.changes)
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from canter.core.devices import sum_over_devices
-from canter.core.goals import Goals, Judge, Questions, Verdict
+from canter.core.goals import GoalBatch, GoalRewardFn, GoalRewards, Goals
 from canter.core.records import INFO, Steps
 from canter.core.tensors import stored
 from canter.core.trees import filled, updated
@@ -39,14 +39,14 @@ class Endings(eqx.Module):
         self.ended = self.went_on = filled(0)
 
     @staticmethod
-    def annotated(steps: Steps, goals: Goals, judge: Judge) -> Steps:
+    def annotated(steps: Steps, goals: Goals, goal_reward_fn: GoalRewardFn) -> Steps:
         """With `COLUMNS` among their extras. For NumPy's arrays and for JAX's."""
         seen, info = steps.after.observation, info_in(steps.extras)
         achieved = goals.achieved_in(seen)
-        real = judge(Questions(achieved, goals.desired_in(seen), info, steps.kept))
+        real = goal_reward_fn(GoalBatch(achieved, goals.desired_in(seen), info, steps.kept))
         reached, best = real.terminated, real.reward
         if reached is None:
-            best = judge(Questions(achieved, achieved, info, steps.kept)).reward
+            best = goal_reward_fn(GoalBatch(achieved, achieved, info, steps.kept)).reward
             is_reported = steps.last & (steps.success >= 0)
             reached = (is_reported & (steps.success > 0)) | (~is_reported & (real.reward >= best))
         columns = dict(zip(Endings.COLUMNS, (reached, real.reward, best), strict=True))
@@ -58,11 +58,13 @@ class Endings(eqx.Module):
         ended, went_on = sum_over_devices(counts)
         return updated(self, ended=self.ended + ended, went_on=self.went_on + went_on)
 
-    def terminal(self, was: jax.Array, extras: dict[str, jax.Array], verdict: Verdict) -> jax.Array:
-        """For steps with these `extras`, given the `verdict` on their new goals."""
-        if verdict.terminated is not None:
-            return verdict.terminated | (was & ~extras["goal.reached"])
-        ends = (verdict.reward >= extras["goal.best_reward"]) | (was & ~extras["goal.reached"])
+    def terminal(
+        self, was: jax.Array, extras: dict[str, jax.Array], goal_rewards: GoalRewards
+    ) -> jax.Array:
+        """For steps with these `extras`, given the `goal_rewards` on their new goals."""
+        if goal_rewards.terminated is not None:
+            return goal_rewards.terminated | (was & ~extras["goal.reached"])
+        ends = (goal_rewards.reward >= extras["goal.best_reward"]) | (was & ~extras["goal.reached"])
         is_final = jnp.where(
             self.ended + self.went_on > 0,
             self.ended > _EVIDENCE * self.went_on,

@@ -24,20 +24,22 @@ def imagined_goals(model: Dynamics, policy: Policy, rows: Rows, key: jax.Array) 
     noise = jax.random.normal(noise_key, (settings.horizon, *rows.action.continuous.shape))
 
     def newest(rows: Rows) -> Observation:
-        seen = rows.situation.observation
+        seen = rows.policy_input.observation
         return take(seen, (slice(None), -1)) if is_stacked else seen
 
     def step(count: jax.Array, carry: tuple[Rows, Observation]) -> Any:
         rows, chosen = carry
-        seen, mask = rows.situation.observation, rows.situation.mask
-        features, memory = policy.actor.trunk(policy.read(take(rows, None)), rows.situation.memory)
+        seen, mask = rows.policy_input.observation, rows.policy_input.mask
+        features, memory = policy.actor.trunk(
+            policy.read(take(rows, None)), rows.policy_input.memory
+        )
         action = policy.actor(features, mask).mode()
         action = updated(action, continuous=action.continuous + settings.noise * noise[count])
         state = model(newest(rows), action)
         chosen = select(count < stops, goals.achieved_in(state), chosen)
         if is_stacked:
             state = {k: jnp.concatenate([seen[k][:, 1:], x[:, None]], 1) for k, x in state.items()}
-        situation = updated(rows.situation, observation=seen | state, memory=memory)
-        return updated(rows, situation=situation, action=action), chosen
+        policy_input = updated(rows.policy_input, observation=seen | state, memory=memory)
+        return updated(rows, policy_input=policy_input, action=action), chosen
 
     return jax.lax.fori_loop(0, settings.horizon, step, (rows, goals.achieved_in(newest(rows))))[1]

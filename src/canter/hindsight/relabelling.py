@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from canter.core.behaviour import Behaviour
 from canter.core.devices import weighted_mean
-from canter.core.goals import Goals, Questions, Verdict
+from canter.core.goals import GoalBatch, GoalRewards, Goals
 from canter.core.records import Metrics, Observation, Rows, Steps, Window
 from canter.core.tensors import static, stored
 from canter.core.trees import merge_leading, select, take, updated
@@ -96,7 +96,7 @@ class Hindsight(eqx.Module):
         policy: Policy,
         updates: jax.Array,
         key: jax.Array,
-    ) -> tuple[Labels, Questions]:
+    ) -> tuple[Labels, GoalBatch]:
         """For windows of which `lengths` gives the steps that are trained on, and all steps."""
         trained, length = lengths
         window = updated(store.tape, frames=1).window(places.positions, places.lanes, length)
@@ -107,19 +107,19 @@ class Hindsight(eqx.Module):
         goals, until = self._draw(store, positions, places.lanes, policy, updates, goal_key)
         is_new = jax.random.bernoulli(coin_key, self.settings.share, positions.shape)
         goals, until, is_new = _spread((goals, until, is_new), rows.first)
-        goals = select(is_new, goals, self.goals.desired_in(rows.situation.observation))
+        goals = select(is_new, goals, self.goals.desired_in(rows.policy_input.observation))
         labels = Labels(goals, is_new, (positions < until[:trained]) | ~is_new[:trained])
-        after = take((rows.situation.observation, goals, rows.extras, is_new), slice(1, None))
+        after = take((rows.policy_input.observation, goals, rows.extras, is_new), slice(1, None))
         achieved, info = self.goals.achieved_in(after[0]), info_in(after[2])
-        return labels, Questions(achieved, after[1], info, window.valid & after[3])
+        return labels, GoalBatch(achieved, after[1], info, window.valid & after[3])
 
-    def relabelled(self, window: Window, labels: Labels, verdict: Verdict) -> Window:
+    def relabelled(self, window: Window, labels: Labels, goal_rewards: GoalRewards) -> Window:
         rows, is_new = self.with_goals(window.rows, labels), labels.is_new[1:]
         extras, reward, terminal = take((rows.extras, rows.reward, rows.terminal), slice(1, None))
         if self.behaviour.action_repeat > 1:
             # The sum over a held action is known for the old goal alone, and both must be alike.
             reward = extras["goal.reward"]
-        new = verdict.reward, self.endings.terminal(terminal, extras, verdict)
+        new = goal_rewards.reward, self.endings.terminal(terminal, extras, goal_rewards)
         reward, terminal = select(is_new, new, (reward, terminal))
         rows = updated(
             rows, reward=rows.reward.at[1:].set(reward), terminal=rows.terminal.at[1:].set(terminal)
@@ -131,11 +131,11 @@ class Hindsight(eqx.Module):
 
     def with_goals(self, rows: Rows, labels: Labels) -> Rows:
         """`labels` may have one row, which then serves all of `rows`."""
-        seen = dict(rows.situation.observation)
+        seen = dict(rows.policy_input.observation)
         for name, goal in labels.goals.items():
             goal = goal[:, :, None] if self.behaviour.frame_stack > 1 else goal
             seen[name] = select(labels.is_new, goal, seen[name])
-        return updated(rows, situation=updated(rows.situation, observation=seen))
+        return updated(rows, policy_input=updated(rows.policy_input, observation=seen))
 
     def _draw(
         self,
@@ -164,7 +164,7 @@ class Hindsight(eqx.Module):
         return self._achieved_at(store.tape, found, lanes), end if strategy == "episode" else found
 
     def _achieved_at(self, tape: Tape, positions: jax.Array, lanes: jax.Array) -> Observation:
-        achieved = self.goals.achieved_in(tape.rows.situation.observation)
+        achieved = self.goals.achieved_in(tape.rows.policy_input.observation)
         return take(achieved, (tape.ring.locate(positions, lanes)[0], lanes))
 
 

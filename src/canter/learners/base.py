@@ -155,7 +155,7 @@ class Learner(eqx.Module):
         lacks its lead keeps it all the same.
         """
         inputs = self.policy.read(lead)
-        _, memory = self.policy.actor.trunk(inputs, lead.situation.memory[0])
+        _, memory = self.policy.actor.trunk(inputs, lead.policy_input.memory[0])
         critic_memory = self.critic_memory_after(inputs, lead.critic_memory[0])
 
         def refreshed(column: jax.Array, fresh: jax.Array) -> jax.Array:
@@ -163,6 +163,8 @@ class Learner(eqx.Module):
 
         return updated(
             rows,
-            situation=updated(rows.situation, memory=refreshed(rows.situation.memory, memory)),
+            policy_input=updated(
+                rows.policy_input, memory=refreshed(rows.policy_input.memory, memory)
+            ),
             critic_memory=refreshed(rows.critic_memory, critic_memory),
         )

@@ -40,7 +40,9 @@ def demonstrated(learner: Learner, shown: Demonstrations, starts: jax.Array, len
     def with_memory(rows: Rows) -> Rows:
         sizes = learner.policy.memory.recurrent, learner.critic_memory_size
         own, critics = (jnp.zeros((*rows.first.shape, size)) for size in sizes)
-        return updated(rows, situation=updated(rows.situation, memory=own), critic_memory=critics)
+        return updated(
+            rows, policy_input=updated(rows.policy_input, memory=own), critic_memory=critics
+        )
 
     window = shown.tape.window(starts, lanes, length)
     rows = with_memory(window.rows)
@@ -75,8 +77,8 @@ def cloning_terms(
     """
     decided, action, actor = take(rows, slice(-1)), _actions(rows), policy.actor
     action = updated(action, continuous=action.continuous.clip(*policy.behaviour.codec.limits))
-    features, _ = actor.trunk(policy.read(decided), decided.situation.memory[0])
-    hidden, mask = actor.body(features, thinned), merge_leading(decided.situation.mask)
+    features, _ = actor.trunk(policy.read(decided), decided.policy_input.memory[0])
+    hidden, mask = actor.body(features, thinned), merge_leading(decided.policy_input.mask)
     distribution, held = actor.head(hidden, mask), actor.head(jax.lax.stop_gradient(hidden), mask)
     gaussian = updated(held.continuous, mean=jax.lax.stop_gradient(held.continuous.mean))
     terms = {

@@ -61,7 +61,7 @@ class QNetwork(eqx.Module):
         return jnp.concatenate([total - further.sum(1, keepdims=True), further], axis=1)
 
     def over(self, inputs: Inputs, rows: Rows) -> jax.Array:
-        return self(self.actor.trunk(inputs, rows.situation.memory[0])[0])
+        return self(self.actor.trunk(inputs, rows.policy_input.memory[0])[0])
 
 
 class DQN(Learner):
@@ -114,7 +114,7 @@ class DQN(Learner):
     def values(self, inputs: Inputs, rows: Rows, action: Action | None) -> jax.Array:
         values = self.network.over(inputs, rows)
         if action is None:
-            return self._of(values, self._best(values, merge_leading(rows.situation.mask)))
+            return self._of(values, self._best(values, merge_leading(rows.policy_input.mask)))
         return self._of(values, action.discrete)
 
     def update(self, batch: Batch, progress: jax.Array, key: jax.Array) -> Update[Self]:
@@ -137,7 +137,7 @@ class DQN(Learner):
 
         def at_ends(network: QNetwork) -> jax.Array:
             later = updated(self.policy, shared=network.shared).read(transitions.later)
-            memory = transitions.rows.situation.memory[0]
+            memory = transitions.rows.policy_input.memory[0]
             return network(transitions.end_features(network.actor.trunk, later, memory))
 
         best = self._best(at_ends(self.network), transitions.end_mask)

@@ -148,7 +148,7 @@ class SoftQ(Learner):
     def targets(self, transitions: Transitions, key: jax.Array) -> jax.Array:
         """With the paper's equation 10 for the soft value: `[sample, stream]`."""
         later = updated(self.policy, shared=self.target.shared).read(transitions.later)
-        memory = transitions.rows.situation.memory[0]
+        memory = transitions.rows.policy_input.memory[0]
         features = transitions.end_features(self.target.trunk, later, memory)
         count, dimensions = self.settings.value_samples, self.policy.behaviour.codec.continuous
         actions = jax.random.uniform(key, (count, dimensions), minval=-1)
@@ -166,7 +166,7 @@ class SoftQ(Learner):
     ) -> tuple[jax.Array, tuple[jax.Array, jax.Array, Metrics]]:
         rows, weights = transitions.rows, transitions.weights
         inputs = updated(self.policy, shared=network.shared).read(rows)
-        features, _ = network.trunk(inputs, rows.situation.memory[0])
+        features, _ = network.trunk(inputs, rows.policy_input.memory[0])
         if self.settings.freeze == "sampler":  # What it reads must not move either.
             features = jax.lax.stop_gradient(features)
         values = network(features, transitions.action.continuous[:, None])[:, 0]

@@ -37,7 +37,7 @@ class Transitions(eqx.Module):
         total, discount, reach = n_step_sums(batch.rewards, batch.discounts, batch.valid, length)
         times = jnp.arange(length)[:, None] + reach
         later, ends = batch.rows, (times * count + jnp.arange(count)).ravel()
-        if not batch.rows.situation.memory.size:
+        if not batch.rows.policy_input.memory.size:
             is_one_step = len(batch.valid) == length
             later = take(later, slice(1, None) if is_one_step else (times, jnp.arange(count)))
             ends = None  # type: ignore[assignment]
@@ -47,14 +47,14 @@ class Transitions(eqx.Module):
 
     @property
     def end_mask(self) -> jax.Array:
-        return self._at_ends(merge_leading(self.later.situation.mask))
+        return self._at_ends(merge_leading(self.later.policy_input.mask))
 
     def end_features(self, trunk: Trunk, later: Inputs, memory: jax.Array) -> jax.Array:
         """`[sample, size]`, from the inputs of the `later` rows and the window's `memory`."""
         return self._at_ends(trunk(later, memory)[0])
 
     def end_distribution(self, actor: Actor, later: Inputs) -> ActionDistribution:
-        features = self.end_features(actor.trunk, later, self.rows.situation.memory[0])
+        features = self.end_features(actor.trunk, later, self.rows.policy_input.memory[0])
         return actor(features, self.end_mask)
 
     def targets(self, end_values: jax.Array) -> jax.Array:

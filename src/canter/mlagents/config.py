@@ -11,7 +11,7 @@ from canter.core.errors import UsageError, suggest
 from canter.core.settings import invalid
 from canter.mlagents.flags import Flags
 from canter.mlagents.keys import Tree, key_at, located, overlaid, place_of, read_tree, section
-from canter.mlagents.schema import HYPERPARAMETERS, Trainer, TrainerFile, UnknownKeyError
+from canter.mlagents.schema import HYPERPARAMETERS, TrainerFile, TrainerSection, UnknownKeyError
 from canter.mlagents.upgrade import lessons_of, samplers_of, upgraded
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ class Config:
         config._check_criteria()
         return config
 
-    def trainer(self, behaviour: str) -> Trainer:
+    def trainer(self, behaviour: str) -> TrainerSection:
         if found := self.file.behaviors.get(behaviour, self.file.default_settings):
             return found
         names = list(self.file.behaviors)
@@ -92,7 +92,7 @@ def _with_defaults(tree: Tree, *, is_whole: bool) -> Tree:
     for name, block in () if is_whole else blocks.items():
         below: Tree = {"reward_signals": {"extrinsic": {}}} | default
         if block.get("trainer_type", kind := below.get("trainer_type", "ppo")) != kind:
-            own = HYPERPARAMETERS.get(str(block["trainer_type"]), Trainer).model_fields
+            own = HYPERPARAMETERS.get(str(block["trainer_type"]), TrainerSection).model_fields
             inherited = section(below, "hyperparameters").items()
             below["hyperparameters"] = {key: value for key, value in inherited if key in own}
         blocks[name] = overlaid(below, block)

@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from canter.agent.file import find_agent, read_agent
-from canter.agent.scene_evaluation import fitting_side, random_side
-from canter.collect.chooser import Chooser
-from canter.collect.sides import Performance, Side
-from canter.envs.scene import Scene, SceneClosedError
+from canter.collect.acting_policy import ActingPolicy
+from canter.collect.multiagent.policy_groups import MultiAgentPlayer, PolicyGroup
+from canter.envs.multiagent.base import MultiAgentEnv, SceneClosedError
+from canter.evaluation.multiagent import fitting_side, random_side
 from canter.mlagents.config import Config
-from canter.mlagents.results import Results
+from canter.mlagents.results import ResultsFolder
 from canter.mlagents.summaries import Summaries
 from canter.mlagents.training import weights_to_start_from
 from canter.training.interrupts import Interrupts
@@ -23,32 +23,34 @@ log = logging.getLogger(__name__)
 
 def act_only(
     config: Config,
-    resumed: Results | None,
-    scene: Scene,
+    resumed: ResultsFolder | None,
+    scene: MultiAgentEnv,
     interrupts: Interrupts,
     seed: int,
     *,
     deterministic: bool,
 ) -> None:
-    summaries: dict[Side, Summaries] = {}
+    summaries: dict[PolicyGroup, Summaries] = {}
     began = time.monotonic()
 
     @functools.cache
-    def side_for(name: str) -> Side:
+    def side_for(name: str) -> PolicyGroup:
         trainer, role = config.trainer(name), scene.roles[name]
         path: Path | None = (
             resumed.behaviour(name).path if resumed else weights_to_start_from(config, name)
         )
         if path:
             is_sure = deterministic or trainer.network_settings.deterministic
-            side = fitting_side(Chooser(read_agent(find_agent(path))[0], None, is_sure), role)
+            side = fitting_side(ActingPolicy(read_agent(find_agent(path))[0], None, is_sure), role)
         else:
             log.warning(f"{name} acts at random. To load what it has learned, add --resume.")
             side = random_side(role)
         summaries[side] = Summaries(name, trainer.summary_freq, 0, began, {})
         return side
 
-    play = Performance(scene, lambda role, team: side_for(role.name), np.random.default_rng(seed))
+    play = MultiAgentPlayer(
+        scene, lambda role, team: side_for(role.name), np.random.default_rng(seed)
+    )
     try:
         with interrupts.allowed():
             while True:

@@ -3,15 +3,15 @@
 from pathlib import Path
 from typing import Any
 
+from canter.config.file import plain_settings
+from canter.config.settings import Settings
+from canter.config.targets import YAML_SUFFIXES
 from canter.mlagents.config import Config
-from canter.mlagents.drafts import behaviour_draft
 from canter.mlagents.flags import parse_flags
 from canter.mlagents.keys import read_tree
+from canter.mlagents.layers import behaviour_layers
 from canter.mlagents.translation import idle_keys
 from canter.mlagents.upgrade import form_of
-from canter.training.config_file import plain_settings
-from canter.training.settings import Settings
-from canter.training.targets import YAML_SUFFIXES
 
 
 def inspect_trainer_file(path: Path) -> dict[str, Any] | None:
@@ -24,7 +24,7 @@ def inspect_trainer_file(path: Path) -> dict[str, Any] | None:
         return None
     config = Config.read(parse_flags(["--", str(path)]))
     names = [*config.file.behaviors, *["default_settings"] * bool(config.file.default_settings)]
-    settings = {name: behaviour_draft(config, name, None).resolve() for name in names}
+    settings = {name: behaviour_layers(config, name, None).resolve() for name in names}
     parameters = config.file.model_dump(mode="json", exclude_none=True)["environment_parameters"]
     return {
         "kind": "settings",

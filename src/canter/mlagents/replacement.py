@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from canter.core.errors import UsageError
-from canter.mlagents.results import Results
+from canter.mlagents.results import ResultsFolder
 from canter.runs.files import PARTIAL_PREFIX, remove_partial_files, rename, writing
 from canter.runs.folder import RunFolder
 
@@ -24,7 +24,7 @@ _MOVING = ".canter-old-run-moving"
 
 
 @contextlib.contextmanager
-def keeping_old_results(results: Results) -> Iterator[None]:
+def keeping_old_results(results: ResultsFolder) -> Iterator[None]:
     """The old run also comes back if a late behaviour shows a mistake. The caller has the lock."""
     path, is_mistaken = results.path, False
     try:
@@ -51,7 +51,7 @@ def settle_old_results(path: Path) -> None:
 def _settle(path: Path, *, is_mistaken: bool) -> None:
     with writing(path):
         if (path / _WAITING).exists():
-            new = Results(path)
+            new = ResultsFolder(path)
             if new.has_updated and not is_mistaken:
                 rename(path / _WAITING, path / f"{PARTIAL_PREFIX}old-run")
                 remove_partial_files(path)

@@ -12,16 +12,16 @@ from typing import Any
 
 from canter.agent.exporting import export_policy
 from canter.agent.file import Provenance, read_agent
+from canter.config.settings import Settings
 from canter.core.errors import UsageError
 from canter.core.tensors import Tensors
+from canter.distributed.layouts import DeviceLayout
 from canter.networks.policy import Policy
 from canter.runs.events import EventFile
 from canter.runs.files import replacing, writing
 from canter.runs.folder import RunFolder, folder_name
-from canter.training.archive import Archive
-from canter.training.layouts import Layout
-from canter.training.ledger import Ledger
-from canter.training.settings import Settings
+from canter.training.counters import Counters
+from canter.training.run_writer import RunWriter
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ VERSION = 1
 _EVENTS = "events.out.tfevents.*.canter-unity"
 
 
-class Results:
+class ResultsFolder:
     def __init__(self, path: Path) -> None:
         self.path, self.logs = path, path / "run_logs"
         self.configuration, self.timers = path / "configuration.yaml", self.logs / "timers.json"
@@ -144,7 +144,7 @@ def models_in(run: RunFolder) -> dict[int, Path]:
     return {int(match[1]): file for match, file in matches if match}
 
 
-class ModelArchive(Archive):
+class ModelWriter(RunWriter):
     """It writes a model for Unity with each checkpoint, and tells `on_model` of its step."""
 
     has_events = False
@@ -169,8 +169,8 @@ class ModelArchive(Archive):
         policy: Policy,
         provenance: Provenance,
         tensors: Tensors,
-        ledger: Ledger,
-        layout: Layout,
+        ledger: Counters,
+        layout: DeviceLayout,
     ) -> None:
         super().save(policy, provenance, tensors, ledger, layout)
         if ledger.step:

@@ -7,25 +7,25 @@ from typing import Any
 
 import jax
 
+from canter.config.layers import SettingLayers
 from canter.core.errors import UsageError, require_extra
-from canter.core.runtime import find_devices
-from canter.envs.scene import Scene
-from canter.envs.scenes import open_scene
+from canter.core.system.runtime import find_devices
+from canter.envs.factory import EnvFactory
+from canter.envs.multiagent.base import MultiAgentEnv
+from canter.envs.multiagent.opening import open_scene
 from canter.envs.settings import EnvSettings
-from canter.envs.source import Source
 from canter.mlagents.config import Config
-from canter.mlagents.drafts import behaviour_draft, env_section
+from canter.mlagents.curriculum import MLAgentsCurriculum
 from canter.mlagents.flags import Flags
 from canter.mlagents.inference import act_only
+from canter.mlagents.layers import behaviour_layers, env_section
 from canter.mlagents.replacement import keeping_old_results, settle_old_results
-from canter.mlagents.results import Results
-from canter.mlagents.syllabus import Syllabus
+from canter.mlagents.results import ResultsFolder
 from canter.mlagents.training import UnityTraining, weights_to_start_from
 from canter.runs.folder import RunFolder
+from canter.training.build.threads import run_threads
 from canter.training.display import Display
-from canter.training.draft import Draft
 from canter.training.launch import Launcher
-from canter.training.threads import run_threads
 from canter.unity.launching import find_player
 
 
@@ -39,11 +39,11 @@ def run_unity(flags: Flags) -> None:
         saving = config.file.checkpoint_settings
         path, resume = Path(saving.results_dir, saving.run_id), saving.resume or saving.load_model
         settle_old_results(path)
-        manifests = (run.checkpoints.newest_body() for run in Results(path).runs if resume)
-        stack.enter_context(run_threads(Draft(), next(filter(None, manifests), {})))
+        manifests = (run.checkpoints.newest_body() for run in ResultsFolder(path).runs if resume)
+        stack.enter_context(run_threads(SettingLayers(), next(filter(None, manifests), {})))
         device = find_devices(config.file.torch_settings.device or "auto")[0]
         stack.enter_context(jax.default_device(device))
-        plugins = Draft()
+        plugins = SettingLayers()
         plugins.add_plugins(flags.others.plugin or ())
         plugins.load_plugins()
         results = _checked_results(config, resume=resume)
@@ -54,7 +54,7 @@ def run_unity(flags: Flags) -> None:
         seed = config.file.env_settings.seed
         seed = seed if seed >= 0 else secrets.randbelow(10_000)
         scene = stack.enter_context(closing(_open(config, flags, results, seed)))
-        syllabus = Syllabus(
+        syllabus = MLAgentsCurriculum(
             config.file.environment_parameters, results.lessons if resume else {}, seed
         )
         syllabus.announce(scene)
@@ -68,13 +68,13 @@ def run_unity(flags: Flags) -> None:
         UnityTraining(*parts, resume=resume, deterministic=is_sure).run()
 
 
-def _checked_results(config: Config, *, resume: bool) -> Results:
+def _checked_results(config: Config, *, resume: bool) -> ResultsFolder:
     saving, players = config.file.checkpoint_settings, config.file.env_settings
     for module in ("grpc", "PIL", "onnx", "onnxruntime"):
         require_extra(module, "unity")
-    results = Results(Path(saving.results_dir, saving.run_id))
+    results = ResultsFolder(Path(saving.results_dir, saving.run_id))
     for name in (*config.file.behaviors, *[""] * bool(config.file.default_settings)):
-        behaviour_draft(config, name, None).resolve()
+        behaviour_layers(config, name, None).resolve()
         start = None if resume else weights_to_start_from(config, name)
         if (
             start
@@ -87,7 +87,7 @@ def _checked_results(config: Config, *, resume: bool) -> Results:
     elif players.num_envs > 1:
         raise UsageError("the Editor is one environment. For --num-envs, give a player as --env.")
     if saving.initialize_from and not resume:
-        other = Results(Path(saving.results_dir, saving.initialize_from))
+        other = ResultsFolder(Path(saving.results_dir, saving.initialize_from))
         other.check_is_canters("Train from the start instead.")
         if not other.runs:
             raise UsageError(f"--initialize-from: there is no run in {other.path}.")
@@ -96,11 +96,11 @@ def _checked_results(config: Config, *, resume: bool) -> Results:
     return results
 
 
-def _open(config: Config, flags: Flags, results: Results, seed: int) -> Scene:
+def _open(config: Config, flags: Flags, results: ResultsFolder, seed: int) -> MultiAgentEnv:
     env: dict[str, Any] = env_section(config) | {"count": config.file.env_settings.num_envs}
     logs = None if config.file.checkpoint_settings.inference else str(results.logs)
     own = {"logs": logs, **{x: getattr(flags.others, x) for x in ("max_message", "interleaved")}}
     env["kwargs"] |= {name: value for name, value in own.items() if value is not None}
     trainers = *config.file.behaviors.values(), config.file.default_settings
     is_contest = any(trainer and trainer.self_play for trainer in trainers)
-    return open_scene(Source(EnvSettings(**env)), seed, is_contest=is_contest)
+    return open_scene(EnvFactory(EnvSettings(**env)), seed, is_contest=is_contest)

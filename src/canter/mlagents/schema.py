@@ -23,7 +23,7 @@ class UnknownKeyError(Exception):
     """No `ValueError`, which pydantic would wrap."""
 
 
-class Block(Section):
+class ConfigSection(Section):
     @model_validator(mode="before")
     @classmethod
     def _has_known_keys(cls, value: Any) -> Any:
@@ -37,7 +37,7 @@ class Block(Section):
         return suggest(key, cls.model_fields)
 
 
-class Hyperparameters(Block):
+class Hyperparameters(ConfigSection):
     batch_size: Positive = 1024
     buffer_size: Positive = 10240
     learning_rate: Rate = 3e-4
@@ -77,12 +77,12 @@ class SAC(Hyperparameters):
 HYPERPARAMETERS: dict[str, type[Hyperparameters]] = {"ppo": PPO, "sac": SAC, "poca": POCA}
 
 
-class Memory(Block):
+class Memory(ConfigSection):
     memory_size: Annotated[Positive, Field(multiple_of=2)] = 128
     sequence_length: Positive = 64
 
 
-class Network(Block):
+class Network(ConfigSection):
     normalize: bool = False
     hidden_units: Positive = 128
     num_layers: Annotated[Natural, Field(le=63)] = 2
@@ -94,7 +94,7 @@ class Network(Block):
     memory: Memory | None = None
 
 
-class Signal(Block):
+class Signal(ConfigSection):
     gamma: Share = 0.99
     strength: Number = 1.0
     network_settings: Network | None = None
@@ -115,14 +115,14 @@ class GAIL(Curiosity):
     use_vail: bool = False
 
 
-class Signals(Block):
+class Signals(ConfigSection):
     extrinsic: Signal | None = None
     curiosity: Curiosity | None = None
     rnd: RND | None = None
     gail: GAIL | None = None
 
 
-class Cloning(Block):
+class Cloning(ConfigSection):
     demo_path: str
     strength: Rate = 1.0
     steps: Natural = 0
@@ -131,7 +131,7 @@ class Cloning(Block):
     num_epoch: Positive | None = None
 
 
-class SelfPlay(Block):
+class SelfPlay(ConfigSection):
     save_steps: Positive = 20000
     team_change: Positive | None = None
     swap_steps: Positive = 2000
@@ -140,7 +140,7 @@ class SelfPlay(Block):
     initial_elo: Number = 1200.0
 
 
-class Trainer(Block):
+class TrainerSection(ConfigSection):
     trainer_type: Literal["ppo", "sac", "poca"] = "ppo"
     hyperparameters: SerializeAsAny[Hyperparameters] = Field({}, validate_default=True)
     network_settings: Network = Network()
@@ -170,7 +170,7 @@ class Trainer(Block):
         return HYPERPARAMETERS[kind].model_validate(value or {}) if kind else Hyperparameters()
 
 
-class SamplerParameters(Block):
+class SamplerParameters(ConfigSection):
     seed: Annotated[Count, Field(ge=-1)] = -1
 
 
@@ -200,7 +200,7 @@ _SAMPLERS = {
 }
 
 
-class Value(Block):
+class Value(ConfigSection):
     sampler_type: Literal["constant", "uniform", "gaussian", "multirangeuniform"]
     sampler_parameters: SerializeAsAny[SamplerParameters]
 
@@ -237,7 +237,7 @@ class Value(Block):
         return Sampler(constant=own.value)
 
 
-class Criteria(Block):
+class Criteria(ConfigSection):
     behavior: Text
     measure: Literal["reward", "progress"] = "reward"
     threshold: Number = 0.0
@@ -252,13 +252,13 @@ class Criteria(Block):
         return self
 
 
-class Lesson(Block):
+class Lesson(ConfigSection):
     name: Text = ""
     value: Value
     completion_criteria: Criteria | None = None
 
 
-class Parameter(Block):
+class Parameter(ConfigSection):
     curriculum: Annotated[tuple[Lesson, ...], Field(min_length=1)]
 
     @field_validator("curriculum")
@@ -269,7 +269,7 @@ class Parameter(Block):
         return lessons
 
 
-class Players(Block):
+class Players(ConfigSection):
     env_path: str | None = setting(None, "A built player. Without one, press Play in the Editor.")
     env_args: tuple[Text, ...] | None = setting(None, "The rest of the line goes to the player.")
     base_port: Count = setting(5005, "Of the first player. The Editor's is 5004.", ge=1, le=65535)
@@ -284,7 +284,7 @@ class Players(Block):
     restarts_rate_limit_period_s: Number = setting(60, "In seconds.", ge=0)
 
 
-class Engine(Block):
+class Engine(ConfigSection):
     width: Count = setting(84, "Of a player's window.")
     height: Count = setting(84, "Of a player's window.")
     quality_level: Count = setting(5, "Unity's own.")
@@ -295,7 +295,7 @@ class Engine(Block):
     no_graphics_monitor: bool = setting(False, "Only the first player renders.")
 
 
-class Saving(Block):
+class Saving(ConfigSection):
     run_id: Text = setting("ppo", "The run's folder among the results.", min_length=1)
     results_dir: Text = setting("results", "The folder of all runs.")
     resume: bool = setting(False, "Continue this run.")
@@ -306,13 +306,13 @@ class Saving(Block):
     train_model: bool = setting(False, "It has no effect.")
 
 
-class Device(Block):
+class Device(ConfigSection):
     device: str | None = setting(None, "JAX's device: cpu, cuda, or one such as cuda:1.")
 
 
-class TrainerFile(Block):
-    default_settings: Trainer | None = None
-    behaviors: dict[str, Trainer] = Field(default_factory=dict)
+class TrainerFile(ConfigSection):
+    default_settings: TrainerSection | None = None
+    behaviors: dict[str, TrainerSection] = Field(default_factory=dict)
     environment_parameters: dict[str, Parameter] = Field(default_factory=dict)
     env_settings: Players = Players()
     engine_settings: Engine = Engine()

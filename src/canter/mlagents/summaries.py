@@ -8,12 +8,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from canter.collect.roster import Moves
+from canter.collect.multiagent.agent_table import AgentTransitions
+from canter.config.settings import Settings
 from canter.core.statistics import Aggregation, Statistic
 from canter.maths.schedules import anneal
 from canter.runs.events import EventFile
 from canter.training.reports import Report
-from canter.training.settings import Settings
 
 _REWARD, _GROUP_REWARD = "Environment/Cumulative Reward", "Environment/Group Cumulative Reward"
 _LENGTH = "Environment/Episode Length"
@@ -55,13 +55,13 @@ class Summaries:
         self._name, self._every, self._began, self._lessons = name, every, began, lessons
         self._values: dict[tuple[str, Aggregation], list[float]] = defaultdict(list)
 
-    def add(self, moves: Moves) -> None:
-        if len(ended := moves.ended.before):
+    def add(self, transitions: AgentTransitions) -> None:
+        if len(ended := transitions.ended.before):
             self._values[_REWARD, "histogram"] += ended["return"].tolist()
             self._values[_LENGTH, "mean"] += ended["length"].tolist()
             if len(grouped := ended[ended["group"] != 0]):
                 self._values[_GROUP_REWARD, "histogram"] += grouped["group_return"].tolist()
-        before, self.step = self.step, self.step + len(moves.lanes)
+        before, self.step = self.step, self.step + len(transitions.lanes)
         if self.step // self._every > before // self._every:
             self._write(self.step - self.step % self._every)
 

@@ -8,25 +8,25 @@ from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
 
-from canter.collect.roster import Moves
+from canter.collect.multiagent.agent_table import AgentTransitions
+from canter.config.layers import SettingLayers
 from canter.core.errors import CanterError, UsageError
-from canter.envs.scene import Role, Scene, Tick
+from canter.envs.multiagent.base import BehaviourInfo, MultiAgentEnv, MultiAgentStep
 from canter.mlagents.config import Config
-from canter.mlagents.drafts import behaviour_draft
-from canter.mlagents.results import ModelArchive, Results
+from canter.mlagents.curriculum import MLAgentsCurriculum
+from canter.mlagents.layers import behaviour_layers
+from canter.mlagents.results import ModelWriter, ResultsFolder
 from canter.mlagents.summaries import Summaries
-from canter.mlagents.syllabus import Syllabus
 from canter.mlagents.translation import idle_keys
 from canter.runs.folder import RunFolder
 from canter.runs.migrations import ADDED_IN_VERSION_2
 from canter.runs.yaml_files import format_yaml
 from canter.selfplay.league import League
-from canter.training.archive import read_config
-from canter.training.assembly import assemble_role
+from canter.training.build.parts import assemble_role
 from canter.training.director import Director
-from canter.training.draft import Draft
 from canter.training.launch import Launcher, check_same_learner, read_warm_start
 from canter.training.loop import Loop
+from canter.training.run_writer import read_config
 from canter.training.scene_engine import SceneEngine
 from canter.training.stage import Stage
 
@@ -38,7 +38,9 @@ _OF_THE_START = ("seed", "learner.initial_temperature", "learner.group_size")
 
 def weights_to_start_from(config: Config, name: str) -> Path | None:
     saving, own = config.file.checkpoint_settings, config.trainer(name).init_path
-    other = saving.initialize_from and Results(Path(saving.results_dir, saving.initialize_from))
+    other = saving.initialize_from and ResultsFolder(
+        Path(saving.results_dir, saving.initialize_from)
+    )
     if own and Path(own).suffix == ".pt":
         raise UsageError(
             f"{config.origin(name, 'init_path')}: Canter cannot continue from a .pt file of "
@@ -53,9 +55,9 @@ class UnityTraining:
     def __init__(
         self,
         config: Config,
-        results: Results,
-        syllabus: Syllabus,
-        scene: Scene,
+        results: ResultsFolder,
+        syllabus: MLAgentsCurriculum,
+        scene: MultiAgentEnv,
         launcher: Launcher,
         seed: int,
         *,
@@ -87,16 +89,16 @@ class UnityTraining:
             raise
         self._finish()
 
-    def _enrol(self, role: Role) -> Loop:
+    def _enrol(self, role: BehaviourInfo) -> Loop:
         name, config = role.name, self._config
         trainer, folder = config.trainer(name), self._results.behaviour(name)
-        draft = behaviour_draft(config, name, role.inputs)
+        layers = behaviour_layers(config, name, role.inputs)
         self._launcher.open_archive = functools.partial(
-            ModelArchive, functools.partial(self._record_model, name)
+            ModelWriter, functools.partial(self._record_model, name)
         )
-        with draft.locating():
+        with layers.locating():
             is_known = self._is_resumed and folder.config.exists()
-            loop = (self._take_up if is_known else self._begin)(draft, role, folder)
+            loop = (self._take_up if is_known else self._begin)(layers, role, folder)
         if idle := idle_keys(trainer):
             log.warning(f"{name}: these have no effect in Canter: {', '.join(idle)}.")
         assert isinstance(loop.engine, SceneEngine)
@@ -111,39 +113,39 @@ class UnityTraining:
         text = "    " + format_yaml(trainer.model_dump(mode="json")).replace("\n", "\n    ")
         summaries.events.add_text(step, "Hyperparameters", text)
         summaries.is_training, self._summaries[name] = True, summaries
-        is_continuous = bool(role.task.behaviour.codec.continuous)
+        is_continuous = bool(role.env_info.behaviour.codec.continuous)
         loop.callback = functools.partial(summaries.report, loop.settings, is_continuous)
         self._write_configuration()
         return loop
 
-    def _begin(self, draft: Draft, role: Role, folder: RunFolder) -> Loop:
+    def _begin(self, layers: SettingLayers, role: BehaviourInfo, folder: RunFolder) -> Loop:
         start = None if self._is_resumed else weights_to_start_from(self._config, role.name)
         has_own = self._config.trainer(role.name).init_path
         place = self._config.origin(role.name, "init_path") if has_own else "--initialize-from"
-        draft.add_given({"seed": self._seed, "warm_start": start}, place)
-        parts, warm = assemble_role(draft, role, self._stage, {}), read_warm_start(draft)[0]
+        layers.add_given({"seed": self._seed, "warm_start": start}, place)
+        parts, warm = assemble_role(layers, role, self._stage, {}), read_warm_start(layers)[0]
         return self._launcher.begin(parts, warm, folder, force=False)
 
-    def _take_up(self, draft: Draft, role: Role, folder: RunFolder) -> Loop:
+    def _take_up(self, layers: SettingLayers, role: BehaviourInfo, folder: RunFolder) -> Loop:
         self._launcher.stack.enter_context(folder.locked())
-        check_same_learner(draft, folder)
+        check_same_learner(layers, folder)
         stored = read_config(folder)
         kept = *_OF_THE_START, "warm_start", *ADDED_IN_VERSION_2
-        draft.add_given({key: stored.get(key) for key in kept})
+        layers.add_given({key: stored.get(key) for key in kept})
         return self._launcher.take_up(
-            draft, lambda: assemble_role(draft, role, self._stage, {}), folder
+            layers, lambda: assemble_role(layers, role, self._stage, {}), folder
         )
 
-    def _watch(self, tick: Tick, heard: Mapping[str, Moves]) -> None:
+    def _watch(self, tick: MultiAgentStep, heard: Mapping[str, AgentTransitions]) -> None:
         for summaries in self._summaries.values() if tick.statistics else ():
             summaries.hear(tick.statistics)
-        for name, moves in heard.items():
+        for name, transitions in heard.items():
             if pool := self._stage.league.pools.get(name):
                 self._summaries[name].rating = pool.latest.rating
-            self._summaries[name].add(moves)
+            self._summaries[name].add(transitions)
         if self._syllabus.numbers:
-            for name, moves in heard.items():
-                self._syllabus.record(name, moves.ended.before["return"].tolist())
+            for name, transitions in heard.items():
+                self._syllabus.record(name, transitions.ended.before["return"].tolist())
             loops = self._director.loops
             progress = {
                 k: x.step / loops[k].settings.total_steps for k, x in self._summaries.items()
@@ -170,7 +172,7 @@ class UnityTraining:
         if not (loops := self._director.loops):
             return
         for loop in loops.values():
-            assert isinstance(loop.archive, ModelArchive)
+            assert isinstance(loop.archive, ModelWriter)
             if loop.archive.newest_checkpoint() is not None:
                 loop.archive.export()
         self._results.write_status(self._syllabus.numbers)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from canter.mlagents import schema
-from canter.mlagents.schema import SAC, Network, Trainer
+from canter.mlagents.schema import SAC, Network, TrainerSection
 
 Entries = Iterator[tuple[str, dict[str, Any]]]
 """A dotted key of the block, with the settings that it comes to, by their dotted keys."""
@@ -22,7 +22,7 @@ _ALL = 10**9
 
 
 def translate(
-    trainer: Trainer, inputs: Mapping[str, Any] | None, demo_steps: Callable[[str], int]
+    trainer: TrainerSection, inputs: Mapping[str, Any] | None, demo_steps: Callable[[str], int]
 ) -> Entries:
     """For a game with these sensors, or with None for any. `demo_steps` counts a recording's."""
     keep, every = trainer.keep_checkpoints, trainer.checkpoint_interval
@@ -43,7 +43,7 @@ def translate(
         yield "self_play", {"self_play": _self_play(own)}
 
 
-def idle_keys(trainer: Trainer) -> list[str]:
+def idle_keys(trainer: TrainerSection) -> list[str]:
     """The dotted keys that are not at their defaults, and yet have no effect."""
     keys, plain = ["threaded"] * trainer.threaded, Network()
     for name, signal in trainer.reward_signals:
@@ -60,7 +60,7 @@ def _under(prefix: str, entries: Entries) -> Entries:
     return ((f"{prefix}.{key}", settings) for key, settings in entries)
 
 
-def _learning(trainer: Trainer) -> Entries:
+def _learning(trainer: TrainerSection) -> Entries:
     own: Any = trainer.hyperparameters
     yield "batch_size", {"learner.batch": own.batch_size}
     yield "learning_rate", {"learner.learning_rate": own.learning_rate}
@@ -110,7 +110,7 @@ def _network(own: Network, inputs: Mapping[str, Any] | None) -> Entries:
         yield "memory.sequence_length", window
 
 
-def _rewards(trainer: Trainer) -> Entries:
+def _rewards(trainer: TrainerSection) -> Entries:
     extrinsic = trainer.reward_signals.extrinsic or schema.Signal(strength=0)
     stream: dict[str, Any] = {
         "weight": extrinsic.strength,
@@ -149,7 +149,7 @@ def _reward_updates(own: Any) -> float:
     return own.num_epoch / own.batch_size
 
 
-def _cloning(trainer: Trainer, demo_steps: Callable[[str], int]) -> Entries:
+def _cloning(trainer: TrainerSection, demo_steps: Callable[[str], int]) -> Entries:
     if (cloning := trainer.behavioral_cloning) is None:
         return
     own: Any = trainer.hyperparameters

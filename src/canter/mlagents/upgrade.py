@@ -8,7 +8,7 @@ from pydantic import TypeAdapter
 from canter.core.errors import UsageError, suggest
 from canter.core.settings import parse_count
 from canter.mlagents.keys import Tree, key_at, located, overlaid, renamed, section
-from canter.mlagents.schema import HYPERPARAMETERS, PPO, SAC, Memory, Trainer, TrainerFile
+from canter.mlagents.schema import HYPERPARAMETERS, PPO, SAC, Memory, TrainerFile, TrainerSection
 
 log = logging.getLogger(__name__)
 
@@ -107,7 +107,7 @@ def lessons_of(tree: Tree) -> Tree:
 
 def _nested(flat: Tree) -> Tree:
     """A behaviour whose keys all stand side by side."""
-    known = (*_FLAT, *Trainer.model_fields)
+    known = (*_FLAT, *TrainerSection.model_fields)
     if (kind := flat.get("trainer_type", flat.get("trainer", "ppo"))) == "offline_bc":
         problem = "offline_bc needs no game. Run `canter train` on the .demo file."
         raise UsageError(located(key_at(flat, ["trainer"]), problem))

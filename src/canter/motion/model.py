@@ -1,7 +1,7 @@
 """The humanoid as MuJoCo's XML."""
 
 from canter.motion import body
-from canter.motion.clip import RATE
+from canter.motion.clips.clip import RATE
 
 SUBSTEPS = 4
 """For each decision. With 2, the walk is not learned."""

@@ -4,7 +4,7 @@ import numpy as np
 
 from canter.core.errors import import_extra
 from canter.motion import body
-from canter.motion.clip import RATE
+from canter.motion.clips.clip import RATE
 from canter.motion.model import SUBSTEPS, simulated
 
 _FASTEST = 1e3

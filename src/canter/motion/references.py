@@ -8,7 +8,7 @@ import numpy as np
 from scipy import ndimage
 
 from canter.motion import body
-from canter.motion.clip import RATE, Clip
+from canter.motion.clips.clip import RATE, Clip
 from canter.motion.kinematics import about_z, place, root_rotations
 
 LOOK_AHEAD = (1, 2, 3)

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from canter.core.records import Rows, Situation
+from canter.core.records import PolicyInput, Rows
 from canter.core.tensors import static, stored
 from canter.core.trees import updated
 from canter.networks.layers import Initialiser
@@ -27,9 +27,9 @@ class ComposedPolicy(Policy):
         self.actor = updated(self.actor, head=updated(self.actor.head, q=None))
         self.parents, self.shares = list(parents), tuple(shares)
 
-    def __call__(self, situation: Situation) -> tuple[Any, jax.Array]:
-        own, memory = super().__call__(situation)
-        return self._with_terms(own, lambda parent: parent(situation)[0]), memory
+    def __call__(self, policy_input: PolicyInput) -> tuple[Any, jax.Array]:
+        own, memory = super().__call__(policy_input)
+        return self._with_terms(own, lambda parent: parent(policy_input)[0]), memory
 
     def over(self, rows: Rows) -> Implicit:
         """`[time * batch]`, for a window's rows."""

@@ -42,13 +42,13 @@ class GroupCritic(eqx.Module):
             return jnp.concatenate([own[:, None], mates], axis=1)
 
         observation = {}
-        for name, own in rows.situation.observation.items():
+        for name, own in rows.policy_input.observation.items():
             seen = joined(own[:, -1] if frames > 1 else own, rows.extras[groups.SEEN + name])
             observation[name] = jnp.repeat(seen[:, :, None], frames, 2) if frames > 1 else seen
         is_there = joined(~rows.extras[groups.HAS_LEFT], rows.extras[groups.PRESENT])
         inputs = policy.preprocessor(observation, jnp.zeros((*is_there.shape, 0)), is_there)
         features = self.trunk(policy.shared(inputs), jnp.zeros(0))[0].reshape(*is_there.shape, -1)
-        memory = joined(rows.situation.memory, rows.extras[groups.MEMORY])
+        memory = joined(rows.policy_input.memory, rows.extras[groups.MEMORY])
         return jnp.concatenate([features, memory, is_there[..., None]], axis=-1)
 
     def value(self, members: jax.Array) -> jax.Array:

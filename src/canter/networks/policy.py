@@ -10,7 +10,7 @@ import numpy as np
 from canter.core.behaviour import Behaviour
 from canter.core.errors import SettingError
 from canter.core.offsets import NARROW
-from canter.core.records import Action, Rows, Situation
+from canter.core.records import Action, PolicyInput, Rows
 from canter.core.tensors import static, stored
 from canter.core.trees import filled, merge_leading, take, updated
 from canter.maths.distributions import ActionDistribution
@@ -39,8 +39,8 @@ class Actor(eqx.Module):
 
     def over(self, inputs: Inputs, rows: Rows) -> ActionDistribution:
         """`[time * batch]`, for a window's `rows` and their `inputs`, from its stored memory."""
-        features, _ = self.trunk(inputs, rows.situation.memory[0])
-        return self(features, merge_leading(rows.situation.mask))
+        features, _ = self.trunk(inputs, rows.policy_input.memory[0])
+        return self(features, merge_leading(rows.policy_input.mask))
 
 
 class Policy(eqx.Module):
@@ -131,14 +131,14 @@ class Policy(eqx.Module):
         noise = noise if isinstance(noise, jax.Array) else filled(noise)
         return updated(self, actor=updated(self.actor, head=updated(self.actor.head, noise=noise)))
 
-    def __call__(self, situation: Situation) -> tuple[ActionDistribution, jax.Array]:
+    def __call__(self, policy_input: PolicyInput) -> tuple[ActionDistribution, jax.Array]:
         """What to do in `[lane]` situations, and a memory for `remember` to complete."""
-        seen = {name: x for name, x in situation.observation.items() if name not in self.unseen}
-        recurrent, previous_action, observation = self.memory.unpack(situation.memory, seen)
+        seen = {name: x for name, x in policy_input.observation.items() if name not in self.unseen}
+        recurrent, previous_action, observation = self.memory.unpack(policy_input.memory, seen)
         first = jnp.zeros(len(recurrent), bool)  # The memory of a new episode is zero already.
         inputs = self.shared(self.preprocessor(*take((observation, previous_action, first), None)))
         features, recurrent = self.actor.trunk(inputs, recurrent)
-        return self.actor(features, situation.mask), self.memory.pack(recurrent, observation)
+        return self.actor(features, policy_input.mask), self.memory.pack(recurrent, observation)
 
     def remember(self, memory: jax.Array, action: Action) -> jax.Array:
         """The memory for the next decision, once this one's action is known."""
@@ -147,7 +147,7 @@ class Policy(eqx.Module):
     def read(self, rows: Rows) -> Inputs:
         """What every trunk is given for a window's `[time, batch]` rows."""
         previous_action = jnp.where(rows.first[..., None], 0, self._as_input(rows.action))
-        observation = rows.situation.observation
+        observation = rows.policy_input.observation
         return self.shared(self.preprocessor(observation, previous_action, rows.first))
 
     def critic_trunk(self, rng: Initialiser) -> Trunk:

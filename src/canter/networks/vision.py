@@ -67,7 +67,7 @@ class Match3(Plain):
     smallest_side = 5
 
 
-class Stage(eqx.Module):
+class ResidualStage(eqx.Module):
     """A convolution, a pooling that halves the image, and two residual blocks."""
 
     entry: Convolution = stored("entry")
@@ -93,10 +93,10 @@ class ResNet(ImageEncoder):
 
     smallest_side = 15
 
-    stages: Sequence[Stage] = stored("stage")
+    stages: Sequence[ResidualStage] = stored("stage")
 
     def __init__(self, shape: tuple[int, ...], rng: Initialiser) -> None:
-        self.stages = [Stage(*pair, rng) for pair in ((shape[-1], 16), (16, 32), (32, 32))]
+        self.stages = [ResidualStage(*pair, rng) for pair in ((shape[-1], 16), (16, 32), (32, 32))]
 
     def __call__(self, images: jax.Array) -> jax.Array:
         for stage in self.stages:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from canter.report.histories import History
-from canter.training.ledger import PHASES
+from canter.training.counters import PHASES
 
 _COLLAPSED = 0.01
 """Of the most entropy that a choice can have, and of a continuous action's half range."""

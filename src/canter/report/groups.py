@@ -11,7 +11,7 @@ from matplotlib import colormaps
 from matplotlib.colors import to_hex
 
 from canter.report.histories import History
-from canter.training.archive import COMPOSED
+from canter.training.run_writer import COMPOSED
 
 _INCIDENTAL = ("seed", "device", "act_on_cpu", "env.workers", "checkpoint.", "metrics.")
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7f7f7f", "#8c564b")

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from pydantic import ValidationError
 
-from canter.agent.file import FORMAT, Card
+from canter.agent.file import FORMAT, AgentMetadata
+from canter.config.paths import absolute, map_paths, relative
 from canter.core.behaviour import Behaviour
 from canter.core.errors import UsageError
 from canter.runs.folder import RunFolder
 from canter.runs.metrics import Row, read_rows
 from canter.runs.seed_folder import SeedFolder
 from canter.runs.yaml_files import read_yaml
-from canter.training.paths import absolute, map_paths, relative
 
 
 class Series(NamedTuple):
@@ -101,9 +101,9 @@ def _flattened(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str,
             yield f"{prefix}{key}", value
 
 
-def _card(folder: RunFolder) -> Card | None:
+def _card(folder: RunFolder) -> AgentMetadata | None:
     try:
-        return Card.model_validate(FORMAT.read(folder.agent, wanted=lambda name: False)[1])
+        return AgentMetadata.model_validate(FORMAT.read(folder.agent, wanted=lambda name: False)[1])
     except (UsageError, ValidationError):
         return None
 

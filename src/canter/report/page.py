@@ -17,7 +17,7 @@ from canter.report.groups import Group, differences, grouped
 from canter.report.histories import History, read_histories
 from canter.report.pictures import pictures
 from canter.runs.files import replacing
-from canter.training.ledger import PHASES
+from canter.training.counters import PHASES
 
 _SCORES = ("eval/mean_return", "eval/success_rate", "episode/return", "episode/success_rate")
 _LEARNING = (*_SCORES, "self_play/rating")

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from canter.agent.file import read_agent
 from canter.core.errors import UsageError
 from canter.core.goals import Goals
-from canter.core.records import Situation
+from canter.core.records import PolicyInput
 from canter.report.charts import Picture, as_svg, data_url
 from canter.report.episodes import latest_episodes, stored
 from canter.report.histories import History
@@ -48,7 +48,7 @@ def _soft_q(run: History) -> Iterator[Picture]:
     nothing: Any = np.zeros((1, 0), bool), np.zeros((1, policy.memory.size), np.float32)
     axis = np.linspace(-1, 1, _GRID, dtype=np.float32)
     grid = np.stack(np.meshgrid(axis, axis), -1).reshape(1, -1, 2)
-    values, particles = _values_and_particles(policy, Situation(seen, *nothing), grid)
+    values, particles = _values_and_particles(policy, PolicyInput(seen, *nothing), grid)
     figure, axes = _square(xlabel="action 0", ylabel="action 1")
     figure.colorbar(axes.contourf(axis, axis, np.reshape(values, (_GRID, _GRID)), 14), label="Q")
     axes.scatter(*np.tanh(particles[0]).T, s=9, color="white", edgecolors="black", linewidths=0.4)
@@ -57,8 +57,8 @@ def _soft_q(run: History) -> Iterator[Picture]:
 
 
 @jax.jit
-def _values_and_particles(policy: Any, situation: Situation, grid: Any) -> tuple[Any, Any]:
-    distribution = policy(situation)[0]
+def _values_and_particles(policy: Any, policy_input: PolicyInput, grid: Any) -> tuple[Any, Any]:
+    distribution = policy(policy_input)[0]
     return distribution.values(grid), distribution.particles(jax.random.key(0), _PARTICLES)
 
 

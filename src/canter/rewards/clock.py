@@ -85,7 +85,7 @@ class ClockDetector(eqx.Module):
         """`bool[time, batch]`: the rows that close an episode with a clock at its final time."""
         is_final = jnp.zeros_like(rows.last)
         for name, each in self.ranges.items():
-            values = rows.situation.observation[name]
+            values = rows.policy_input.observation[name]
             is_outside = each.is_clock & each.excludes(
                 values[:, :, -1] if self.is_stacked else values
             )

@@ -142,6 +142,6 @@ class LearnedReward(Reward):
 
 def pairs_of(window: Window) -> Pairs:
     rows = window.rows
-    before = take(rows.situation.observation, slice(-1))
-    later = take((rows.action, rows.situation.observation, rows.terminal), slice(1, None))
+    before = take(rows.policy_input.observation, slice(-1))
+    later = take((rows.action, rows.policy_input.observation, rows.terminal), slice(1, None))
     return Pairs(*merge_leading((before, *later, window.valid.astype(jnp.float32))))

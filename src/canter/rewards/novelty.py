@@ -48,7 +48,7 @@ class Novelty(LearnedReward):
                 lambda x: filled(0, count, *stack, *x.shape, dtype=x.dtype), columns
             )
 
-        seen = blank(row.situation.observation, *[frames] * (frames > 1))
+        seen = blank(row.policy_input.observation, *[frames] * (frames > 1))
         past = Pairs(seen, blank(row.action), seen, blank(row.terminal), blank(row.reward))
         return updated(super().create(settings, context, rng), past=past if count else None)
 

@@ -6,8 +6,8 @@ from statistics import fmean
 import numpy as np
 
 from canter.core.tensors import Tensors
-from canter.envs.scene import Result, Scene
-from canter.selfplay.pool import Pool
+from canter.envs.multiagent.base import MultiAgentEnv, TeamResult
+from canter.selfplay.pool import SnapshotPool
 
 
 def rating_change(rating: float, opponent: float, points: float, step: float) -> float:
@@ -18,9 +18,9 @@ def rating_change(rating: float, opponent: float, points: float, step: float) ->
 class League:
     """It is shared by all behaviours that have a pool. Any others learn all the time."""
 
-    def __init__(self, scene: Scene) -> None:
+    def __init__(self, scene: MultiAgentEnv) -> None:
         self._scene = scene
-        self.pools: dict[str, Pool] = {}
+        self.pools: dict[str, SnapshotPool] = {}
         self.finished: set[str] = set()
         """The behaviours that have taken all their steps."""
         self._learning = -1
@@ -39,7 +39,7 @@ class League:
             self._learning = min(self.teams, default=-1)
         return self._learning
 
-    def rate(self, results: Iterable[Result]) -> None:
+    def rate(self, results: Iterable[TeamResult]) -> None:
         for result in results:
             if not (result.is_rated and result.team == self.learning):
                 continue

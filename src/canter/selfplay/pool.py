@@ -14,25 +14,25 @@ from canter.selfplay.settings import SelfPlaySettings
 
 
 @dataclass(eq=False)
-class Rated:
+class RatedPolicy:
     rating: float
     policy: Policy | None = None
     """None for the one that is being trained."""
 
 
-class Pool:
+class SnapshotPool:
     def __init__(self, settings: SelfPlaySettings, seed: int) -> None:
         self.settings, self._seed = settings, seed
-        self.latest = Rated(settings.initial_rating)
-        self.snapshots: deque[Rated] = deque(maxlen=settings.window)
-        self.opponents: dict[int, Rated] = {}
+        self.latest = RatedPolicy(settings.initial_rating)
+        self.snapshots: deque[RatedPolicy] = deque(maxlen=settings.window)
+        self.opponents: dict[int, RatedPolicy] = {}
         """By team."""
         self._opposing_steps = self._draws = 0
 
     def add_snapshot(self, policy: Policy) -> None:
-        self.snapshots.append(Rated(self.latest.rating, to_device(policy)))
+        self.snapshots.append(RatedPolicy(self.latest.rating, to_device(policy)))
 
-    def opponent(self, team: int) -> Rated:
+    def opponent(self, team: int) -> RatedPolicy:
         if team not in self.opponents:
             rng = generator(self._seed, Purpose.OPPONENTS, self._draws)
             self._draws += 1
@@ -63,7 +63,9 @@ class Pool:
 
     def restore(self, tensors: Tensors, template: Policy) -> None:
         rated = [
-            Rated(rating, to_device(from_tensors(template, tensors, f"policy.{n}.")) if n else None)
+            RatedPolicy(
+                rating, to_device(from_tensors(template, tensors, f"policy.{n}.")) if n else None
+            )
             for n, rating in enumerate(tensors["ratings"].tolist())
         ]
         self._opposing_steps, self._draws, kept = tensors["counts"].tolist()

@@ -14,7 +14,7 @@ import filelock
 import platformdirs
 
 from canter.core.errors import EnvError, SettingError
-from canter.core.processes import kill_group, start_group
+from canter.core.system.processes import kill_group, start_group
 from canter.torcs.race import race_file
 from canter.torcs.settings import DRIVERS, TorcsSettings
 

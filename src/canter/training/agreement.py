@@ -12,15 +12,15 @@ from typing import Any
 import jax
 from pydantic_core import to_jsonable_python
 
+from canter.config.settings import each_setting
 from canter.core.errors import UsageError
 from canter.core.ranks import gather, greatest, rank_count, wait_for_all
-from canter.core.threads import thread_count
+from canter.core.system.threads import thread_count
+from canter.distributed.cluster import is_coordinator_exposed
 from canter.runs.checkpoints import Checkpoint, Checkpoints
 from canter.runs.folder import RunFolder
-from canter.training.assembly import Parts
-from canter.training.cluster import is_coordinator_exposed
+from canter.training.build.parts import JobParts
 from canter.training.interrupts import Interrupts
-from canter.training.settings import each_setting
 
 log = logging.getLogger(__name__)
 
@@ -61,10 +61,10 @@ def check_same_machines(folder: Path | None) -> None:
         )
 
 
-def check_same_run(parts: Parts) -> None:
+def check_same_run(parts: JobParts) -> None:
     if rank_count() > 1:
         settings = {key: value for key, _, value in each_setting(parts.settings)}
-        spaces = {"the environment's spaces": str(parts.task.behaviour)}
+        spaces = {"the environment's spaces": str(parts.env_info.behaviour)}
         _check_same(settings | spaces | {"the demonstrations": parts.shown.checksums})
 
 

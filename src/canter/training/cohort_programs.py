@@ -8,18 +8,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from canter.core.machine import core_count
+from canter.core.system.machine import core_count
 from canter.core.trees import to_device, unstacked
+from canter.distributed.shards import Shards
 from canter.training.compiled_engine import CompiledEngine
-from canter.training.replaying import Orders
-from canter.training.shards import Shards
+from canter.training.replay_updater import UpdateArgs
 
 Engines = Mapping[str, CompiledEngine]
-Arguments = Mapping[str, tuple[Any, Orders]]
+Arguments = Mapping[str, tuple[Any, UpdateArgs]]
 Program = Callable[[Arguments], Mapping[str, Any]]
 """It moves these engines' states on, and gives the results that each is to `receive`."""
 
-_ORDERS_AXES: Any = Orders(0, 0, 0, None)  # type: ignore[arg-type]
+_ORDERS_AXES: Any = UpdateArgs(0, 0, 0, None)  # type: ignore[arg-type]
 """The demonstrations are the same for all."""
 
 
@@ -43,7 +43,7 @@ class Threaded:
         self._threads = core_count()
         return dict(zip(arguments, results, strict=True))
 
-    def _advance(self, name: str, arguments: tuple[Any, Orders]) -> Any:
+    def _advance(self, name: str, arguments: tuple[Any, UpdateArgs]) -> Any:
         engine = self._engines[name]
         with jax.default_device(self._device):  # Each thread has its own.
             engine.state, results = self._play(engine.state, *arguments)
@@ -67,10 +67,10 @@ class Vectorised:
     def __call__(self, arguments: Arguments) -> dict[str, Any]:
         stand_in = next(iter(arguments.values()))
         seated = [arguments.get(name, stand_in) for name in self._engines]
-        each = [(acting, orders[:-1]) for acting, orders in seated]
-        acting, orders = jax.tree.map(lambda *leaves: np.stack(leaves), *each)
+        each = [(acting, args[:-1]) for acting, args in seated]
+        acting, args = jax.tree.map(lambda *leaves: np.stack(leaves), *each)
         shown = stand_in[1].demonstrations
-        state, results = self._play(self._state, acting, Orders(*orders, shown))  # type: ignore[call-arg]
+        state, results = self._play(self._state, acting, UpdateArgs(*args, shown))  # type: ignore[call-arg]
         self._share(state)
         return dict.fromkeys(arguments, jax.device_get(results))
 

@@ -7,27 +7,27 @@ from typing import Any
 import jax
 import numpy as np
 
-from canter.collect.chooser import Chooser
-from canter.collect.compiled import Lanes
-from canter.collect.episodes import Outcomes
+from canter.collect.acting_policy import ActingPolicy
+from canter.collect.episodes import StepOutcomes
+from canter.collect.jax import RolloutState
 from canter.core.ranks import all_lanes, own_lanes
 from canter.core.seeds import SEED_RANGE, Purpose, episode_seed, generator
 from canter.core.tensors import Tensors, from_tensors, to_tensors
 from canter.core.trees import as_key
-from canter.envs.compiled import CompiledEnvs
-from canter.training.assembly import Parts
+from canter.distributed.layouts import merged, separated
+from canter.envs.jax.jax_envs import JaxEnvs
+from canter.training.build.parts import JobParts
 from canter.training.engine import Engine, Iteration
 from canter.training.interrupts import Interrupts
-from canter.training.layouts import merged, separated
-from canter.training.replaying import Orders
+from canter.training.replay_updater import UpdateArgs
 
 
 class CompiledEngine(Engine):
     """One call of `play` does everything, so all of its time is booked as updating."""
 
-    _envs: CompiledEnvs
+    _envs: JaxEnvs
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: JobParts) -> None:
         super().__init__(parts)
         self._compiled = self.shards.compile(self.play, (0,))
         self._memory_size = parts.pipeline.policy.memory.size
@@ -40,24 +40,24 @@ class CompiledEngine(Engine):
     def state(self, state: Any) -> None:
         self.pipeline, self.store, self._lanes = state
 
-    def arguments(self, number: int, step: int, openings: Any) -> tuple[Any, Orders]:
+    def arguments(self, number: int, step: int, episode_starts: Any) -> tuple[Any, UpdateArgs]:
         """Those of `play` that follow the state."""
         settings, shards, share = self.settings, self.shards, self._random_share(step)
         keys = shards.keys(generator(settings.seed, Purpose.ACTING, number))
-        each = zip(keys, shards.deal(openings), strict=True)
-        orders = self._orders(number, step, settings.learner.rollout * settings.env.count)
-        return shards.join([(share, key, own) for key, own in each]), orders
+        each = zip(keys, shards.deal(episode_starts), strict=True)
+        args = self._update_args(number, step, settings.learner.rollout * settings.env.count)
+        return shards.join([(share, key, own) for key, own in each]), args
 
-    def play(self, state: Any, acting: Any, orders: Orders) -> tuple[Any, Any]:
+    def play(self, state: Any, acting: Any, args: UpdateArgs) -> tuple[Any, Any]:
         """The next state, and the results to `receive`. It is a pure function of one part."""
-        (pipeline, store, lanes), (random_share, key, openings) = state, acting
-        chooser = Chooser(pipeline.policy, random_share)
+        (pipeline, store, lanes), (random_share, key, episode_starts) = state, acting
+        acting_policy = ActingPolicy(pipeline.policy, random_share)
         lanes, steps = lanes.collect(
-            self._envs, chooser, self.settings.learner.rollout, as_key(key), openings
+            self._envs, acting_policy, self.settings.learner.rollout, as_key(key), episode_starts
         )
-        pipeline, store, metrics = pipeline.absorb(store, steps, orders, self._envs.judge)
+        pipeline, store, metrics = pipeline.learn(store, steps, args, self._envs.goal_reward_fn)
         is_open = self._envs.open_branches(steps.before.mask).all(0)
-        return (pipeline, store, lanes), ((Outcomes.of(steps), is_open), metrics)
+        return (pipeline, store, lanes), ((StepOutcomes.of(steps), is_open), metrics)
 
     def receive(self, results: Any, step: int, began: float) -> Iteration:
         outcomes, are_open = zip(*self.shards.split(results[0]), strict=True)
@@ -66,8 +66,10 @@ class CompiledEngine(Engine):
         gathered = all_lanes(self.shards.collect(outcomes))
         return Iteration(gathered, metrics, {"updating": time.perf_counter() - began})
 
-    def _iterate(self, number: int, step: int, openings: Any, interrupts: Interrupts) -> Iteration:
-        began, arguments = time.perf_counter(), self.arguments(number, step, openings)
+    def _iterate(
+        self, number: int, step: int, episode_starts: Any, interrupts: Interrupts
+    ) -> Iteration:
+        began, arguments = time.perf_counter(), self.arguments(number, step, episode_starts)
         self.is_sound = False
         self.state, results = self._compiled(self.state, *arguments)
         return self.receive(results, step, began)
@@ -76,7 +78,7 @@ class CompiledEngine(Engine):
         first = episode_seed(self.settings.seed, Purpose.EPISODES)
         seeds = ((first + np.arange(self.settings.env.count)) % SEED_RANGE).astype(np.int32)
         parts = self.shards.deal((own_lanes(seeds, 0), self._playing), axis=0)
-        start = jax.jit(functools.partial(Lanes.start, self._envs, self._memory_size))
+        start = jax.jit(functools.partial(RolloutState.start, self._envs, self._memory_size))
         self._lanes = self.shards.build(lambda number: start(*parts[number]))
 
     def _restore_lanes(self, tensors: Tensors) -> str | None:

@@ -5,9 +5,14 @@ from collections.abc import Callable, Iterable, Mapping
 
 from canter.agent.agent import Agent
 from canter.agent.file import read_agent
-from canter.collect.roster import Moves
+from canter.collect.multiagent.agent_table import AgentTransitions
 from canter.core.masks import MASK_KEY
-from canter.envs.scene import Role, Scene, SceneClosedError, Tick
+from canter.envs.multiagent.base import (
+    BehaviourInfo,
+    MultiAgentEnv,
+    MultiAgentStep,
+    SceneClosedError,
+)
 from canter.networks.policy import Policy
 from canter.runs.folder import RunFolder
 from canter.selfplay.league import League
@@ -17,7 +22,7 @@ from canter.training.scene_engine import SceneEngine
 
 log = logging.getLogger(__name__)
 
-Watcher = Callable[[Tick, Mapping[str, Moves]], None]
+Watcher = Callable[[MultiAgentStep, Mapping[str, AgentTransitions]], None]
 """It is shown each tick, and by behaviour the moves that will be learned from."""
 
 
@@ -26,8 +31,8 @@ class Director:
 
     def __init__(
         self,
-        scene: Scene,
-        enrol: Callable[[Role], Loop],
+        scene: MultiAgentEnv,
+        enrol: Callable[[BehaviourInfo], Loop],
         league: League,
         interrupts: Interrupts,
         watch: Watcher | None = None,
@@ -110,7 +115,9 @@ class Director:
         self._note_masks(tick)
         heard = {name: engines[name].hear(arrivals) for name, arrivals in tick.arrivals.items()}
         if self._watch:
-            self._watch(tick, {name: moves for name, moves in heard.items() if moves})
+            self._watch(
+                tick, {name: transitions for name, transitions in heard.items() if transitions}
+            )
         if self._league.finished:
             self._league.pass_on_if_finished()
         for name, loop in self.loops.items():
@@ -122,7 +129,7 @@ class Director:
             if tick.has_crashed:
                 loop.save()
 
-    def _note_masks(self, tick: Tick) -> None:
+    def _note_masks(self, tick: MultiAgentStep) -> None:
         for name, arrivals in tick.arrivals.items():
             ledger, masks = self.loops[name].ledger, arrivals["seen"][MASK_KEY]
             if masks.size and not ledger.trained_with_masks and not masks.all():

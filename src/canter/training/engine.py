@@ -8,29 +8,29 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from canter.collect.episodes import Outcomes
+from canter.collect.episodes import StepOutcomes
 from canter.core.errors import RunError
 from canter.core.ranks import own_lanes
 from canter.core.records import Metrics, Steps
 from canter.core.seeds import Purpose, generator
 from canter.core.tensors import Tensors, to_tensors, under
 from canter.core.trees import to_device
+from canter.distributed.layouts import DeviceLayout, merged, separated
 from canter.experience.demonstrations import Demonstrations
 from canter.hindsight.endings import Endings
 from canter.learners.settings import ReplayLearnerSettings
 from canter.networks.policy import Policy
-from canter.training.assembly import Parts
+from canter.training.build.parts import JobParts
 from canter.training.interrupts import Interrupts
-from canter.training.layouts import Layout, merged, separated
 from canter.training.pipeline import Pipeline, stored_lanes
-from canter.training.replaying import Orders
+from canter.training.replay_updater import UpdateArgs
 
 _SEEDING_TICKS = 256
 _REFILLED = "replay_refilled_from"
 
 
 class Iteration(NamedTuple):
-    outcomes: Outcomes | int
+    outcomes: StepOutcomes | int
     """Of all ranks. With no environment, just the number of steps."""
     metrics: dict[str, float]
     seconds: dict[str, float]
@@ -48,7 +48,7 @@ class Engine(abc.ABC):
     updates = 0
     """The learner's, after the latest iteration."""
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: JobParts) -> None:
         self.settings, self.shards, self._coach = parts.settings, parts.shards, parts.coach
         self._envs: Any = parts.envs
         self._widen(parts.envs.lanes if parts.envs else parts.settings.env.count)
@@ -56,7 +56,7 @@ class Engine(abc.ABC):
         shown = dict(parts.shown.tapes)
         self._seeds_of_replay = shown.pop("replay", None)
         self._demonstrations = self.shards.copies(shown)
-        self._absorbing = self.shards.compile(Pipeline.absorb, (0, 1))
+        self._absorbing = self.shards.compile(Pipeline.learn, (0, 1))
         self.is_sound = True
         """False while the arrays are with a compiled call, and for good if they went bad."""
         self._prefix = f"{self._fresh.policy.behaviour.name}."
@@ -75,11 +75,11 @@ class Engine(abc.ABC):
             self._coach.start()
         self._start_lanes()
 
-    def restore(self, tensors: Tensors, layout: Layout, step: int) -> str | None:
+    def restore(self, tensors: Tensors, layout: DeviceLayout, step: int) -> str | None:
         """Continue from a `snapshot`. If anything has to restart, say what and why."""
         if self._coach:
             self._coach.restore(under("curriculum.", tensors))
-        if layout == (now := Layout.of(self.shards)):
+        if layout == (now := DeviceLayout.of(self.shards)):
             self._restore_shards(separated(tensors, len(self.shards.own)))
             self._refilled_from = int(tensors.get(_REFILLED, 0))
             reason = self._restore_lanes(tensors)
@@ -109,16 +109,16 @@ class Engine(abc.ABC):
     def deal(self, number: int, step: int) -> np.ndarray | None:
         """A curriculum's openings for this rank's lanes."""
         began = time.perf_counter()
-        openings = own_lanes(self._coach.deal(number, step)) if self._coach else None
+        episode_starts = own_lanes(self._coach.deal(number, step)) if self._coach else None
         self._dealing_seconds = time.perf_counter() - began
-        return openings
+        return episode_starts
 
     def reviewed(self, iteration: Iteration) -> Iteration:
         if not self._coach:
             return iteration
         outcomes, metrics, seconds = iteration
         seconds["environment"] = seconds.get("environment", 0) + self._dealing_seconds
-        assert isinstance(outcomes, Outcomes)
+        assert isinstance(outcomes, StepOutcomes)
         return Iteration(outcomes, metrics | self._coach.review(outcomes), seconds)
 
     @property
@@ -127,7 +127,7 @@ class Engine(abc.ABC):
 
     @abc.abstractmethod
     def _iterate(
-        self, number: int, step: int, openings: Any, interrupts: Interrupts
+        self, number: int, step: int, episode_starts: Any, interrupts: Interrupts
     ) -> Iteration: ...
 
     @abc.abstractmethod
@@ -173,7 +173,7 @@ class Engine(abc.ABC):
     def _prepared(self, steps: Steps) -> Any:
         """This rank's steps, joined."""
         if hindsight := self._fresh.hindsight:
-            steps = Endings.annotated(steps, hindsight.goals, self._envs.judge)
+            steps = Endings.annotated(steps, hindsight.goals, self._envs.goal_reward_fn)
         return self.shards.join(self.shards.deal(steps))
 
     def _random_share(self, step: int) -> Any:
@@ -184,7 +184,7 @@ class Engine(abc.ABC):
         is_warming_up = step < learner.warmup and self.settings.warm_start is None
         return np.float32(1 if is_warming_up else learner.random_share)
 
-    def _orders(self, number: int, step: int, decisions: int) -> Orders:
+    def _update_args(self, number: int, step: int, decisions: int) -> UpdateArgs:
         """Joined. The `decisions` are those of all ranks."""
         learner, updates = self.settings.learner, 0
         if isinstance(learner, ReplayLearnerSettings):
@@ -196,14 +196,12 @@ class Engine(abc.ABC):
             updates = after - before
         fields: Any = np.float32(step / self.settings.total_steps), np.int32(updates)
         keys = self.shards.keys(generator(self.settings.seed, Purpose.LEARNING, number))
-        orders = self.shards.join([Orders(*fields, key) for key in keys])  # type: ignore[call-arg]
-        return orders._replace(demonstrations=self._demonstrations)
+        args = self.shards.join([UpdateArgs(*fields, key) for key in keys])  # type: ignore[call-arg]
+        return args._replace(demonstrations=self._demonstrations)
 
-    def _absorb(self, steps: Any, orders: Orders) -> Metrics:
+    def _absorb(self, steps: Any, args: UpdateArgs) -> Metrics:
         """All three are joined."""
-        self.pipeline, self.store, metrics = self._absorbing(
-            self.pipeline, self.store, steps, orders
-        )
+        self.pipeline, self.store, metrics = self._absorbing(self.pipeline, self.store, steps, args)
         return metrics
 
     def _checked(self, metrics: Metrics, step: int) -> dict[str, float]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from canter.core.errors import RunError
-from canter.training.ledger import Ledger
+from canter.training.counters import Counters
 
 _MOST_STEPS = 20_000
 """How long a behaviour that learns waits for others, which may act rarely or learn in turns."""
@@ -13,7 +13,7 @@ class FirstUpdate:
     """Calls its `actions` once, when every behaviour that has appeared has updated its weights."""
 
     def __init__(self) -> None:
-        self.ledgers: list[Ledger] = []
+        self.ledgers: list[Counters] = []
         self.actions: list[Callable[[], None]] = []
 
     def check(self) -> None:

@@ -10,10 +10,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from canter.config.file import config_text
+from canter.config.layers import DEFAULT_LEARNER, SettingLayers, Values
+from canter.config.settings import Settings
 from canter.core.errors import SettingError, for_caller, setting_hint
 from canter.core.ranks import gather, rank, rank_count, wait_for_all
-from canter.envs.compiled import CompiledEnvs
-from canter.envs.scene import Role
+from canter.envs.jax.jax_envs import JaxEnvs
+from canter.envs.multiagent.base import BehaviourInfo
 from canter.learners.kinds import is_offline
 from canter.runs.checkpoints import Checkpoint
 from canter.runs.folder import RunFolder, folder_name
@@ -24,31 +27,28 @@ from canter.training.agreement import (
     check_same_run,
     check_shared,
 )
-from canter.training.announcement import announce
-from canter.training.archive import Archive, Manifest, PartArchive, fixed_settings, read_config
-from canter.training.assembly import Parts
+from canter.training.build.announcement import announce
+from canter.training.build.demonstrations import report_changes
+from canter.training.build.parts import JobParts
+from canter.training.build.threads import report_threads
+from canter.training.build.warm_start import WarmStart
 from canter.training.compiled_engine import CompiledEngine
-from canter.training.config_file import config_text
-from canter.training.demonstrations import report_changes
+from canter.training.counters import Counters
 from canter.training.display import Display
-from canter.training.draft import DEFAULT_LEARNER, Draft, Values
 from canter.training.engine import Engine
 from canter.training.first_update import FirstUpdate
 from canter.training.host_engine import HostEngine
 from canter.training.interrupts import Interrupts
-from canter.training.ledger import Ledger
 from canter.training.loop import Loop
 from canter.training.offline import OfflineEngine
 from canter.training.reports import Callback
+from canter.training.run_writer import Manifest, RankWriter, RunWriter, fixed_settings, read_config
 from canter.training.scene_engine import SceneEngine
-from canter.training.settings import Settings
-from canter.training.threads import report_threads
-from canter.training.warm_start import WarmStart
 from canter.unity.settings import PREFIX as UNITY
 
 log = logging.getLogger(__name__)
 
-OpenArchive = Callable[[RunFolder, Settings, dict[str, int], int], Archive]
+OpenArchive = Callable[[RunFolder, Settings, dict[str, int], int], RunWriter]
 
 
 @dataclass
@@ -58,12 +58,12 @@ class Launcher:
     stack: ExitStack
     display: Display
     callback: Callback | None = None
-    open_archive: OpenArchive = Archive
+    open_archive: OpenArchive = RunWriter
     first_update: FirstUpdate = field(default_factory=FirstUpdate)
     _replacement: Replacement | None = None
     """While the new run is written in a hidden folder, because an older run is in its place."""
     _loops: list[Loop] = field(default_factory=list)
-    _staged: list[tuple[Loop, Parts, RunFolder]] = field(default_factory=list)
+    _staged: list[tuple[Loop, JobParts, RunFolder]] = field(default_factory=list)
 
     @functools.cached_property
     def interrupts(self) -> Interrupts:
@@ -71,9 +71,9 @@ class Launcher:
         return self.stack.enter_context(AgreedInterrupts() if rank_count() > 1 else Interrupts())
 
     def begin(
-        self, parts: Parts, warm: WarmStart | None, folder: RunFolder | None, *, force: bool
+        self, parts: JobParts, warm: WarmStart | None, folder: RunFolder | None, *, force: bool
     ) -> Loop:
-        if parts.filmer and not folder:
+        if parts.video_recorder and not folder:
             raise SettingError(
                 "evaluation.video", "clips go into the run folder. Give one as `out`."
             )
@@ -124,18 +124,20 @@ class Launcher:
                 "holds the old one."
             )
 
-    def take_up(self, draft: Draft, assemble: Callable[[], Parts], folder: RunFolder) -> Loop:
-        """The caller has locked the `folder`. `draft` is its settings, with any changes."""
+    def take_up(
+        self, layers: SettingLayers, assemble: Callable[[], JobParts], folder: RunFolder
+    ) -> Loop:
+        """The caller has locked the `folder`. `layers` is its settings, with any changes."""
         checkpoint, ledger = agreed_checkpoint(folder.checkpoints, rank()), None
         if checkpoint:
             manifest = Manifest.model_validate(checkpoint.body)
-            check_changes(draft, manifest, folder)
+            check_changes(layers, manifest, folder)
             parts = _assembled_again(assemble)
             engine, ledger = _restored_engine(parts, checkpoint, manifest), manifest.ledger
             checkpoint.tensors.clear()  # They keep the file mapped, which Windows cannot delete.
         else:  # It was killed before its first checkpoint, so it has nothing to lose.
             parts = assemble()
-            engine = _new_engine(parts, read_warm_start(draft, parts.task.behaviour.name)[0])
+            engine = _new_engine(parts, read_warm_start(layers, parts.env_info.behaviour.name)[0])
         config, interrupts = config_text(parts.settings, folder.path), self.interrupts
         if rank() == 0:
             folder.write_config(config)
@@ -143,62 +145,78 @@ class Launcher:
         loop = self._loop(parts, engine, ledger, folder, interrupts)
         if loop.is_finished:
             log.info(
-                f"{parts.task.label} has reached its end. Give it more steps to train it further."
+                f"{parts.env_info.label} has reached its end. "
+                "Give it more steps to train it further."
             )
         return loop
 
     def _loop(
         self,
-        parts: Parts,
+        parts: JobParts,
         engine: Engine,
-        stored: Ledger | None,
+        stored: Counters | None,
         folder: RunFolder | None,
         interrupts: Interrupts,
     ) -> Loop:
         # Unity sends masks for all discrete actions, so the director looks for one that forbids.
         is_unity = str(parts.settings.env.id).startswith(UNITY)
-        ledger = stored or Ledger(trained_with_masks=parts.task.behaviour.masked and not is_unity)
+        ledger = stored or Counters(
+            trained_with_masks=parts.env_info.behaviour.masked and not is_unity
+        )
         if isinstance(engine, HostEngine):
             engine.watch_for_masks(ledger)
         self.first_update.ledgers.append(ledger)
         archive = self._archive(parts, folder, ledger) if folder else None
-        helpers = parts.evaluator, parts.filmer, archive, self.display, interrupts, self.callback
+        helpers = (
+            parts.evaluator,
+            parts.video_recorder,
+            archive,
+            self.display,
+            interrupts,
+            self.callback,
+        )
         loop = Loop(
-            parts.settings, parts.task, engine, ledger, *helpers, self.first_update, stored is None
+            parts.settings,
+            parts.env_info,
+            engine,
+            ledger,
+            *helpers,
+            self.first_update,
+            stored is None,
         )
         self._loops.append(loop)
         return loop
 
-    def _archive(self, parts: Parts, folder: RunFolder, ledger: Ledger) -> Archive:
+    def _archive(self, parts: JobParts, folder: RunFolder, ledger: Counters) -> RunWriter:
         check_shared(folder)
-        open_archive = PartArchive if rank() else self.open_archive
+        open_archive = RankWriter if rank() else self.open_archive
         archive = open_archive(folder, parts.settings, parts.shown.checksums, ledger.reported_step)
         return self.stack.enter_context(closing(archive))
 
 
-def read_warm_start(draft: Draft, behaviour: str = "") -> tuple[WarmStart | None, Values]:
+def read_warm_start(layers: SettingLayers, behaviour: str = "") -> tuple[WarmStart | None, Values]:
     """With the settings that it hands down. A run's first behaviour serves for any it lacks."""
-    path = draft.get("warm_start")
+    path = layers.get("warm_start")
     if not isinstance(path, str):
         return None, {}
     own = RunFolder(Path(path)).others.get(folder_name(behaviour))
     warm = WarmStart.read(own.path if own else Path(path))
     # A clone goes on to learn by playing, unless there is more for it to clone.
-    is_done = is_offline(warm.learner) and not draft.get("cloning.demos")
-    kind = draft.get("learner.kind") or (DEFAULT_LEARNER if is_done else warm.learner)
+    is_done = is_offline(warm.learner) and not layers.get("cloning.demos")
+    kind = layers.get("learner.kind") or (DEFAULT_LEARNER if is_done else warm.learner)
     return warm, warm.defaults(str(kind))
 
 
-def _engine_for(parts: Parts) -> Engine:
+def _engine_for(parts: JobParts) -> Engine:
     check_same_run(parts)
     if parts.envs is None:
         return OfflineEngine(parts)
-    if isinstance(parts.envs, Role):
+    if isinstance(parts.envs, BehaviourInfo):
         return SceneEngine(parts)
-    return (CompiledEngine if isinstance(parts.envs, CompiledEnvs) else HostEngine)(parts)
+    return (CompiledEngine if isinstance(parts.envs, JaxEnvs) else HostEngine)(parts)
 
 
-def _new_engine(parts: Parts, warm: WarmStart | None) -> Engine:
+def _new_engine(parts: JobParts, warm: WarmStart | None) -> Engine:
     pipeline = warm.apply(parts.pipeline, parts.settings.learner.kind) if warm else parts.pipeline
     if not warm:
         pipeline.learner.check_inherited(())
@@ -208,7 +226,7 @@ def _new_engine(parts: Parts, warm: WarmStart | None) -> Engine:
     return engine
 
 
-def _assembled_again(assemble: Callable[[], Parts]) -> Parts:
+def _assembled_again(assemble: Callable[[], JobParts]) -> JobParts:
     try:
         return assemble()
     except SettingError as error:
@@ -218,8 +236,8 @@ def _assembled_again(assemble: Callable[[], Parts]) -> Parts:
         raise
 
 
-def _restored_engine(parts: Parts, checkpoint: Checkpoint, manifest: Manifest) -> Engine:
-    trained, found = manifest.agent.behaviour, parts.task.behaviour
+def _restored_engine(parts: JobParts, checkpoint: Checkpoint, manifest: Manifest) -> Engine:
+    trained, found = manifest.agent.behaviour, parts.env_info.behaviour
     conflict = manifest.agent.template().conflict_with(found)
     if conflict or trained.masked != found.masked:
         raise SettingError("env.id", conflict or "action masks have appeared or gone since then.")
@@ -233,10 +251,10 @@ def _restored_engine(parts: Parts, checkpoint: Checkpoint, manifest: Manifest) -
     return engine
 
 
-def check_same_learner(draft: Draft, folder: RunFolder) -> None:
+def check_same_learner(layers: SettingLayers, folder: RunFolder) -> None:
     """Before validation, to which another learner's settings would look like many mistakes."""
     stored = {"learner.kind": read_config(folder).get("learner.kind")}
-    _refuse_changed(stored, {"learner.kind": draft.get("learner.kind")})
+    _refuse_changed(stored, {"learner.kind": layers.get("learner.kind")})
 
 
 def _refuse_changed(stored: Mapping[str, Any], now: Mapping[str, Any]) -> None:
@@ -250,8 +268,8 @@ def _refuse_changed(stored: Mapping[str, Any], now: Mapping[str, Any]) -> None:
             )
 
 
-def check_changes(draft: Draft, manifest: Manifest, folder: RunFolder) -> None:
-    settings = draft.resolve()
+def check_changes(layers: SettingLayers, manifest: Manifest, folder: RunFolder) -> None:
+    settings = layers.resolve()
     if manifest.fixed["rewards"] != list(settings.streams):
         raise SettingError(
             "rewards",

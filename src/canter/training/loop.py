@@ -7,26 +7,26 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 
 from canter.agent.agent import Agent
-from canter.agent.evaluation import Score, Scorer
 from canter.agent.file import Provenance
-from canter.agent.filming import Filmer
-from canter.collect.chooser import Chooser
-from canter.collect.episodes import Outcomes
+from canter.collect.acting_policy import ActingPolicy
+from canter.collect.episodes import StepOutcomes
+from canter.config.settings import Settings
 from canter.core.errors import CanterError, EnvError, RunError
 from canter.core.ranks import gather, greatest, rank
 from canter.core.seeds import Purpose, episode_seed
-from canter.envs.host import Task
+from canter.distributed.layouts import DeviceLayout
+from canter.envs.env_info import EnvInfo
+from canter.evaluation.scores import Score, Scorer
+from canter.evaluation.video import VideoRecorder
 from canter.networks.policy import Policy
-from canter.training.archive import Archive
+from canter.training.counters import RATING, Counters
 from canter.training.display import Display
 from canter.training.engine import Engine, Iteration
 from canter.training.first_update import FirstUpdate
 from canter.training.interrupts import Interrupts
-from canter.training.layouts import Layout
-from canter.training.ledger import RATING, Ledger
 from canter.training.reports import Callback, Report
+from canter.training.run_writer import RunWriter
 from canter.training.selection import Selection, reward_threshold
-from canter.training.settings import Settings
 from canter.training.watches import FaultWatch, GoalRewardWatch
 
 log = logging.getLogger(__name__)
@@ -42,12 +42,12 @@ class Loop:
     """
 
     settings: Settings
-    task: Task
+    env_info: EnvInfo
     engine: Engine
-    ledger: Ledger
+    ledger: Counters
     evaluator: Scorer | None
-    filmer: Filmer | None
-    archive: Archive | None
+    video_recorder: VideoRecorder | None
+    archive: RunWriter | None
     display: Display
     interrupts: Interrupts
     callback: Callback | None
@@ -59,11 +59,11 @@ class Loop:
 
     def __post_init__(self) -> None:
         best = self.archive.read_best() if self.archive else None
-        self._selection = Selection(self.settings, self.task, self.ledger, best)
-        self._threshold = reward_threshold(self.task, self.settings)
-        self._faults = FaultWatch(self.task.label, has_warned=self.ledger.faults > 0)
+        self._selection = Selection(self.settings, self.env_info, self.ledger, best)
+        self._threshold = reward_threshold(self.env_info, self.settings)
+        self._faults = FaultWatch(self.env_info.label, has_warned=self.ledger.faults > 0)
         self._goal_rewards = GoalRewardWatch(
-            self.task.label, may_stop=self.settings.env.check_goal_rewards
+            self.env_info.label, may_stop=self.settings.env.check_goal_rewards
         )
 
     def run(self) -> Agent:
@@ -121,7 +121,7 @@ class Loop:
 
     def book(self, result: Iteration) -> None:
         ledger, self._has_unsaved = self.ledger, True
-        ledger.add_steps(result.outcomes, self.task)
+        ledger.add_steps(result.outcomes, self.env_info)
         ledger.updates = self.engine.updates
         ledger.rating = result.metrics.pop(RATING, None)
         for name, value in result.metrics.items():
@@ -130,7 +130,7 @@ class Loop:
             ledger.seconds_by_phase[phase] += spent
         self.display.advance(ledger.step)
 
-        if isinstance(result.outcomes, Outcomes):
+        if isinstance(result.outcomes, StepOutcomes):
             self._goal_rewards.add(result.outcomes, result.metrics)
             self._faults.add(result.outcomes)
         self._note_masks()
@@ -173,7 +173,7 @@ class Loop:
 
     def _evaluate(self) -> Score:
         def score(evaluator: Scorer, seed: int) -> Score:
-            self._film(Chooser(self.engine.policy, deterministic=True), seed)
+            self._film(ActingPolicy(self.engine.policy, deterministic=True), seed)
             return evaluator.score(self.engine.policy, self.settings.evaluation.episodes, seed)
 
         return self._on_first_rank(score)
@@ -181,7 +181,9 @@ class Loop:
     def _play_whole(self, policy: Policy) -> Score:
         episodes = self.settings.evaluation.episodes
         return self._on_first_rank(
-            lambda evaluator, seed: evaluator.unshortened(self.task).score(policy, episodes, seed)
+            lambda evaluator, seed: evaluator.unshortened(self.env_info).score(
+                policy, episodes, seed
+            )
         )
 
     def _on_first_rank(self, score: Callable[[Scorer, int], Score]) -> Score:
@@ -204,10 +206,12 @@ class Loop:
             step = self.ledger.step
             raise EnvError(f"in the evaluation at step {step:,}, {error}") from error.__cause__
 
-    def _film(self, chooser: Chooser, seed: int) -> None:
-        if self.filmer and self.archive:
+    def _film(self, acting_policy: ActingPolicy, seed: int) -> None:
+        if self.video_recorder and self.archive:
             try:
-                self.filmer.film(chooser, 1, seed, self.archive.clip(self.ledger.step))
+                self.video_recorder.film(
+                    acting_policy, 1, seed, self.archive.clip(self.ledger.step)
+                )
             except CanterError as error:  # A clip is not worth the run.
                 log.warning(f"There is no clip of step {self.ledger.step:,}: {error}")
 
@@ -266,7 +270,7 @@ class Loop:
             self._read_clock()
             with self._timing("saving"):
                 policy, tensors = self.engine.policy, self.engine.snapshot()
-                layout = Layout.of(self.engine.shards)
+                layout = DeviceLayout.of(self.engine.shards)
                 self.archive.save(policy, self._provenance(), tensors, self.ledger, layout)
         self._saved_step, self._has_unsaved = self.ledger.step, False
 

@@ -6,16 +6,17 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
+from canter.config.settings import Settings
 from canter.core.behaviour import Behaviour
 from canter.core.devices import max_over_devices, weighted_mean
-from canter.core.goals import Judge, Questions
+from canter.core.goals import GoalBatch, GoalRewardFn
 from canter.core.groups import group_columns
 from canter.core.records import INFO, Metrics, Rows, Steps, Window
 from canter.core.repetition import repeat
 from canter.core.seeds import Purpose, generator
 from canter.core.tensors import Tensors, from_tensors, static, stored, to_tensors
 from canter.core.trees import all_finite, as_key, take, updated
-from canter.envs.infos import InfoLayout
+from canter.envs.step_info import InfoLayout
 from canter.experience.store import Store
 from canter.experience.tape import Tape, rows_of
 from canter.hindsight.endings import Endings
@@ -28,8 +29,7 @@ from canter.networks.preprocessing import Preprocessor
 from canter.rewards.base import Context
 from canter.rewards.extrinsic import ExtrinsicSettings
 from canter.rewards.streams import RewardStreams
-from canter.training.replaying import Orders, Plan, Replaying
-from canter.training.settings import Settings
+from canter.training.replay_updater import HindsightPlan, ReplayUpdater, UpdateArgs
 
 _MODEL, _PLAN, _REWARDS, _CLONING = range(4)
 """The uses of an iteration's key. The numbers are part of what a seed means."""
@@ -51,7 +51,7 @@ class Pipeline(eqx.Module):
     rewards: RewardStreams = stored("rewards")
     hindsight: Hindsight | None = stored("hindsight")
     cloner: Cloner | None = stored("cloning")
-    replaying: Replaying | None = static()
+    replay_updater: ReplayUpdater | None = static()
     extras: tuple[tuple[str, jax.ShapeDtypeStruct], ...] = static()
 
     @classmethod
@@ -74,11 +74,11 @@ class Pipeline(eqx.Module):
         assert isinstance(extrinsic, ExtrinsicSettings)
         seeks_clock = extrinsic.past_time_limits is None
         rewards = RewardStreams(settings.streams, context, rng, seeks_clock=seeks_clock)
-        replaying, hindsight, cloner, extras = None, None, None, {}
+        replay_updater, hindsight, cloner, extras = None, None, None, {}
         if settings.cloning and not is_offline(learning.kind):
             cloner = Cloner(settings.cloning, policy, learning.learning_rate)
         if settings.replay:
-            replaying = Replaying(settings.replay, learning, *settings.network.window)  # type: ignore[arg-type]
+            replay_updater = ReplayUpdater(settings.replay, learning, *settings.network.window)  # type: ignore[arg-type]
         if settings.hindsight and settings.relabels:
             hindsight = Hindsight(settings.hindsight, behaviour, rng, settings.network.normalizer)
             extras = Endings.COLUMNS | {
@@ -87,7 +87,7 @@ class Pipeline(eqx.Module):
             }
         if learner.mates:
             extras |= group_columns(behaviour, policy.memory.recurrent, learner.mates)
-        return cls(learner, rewards, hindsight, cloner, replaying, tuple(extras.items()))
+        return cls(learner, rewards, hindsight, cloner, replay_updater, tuple(extras.items()))
 
     @property
     def policy(self) -> Policy:
@@ -111,84 +111,98 @@ class Pipeline(eqx.Module):
 
     def empty_store(self, lanes: int, devices: int = 1) -> Store:
         """For one of so many `devices`, each with so many `lanes`."""
-        frames, replay = self.policy.behaviour.frame_stack, self.replaying and self.replaying.replay
+        frames, replay = (
+            self.policy.behaviour.frame_stack,
+            self.replay_updater and self.replay_updater.replay,
+        )
         capacity = -(-replay.size // (lanes * devices)) if replay else frames
         tape = Tape.empty(self.row_layout, capacity, lanes, frames)
         prioritised = bool(replay and replay.priority != "none")
         return Store.empty(tape, prioritised=prioritised, indexed=self.hindsight is not None)
 
-    def absorb(
-        self, store: Store, steps: Steps, orders: Orders, judge: Judge | None = None
+    def learn(
+        self,
+        store: Store,
+        steps: Steps,
+        args: UpdateArgs,
+        goal_reward_fn: GoalRewardFn | None = None,
     ) -> tuple[Self, Store, Metrics]:
-        """Learn from `steps`. With hindsight it takes a `judge` that can be compiled.
+        """Learn from `steps`. With hindsight it takes a `goal_reward_fn` that can be compiled.
 
         The metrics include the `vitals`.
         """
         if self.hindsight:
-            assert judge
-            steps = Endings.annotated(steps, self.hindsight.goals, judge)
-            pipeline, store, plan, questions, metrics = self.prepare(store, steps, orders)
-            plan = plan._replace(verdict=judge(questions))
-            pipeline, store, more = pipeline.complete(store, plan, orders)
+            assert goal_reward_fn
+            steps = Endings.annotated(steps, self.hindsight.goals, goal_reward_fn)
+            pipeline, store, plan, goal_batch, metrics = self.prepare(store, steps, args)
+            plan = plan._replace(goal_rewards=goal_reward_fn(goal_batch))
+            pipeline, store, more = pipeline.complete(store, plan, args)
             return pipeline, store, metrics | more
         # An update must see the inputs that acting saw, so the normaliser moves only after it. The
         # first is the exception: a new policy hardly heeds its inputs, which may be in any units.
         moved = self.normalising(steps.before.observation, steps.kept).policy.preprocessor
         pipeline = self._with_preprocessor(self.policy.preprocessor.or_else(moved))
-        pipeline, store, metrics = pipeline._learn(store, steps, orders)
+        pipeline, store, metrics = pipeline._learn(store, steps, args)
         pipeline = pipeline._with_preprocessor(moved)
         return pipeline, store, metrics | pipeline.vitals
 
-    def _learn(self, store: Store, steps: Steps, orders: Orders) -> tuple[Self, Store, Metrics]:
-        if self.replaying:
+    def _learn(self, store: Store, steps: Steps, args: UpdateArgs) -> tuple[Self, Store, Metrics]:
+        if self.replay_updater:
             store = self._appended(store, steps)
-            pipeline, metrics = self._after_seeing(steps, store.tape, orders)
-            learner, store, more = self.replaying.learn(
-                self.learner, pipeline.rewards, store, orders
+            pipeline, metrics = self._after_seeing(steps, store.tape, args)
+            learner, store, more = self.replay_updater.learn(
+                self.learner, pipeline.rewards, store, args
             )
         else:
             tape, window = self._rollout(store.tape, steps)
             store = updated(store, tape=tape.resized(store.tape.ring.capacity))
-            pipeline, metrics = self._after_seeing(steps, tape, orders)
+            pipeline, metrics = self._after_seeing(steps, tape, args)
             batch = pipeline.rewards(window)
-            learner, more, _ = self.learner.update(batch, orders.progress, as_key(orders.key))
-        pipeline, metrics = pipeline._with_learner(learner, orders, metrics | more)
+            learner, more, _ = self.learner.update(batch, args.progress, as_key(args.key))
+        pipeline, metrics = pipeline._with_learner(learner, args, metrics | more)
         return pipeline, store, metrics
 
     def prepare(
-        self, store: Store, steps: Steps, orders: Orders
-    ) -> tuple[Self, Store, Plan, Questions, Metrics]:
-        """With hindsight, all of `absorb` that comes before the environment's verdict."""
-        assert self.hindsight and self.replaying
-        store, updates = self._appended(store, steps), self.replaying.most_updates(steps.kept.size)
-        model_key, plan_key = orders.key_for(_MODEL), orders.key_for(_PLAN)
+        self, store: Store, steps: Steps, args: UpdateArgs
+    ) -> tuple[Self, Store, HindsightPlan, GoalBatch, Metrics]:
+        """With hindsight, all of `learn` that comes before the environment's verdict."""
+        assert self.hindsight and self.replay_updater
+        store, updates = (
+            self._appended(store, steps),
+            self.replay_updater.most_updates(steps.kept.size),
+        )
+        model_key, plan_key = args.key_for(_MODEL), args.key_for(_PLAN)
         hindsight, metrics = self.hindsight.including(steps)
         if hindsight.model:
             # It learns through the warm-up too, so that its first goals are of use.
             def fit(model: Any, index: jax.Array) -> Any:
                 return model.fitted(store.tape, batch, jax.random.fold_in(model_key, index))
 
-            batch = self.replaying.learner.batch
+            batch = self.replay_updater.learner.batch
             model, losses = repeat(fit, hindsight.model, jnp.int32(updates))
             hindsight, metrics = updated(hindsight, model=model), metrics | losses
-        pipeline, more = updated(self, hindsight=hindsight)._after_seeing(steps, store.tape, orders)
+        pipeline, more = updated(self, hindsight=hindsight)._after_seeing(steps, store.tape, args)
         pipeline = pipeline.normalising(steps.before.observation, steps.kept)
-        plan, questions = self.replaying.plan(pipeline.learner, hindsight, store, updates, plan_key)
+        plan, goal_batch = self.replay_updater.plan(
+            pipeline.learner, hindsight, store, updates, plan_key
+        )
         # New goals are inputs as much as real ones are, so as many of them count.
-        some, goals = take(questions, (slice(1), slice(steps.kept.size))), hindsight.goals
+        some, goals = take(goal_batch, (slice(1), slice(steps.kept.size))), hindsight.goals
         seen = some.desired | dict(zip(goals.achieved.leaves, some.achieved.values(), strict=True))
         pipeline = pipeline.normalising(seen, some.asked, only=goals.desired.leaves)
-        return pipeline, store, plan, questions, metrics | more
+        return pipeline, store, plan, goal_batch, metrics | more
 
-    def complete(self, store: Store, plan: Plan, orders: Orders) -> tuple[Self, Store, Metrics]:
+    def complete(
+        self, store: Store, plan: HindsightPlan, args: UpdateArgs
+    ) -> tuple[Self, Store, Metrics]:
         """The rest of it, once the plan has that verdict."""
-        assert self.hindsight and self.replaying and plan.verdict
-        paid = plan.verdict.reward
+        assert self.hindsight and self.replay_updater and plan.goal_rewards
+        paid = plan.goal_rewards.reward
         rewards = self.rewards.including_rewards(paid, paid != 0)
-        learner, store, metrics = self.replaying.learn(
-            self.learner, rewards, store, orders, (self.hindsight, plan)
+        learner, store, metrics = self.replay_updater.learn(
+            self.learner, rewards, store, args, (self.hindsight, plan)
         )
-        pipeline, metrics = updated(self, rewards=rewards)._with_learner(learner, orders, metrics)
+        pipeline, metrics = updated(self, rewards=rewards)._with_learner(learner, args, metrics)
         return pipeline, store, metrics | pipeline.vitals
 
     def normalising(self, observation: Any, present: jax.Array, only: Any = None) -> Self:
@@ -226,9 +240,9 @@ class Pipeline(eqx.Module):
         tape = self._with_critic_memory(tape, present)
         return tape, tape.newest(present.sum(0), len(present))
 
-    def _after_seeing(self, steps: Steps, tape: Tape, orders: Orders) -> tuple[Self, Metrics]:
-        key = orders.key_for(_REWARDS)
-        rewards, metrics = self.rewards.including(steps, tape, orders.demonstrations, key)
+    def _after_seeing(self, steps: Steps, tape: Tape, args: UpdateArgs) -> tuple[Self, Metrics]:
+        key = args.key_for(_REWARDS)
+        rewards, metrics = self.rewards.including(steps, tape, args.demonstrations, key)
         if (codec := self.policy.behaviour.codec).continuous:
             is_at_bound = jnp.abs(steps.action.continuous) > _SATURATED * codec.limits[1]
             metrics["policy/saturated_share"] = weighted_mean(is_at_bound.mean(-1), steps.kept)
@@ -237,15 +251,15 @@ class Pipeline(eqx.Module):
         return updated(self, rewards=rewards), metrics
 
     def _with_learner(
-        self, learner: Learner, orders: Orders, metrics: Metrics
+        self, learner: Learner, args: UpdateArgs, metrics: Metrics
     ) -> tuple[Self, Metrics]:
         """With the learner that its updates gave, after any cloning that they call for."""
         metrics = self.rewards.named(metrics)
         if not self.cloner:
             return updated(self, learner=learner), metrics
-        shown, updates = orders.demonstrations["cloning"], (self.learner.updates, learner.updates)
+        shown, updates = args.demonstrations["cloning"], (self.learner.updates, learner.updates)
         cloner, learner, more = self.cloner.guided(
-            learner, shown, updates, orders.progress, orders.key_for(_CLONING)
+            learner, shown, updates, args.progress, args.key_for(_CLONING)
         )
         return updated(self, learner=learner, cloner=cloner), metrics | more
 

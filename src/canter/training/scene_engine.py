@@ -9,27 +9,27 @@ from typing import Any
 import jax
 import numpy as np
 
-from canter.collect.chooser import Chooser
-from canter.collect.crews import Crews
-from canter.collect.episodes import Outcomes
-from canter.collect.journal import Journal
-from canter.collect.roster import Moves
-from canter.collect.sides import Side, Sides
+from canter.collect.acting_policy import ActingPolicy
+from canter.collect.episodes import StepOutcomes
+from canter.collect.multiagent.agent_table import AgentTransitions
+from canter.collect.multiagent.group_tracker import GroupTracker
+from canter.collect.multiagent.policy_groups import PolicyGroup, PolicyGroups
+from canter.collect.multiagent.step_packer import StepPacker
 from canter.core.errors import SettingError
 from canter.core.records import Steps
 from canter.core.seeds import Purpose, generator
 from canter.core.tensors import Tensors, to_tensors, under
 from canter.core.trees import to_device
-from canter.envs.pettingzoo import GameScene
-from canter.envs.scene import NOT_REPEATED, training_reward
+from canter.distributed.layouts import DeviceLayout
+from canter.envs.multiagent.base import NOT_REPEATED, training_reward
+from canter.envs.multiagent.pettingzoo.env import PettingZooEnv
 from canter.experience.store import Store
-from canter.selfplay.pool import Pool
-from canter.selfplay.rivals import Rivals
-from canter.training.assembly import Parts
+from canter.selfplay.opponents import Opponents
+from canter.selfplay.pool import SnapshotPool
+from canter.training.build.parts import JobParts
+from canter.training.counters import RATING
 from canter.training.engine import Engine, Iteration
 from canter.training.interrupts import Interrupts
-from canter.training.layouts import Layout
-from canter.training.ledger import RATING
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class SceneEngine(Engine):
     Only an action that spans an update was chosen by older weights.
     """
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: JobParts) -> None:
         super().__init__(parts)
         assert parts.stage
         self.is_deterministic, self._stage = False, parts.stage
@@ -51,20 +51,23 @@ class SceneEngine(Engine):
         self._name = policy.behaviour.name
         # Behaviours share the run's seed, and must not explore in step.
         self._seed = parts.settings.seed + zlib.crc32(self._name.encode())
-        self._crews = Crews(policy, mates) if mates else None
-        if mates and isinstance(self._stage.scene, GameScene):
+        self._group_tracker = GroupTracker(policy, mates) if mates else None
+        if mates and isinstance(self._stage.scene, PettingZooEnv):
             self._stage.scene.pooled.add(self._name)
-        self._journal, self._sides = Journal(policy, self._crews), Sides(self._side_of)
+        self._packer, self._sides = (
+            StepPacker(policy, self._group_tracker),
+            PolicyGroups(self._side_of),
+        )
         self.rivals = None
         if own := parts.settings.self_play:
-            self._stage.league.pools[self._name] = pool = Pool(own, self._seed)
-            self.rivals = Rivals(self._stage.league, pool, self._lane_count)
+            self._stage.league.pools[self._name] = pool = SnapshotPool(own, self._seed)
+            self.rivals = Opponents(self._stage.league, pool, self._lane_count)
         self._has_asked = self._has_seen_groups = self._has_noted_wrapped_rewards = False
 
     def take_stage(self, number: int, step: int) -> None:
         """Act with the weights as they are, which is before this iteration and at this step."""
         share, settings = self._random_share(step) or None, self.settings
-        self._side.follow(Chooser(self.policy, share, self.is_deterministic))
+        self._side.follow(ActingPolicy(self.policy, share, self.is_deterministic))
         self._rng, self._began = generator(self._seed, Purpose.ACTING, number), time.perf_counter()
         self._quota = min(
             settings.learner.rollout * settings.env.count, settings.total_steps - step
@@ -74,25 +77,25 @@ class SceneEngine(Engine):
             if self._quota <= 0:
                 self.rivals.league.finished.add(self._name)
 
-    def hear(self, arrivals: np.ndarray) -> Moves | None:
+    def hear(self, arrivals: np.ndarray) -> AgentTransitions | None:
         """The moves that it is to learn from. After its last step it only acts."""
-        heard, roster = self._sides.hear(arrivals), self._side.roster
+        heard, agent_table = self._sides.hear(arrivals), self._side.agent_table
         if self.rivals:
             self.rivals.count(heard)
-        if (moves := heard.get(self._side)) is None or self._quota <= 0:
+        if (transitions := heard.get(self._side)) is None or self._quota <= 0:
             return None
         self._has_asked, company = True, None
-        if self._crews:
-            moves, company = self._crews.complete(moves, arrivals, roster)
-        self._journal.add(moves, len(roster.standing), company)
-        return moves
+        if self._group_tracker:
+            transitions, company = self._group_tracker.complete(transitions, arrivals, agent_table)
+        self._packer.add(transitions, len(agent_table.standing), company)
+        return transitions
 
     def act(self) -> np.ndarray | None:
         if self.rivals:
             self.rivals.prepare()
         actions = self._sides.act(self._rng)
-        if self._crews and self._has_asked:
-            self._crews.note(self._side.roster, self._side.roster.asking)
+        if self._group_tracker and self._has_asked:
+            self._group_tracker.note(self._side.agent_table, self._side.agent_table.asking)
         self._has_asked = False
         return actions
 
@@ -101,34 +104,36 @@ class SceneEngine(Engine):
 
     @property
     def is_due(self) -> bool:
-        return self._quota > 0 and self._journal.is_full(self._quota)
+        return self._quota > 0 and self._packer.is_full(self._quota)
 
-    def restore(self, tensors: Tensors, layout: Layout, step: int) -> str | None:
+    def restore(self, tensors: Tensors, layout: DeviceLayout, step: int) -> str | None:
         self._widen(int(tensors["lanes.stored"]))
         return super().restore(tensors, layout, step)
 
-    def _side_of(self, team: int) -> Side:
+    def _side_of(self, team: int) -> PolicyGroup:
         return (self.rivals and self.rivals.side_of(team)) or self._side
 
-    def _iterate(self, number: int, step: int, openings: Any, interrupts: Interrupts) -> Iteration:
-        collected, roster = time.perf_counter(), self._side.roster
-        moves, own, steps = self._journal.take()
-        self._check_company(moves, step)
-        self._note_wrapped_rewards(moves.after)
+    def _iterate(
+        self, number: int, step: int, episode_starts: Any, interrupts: Interrupts
+    ) -> Iteration:
+        collected, agent_table = time.perf_counter(), self._side.agent_table
+        transitions, own, steps = self._packer.take()
+        self._check_company(transitions, step)
+        self._note_wrapped_rewards(transitions.after)
         self.is_sound = False
         if steps.first.shape[1] > self._lane_count:
             self._make_room(steps.first.shape[1])
-        orders = self._orders(number, step, len(moves.lanes))
-        metrics = self._checked(self._absorb(self._prepared(self._padded(steps)), orders), step)
-        metrics |= self._review(moves, step)
+        args = self._update_args(number, step, len(transitions.lanes))
+        metrics = self._checked(self._absorb(self._prepared(self._padded(steps)), args), step)
+        metrics |= self._review(transitions, step)
         self._settled = self._bookmark()
-        acting, roster.acting_seconds = roster.acting_seconds, 0.0
+        acting, agent_table.acting_seconds = agent_table.acting_seconds, 0.0
         seconds = {
             "environment": collected - self._began - acting,
             "acting": acting,
             "updating": time.perf_counter() - collected,
         }
-        return Iteration(Outcomes.of(own), metrics, seconds)
+        return Iteration(StepOutcomes.of(own), metrics, seconds)
 
     def _note_wrapped_rewards(self, arrivals: np.ndarray) -> None:
         is_changed = training_reward(arrivals) != arrivals["reward"]
@@ -155,36 +160,36 @@ class SceneEngine(Engine):
 
         return jax.tree.map(pad, steps) if idle else steps
 
-    def _review(self, moves: Moves, before: int) -> dict[str, float]:
-        after, total = before + len(moves.lanes), self.settings.total_steps
+    def _review(self, transitions: AgentTransitions, before: int) -> dict[str, float]:
+        after, total = before + len(transitions.lanes), self.settings.total_steps
         metrics: dict[str, float] = {}
         if tutor := self._stage.tutor:
-            metrics |= tutor.review(moves, self._side.roster.episodes, after / total)
+            metrics |= tutor.review(transitions, self._side.agent_table.episodes, after / total)
         if rivals := self.rivals:
             rivals.league.finished |= {self._name} if after >= total else set()
             metrics[RATING] = rivals.pool.latest.rating
-            metrics["self_play/opposing_ratio"] = rivals.steps / len(moves.lanes)
+            metrics["self_play/opposing_ratio"] = rivals.steps / len(transitions.lanes)
             if rivals.review(before, after, self.policy):
                 self._sides.silence()
                 self._has_asked = False
         return metrics
 
-    def _check_company(self, moves: Moves, step: int) -> None:
+    def _check_company(self, transitions: AgentTransitions, step: int) -> None:
         """A Unity scene shows its teams and its groups only as they play."""
-        self._has_seen_groups |= bool(moves.before["group"].any())
-        if not step < _GRACE <= step + len(moves.lanes):
+        self._has_seen_groups |= bool(transitions.before["group"].any())
+        if not step < _GRACE <= step + len(transitions.lanes):
             return
         if self.rivals and len(self.rivals.league.teams) < 2:
             problem = "it needs two teams, and all agents are in one. Give some another Team Id."
             raise SettingError("self_play", problem)
-        if self._crews and not self._has_seen_groups:
+        if self._group_tracker and not self._has_seen_groups:
             log.warning(
                 f"No agent of {self._name} is in a group, so POCA is only a slower PPO. "
                 "Register them with a SimpleMultiAgentGroup, or use ppo."
             )
 
     def _start_lanes(self) -> None:
-        self._side = Side(Chooser(self.policy), self._lane_count)
+        self._side = PolicyGroup(ActingPolicy(self.policy), self._lane_count)
         if self.rivals:
             self.rivals.keep_up(self.policy)
         self._settled = self._bookmark()
@@ -193,10 +198,10 @@ class SceneEngine(Engine):
         """All that is not the pipeline's, as it stands between a tick and its answer."""
         stage = self._stage
         parts = {
-            "roster": self._side.roster.snapshot(),
+            "roster": self._side.agent_table.snapshot(),
             "stored": np.array(self._lane_count),
-            "block": np.array(self._journal.shape),
-            "crews": self._crews and self._crews.snapshot(),
+            "block": np.array(self._packer.shape),
+            "crews": self._group_tracker and self._group_tracker.snapshot(),
             "lessons": stage.tutor and stage.tutor.snapshot(),
         }
         later = {"self_play": self.rivals.bookmark()} if self.rivals else {}
@@ -213,11 +218,11 @@ class SceneEngine(Engine):
     def _restore_lanes(self, tensors: Tensors, *, replays: bool = True) -> str | None:
         self._start_lanes()
         tensors = under("lanes.", tensors)
-        stage, rivals, roster = self._stage, self.rivals, self._side.roster
-        roster.restore(under("roster.", tensors))
-        self._journal.shape = tuple(tensors["block"].tolist())
-        if self._crews:
-            self._crews.restore(under("crews.", tensors), roster)
+        stage, rivals, agent_table = self._stage, self.rivals, self._side.agent_table
+        agent_table.restore(under("roster.", tensors))
+        self._packer.shape = tuple(tensors["block"].tolist())
+        if self._group_tracker:
+            self._group_tracker.restore(under("crews.", tensors), agent_table)
         if rivals:
             rivals.restore(under("self_play.", tensors), self.policy)
         if stage.tutor:

@@ -8,19 +8,19 @@ import jax
 import numpy as np
 
 from canter.agent.agent import Agent
-from canter.agent.evaluation import DEFAULT_LIMIT, Score, Scorer
 from canter.agent.file import Provenance
 from canter.agent.result import Comparison
 from canter.collect.episodes import Episodes
+from canter.config.settings import Settings
 from canter.core.ranks import gather, rank
 from canter.core.seeds import SEED_RANGE, Purpose, generator
 from canter.core.trees import to_device
-from canter.envs.host import Task
+from canter.envs.env_info import EnvInfo
+from canter.evaluation.scores import DEFAULT_LIMIT, Score, Scorer
 from canter.learners.kinds import is_offline
 from canter.networks.policy import Policy
-from canter.training.archive import Archive
-from canter.training.ledger import Ledger
-from canter.training.settings import Settings
+from canter.training.counters import Counters
+from canter.training.run_writer import RunWriter
 
 log = logging.getLogger(__name__)
 
@@ -28,14 +28,14 @@ _TIE = 0.1
 """Mean returns that differ by at most this many deviations of an episode's return are a tie."""
 
 
-def reward_threshold(task: Task, settings: Settings) -> float | None:
+def reward_threshold(env_info: EnvInfo, settings: Settings) -> float | None:
     """The mean return at which the run ends, or None if the run has no use for one."""
-    threshold, limit = task.reward_threshold, settings.env.max_steps
+    threshold, limit = env_info.reward_threshold, settings.env.max_steps
     if threshold is None or settings.steps is not None or not settings.evaluation.every:
         return None
-    if limit and task.own_limit:
+    if limit and env_info.own_limit:
         # The threshold was set for the task's own limit. Longer episodes have other returns.
-        return threshold if limit <= task.own_limit else None
+        return threshold if limit <= env_info.own_limit else None
     # With no limit to compare against, a short env.max_steps alone could keep the costs low enough.
     return None if limit and threshold <= 0 else threshold
 
@@ -44,9 +44,13 @@ class Selection:
     """Keeps a copy of the best evaluated agent, and in the end compares it with the latest."""
 
     def __init__(
-        self, settings: Settings, task: Task, ledger: Ledger, best: tuple[Policy, Provenance] | None
+        self,
+        settings: Settings,
+        env_info: EnvInfo,
+        ledger: Counters,
+        best: tuple[Policy, Provenance] | None,
     ) -> None:
-        self._settings, self._task, self._ledger = settings, task, ledger
+        self._settings, self._env_info, self._ledger = settings, env_info, ledger
         self.best = best
         self._replayed: set[int] = set()
         """The steps of the agents that `with_whole_score` has played again."""
@@ -85,7 +89,7 @@ class Selection:
         self,
         latest: Agent,
         evaluator: Scorer | None,
-        archive: Archive | None,
+        archive: RunWriter | None,
         evaluating: Callable[[], AbstractContextManager[None]],
         afresh: bool,
     ) -> Agent:
@@ -103,7 +107,7 @@ class Selection:
         agent = Agent(*self.best) if self.best and best_won else latest
         if comparison:
             log.info(
-                f"{self._task.label}: the result is the {comparison.winner} agent, "
+                f"{self._env_info.label}: the result is the {comparison.winner} agent, "
                 f"of step {agent.provenance.step:,}. {comparison}"
             )
         return agent
@@ -121,7 +125,7 @@ class Selection:
         """Play both agents in the same whole episodes, which are not those that picked the best."""
         assert self.best
         if not self._is_endless(latest.provenance):
-            evaluator = evaluator.unshortened(self._task)
+            evaluator = evaluator.unshortened(self._env_info)
         count = self._settings.evaluation.episodes
         seed = int(generator(self._settings.seed, Purpose.EVALUATION, 1).integers(SEED_RANGE))
         of_best, of_latest = (
@@ -153,12 +157,16 @@ class Selection:
         if not provenance.cut or provenance.rating is not None or provenance.step in self._replayed:
             return False
         limit = self._settings.evaluation.max_steps or DEFAULT_LIMIT
-        is_long = not self._task.max_steps and limit >= DEFAULT_LIMIT
+        is_long = not self._env_info.max_steps and limit >= DEFAULT_LIMIT
         return not (is_long or self._is_endless(provenance))
 
     def _is_endless(self, provenance: Provenance) -> bool:
         """Whether no episode has ended: in training, in this evaluation or in the best agent's."""
-        if self._task.max_steps or self._ledger.episodes or is_offline(self._settings.learner.kind):
+        if (
+            self._env_info.max_steps
+            or self._ledger.episodes
+            or is_offline(self._settings.learner.kind)
+        ):
             return False
         evaluations = [provenance, self.best[1]] if self.best else [provenance]
         return all(each.cut == self._settings.evaluation.episodes for each in evaluations)

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-from canter.envs.scene import Scene
+from canter.envs.multiagent.base import MultiAgentEnv
 from canter.selfplay.league import League
 from canter.training.tutor import Tutor
 
 
 @dataclass(frozen=True)
 class Stage:
-    scene: Scene
+    scene: MultiAgentEnv
     league: League
     is_first: bool = False
     """The first behaviour's checkpoints also hold the scene's own state, and the lessons."""

@@ -2,32 +2,34 @@
 
 import numpy as np
 
-from canter.collect.roster import Moves
+from canter.collect.multiagent.agent_table import AgentTransitions
 from canter.core.seeds import SEED_RANGE, Purpose, generator
 from canter.core.tensors import Tensors
-from canter.curricula.base import Results
+from canter.curricula.base import EpisodeResults
 from canter.curricula.lessons import Lessons
 from canter.curricula.settings import LessonSettings
-from canter.envs.scene import Scene
+from canter.envs.multiagent.base import MultiAgentEnv
 
 
 class Tutor:
     """It goes by the episodes of one behaviour, in whose checkpoints it is kept."""
 
-    def __init__(self, settings: LessonSettings, scene: Scene, seed: int) -> None:
+    def __init__(self, settings: LessonSettings, scene: MultiAgentEnv, seed: int) -> None:
         self._settings, self._scene, self._seed = settings, scene, seed
         self._lessons = Lessons(settings)
         self._since = 0
         """The number of the first episode that began in the lessons that are in play."""
         self._announce()
 
-    def review(self, moves: Moves, begun: int, progress: float) -> dict[str, float]:
-        """Take in the `moves` of a block, by whose end so many episodes had `begun`."""
-        lessons, (_, before, after) = self._lessons, moves.ended
+    def review(
+        self, transitions: AgentTransitions, begun: int, progress: float
+    ) -> dict[str, float]:
+        """Take in the `transitions` of a block, by whose end so many episodes had `begun`."""
+        lessons, (_, before, after) = self._lessons, transitions.ended
         returns, advances = before["return"] + before["group_return"], lessons.advances
         tickets = np.where(before["episode"] >= self._since, advances, -1)
         succeeded = self._settings.successes(returns, after["success"])
-        metrics = lessons.record(Results(tickets, returns, before["length"], succeeded))
+        metrics = lessons.record(EpisodeResults(tickets, returns, before["length"], succeeded))
         lessons.prepare(progress, generator(self._seed, Purpose.WALKS))
         if lessons.advances > advances:
             self._since = begun

@@ -4,7 +4,7 @@ import logging
 import math
 from collections import deque
 
-from canter.collect.episodes import Outcomes
+from canter.collect.episodes import StepOutcomes
 from canter.core.errors import RunError, setting_hint
 
 log = logging.getLogger(__name__)
@@ -21,7 +21,7 @@ class FaultWatch:
         self._blocks: deque[tuple[int, int]] = deque()
         self._steps = self._faults = 0
 
-    def add(self, outcomes: Outcomes) -> None:
+    def add(self, outcomes: StepOutcomes) -> None:
         self._blocks.append((int(outcomes.decided.sum()), int(outcomes.faulty.sum())))
         self._steps += self._blocks[-1][0]
         self._faults += self._blocks[-1][1]
@@ -55,7 +55,7 @@ class GoalRewardWatch:
         self._label, self._may_stop, self._has_warned = label, may_stop, False
         self._steps, self._mismatched = 0, 0.0
 
-    def add(self, outcomes: Outcomes, metrics: dict[str, float]) -> None:
+    def add(self, outcomes: StepOutcomes, metrics: dict[str, float]) -> None:
         share = metrics.get("hindsight/mismatched_share", math.nan)
         if math.isnan(share):
             return

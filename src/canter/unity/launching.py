@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from canter.core.errors import UsageError
-from canter.core.processes import start_group
+from canter.core.system.processes import start_group
 from canter.unity.settings import PLAYER_SUFFIXES, PlayerSettings
 
 

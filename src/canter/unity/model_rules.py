@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from canter.core.onnx_runtime import Runner
+from canter.core.system.onnx_runtime import OnnxRunner
 
 VERSION = 3
 DETERMINISTIC = "deterministic_"
@@ -54,7 +54,9 @@ def problems(model: Any, agent: Agent | None = None) -> list[str]:
         return found
     shapes = {x.name: tuple(side.dim_value for side in _sides(x)[1:]) for x in inputs}
     try:
-        outputs = Runner(model)({name: np.zeros((1, *x), np.float32) for name, x in shapes.items()})
+        outputs = OnnxRunner(model)(
+            {name: np.zeros((1, *x), np.float32) for name, x in shapes.items()}
+        )
     except ValueError as error:
         return [f"Unity reads its constants with inputs of zeros, and {error}"]
     if found := list(_in_constants(outputs)):

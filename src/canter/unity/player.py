@@ -13,7 +13,7 @@ from pathlib import Path
 from google.protobuf.message import DecodeError
 
 from canter.core.errors import EnvError, UsageError, for_caller
-from canter.core.processes import kill_group
+from canter.core.system.processes import kill_group
 from canter.unity import launching
 from canter.unity.channels import (
     CHANNELS,

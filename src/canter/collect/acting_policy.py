@@ -1,0 +1,95 @@
+"""Choosing actions: as a pure function, and as one lean compiled call from the host."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from canter.core.records import Action, PolicyInput
+from canter.core.trees import as_key, select
+from canter.maths.distributions import ActionDistribution, Branches
+from canter.networks.policy import Policy
+
+
+class ActingPolicy(eqx.Module):
+    """A policy, and the way in which it is played."""
+
+    policy: Policy
+    random_share: jax.Array | None = None
+    """The chance of a uniformly random action in place of the policy's."""
+    deterministic: bool = eqx.field(static=True, default=False)
+
+    def __call__(self, policy_input: PolicyInput, key: jax.Array) -> tuple[Action, jax.Array]:
+        """Actions and next memories for `[lane]` situations."""
+        distribution, memory = self.policy(policy_input)
+        action = self._pick(distribution, policy_input.mask, key)
+        return action, self.policy.remember(memory, action)
+
+    def _pick(self, distribution: ActionDistribution, mask: jax.Array, key: jax.Array) -> Action:
+        if self.deterministic:
+            return distribution.mode()
+        if self.random_share is None:
+            return distribution.sample(key)
+        policy_key, coin_key, uniform_key = jax.random.split(key, 3)
+        at_random = jax.random.bernoulli(coin_key, self.random_share, (len(mask),))
+        return select(at_random, self._uniform(mask, uniform_key), distribution.sample(policy_key))
+
+    def _uniform(self, mask: jax.Array, key: jax.Array) -> Action:
+        codec = self.policy.behaviour.codec
+        continuous_key, discrete_key = jax.random.split(key)
+        even = jnp.zeros((len(mask), sum(codec.branches)))
+        return Action(
+            jax.random.uniform(continuous_key, (len(mask), codec.continuous), minval=-1),
+            Branches.from_logits(even, codec.branches, mask).sample(discrete_key),
+        )
+
+
+class HostPolicy:
+    """A `ActingPolicy` for NumPy arrays.
+
+    At one call for each tick, overhead outweighs arithmetic. So the weights are flattened once,
+    unused columns are not passed, and everything comes back in a single array.
+    """
+
+    def __init__(self, acting_policy: ActingPolicy) -> None:
+        weights, structure = jax.tree.flatten(acting_policy)
+        self._weights = [w if isinstance(w, jax.Array) else jax.device_put(w) for w in weights]
+        self._choose = _compiled(structure)
+        self._draws = not acting_policy.deterministic
+
+    def __call__(
+        self,
+        observation: Mapping[str, np.ndarray],
+        mask: np.ndarray,
+        memory: np.ndarray,
+        key: np.ndarray | None,
+    ) -> np.ndarray:
+        """`float32[lane, continuous + branches + memory]`. `key` is raw, `uint32[2]`."""
+        chosen = self._choose(
+            self._weights,
+            observation,
+            mask if mask.size else None,
+            memory if memory.size else None,
+            key if self._draws else None,
+        )
+        return np.asarray(chosen)
+
+
+@functools.lru_cache(maxsize=32)
+def _compiled(structure: Any) -> Callable[..., jax.Array]:
+    def choose(weights: list[jax.Array], observation: Any, mask: Any, memory: Any, key: Any) -> Any:
+        lanes = len(next(iter(observation.values())))
+        policy_input = PolicyInput(
+            observation,
+            jnp.zeros((lanes, 0), bool) if mask is None else mask,
+            jnp.zeros((lanes, 0)) if memory is None else memory,
+        )
+        acting_policy = jax.tree.unflatten(structure, weights)
+        action, memory = acting_policy(policy_input, key if key is None else as_key(key))
+        return jnp.concatenate([action.continuous, action.discrete.astype("f"), memory], axis=1)
+
+    return jax.jit(choose)

@@ -1,0 +1,35 @@
+"""The actions of each lane's unfinished episode, from which `resume` rebuilds its environment."""
+
+import numpy as np
+
+MAX_LENGTH = 100_000
+"""A longer episode is not recorded, so that one which never ends cannot fill the memory."""
+
+
+class ActionLog:
+    def __init__(self, lanes: int, width: int) -> None:
+        self._pieces: list[list[np.ndarray]] = [[] for _ in range(lanes)]
+        self._width = width
+
+    def extend(self, actions: np.ndarray, ages: np.ndarray) -> None:
+        """Take in `actions[time, lane, width]`, after which the episodes have these `ages`."""
+        for lane, (pieces, age) in enumerate(zip(self._pieces, ages.tolist(), strict=True)):
+            if age <= len(actions) or age > MAX_LENGTH:
+                pieces.clear()
+            if age <= MAX_LENGTH:
+                pieces.append(actions[max(len(actions) - age, 0) :, lane].copy())
+
+    def pack(self) -> np.ndarray:
+        """All lanes' actions end to end: `float32[decisions, width]`."""
+        pieces = [piece for lane in self._pieces for piece in lane]
+        return np.concatenate([np.zeros((0, self._width), np.float32), *pieces])
+
+    @staticmethod
+    def unpack(packed: np.ndarray, ages: np.ndarray) -> np.ndarray | None:
+        """As `[time, lane, width]` with every lane ending at the last tick; None if incomplete."""
+        if len(packed) != ages.sum():
+            return None
+        ticks = int(ages.max())
+        actions = np.zeros((len(ages), ticks, packed.shape[1]), np.float32)
+        actions[np.arange(ticks) >= ticks - ages[:, None]] = packed
+        return actions.swapaxes(0, 1)

@@ -1,0 +1,1 @@
+"""Collecting steps in environments whose agents join, leave and act at different times."""

@@ -1,0 +1,218 @@
+"""Settings as the user wrote them, in layers, with the place that each one came from."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import ValidationError
+
+from canter.config.checks import check_demonstration_settings
+from canter.config.errors import explain
+from canter.config.paths import absolute, map_paths
+from canter.config.settings import (
+    OPTIONAL_SECTIONS,
+    VERSION,
+    Settings,
+    default_settings,
+    with_streams,
+)
+from canter.config.spelling import with_canonical_kinds
+from canter.core.errors import SettingError, UsageError
+from canter.core.settings import merge
+from canter.envs.factory import blamed_on
+from canter.envs.references import load_file
+from canter.learners.kinds import LEARNERS, keeps_replay
+from canter.runs.stored_settings import stored_settings
+from canter.runs.yaml_files import MAX_DEPTH, KeyPath, parse_yaml, read_yaml
+
+Values = dict[str, Any]
+
+DEFAULT_LEARNER, GOAL_LEARNER = "ppo", "sac"
+_PLUGIN_FLAG = "--plugin"
+
+
+class SettingLayers:
+    """Later layers win. A path is made absolute as it comes in, from its layer's folder."""
+
+    def __init__(self) -> None:
+        self.values: Values = {}
+        self._places: dict[KeyPath, str] = {}
+        self.file: Path | None = None
+        self._additions: list[tuple[Mapping[str, Any], str]] = []
+
+    def over(self, file: Path) -> "SettingLayers":
+        """The same, but with this file in place of any that it was given."""
+        layers = SettingLayers()
+        layers.add_file(file)
+        for values, place in self._additions:
+            if place == _PLUGIN_FLAG:
+                layers.add_plugins(map(Path, values["plugins"]))
+            else:
+                layers.add(values, place)
+        return layers
+
+    def add_file(self, path: Path) -> None:
+        (content, lines), self.file = read_yaml(path), path
+        if not isinstance(content, dict):
+            found = "is empty" if content is None else f"holds a {type(content).__name__}"
+            raise UsageError(
+                f"{path} {found}. It should hold settings, such as `env: {{id: ...}}`."
+            )
+        content = stored_settings(path, content)
+        self.values = merge(self.values, self._anchored(content, path.parent))
+        self._places |= {key: f"{path}, line {line}" for key, line in lines.items()}
+
+    def add(self, values: Mapping[str, Any], place: str) -> None:
+        """Add nested values. The outermost keys may be dotted, as in `{"learner.batch": 64}`."""
+        if not isinstance(values, Mapping):
+            raise UsageError(f"{place} should be a dict, not {type(values).__name__}.")
+        self._additions.append((values, place))
+        for key, value in values.items():
+            path = tuple(str(key).split("."))
+            nested = _native(value, depth=len(path))
+            for name in reversed(path):
+                nested = {name: nested}
+            self.values = merge(self.values, self._anchored(nested, Path.cwd()))
+            if value is None and key in OPTIONAL_SECTIONS:
+                self.values.pop(key, None)
+            self._places |= dict.fromkeys(_key_paths(nested, ()), place)
+
+    def add_given(self, values: Mapping[str, Any], place: str = "") -> None:
+        """Add arguments or flags, for which None means that they were left out."""
+        self.add({key: value for key, value in values.items() if value is not None}, place)
+
+    def add_assignment(self, text: str) -> None:
+        """Add one `--set KEY=VALUE`, whose value is YAML."""
+        key, equals, value = text.partition("=")
+        if not equals or not key.strip():
+            raise UsageError(f"--set {text}: write KEY=VALUE, as in --set learner.batch=64")
+        self.add({key.strip(): parse_yaml(value, f"--set {key}")}, "--set")
+
+    def get(self, key: str) -> Any:
+        """What the user wrote for a dotted key, or None. A kind is spelt as registered."""
+        # Respelling waits until now, since a plugin may have added the kind after it was written.
+        path = key.split(".")
+        value: Any = with_canonical_kinds({path[0]: self.values.get(path[0])})
+        for name in path:
+            value = value.get(name) if isinstance(value, dict) else None
+        return value
+
+    @property
+    def asks_for_hindsight(self) -> bool:
+        return self.get("hindsight") is not None and self.get("hindsight.strategy") != "none"
+
+    def add_plugins(self, files: Iterable[Path]) -> None:
+        """Add to those that are named already."""
+        named = self.get("plugins") or []
+        if isinstance(named, list | tuple):
+            more = [absolute(file, Path.cwd()) for file in files]
+            self.add({"plugins": list(dict.fromkeys([*map(str, named), *more]))}, _PLUGIN_FLAG)
+
+    def load_plugins(self) -> None:
+        """Run the files that the settings name, which register their kinds."""
+        plugins = self.get("plugins")
+        for file in plugins if isinstance(plugins, list | tuple) else ():
+            with self.locating(), blamed_on(f"the plugin {file}"):
+                load_file(Path(str(file)), "plugins")
+
+    def resolve(self, defaults: Values | None = None) -> Settings:
+        """Validate, over `defaults`, which lie in turn over those of the chosen learner."""
+        version = self.get("version")
+        with self.locating():
+            if isinstance(version, int) and version > VERSION:
+                raise SettingError("version", f"this Canter reads up to {VERSION}. Upgrade Canter.")
+            usual = GOAL_LEARNER if self.asks_for_hindsight else DEFAULT_LEARNER
+            written = with_canonical_kinds(self.values)
+            values = merge({"learner": {"kind": usual}}, defaults or {}, written)
+            kind = _kind(values["learner"])
+            if (values.get("replay") or self.asks_for_hindsight) and not keeps_replay(kind):
+                raise SettingError(
+                    "replay" if values.get("replay") else "hindsight",
+                    f"{kind} keeps no replay. Remove this, or use one that does, such as sac.",
+                )
+            if (
+                isinstance(streams := self.get("rewards"), dict)
+                and streams.get("extrinsic", 0) is None
+            ):
+                raise SettingError("rewards.extrinsic", "to leave it out, give it `weight: 0`.")
+            values = merge(
+                LEARNERS[kind].Settings.implied_defaults(self.get("learner") or {}), values
+            )
+            values = merge(default_settings(kind).model_dump(), values)
+            values["rewards"] = with_streams(values["rewards"], kind)
+        try:
+            settings = Settings.model_validate(values)
+        except ValidationError as error:
+            problems = explain(error, kind, self.get("curriculum.kind"), values["rewards"])
+            raise UsageError("\n".join(map(self._located, problems))) from None
+        with self.locating():
+            check_demonstration_settings(settings)
+        # A user's own file gets today's defaults, whichever earlier version it names.
+        return settings.model_copy(update={"version": VERSION})
+
+    def provisional(self, defaults: Values) -> Settings:
+        """`resolve` before the environment is known, which may yet call for another learner."""
+        errors = []
+        for kind in (None, GOAL_LEARNER, "dqn"):
+            try:
+                return self.resolve(merge({"learner": {"kind": kind}} if kind else {}, defaults))
+            except UsageError as error:
+                errors.append(error)
+        raise errors[0]
+
+    @contextmanager
+    def locating(self) -> Iterator[None]:
+        """Add to a `SettingError` the place where that setting was written."""
+        try:
+            yield
+        except SettingError as error:
+            raise UsageError(self._located(error)) from None
+
+    def _anchored(self, values: Values, folder: Path) -> Values:
+        return map_paths(_spelt_out(values), absolute, folder, self.get("env.id"))
+
+    def _located(self, error: SettingError) -> str:
+        path = tuple(error.key.split("."))
+        # The key's own place, or else that of the nearest section around it.
+        candidates = [(error.key,), *(path[:length] for length in range(len(path), 0, -1))]
+        place = next((self._places[key] for key in candidates if key in self._places), None)
+        return f"{place}: {error}" if place else str(error)
+
+
+def _spelt_out(values: Values) -> Values:
+    """With an input's bare kind as a section, so that a later layer adds to it."""
+    network = values.get("network")
+    if not (isinstance(network, dict) and isinstance(inputs := network.get("inputs"), dict)):
+        return values
+    inputs = {key: {"kind": x} if isinstance(x, str) else x for key, x in inputs.items()}
+    return values | {"network": network | {"inputs": inputs}}
+
+
+def _kind(section: Any) -> str:
+    if not isinstance(section, dict):
+        raise SettingError("learner", f"should be a section, as in `learner: {{kind: {section}}}`.")
+    kind = str(section["kind"] or "")
+    LEARNERS.find(kind, "learner.kind")
+    return kind
+
+
+def _native(value: Any, depth: int) -> Any:
+    """With Python's own types in place of NumPy's scalars and of paths."""
+    if depth > MAX_DEPTH:
+        raise UsageError(f"the settings are nested deeper than the limit of {MAX_DEPTH} levels.")
+    if isinstance(value, Mapping):
+        return {key: _native(item, depth + 1) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_native(item, depth + 1) for item in value)
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _key_paths(value: Any, path: KeyPath) -> Iterator[KeyPath]:
+    for key, item in value.items() if isinstance(value, dict) else ():
+        yield (*path, str(key))
+        yield from _key_paths(item, (*path, str(key)))

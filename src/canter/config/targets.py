@@ -1,0 +1,56 @@
+"""What a `TARGET` stands for: settings, demonstrations, or an environment in any form."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+
+from canter.config.layers import SettingLayers
+from canter.core.errors import UsageError, resume_hint
+from canter.demos.finding import holds_demonstrations
+from canter.envs.factory import is_env_object
+from canter.envs.references import reference_to
+from canter.unity.settings import PLAYER_SUFFIXES, PREFIX
+
+YAML_SUFFIXES = (".yaml", ".yml")
+
+
+def add_target(layers: SettingLayers, target: Any) -> Any:
+    """Put `target` into the draft. Returns it if it is a Python factory or object, else None."""
+    if isinstance(target, str | os.PathLike):
+        path = Path(target)
+        if path.suffix.lower() in YAML_SUFFIXES:
+            layers.add_file(path)
+        elif (path / "config.yaml").is_file():
+            raise UsageError(
+                f"{path} is a run. Continue it with `{resume_hint(path)}`, "
+                f"or give {path / 'config.yaml'} to use its settings."
+            )
+        elif re.fullmatch(r"pettingzoo(\.\w+)+", os.fspath(target)):
+            layers.add({"env.id": f"{target}:env"}, "")
+        elif _is_player(os.fspath(target)):
+            layers.add({"env.id": PREFIX + os.fspath(target)}, "")
+        elif _is_demonstrations(os.fspath(target)):
+            layers.add({"learner.kind": "bc", "cloning.demos": os.fspath(target)}, "")
+        else:
+            layers.add({"env.id": os.fspath(target)}, "")
+        return None
+    if not (is_env_object(target) or callable(target)):
+        raise UsageError(
+            f"cannot make an environment from {type(target).__name__}. Give an id, "
+            "`file.py:make`, a settings file, a function that builds one, or an environment."
+        )
+    layers.add({"env.id": None if is_env_object(target) else reference_to(target)}, "")
+    return target
+
+
+def _is_player(name: str) -> bool:
+    return name.rstrip("/").endswith(PLAYER_SUFFIXES) and not name.startswith(PREFIX)
+
+
+def _is_demonstrations(name: str) -> bool:
+    """Any folder counts, so that one which holds none is refused for that."""
+    is_folder = os.path.isdir(name)  # noqa: PTH112 - Path's own raises on what is no path at all.
+    return name not in gymnasium.registry and (is_folder or holds_demonstrations(name))

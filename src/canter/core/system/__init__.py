@@ -1,0 +1,1 @@
+"""What Canter asks of the machine: memory, cores, threads, processes, JAX and its cache."""

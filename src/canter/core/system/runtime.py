@@ -1,0 +1,77 @@
+"""What Canter changes in JAX's configuration, and which devices it finds."""
+
+import functools
+import logging
+import os
+from typing import Any
+
+import jax
+from jax._src import xla_bridge
+
+from canter.core.errors import UsageError
+from canter.core.system.compile_cache import enable_compile_cache
+
+log = logging.getLogger(__name__)
+
+_EXACT_GPU_FLAG = "--xla_gpu_deterministic_ops"
+
+
+def configure_jax() -> None:
+    """Called before each piece of work; only the first call changes anything."""
+    if jax.config.values["jax_enable_x64"]:
+        raise UsageError("Canter computes in float32. Turn off JAX's jax_enable_x64 option.")
+    _configure_once()
+
+
+def has_jax_started() -> bool:
+    """Whether JAX has made its backends, and XLA has thus read its environment variables."""
+    return xla_bridge.backends_are_initialized()  # JAX has no public way to ask.
+
+
+def find_devices(name: str) -> list[Any]:
+    """All of `auto`, `cpu`, `cuda` or another of JAX's platforms, or one of them, as in `cuda:1`.
+
+    They are those of every rank. Inside `jax.default_device`, that one stands for its platform.
+    """
+    configure_jax()
+    platform, _, number = name.lower().partition(":")
+    try:
+        devices = jax.devices(None if platform == "auto" else platform)
+        chosen = jax.config.values["jax_default_device"]
+        if not number and isinstance(chosen, jax.Device) and jax.process_count() == 1:
+            devices = [chosen] if platform == "auto" or chosen in devices else devices
+        ranks = [[x for x in devices if x.process_index == n] for n in range(jax.process_count())]
+        return [x for own in ranks for x in ([own[int(number)]] if number else own)]
+    except (RuntimeError, ValueError, IndexError):
+        found = ", ".join(dict.fromkeys([*map(str, jax.local_devices()), "cpu:0"]))
+        raise UsageError(
+            f"JAX has no device '{name}' here, only {found}. For an NVIDIA GPU on Linux or in WSL, "
+            'install it with: pip install "jax[cuda]"'
+        ) from None
+
+
+@functools.cache
+def _configure_once() -> None:
+    # Canter waits for each call, so handing it to another thread only adds two wake-ups to every
+    # tick. JAX reads this when it first uses the CPU, and ignores it afterwards.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+    # A GPU would otherwise round products to 10 bits, and so act unlike the exported policy.
+    if jax.config.values["jax_default_matmul_precision"] is None:
+        jax.config.update("jax_default_matmul_precision", "float32")
+    _make_gpu_deterministic()
+    enable_compile_cache()
+
+
+def _make_gpu_deterministic() -> None:
+    """By default a GPU adds in any order, and picks kernels by timing. A user's own flag wins."""
+    flags = os.environ.get("XLA_FLAGS", "").strip()
+    if _EXACT_GPU_FLAG in flags:
+        return
+    # XLA takes a value that is not a flag for the name of a file of flags.
+    if (not flags or flags.startswith("--")) and not has_jax_started():
+        os.environ["XLA_FLAGS"] = f"{flags} {_EXACT_GPU_FLAG}=true".strip()
+    elif has_jax_started() and jax.default_backend() == "gpu":
+        log.warning(
+            "JAX started before Canter could make the GPU deterministic, so a resumed run will "
+            f"round differently. Set XLA_FLAGS={_EXACT_GPU_FLAG}=true before using JAX."
+        )

@@ -1,0 +1,1 @@
+"""Sharding a run over devices, and joining the processes of a multi-host run."""

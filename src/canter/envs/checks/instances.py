@@ -1,0 +1,185 @@
+"""Making sure that every instance is the user's environment, before a run builds many.
+
+Users test one instance. Further ones may share a module's or a class's state with it, or lack what
+was changed in the object that they are copies of.
+"""
+
+import dataclasses
+import logging
+from contextlib import ExitStack, closing
+from typing import Any
+
+import gymnasium
+from gymnasium import wrappers
+
+from canter.core.errors import CanterError
+from canter.core.spaces import Offsets
+from canter.envs.checks.independence import behave_differently, disturb_each_other
+from canter.envs.checks.offsets import find_offsets
+from canter.envs.checks.probes import (
+    Findings,
+    examine,
+    on_trial,
+    random_play,
+    trial_factory,
+)
+from canter.envs.copies import copies_exactly
+from canter.envs.factory import EnvFactory, is_single
+from canter.envs.host.sync_envs import close_all
+from canter.envs.host.workers import WorkerEnvs
+from canter.envs.wrappers.chains import is_users, layers_of
+
+log = logging.getLogger(__name__)
+
+_KNOWN_PACKAGES = ("gymnasium.", "canter.", "ale_py.", "gymnasium_robotics.")
+"""Their registered environments keep their state to themselves, and need no trial."""
+_TAKE_FUNCTIONS = (
+    wrappers.TransformObservation,
+    wrappers.TransformReward,
+    wrappers.TransformAction,
+)
+_MOST_PROCESSES = 64
+
+
+def check_instances(
+    factory: EnvFactory, count: int, *, may_use_processes: bool = True
+) -> EnvFactory:
+    """`factory` with what trials show: masks that appear late, and where instances can run.
+
+    `count` instances would be in use at a time. Hardware is never tried: that is an environment
+    with `env.restore` off, or with `max_instances`.
+    """
+    settings = factory.settings
+    is_other_backend = factory.given is None and settings.backend != "gymnasium"
+    if not settings.restore or is_other_backend or _is_known_id(factory):
+        return factory
+    is_for_workers = isinstance(settings.workers, int) and settings.workers > 0
+    compares = needs_comparison(factory, count)
+    if not (compares or settings.masks == "auto"):
+        return factory
+    if is_for_workers and not factory.is_object:
+        with closing(WorkerEnvs(factory, 1, 1)) as worker:
+            findings = worker.examine(compares=compares)
+    else:
+        findings = _examine_here(factory, compares=compares)
+    if findings.has_late_masks:
+        factory = factory.with_settings(masks="always")
+    if findings.copy_differs:
+        return _alone(factory, "a copy of it behaves differently", "Pass a function that builds it")
+    if findings.share_state:
+        return _kept_apart(factory, count, findings, may_use_processes=may_use_processes)
+    if is_for_workers and factory.is_object and findings.are_alike and not workers_agree(factory):
+        factory = factory.with_settings(workers=0)
+    if not compares:
+        return factory
+    return dataclasses.replace(factory, placement="unproven" if findings.are_alike else "any")
+
+
+def needs_comparison(factory: EnvFactory, count: int) -> bool:
+    """Whether the settings call for trying two of `count` instances side by side."""
+    settings = factory.settings
+    workers = settings.workers if isinstance(settings.workers, int) else 0
+    # An environment that the user has given a process each may not allow two in one.
+    are_apart = workers >= settings.count and not factory.is_object
+    return settings.check_instances and count > 1 and not are_apart
+
+
+def needed_offsets(factory: EnvFactory) -> Offsets:
+    """What to subtract from each observation entry that is too far from zero for float32.
+
+    The result is empty for most environments. An instance is looked at where the run will build
+    it: in a worker if `env.workers` gives a number, and otherwise in this process.
+    """
+    settings = factory.settings
+    is_other_backend = factory.given is None and settings.backend != "gymnasium"
+    if is_other_backend or factory.is_unity or _is_known_id(factory):
+        return {}
+    if (
+        isinstance(settings.workers, int)
+        and settings.workers > 0
+        and not factory.spare
+        and not factory.is_object
+    ):
+        with closing(WorkerEnvs(factory, 1, 1)) as worker:
+            return worker.find_offsets()
+    return find_offsets(factory.peek(), factory)
+
+
+def workers_agree(factory: EnvFactory) -> bool:
+    """Whether a worker builds the environment that this process does. If not, it says so.
+
+    A worker imports modules afresh, without what the user's script has changed in them.
+    """
+    with _trial_worker(factory) as remote, ExitStack() as stack:
+        stack.callback(close_all, [local := factory.build()])
+        remote_play = random_play(remote)
+        if not behave_differently(random_play(on_trial(local, factory)), remote_play):
+            return True
+    log.info(f"{factory.label} behaves differently in a worker process, so none is used.")
+    return False
+
+
+def _examine_here(factory: EnvFactory, *, compares: bool) -> Findings:
+    first = factory.peek()
+    is_vector = isinstance(first, gymnasium.vector.VectorEnv)
+    if not (is_vector or is_single(first)) or factory.max_instances or _is_known(first, factory):
+        return Findings()
+    compares &= not isinstance(first.unwrapped, gymnasium.vector.AsyncVectorEnv)
+    factory.spare.clear()  # So that the trial builds others.
+    try:
+        findings = examine(factory, first, compares=compares)
+    finally:
+        factory.spare.append(first)
+    if findings.share_state and not factory.is_object:
+        close_all([factory.spare.pop()])  # Closing the others may have freed what it shares.
+    return findings
+
+
+def _kept_apart(
+    factory: EnvFactory, count: int, findings: Findings, *, may_use_processes: bool
+) -> EnvFactory:
+    problem, fix = "its instances disturb each other", "Keep all state in `self`"
+    if not may_use_processes or count > _MOST_PROCESSES:
+        return _alone(factory, problem, fix)
+    try:
+        with _trial_worker(factory) as one, _trial_worker(factory) as other:
+            still_share = disturb_each_other(random_play(one), random_play(other))  # As in a file.
+        if still_share or (findings.are_alike and not workers_agree(factory)):
+            return _alone(factory, problem, fix)
+    except CanterError:  # Workers cannot build it.
+        return _alone(factory, problem, fix)
+    log.info(f"{factory.label}: {problem}, so each gets a process of its own. {fix} to avoid that.")
+    return dataclasses.replace(factory, placement="own process")
+
+
+def _trial_worker(factory: EnvFactory) -> closing[WorkerEnvs]:
+    return closing(WorkerEnvs(trial_factory(factory), 1, 1))
+
+
+def _alone(factory: EnvFactory, problem: str, fix: str) -> EnvFactory:
+    log.info(f"{factory.label}: {problem}, so only one instance is used. {fix} to allow more.")
+    return dataclasses.replace(factory, placement="alone")
+
+
+def _is_known_id(factory: EnvFactory) -> bool:
+    has_own_wrapper = any(":" in wrapper.id for wrapper in factory.settings.wrappers)
+    entry_point = factory.spec.entry_point if factory.spec else ""
+    return str(entry_point).startswith(_KNOWN_PACKAGES) and not has_own_wrapper
+
+
+def _is_known(env: Any, factory: EnvFactory) -> bool:
+    """Whether `env` needs no trial.
+
+    That is so if Gymnasium or Canter wrote the environment and all its wrappers and, where the
+    user passed an object, a copy of that object is known to be exact.
+    """
+    layers = layers_of(env)
+    if isinstance(layers[-1], gymnasium.vector.SyncVectorEnv):
+        layers += layers_of(layers[-1].envs[0])
+    if any(is_users(type(layer)) or {"step", "reset"} & vars(layer).keys() for layer in layers):
+        return False
+    if not factory.is_object:
+        return True
+    # A copied function still refers to the original's objects.
+    has_function = any(type(layer) in _TAKE_FUNCTIONS for layer in layers)
+    return not has_function and is_single(env) and copies_exactly(layers[-1])

@@ -1,0 +1,94 @@
+"""Reading an environment's first observations at full precision, to find their offsets."""
+
+import contextlib
+import copy
+from itertools import islice
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.vector import VectorEnv
+
+from canter.core.offsets import is_wide, offsets_for
+from canter.core.spaces import Offsets, Space
+from canter.envs.checks.independence import global_generators_kept
+from canter.envs.checks.probes import on_trial, random_play
+from canter.envs.describe import describe_observation
+from canter.envs.factory import EnvFactory, attribute_of, is_game, is_single
+from canter.envs.multiagent.pettingzoo.games import game_of
+from canter.envs.multiagent.pettingzoo.trials import RandomPlayer
+
+Samples = dict[str, np.ndarray]
+
+_RESETS, _STEPS = 3, 8
+_SUSPECT = 1e3
+"""A user's own object takes trial steps only for an element that is at least so large."""
+
+
+def find_offsets(env: Any, factory: EnvFactory) -> Offsets:
+    """From a few resets and steps. Only Gymnasium and PettingZoo environments give float64."""
+    if not (is_single(env) or is_game(env) or isinstance(env, VectorEnv)):
+        return {}
+    # The run itself will say how an environment fails.
+    with contextlib.suppress(Exception, SystemExit), global_generators_kept():
+        space = describe_observation(_observation_space(env), factory.settings, masked=False)
+        is_declared = any(x.is_real and is_wide(np.dtype(x.dtype)) for x in space.leaves.values())
+        # Many a space says float32 of float64 values. Hardware is not reset just to find that out.
+        is_precious = factory.is_object or attribute_of(env, "max_instances")
+        if not is_declared and (is_precious or not factory.settings.restore):
+            return {}
+        seen = [space.split(_first_observation(env, seed)) for seed in range(_RESETS)]
+        samples = _stacked(space, seen)
+        may_step = factory.settings.restore and not attribute_of(env, "max_instances")
+        if may_step and _has_fixed_start(samples, _SUSPECT if factory.is_object else 0):
+            samples = _stacked(space, seen + _later_observations(env, factory, space, samples))
+        return offsets_for(space, samples)
+    return {}
+
+
+def _observation_space(env: Any) -> gymnasium.Space:
+    if not is_game(env):
+        return env.observation_space if is_single(env) else env.single_observation_space
+    first, *others = map(env.observation_space, env.possible_agents)
+    if any(other != first for other in others):
+        raise ValueError("one set of offsets cannot serve agents with different spaces")
+    return first
+
+
+def _first_observation(env: Any, seed: int) -> Any:
+    if is_game(env):
+        return game_of(env, late_rewards=False).start(seed, None)[0].observation
+    return copy.deepcopy(env.reset(seed=seed)[0])
+
+
+def _stacked(space: Space, seen: list[Samples]) -> Samples:
+    """`[sample, *leaf.shape]` for each leaf that may get an offset."""
+    return {
+        name: np.concatenate([np.array(each[name]).reshape(-1, *leaf.shape) for each in seen])
+        for name, leaf in space.leaves.items()
+        if leaf.is_real and not leaf.ragged
+    }
+
+
+def _has_fixed_start(samples: Samples, least: float) -> bool:
+    """Whether an element starts at one value over `least`. Only steps show how far it moves."""
+    wide = (values for values in samples.values() if is_wide(values.dtype))
+    return any(((x == x[0]).all(0) & (np.abs(x[0]) > least)).any() for x in wide)
+
+
+def _later_observations(
+    env: Any, factory: EnvFactory, space: Space, firsts: Samples
+) -> list[Samples]:
+    """Those of a few steps with random allowed actions."""
+    if is_game(env):
+        steps = RandomPlayer(game_of(env, late_rewards=False), factory.settings).play(0)
+        return [copy.deepcopy(space.split(x[0].observation)) for x in islice(steps, _STEPS)]
+    # Lanes hold float32, which is precise about the distance from the start.
+    starts = {name: x[0].astype(np.float64) for name, x in firsts.items() if is_wide(x.dtype)}
+    offsets = {name: tuple(start.ravel().tolist()) for name, start in starts.items()}
+    lanes = on_trial(env, factory.with_settings(offsets=offsets))
+    current = lanes.records["current"]
+    return [
+        {name: current[name] + starts.get(name, 0) for name in firsts}
+        for _ in islice(random_play(lanes)(0), _STEPS)
+    ]

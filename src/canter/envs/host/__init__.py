@@ -1,0 +1,1 @@
+"""Adapters for single-agent environments that run in Python, outside compiled code."""

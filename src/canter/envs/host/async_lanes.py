@@ -1,0 +1,102 @@
+"""Reaching the environments of an `AsyncVectorEnv` in the processes where they run."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import gymnasium
+from gymnasium.vector import AsyncVectorEnv
+
+from canter.core.errors import CanterError, EnvError
+from canter.envs.env_info import user_traceback
+
+T = TypeVar("T")
+
+_VISITOR, _DIVERSION = "canter_visitor", "canter_diversion"
+"""Attributes that an environment has in its process."""
+_FROM_CANTER = "canter.reset"
+"""The option that tells Canter's resets from the user's."""
+
+
+def in_each_process(vector: AsyncVectorEnv, function: Callable[[gymnasium.Env], T]) -> list[T]:
+    """`function(env)` for each environment. The function and its results are pickled."""
+    vector.set_attr(_VISITOR, _Visitor(function))
+    results = list(vector.call(_VISITOR))
+    for result in results:
+        if isinstance(result, CanterError):
+            raise result
+    return results
+
+
+@dataclass
+class _Visitor(Generic[T]):
+    function: Callable[[gymnasium.Env], T]
+
+    def __call__(self) -> T | CanterError:
+        """Errors are returned, since raising one would end the process."""
+        # `call` passes no environment, so it is found among the variables of the calling worker.
+        frame = inspect.currentframe()
+        while frame := frame and frame.f_back:
+            for env in frame.f_locals.values():
+                if isinstance(env, gymnasium.Env) and vars(env).get(_VISITOR) is self:
+                    del vars(env)[_VISITOR]
+                    return self._visit(env)
+        return EnvError(
+            "Canter cannot reach the wrappers inside this AsyncVectorEnv. Use a SyncVectorEnv, or "
+            "pass a function that builds one environment."
+        )
+
+    def _visit(self, env: gymnasium.Env) -> T | CanterError:
+        try:
+            return self.function(env)
+        except CanterError as error:
+            return error
+        except Exception as error:
+            return EnvError(f"an environment in the AsyncVectorEnv raised\n{user_traceback(error)}")
+
+
+class Diversion:
+    """Sends a worker's `reset` and `step` calls to a wrapper around the worker's environment.
+
+    That lasts from a `marked_reset` to the user's next reset, so the user's vector stays usable.
+    """
+
+    def __init__(self, env: gymnasium.Env, wrapper: gymnasium.Env) -> None:
+        self._env, self._wrapper, self._target = env, wrapper, env
+        self._own = {name: vars(env)[name] for name in ("reset", "step") if name in vars(env)}
+        self._install()
+
+    @staticmethod
+    def remove_from(env: gymnasium.Env) -> None:
+        if diversion := vars(env).pop(_DIVERSION, None):
+            del vars(env)["reset"], vars(env)["step"]
+            vars(env).update(diversion._own)
+
+    def _install(self) -> None:
+        vars(self._env).update({"reset": self._reset, "step": self._step, _DIVERSION: self})
+
+    def _reset(self, **arguments: Any) -> Any:
+        if arguments:  # The worker's automatic resets have none.
+            options = dict(arguments.get("options") or {})
+            self._target = self._wrapper if options.pop(_FROM_CANTER, False) else self._env
+            if self._target is self._wrapper:
+                arguments["options"] = options or None
+        return self._call("reset", **arguments)
+
+    def _step(self, action: Any) -> Any:
+        return self._call("step", action)
+
+    def _call(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        self.remove_from(self._env)
+        try:
+            return getattr(self._target, method)(*args, **kwargs)
+        finally:
+            self._install()
+
+
+def marked_reset(
+    reset: Callable[..., T], *, seed: Any = None, options: dict[str, Any] | None = None
+) -> T:
+    """Call a vector's `reset` so that each `Diversion` in the vector takes effect."""
+    return reset(seed=seed, options={**(options or {}), _FROM_CANTER: True})

@@ -1,0 +1,46 @@
+"""Noticing observations that leave their Box."""
+
+import logging
+
+import numpy as np
+
+from canter.envs.env_info import EnvInfo
+
+log = logging.getLogger(__name__)
+
+
+class BoundsWatch:
+    """Warns once for each Box that is overstepped. Many simulators do, and it does no harm."""
+
+    def __init__(self, env_info: EnvInfo) -> None:
+        self._label = env_info.label
+        self._watched = {
+            name: leaf
+            for name, leaf in env_info.behaviour.observation.leaves.items()
+            if leaf.is_real and np.isfinite(leaf.low + leaf.high).any()
+        }
+
+    def check(self, history: np.ndarray) -> None:
+        """Look through `[time, lane]` records of a board."""
+        kept = (history["decided"] & ~history["faulty"])[..., None]
+        for name, leaf in list(self._watched.items()):
+            values = history["outcome"][name].reshape(*history.shape, leaf.size)
+            low, high = leaf.bounds
+            # The slack forgives rounding, in proportion to the bounds where those are small.
+            slack = 1e-6 * np.minimum(high - low, 1)
+            outside = values < (low - 1e-3 * np.abs(low) - slack)
+            outside |= values > (high + 1e-3 * np.abs(high) + slack)
+            if (outside := outside & kept).any():
+                tick, lane, index = np.argwhere(outside)[0]
+                age = history["age"][tick, lane]
+                shift = leaf.offset[index] if leaf.offset else 0
+                value, least, most = (
+                    x + shift for x in (values[tick, lane, index], low[index], high[index])
+                )
+                moment = f"step {age}" if age else "last step"
+                log.warning(
+                    f"{self._label}, environment {lane}, {moment} of "
+                    f"its episode: {name}[{index}] is {value:g}, outside its "
+                    f"bounds of {least:g} to {most:g}. It is used as it is."
+                )
+                del self._watched[name]

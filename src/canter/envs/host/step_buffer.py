@@ -1,0 +1,267 @@
+"""The board: one record for each lane, through which host environments and a policy talk.
+
+It is a single structured array, so that workers can share it in place and a collector can log a
+whole tick with one copy. `info` dicts and autoreset modes stop here.
+"""
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from canter.core.errors import EnvError
+from canter.core.masks import MASK_KEY, as_mask, check_open, chosen_flags, most_preferred
+from canter.core.spaces import FINITE_LIMIT, as_stored
+from canter.envs.env_info import EnvInfo
+from canter.envs.multiagent.base import view_dtype
+
+log = logging.getLogger(__name__)
+
+Lanes = slice | np.ndarray
+Columns = Mapping[str, Any]
+"""One batch for each observation leaf, and one under `MASK_KEY` if there are masks."""
+
+ALL = slice(None)
+
+
+def step_buffer_dtype(env_info: EnvInfo) -> np.dtype:
+    behaviour = env_info.behaviour
+    view = view_dtype(behaviour)
+    fields: list[Any] = [
+        # Written by the collector.
+        ("action", np.float32, (behaviour.codec.width,)),  # continuous, then discrete
+        ("idle", bool),  # this lane may be left alone for this tick
+        ("opening", np.float64, (env_info.opening_size,)),  # for the lane's next episode
+        # What the last tick did; `Steps` explains each.
+        ("outcome", view),
+        ("reward", np.float64),
+        ("own_reward", np.float64),
+        *[(flag, bool) for flag in ("decided", "faulty", "last", "terminal")],
+        ("success", np.int8),
+        ("ended_by", np.int8),  # the value of an `EndedBy`, where `last` is set
+        ("info", [(name, np.float32, entry.shape) for name, entry in env_info.info.items()]),
+        # Where the lane stands now: at the outcome, or at the start of its next episode.
+        ("current", view),
+        # For a behaviour without masks, one that the environment gives all the same.
+        ("has_late_mask", bool),
+        ("late_mask", bool, (sum(behaviour.codec.branches) - behaviour.mask_size,)),
+        ("age", np.int64),  # decisions so far in this episode
+        ("episode", np.int64),  # a number that is unique among all lanes
+    ]
+    return np.dtype(fields, align=True)
+
+
+class StepBuffer:
+    """Checked writes to some lanes' records. `first_lane` numbers them in error messages."""
+
+    def __init__(self, records: np.ndarray, env_info: EnvInfo, first_lane: int = 0) -> None:
+        self.behaviour = behaviour = env_info.behaviour
+        self._label, self._first_lane = env_info.label, first_lane
+        self._info = {name: records["info"][name] for name in env_info.info}
+        self._odd_info: set[str] = set()
+        self.opening = records["opening"]
+        self._leaves = behaviour.observation.leaves
+        names = [*self._leaves, *([MASK_KEY] if behaviour.masked else [])]
+        # Looking a field up costs more than writing to it, so each view is made once.
+        self._outcome = {name: records["outcome"][name] for name in names}
+        self._current = {name: records["current"][name] for name in names}
+        self._floats = [name for name, leaf in self._leaves.items() if leaf.is_real]
+        self.idle, self.reward = records["idle"], records["reward"]
+        self._own_reward = records["own_reward"]
+        self._late_masks: dict[int, np.ndarray] = {}
+        self._has_late_mask, self._late_mask = records["has_late_mask"], records["late_mask"]
+        self.decided, self.faulty = records["decided"], records["faulty"]
+        self.last, self.terminal = records["last"], records["terminal"]
+        self.success, self.ended_by = records["success"], records["ended_by"]
+        self.age = records["age"]
+        self.episode = records["episode"]
+        split = behaviour.codec.continuous
+        self._continuous, self._discrete = np.split(records["action"], [split], axis=1)
+
+    def actions(self) -> dict[str, np.ndarray]:
+        """Every lane's action in the environment's units, by leaf."""
+        discrete = self._discrete
+        if self._late_masks:
+            discrete, branches = discrete.copy(), self.behaviour.codec.branches
+            for lane, mask in self._late_masks.items():
+                is_allowed = chosen_flags(mask, discrete[lane].astype(int), branches)
+                discrete[lane, ~is_allowed] = most_preferred(mask, branches)[~is_allowed]
+        return self.behaviour.codec.decode(self._continuous, discrete)
+
+    def note_late_mask(self, lane: int, mask: Any) -> None:
+        """Take the mask, or None, of an environment that was thought to have none.
+
+        The learner has no room for the mask. So `actions` replaces a forbidden choice by the first
+        allowed one, which a policy in training experiences as a rule of the environment.
+        """
+        self._has_late_mask[lane] = mask is not None
+        if mask is None:
+            self._late_masks.pop(lane, None)
+            return
+        try:
+            self._late_mask[lane] = self._late_masks[lane] = as_mask(mask, self.behaviour.codec)
+        except ValueError as error:
+            raise self.failure(lane, error) from None
+
+    def write_masks(self, lanes: np.ndarray, masks: Sequence[Any]) -> None:
+        """Replace the masks under which `lanes` choose next."""
+        self._write({MASK_KEY: self._current[MASK_KEY]}, lanes, {MASK_KEY: masks})
+
+    def choose(self, continuous: Any = 0, preferences: Any = 1) -> None:
+        """Set actions without a policy: each branch takes the allowed choice that it likes best.
+
+        `preferences[lane, choice]` are positive. The defaults give the most neutral action.
+        """
+        self._continuous[:] = continuous
+        if branches := self.behaviour.codec.branches:
+            allowed = self._current.get(MASK_KEY, np.ones(sum(branches)))
+            self._discrete[:] = most_preferred(preferences * allowed, branches)
+
+    def has_choice(self) -> bool:
+        """Whether every lane's mask allows some choice in each branch."""
+        masks = [*self._late_masks.values(), *self._current.get(MASK_KEY, ())]
+        try:
+            if masks:
+                check_open(np.array(masks), self.behaviour.codec.branches)
+        except ValueError:
+            return False
+        return True
+
+    def write_info(self, lane: int, info: Mapping[str, Any]) -> None:
+        for name, column in self._info.items():
+            try:
+                column[lane] = info.get(name, 0)
+            except (ValueError, TypeError):
+                # It may well be one that no reward depends on.
+                column[lane] = 0
+                if name not in self._odd_info:
+                    self._odd_info.add(name)
+                    log.warning(
+                        f"{self._label}: info[{name!r}] is {info[name]!r:.60}, not numbers of "
+                        f"shape {column.shape[1:]} as before. compute_reward is given zeros for it."
+                    )
+
+    def write_outcomes(
+        self, lanes: Lanes, columns: Columns, rewards: Any, terminated: Any, truncated: Any
+    ) -> None:
+        """Record one decision of `lanes`. The other lanes are marked as not having decided."""
+        if lanes is not ALL:
+            self.decided[:] = self.faulty[:] = self.last[:] = False
+        self.decided[lanes] = True
+        self.age[lanes] += 1
+        self._write(self._outcome, lanes, columns)
+        self._write_numbers(self.reward, lanes, rewards, "the reward")
+        self._write_numbers(self.terminal, lanes, terminated, "`terminated`")
+        self._write_numbers(self.last, lanes, truncated, "`truncated`")
+        self.last |= self.terminal if lanes is ALL else self.terminal & self.decided
+        broken = self._not_finite(self._outcome, lanes)
+        if broken is None and _is_surely_finite(self.reward):
+            self.faulty.fill(False)
+        else:
+            self._mark_faults(lanes, broken, rewards)
+        self._own_reward[lanes] = self.reward[lanes]
+        for name, current in self._current.items():
+            current[lanes] = self._outcome[name][lanes]
+        if self.behaviour.masked:
+            self._check_masks(np.flatnonzero(self.decided & ~self.last & ~self.faulty))
+
+    def write_own_rewards(self, lanes: Lanes, rewards: Any) -> None:
+        """After `write_outcomes`, where wrappers may have changed the task's rewards."""
+        own = self._own_reward
+        self._write_numbers(own, lanes, rewards, "the reward")
+        # An infinite penalty that a wrapper has clipped would make every return infinite.
+        np.copyto(own, self.reward, where=self.faulty | ~(np.abs(own) < FINITE_LIMIT))
+
+    def write_starts(self, lanes: np.ndarray, columns: Columns) -> np.ndarray:
+        """Record the first observation of new episodes. Returns the lanes with a NaN or inf."""
+        self.age[lanes] = 0
+        self._write(self._current, lanes, columns)
+        broken = self._not_finite(self._current, lanes)
+        if self.behaviour.masked:
+            self._check_masks(lanes if broken is None else lanes[~broken])
+        return lanes[:0] if broken is None else lanes[broken]
+
+    def failure(self, lane: int, problem: object) -> EnvError:
+        """An error that names the environment and its step."""
+        age = self.age[lane]
+        moment = f"step {age} of its episode" if age else "reset"
+        return EnvError(
+            f"{self._label}, environment {self._first_lane + lane}, {moment}: {problem}"
+        )
+
+    def _write(self, view: dict[str, np.ndarray], lanes: Lanes, columns: Columns) -> None:
+        for name, target in view.items():
+            try:
+                target[lanes] = self._convert(name, columns[name])
+            except ValueError:
+                # The slow path: lane by lane, to accept mixed forms or to find the one at fault.
+                for lane, value in zip(np.arange(len(target))[lanes], columns[name], strict=False):
+                    try:
+                        target[lane] = self._convert(name, [value])[0]
+                    except ValueError as error:
+                        raise self.failure(lane, error) from None
+
+    def _convert(self, name: str, values: Sequence[Any]) -> Any:
+        if name == MASK_KEY:
+            return [as_mask(value, self.behaviour.codec) for value in values]
+        return as_stored(name, self._leaves[name], values)
+
+    def _write_numbers(self, target: np.ndarray, lanes: Lanes, values: Any, what: str) -> None:
+        try:
+            target[lanes] = values
+        except (ValueError, TypeError):
+            for lane, value in zip(np.arange(len(target))[lanes], values, strict=False):
+                try:
+                    target[lane] = np.asarray(value, np.float64).item()
+                except (ValueError, TypeError):
+                    problem = f"{what} should be one number, but is {value!r:.60}"
+                    raise self.failure(lane, problem) from None
+
+    def _mark_faults(self, lanes: Lanes, broken: np.ndarray | None, rewards: Any) -> None:
+        """Blank the `lanes` whose observation is `broken`, or whose reward is not finite."""
+        self.faulty[lanes] = ~(np.abs(self.reward[lanes]) < FINITE_LIMIT)
+        if broken is not None:
+            self.faulty[lanes] |= broken
+        if any(reward is None for reward in rewards):  # NumPy has read it as NaN.
+            raise self.failure(int(self.faulty.argmax()), "the reward is None, not a number")
+        self._blank(self._outcome, self.faulty)
+        self.reward[self.faulty], self.last[self.faulty] = 0, False
+
+    def _not_finite(self, view: dict[str, np.ndarray], lanes: Lanes) -> np.ndarray | None:
+        """`bool[lanes]`, or None if there are none."""
+        broken = None
+        for name in self._floats:
+            if _is_surely_finite(values := view[name][lanes]):
+                continue
+            if not (finite := np.abs(values) < FINITE_LIMIT).all():
+                here = ~finite.reshape(len(finite), -1).all(axis=1)
+                broken = here if broken is None else broken | here
+        return broken
+
+    def _blank(self, view: dict[str, np.ndarray], lanes: np.ndarray) -> None:
+        # No NaN may reach a network, even with weight zero: zero times NaN is NaN.
+        for name in self._floats:
+            view[name][lanes] = 0
+
+    def _check_masks(self, lanes: np.ndarray) -> None:
+        masks, branches = self._current[MASK_KEY], self.behaviour.codec.branches
+        try:
+            check_open(masks[lanes], branches)
+        except ValueError:
+            for lane in lanes:
+                try:
+                    check_open(masks[lane][None], branches)
+                except ValueError as error:
+                    raise self.failure(lane, error) from None
+
+
+def _is_surely_finite(values: np.ndarray) -> bool:
+    """One NumPy call, since this runs at every tick. False calls for a look at each value."""
+    return float(np.vdot(values, values)) < FINITE_LIMIT**2
+
+
+def success_of(info: Mapping[str, Any]) -> int:
+    """1 or 0 as an episode's last `info` reports it, or -1 if it does not."""
+    reported = info.get("is_success", info.get("success"))
+    return -1 if reported is None else int(np.all(reported))

@@ -1,0 +1,1 @@
+"""Adapters for environments that are written in JAX and compile together with the learner."""

@@ -1,0 +1,1 @@
+"""Adapters for environments with many agents: Unity and PettingZoo."""

@@ -1,0 +1,1 @@
+"""The adapter for PettingZoo's parallel and turn-based environments."""

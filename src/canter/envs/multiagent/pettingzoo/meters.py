@@ -1,0 +1,148 @@
+"""A PettingZoo game's own rewards, read beneath the wrappers that may change them."""
+
+import abc
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from canter.core.errors import UsageError, setting_hint
+from canter.envs.multiagent.pettingzoo.layers import is_kind, is_parallel
+from canter.envs.wrappers.chains import Overrides
+
+
+class RewardPair(NamedTuple):
+    """A reward of a metered game. Pairs add up like numbers, and `float` gives the game's own."""
+
+    own: float
+    wrapped: Any
+
+    @classmethod
+    def of(cls, reward: Any) -> "RewardPair":
+        return reward if isinstance(reward, cls) else cls(reward, reward)
+
+    def __add__(self, other: Any) -> "RewardPair":
+        own, wrapped = self.of(other)
+        return RewardPair(self.own + own, self.wrapped + wrapped)
+
+    def __radd__(self, other: Any) -> "RewardPair":
+        return self + other
+
+    def __bool__(self) -> bool:
+        return bool(self.own or self.wrapped)
+
+    def __float__(self) -> float:
+        return float(self.own)
+
+
+class GameMeter(abc.ABC):
+    """Adds up what one layer pays each agent. A wrapper may step that layer many times."""
+
+    def __init__(self, layers: Sequence[Any], depth: int, overrides: Overrides) -> None:
+        self._outermost, self._layer = layers[0], layers[depth]
+        self._shares_turns = not any(map(is_parallel, layers[: depth + 1]))
+        self._step, self._has_stepped = overrides.get(self._layer, "step"), False
+        self._unpaid: dict[Hashable, float] = defaultdict(float)
+        self._known: set[Hashable] = set()
+        overrides.set(self._layer, "step", self._measure)
+
+    def restart(self) -> None:
+        """After a reset. Steps that a wrapper takes in its reset belong to no episode."""
+        self._unpaid.clear()
+        self._known.clear()
+        self._has_stepped = False
+
+    def take(self, agent: Hashable) -> float:
+        """What the agent has earned since the last call."""
+        if agent not in self._known:
+            layer = self._layer
+            if agent not in getattr(layer, "possible_agents", (agent,)):
+                raise self._refusal(f"a wrapper adds or renames the agent {agent}")
+            self._known.add(agent)
+        return self._unpaid.pop(agent, 0.0)
+
+    def owed_beside(self, playing: Iterable[Hashable]) -> list[Hashable]:
+        """The agents that have played, are not among these, and have earned something since."""
+        return [k for k, x in self._unpaid.items() if x and k in self._known and k not in playing]
+
+    def check(self, *, is_over: bool) -> None:
+        """After a step: refuse wrappers beneath which rewards cannot be told to their agents."""
+        if is_over and not self._has_stepped:
+            raise self._refusal("a wrapper does not call the `step` of the game that it wraps")
+        has_turn = self._shares_turns and not is_over
+        if has_turn and self._outermost.agent_selection != self._layer.agent_selection:
+            raise self._refusal("a wrapper changes whose turn it is")
+
+    def _refusal(self, cause: str) -> UsageError:
+        return UsageError(
+            f"the own rewards of {type(self._layer.unwrapped).__name__} cannot be read, because "
+            f"{cause}. If returns should add up the rewards that its wrappers give, use "
+            f"{setting_hint('env.scored_reward', 'wrapped')}."
+        )
+
+    @abc.abstractmethod
+    def _measure(self, action: Any) -> Any:
+        """Stands in for the layer's `step`."""
+
+
+class _ParallelMeter(GameMeter):
+    def _measure(self, action: Any) -> Any:
+        result, self._has_stepped = self._step(action), True
+        for agent, reward in result[1].items():
+            self._unpaid[agent] += float(reward)
+        return result
+
+
+class _TurnMeter(GameMeter):
+    """Compares the game's tables before and after a move, since a wrapper may write into them."""
+
+    def restart(self) -> None:
+        super().restart()
+        self._unpaid.update(self._tables()[1])
+
+    def _measure(self, action: Any) -> Any:
+        layer = self._layer
+        if action is None:  # It only removes an agent that has ended.
+            return self._step(action)
+        mover, table, (old_rewards, old_totals) = (
+            layer.agent_selection,
+            layer.rewards,
+            self._tables(),
+        )
+        result, self._has_stepped = self._step(action), True
+        rewards, totals = self._tables()
+        for agent in rewards | totals:
+            reward, before = rewards.get(agent, 0.0), old_totals.get(agent, 0.0)
+            if agent not in totals:  # It has left, and its entry may be from an earlier move.
+                is_new = layer.rewards is not table or reward != old_rewards.get(agent)
+                reward = reward if is_new else 0.0
+            elif totals[agent] != before + reward:  # A mover's total starts again from zero.
+                reward = totals[agent] - (0.0 if agent == mover else before)
+            self._unpaid[agent] += reward
+        return result
+
+    def _tables(self) -> list[dict[Hashable, float]]:
+        """By agent, the latest reward and the cumulative one."""
+        tables = self._layer.rewards, self._layer._cumulative_rewards
+        return [{agent: float(x) for agent, x in table.items()} for table in tables]
+
+
+def find_meter(layers: Sequence[Any], overrides: Overrides) -> GameMeter | None:
+    """None unless one of the wrappers, which come outermost first, may change rewards."""
+    changing = [n for n, layer in enumerate(layers[:-1]) if _may_change_rewards(layer)]
+    if not changing:
+        return None
+    depth = len(layers) - 1
+    if is_parallel(layers[depth]):
+        return _ParallelMeter(layers, depth, overrides)
+    # The penalty for an illegal move is the game's own, though this wrapper pays it.
+    for n in reversed(range(changing[-1] + 1, depth)):
+        if is_parallel(layers[n]):
+            break
+        depth = n if is_kind(layers[n], "TerminateIllegalWrapper") else depth
+    return _TurnMeter(layers, depth, overrides)
+
+
+def _may_change_rewards(wrapper: Any) -> bool:
+    """PettingZoo's own wrappers and conversions do not, but for those that are made for it."""
+    module = type(wrapper).__module__
+    return not module.startswith("pettingzoo.") or "reward" in module

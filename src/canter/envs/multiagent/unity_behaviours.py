@@ -1,0 +1,95 @@
+"""One of a Unity scene's behaviours, and how its agents' entries are read."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from canter.core.behaviour import Behaviour
+from canter.core.errors import SettingError, suggest
+from canter.core.masks import MASK_KEY, check_open
+from canter.envs.multiagent.base import arrival_dtype, blank_faults
+from canter.envs.settings import EnvSettings
+from canter.unity.actions import Actions
+from canter.unity.messages_pb2 import AgentInfo, BehaviourSpec, Observation
+from canter.unity.sensors import Sensor, observation_space
+
+_CHANNELS_FIRST_SINCE = (3,)
+_INTERLEAVED = ((3,), (4, 0, 0))
+"""The first and the last package that declare channels first, and send them last."""
+
+
+def split_name(key: str) -> tuple[str, int]:
+    """The name and the team in `NAME?team=N`."""
+    name, _, team = key.partition("?team=")
+    return name, int(team or 0)
+
+
+class UnityBehaviour:
+    """Its methods raise a `ValueError` that says what is wrong with a message."""
+
+    def __init__(
+        self,
+        spec: BehaviourSpec,
+        first: AgentInfo,
+        package: tuple[int, ...],
+        settings: EnvSettings,
+        interleaved: bool | None,
+    ) -> None:
+        self.actions, is_new = Actions.of(spec), package >= _CHANNELS_FIRST_SINCE
+        self._sensors = [Sensor.of(each, assume_first=is_new) for each in first.observations]
+        is_affected = _INTERLEAVED[0] <= package <= _INTERLEAVED[1]
+        self._interleaved = is_affected if interleaved is None else interleaved
+        types = (np.uint8 if x.compression else np.float32 for x in first.observations)
+        space = observation_space(list(map(Sensor.leaf, self._sensors, types)))
+        self._names = list(space.leaves)
+        dropped = tuple(path.removeprefix("observation.") for path in settings.drop)
+        known = [name.removeprefix("observation.") for name in self._names]
+        for path in (path for path in dropped if path not in known):
+            raise SettingError("env.drop", f"there is no sensor '{path}'. {suggest(path, known)}")
+        self.behaviour = Behaviour(
+            space.without(dropped),
+            self.actions.space,
+            masked=bool(self.actions.branches),
+            frame_stack=settings.frame_stack,
+            dropped=dropped,
+            name=split_name(spec.name)[0],
+        )
+        self._dtype = arrival_dtype(self.behaviour)
+
+    @property
+    def inputs(self) -> dict[str, Any]:
+        leaves = self.behaviour.observation.leaves
+        pairs = zip(self._names, self._sensors, strict=True)
+        return {name: x.input_settings for name, x in pairs if name in leaves and leaves[name].size}
+
+    def read(self, infos: Sequence[AgentInfo], copy: int, team: int) -> np.ndarray:
+        """`[entry]` of `arrival_dtype`."""
+        arrivals, leaves = np.zeros(len(infos), self._dtype), self.behaviour.observation.leaves
+        seen, sent = arrivals["seen"], [info.observations for info in infos]
+        if odd := {len(each) for each in sent} - {len(self._sensors)}:
+            raise ValueError(f"an agent has {odd.pop()} observations, not {len(self._sensors)}")
+        for index, name in enumerate(self._names):
+            if name in leaves:
+                self._fill(seen[name], self._sensors[index], [each[index] for each in sent])
+        ids, groups, *others = np.array(
+            [(x.id, x.group, x.reward, x.group_reward, x.done, x.interrupted) for x in infos]
+        ).T
+        arrivals["copy"], arrivals["team"], arrivals["success"] = copy, team, -1
+        arrivals["agent"] = ids + copy * 2**32
+        arrivals["group"] = (groups + copy * 2**32) * (groups != 0)
+        for name, column in zip(
+            ("reward", "group_reward", "done", "interrupted"), others, strict=True
+        ):
+            arrivals[name] = column
+        if self.actions.branches:
+            seen[MASK_KEY] = self.actions.allowed(infos)
+            check_open(seen[MASK_KEY][~arrivals["done"]], self.actions.branches)
+        blank_faults(arrivals, self.behaviour)
+        return arrivals
+
+    def _fill(self, column: np.ndarray, sensor: Sensor, messages: Sequence[Observation]) -> None:
+        values = sensor.read_all(messages, interleaved=self._interleaved)
+        if values.dtype != column.dtype:
+            raise ValueError("a sensor is compressed for some agents and not for others")
+        column[:] = values

@@ -1,0 +1,150 @@
+"""Where a Gymnasium environment keeps its action mask, and keeping actions within that mask."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import CodeType
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from canter.core.masks import MASK_KEY
+from canter.envs.checks.variables import names_in
+from canter.envs.wrappers.chains import is_users, layers_of
+
+METHOD = "action_masks"
+"""The name in sb3-contrib. An attribute called `MASK_KEY` is also read."""
+
+
+def info_keys(*, looks_everywhere: bool) -> tuple[str, ...]:
+    """The entries of `info` that may hold a mask. `env.masks: reset` reads only the first."""
+    return (MASK_KEY, METHOD) if looks_everywhere else (MASK_KEY,)
+
+
+def mask_in(info: Mapping[str, Any], keys: Sequence[str]) -> Any:
+    """The first of these entries that holds a mask, or None."""
+    for key in keys:
+        mask = info.get(key)
+        if mask is not None and (key == MASK_KEY or as_given_mask(mask) is not None):
+            return mask
+    return None
+
+
+class MaskReader:
+    """Reads the mask of one environment, single or vector, after its reset or step.
+
+    The first of these counts: the observation's entry, `action_masks`, an entry of `info`, and
+    `action_mask`. Each of the two attributes may be an array or a method without arguments.
+    """
+
+    def __init__(self, env: Any, *, reads_attribute: bool = True) -> None:
+        layers = layers_of(env)
+        self._info_keys = info_keys(looks_everywhere=reads_attribute)
+        self._method = _Attribute(layers, METHOD)
+        self._attribute = _Attribute(layers if reads_attribute else [], MASK_KEY)
+        space = getattr(env, "single_observation_space", None) or env.observation_space
+        self._is_observed = isinstance(space, gymnasium.spaces.Dict) and MASK_KEY in space.spaces
+
+    @property
+    def is_declared(self) -> bool:
+        """Whether the environment shows that it has masks, before any reset."""
+        return self._is_observed or self._method.exists
+
+    def from_method(self) -> Any:
+        """What `action_masks` gives now, or None."""
+        return None if self._is_observed else self._method.read()
+
+    def __call__(self, observation: Any, info: Mapping[str, Any] | None) -> Any:
+        """The mask in the environment's own form, or None if it gives none now."""
+        if self._is_observed:
+            return observation[MASK_KEY]
+        return self.beside_observation(info)
+
+    def beside_observation(self, info: Mapping[str, Any] | None) -> Any:
+        """The same, from the places other than the observation."""
+        if (mask := self._method.read()) is None and info:
+            mask = mask_in(info, self._info_keys)
+        return self._attribute.read() if mask is None else mask
+
+
+class MaskWatch:
+    """A test for masks that is quick enough for every step of environments that have none."""
+
+    def __init__(self, readers: Sequence[MaskReader]) -> None:
+        attributes = [x for reader in readers for x in (reader._method, reader._attribute)]
+        self._is_certain = any(attribute.exists for attribute in attributes)
+        places = (own for attribute in attributes for _, own, _ in attribute.layers)
+        self._places = list({id(own): own for own in places}.values())
+
+    def may_find(self, infos: Sequence[Mapping[str, Any] | None]) -> bool:
+        for place in (*infos, *self._places):
+            if place and (MASK_KEY in place or METHOD in place):
+                return True
+        return self._is_certain
+
+
+class _Attribute:
+    """A mask under one name, in the outermost layer that has it. It may be set at any step."""
+
+    def __init__(self, layers: list[Any], name: str) -> None:
+        self._name = name
+        self.layers: list[tuple[Any, dict[str, Any], bool]] = []
+        """Each layer that may have it, its `vars`, and whether it has the name outside those."""
+        for layer in layers:
+            own = getattr(layer, "__dict__", {})
+            in_class = hasattr(type(layer), name) or (name not in own and hasattr(layer, name))
+            if in_class or name in own or is_users(type(layer)):
+                self.layers.append((layer, own, in_class))
+        self._takes_no_arguments = True if name == METHOD else None
+
+    @property
+    def exists(self) -> bool:
+        return any(in_class or self._name in own for _, own, in_class in self.layers)
+
+    def read(self) -> Any:
+        for layer, own, in_class in self.layers:
+            if in_class or self._name in own:
+                value = getattr(layer, self._name, None)
+                if not callable(value):
+                    return as_given_mask(value)
+                if self._takes_no_arguments is None:
+                    self._takes_no_arguments = can_call(value, 0)  # Taxi's takes a state.
+                return value() if self._takes_no_arguments else None
+        return None
+
+
+def as_given_mask(value: Any) -> Any:
+    """None for a lone flag under a mask's name, which is one of the environment's options."""
+    return None if np.isscalar(value) else value
+
+
+def can_call(function: Callable[..., Any], arguments: int) -> bool:
+    """Whether the function takes this many positional arguments."""
+    try:
+        inspect.signature(function).bind(*range(arguments))
+    except TypeError:
+        return False
+    except ValueError:  # Compiled code may have no signature.
+        pass
+    return True
+
+
+def mentions_masks(env: Any) -> bool:
+    """Whether the code of the user's classes names a mask, which may then appear at any step."""
+    layers = layers_of(env)
+    for lane in getattr(layers[-1], "envs", ())[:1] if hasattr(layers[-1], "env_fns") else ():
+        layers += layers_of(lane)
+    codes = (code for layer in layers for code in _users_code(type(layer)))
+    return any({MASK_KEY, METHOD} & set(names_in(code)) for code in codes)
+
+
+@functools.cache
+def attribute_names(kind: type) -> frozenset[str]:
+    """The attributes, among other names, that the methods of a class read or set."""
+    return frozenset(name for code in _users_code(kind) for name in code.co_names)
+
+
+def _users_code(kind: type) -> Iterator[CodeType]:
+    members = (x for base in kind.__mro__ if is_users(base) for x in vars(base).values())
+    return (member.__code__ for member in members if inspect.isfunction(member))

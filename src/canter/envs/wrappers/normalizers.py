@@ -1,0 +1,222 @@
+"""Switching off Gymnasium's normalising wrappers, so that the agent's own normalisers do their job.
+
+A wrapper's statistics differ from instance to instance, and are in no checkpoint and no export.
+The wrappers outside a normaliser were written for normalised values and now get raw ones, so each
+must be one that does the same to both.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import vector, wrappers
+
+from canter.core.errors import UsageError
+from canter.core.offsets import is_wide
+from canter.envs.wrappers import probes
+from canter.envs.wrappers.chains import Overrides, is_users
+from canter.envs.wrappers.own_reward import is_marker
+from canter.envs.wrappers.probes import Signal, flat
+
+Bounds = tuple[np.ndarray, np.ndarray]
+
+_NORMALIZERS: dict[Signal, tuple[type, ...]] = {
+    "observation": (wrappers.NormalizeObservation, wrappers.vector.NormalizeObservation),
+    "reward": (wrappers.NormalizeReward, wrappers.vector.NormalizeReward),
+}
+_TRANSFORMS: dict[Signal, dict[type, str]] = {
+    "observation": {
+        gymnasium.ObservationWrapper: "observation",
+        vector.VectorObservationWrapper: "observations",
+    },
+    "reward": {gymnasium.RewardWrapper: "reward", vector.VectorRewardWrapper: "rewards"},
+}
+"""The kinds of wrapper that apply one method to the signal, with the method's name."""
+_KEEP_VALUES = (wrappers.TimeAwareObservation, wrappers.DelayObservation)
+
+
+@dataclass(frozen=True)
+class Normalized:
+    """What the normalisers that are switched off would have normalised."""
+
+    signals: frozenset[Signal] = frozenset()
+    is_wide: bool = False
+    """Whether the raw observations are declared with more precision than float32."""
+
+    def __or__(self, other: "Normalized") -> "Normalized":
+        return Normalized(self.signals | other.signals, self.is_wide or other.is_wide)
+
+
+def switch_off_normalizers(
+    layers: Sequence[Any], overrides: Overrides, beneath: Normalized, *, may_copy: bool
+) -> tuple[Normalized, list[Any]]:
+    """Gives what `layers` would have normalised, and the layers that now do nothing.
+
+    `layers` are outermost first. `beneath` is what a vector's own environments normalised.
+    `may_copy` allows copies of the user's wrappers to be reset and stepped.
+    """
+    found, idle = beneath, []
+    for layer in reversed(layers[:-1]):
+        dtype = np.dtype(layer.env.observation_space.dtype or np.float32)
+        for signal, kinds in _NORMALIZERS.items():
+            if isinstance(layer, kinds):
+                found |= Normalized(frozenset([signal]), signal == "observation" and is_wide(dtype))
+            elif signal not in found.signals:
+                continue
+            elif not _is_normalizers_clip(layer, signal):
+                if is_users(type(layer)):
+                    _adapt_users_wrapper(layer, signal, overrides, may_copy=may_copy)
+                elif signal == "observation" and found.is_wide:
+                    _keep_precision(layer, overrides)
+                continue
+            _switch_off(layer, signal, overrides)
+            idle.append(layer)
+    return found, idle
+
+
+def _switch_off(layer: Any, signal: Signal, overrides: Overrides) -> None:
+    if signal == "reward":
+        overrides.set(layer, "step", lambda action: layer.env.step(action))
+    else:
+        passed_on = functools.partial(_as_floats, shape=layer.observation_space.shape)
+        overrides.set(layer, str(_method_of(layer, signal)), passed_on)
+
+
+def _as_floats(values: Any, shape: tuple[int, ...]) -> np.ndarray:
+    """A copy. Far readings need float64 until their offset is subtracted."""
+    values = np.asarray(values)
+    return values.astype(np.float64 if is_wide(values.dtype) else np.float32).reshape(shape)
+
+
+def _keep_precision(layer: Any, overrides: Overrides) -> None:
+    """Stop one of Gymnasium's wrappers from casting to the float32 that the normaliser declares."""
+    if not isinstance(layer.observation_space, gymnasium.spaces.Box):
+        return
+    if isinstance(layer, wrappers.FrameStackObservation):
+        overrides.set(layer, "stacked_obs", np.zeros(layer.observation_space.shape))
+    elif isinstance(layer, wrappers.TimeAwareObservation):
+        overrides.set(layer, "_obs_postprocess_func", lambda x: np.append(x["obs"], x["time"]))
+    elif not isinstance(layer, _KEEP_VALUES):
+        method = _method_of(layer, "observation")
+        if method and probes.keeps_order(layer, method):
+            _switch_off(layer, "observation", overrides)
+
+
+def _method_of(layer: Any, signal: Signal) -> str | None:
+    return next((x for kind, x in _TRANSFORMS[signal].items() if isinstance(layer, kind)), None)
+
+
+def _is_normalizers_clip(layer: Any, signal: Signal) -> bool:
+    """Whether a transforming wrapper only clips, which the agent's normalisers do too.
+
+    Any other wrapper stays. It is refused if it would treat raw values wrongly.
+    """
+    method = _method_of(layer, signal)
+    if not method or isinstance(layer, _KEEP_VALUES) or is_users(type(layer)):
+        return False
+    results = probes.method_responses(layer, method, signal)
+    if results is not None and probes.ignores_scale(results, signal):
+        return False
+    is_clip = results is not None and probes.is_clip(results)
+    if is_clip and (signal == "reward" or probes.keeps_order(layer, method)):
+        return True
+    raise _refusal(layer, signal)
+
+
+def _adapt_users_wrapper(
+    layer: Any, signal: Signal, overrides: Overrides, *, may_copy: bool
+) -> None:
+    """Undo the wrapper's clip and keep the rest of its work, or refuse the wrapper."""
+    if not (_method_of(layer, signal) or any(map(is_users, (type(layer).step, type(layer).reset)))):
+        return
+    # A marker such as `Monitor` changes nothing, and would log the made-up episodes.
+    responses = probes.step_responses(layer, signal) if may_copy and not is_marker(layer) else None
+    if responses is None:
+        method = _method_of(layer, signal)
+        of_method = probes.method_responses(layer, method, signal) if method else None
+        results = [] if of_method is None else [of_method]
+    elif signal == "reward":
+        results = [responses.reward]
+    elif _reads_observations(layer, responses):
+        raise _refusal(layer, signal, "computes its reward or an episode's end from")
+    else:
+        results = [responses.observation, responses.reset]
+    changes = [x for x in results if not probes.is_identity(x)]
+    if changes and all(probes.ignores_scale(x, signal) for x in changes):
+        return
+    if not all(map(probes.is_clip, changes)):
+        raise _refusal(layer, signal)
+    _Watch(layer, signal, overrides, (changes[0][0], changes[0][-1]) if changes else None)
+
+
+def _reads_observations(layer: Any, responses: probes.Responses) -> bool:
+    """Whether the wrapper's reward or ending varies with the observation, and not by chance."""
+    outcomes = np.nan_to_num(np.hstack([responses.reward, responses.ending]))
+    if (outcomes == outcomes[0]).all():
+        return False
+    again = probes.step_responses(layer, "observation")
+    return again is not None and np.array_equal(
+        outcomes, np.nan_to_num(np.hstack([again.reward, again.ending]))
+    )
+
+
+class _Watch:
+    """Checks that a user's wrapper passes each real value on, since made-up ones may not show all.
+
+    A wrapper that clips to `bounds` must do no more than that, and its clip is undone.
+    """
+
+    def __init__(
+        self, layer: Any, signal: Signal, overrides: Overrides, bounds: Bounds | None
+    ) -> None:
+        self._layer, self._signal, self._bounds = layer, signal, bounds
+        self._index, self._shape = int(signal == "reward"), layer.observation_space.shape
+        self._received: list[Any] = []
+        for name in ("step",) if signal == "reward" else ("step", "reset"):
+            for owner, hook in ((layer.env, self._receive), (layer, self._check)):
+                overrides.set(owner, name, functools.partial(hook, overrides.get(owner, name)))
+
+    def _receive(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result = method(*args, **kwargs)
+        value = result[self._index]
+        self._received.append(np.array(value) if self._bounds else flat(value))
+        return result
+
+    def _check(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._received.clear()
+        result = method(*args, **kwargs)
+        if not self._received:
+            return result
+        given, last = flat(result[self._index]), self._received[-1]
+        if not self._bounds and np.array_equal(given, last, equal_nan=True):
+            return result
+        # The wrapper may hold an action for several steps.
+        raw = np.sum(self._received, axis=0) if self._signal == "reward" else last
+        if not self._is_kept(flat(raw), given):
+            raise _refusal(self._layer, self._signal)
+        if not self._bounds:
+            return result
+        if self._signal == "reward":
+            return result[0], raw, *result[2:]
+        return _as_floats(raw, self._shape), *result[1:]
+
+    def _is_kept(self, raw: np.ndarray, given: np.ndarray) -> bool:
+        if self._bounds:
+            if not raw.shape == given.shape == self._bounds[0].shape:
+                return False
+            raw, given = np.clip(raw, *self._bounds), np.clip(given, *self._bounds)
+        elif self._signal == "observation":  # The wrapper may add values.
+            return bool(np.isin(raw[np.isfinite(raw)], given).all())
+        return np.array_equal(given, raw) or np.allclose(given, raw, equal_nan=True)
+
+
+def _refusal(layer: Any, signal: Signal, deed: str = "changes") -> UsageError:
+    name, normalizer = type(layer).__name__, f"Normalize{signal.capitalize()}"
+    return UsageError(
+        f"{name} {deed} the {signal}s that {normalizer} has normalised. Canter moves the "
+        f"normalising into the agent, so that it is saved, and {name} would then get raw values. "
+        f"Put {name} inside {normalizer}, or remove one of the two."
+    )

@@ -1,0 +1,1 @@
+"""Playing whole episodes without learning: scores, matches, videos and datasets."""

@@ -1,0 +1,58 @@
+"""Canter's settings for each part of a `Config`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from canter.config.layers import SettingLayers
+from canter.core.errors import UsageError
+from canter.demos.finding import read_recording
+from canter.experience.demonstrations import DemoSettings
+from canter.mlagents.config import Config
+from canter.mlagents.translation import translate
+from canter.unity.settings import EDITOR, PREFIX
+
+
+def env_section(config: Config) -> dict[str, Any]:
+    """Its `count` is 1 for any number of players, since `buffer_size` is for all together."""
+    own, engine = config.file.env_settings, config.file.engine_settings
+    kwargs = {
+        "port": own.base_port,
+        "args": list(own.env_args or ()),
+        "graphics": "none"
+        if engine.no_graphics
+        else "first"
+        if engine.no_graphics_monitor
+        else "all",
+        "areas": own.num_areas,
+        "quality": engine.quality_level,
+        **engine.model_dump(exclude={"quality_level", "no_graphics", "no_graphics_monitor"}),
+        "restarts": own.max_lifetime_restarts,
+        "recent_restarts": own.restarts_rate_limit_n,
+        "recent_seconds": own.restarts_rate_limit_period_s,
+    }
+    player = Path(own.env_path).absolute() if own.env_path else EDITOR
+    return {"id": f"{PREFIX}{player}", "count": 1, "timeout": own.timeout_wait, "kwargs": kwargs}
+
+
+def behaviour_layers(config: Config, name: str, inputs: Mapping[str, Any] | None) -> SettingLayers:
+    """For a game with these sensors. With None, the files that it names need not exist."""
+
+    def demo_steps(path: str) -> int:
+        try:
+            return _count_steps(path)
+        except UsageError as error:
+            if inputs is None:
+                return 0
+            origin = config.origin(name, "behavioral_cloning.demo_path")
+            raise UsageError(f"{origin}: {error}") from None
+
+    layers = SettingLayers()
+    layers.add({"env": env_section(config)}, "")
+    for key, settings in translate(config.trainer(name), inputs, demo_steps):
+        layers.add(settings, config.origin(name, key))
+    return layers
+
+
+def _count_steps(path: str) -> int:
+    return int((~read_recording(DemoSettings(demos=path)).first).sum())

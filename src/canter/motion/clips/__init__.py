@@ -1,0 +1,1 @@
+"""Reading, retargeting and writing motion clips."""

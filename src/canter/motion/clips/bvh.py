@@ -1,0 +1,181 @@
+"""Reading BVH files as they are written: in their own units, axes and names."""
+
+import logging
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from scipy.spatial.transform import Rotation
+
+from canter.core.errors import UsageError
+from canter.motion.clips.files import LONGEST_FRAME, MAX_NUMBER, SHORTEST_FRAME, fault, read_text
+
+log = logging.getLogger(__name__)
+
+MAX_JOINTS, MAX_DEPTH, MAX_FRAMES = 1000, 64, 100_000
+
+_CHANNELS = [f"{axis}{kind}" for kind in ("position", "rotation") for axis in "xyz"]
+_WORD = re.compile(r"[{}:]|[^\s{}:]+")
+_NAME = re.compile(r"[^\n{]*")
+
+
+@dataclass
+class Joint:
+    name: str
+    parent: int
+    is_site: bool = False
+    offset: list[float] = field(default_factory=list)
+    channels: dict[str, int] = field(default_factory=dict)
+    """Each one's column, in the order in which they are listed."""
+
+
+@dataclass(frozen=True)
+class Take:
+    file: Path
+    joints: list[Joint]
+    """Depth first, with the end sites."""
+    frame_seconds: float
+    values: np.ndarray
+    """`[frame, channel]`."""
+
+    def chain(self, joint: int) -> list[int]:
+        """From the root to `joint`."""
+        parent = self.joints[joint].parent
+        return [joint] if parent < 0 else [*self.chain(parent), joint]
+
+    def children(self, joint: int) -> list[int]:
+        return [index for index, each in enumerate(self.joints) if each.parent == joint]
+
+    def posed(self, wanted: Iterable[int]) -> tuple[dict[int, np.ndarray], dict[int, Rotation]]:
+        """The positions and rotations in the world of some joints and those above, by frame."""
+        count = len(self.values)
+        positions, rotations = {-1: np.zeros((count, 3))}, {-1: Rotation.identity(count)}
+        for index in sorted({each for joint in wanted for each in self.chain(joint)}):
+            joint = self.joints[index]
+            offset, rotation = np.tile(joint.offset, (count, 1)), rotations[joint.parent]
+            for name, column in joint.channels.items():
+                axis, values = "xyz".index(name[0]), self.values[:, column]
+                if name.endswith("position"):
+                    offset[:, axis] = values  # In place of the offset, not on top of it.
+                else:
+                    rotation *= Rotation.from_rotvec(np.outer(np.radians(values), np.eye(3)[axis]))
+            positions[index] = positions[joint.parent] + rotations[joint.parent].apply(offset)
+            rotations[index] = rotation
+        return positions, rotations
+
+
+def read_bvh(file: Path) -> Take:
+    words = _Words(file, read_text(file))
+    words.expect("hierarchy")
+    joints = _hierarchy(words)
+    words.expect("motion", "frames", ":")
+    declared = words.number()
+    words.expect("frame", "time", ":")
+    if not SHORTEST_FRAME <= (seconds := words.number()) <= LONGEST_FRAME:
+        limits = f"{SHORTEST_FRAME:g} to {LONGEST_FRAME:g} s"
+        raise words.fault(f"the frame time is {seconds:g}, and should be from {limits}")
+    rows = list(_rows(words, sum(len(joint.channels) for joint in joints)))
+    if len(rows) < 2:
+        raise words.fault(f"a clip needs at least 2 frames, and {len(rows)} follow")
+    if len(rows) != declared:
+        log.warning(f"{file} says that it has {declared:,.0f} frames, but has {len(rows):,}.")
+    return Take(file, joints, seconds, np.array(rows))
+
+
+class _Words:
+    """A file's header, word by word and without regard to case."""
+
+    def __init__(self, file: Path, text: str) -> None:
+        self.file, self.text, self.place = file, text, 0
+
+    @property
+    def line(self) -> int:
+        return self.text.count("\n", 0, self.place) + 1
+
+    def fault(self, problem: str) -> UsageError:
+        return fault(self.file, self.line, problem)
+
+    def take(self, wanted: str) -> str:
+        if not (match := _WORD.search(self.text, self.place)):
+            raise self.fault(f"the file is cut short: {wanted} should follow")
+        self.place = match.end()
+        return match[0].lower()
+
+    def one_of(self, *options: str) -> str:
+        wanted = " or ".join(f"'{option.upper()}'" for option in options)
+        if (word := self.take(wanted)) not in options:
+            raise self.fault(f"expected {wanted}, and found {word!r:.40}")
+        return word
+
+    def expect(self, *words: str) -> None:
+        for word in words:
+            self.one_of(word)
+
+    def number(self) -> float:
+        if (number := _number(word := self.take("a number"))) is None:
+            raise self.fault(f"expected a number, and found {word!r:.40}")
+        return number
+
+    def name(self) -> str:
+        """The rest of the line, since names may hold spaces and colons."""
+        match = _NAME.match(self.text, self.place)
+        assert match
+        self.place = match.end()
+        return match[0].strip()
+
+
+def _hierarchy(words: _Words) -> list[Joint]:
+    joints: list[Joint] = []
+    above: list[int] = []
+    columns = 0
+    while above or not joints:
+        options = ("offset", "channels", "joint", "end", "}") if above else ("root",)
+        word = words.one_of(*options)
+        if word == "}":
+            if not joints[above.pop()].offset:
+                raise words.fault("the joint that ends here has no OFFSET")
+        elif word == "offset":
+            joints[above[-1]].offset = [words.number() for _ in range(3)]
+        elif word == "channels":
+            joint, count = joints[above[-1]], words.number()
+            if count not in range(len(_CHANNELS) + 1) or joint.channels:
+                raise words.fault("a joint has one list of channels, with 0 to 6 in it")
+            for _ in range(int(count)):
+                unused = (name for name in _CHANNELS if name not in joint.channels)
+                joint.channels[words.one_of(*unused)], columns = columns, columns + 1
+        else:
+            if len(joints) == MAX_JOINTS or len(above) == MAX_DEPTH:
+                limits = f"{MAX_JOINTS:,} joints or {MAX_DEPTH} levels"
+                raise words.fault(f"the skeleton is over the limit of {limits}")
+            joints.append(Joint(words.name(), above[-1] if above else -1, is_site=word == "end"))
+            above.append(len(joints) - 1)
+            words.expect("{")
+    return joints
+
+
+def _rows(words: _Words, width: int) -> Iterator[np.ndarray]:
+    count = 0
+    for line, text in enumerate(words.text[words.place :].split("\n"), words.line):
+        if not (cells := text.split(maxsplit=width)):
+            continue
+        if len(cells) != width:
+            found = "more" if len(cells) > width else f"only {len(cells)}"
+            problem = f"the skeleton has {width} channels, and this frame has {found}"
+            raise fault(words.file, line, problem)
+        if (count := count + 1) > MAX_FRAMES:
+            raise fault(words.file, line, f"the clip is over the limit of {MAX_FRAMES:,} frames")
+        row = list(map(_number, cells))
+        if None in row:
+            problem = f"expected a number, and found {cells[row.index(None)]!r:.40}"
+            raise fault(words.file, line, problem)
+        yield np.array(row)
+
+
+def _number(word: str) -> float | None:
+    try:
+        number = float(word)
+    except ValueError:
+        return None
+    return number if abs(number) <= MAX_NUMBER else None

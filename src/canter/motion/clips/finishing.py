@@ -1,0 +1,62 @@
+"""Making any clip fit to imitate: closed into a loop, and standing on the ground."""
+
+from dataclasses import replace
+
+import numpy as np
+from scipy import ndimage
+from scipy.spatial.distance import cdist
+from scipy.spatial.transform import Rotation
+
+from canter.motion import body
+from canter.motion.clips.clip import FEWEST_FRAMES, RATE, Clip
+from canter.motion.kinematics import place, poses_of, root_rotations
+
+NEAR = 0.06
+"""Metres, as a root mean square over the links, within which two frames make a loop unasked."""
+_AHEAD = 0.1
+"""Seconds of velocity that count in that distance."""
+_WASTE = 0.04
+"""What throwing the whole clip away would add to it."""
+_MOST_CANDIDATES = 10 * RATE
+_FLOOR_WINDOW, _FLOOR_PERCENTILE = 2 * RATE + 1, 15
+_LONGEST_FLIGHT = RATE + 1
+
+
+def best_cycle(clip: Clip) -> tuple[slice, float]:
+    """The frames, at least half of all, whose ends are most alike; and how far apart those are."""
+    centres = place(clip.poses).centres
+    ground = clip.poses[:, None, body.POSITION] * [1, 1, 0]
+    moves = _AHEAD * RATE * np.gradient(centres + ground, axis=0)
+    features = np.concatenate([centres, moves], -1).reshape(len(centres), -1)
+    count = len(features)
+    margin = min((count - FEWEST_FRAMES) // 4 + 1, _MOST_CANDIDATES)
+    gaps = cdist(features[:margin], features[::-1][:margin]) / np.sqrt(len(body.LINKS))
+    wasted = np.add.outer(np.arange(margin), np.arange(margin)) / count
+    head, tail = np.unravel_index((gaps + _WASTE * wasted).argmin(), gaps.shape)
+    return slice(int(head), count - int(tail)), float(gaps[head, tail])
+
+
+def closed(clip: Clip) -> Clip:
+    """As a loop, with the gap between its ends spread over the cycle."""
+    poses, shares = clip.poses, np.linspace(0, 1, len(clip.poses))[:, None]
+    rotations, even = root_rotations(poses), poses + shares * (poses[0] - poses[-1])
+    mend = Rotation.from_rotvec(shares * (rotations[0] * rotations[-1].inv()).as_rotvec())
+    positions = np.column_stack([poses[:, :2], even[:, 2]])
+    angles = even[:, body.ANGLES].clip(body.LOWEST, body.HIGHEST)
+    return replace(clip, poses=poses_of(positions, mend * rotations, angles), loops=True)
+
+
+def grounded(clip: Clip) -> Clip:
+    """With nothing below the ground, and on it wherever it stands.
+
+    A capture's floor is rarely level, so it is found anew for each two seconds. It also rises
+    under anything that stays aloft for longer than a jump can.
+    """
+    lowest, mode = place(clip.poses).clearances.min(1), "wrap" if clip.loops else "reflect"
+    cycle = lowest[:-1] if clip.loops else lowest
+    floor = ndimage.percentile_filter(cycle, _FLOOR_PERCENTILE, _FLOOR_WINDOW, mode=mode)
+    floor = np.maximum(floor, ndimage.grey_opening(cycle, _LONGEST_FLIGHT, mode=mode))
+    floor = np.resize(ndimage.gaussian_filter1d(floor, RATE / 4, mode=mode), len(lowest))
+    poses = clip.poses.copy()
+    poses[:, 2] -= np.minimum(floor, lowest)
+    return replace(clip, poses=poses)

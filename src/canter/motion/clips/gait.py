@@ -1,0 +1,79 @@
+"""A walk that needs no file: the feet follow planned paths, and the legs reach for them."""
+
+from typing import Any
+
+import numpy as np
+from scipy.interpolate import CubicHermiteSpline
+from scipy.spatial.transform import Rotation
+
+from canter.core.errors import UsageError
+from canter.motion import body
+from canter.motion.clips.clip import RATE, Clip
+from canter.motion.clips.finishing import grounded
+from canter.motion.kinematics import angles_of, poses_of
+
+_FRAMES = 34
+_SLOWEST, _FASTEST = 0.2, 1.4
+_FLAT, _HEEL_OFF, _TOE_OFF = 0.1, 0.35, 0.6
+"""Shares of the cycle, from the heel's strike."""
+_FOOT = body.LINKS[body.FEET[0]]
+_HEEL, _TOE = (np.add(_FOOT.centre, np.multiply(_FOOT.half, [end, 0, -1])) for end in (-1, 1))
+_LONGEST = 0.995 * (body.THIGH + body.SHIN)
+
+
+def generated_walk(speed: float = 1.0) -> Clip:
+    """One cycle along +X, at so many metres a second."""
+    if not _SLOWEST <= speed <= _FASTEST:
+        raise UsageError(f"a walk's speed is from {_SLOWEST} to {_FASTEST} m/s, not {speed}.")
+    stride, phase = speed * _FRAMES / RATE, np.linspace(0, 1, _FRAMES + 1)
+    ankles = [_ankle((phase + start) % 1, stride) for start in (0, 0.5)]
+    # The hips bob twice in a cycle, as high as they can without overstretching a leg.
+    bob = 0.016 * stride**2 * np.cos(4 * np.pi * (phase - 0.28))
+    height = bob + min((z + np.sqrt(_LONGEST**2 - x**2) - bob).min() for x, z, _ in ankles)
+    sway, still = -0.02 * np.sin(2 * np.pi * phase), 0 * phase
+    joints: dict[str, Any] = {"chest": _turn(still - 0.05), "head": _turn(still)}
+    for side, out, (ahead, z, pitch) in zip(body.SIDES, (-1, 1), ankles, strict=True):
+        flexion, knee = _leg(ahead, height - z)
+        lean, swing = -sway / height, out * stride * np.cos(2 * np.pi * phase)
+        joints |= {
+            f"{side}_thigh": _turn(flexion, lean),
+            f"{side}_shin": knee,
+            f"{side}_foot": _turn(pitch - flexion - knee, -lean),
+            f"{side}_arm": _turn(0.25 * swing - 0.05, still + 0.15 * out),
+            f"{side}_forearm": 0.35 + 0.12 * swing,
+        }
+    positions = np.column_stack([stride * phase, sway, height])
+    return grounded(Clip(poses_of(positions, _turn(still), angles_of(joints)), loops=True))
+
+
+def _ankle(phase: np.ndarray, stride: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """How far it is ahead of the hips, its height, and how far the toes point up."""
+
+    def standing(phase: np.ndarray) -> np.ndarray:
+        """The foot rolls about its heel, lies flat, and then rolls about its toe."""
+        strike = np.square(1 - phase.clip(0, _FLAT) / _FLAT) * (phase < _FLAT)
+        push = np.square((phase - _HEEL_OFF).clip(0) / (_TOE_OFF - _HEEL_OFF))
+        pitch = stride * (0.2 * strike - 0.75 * push)
+        pivot = np.where(pitch[:, None] > 0, _HEEL, _TOE)
+        x, _, z = (pivot * [1, 0, 0] - _turn(pitch).apply(pivot)).T
+        return np.column_stack([x + 0.23 * stride, z, pitch])
+
+    off, before, strike = standing(np.array([_TOE_OFF, _TOE_OFF - 1e-3, 0]))
+    ends, slopes = [off, strike + np.array([stride, 0, 0])], [(off - before) / 1e-3, 0 * off]
+    swinging = CubicHermiteSpline([_TOE_OFF, 1], ends, slopes)(phase)
+    swinging[:, 1] += 0.05 * np.square(np.sin(np.pi * (phase - _TOE_OFF) / (1 - _TOE_OFF)))
+    x, z, pitch = np.where(phase[:, None] < _TOE_OFF, standing(phase), swinging).T
+    return x - stride * phase, z, pitch
+
+
+def _leg(ahead: np.ndarray, below: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The hip's flexion and the knee's, by the law of cosines."""
+    squared, thigh, shin = ahead**2 + below**2, body.THIGH, body.SHIN
+    opening = np.arccos((squared + thigh**2 - shin**2) / (2 * thigh * np.sqrt(squared)))
+    bend = np.arccos((squared - thigh**2 - shin**2) / (2 * thigh * shin))
+    return np.arctan2(ahead, below) + opening, -bend
+
+
+def _turn(flexion: np.ndarray, abduction: np.ndarray | None = None) -> Rotation:
+    abduction = 0 * flexion if abduction is None else abduction
+    return Rotation.from_euler("YX", np.column_stack([-flexion, abduction]))

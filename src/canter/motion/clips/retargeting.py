@@ -1,0 +1,196 @@
+"""From any human skeleton's motion to the humanoid's.
+
+Rest poses differ, so no angle carries over. Bones are aimed by where the joints are, and a joint's
+own rotation is used only through a fixed offset that is measured from the clip.
+"""
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+from scipy import ndimage
+from scipy.spatial.transform import Rotation
+
+from canter.core.errors import UsageError
+from canter.motion import body
+from canter.motion.clips.bvh import Take
+from canter.motion.clips.clip import RATE, Clip, resampled
+from canter.motion.clips.skeletons import match_joints
+from canter.motion.kinematics import about_z, angles_of, poses_of
+from canter.motion.settings import ClipSettings
+
+_SMOOTHING_SECONDS = 0.017
+"""The deviation of a Gaussian filter that halves the power at 8 Hz."""
+_REST_JUMP = 5
+_WAIST = 0.45
+"""The share of the way from the hips to the shoulders at which the humanoid bends."""
+_STRAIGHT = 0.3
+"""The sine of a limb's bend below which its plane says less than its usual hinge does."""
+_FLATTEST = 0.15
+"""The share of frames in which a foot is taken to stand flat."""
+_LEAST_TRAVEL = 0.5
+_AXES = {
+    sign + name: np.eye(3)[index] * (-1 if sign else 1)
+    for index, name in enumerate("xyz")
+    for sign in ("", "-")
+}
+_UP = _AXES["z"]
+_SHOULDERS = np.multiply(body.LINKS[body.NAMES.index("left_arm")].joint, [1, 0, 1])
+"""The humanoid's are a little behind its waist."""
+_THIGH, _SHIN = ("thigh", "shin"), ("shin", "foot")
+
+Points = dict[str, np.ndarray]
+
+
+def retarget(take: Take, settings: ClipSettings) -> tuple[Clip, dict[str, Any]]:
+    """With how the skeleton was understood, as plain data."""
+    joints = match_joints(take, settings.joints)
+    has_rest = _opens_at_rest(take, joints) if settings.t_pose is None else settings.t_pose
+    if has_rest and len(take.values) > 2:
+        take = dataclasses.replace(take, values=take.values[1:])
+    points, rotations = _tracks(take, joints)
+    rise = (_between(points, "arm") - _between(points, "foot")).mean(0)
+    up: str = settings.up or max(_AXES, key=lambda name: _AXES[name] @ rise)
+    leg = sum(_length(points, f"left_{a}", f"left_{b}") for a, b in (_THIGH, _SHIN))
+    _check_bones(take, points, leg)
+    scale = settings.scale or (body.THIGH + body.SHIN) / leg
+    upright = Rotation.align_vectors([_UP], [_AXES[up]])[0]
+    points = {role: scale * upright.apply(track) for role, track in points.items()}
+    clip = _posed(points, {role: upright * track for role, track in rotations.items()})
+
+    if settings.facing and _AXES[settings.facing] @ _AXES[up]:
+        raise UsageError(f"{take.file}: it cannot face {settings.facing} while {up} is up.")
+    forward = np.cross(_across(points, "thigh").mean(0), _UP)
+    forward = clip.travel if np.hypot(*clip.travel) > _LEAST_TRAVEL else forward
+    forward = upright.apply(_AXES[settings.facing]) if settings.facing else forward
+    heading = math.atan2(forward[1], forward[0])
+    ahead = upright.apply(about_z(heading).apply(_AXES["x"]), inverse=True)
+    return clip.turned(-heading), {
+        "up": up,
+        "facing": max(_AXES, key=lambda name: _AXES[name] @ ahead),
+        "scale": float(f"{scale:.4g}"),
+        "t_pose": has_rest,
+        "joints": {role: take.joints[index].name for role, index in joints.items()},
+    }
+
+
+def _opens_at_rest(take: Take, joints: dict[str, int]) -> bool:
+    """Whether its first step dwarfs those that follow."""
+    positions, _ = dataclasses.replace(take, values=take.values[:20]).posed(joints.values())
+    moves = np.linalg.norm(np.diff([positions[x] for x in joints.values()], axis=1), axis=-1)
+    first, *later = moves.mean(0)
+    size = np.ptp([positions[x][0] for x in joints.values()], axis=0).max()
+    return bool(later and first > max(_REST_JUMP * np.median(later), size / 50))
+
+
+def _tracks(take: Take, joints: dict[str, int]) -> tuple[Points, dict[str, Rotation]]:
+    """By role, at `RATE`. The points include a `waist`."""
+    positions, rotations = take.posed(joints.values())
+    times = take.frame_seconds * np.arange(len(take.values))
+    points = {role: positions[index] for role, index in joints.items()}
+    hips, shoulders = _between(points, "thigh"), _between(points, "arm")
+    middle = hips + _WAIST * (shoulders - hips)
+    arms = [take.chain(joints[f"{side}_arm"]) for side in body.SIDES]
+    spine = [positions[index] for index in arms[0] if index in arms[1]]
+    nearest = min(spine, key=lambda track: np.square(track - middle).sum())
+    is_near = np.square(nearest - middle).sum() < np.square(hips - middle).sum() / 2
+    points["waist"] = nearest if is_near else middle
+    width = _SMOOTHING_SECONDS / take.frame_seconds
+
+    def smoothed(track: np.ndarray) -> np.ndarray:
+        # Continued straight past its ends, so that it keeps its speed there.
+        margin = math.ceil(4 * width)
+        padded = np.pad(track, [(margin, margin), (0, 0)], "reflect", reflect_type="odd")
+        return ndimage.gaussian_filter1d(padded, width, axis=0)[margin:-margin]
+
+    return (
+        {role: resampled(smoothed(track), times) for role, track in points.items()},
+        {role: resampled(rotations[index], times) for role, index in joints.items()},
+    )
+
+
+def _check_bones(take: Take, points: Points, leg: float) -> None:
+    limbs = _THIGH, _SHIN, ("arm", "forearm"), ("forearm", "hand")
+    bones = [(f"{side}_{a}", f"{side}_{b}") for side in body.SIDES for a, b in limbs]
+    for ends in (*bones, ("left_thigh", "right_thigh"), ("left_arm", "right_arm")):
+        if _length(points, *ends) <= 1e-3 * leg + 1e-9:
+            raise UsageError(
+                f"{take.file}: its {ends[0]} and its {ends[1]} are in the same place. "
+                "`canter inspect` shows what `joints` would map otherwise."
+            )
+
+
+def _posed(points: Points, rotations: dict[str, Rotation]) -> Clip:
+    hips, waist = _between(points, "thigh"), points["waist"]
+    pelvis = _frame(waist - hips, _across(points, "thigh"))
+    chest = _frame(_between(points, "arm") - waist, _across(points, "arm"))
+    chest *= _frame(_SHOULDERS, _AXES["y"]).inv()
+    head = _following(rotations["head"], chest) if "head" in rotations else chest
+    local: dict[str, Any] = {"chest": pelvis.inv() * chest, "head": chest.inv() * head}
+    for side in body.SIDES:
+        arm, forearm, hand, thigh, shin, foot = (
+            f"{side}_{part}" for part in ("arm", "forearm", "hand", "thigh", "shin", "foot")
+        )
+        upper, elbow = _limb([points[x] for x in (arm, forearm, hand)], rotations[arm], chest, 1)
+        local |= {arm: chest.inv() * upper, forearm: elbow}
+        upper, knee = _limb([points[x] for x in (thigh, shin, foot)], rotations[thigh], pelvis, -1)
+        lower = upper * Rotation.from_rotvec(np.outer(knee, body.AXES[0]))
+        sole = _sole(points[foot], points.get(f"{side}_toe"), rotations[foot], pelvis)
+        local |= {thigh: pelvis.inv() * upper, shin: knee, foot: lower.inv() * sole}
+    return Clip(poses_of(hips, pelvis, angles_of(local)))
+
+
+def _limb(
+    joints: list[np.ndarray], rotation: Rotation, trunk: Rotation, flexion: int
+) -> tuple[Rotation, np.ndarray]:
+    """The upper link's rotation and the hinge's angle, which has the sign of `flexion`."""
+    upper, lower = _unit(joints[1] - joints[0]), _unit(joints[2] - joints[1])
+    normal = -flexion * np.cross(upper, lower)
+    # The trunk's left decides for a limb that never bends.
+    usual = rotation.apply(normal + 0.01 * trunk.apply(_AXES["y"]), inverse=True).mean(0)
+    frame = _frame(-upper, normal + _STRAIGHT * rotation.apply(_unit(usual)))
+    below = frame.apply(lower, inverse=True)
+    return frame, np.arctan2(below[:, 0], -below[:, 2])
+
+
+def _sole(
+    ankle: np.ndarray, toe: np.ndarray | None, rotation: Rotation, pelvis: Rotation
+) -> Rotation:
+    """It is level, and points at the toe, where the foot is lowest and slowest."""
+    toe = ankle if toe is None else toe
+    speed = RATE * np.linalg.norm(np.gradient(ankle + toe, axis=0), axis=1)
+    unrest = (ankle + toe)[:, 2] + 0.05 * speed
+    flat = np.flatnonzero(unrest <= np.quantile(unrest, _FLATTEST))
+    forward = toe - ankle + 0.005 * pelvis.apply(_AXES["x"])
+    level = about_z(np.arctan2(forward[:, 1], forward[:, 0]))
+    return rotation * (rotation.inv() * level)[flat].mean()
+
+
+def _following(rotation: Rotation, frame: Rotation) -> Rotation:
+    """What turns as `rotation` does, and is `frame` on average."""
+    return rotation * (rotation.inv() * frame).mean()
+
+
+def _frame(up: np.ndarray, left: np.ndarray) -> Rotation:
+    """With its Z along `up`, and its Y as near to `left` as that allows."""
+    # The small parts settle vectors that are zero or parallel.
+    z = _unit(up + 1e-9 * np.array([1, 2, 5]))
+    x = _unit(np.cross(left + 1e-9 * np.array([3, 7, 1]), z))
+    return Rotation.from_matrix(np.stack([x, np.cross(z, x), z], axis=-1))
+
+
+def _unit(vectors: np.ndarray) -> np.ndarray:
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-30)
+
+
+def _between(points: Points, part: str) -> np.ndarray:
+    return (points[f"left_{part}"] + points[f"right_{part}"]) / 2
+
+
+def _across(points: Points, part: str) -> np.ndarray:
+    return points[f"left_{part}"] - points[f"right_{part}"]
+
+
+def _length(points: Points, start: str, end: str) -> float:
+    return float(np.median(np.linalg.norm(points[end] - points[start], axis=1)))

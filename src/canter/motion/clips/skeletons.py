@@ -1,0 +1,86 @@
+"""Recognising a human in a BVH skeleton, by the names of its joints."""
+
+import itertools
+import re
+from collections.abc import Mapping
+
+from canter.core.errors import UsageError, suggest
+from canter.motion.body import SIDES
+from canter.motion.clips.bvh import Take
+
+_LIMBS = {
+    "thigh": ("upleg", "upperleg", "thigh", "femur", "hip"),
+    "shin": ("lowleg", "lowerleg", "shin", "calf", "knee", "tibia", "leg"),
+    "foot": ("foot", "ankle"),
+    "toe": ("toebase", "toe", "toes", "toe0", "ball"),
+    # `shoulder` is the collar bone wherever there is a better name.
+    "arm": ("uparm", "upperarm", "arm", "shldr", "humerus", "shoulder"),
+    "forearm": ("forearm", "lowarm", "lowerarm", "elbow", "radius"),
+    "hand": ("wrist", "hand"),
+}
+_SUFFIX = re.compile(r"(bend|[_ ](jnt|joint|bone)|\.\d{3})$", re.IGNORECASE)
+_TIPS = {"toe": "foot", "hand": "forearm"}
+"""Where one of these is lacking, whatever comes next below the other serves."""
+_CHAINS = (("thigh", "shin", "foot", "toe"), ("arm", "forearm", "hand"))
+ROLES = ("head", *(f"{side}_{part}" for side in SIDES for part in _LIMBS))
+_REQUIRED = [role for role in ROLES if role.rpartition("_")[2] not in ("head", "toe")]
+
+
+def match_joints(take: Take, given: Mapping[str, str]) -> dict[str, int]:
+    """Joints by role. There may be no head and no toes."""
+    names = {x.name: i for i, x in reversed(list(enumerate(take.joints))) if not x.is_site}
+    found = _recognised(take)
+    for role, name in given.items():
+        if role not in ROLES:
+            raise UsageError(f"{take.file}: `joints` has no role '{role}'. {suggest(role, ROLES)}")
+        if name not in names:
+            raise UsageError(f"{take.file} has no joint '{name}'. {suggest(name, names)}")
+        found[role] = names[name]
+    for side, (tip, base) in ((side, pair) for side in SIDES for pair in _TIPS.items()):
+        if f"{side}_{base}" in found and (below := take.children(found[f"{side}_{base}"])):
+            found.setdefault(f"{side}_{tip}", below[0])
+    if problem := _problem(take, found):
+        raise UsageError(
+            f"{take.file}: {problem}. Its joints are {', '.join(reversed(names))}. Map them in "
+            f"the clip's settings, as in `joints: {{left_thigh: NAME}}`, or try that out with "
+            f"`canter inspect --set joints.left_thigh=NAME`. The roles are {', '.join(ROLES)}."
+        )
+    return {role: found[role] for role in ROLES if role in found}
+
+
+def _recognised(take: Take) -> dict[str, int]:
+    known: dict[str, int] = {}
+    for index, joint in enumerate(take.joints):
+        for spelling in () if joint.is_site else _spellings(joint.name):
+            known.setdefault(spelling, index)
+    wanted = {"head": ["head", "neck"]} | {
+        f"{side}_{part}": [
+            form.format(mark, alias)
+            for alias in aliases
+            for mark in (side, side[0])
+            for form in ("{0}{1}", "{1}{0}")
+        ]
+        for side in SIDES
+        for part, aliases in _LIMBS.items()
+    }
+    matches = {role: [known[x] for x in names if x in known] for role, names in wanted.items()}
+    return {role: joints[0] for role, joints in matches.items() if joints}
+
+
+def _spellings(name: str) -> list[str]:
+    """In lower case and run together, with and without prefixes such as `mixamorig:`."""
+    name = _SUFFIX.sub("", name)
+    words = re.findall(r"[a-z0-9]+", re.sub("(?<=[a-z0-9])(?=Left|Right)", " ", name).lower())[-6:]
+    return ["".join(words[start:]) for start in range(len(words))]
+
+
+def _problem(take: Take, found: dict[str, int]) -> str | None:
+    if lacking := [role for role in _REQUIRED if role not in found]:
+        return f"no joint was recognised as {', '.join(lacking)}"
+    for side, chain in ((side, chain) for side in SIDES for chain in _CHAINS):
+        roles = [role for part in chain if (role := f"{side}_{part}") in found]
+        for upper, lower in itertools.pairwise(roles):
+            if found[upper] not in take.chain(found[lower])[:-1]:
+                names = (take.joints[found[role]].name for role in (lower, upper))
+                return "{} was taken for {}, but is not below {}".format(next(names), lower, *names)
+    return None

@@ -1,0 +1,1 @@
+"""Building the parts of a training job from its settings and its environment."""

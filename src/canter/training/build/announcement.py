@@ -1,0 +1,74 @@
+"""Saying what was picked for a run."""
+
+import logging
+
+from canter.config.settings import Settings
+from canter.core.ranks import rank_count
+from canter.envs.multiagent.base import BehaviourInfo
+from canter.networks.settings import InputSettings
+from canter.training.build.parts import JobParts
+from canter.training.build.placement import describe_devices
+from canter.training.selection import reward_threshold
+
+log = logging.getLogger(__name__)
+
+
+def announce(parts: JobParts) -> None:
+    settings, env_info = parts.settings, parts.env_info
+    goal = f"{settings.total_steps:,} steps"
+    threshold, limit = reward_threshold(env_info, settings), _shortened_limit(parts)
+    if threshold is not None and not limit:
+        goal = f"an evaluation reaches {threshold:g}, or {goal}"
+    lines = [f"{env_info.label}: {_method(settings)}, seed {settings.seed}, until {goal}"]
+    if limit:
+        lines += [
+            f"episodes are cut after {limit:,} steps, before the task's own limit, "
+            "so the best agent is picked in whole ones"
+        ]
+    if parts.envs:
+        count, masks = parts.envs.lanes, ", with action masks" * env_info.behaviour.masked
+        noun = "agent" if isinstance(parts.envs, BehaviourInfo) else "environment"
+        lines += [f"{count} {noun}{'s' * (count > 1)} {parts.envs.placement}{masks}"]
+        lines[-1] += ", on each rank" * (rank_count() > 1)
+    lines += [describe_devices(parts.shards, parts.actor), _sizes(settings)]
+    if parts.envs and list(settings.streams) != ["extrinsic"]:
+        streams = settings.streams.items()
+        lines += ["rewards: " + ", ".join(f"{name} times {x.weight:g}" for name, x in streams)]
+    for key, shown in parts.shown.tapes.items():
+        lines += [f"{key}: {shown}"]
+    plan = parts.pipeline.policy.preprocessor.plan
+    lines += [str(x) for x in plan if x.form != "vector" or _says_more(x.settings)]
+    log.info("\n  ".join(lines))
+
+
+def _shortened_limit(parts: JobParts) -> int | None:
+    """The length at which evaluations cut episodes, if the task's own are longer."""
+    env_info, evaluation = parts.env_info, parts.settings.evaluation
+    if not (evaluation.every and env_info.max_steps):
+        return None
+    limit = min(env_info.max_steps, evaluation.max_steps or env_info.max_steps)
+    return limit if limit < (env_info.own_limit or env_info.max_steps) else None
+
+
+def _method(settings: Settings) -> str:
+    method = settings.learner.kind
+    if settings.hindsight and settings.relabels:
+        method += f" with {settings.hindsight.strategy} hindsight"
+    method += " with self-play" * bool(settings.self_play)
+    return method + (f", {settings.curriculum.kind} curriculum" if settings.curriculum else "")
+
+
+def _sizes(settings: Settings) -> str:
+    learner, network = settings.learner, settings.network
+    widths = "x".join(map(str, network.hidden))
+    layers = f"{network.activation} layers of {widths}" if widths else "no hidden layers"
+    memory = f"an LSTM of {network.memory}, " * bool(network.memory)
+    return (
+        f"{memory}{layers}, rollout {learner.rollout}, "
+        f"batch {learner.batch}, learning rate {learner.learning_rate:g}, "
+        f"gamma {settings.rewards['extrinsic'].gamma:g}"
+    )
+
+
+def _says_more(settings: InputSettings) -> bool:
+    return settings not in (InputSettings(), InputSettings(kind="vector"))

@@ -1,0 +1,158 @@
+"""The memory that a run needs, worked out from shapes alone.
+
+Each size is a lower bound: it counts only arrays that must exist together. So a run that is
+refused for these sizes could not have fitted.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+
+from canter.config.settings import Settings
+from canter.core.behaviour import Behaviour
+from canter.core.tensors import named_leaves
+from canter.envs.step_info import InfoLayout
+from canter.experience.tape import row_bytes
+from canter.learners.kinds import is_offline
+from canter.learners.settings import ReplayLearnerSettings, RolloutLearnerSettings
+from canter.learners.softq import SoftQSettings
+from canter.learners.trpo import TRPOSettings
+from canter.maths.optimiser import size_of
+from canter.rewards.learned import LearnedSettings
+from canter.training.pipeline import Pipeline
+
+_FLOAT = 4
+_STATE_COPIES = 2
+"""The state, and beside it the initial weights and an update's gradients or a checkpoint."""
+_ROLLOUT_COPIES, _COLLECTED_COPIES = 4, 2
+"""A step has a row before it and a row after it. A rollout's tape holds both again."""
+_DRAWING_BYTES = 24
+"""For each weight of a matrix that is drawn: three float64 arrays of a QR decomposition."""
+
+
+class MemoryNeed(NamedTuple):
+    bytes: int
+    what: str
+    """A plural noun phrase, such as "rollouts of 2,048 steps"."""
+    key: str
+    """The setting that usually decides the size."""
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Sizes are totals over all devices, unless a method says otherwise."""
+
+    settings: Settings
+    pipeline: Pipeline
+    """Blank, so its arrays take no memory."""
+    is_scene: bool
+    is_compiled: bool
+
+    @classmethod
+    def of(
+        cls,
+        settings: Settings,
+        behaviour: Behaviour,
+        info: InfoLayout | None,
+        *,
+        is_scene: bool,
+        is_compiled: bool,
+    ) -> "Footprint":
+        pipeline = Pipeline.create(settings, behaviour, info, blank=True)
+        return cls(settings, pipeline, is_scene, is_compiled)
+
+    @property
+    def row(self) -> int:
+        return row_bytes(self.pipeline.row_layout)
+
+    def on_device(self, devices: int) -> list[MemoryNeed]:
+        """What one of so many `devices` holds at its fullest."""
+        state = sum(leaf.nbytes for leaf in jax.tree.leaves(self.pipeline))
+        networks = MemoryNeed(
+            _STATE_COPIES * state, "the networks and optimisers", "network.hidden"
+        )
+        kept = [self._replay(), self._rollout(), self._relabelled()]
+        shares = [need._replace(bytes=need.bytes // devices) for need in kept]
+        # These come one after another, so only the largest counts.
+        batch = max(self._batches())
+        passing = max(batch._replace(bytes=batch.bytes // devices), self._evaluation())
+        return [networks, *shares, passing]
+
+    def on_host(self) -> MemoryNeed:
+        """Drawing the initial weights, which NumPy does before anything is on a device."""
+        matrices = [x for name, x in named_leaves(self.pipeline).items() if name.endswith("weight")]
+        largest = max((matrix.size for matrix in matrices), default=0)
+        what = f"the {largest:,} initial weights of the largest layer"
+        return MemoryNeed(_DRAWING_BYTES * largest, what, "network.hidden")
+
+    @property
+    def _steps(self) -> int:
+        """Those that are collected between two updates."""
+        settings = self.settings
+        if is_offline(settings.learner.kind):
+            return 0
+        steps = settings.learner.rollout * settings.env.count
+        return min(steps, settings.total_steps) if self.is_scene else steps
+
+    def _replay(self) -> MemoryNeed:
+        rows = self.settings.replay.size if self.settings.replay else 0
+        return MemoryNeed(rows * self.row, f"the replay's {rows:,} rows", "replay.size")
+
+    def _rollout(self) -> MemoryNeed:
+        learner = self.settings.learner
+        each = self.row * (_COLLECTED_COPIES if self.settings.replay else _ROLLOUT_COPIES)
+        if isinstance(learner, RolloutLearnerSettings):  # Each epoch has an order of its own.
+            each += _FLOAT * learner.epochs // self.settings.network.window[1]
+        return MemoryNeed(
+            self._steps * each, f"rollouts of {self._steps:,} steps", "learner.rollout"
+        )
+
+    def _relabelled(self) -> MemoryNeed:
+        """Hindsight draws the batches of all updates that follow a rollout at once."""
+        learner, hindsight, steps, goal = self.settings.learner, self.pipeline.hindsight, 0, 0
+        if hindsight and isinstance(learner, ReplayLearnerSettings):
+            steps = int(self._steps * learner.updates_per_step) * learner.batch
+            goal = sum(leaf.size for leaf in hindsight.goals.desired.leaves.values())
+        # A step has a place, a new goal, and a question of two goals for the environment.
+        needed = steps * (2 * _FLOAT + 3 * _FLOAT * goal)
+        return MemoryNeed(
+            needed, f"new goals for {steps:,} replayed steps", "learner.updates_per_step"
+        )
+
+    def _batches(self) -> list[MemoryNeed]:
+        settings, learner, pipeline = self.settings, self.settings.learner, self.pipeline
+        size, passes, pairs = learner.batch, 1, 0
+        if isinstance(learner, RolloutLearnerSettings):
+            size = self._steps if isinstance(learner, TRPOSettings) else min(size, self._steps)
+        elif isinstance(learner, SoftQSettings):
+            passes = max(learner.particles, learner.value_samples) // 2
+            pairs = learner.particles**2 // 4
+        burn_in, sequence = settings.network.window
+        rows = self.row * (settings.env.frame_stack + burn_in // sequence)
+        policy = _activation_bytes(pipeline.policy)
+        sizes = {"learner.batch": (size, rows + passes * policy + _FLOAT * pairs)}
+        if pipeline.cloner and settings.cloning:
+            sizes["cloning.batch"] = settings.cloning.batch, rows + policy
+        for name, stream in settings.streams.items():
+            if isinstance(stream, LearnedSettings):
+                each = _activation_bytes(pipeline.rewards.streams[name])
+                sizes[f"rewards.{name}.batch"] = stream.batch, each
+        return [
+            MemoryNeed(count * each, f"batches of {count:,} steps", key)
+            for key, (count, each) in sizes.items()
+        ]
+
+    def _evaluation(self) -> MemoryNeed:
+        """A JAX environment plays all episodes of an evaluation side by side."""
+        evaluation = self.settings.evaluation
+        episodes = evaluation.episodes if self.is_compiled and evaluation.every else 0
+        widest = _FLOAT * max(self.settings.network.hidden, default=0)
+        what = f"{episodes:,} evaluation episodes at once"
+        return MemoryNeed(episodes * (self.row + widest), what, "evaluation.episodes")
+
+
+def _activation_bytes(network: object) -> int:
+    """For one sample: the output of each layer, and its gradient."""
+    biases = [leaf for name, leaf in named_leaves(network).items() if name.endswith("bias")]
+    return 2 * _FLOAT * size_of(biases)

@@ -1,0 +1,101 @@
+"""Refusing a run that cannot fit in memory, before anything is allocated."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from pydantic import BaseModel
+
+from canter.config.settings import Settings, each_setting
+from canter.core.errors import SettingError, UsageError
+from canter.core.system.capacity import available_bytes, gigabytes
+from canter.distributed.shards import Shards
+from canter.envs.env_info import EnvInfo
+from canter.envs.jax.jax_envs import JaxEnvs
+from canter.envs.multiagent.base import BehaviourInfo
+from canter.envs.opening import Envs
+from canter.training.build.footprint import Footprint, MemoryNeed
+
+DEFAULT_BUDGET = 2 * 10**9
+"""A replay whose size is left to Canter takes no more bytes than this, on any machine."""
+
+Part = TypeVar("Part")
+
+
+def check_memory(
+    settings: Settings, env_info: EnvInfo, envs: Envs | BehaviourInfo | None, shards: Shards
+) -> None:
+    """Raise a `SettingError` that gives the size, and names the setting to lower."""
+    footprint_of = functools.partial(
+        Footprint.of,
+        behaviour=env_info.behaviour,
+        info=env_info.info,
+        is_scene=isinstance(envs, BehaviourInfo),
+        is_compiled=isinstance(envs, JaxEnvs),
+    )
+    footprint = footprint_of(settings)
+    if settings.replay:
+        check_replay_fits(settings.replay.size, footprint.row, shards)
+
+    def on_devices(footprint: Footprint) -> list[MemoryNeed]:
+        needs = footprint.on_device(shards.count)
+        return [need._replace(bytes=need.bytes * _sharers(shards)) for need in needs]
+
+    def on_host(footprint: Footprint) -> list[MemoryNeed]:
+        return [footprint.on_host()]
+
+    for needs_of, device in ((on_devices, shards.device), (on_host, None)):
+        needs, available = needs_of(footprint), available_bytes(device)
+        if _total(needs) > available:
+            key = _setting_to_lower(settings, lambda x: needs_of(footprint_of(x)))  # noqa: B023
+            raise SettingError(
+                key or max(needs).key,
+                f"the run needs at least {gigabytes(_total(needs))} of memory, and "
+                f"{gigabytes(available)} is available. Of that need, {max(needs).what} take "
+                f"{gigabytes(max(needs).bytes)}. Lower this setting.",
+            )
+
+
+def check_replay_fits(rows: int, row_bytes: int, shards: Shards) -> None:
+    needed = rows * row_bytes
+    available = shards.count * available_bytes(shards.device) // _sharers(shards)
+    if needed > available:
+        raise SettingError(
+            "replay.size",
+            f"{rows:,} rows of {row_bytes:,} bytes need {gigabytes(needed)} of memory, and "
+            f"{gigabytes(available)} is available. "
+            f"Lower it to at most {int(0.8 * available / row_bytes):,}, or shrink the observation.",
+        )
+
+
+def _sharers(shards: Shards) -> int:
+    """How many of this process's devices draw on one memory."""
+    return len(shards.own) if shards.device.platform == "cpu" else 1
+
+
+def _total(needs: Sequence[MemoryNeed]) -> int:
+    return sum(need.bytes for need in needs)
+
+
+def _setting_to_lower(
+    settings: Settings, needs_of: Callable[[Settings], list[MemoryNeed]]
+) -> str | None:
+    """The setting that would save the most memory at its default, if any would save a tenth."""
+    totals: dict[str | None, float] = {None: 0.9 * _total(needs_of(settings))}
+    for key, field, value in each_setting(settings):
+        is_size = type(field.default) in (int, float, tuple, dict)
+        if is_size and value != field.default:
+            with contextlib.suppress(UsageError):  # The default may not suit the other settings.
+                totals[key] = _total(needs_of(_replaced(settings, key.split("."), field.default)))
+    return min(totals, key=totals.__getitem__)
+
+
+def _replaced(section: Part, path: Sequence[str], value: object) -> Part:
+    """A copy of a section, or of a dict of sections, with one value replaced and not validated."""
+    name, *rest = path
+    if isinstance(section, dict):
+        return section | {name: _replaced(section[name], rest, value)}  # type: ignore[return-value]
+    assert isinstance(section, BaseModel)
+    inner = _replaced(getattr(section, name), rest, value) if rest else value
+    return section.model_copy(update={name: inner})

@@ -1,0 +1,56 @@
+"""Keeping a run's number of CPU threads, so that it resumes exactly on other cores."""
+
+import logging
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+
+from canter.config.layers import SettingLayers
+from canter.config.settings import MOST_THREADS
+from canter.core.errors import for_caller, setting_hint
+from canter.core.settings import parse_count
+from canter.core.system.threads import default_thread_count, thread_count, using_threads
+from canter.training.build.parts import JobParts
+
+log = logging.getLogger(__name__)
+
+
+def run_threads(
+    layers: SettingLayers, manifest: Mapping[str, object]
+) -> AbstractContextManager[None]:
+    """Enter this before anything uses JAX. `manifest` is the newest checkpoint's body, or empty.
+
+    The `threads` setting comes first, then the count that the checkpoint was computed with.
+    """
+    return using_threads(_as_count(layers.get("threads")) or _as_count(manifest.get("threads")))
+
+
+def report_threads(stored: int | None, parts: JobParts) -> None:
+    """On resume, say so if the count is not the `stored` one, or not this machine's usual one."""
+    if stored is None or not (parts.shards.device.platform == "cpu" or parts.actor):
+        return
+    now, usual = thread_count(), default_thread_count()
+    if now != stored and now == parts.settings.threads:
+        log.info(f"The CPU threads change from {stored} to {now}, and with them the rounding.")
+    elif now != stored:
+        fix = for_caller(
+            command="resume this run by itself",
+            python="resume in a new process, before anything else uses JAX",
+        )
+        log.warning(
+            f"The run's CPU thread count is {stored}, but JAX has already started with {now}. "
+            f"Training goes on with other rounding than an unbroken run. To be exact, {fix}."
+        )
+    elif now != usual and parts.settings.threads is None:
+        log.info(
+            f"Keeping the run's CPU thread count of {now}, so that it resumes exactly. "
+            f"{setting_hint('threads', usual)} suits this machine, and rounds differently."
+        )
+
+
+def _as_count(value: object) -> int | None:
+    """None for a bad value too, which validation reports later with its place."""
+    try:
+        count = parse_count(value)
+    except ValueError:
+        return None
+    return count if 1 <= count <= MOST_THREADS else None

@@ -1,0 +1,123 @@
+"""Starting from another run's weights."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from canter.agent.file import find_agent, read_agent
+from canter.core.errors import SettingError, UsageError, setting_hint
+from canter.core.tensors import Tensors, from_tensors, to_tensors
+from canter.core.trees import updated
+from canter.learners.kinds import LEARNERS, is_offline
+from canter.networks.policy import Policy
+from canter.runs.folder import RunFolder
+from canter.training.pipeline import Pipeline
+from canter.training.run_writer import COMPOSED
+
+log = logging.getLogger(__name__)
+
+_POLICY = "learner.policy."
+_FREE = ("deviation", "squash", "log_std", "sequence", "burn_in")
+"""The network's settings that shape only its head, or no weights at all."""
+
+
+@dataclass(frozen=True)
+class WarmStart:
+    """The policy always carries over. From a run of the same learner, the critics do too."""
+
+    path: Path
+    policy: Policy
+    learner: str
+    tensors: Tensors
+    reward_scale: dict[str, Any]
+    """The settings of `rewards.extrinsic` that gave the critics' values their units."""
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            policy, provenance = read_agent(find_agent(path))
+        except UsageError as error:
+            raise SettingError("warm_start", str(error)) from None
+        prefix = f"{policy.behaviour.name}."
+
+        def is_learned(name: str) -> bool:
+            name = name.removeprefix(prefix)
+            # The critics' values are those of the rewards as they stand, so the two go together.
+            is_kept = name.startswith(("learner.", "rewards.")) and "running_return" not in name
+            return is_kept and ".optimiser." not in name and not name.startswith("rewards.clock.")
+
+        try:
+            checkpoint = RunFolder(path).checkpoints.newest(is_learned) if path.is_dir() else None
+        except UsageError as error:
+            log.warning(f"Only the policy carries over: {error}")
+            checkpoint = None
+        stored = checkpoint.tensors if checkpoint else {}
+        tensors = {name.removeprefix(prefix): tensor for name, tensor in stored.items()}
+        learner = "softq" if provenance.learner == COMPOSED else provenance.learner
+        fixed = checkpoint.body["fixed"] if checkpoint else {}
+        keys = {name: f"rewards.extrinsic.{name}" for name in ("normalize", "unit", "normalizer")}
+        reward_scale = {name: fixed[key] for name, key in keys.items() if key in fixed}
+        return cls(path, policy, learner, tensors, reward_scale)
+
+    def defaults(self, kind: str) -> dict[str, Any]:
+        """The settings that the new run inherits, unless the user says otherwise."""
+        behaviour, network = self.policy.behaviour, self.policy.settings.model_dump()
+        if kind in LEARNERS and kind != self.learner:
+            # The new learner may need another kind of head, but the body has to stay.
+            needed = LEARNERS[kind].defaults.get("network", {}).keys() & _FREE
+            network = {name: value for name, value in network.items() if name not in needed}
+        network.pop("sequence", None)  # It has to fit the new run's rollouts and batches.
+        learner = {
+            "kind": kind,
+            **(LEARNERS[kind].warm_defaults if kind in LEARNERS else {}),
+        }
+        rewards = {"extrinsic": self.reward_scale if kind == self.learner else {}}
+        env = behaviour.env_settings
+        return {"learner": learner, "network": network, "env": env, "rewards": rewards}
+
+    def apply(self, pipeline: Pipeline, kind: str) -> Pipeline:
+        ours, theirs = pipeline.policy, self.policy
+        if conflict := theirs.conflict_with(ours.behaviour):
+            raise SettingError("warm_start", f"{self.path} does not fit here: {conflict}")
+        if (ours.head_kind == "sampler") != (theirs.head_kind == "sampler"):
+            problem = f"{kind} and {self.learner} have no dense layers in common to carry over."
+            raise SettingError("warm_start", problem)
+        needed, found = _shaping(theirs), _shaping(ours)
+        for key, value in needed.items():
+            if value != found[key]:
+                problem = f"the weights of {self.path} are for {value}. Leave this setting out."
+                raise SettingError(key, problem)
+        tensors = to_tensors(pipeline)
+        offered = (self.tensors if kind == self.learner else {}) | to_tensors(theirs, _POLICY)
+        offered.pop(f"{_POLICY}actor.head.noise", None)  # Exploration starts afresh.
+        taken = {
+            name: tensor
+            for name, tensor in offered.items()
+            # With other reward streams, a critic's head has another width.
+            if name in tensors and tensors[name].shape == tensor.shape
+            if pipeline.learner.inherits(name.removeprefix("learner."))
+        }
+        pipeline.learner.check_inherited([name.removeprefix("learner.") for name in taken])
+        if ours.behaviour.codec.continuous and ours.settings.squash != theirs.settings.squash:
+            self._report_other_actions(ours.settings.squash)
+        what = "weights" if any(not name.startswith(_POLICY) for name in taken) else "policy"
+        log.info(f"Starting from the {what} of {self.path}.")
+        pipeline = from_tensors(pipeline, tensors | taken)
+        return updated(pipeline, learner=pipeline.learner.with_targets_level())
+
+    def _report_other_actions(self, squash: bool) -> None:
+        """A clone has nothing to hand on but its actions. Other learners hand on features too."""
+        problem = (
+            f"{self.path} and this run differ in network.squash, so the same weights give other "
+            f"actions. Train {self.path} again with {setting_hint('network.squash', squash)}."
+        )
+        if is_offline(self.learner):
+            raise SettingError("warm_start", problem)
+        log.warning(problem)
+
+
+def _shaping(policy: Policy) -> dict[str, Any]:
+    network = policy.settings.model_dump(exclude=set(_FREE))
+    settings = {f"network.{name}": value for name, value in network.items()}
+    return settings | {"env.frame_stack": policy.behaviour.frame_stack}

@@ -1,0 +1,114 @@
+"""A run's books: its counters, and what has been measured since the last row of metrics."""
+
+import math
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel
+
+from canter.collect.episodes import Episodes, EpisodeTracker, StepOutcomes
+from canter.core.records import UNKNOWABLE
+from canter.core.statistics import Statistic
+from canter.envs.env_info import EnvInfo
+
+PHASES = ("environment", "acting", "updating", "evaluating", "saving")
+
+RATING = "self_play/rating"
+
+
+class Counters(BaseModel):
+    """Saved with every checkpoint, so a resumed run writes the rows that an unbroken one would."""
+
+    step: int = 0
+    iterations: int = 0
+    updates: int = 0
+    episodes: int = 0
+    faults: int = 0
+    seconds: float = 0.0
+    seconds_by_phase: dict[str, float] = dict.fromkeys(PHASES, 0.0)
+    reported_step: int = 0
+    reported_seconds: float = 0.0
+    evaluated_step: int = 0
+    score: float | None = None
+    """The mean return of the evaluation at `evaluated_step`."""
+    score_cut: int = 0
+    """How many of that evaluation's episodes a limit ended before the task did."""
+    score_faults: int = 0
+    """How many of them a NaN or an infinity ended."""
+    trained_with_masks: bool = False
+    rating: float | None = None
+    """Under self-play."""
+    sums: dict[str, tuple[float, float]] = {}
+    """For each metric, its total and its weight since `reported_step`."""
+    tells_success: bool = False
+    open_returns: list[float] = []
+    open_lengths: list[int] = []
+
+    def add_steps(self, outcomes: StepOutcomes | int, env_info: EnvInfo) -> None:
+        """Count an iteration's steps, or with no environment, their number."""
+        self.iterations += 1
+        if isinstance(outcomes, int):
+            self.step += outcomes
+            return
+        lanes = outcomes.first.shape[1]
+        new = lanes - len(self.open_returns)
+        tracker = EpisodeTracker(
+            np.array(self.open_returns + [0.0] * new), np.array(self.open_lengths + [0] * new)
+        )
+        has_wrappers = env_info.reward_threshold is not None and bool(np.any(outcomes.ended_by))
+        self._add_episodes(
+            tracker.add(outcomes, env_info), may_be_cut=env_info.is_shortened or has_wrappers
+        )
+        self.open_returns, self.open_lengths = tracker.returns.tolist(), tracker.lengths.tolist()
+        if len(rewards := outcomes.reward[outcomes.decided]):
+            self.add_metric(
+                "reward/nonzero_share", np.count_nonzero(rewards) / len(rewards), len(rewards)
+            )
+        self.step += len(rewards)
+        self.faults += int(outcomes.faulty.sum())
+
+    def add_metric(self, name: str, mean: float, weight: float = 1) -> None:
+        if math.isfinite(mean):
+            total, so_far = self.sums.get(name, (0.0, 0.0))
+            self.sums[name] = (total + mean * weight, so_far + weight)
+
+    def add_statistic(self, statistic: Statistic) -> None:
+        """Combine a number that a game reports with those since the last row, as the game asks.
+
+        A row holds one number for each metric, so a histogram is given as its mean.
+        """
+        name, value = f"game/{statistic.name}", statistic.value
+        if statistic.aggregation not in ("sum", "latest"):
+            self.add_metric(name, value)
+        elif math.isfinite(value):
+            earlier = self.sums.get(name, (0.0, 0.0))[0] if statistic.aggregation == "sum" else 0.0
+            self.sums[name] = (earlier + value, 1.0)
+
+    def row(self) -> dict[str, Any]:
+        """The next row of metrics."""
+        elapsed = max(self.seconds - self.reported_seconds, 1e-9)
+        return {
+            "step": self.step,
+            "updates": self.updates,
+            "seconds": round(self.seconds, 3),
+            "episodes": self.episodes,
+            "faults": self.faults,
+            **{name: total / weight for name, (total, weight) in sorted(self.sums.items())},
+            **({} if self.rating is None else {RATING: self.rating}),
+            "time/steps_per_second": round((self.step - self.reported_step) / elapsed, 1),
+            **{f"time/{phase}": round(spent, 3) for phase, spent in self.seconds_by_phase.items()},
+        }
+
+    def close_row(self) -> None:
+        self.reported_step, self.reported_seconds, self.sums = self.step, self.seconds, {}
+
+    def _add_episodes(self, episodes: Episodes, *, may_be_cut: bool) -> None:
+        if count := len(episodes.returns):
+            self.episodes += count
+            self.add_metric("episode/return", float(episodes.returns.mean()), count)
+            self.add_metric("episode/length", float(episodes.lengths.mean()), count)
+            if may_be_cut:
+                self.add_metric("episode/cut_share", float(episodes.cut.mean()), count)
+            self.tells_success |= episodes.success_rate is not None
+            if self.tells_success and (known := int((episodes.success != UNKNOWABLE).sum())):
+                self.add_metric("episode/success_rate", episodes.success_rate or 0.0, known)

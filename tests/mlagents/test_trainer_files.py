@@ -1,0 +1,231 @@
+"""ML-Agents' trainer files and flags: how they are read, and what they become."""
+
+import json
+import math
+from unittest import mock
+
+import pytest
+from helpers import shared
+from pytest import approx
+
+import canter
+from canter.mlagents.config import Config
+from canter.mlagents.curriculum import MLAgentsCurriculum
+from canter.mlagents.flags import parse_flags
+from canter.mlagents.inspection import inspect_trainer_file
+from canter.mlagents.layers import behaviour_layers
+from canter.mlagents.schema import Cloning, Memory, Network, SelfPlay, TrainerSection
+from canter.mlagents.translation import idle_keys, translate
+
+VECTOR = {"observation": {"kind": "vector", "goal": False}}
+
+
+@pytest.fixture
+def read(tmp_path, monkeypatch):
+    def read(text, *flags):
+        (tmp_path / "a.yaml").write_text(text if isinstance(text, str) else json.dumps(text))
+        return Config.read(parse_flags(["a.yaml", *flags]))
+
+    monkeypatch.chdir(tmp_path)
+    return read
+
+
+def test_every_stock_file_is_translated():
+    files = sorted(shared("mlagents").glob("config*/**/*.yaml"))
+    assert len(files) == 48
+    for file in files:
+        assert inspect_trainer_file(file)["settings"], file
+
+
+def test_a_stock_file_keeps_its_meaning(cli):
+    described = json.loads(cli("inspect", shared("mlagents/config/ppo/3DBall.yaml"), "--json").out)
+    settings = described["settings"]["3DBall"]
+    learner, network = settings["learner"], settings["network"]
+    assert (described["kind"], settings["steps"]) == ("settings", 500_000)
+    assert [learner[key] for key in ("rollout", "batch", "epochs", "horizon")] == [
+        12000,
+        64,
+        3,
+        1000,
+    ]
+    assert [learner[key] for key in ("entropy", "final_entropy", "final_clip")] == [1e-3, 1e-5, 0.1]
+    assert (network["hidden"], network["activation"]) == ([128, 128], "swish")
+    assert [math.exp(network["log_std"]), network["mean_scale"]] == approx([1 / 3] * 2)
+    assert settings["rewards"]["extrinsic"]["normalize"] is False
+
+
+def changed(model, path=()):
+    """Each key, with a copy of the model in which it has another value."""
+    others = {"linear": "constant", "constant": "linear", "simple": "resnet", "hyper": "none"}
+    for key, value in model:
+        if hasattr(value, "model_copy"):
+            options = changed(value, (*path, key))
+        elif isinstance(value, str):
+            options = [((*path, key), others.get(value, value + "x"))]
+        else:
+            usual = "constant" if key.endswith("schedule") else 7
+            options = [((*path, key), usual if value is None else type(value)(value / 2 or 1))]
+        yield from ((where, model.model_copy(update={key: new})) for where, new in options)
+
+
+@pytest.mark.parametrize("kind", ["ppo", "sac"])
+def test_no_key_is_silently_ignored(kind):
+    own = {"network_settings": {}}
+    signals = {"extrinsic": own, "curiosity": own, "rnd": own, "gail": own | {"demo_path": "a"}}
+    trainer = TrainerSection(
+        trainer_type=kind,
+        hyperparameters={"buffer_init_steps": 1000} if kind == "sac" else {},
+        network_settings=Network(memory=Memory()),
+        reward_signals=signals,
+        behavioral_cloning=Cloning(demo_path="a"),
+        self_play=SelfPlay(),
+    )
+
+    def outcome(trainer):
+        inputs = {"observation": {"kind": "image", "goal": True}}
+        return list(translate(trainer, inputs, lambda path: 10**5)), idle_keys(trainer)
+
+    ignored = {path[-1] for path, other in changed(trainer) if outcome(other) == outcome(trainer)}
+    read_elsewhere = {"init_path", "deterministic", "encoding_size"}
+    # Canter always saves a replay, and never cuts an episode for one.
+    assert ignored == read_elsewhere | (
+        {"save_replay_buffer", "time_horizon"} if kind == "sac" else set()
+    )
+
+
+def test_defaults_are_merged_deeply_and_flags_win(read):
+    text = """
+default_settings: {hyperparameters: {beta: 3e-4, batch_size: 8}, max_steps: 5.0e5}
+behaviors:
+  A: {reward_signals: {curiosity: {encoding_size: 16}}, hyperparameters: {batch_size: 9}}
+  B: {trainer_type: sac, hyperparameters: }
+env_settings: {num_envs: 2, seed: 5}
+checkpoint_settings: {resume: yes}
+"""
+    config = read(text, "--num-envs=3", "--initialize-from", "x", "--env-args", "--seed", "1")
+    first, second, other = (behaviour_layers(config, x, VECTOR).resolve() for x in "ABC")
+    assert [x.learner.batch for x in (first, second, other)] == [9, 8, 8]
+    assert (first.learner.entropy, first.steps, second.learner.kind) == (3e-4, 500_000, "sac")
+    assert (first.rewards["extrinsic"].weight, first.rewards["curiosity"].hidden) == (1, (16, 16))
+    players = config.file.env_settings
+    assert (players.num_envs, players.seed, players.env_args) == (3, 5, ("--seed", "1"))
+    assert not config.file.checkpoint_settings.resume
+    alone = read({"behaviors": {"A": {"reward_signals": {"rnd": None}}}})
+    assert list(behaviour_layers(alone, "A", VECTOR).resolve().streams) == ["rnd"]
+
+
+def test_a_flat_file_of_2019_is_merged_shallowly(read, caplog):
+    config = read("""
+default: {trainer: ppo, gamma: 0.9, memory_size: 64, use_recurrent: no, beta: 0.1, max_steps: 1e3}
+A: {use_recurrent: yes, use_curiosity: true, curiosity_enc_size: 32, pretraining: {demo_path: a}}
+B: {trainer: sac, train_interval: 6, num_update: 2, reward_signals: {gail: {demo_path: b}}}
+""")
+    first, second, other = map(config.trainer, "ABC")
+    assert (first.network_settings.memory.memory_size, other.network_settings.memory) == (64, None)
+    assert (first.reward_signals.extrinsic.gamma, first.reward_signals.curiosity.strength) == (
+        0.9,
+        0.01,
+    )
+    assert (first.behavioral_cloning.demo_path, second.hyperparameters.steps_per_update) == ("a", 3)
+    assert "a.yaml, line 2: beta: it has no effect on sac" in caplog.text
+
+
+def test_old_lessons_and_samplers_become_parameters_wherever_they_stand(read, tmp_path):
+    lessons = {"measure": "progress", "thresholds": [0.5], "parameters": {"wall": [1, 2]}}
+    samplers = {"mass": {"sampler-type": "gaussian", "mean": 3}}
+    (tmp_path / "l.yaml").write_text(json.dumps({"A": lessons}))
+    (tmp_path / "s.yaml").write_text(json.dumps(samplers))
+    inside = {"behaviors": {"A": {"trainer": "ppo", "curriculum": lessons}}}
+    for config in (
+        read(inside | {"parameter_randomization": samplers}),
+        read({"A": {"trainer": "ppo"}}, "--curriculum", "l.yaml", "--sampler", "s.yaml"),
+    ):
+        mass, wall = (x.curriculum for x in config.file.environment_parameters.values())
+        assert (mass[0].value.sampler.gaussian, wall[1].value.sampler.constant) == ((3, 1), 2)
+        end = wall[0].completion_criteria
+        assert (end.behavior, end.threshold, end.signal_smoothing) == ("A", 0.5, False)
+
+
+def test_lessons_end_as_in_mlagents(read):
+    def course(**end):
+        first = {"value": 0, "completion_criteria": {"behavior": "A", "min_lesson_length": 2} | end}
+        return {"curriculum": [first, first, {"value": 2}]}
+
+    parameters = {
+        "a": course(threshold=0.9),
+        "b": course(measure="progress", threshold=0.5, require_reset=True),
+    }
+    config = read({"behaviors": {"A": {}}, "environment_parameters": parameters})
+    syllabus, scene, seen = (
+        MLAgentsCurriculum(config.file.environment_parameters, {}, 0),
+        mock.Mock(),
+        [],
+    )
+    for returns, progress in [([1], 0), ([1], 0), ([], 0), ([0], 0.6), ([0], 0.6)]:
+        syllabus.record("A", returns)
+        syllabus.review({"A": progress}, scene)
+        seen.append(tuple(syllabus.numbers.values()))
+    assert seen == [(0, 0), (0, 0), (1, 0), (1, 0), (1, 1)]
+    assert (scene.set_parameter.call_count, scene.reset.call_count) == (4, 1)
+
+
+def behaviour(*lines):
+    return "behaviors:\n  A:\n" + "".join(f"    {line}\n" for line in lines)
+
+
+LESSONS = "environment_parameters:\n  a:\n    curriculum:\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            behaviour("network_settings:", "  hiden_units: 1"),
+            "line 4: hiden_units: .*'hidden_units'",
+        ),
+        (behaviour("batch_size: 1"), "line 3: batch_size: .* Indent it under `hyperparameters:`"),
+        (behaviour("hyperparameters:", "  tau: 1"), "line 4: tau: .* one of trainer_type sac"),
+        (behaviour("max_steps: 1", "trainer_type: pop"), "line 4: trainer_type: .* not 'pop'"),
+        (behaviour("reward_signals: {gail: {}}"), "line 3: gail: demo_path is required"),
+        (behaviour("network_settings: {memory: {memory_size: 3}}"), "line 3: .* multiple of 2"),
+        ("default_settings: {max_steps: x}\n" + behaviour(), "^a.yaml, line 1: max_steps: [^\n]*$"),
+        ("behaviours:\n  A: {}", "line 1: behaviours: .*'behaviors'"),
+        ("behaviors: [A]", "line 1: behaviors: should be a section"),
+        ("default: {trainer: ppo}\nA:\n  lamd: 1", "line 3: lamd: .*'lambd'"),
+        ("A: {trainer: ppo, use_recurrent: ture}", "use_recurrent: should be true or false"),
+        (behaviour("trainer: ppo", "hyperparameters: {bogus: 1}"), "line 4: bogus: no such"),
+        ("environment_parameters: {a: 1e40}", "^a.yaml, line 1: a: should be less than[^\n]*$"),
+        ("A: {trainer: offline_bc}", "line 1: trainer: offline_bc needs no game"),
+        ("A: {thresholds: [1], parameters: {a: [1]}}", "a: should be a list with one value more"),
+        (LESSONS + "    - value: 1\n    - value: 2", "line 3: .* every lesson but the last"),
+        (
+            LESSONS
+            + "    - {value: 1, completion_criteria: {behavior: B}}\n    - value: 2\n"
+            + behaviour(),
+            "line 4: behavior: there is no behaviour 'B'",
+        ),
+        (
+            LESSONS + "    - value: {sampler_type: uniform, sampler_parameters: {min_value: 2}}",
+            "from its lowest",
+        ),
+        ("", "a.yaml is empty"),
+    ],
+)
+def test_a_mistake_is_named_with_its_line(text, message, read):
+    with pytest.raises(canter.UsageError, match=message):
+        read(text)
+
+
+def test_the_flags_are_explained_and_a_wrong_one_is_refused(cli):
+    assert "--no-graphics-monitor" in cli("unity", "--help").out
+    for flags, message in [
+        (["--num-envs", "x"], "--num-envs: num_envs: should be a whole number"),
+        (["--nonsense"], "unrecognized arguments: --nonsense"),
+        (["--num-envs", 2], "the Editor is one environment"),
+        (["--env", "Absent"], "there is no Unity player at"),
+        (["--torch-device", "cuda:9"], "JAX has no device 'cuda:9'"),
+        (["--resume"], "there is no run to resume"),
+        (["--initialize-from", "x"], "there is no run in"),
+    ]:
+        result = cli("unity", *flags)
+        assert (result.code, message in result.err) == (2, True), result.err

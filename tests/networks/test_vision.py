@@ -1,0 +1,157 @@
+"""Images: how they are laid out, convolved, stored and learned from."""
+
+import jax
+import numpy as np
+import pytest
+from gymnasium import spaces
+from helpers import new_pipeline, new_policy, opened, tiny
+from pytest import approx
+from riddle import picture
+from safetensors.numpy import load_file
+from tasks import Quiz
+
+import canter
+from canter.core.tensors import to_tensors
+from canter.experience.tape import row_bytes
+from canter.networks.convolution import convolve_by_product, convolve_natively, max_pool
+from canter.networks.kinds import ENCODERS
+
+
+def assert_same_with_gradients(ours, theirs, *arguments):
+    found, pull = jax.vjp(ours, *arguments)
+    expected, pull_expected = jax.vjp(theirs, *arguments)
+    assert np.array(found) == approx(np.array(expected), abs=1e-3)
+    cotangent = np.random.default_rng(1).standard_normal(found.shape, np.float32)
+    for gradient, reference in zip(pull(cotangent), pull_expected(cotangent), strict=True):
+        assert np.array(gradient) == approx(np.array(reference), abs=1e-3)
+
+
+@pytest.mark.parametrize(("kernel", "stride"), [(8, 4), (4, 2), (3, 1), (3, 2), (2, 3), (1, 1)])
+def test_the_convolution_and_its_gradients_are_those_of_lax_conv(kernel, stride):
+    rng = np.random.default_rng(0)
+    assert_same_with_gradients(
+        jax.jit(lambda images, weight: convolve_by_product(images, weight, stride)),
+        jax.jit(lambda images, weight: convolve_natively(images, weight, stride)),
+        rng.standard_normal((2, 13, 18, 3), np.float32),
+        rng.standard_normal((kernel, kernel, 3, 5), np.float32),
+    )
+
+
+def test_pooling_and_its_gradient_are_those_of_reduce_window():
+    def native(images):
+        return jax.lax.reduce_window(
+            images, -np.inf, jax.lax.max, (1, 3, 3, 1), (1, 2, 2, 1), "VALID"
+        )
+
+    images = np.random.default_rng(0).standard_normal((2, 9, 12, 3), np.float32)
+    assert_same_with_gradients(lambda images: max_pool(images, 3, 2), native, images)
+
+
+def behaviour_of(space, **env):
+    with opened(
+        lambda: Quiz(space, spaces.Discrete(2), lambda _: (space.sample(), 0), None), **env
+    ) as envs:
+        return envs.env_info.behaviour
+
+
+def seen_by_the_encoder(space, value, **network):
+    policy = new_policy(behaviour_of(space), normalize=False, **network)
+    inputs = policy.preprocessor({"observation": value[None, None]}, None, None)
+    return np.array(inputs.unread["observation"].prepared(value[None])[0])
+
+
+PICTURE = np.random.default_rng(0).integers(256, size=(20, 24, 3), dtype=np.uint8)
+LAYOUTS = {
+    "bytes, channels last": (255, PICTURE),
+    "bytes, channels first": (255, PICTURE.transpose(2, 0, 1)),
+    "floats to 1": (1, PICTURE / np.float32(255)),
+    "floats to 255": (255, PICTURE.astype(np.float32)),
+}
+
+
+@pytest.mark.parametrize(("high", "value"), LAYOUTS.values(), ids=LAYOUTS)
+def test_the_encoder_sees_one_picture_the_same_in_every_layout(high, value):
+    space = spaces.Box(0, high, value.shape, value.dtype)
+    assert seen_by_the_encoder(space, value) == approx(PICTURE / 255, rel=1e-5)
+
+
+def test_the_guess_at_a_layout_can_be_overridden():
+    value = np.random.default_rng(0).uniform(0, 9, (6, 6, 8)).astype(np.float32)
+    inputs = {"observation": {"channels": "first", "scale": 9}}
+    seen = seen_by_the_encoder(spaces.Box(0, 9, value.shape), value, inputs=inputs)
+    assert seen == approx(value.transpose(1, 2, 0) / 9, rel=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["simple", "nature", "resnet", "match3"])
+def test_an_image_that_is_too_small_is_refused_with_what_fits(kind):
+    least = ENCODERS[kind].smallest_side
+    network = {"vision": kind, "inputs": {"observation": "image"}}
+    policy = new_policy(behaviour_of(spaces.Box(0, 1, (least, 40, 1))), **network)
+    assert policy.actor.trunk.size > 0
+    with pytest.raises(canter.UsageError, match=rf"{kind} needs at least {least} .* Use .*flat"):
+        new_policy(behaviour_of(spaces.Box(0, 1, (least - 1, 40, 1))), **network)
+
+
+def test_a_replay_holds_each_frame_once_as_bytes_however_many_are_stacked():
+    behaviour = behaviour_of(spaces.Box(0, 255, (84, 84), np.uint8), frame_stack=4)
+    pipeline = new_pipeline(behaviour, tiny("dqn"), blank=True)
+    assert pipeline.policy.preprocessor.plan[0].shape == (84, 84, 4)
+    assert 84 * 84 <= row_bytes(pipeline.row_layout) < 84 * 84 + 16
+
+
+def halves(side):
+    """Which half is lit? The mean brightness is the same either way."""
+
+    def ask(rng):
+        bit = int(rng.integers(2))
+        noise = rng.integers(100, size=(side, side), dtype=np.uint8)
+        return (noise + 100 * picture(2 * bit - 1, side))[..., None], bit
+
+    space = spaces.Box(0, 255, (side, side, 1), np.uint8)
+    return lambda: Quiz(space, spaces.Discrete(2), ask, lambda bit, action: action == bit)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "shared"), [*((kind, True) for kind in ENCODERS.built_in), ("simple", False)]
+)
+def test_each_encoder_is_trained_and_sees(kind, shared, tmp_path):
+    task = halves(max(ENCODERS[kind].smallest_side, 6))
+    network = {"vision": kind, "shared_encoder": shared, "activation": "relu"}
+    settings = tiny(network=network, learner={"learning_rate": 0.001, "epochs": 2})
+    agent = canter.train(task, steps=3072, out=tmp_path, settings=settings)
+    assert canter.evaluate(canter.load(tmp_path), task, episodes=40).mean_return == 1
+
+    start, end = (load_file(tmp_path / f"checkpoints/{n}/state.safetensors") for n in (0, 3072))
+    filters = [name for name in start if start[name].ndim == 4 and ".learner." in name]
+    assert not any(np.array_equal(start[name], end[name]) for name in filters)
+    in_policy = sum(tensor.ndim == 4 for tensor in to_tensors(agent.policy).values())
+    assert len(filters) == in_policy * (1 if shared else 2)
+    assert bool(filters) == (kind != "flat")
+
+
+def test_images_taken_in_blocks_give_the_same_features_and_gradients(monkeypatch):
+    policy = new_policy(behaviour_of(spaces.Box(0, 255, (20, 20, 1), np.uint8)))
+    images = np.random.default_rng(0).integers(256, size=(1, 5, 20, 20, 1), dtype=np.uint8)
+    inputs = policy.preprocessor({"observation": images}, None, np.zeros((1, 5), bool))
+
+    def results():
+        total = lambda encoders: (encoders(inputs).leaves["observation"] ** 2).mean()  # noqa: E731
+        return jax.device_get(jax.tree.leaves(jax.jit(jax.value_and_grad(total))(policy.shared)))
+
+    whole = results()
+    monkeypatch.setattr("canter.networks.encoders._BLOCK_VALUES", 2 * 20 * 20)
+    for found, expected in zip(results(), whole, strict=True):
+        assert found == approx(expected, abs=1e-5)
+
+
+def test_an_agent_refuses_pictures_on_another_scale():
+    policy = new_policy(behaviour_of(spaces.Box(0, 255, (20, 20, 1), np.uint8)))
+    assert policy.conflict_with(behaviour_of(spaces.Box(0, 255, (20, 20, 1)))) is None
+    for low in (0, -1):
+        assert "misread" in policy.conflict_with(behaviour_of(spaces.Box(low, 1, (20, 20, 1))))
+
+
+def test_an_encoder_with_no_image_to_read_is_refused():
+    with pytest.raises(canter.UsageError, match=r"network\.vision: nothing here is taken for an"):
+        new_policy(behaviour_of(spaces.Box(0, 255, (4, 4, 3), np.uint8)), vision="nature")

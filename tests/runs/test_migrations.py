@@ -1,0 +1,63 @@
+"""A stored run keeps the behaviour that it began with, and a user's own file gets today's."""
+
+import shutil
+
+import pytest
+from releases import RELEASED
+
+import canter
+from canter.config.layers import SettingLayers
+from canter.config.settings import each_setting
+from canter.runs.folder import RunFolder
+from canter.runs.migrations import ADDED_IN_VERSION_2
+from canter.runs.yaml_files import format_yaml
+from canter.training.build.warm_start import WarmStart
+from canter.training.run_writer import read_config
+
+
+@pytest.fixture
+def runs(tmp_path):
+    shutil.unpack_archive(RELEASED / "0.1.0/runs.zip", tmp_path)
+    return tmp_path / "runs"
+
+
+def by_key(layers):
+    return {key: value for key, _, value in each_setting(layers.resolve())}
+
+
+def test_a_stored_run_has_the_old_value_of_each_setting_that_it_lacks(runs):
+    settings = by_key(read_config(RunFolder(runs / "td3")))
+    assert ADDED_IN_VERSION_2.items() <= settings.items()
+    assert (settings["network.normalize"], settings["rewards.extrinsic.normalize"]) == (False,) * 2
+    assert settings["rewards.extrinsic.past_time_limits"] is True
+
+
+def test_a_users_own_file_gets_todays_defaults(tmp_path):
+    (file := tmp_path / "config.yaml").write_text("version: 1\nlearner: {kind: td3}\n")
+    (layers := SettingLayers()).add_file(file)
+    settings = by_key(layers)
+    assert not [key for key, old in ADDED_IN_VERSION_2.items() if settings[key] == old]
+    assert (settings["network.normalize"], settings["version"]) == (True, 2)
+
+
+def test_a_stored_agent_keeps_its_normaliser(runs):
+    composed = canter.load(runs / "composed").policy
+    assert {each.settings.normalizer for each in (composed, *composed.parents)} == {"plain"}
+
+
+def test_a_setting_that_a_stored_checkpoint_lacks_is_still_fixed(runs):
+    with pytest.raises(canter.UsageError, match=r'cannot change on resume.*"plain"'):
+        canter.resume(runs / "dqn", settings={"network.normalizer": "robust"})
+
+
+def test_a_seed_that_had_not_begun_runs_like_those_that_had(runs):
+    waiting = RunFolder(runs / "seeds/seed-1")
+    waiting.config.write_text(format_yaml({"seed": 1, "learner": {"kind": "softq"}}))
+    first = by_key(read_config(RunFolder(runs / "seeds/seed-0")))
+    assert by_key(read_config(waiting)) == first | {"seed": 1}
+
+
+def test_inherited_critics_keep_the_scale_of_their_rewards(runs):
+    warm = WarmStart.read(runs / "td3")
+    assert not SettingLayers().resolve(warm.defaults("td3")).rewards["extrinsic"].normalize
+    assert SettingLayers().resolve(warm.defaults("sac")).rewards["extrinsic"].normalize
