@@ -4,11 +4,14 @@ import functools
 import re
 from collections.abc import Mapping
 from decimal import Decimal
-from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+from typing import Annotated, Any, Literal, TypeAlias, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from canter.core.errors import SettingError, canonical, nearest, suggest
+
+# Settings as plain data, before validation or after a dump: nested dicts, as YAML and JSON give.
+Values: TypeAlias = dict[str, Any]
 
 _COUNT = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,2})?)([km]?)")
 _SUFFIXES = {"": 1, "k": 10**3, "m": 10**6}

@@ -1,11 +1,14 @@
 """Small operations on pytrees and on the frozen modules made of them."""
 
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+# Any nesting of containers and modules with arrays as leaves. No static type describes that.
+PyTree: TypeAlias = Any
+# A pytree whose type a function preserves.
 Tree = TypeVar("Tree")
 
 
