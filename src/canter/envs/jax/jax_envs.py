@@ -288,7 +288,8 @@ class JaxEnvs:
             if first.get(name) != later.get(name):
                 raise UsageError(
                     f"{self.env_info.label}: {name} is {first.get(name, 'absent')} after reset, "
-                    f"and {later.get(name, 'absent')} after step. Give it one shape and type in both."
+                    f"and {later.get(name, 'absent')} after step. "
+                    "Give it one shape and type in both."
                 )
         return info
 
