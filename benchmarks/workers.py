@@ -8,8 +8,8 @@ from contextlib import closing
 import numpy as np
 from harness import print_header, print_row
 
-from canter.envs.env_info import HostEnvs
 from canter.envs.factory import EnvFactory
+from canter.envs.host.base import HostEnvs
 from canter.envs.opening import open_envs
 from canter.envs.settings import EnvSettings
 

@@ -16,11 +16,11 @@ from canter.curricula.base import EpisodeResults
 from canter.curricula.lessons import Lessons
 from canter.curricula.reverse import Reverse
 from canter.curricula.settings import LessonSettings, ReverseSettings
-from canter.envs.episode_starts import StateStarts
 from canter.envs.factory import EnvFactory
-from canter.envs.samplers import Sampler
 from canter.envs.settings import EnvSettings
-from canter.envs.walks import open_walker
+from canter.envs.starts.episode_starts import StateStarts
+from canter.envs.starts.samplers import Sampler
+from canter.envs.starts.walks import open_walker
 
 LADDER = f"{GOAL_TASKS}:Ladder"
 RNG = np.random.default_rng
@@ -86,7 +86,7 @@ def test_a_mujoco_environment_starts_from_a_state_under_its_wrappers():
     with opened(
         "InvertedPendulum-v5", count=1, wrappers=wrappers, episode_starts=StateStarts(4)
     ) as envs:
-        envs.records["opening"] = state = [0.1, 0.05, -0.2, 0.3]
+        envs.records["episode_start"] = state = [0.1, 0.05, -0.2, 0.3]
         envs.reset(0)
         assert -envs.records["current"]["observation"][0] == approx(state)
 

@@ -22,7 +22,7 @@ from canter.envs.checks.probes import step_seconds
 from canter.envs.factory import EnvFactory
 from canter.envs.opening import open_envs
 from canter.envs.settings import EnvSettings
-from canter.envs.walks import HostWalker
+from canter.envs.starts.walks import HostWalker
 
 PLACES = ["info", "attribute", "method"]
 

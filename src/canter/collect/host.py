@@ -15,7 +15,7 @@ from canter.core.records import INFO, Action, PolicyInput, Steps
 from canter.core.seeds import draw_keys
 from canter.core.tensors import Tensors
 from canter.core.trees import assembled
-from canter.envs.env_info import HostEnvs
+from canter.envs.host.base import HostEnvs
 from canter.envs.host.bounds import BoundsWatch
 from canter.envs.multiagent.base import NOT_REPEATED
 
@@ -72,7 +72,7 @@ class HostCollector:
         """Begin a new episode in every lane, with a curriculum's `episode_starts[lane, size]`."""
         records = self.envs.records
         records["idle"] = False
-        records["opening"] = 0 if episode_starts is None else episode_starts
+        records["episode_start"] = 0 if episode_starts is None else episode_starts
         records["episode"] = np.arange(len(records)) if episodes is None else episodes
         self.envs.reset(self._seed)
         self._settled = records.copy()
@@ -95,7 +95,7 @@ class HostCollector:
         player = _Player(self.envs, acting_policy, self._memory)
         for tick, key in enumerate(draw_keys(rng, ticks)):
             if episode_starts is not None:
-                records["opening"] = episode_starts[tick]
+                records["episode_start"] = episode_starts[tick]
             memory_before[tick] = player.memory[:, :kept]
             memory_after[tick] = player.tick(key)[:, :kept]
             history_bytes[tick + 1] = buffer_bytes

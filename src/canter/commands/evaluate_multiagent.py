@@ -10,8 +10,8 @@ import numpy as np
 from canter.config.settings import Settings
 from canter.core.errors import UsageError
 from canter.envs.cameras import PICTURES, as_rgb, rendering
+from canter.envs.errors import close_all
 from canter.envs.factory import EnvFactory
-from canter.envs.host.sync_envs import close_all
 from canter.envs.multiagent.base import MultiAgentEnv
 from canter.envs.multiagent.opening import open_scene
 from canter.envs.multiagent.pettingzoo.env import PettingZooEnv

@@ -10,8 +10,8 @@ from canter.config.settings import default_settings, each_setting
 from canter.core.errors import SettingError, nearest, suggest
 from canter.core.settings import invalid
 from canter.curricula.settings import KINDS, Lesson, Until
-from canter.envs.samplers import Sampler
 from canter.envs.settings import AgentSettings, WrapperSettings
+from canter.envs.starts.samplers import Sampler
 from canter.learners.kinds import LEARNERS
 from canter.networks.settings import InputSettings
 from canter.rewards.kinds import REWARDS

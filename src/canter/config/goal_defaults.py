@@ -9,8 +9,10 @@ from canter.core.behaviour import Behaviour
 from canter.core.errors import CanterError, SettingError
 from canter.core.goals import ACHIEVED, DESIRED, Goals, check_has_goals
 from canter.envs.describe import describe, has_mask_entry
-from canter.envs.factory import EnvFactory, attribute_of, blamed_on
+from canter.envs.errors import blamed_on
+from canter.envs.factory import EnvFactory
 from canter.envs.host.vector import with_goal_rules
+from canter.envs.kinds import attribute_of
 from canter.learners.kinds import keeps_replay
 
 

@@ -22,8 +22,8 @@ from canter.config.settings import (
 from canter.config.spelling import with_canonical_kinds
 from canter.core.errors import SettingError, UsageError
 from canter.core.settings import merge
-from canter.envs.factory import blamed_on
-from canter.envs.references import load_file
+from canter.envs.building.references import load_file
+from canter.envs.errors import blamed_on
 from canter.learners.kinds import LEARNERS, keeps_replay
 from canter.runs.stored_settings import stored_settings
 from canter.runs.yaml_files import MAX_DEPTH, KeyPath, parse_yaml, read_yaml

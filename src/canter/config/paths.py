@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from canter.demos.finding import is_dataset_id
-from canter.envs.references import reference_to, split_file_reference
+from canter.envs.building.references import reference_to, split_file_reference
 from canter.tasks import file_argument
 from canter.unity.settings import EDITOR, PREFIX
 

@@ -10,8 +10,8 @@ import gymnasium
 from canter.config.layers import SettingLayers
 from canter.core.errors import UsageError, resume_hint
 from canter.demos.finding import holds_demonstrations
-from canter.envs.factory import is_env_object
-from canter.envs.references import reference_to
+from canter.envs.building.references import reference_to
+from canter.envs.kinds import is_env_object
 from canter.unity.settings import PLAYER_SUFFIXES, PREFIX
 
 YAML_SUFFIXES = (".yaml", ".yml")

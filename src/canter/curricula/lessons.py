@@ -8,8 +8,8 @@ from canter.core.errors import SettingError
 from canter.core.tensors import Tensors
 from canter.curricula.base import EpisodeResults
 from canter.curricula.settings import Lesson, LessonSettings, Until
-from canter.envs.episode_starts import ParameterStarts
-from canter.envs.samplers import Sampler
+from canter.envs.starts.episode_starts import ParameterStarts
+from canter.envs.starts.samplers import Sampler
 
 log = logging.getLogger(__name__)
 

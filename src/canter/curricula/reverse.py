@@ -9,7 +9,7 @@ from canter.core.errors import SettingError
 from canter.core.tensors import Tensors
 from canter.curricula.base import EpisodeResults
 from canter.curricula.settings import ReverseSettings
-from canter.envs.walks import Walker
+from canter.envs.starts.walks import Walker
 
 _NOISE_GAIN, _MAX_NOISE_STEP = 2.0, 0.5
 _WALK_ROUNDS = 10

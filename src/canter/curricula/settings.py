@@ -6,7 +6,7 @@ import numpy as np
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from canter.core.settings import Count, Number, Section, setting
-from canter.envs.samplers import Sampler
+from canter.envs.starts.samplers import Sampler
 
 
 class CurriculumSettings(Section):

@@ -4,7 +4,7 @@ import numpy as np
 
 from canter.core.tensors import Tensors
 from canter.curricula.base import EpisodeResults
-from canter.envs.episode_starts import SuppliedStarts
+from canter.envs.starts.episode_starts import SuppliedStarts
 
 
 class Supplied:

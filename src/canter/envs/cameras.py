@@ -13,10 +13,12 @@ import numpy as np
 
 from canter.core.errors import EnvError, SettingError, UsageError, install_hint
 from canter.core.trees import take
-from canter.envs.factory import EnvFactory, attribute_of, blamed_on, is_single
-from canter.envs.host.sync_envs import SyncEnvs, close_all
+from canter.envs.errors import blamed_on, close_all
+from canter.envs.factory import EnvFactory
+from canter.envs.host.sync_envs import SyncEnvs
 from canter.envs.host.vector import VectorEnvs
 from canter.envs.jax.jax_envs import JaxEnvs, JaxEnvState
+from canter.envs.kinds import attribute_of, is_single
 from canter.envs.opening import Envs, as_jax_env, open_envs
 from canter.envs.wrappers.action_repeat import ActionRepeat
 

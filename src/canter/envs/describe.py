@@ -11,7 +11,7 @@ from canter.core.behaviour import Behaviour
 from canter.core.errors import SettingError, UsageError, suggest
 from canter.core.masks import MASK_KEY
 from canter.core.spaces import Bounds, Key, Leaf, Nest, Offsets, Space
-from canter.envs.old_gym import refuse_old_space
+from canter.envs.errors import refuse_old_space
 from canter.envs.settings import EnvSettings
 
 

@@ -1,10 +1,8 @@
 """Building one environment from an id, a factory or an object."""
 
 import functools
-import inspect
 import weakref
-from collections.abc import Callable, Iterator, MutableMapping
-from contextlib import contextmanager
+from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -12,20 +10,18 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
 from canter.core.errors import (
-    CanterError,
-    EnvError,
     SettingError,
     UsageError,
     suggest,
 )
-from canter.envs import references
-from canter.envs.configuration import Configuration
+from canter.envs.building import references
+from canter.envs.building.configuration import Configuration
+from canter.envs.building.registries import look_up, make_registered, registered_game
 from canter.envs.copies import copy_of, own_copy, with_own_arguments
-from canter.envs.env_info import user_traceback
-from canter.envs.episode_starts import EpisodeStarts, StateStarts, resettable
-from canter.envs.old_gym import refuse_old_gym
-from canter.envs.registries import look_up, make_registered, registered_game
+from canter.envs.errors import blamed_on, refuse_old_gym
+from canter.envs.kinds import attribute_of, is_env_object, is_envpool, is_game, is_single
 from canter.envs.settings import EnvSettings
+from canter.envs.starts.episode_starts import EpisodeStarts, StateStarts, resettable
 from canter.envs.wrappers.action_repeat import ActionRepeat
 from canter.envs.wrappers.adjusted import adjusted, adjusted_vector
 from canter.envs.wrappers.limits import StepLimit
@@ -213,45 +209,6 @@ class EnvFactory:
             reference = name if ":" in name else f"gymnasium.wrappers:{name}"
             found.append((references.resolve(reference, key), wrapper.kwargs))
         return found
-
-
-def is_env_object(value: Any) -> bool:
-    """Whether this is an environment, as opposed to something that builds one."""
-    if isinstance(value, tuple) and len(value) == 2:  # What `gymnax.make` returns.
-        value = value[0]
-    return not inspect.isclass(value) and hasattr(value, "step") and hasattr(value, "reset")
-
-
-def is_single(env: Any) -> bool:
-    """Whether this is one ordinary Gymnasium environment. EnvPool's claim to be both kinds."""
-    return isinstance(env, gymnasium.Env) and not isinstance(env, gymnasium.vector.VectorEnv)
-
-
-def is_envpool(env: Any) -> bool:
-    return isinstance(env, gymnasium.Env) and isinstance(env, gymnasium.vector.VectorEnv)
-
-
-def is_game(env: Any) -> bool:
-    """Whether this is one of PettingZoo's, in either form."""
-    return any(kind.__name__ in ("AECEnv", "ParallelEnv") for kind in type(env).__mro__)
-
-
-def attribute_of(env: Any, name: str) -> Any:
-    """From the outermost wrapper that has it, or None."""
-    if is_single(env):
-        return env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
-    return getattr(env, name, None) or getattr(getattr(env, "unwrapped", None), name, None)
-
-
-@contextmanager
-def blamed_on(label: str) -> Iterator[None]:
-    """Report what a user's code raises as a failure of that environment."""
-    try:
-        yield
-    except CanterError:
-        raise
-    except Exception as error:
-        raise EnvError(f"{label} raised\n{user_traceback(error)}") from error
 
 
 def call_with(

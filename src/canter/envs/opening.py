@@ -12,17 +12,19 @@ from canter.core.system.capacity import instances_that_fit
 from canter.core.system.machine import core_count
 from canter.envs.checks.instances import workers_agree
 from canter.envs.checks.probes import step_seconds
-from canter.envs.env_info import HostEnvs
-from canter.envs.episode_starts import ParameterStarts, SuppliedStarts
-from canter.envs.factory import EnvFactory, blamed_on, is_single
+from canter.envs.errors import blamed_on, close_all
+from canter.envs.factory import EnvFactory
+from canter.envs.host.base import HostEnvs
 from canter.envs.host.batched import BatchedEnvs
 from canter.envs.host.envpool import open_envpool
-from canter.envs.host.sync_envs import SyncEnvs, close_all
+from canter.envs.host.sync_envs import SyncEnvs
 from canter.envs.host.vector import VectorEnvs
 from canter.envs.host.workers import WorkerEnvs
 from canter.envs.jax.gymnax import as_gymnax, make_gymnax
 from canter.envs.jax.jax_envs import JaxEnv, JaxEnvs
+from canter.envs.kinds import is_single
 from canter.envs.settings import EnvSettings
+from canter.envs.starts.episode_starts import ParameterStarts, SuppliedStarts
 from canter.tasks import is_batched, is_built_in
 
 log = logging.getLogger(__name__)

@@ -14,7 +14,8 @@ from canter.core.recording import Recording
 from canter.core.records import INFO, Steps
 from canter.core.seeds import SEED_RANGE, Purpose, draw_keys, generator
 from canter.core.trees import as_key, take, updated
-from canter.envs.env_info import EnvInfo, HostEnvs
+from canter.envs.env_info import EnvInfo
+from canter.envs.host.base import HostEnvs
 from canter.envs.jax.jax_envs import JaxEnvs
 from canter.envs.opening import Envs
 

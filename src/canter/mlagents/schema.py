@@ -6,7 +6,7 @@ from pydantic import Field, SerializeAsAny, ValidationInfo, field_validator, mod
 
 from canter.core.errors import suggest
 from canter.core.settings import Count, Number, Section, setting
-from canter.envs.samplers import Sampler
+from canter.envs.starts.samplers import Sampler
 from canter.mlagents.keys import located
 from canter.unity.settings import Text
 

@@ -14,9 +14,9 @@ from canter.curricula.lessons import Lessons, parameter_starts
 from canter.curricula.reverse import Reverse
 from canter.curricula.settings import LessonSettings, ReverseSettings, SuppliedSettings
 from canter.curricula.supplied import Supplied
-from canter.envs.episode_starts import EpisodeStarts, StateStarts, SuppliedStarts
 from canter.envs.factory import EnvFactory
-from canter.envs.walks import open_walker
+from canter.envs.starts.episode_starts import EpisodeStarts, StateStarts, SuppliedStarts
+from canter.envs.starts.walks import open_walker
 
 _OWN = "lanes."
 

@@ -16,7 +16,7 @@ from canter.core.records import Metrics, Steps
 from canter.core.seeds import Purpose, episode_seed, generator
 from canter.core.tensors import Tensors, to_tensors, under
 from canter.core.trees import updated
-from canter.envs.env_info import HostEnvs
+from canter.envs.host.base import HostEnvs
 from canter.training.build.parts import JobParts
 from canter.training.counters import Counters
 from canter.training.engine import Engine, Iteration

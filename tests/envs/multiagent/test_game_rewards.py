@@ -14,8 +14,8 @@ from canter.agent.file import Provenance
 from canter.envs.factory import EnvFactory
 from canter.envs.multiagent.base import TeamResult
 from canter.envs.multiagent.opening import open_scene
-from canter.envs.samplers import Sampler
 from canter.envs.settings import EnvSettings
+from canter.envs.starts.samplers import Sampler
 
 
 class Plain:

@@ -24,10 +24,11 @@ from canter.envs.checks.probes import (
     trial_factory,
 )
 from canter.envs.copies import copies_exactly
-from canter.envs.factory import EnvFactory, is_single
-from canter.envs.host.sync_envs import close_all
+from canter.envs.errors import close_all
+from canter.envs.factory import EnvFactory
 from canter.envs.host.workers import WorkerEnvs
-from canter.envs.wrappers.chains import is_users, layers_of
+from canter.envs.kinds import is_single
+from canter.envs.wrappers.layers import is_users, layers_of
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,8 @@ from canter.core.spaces import Offsets, Space
 from canter.envs.checks.independence import global_generators_kept
 from canter.envs.checks.probes import on_trial, random_play
 from canter.envs.describe import describe_observation
-from canter.envs.factory import EnvFactory, attribute_of, is_game, is_single
+from canter.envs.factory import EnvFactory
+from canter.envs.kinds import attribute_of, is_game, is_single
 from canter.envs.multiagent.pettingzoo.games import game_of
 from canter.envs.multiagent.pettingzoo.trials import RandomPlayer
 

@@ -20,12 +20,14 @@ from canter.envs.checks.independence import (
     global_generators_kept,
 )
 from canter.envs.describe import action_codec, has_choices
-from canter.envs.env_info import HostEnvs
-from canter.envs.factory import EnvFactory, is_single
+from canter.envs.errors import close_all
+from canter.envs.factory import EnvFactory
+from canter.envs.host.base import HostEnvs
 from canter.envs.host.step_buffer import StepBuffer
-from canter.envs.host.sync_envs import SyncEnvs, close_all, native_actions
+from canter.envs.host.sync_envs import SyncEnvs, native_actions
 from canter.envs.host.vector import VectorEnvs
-from canter.envs.wrappers.mask_sources import MaskReader, mentions_masks
+from canter.envs.kinds import is_single
+from canter.envs.masks.readers import MaskReader, mentions_masks
 
 _TIMED_STEPS, _TIMED_SECONDS = 40, 0.05
 _MASK_STEPS, _MASK_STEPS_IF_MENTIONED, _MASK_SECONDS = 32, 2000, 2.0

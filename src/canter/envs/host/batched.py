@@ -29,7 +29,7 @@ class BatchedEnvs:
             factory.label,
             max_steps=min(settings.max_steps or self._simulator.horizon, self._simulator.horizon),
             own_limit=self._simulator.horizon,
-            opening_size=self._episode_starts.size if self._episode_starts else 0,
+            start_size=self._episode_starts.size if self._episode_starts else 0,
         )
         self.records = np.zeros(lanes, step_buffer_dtype(self.env_info))
         self._buffer = StepBuffer(self.records, self.env_info)
@@ -59,8 +59,8 @@ class BatchedEnvs:
     def _start(self, lanes: np.ndarray) -> None:
         buffer, space = self._buffer, self.env_info.behaviour.observation
         while len(lanes):  # Once for each distinct opening.
-            opening = buffer.opening[lanes[0]]
-            is_alike = (buffer.opening[lanes] == opening).all(1)
+            opening = buffer.episode_start[lanes[0]]
+            is_alike = (buffer.episode_start[lanes] == opening).all(1)
             alike, lanes = lanes[is_alike], lanes[~is_alike]
             options = self._episode_starts.options(opening) if self._episode_starts else {}
             seeds = (self._seed + buffer.episode[alike]) % SEED_RANGE

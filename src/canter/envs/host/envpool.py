@@ -5,9 +5,9 @@ import dataclasses
 from gymnasium.vector import VectorEnv
 
 from canter.core.errors import import_extra
-from canter.envs.factory import blamed_on
+from canter.envs.building.registries import unknown_id
+from canter.envs.errors import blamed_on
 from canter.envs.host.vector import VectorEnvs
-from canter.envs.registries import unknown_id
 from canter.envs.settings import EnvSettings
 from canter.envs.wrappers.limits import envpool_limit
 

@@ -11,7 +11,8 @@ from canter.core.errors import EnvError
 from canter.core.goals import GoalBatch, GoalRewards, Goals
 from canter.core.spaces import FINITE_LIMIT, Space
 from canter.envs.env_info import EnvInfo
-from canter.envs.factory import attribute_of, blamed_on
+from canter.envs.errors import blamed_on
+from canter.envs.kinds import attribute_of
 
 _TRIAL_SIZE = 8
 

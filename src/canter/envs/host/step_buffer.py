@@ -32,7 +32,7 @@ def step_buffer_dtype(env_info: EnvInfo) -> np.dtype:
         # Written by the collector.
         ("action", np.float32, (behaviour.codec.width,)),  # continuous, then discrete
         ("idle", bool),  # this lane may be left alone for this tick
-        ("opening", np.float64, (env_info.opening_size,)),  # for the lane's next episode
+        ("episode_start", np.float64, (env_info.start_size,)),  # for the lane's next episode
         # What the last tick did; `Steps` explains each.
         ("outcome", view),
         ("reward", np.float64),
@@ -60,7 +60,7 @@ class StepBuffer:
         self._label, self._first_lane = env_info.label, first_lane
         self._info = {name: records["info"][name] for name in env_info.info}
         self._odd_info: set[str] = set()
-        self.opening = records["opening"]
+        self.episode_start = records["episode_start"]
         self._leaves = behaviour.observation.leaves
         names = [*self._leaves, *([MASK_KEY] if behaviour.masked else [])]
         # Looking a field up costs more than writing to it, so each view is made once.

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,8 +13,10 @@ from canter.core.masks import MASK_KEY
 from canter.core.seeds import SEED_RANGE
 from canter.core.spaces import Space
 from canter.envs.describe import describe, has_choices
-from canter.envs.env_info import MAX_RESET_ATTEMPTS, EnvInfo, user_traceback
-from canter.envs.factory import EnvFactory, blamed_on
+from canter.envs.env_info import EnvInfo
+from canter.envs.errors import blamed_on, close_all, user_traceback
+from canter.envs.factory import EnvFactory
+from canter.envs.host.base import MAX_RESET_ATTEMPTS
 from canter.envs.host.goal_rewards import HostGoalRewardFn
 from canter.envs.host.step_buffer import (
     ALL,
@@ -25,14 +26,12 @@ from canter.envs.host.step_buffer import (
     step_buffer_dtype,
     success_of,
 )
+from canter.envs.masks.readers import MaskReader, MaskWatch
 from canter.envs.step_info import layout_of
 from canter.envs.wrappers.adjusted import adjustments_of
 from canter.envs.wrappers.endings import ending_of
 from canter.envs.wrappers.limits import in_decisions, own_limit, threshold_for
-from canter.envs.wrappers.mask_sources import MaskReader, MaskWatch
 from canter.envs.wrappers.own_reward import OWN_REWARD
-
-log = logging.getLogger(__name__)
 
 
 class SyncEnvs:
@@ -77,7 +76,7 @@ class SyncEnvs:
         if factory.episode_starts:
             self._episode_starts = factory.episode_starts
             self.env_info = dataclasses.replace(
-                self.env_info, opening_size=factory.episode_starts.size
+                self.env_info, start_size=factory.episode_starts.size
             )
         self._attach_own()
 
@@ -182,7 +181,7 @@ class SyncEnvs:
         seed = (self._seed + int(self.buffer.episode[lane])) % SEED_RANGE
         try:
             if self._episode_starts:
-                options = self._episode_starts.options(self.buffer.opening[lane])
+                options = self._episode_starts.options(self.buffer.episode_start[lane])
                 return self._envs[lane].reset(seed=seed, options=options)
             return self._envs[lane].reset(seed=seed)
         except (Exception, SystemExit) as error:
@@ -238,15 +237,6 @@ def native_actions(space: Space, batches: Mapping[str, np.ndarray]) -> Sequence[
     return [
         space.join(dict(zip(parts, own, strict=True))) for own in zip(*parts.values(), strict=True)
     ]
-
-
-def close_all(envs: Sequence[Any]) -> None:
-    """Close every environment. A failure to close must not hide why the run is ending."""
-    for env in envs:
-        try:
-            env.close()
-        except Exception as error:
-            log.warning(f"An environment failed to close: {error!r}")
 
 
 def _shows_masks(envs: Sequence[gymnasium.Env], read_mask: MaskReader) -> bool:

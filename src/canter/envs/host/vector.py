@@ -13,12 +13,13 @@ from canter.core.goals import GoalBatch, GoalRewards
 from canter.core.masks import MASK_KEY
 from canter.core.seeds import SEED_RANGE
 from canter.envs.describe import describe, has_choices, has_mask_entry
-from canter.envs.env_info import MAX_RESET_ATTEMPTS, EnvInfo
-from canter.envs.factory import attribute_of, blamed_on, is_envpool
+from canter.envs.env_info import EnvInfo
+from canter.envs.errors import blamed_on, close_all
+from canter.envs.host.base import MAX_RESET_ATTEMPTS
 from canter.envs.host.goal_rewards import HostGoalRewardFn
 from canter.envs.host.step_buffer import ALL, StepBuffer, step_buffer_dtype, success_of
-from canter.envs.host.sync_envs import close_all
-from canter.envs.host.vector_masks import VectorMasks, lane_info
+from canter.envs.kinds import attribute_of, is_envpool
+from canter.envs.masks.vector import VectorMasks, lane_info
 from canter.envs.settings import EnvSettings
 from canter.envs.step_info import layout_of
 from canter.envs.wrappers.adjusted import AdjustedVector, adjustments_of

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 from canter.core.errors import SettingError, import_extra, suggest
+from canter.envs.building.registries import unknown_id
 from canter.envs.factory import call_with
-from canter.envs.registries import unknown_id
 from canter.envs.settings import EnvSettings
 
 

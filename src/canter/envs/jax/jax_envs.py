@@ -19,11 +19,12 @@ from canter.core.tensors import stored
 from canter.core.trees import merge_leading, select, take
 from canter.envs.describe import describe, has_mask_entry
 from canter.envs.env_info import EnvInfo
-from canter.envs.episode_starts import StateStarts
-from canter.envs.factory import EnvFactory, blamed_on
+from canter.envs.errors import blamed_on
+from canter.envs.factory import EnvFactory
+from canter.envs.masks.readers import METHOD, info_keys, mask_in
+from canter.envs.starts.episode_starts import StateStarts
 from canter.envs.step_info import layout_of
 from canter.envs.wrappers.limits import in_decisions
-from canter.envs.wrappers.mask_sources import METHOD, info_keys, mask_in
 
 
 @runtime_checkable

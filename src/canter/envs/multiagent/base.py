@@ -13,7 +13,7 @@ from canter.core.masks import MASK_KEY
 from canter.core.spaces import FINITE_LIMIT
 from canter.core.statistics import Statistic
 from canter.envs.env_info import EnvInfo
-from canter.envs.samplers import Sampler
+from canter.envs.starts.samplers import Sampler
 
 NOT_REPEATED = "the environment did not repeat itself from the same seed and actions"
 

@@ -3,7 +3,8 @@
 from typing import Any
 
 from canter.core.errors import SettingError, import_extra
-from canter.envs.factory import EnvFactory, is_game
+from canter.envs.factory import EnvFactory
+from canter.envs.kinds import is_game
 from canter.envs.multiagent.base import MultiAgentEnv
 from canter.envs.multiagent.pettingzoo.env import PettingZooEnv
 from canter.envs.opening import refuse_settings

@@ -17,12 +17,12 @@ from canter.core.seeds import SEED_RANGE
 from canter.core.settings import validated
 from canter.core.statistics import Statistic
 from canter.envs.env_info import EnvInfo
-from canter.envs.factory import blamed_on
+from canter.envs.errors import blamed_on
 from canter.envs.multiagent.base import BehaviourInfo, MultiAgentStep, SceneClosedError
 from canter.envs.multiagent.outcome_rule import OutcomeRule
 from canter.envs.multiagent.unity_behaviours import UnityBehaviour, split_name
-from canter.envs.samplers import Sampler
 from canter.envs.settings import EnvSettings
+from canter.envs.starts.samplers import Sampler
 from canter.unity.launching import find_player
 from canter.unity.messages_pb2 import Report
 from canter.unity.player import Player, PlayerLostError, PlayerQuitError

@@ -9,7 +9,7 @@ import numpy as np
 from canter.core.actions import ActionCodec
 from canter.core.masks import allows, as_mask
 from canter.envs.describe import action_codec, has_choices
-from canter.envs.wrappers.mask_sources import MaskReader
+from canter.envs.masks.readers import MaskReader
 from canter.envs.wrappers.own_reward import OWN_REWARD
 
 

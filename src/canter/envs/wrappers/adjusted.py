@@ -11,11 +11,11 @@ from gymnasium import wrappers
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import batch_space
 
-from canter.envs.host.async_lanes import Diversion, in_each_process, marked_reset
+from canter.envs.masks.hidden import HiddenMask
 from canter.envs.settings import EnvSettings
-from canter.envs.wrappers.chains import Overrides, is_users, layers_of
+from canter.envs.wrappers.async_vector import Diversion, in_each_process, marked_reset
 from canter.envs.wrappers.endings import ENDED_BY, EndedBy
-from canter.envs.wrappers.hidden_masks import HiddenMask
+from canter.envs.wrappers.layers import Overrides, is_users, layers_of
 from canter.envs.wrappers.limits import StepLimit, reached_limits
 from canter.envs.wrappers.normalizers import Normalized, switch_off_normalizers
 from canter.envs.wrappers.own_reward import (

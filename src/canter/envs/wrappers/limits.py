@@ -6,8 +6,8 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
-from canter.envs.host.async_lanes import in_each_process
-from canter.envs.wrappers.chains import layers_of
+from canter.envs.wrappers.async_vector import in_each_process
+from canter.envs.wrappers.layers import layers_of
 from canter.tasks import is_built_in
 
 

@@ -17,7 +17,7 @@ from gymnasium import vector, wrappers
 from canter.core.errors import UsageError
 from canter.core.offsets import is_wide
 from canter.envs.wrappers import probes
-from canter.envs.wrappers.chains import Overrides, is_users
+from canter.envs.wrappers.layers import Overrides, is_users
 from canter.envs.wrappers.own_reward import is_marker
 from canter.envs.wrappers.probes import Signal, flat
 

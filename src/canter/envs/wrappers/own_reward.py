@@ -10,7 +10,7 @@ from typing import Any
 import gymnasium
 from gymnasium import vector, wrappers
 
-from canter.envs.wrappers.chains import Overrides, is_users
+from canter.envs.wrappers.layers import Overrides, is_users
 
 OWN_REWARD, VECTOR_REWARD = "canter.reward", "canter.vector_reward"
 """The entries of `info` that carry it: from a single environment, and from a vector's wrappers."""

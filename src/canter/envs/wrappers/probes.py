@@ -9,7 +9,7 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import VectorEnv, VectorWrapper
 
-from canter.envs.wrappers.chains import layers_of
+from canter.envs.wrappers.layers import layers_of
 
 Signal = Literal["observation", "reward"]
 

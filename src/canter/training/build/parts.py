@@ -29,8 +29,8 @@ from canter.demos.fitting import behaviour_of
 from canter.distributed.shards import Shards
 from canter.envs.checks.instances import check_instances
 from canter.envs.env_info import EnvInfo
+from canter.envs.errors import close_all
 from canter.envs.factory import EnvFactory
-from canter.envs.host.sync_envs import close_all
 from canter.envs.host.workers import WorkerEnvs
 from canter.envs.jax.jax_envs import JaxEnvs
 from canter.envs.multiagent.base import BehaviourInfo

@@ -13,7 +13,8 @@ from canter.core.behaviour import Behaviour
 from canter.core.errors import EnvError, setting_hint
 from canter.core.masks import allows, as_mask
 from canter.core.seeds import SEED_RANGE, Purpose, generator
-from canter.envs.factory import EnvFactory, blamed_on
+from canter.envs.errors import blamed_on
+from canter.envs.factory import EnvFactory
 from canter.envs.host.sync_envs import native_actions
 from canter.envs.multiagent.base import NOT_REPEATED, BehaviourInfo, MultiAgentStep, TeamResult
 from canter.envs.multiagent.pettingzoo.entries import Heard, as_arrivals, unique_id
@@ -21,7 +22,7 @@ from canter.envs.multiagent.pettingzoo.games import AgentEntry
 from canter.envs.multiagent.pettingzoo.instances import GameInstances
 from canter.envs.multiagent.pettingzoo.rewards import EpisodeRewards
 from canter.envs.multiagent.pettingzoo.trials import values_of
-from canter.envs.samplers import Sampler
+from canter.envs.starts.samplers import Sampler
 
 log = logging.getLogger(__name__)
 

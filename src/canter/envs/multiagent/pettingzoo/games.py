@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from canter.core.masks import MASK_KEY
+from canter.envs.masks.readers import METHOD, mask_in
 from canter.envs.multiagent.pettingzoo.layers import game_layers, is_parallel
 from canter.envs.multiagent.pettingzoo.masks import MaskOf, find_masks
 from canter.envs.multiagent.pettingzoo.meters import GameMeter, RewardPair, find_meter
 from canter.envs.settings import EnvSettings
-from canter.envs.wrappers.chains import Overrides
-from canter.envs.wrappers.mask_sources import METHOD, mask_in
+from canter.envs.wrappers.layers import Overrides
 
 _MASK_KEYS = (MASK_KEY, METHOD)
 _INFO_KEYS = frozenset([*_MASK_KEYS, "is_success", "success"])

@@ -5,8 +5,8 @@ import logging
 from canter.core.system.capacity import instances_that_fit
 from canter.envs.checks.independence import behave_differently, disturb_each_other
 from canter.envs.copies import copies_exactly
-from canter.envs.factory import EnvFactory, blamed_on
-from canter.envs.host.sync_envs import close_all
+from canter.envs.errors import blamed_on, close_all
+from canter.envs.factory import EnvFactory
 from canter.envs.multiagent.pettingzoo.agent_mapping import AgentMapping
 from canter.envs.multiagent.pettingzoo.games import Game, game_of
 from canter.envs.multiagent.pettingzoo.trials import cast_agents, trial_play

@@ -9,10 +9,10 @@ import numpy as np
 from canter.core.errors import UsageError
 from canter.core.masks import MASK_KEY
 from canter.envs.describe import action_codec, has_mask_entry
+from canter.envs.masks.hidden import ObservationTap
+from canter.envs.masks.readers import METHOD, as_given_mask, attribute_names, can_call
 from canter.envs.multiagent.pettingzoo.layers import is_kind, is_parallel
-from canter.envs.wrappers.chains import Overrides
-from canter.envs.wrappers.hidden_masks import ObservationTap
-from canter.envs.wrappers.mask_sources import METHOD, as_given_mask, attribute_names, can_call
+from canter.envs.wrappers.layers import Overrides
 
 MaskOf = Callable[[Hashable], Any]
 """Gives an agent's mask as it is now, in the game's own form, or None."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from canter.core.errors import UsageError, setting_hint
 from canter.envs.multiagent.pettingzoo.layers import is_kind, is_parallel
-from canter.envs.wrappers.chains import Overrides
+from canter.envs.wrappers.layers import Overrides
 
 
 class RewardPair(NamedTuple):

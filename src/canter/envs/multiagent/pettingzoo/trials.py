@@ -12,10 +12,10 @@ from canter.core.masks import MASK_KEY, as_mask, check_open, most_preferred
 from canter.envs.checks.independence import Frame, Play, global_generators_kept
 from canter.envs.describe import describe, has_mask_entry
 from canter.envs.host.sync_envs import native_actions
+from canter.envs.masks.readers import info_keys, mask_in
 from canter.envs.multiagent.pettingzoo.agent_mapping import AgentMapping
 from canter.envs.multiagent.pettingzoo.games import AgentEntry, Game
 from canter.envs.settings import EnvSettings
-from canter.envs.wrappers.mask_sources import info_keys, mask_in
 
 _MASK_STEPS = 64
 

@@ -9,7 +9,7 @@ import gymnasium
 from gymnasium.vector import AsyncVectorEnv
 
 from canter.core.errors import CanterError, EnvError
-from canter.envs.env_info import user_traceback
+from canter.envs.errors import user_traceback
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
 from canter.core.masks import MASK_KEY, unbatch
 from canter.envs.describe import has_mask_entry
-from canter.envs.wrappers.mask_sources import (
+from canter.envs.masks.readers import (
     METHOD,
     MaskReader,
     MaskWatch,

@@ -15,11 +15,13 @@ from canter.core.records import Action
 from canter.core.seeds import SEED_RANGE, draw_keys
 from canter.core.trees import as_key
 from canter.envs.env_info import EnvInfo
-from canter.envs.episode_starts import RESETTABLE, StateStarts, lacks_for_states, resettable
-from canter.envs.factory import EnvFactory, attribute_of, blamed_on, is_single
-from canter.envs.host.sync_envs import SyncEnvs, close_all
+from canter.envs.errors import blamed_on, close_all
+from canter.envs.factory import EnvFactory
+from canter.envs.host.sync_envs import SyncEnvs
 from canter.envs.jax.jax_envs import JaxEnvs, JaxEnvState
+from canter.envs.kinds import attribute_of, is_single
 from canter.envs.opening import as_jax_env
+from canter.envs.starts.episode_starts import RESETTABLE, StateStarts, lacks_for_states, resettable
 
 
 class Walker(abc.ABC):
@@ -74,7 +76,7 @@ class HostWalker(Walker):
         states = np.full((*continuous.shape[:2], self.size), np.nan)
         terminal, failed = np.zeros((2, *continuous.shape[:2]), bool)
         for walk, origin in enumerate(origins):
-            buffer.opening[:], buffer.episode[:] = origin, 0
+            buffer.episode_start[:], buffer.episode[:] = origin, 0
             group.reset(int(rng.integers(SEED_RANGE)))
             for place in ((step, walk) for step in range(len(states))):
                 if not buffer.has_choice():  # A mask may forbid everything once an episode is over.

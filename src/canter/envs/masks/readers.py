@@ -11,7 +11,7 @@ import numpy as np
 
 from canter.core.masks import MASK_KEY
 from canter.envs.checks.variables import names_in
-from canter.envs.wrappers.chains import is_users, layers_of
+from canter.envs.wrappers.layers import is_users, layers_of
 
 METHOD = "action_masks"
 """The name in sb3-contrib. An attribute called `MASK_KEY` is also read."""

@@ -8,7 +8,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
 
 from canter.core.errors import SettingError, UsageError, import_extra, install_hint, nearest
-from canter.envs import references
+from canter.envs.building import references
 
 _EXTRA_BY_PACKAGE = {"gymnasium.envs.box2d": "box2d", "gymnasium.envs.mujoco": "mujoco"}
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from canter.core.masks import MASK_KEY
 from canter.envs.describe import has_choices, has_mask_entry
-from canter.envs.wrappers.chains import Overrides
+from canter.envs.wrappers.layers import Overrides
 
 
 class ObservationTap:

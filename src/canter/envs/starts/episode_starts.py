@@ -9,8 +9,8 @@ import numpy as np
 
 from canter.core.errors import CanterError, RunError, SettingError
 from canter.core.seeds import Purpose, generator
-from canter.envs import references
-from canter.envs.env_info import user_traceback
+from canter.envs.building import references
+from canter.envs.errors import user_traceback
 
 _STATE, _KEY = "canter.state", "curriculum.function"
 RESETTABLE = ("read_state", "reset_to")

@@ -1,0 +1,40 @@
+"""The interface through which a collector steps environments that run in Python."""
+
+from typing import Protocol
+
+import numpy as np
+
+from canter.core.goals import GoalBatch, GoalRewards
+from canter.envs.env_info import EnvInfo
+
+MAX_RESET_ATTEMPTS = 10
+"""A reset whose observation is not finite is tried again, this many times in all."""
+
+
+class HostEnvs(Protocol):
+    """Several single-agent environments, one for each lane, that are stepped together.
+
+    The caller writes actions into `records`, calls `step`, and reads the results from `records`.
+    """
+
+    env_info: EnvInfo
+    records: np.ndarray
+    """The step buffer: `[lane]`, of `step_buffer_dtype`. The methods change it in place."""
+    replayable: bool
+    """Whether each lane's episode follows from its own seed and actions alone."""
+    placement: str
+    """Where the environments run, in a few words for the log, such as "in 2 workers"."""
+
+    @property
+    def lanes(self) -> int: ...
+
+    def reset(self, seed: int) -> None:
+        """Start an episode in every lane, seeded with `seed` plus the record's `episode` number."""
+
+    def step(self) -> None:
+        """Apply each record's action. A lane whose episode ends is reset automatically."""
+
+    def goal_reward_fn(self, goal_batch: GoalBatch) -> GoalRewards:
+        """The rewards that the environment's `compute_reward` gives for relabelled goals."""
+
+    def close(self) -> None: ...

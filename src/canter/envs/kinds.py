@@ -1,0 +1,41 @@
+"""Telling the kinds of environment apart, without importing the optional libraries."""
+
+import inspect
+from typing import Any
+
+import gymnasium
+from gymnasium.vector import VectorEnv
+
+
+def is_env_object(value: object) -> bool:
+    """Whether `value` is an environment, as opposed to a function or a class that builds one."""
+    if isinstance(value, tuple) and len(value) == 2:  # What `gymnax.make` returns.
+        value = value[0]
+    return not inspect.isclass(value) and hasattr(value, "step") and hasattr(value, "reset")
+
+
+def is_single(env: object) -> bool:
+    """Whether `env` is one Gymnasium environment, and not a vector of them."""
+    return isinstance(env, gymnasium.Env) and not isinstance(env, VectorEnv)
+
+
+def is_envpool(env: object) -> bool:
+    """Whether `env` is from EnvPool, whose classes derive from both `Env` and `VectorEnv`."""
+    return isinstance(env, gymnasium.Env) and isinstance(env, VectorEnv)
+
+
+def is_game(env: object) -> bool:
+    """Whether `env` is a PettingZoo environment, turn-based or parallel."""
+    return is_kind(env, "AECEnv", "ParallelEnv")
+
+
+def is_kind(value: object, *names: str) -> bool:
+    """`isinstance` by the names of classes, for libraries that need not be installed."""
+    return any(kind.__name__ in names for kind in type(value).__mro__)
+
+
+def attribute_of(env: object, name: str) -> Any:
+    """The attribute `name` of the outermost wrapper or environment that has it, or None."""
+    if isinstance(env, gymnasium.Env) and is_single(env):
+        return env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
+    return getattr(env, name, None) or getattr(getattr(env, "unwrapped", None), name, None)

@@ -1,0 +1,1 @@
+"""Reading action masks from the many places where environments keep them."""
