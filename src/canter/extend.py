@@ -14,7 +14,12 @@ from canter.export.rules import emit, export_rule
 from canter.learners.base import Learner, Problem, Update
 from canter.learners.kinds import LEARNERS
 from canter.learners.rollout import Rollout
-from canter.learners.settings import LearnerSettings, ReplayLearnerSettings, RolloutLearnerSettings
+from canter.learners.settings import (
+    LearnerSettings,
+    OfflineLearnerSettings,
+    ReplayLearnerSettings,
+    RolloutLearnerSettings,
+)
 from canter.learners.transitions import Transitions
 from canter.maths.optimiser import Adam
 from canter.networks.convolution import Convolution
@@ -40,6 +45,7 @@ __all__ = [
     "ImageEncoder",
     "Learner",
     "LearnerSettings",
+    "OfflineLearnerSettings",
     "Policy",
     "Problem",
     "QCritic",

@@ -31,5 +31,5 @@ def _check_offline(settings: Settings) -> None:
         if getattr(settings.cloning, name) != CloningSettings.model_fields[name].default
     ]
     if unused:
-        problem = "bc learns from demonstrations alone, as `learner` says. Remove this, or use ppo."
-        raise SettingError(unused[0], problem)
+        problem = f"{settings.learner.kind} learns from demonstrations alone, as `learner` says."
+        raise SettingError(unused[0], f"{problem} Remove this, or use ppo.")

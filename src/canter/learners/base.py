@@ -11,7 +11,9 @@ import jax.numpy as jnp
 
 from canter.core.behaviour import Behaviour
 from canter.core.records import Action, Batch, Metrics, Rows
+from canter.core.settings import merge
 from canter.core.trees import select, updated
+from canter.experience.demonstrations import Demonstrations
 from canter.learners.settings import LearnerSettings
 from canter.networks.heads import HeadKind
 from canter.networks.inputs import plan_inputs
@@ -71,8 +73,15 @@ class Learner(eqx.Module):
 
     reads_groups: ClassVar[bool] = False
     """Whether it needs a scene, whose rows then hold the columns of `core.groups`."""
+    offline: ClassVar[bool] = False
+    """Whether the learner trains on the demonstrations in `cloning.demos` alone, and never acts."""
 
     policy: eqx.AbstractVar[Policy]
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if cls.offline:
+            cls.defaults = merge(cls.defaults, {"cloning": {}})
 
     @classmethod
     def defaults_for(cls, problem: Problem) -> dict[str, Any]:
@@ -92,6 +101,10 @@ class Learner(eqx.Module):
     @abc.abstractmethod
     def update(self, batch: Batch, progress: jax.Array, key: jax.Array) -> Update[Self]:
         """Learn from a whole rollout, or from one replayed batch. `progress` runs from 0 to 1."""
+
+    def assess(self, shown: Demonstrations) -> Metrics:
+        """An offline learner's metrics on the held-out demonstrations, after each iteration."""
+        return {}
 
     def values(self, inputs: Inputs, rows: Rows, action: Action | None) -> jax.Array | None:
         """The critic's estimates `[time * batch, stream]`, or None if there is no critic.

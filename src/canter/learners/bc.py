@@ -7,13 +7,13 @@ import jax.numpy as jnp
 
 from canter.core.devices import weighted_mean, weighted_means
 from canter.core.records import Batch, Metrics
-from canter.core.settings import Count, Number, setting
+from canter.core.settings import Number, setting
 from canter.core.tensors import static, stored
 from canter.core.trees import updated
 from canter.experience.demonstrations import Demonstrations
 from canter.learners.base import Learner, Problem, Update
 from canter.learners.cloning import cloning_terms, demonstrated
-from canter.learners.settings import LearnerSettings
+from canter.learners.settings import OfflineLearnerSettings
 from canter.maths.optimiser import Adam
 from canter.networks.layers import Initialiser
 from canter.networks.policy import Policy
@@ -22,11 +22,7 @@ _MOST_ASSESSED = 2048
 """Held-out decisions. Of more, an even spread is taken."""
 
 
-class BCSettings(LearnerSettings):
-    rollout: Count = setting(32, "Gradient steps in each iteration.", ge=1)
-    held_out: Number = setting(
-        0.1, "The share of the demonstrations that is only scored.", fixed=True, ge=0, lt=1
-    )
+class BCSettings(OfflineLearnerSettings):
     dropout: Number = setting(0.0, "The share of hidden units silenced in training.", ge=0, lt=1)
 
 
@@ -34,11 +30,11 @@ class BC(Learner):
     """Its batches are windows of demonstrations, and it takes no step in any environment."""
 
     Settings = BCSettings
+    offline = True
     defaults: ClassVar[dict[str, Any]] = {
         "learner": {"max_grad_norm": None},
         "network": {"hidden": [128, 128], "activation": "relu", "burn_in": 16},
         "metrics": {"every": 8192},
-        "cloning": {},
     }
 
     policy: Policy = stored("policy")

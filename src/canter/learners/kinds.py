@@ -31,12 +31,12 @@ LEARNERS = Registry[type[Learner]](
 
 
 def keeps_replay(kind: str) -> bool:
-    return issubclass(LEARNERS[kind].Settings, ReplayLearnerSettings)
+    return issubclass(LEARNERS[kind].Settings, ReplayLearnerSettings) and not is_offline(kind)
 
 
 def is_offline(kind: str) -> bool:
     """Whether it learns from demonstrations alone."""
-    return issubclass(LEARNERS[kind], BC)
+    return LEARNERS[kind].offline
 
 
 def check_actions(kind: str, behaviour: Behaviour) -> None:

@@ -49,6 +49,15 @@ class RolloutLearnerSettings(LearnerSettings):
     )
 
 
+class OfflineLearnerSettings(LearnerSettings):
+    """The settings of a learner that trains on demonstrations alone."""
+
+    rollout: Count = setting(32, "Gradient steps in each iteration.", ge=1)
+    held_out: Number = setting(
+        0.1, "The share of the demonstrations that is only scored.", fixed=True, ge=0, lt=1
+    )
+
+
 class ReplayLearnerSettings(LearnerSettings):
     """A learner with these settings is given one batch of replayed windows for each update."""
 

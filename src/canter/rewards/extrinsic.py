@@ -83,6 +83,11 @@ class Extrinsic(Reward):
         # The floor matters when every episode earns the same: the variance is then zero.
         return jnp.maximum(self.moments.deviation, jnp.abs(self.moments.mean) / CLIP)
 
+    def unnormalised(self) -> Self:
+        """A copy that neither scales nor limits the rewards."""
+        settings = self.settings.model_copy(update={"normalize": False})
+        return updated(self, settings=settings, limit=None)
+
     def with_lanes(self, lanes: int) -> Self:
         # A new lane opens an episode, which forgets whatever it is given here.
         return updated(self, running=np.resize(self.running, lanes))

@@ -71,6 +71,14 @@ class RewardStreams(eqx.Module):
         }
         return updated(self, streams=streams)
 
+    def unnormalised(self) -> Self:
+        """A copy whose extrinsic streams neither scale nor limit the environment's rewards."""
+        streams = {
+            name: x.unnormalised() if isinstance(x, Extrinsic) else x
+            for name, x in self.streams.items()
+        }
+        return updated(self, streams=streams)
+
     def with_lanes(self, lanes: int) -> Self:
         return updated(self, streams={k: x.with_lanes(lanes) for k, x in self.streams.items()})
 

@@ -22,7 +22,7 @@ from canter.experience.tape import Tape, rows_of
 from canter.hindsight.endings import Endings
 from canter.hindsight.relabelling import Hindsight
 from canter.learners.base import Learner, Problem
-from canter.learners.cloning import Cloner
+from canter.learners.cloning import Cloner, draw_demonstrated
 from canter.learners.kinds import LEARNERS, check_actions, is_offline
 from canter.networks.policy import Policy
 from canter.networks.preprocessing import Preprocessor
@@ -34,6 +34,8 @@ from canter.training.replay_updater import HindsightPlan, ReplayUpdater, UpdateA
 _MODEL, _PLAN, _REWARDS, _CLONING = range(4)
 """The uses of an iteration's key. The numbers are part of what a seed means."""
 _SATURATED = 0.99
+_STATISTICS_SAMPLE = 1024
+"""Demonstrated observations that update the normaliser in each iteration of an offline run."""
 
 
 def problem_of(settings: Settings, behaviour: Behaviour) -> Problem:
@@ -161,6 +163,27 @@ class Pipeline(eqx.Module):
             learner, more, _ = self.learner.update(batch, args.progress, as_key(args.key))
         pipeline, metrics = pipeline._with_learner(learner, args, metrics | more)
         return pipeline, store, metrics
+
+    def learn_offline(self, args: UpdateArgs, updates: int, batch: int) -> tuple[Self, Metrics]:
+        """Update an offline learner `updates` times, each on `batch` demonstrated decisions.
+
+        Returns the new pipeline, and metrics that include the `vitals`.
+        """
+        demos = args.demonstrations["cloning"]
+        positions = jax.random.randint(args.key_for(0), (_STATISTICS_SAMPLE,), 0, demos.held_from)
+        rows, exists = updated(demos.tape, frames=1).read(positions, 0 * positions, 1)
+        pipeline = self.normalising(rows.policy_input.observation, exists)
+        # No steps are collected, so there are no statistics to normalise rewards by.
+        rewards = self.rewards.unnormalised()
+
+        def step(learner: Learner, index: jax.Array) -> tuple[Learner, Metrics]:
+            draw_key, update_key = jax.random.split(jax.random.fold_in(as_key(args.key), index))
+            window = draw_demonstrated(learner, demos, batch, draw_key)
+            return learner.update(rewards(window), args.progress, update_key)[:2]
+
+        learner, metrics = repeat(step, pipeline.learner, jnp.int32(updates))
+        pipeline = updated(pipeline, learner=learner)
+        return pipeline, rewards.named(metrics) | learner.assess(demos) | pipeline.vitals
 
     def prepare(
         self, store: Store, steps: Steps, args: UpdateArgs

@@ -12,7 +12,7 @@ from canter.demos.finding import read_recording
 from canter.demos.fitting import checksum, rows_for
 from canter.envs.env_info import EnvInfo
 from canter.experience.demonstrations import Demonstrations, DemoSettings
-from canter.learners.bc import BCSettings
+from canter.learners.settings import OfflineLearnerSettings
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ def fit_recordings(
                 checksum(rows),
             )
         shown.tapes[key], shown.checksums[key] = fitted[id(recording)]
-    if isinstance(settings.learner, BCSettings):
+    if isinstance(settings.learner, OfflineLearnerSettings):
         shown.tapes["cloning"] = shown.tapes["cloning"].holding_out(settings.learner.held_out)
     if settings.replay and "replay" in recordings:
         needed = len(recordings["replay"].first) + 2 * settings.env.count
