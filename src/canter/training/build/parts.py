@@ -1,7 +1,6 @@
 """Assembling a run's parts from its settings."""
 
 import dataclasses
-from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,8 +19,8 @@ from canter.config.goal_defaults import goal_defaults
 from canter.config.layers import SettingLayers, Values
 from canter.config.settings import Settings
 from canter.core.behaviour import Behaviour
-from canter.core.errors import SettingError, UsageError
-from canter.core.ranks import rank, rank_count
+from canter.core.errors import SettingError
+from canter.core.ranks import rank_count
 from canter.core.recording import Recording
 from canter.core.settings import merge
 from canter.core.system.runtime import configure_jax
@@ -31,23 +30,20 @@ from canter.envs.checks.instances import check_instances
 from canter.envs.env_info import EnvInfo
 from canter.envs.errors import close_all
 from canter.envs.factory import EnvFactory
-from canter.envs.host.workers import WorkerEnvs
 from canter.envs.jax.jax_envs import JaxEnvs
 from canter.envs.multiagent.base import BehaviourInfo
 from canter.envs.opening import Envs, open_envs
-from canter.evaluation.scores import Evaluator, Scorer, evaluation_lanes
+from canter.evaluation.scores import Scorer, evaluation_lanes
 from canter.evaluation.video import VideoRecorder
 from canter.experience.tape import row_bytes
 from canter.learners.kinds import LEARNERS, is_offline
 from canter.training.build.demonstrations import DemoData, fit_recordings, read_recordings
+from canter.training.build.evaluators import open_evaluator, open_video_recorder
 from canter.training.build.memory import DEFAULT_BUDGET, check_memory
 from canter.training.build.placement import acting_device, check_divides, devices_of, shards_for
 from canter.training.coach import Coach, open_curriculum
 from canter.training.pipeline import Pipeline, problem_of
 from canter.training.stage import Stage
-
-_EVALUATION_PROCESSES = 4
-"""The most that evaluation starts, where each instance needs a process of its own."""
 
 
 @dataclass(frozen=True)
@@ -147,7 +143,7 @@ def assemble(
     check_memory(settings, envs.env_info, envs, shards)
     pipeline = Pipeline.create(settings, envs.env_info.behaviour, envs.env_info.info)
     shown = fit_recordings(recordings, settings, envs.env_info)
-    evaluator = _evaluator(settings, factory, envs, stack) if _evaluates(settings) else None
+    evaluator = open_evaluator(settings, factory, envs, stack)
     coach = Coach(curriculum, settings) if curriculum else None
     return JobParts(
         settings,
@@ -157,7 +153,7 @@ def assemble(
         evaluator,
         pipeline,
         shown,
-        _video_recorder(settings, factory, stack),
+        open_video_recorder(settings, factory, stack),
         coach,
     )
 
@@ -170,43 +166,6 @@ def _check_needs_no_scene(settings: Settings) -> None:
         raise SettingError("learner.kind", f"{kind} needs groups of agents, {where} Use ppo.")
 
 
-def _evaluates(settings: Settings) -> bool:
-    return bool(settings.evaluation.every) and rank() == 0
-
-
-def _evaluator(settings: Settings, factory: EnvFactory, envs: Envs, stack: ExitStack) -> Evaluator:
-    """In instances of its own, placed as `envs` are."""
-    most = (
-        min(envs.lanes, _EVALUATION_PROCESSES) if factory.placement == "own process" else envs.lanes
-    )
-    lanes = evaluation_lanes(settings.evaluation.episodes, most)
-    workers = envs.workers if isinstance(envs, WorkerEnvs) else 0
-    placed = factory.with_settings(workers=workers)
-    own = stack.enter_context(closing(open_envs(placed, lanes, fresh=True)))
-    return Evaluator(own, settings.evaluation.max_steps, _unshortened(placed, lanes, stack))
-
-
-def _unshortened(factory: EnvFactory, lanes: int, stack: ExitStack) -> Callable[[], Envs]:
-    """A function that opens environments without `env.max_steps`, for comparing agents."""
-    whole = dataclasses.replace(factory.with_settings(max_steps=None), spare=[])
-    return lambda: stack.enter_context(closing(open_envs(whole, lanes, fresh=True)))
-
-
-def _video_recorder(
-    settings: Settings, factory: EnvFactory | None, stack: ExitStack
-) -> VideoRecorder | None:
-    if not (evaluation := settings.evaluation).video or rank():
-        return None
-    if not (evaluation.every and factory):
-        raise SettingError("evaluation.video", "it films evaluations, and this run has none.")
-    try:
-        return VideoRecorder.open(
-            factory, evaluation.max_steps, stack, Path(f"clip.{evaluation.video}")
-        )
-    except UsageError as error:
-        raise SettingError("evaluation.video", str(error)) from None
-
-
 def _offline(
     layers: SettingLayers,
     factory: EnvFactory | None,
@@ -216,7 +175,7 @@ def _offline(
 ) -> JobParts:
     """An environment, if one is named, gives the spaces and the evaluations."""
     settings, recording = layers.resolve(defaults), recordings["cloning"]
-    evaluator = None
+    envs = None
     if factory is None:
         env_info = EnvInfo(behaviour_of(recording, settings.env), Path(recording.label).name)
         inputs = {
@@ -234,23 +193,19 @@ def _offline(
             settings.evaluation.episodes, min(most, factory.max_instances or most)
         )
         envs = stack.enter_context(closing(open_envs(factory, lanes)))
-        unshortened = _unshortened(factory, lanes, stack)
-        env_info, evaluator = (
-            envs.env_info,
-            Evaluator(envs, settings.evaluation.max_steps, unshortened),
-        )
+        env_info = envs.env_info
         take_over_normalizers(layers, env_info)
         if factory.is_object and not layers.get("evaluation"):
             defaults = merge(defaults, {"evaluation": {"every": 0}})
     settings = _fitted(layers, defaults, env_info.behaviour)
-    if settings.evaluation.every and not evaluator:
+    if settings.evaluation.every and not envs:
         raise SettingError("evaluation.every", "there is no environment to play. Give env.id.")
     shards = shards_for(settings, splits_lanes=False)
     check_memory(settings, env_info, None, shards)
     pipeline = Pipeline.create(settings, env_info.behaviour)
     shown = fit_recordings(recordings, settings, env_info)
-    evaluator = evaluator if _evaluates(settings) else None
-    video_recorder = _video_recorder(settings, factory, stack)
+    evaluator = open_evaluator(settings, factory, envs, stack) if factory and envs else None
+    video_recorder = open_video_recorder(settings, factory, stack)
     return JobParts(settings, env_info, None, shards, evaluator, pipeline, shown, video_recorder)
 
 
