@@ -12,8 +12,8 @@ from habit_tasks import Plain
 
 from canter.envs import copies
 from canter.envs.factory import EnvFactory
-from canter.envs.host.workers import _pickled
 from canter.envs.settings import EnvSettings
+from canter.envs.workers.pool import pickled_factory
 
 
 class Reading(Plain):
@@ -79,7 +79,7 @@ def test_the_configuration_stays_as_the_first_instance_left_it():
     for _ in range(3):
         source.build()
         assert config == {"pay": 6}
-    assert pickle.loads(_pickled(source)).build().pay == 6
+    assert pickle.loads(pickled_factory(source)).build().pay == 6
     assert config == {"pay": 6}
     source.configuration.restore()
     assert config == {"pay": 12}

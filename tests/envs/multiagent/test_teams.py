@@ -64,6 +64,7 @@ def test_a_turn_based_game_pays_each_agent_at_its_next_entry(mask):
         (1, -1, 1 - winner),
         (1, 1, winner),
     ]
+    assert [tick.ended_games for tick in ticks] == [()] * len(turns) + [(0,)]
     assert set(ticks[-1].results) == {TeamResult(winner, 1), TeamResult(1 - winner, 0)}
 
 

@@ -42,6 +42,11 @@ class MultiAgentStep(NamedTuple):
     has_crashed: bool = False
     results: tuple[TeamResult, ...] = ()
     """Only in a scene that was opened as a contest."""
+    ended_games: tuple[int, ...] = ()
+    """The copies whose game came to its end in this step. Empty for Unity, which has no games.
+
+    Such a copy's entries are the final ones of the old game, then the first ones of the next game.
+    """
 
 
 @dataclass(frozen=True)

@@ -92,6 +92,7 @@ class PettingZooEnv:
     def receive(self) -> MultiAgentStep:
         heard: Heard = []
         results: list[TeamResult] = []
+        ended: list[int] = []
         if self._beside and self._instances.is_single:
             self._beside._is_disturbed = True
         if self._is_disturbed:
@@ -104,9 +105,13 @@ class PettingZooEnv:
                 if not restarted:
                     pairs = [next(chosen[seat_of(x.agent).behaviour]) for x in game.asking]
                     heard += self._step(copy, pairs, results)
+                    if not game.asking:
+                        ended.append(copy)
                 if restarted or not game.asking:
                     heard += self._start(copy, self._episodes[copy].number + len(self.games))
-        return MultiAgentStep(self._arrivals(heard), restarted, results=tuple(results))
+        return MultiAgentStep(
+            self._arrivals(heard), restarted, results=tuple(results), ended_games=tuple(ended)
+        )
 
     def answer(self, actions: Mapping[str, np.ndarray]) -> None:
         self._actions = actions

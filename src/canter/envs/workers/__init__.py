@@ -1,0 +1,1 @@
+"""Worker processes that step environments, for Gymnasium and PettingZoo alike."""

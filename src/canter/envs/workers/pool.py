@@ -1,0 +1,213 @@
+"""The trainer's side of worker processes: starting, calling, watching and ending them.
+
+Workers are fresh interpreters, not forks, and never import the user's script. So they are safe
+beside JAX's threads, and work on every platform, in a notebook and without a `__main__` guard.
+"""
+
+import contextlib
+import itertools
+import json
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import cloudpickle
+import gymnasium
+import psutil
+
+from canter.core.errors import EnvError, SettingError
+from canter.envs.copies import pickled
+from canter.envs.factory import EnvFactory
+from canter.envs.workers.process import CALL, DONE, FAILED, STEP, Worker
+
+_START_ALLOWANCE = 5
+"""How many times `env.timeout` a call may take that is not a step."""
+_SECONDS_TO_CLOSE = 3
+_PROGRAM = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv[2]); "
+    "from canter.envs.workers.process import main; from {module} import {name}; "
+    "main({name}(), int(sys.argv[1]))"
+)
+
+
+class WorkerPool:
+    """`size` processes that each hold an instance of `kind`, a subclass of `Worker`.
+
+    A call raises the `CanterError` that a worker raised. Any other exception becomes an `EnvError`
+    with the user's traceback, and so does a worker that dies or hangs. `timeout` is the number of
+    seconds that a step may take.
+    """
+
+    def __init__(self, kind: type[Worker], size: int, timeout: float) -> None:
+        self.size, self._timeout = size, timeout
+        self.placement = f"in {size} worker{'s' * (size > 1)}"
+        self._processes: list[_Process] = []
+        self._closed = threading.Event()
+        program = _PROGRAM.format(module=kind.__module__, name=kind.__name__)
+        try:
+            self._processes.extend(_Process(number, program) for number in range(size))
+            threading.Thread(target=self._watch, daemon=True, name="canter-watchdog").start()
+            self.call_all("register", _registrations())
+        except BaseException:
+            self.close()
+            raise
+
+    def shares(self, count: int) -> list[range]:
+        """For each worker, its consecutive numbers among `count` environments."""
+        edges = (count * n // self.size for n in range(self.size + 1))
+        return [range(start, end) for start, end in itertools.pairwise(edges)]
+
+    def step(self) -> None:
+        """Run every worker's `step` at once, and wait for all of them."""
+        for process in self._processes:
+            process.send(STEP)
+        for process in self._processes:
+            process.receive(self._timeout)
+
+    def call(
+        self, method: str, arguments: Mapping[int, tuple[object, ...]], *, is_step: bool = False
+    ) -> list[Any]:
+        """Run a method in several workers at once, and return the results in the same order.
+
+        `arguments` maps the number of each worker that is called to that worker's arguments.
+        """
+        for number, own in arguments.items():
+            self._processes[number].send(CALL + pickle.dumps((method, own)))
+        timeout = self._timeout * (1 if is_step else _START_ALLOWANCE)
+        return [self._processes[number].receive(timeout) for number in arguments]
+
+    def call_all(self, method: str, *arguments: object) -> None:
+        """Run a method in every worker, with the same arguments."""
+        self.call(method, dict.fromkeys(range(self.size), arguments))
+
+    def call_first(self, method: str, *arguments: object) -> Any:
+        """Run a method in the first worker alone, and return its result."""
+        return self.call(method, {0: arguments})[0]
+
+    def close(self) -> None:
+        """End the workers. One that has not closed its environments in a few seconds is killed."""
+        self._closed.set()
+        for process in self._processes:
+            process.ask_to_end()
+        deadline = time.monotonic() + _SECONDS_TO_CLOSE
+        for process in self._processes:
+            process.end(deadline)
+
+    def _watch(self) -> None:
+        """Pipes cannot time out on Windows, so a late worker is killed, which ends the read."""
+        interval = min(self._timeout / 4, 0.5)
+        while not self._closed.wait(interval):
+            for process in self._processes:
+                process.check(interval)
+
+
+class _Process:
+    """One worker process and its two pipes."""
+
+    def __init__(self, number: int, program: str) -> None:
+        self._number = number
+        self._patience: float | None = None
+        """Seconds left for the reply that is being awaited, if one is."""
+        self._hung = False
+        self._process = subprocess.Popen(
+            [sys.executable, "-c", program, str(os.getpid()), json.dumps(sys.path, default=str)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            start_new_session=True,  # So that what it starts can be ended with it.
+        )
+        assert self._process.stdin and self._process.stdout
+        self._requests, self._replies = self._process.stdin, self._process.stdout
+
+    def send(self, message: bytes) -> None:
+        try:
+            self._requests.write(message)
+            self._requests.flush()
+        except OSError:
+            pass  # It is dead, which `receive` reports.
+
+    def receive(self, timeout: float) -> Any:
+        self._patience = timeout
+        kind = self._replies.read(1)
+        self._patience = None
+        if kind == DONE:
+            return None
+        if not kind:
+            raise EnvError(f"worker {self._number} {self._fate(timeout)}")
+        value = pickle.load(self._replies)
+        if kind == FAILED:
+            raise EnvError(f"worker {self._number}: {value}") if type(value) is EnvError else value
+        return value
+
+    def check(self, elapsed: float) -> None:
+        """Counts the watchdog's own ticks, so time spent suspended is not held against a worker."""
+        patience = self._patience
+        if patience is None:
+            return
+        if self._process.poll() is not None:
+            self._kill()  # A child of its own may be holding the pipe open.
+        elif patience < 0:
+            self._hung = True
+            self._kill()
+        elif self._patience is patience:
+            self._patience = patience - elapsed
+
+    def ask_to_end(self) -> None:
+        with contextlib.suppress(OSError):
+            self._requests.close()
+
+    def end(self, deadline: float) -> None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(max(deadline - time.monotonic(), 0))
+        self._kill()
+        self._process.wait()
+        self._replies.close()
+
+    def _kill(self) -> None:
+        with contextlib.suppress(OSError, psutil.Error):
+            if sys.platform == "win32":
+                for child in psutil.Process(self._process.pid).children(recursive=True):
+                    child.kill()
+            else:
+                os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.kill()
+
+    def _fate(self, timeout: float) -> str:
+        self.end(time.monotonic() + _SECONDS_TO_CLOSE)
+        if self._hung:
+            return (
+                f"hung: it gave no answer for {timeout:g} s, and was stopped. "
+                "If the environment is just slow, raise env.timeout."
+            )
+        code = self._process.returncode
+        cause = f" ({signal.strsignal(-code)})" if code < 0 else ""
+        return f"died with exit code {code}{cause}"
+
+
+def _registrations() -> list[bytes]:
+    """What this process has added to Gymnasium's registry, for a factory that calls `make`."""
+    pickles = []
+    for spec in gymnasium.registry.values():
+        if not _home_of(spec.entry_point).startswith("gymnasium.envs."):
+            with contextlib.suppress(Exception):  # Most entries have nothing to do with this run.
+                pickles.append(cloudpickle.dumps(spec))
+    return pickles
+
+
+def _home_of(entry_point: object) -> str:
+    return str(getattr(entry_point, "__module__", entry_point))
+
+
+def pickled_factory(factory: EnvFactory) -> bytes:
+    """`factory` as bytes for a worker. Raises a `SettingError` if it cannot be pickled."""
+    try:
+        with factory.configuration.rewound():
+            return pickled(factory)
+    except Exception as error:
+        problem = f"{factory.label} cannot be sent to a worker ({error}). Set it to 0."
+        raise SettingError("env.workers", problem) from None

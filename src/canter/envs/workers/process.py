@@ -1,0 +1,112 @@
+"""What runs in a worker process: a loop that calls the methods of one `Worker`.
+
+Requests arrive on standard input and replies leave on what was standard output. A request is
+either a pickled method call, or the single byte `STEP`, which is answered with a single byte.
+"""
+
+import contextlib
+import os
+import pickle
+import select
+import signal
+import threading
+import time
+import warnings
+from typing import IO, Any
+
+import cloudpickle
+import gymnasium
+import psutil
+
+from canter.core.errors import CanterError, EnvError
+from canter.envs.env_info import user_traceback
+from canter.envs.host.sync_envs import close_all
+
+STEP, CALL = b"s", b"c"
+DONE, VALUE, FAILED = b"d", b"v", b"f"
+_SECONDS_AWAKE = 0.002
+
+
+class Worker:
+    """The object in a worker process whose methods a `WorkerPool` calls.
+
+    Each kind of environment has a subclass, which adds the environments that it builds to `envs`.
+    """
+
+    def __init__(self) -> None:
+        self.envs: list[Any] = []
+
+    def register(self, specs: list[bytes]) -> None:
+        """Add the trainer's pickled entries to this process's Gymnasium registry."""
+        warnings.filterwarnings("ignore", message=".*Overriding environment")
+        for pickled in specs:
+            with contextlib.suppress(Exception):  # If the run needs it, building will say so.
+                spec = pickle.loads(pickled)
+                gymnasium.registry.setdefault(spec.id, spec)
+
+    def step(self) -> None:
+        """Answer `WorkerPool.step`. Only a worker that shares memory with the trainer needs to."""
+        raise NotImplementedError
+
+
+def serve(worker: Worker, requests: IO[bytes], replies: IO[bytes]) -> None:
+    """Answer requests until the trainer closes the pipe, and then close the environments."""
+    while kind := _next_request(requests):
+        try:
+            if kind == STEP:
+                worker.step()
+                reply = DONE
+            else:
+                method, arguments = pickle.load(requests)
+                reply = VALUE + _reply_bytes(getattr(worker, method)(*arguments))
+        except CanterError as error:
+            reply = FAILED + pickle.dumps(error)
+        except Exception as error:
+            reply = FAILED + pickle.dumps(EnvError(user_traceback(error)))
+        with contextlib.suppress(OSError):  # The trainer has gone, and the next read ends the loop.
+            replies.write(reply)
+            replies.flush()
+    close_all(worker.envs)
+
+
+def _reply_bytes(value: object) -> bytes:
+    """Plain pickle is quicker, but cannot name a class that the user's script has defined."""
+    try:
+        return pickle.dumps(value)
+    except (pickle.PicklingError, AttributeError):
+        return cloudpickle.dumps(value)
+
+
+def _next_request(requests: IO[bytes]) -> bytes:
+    """Stay awake briefly before blocking: waking an idle core can take longer than a tick."""
+    if hasattr(os, "sched_yield"):
+        deadline = time.perf_counter() + _SECONDS_AWAKE
+        while not select.select([requests], [], [], 0)[0] and time.perf_counter() < deadline:
+            os.sched_yield()
+    return requests.read(1)
+
+
+def main(worker: Worker, trainer_id: int) -> None:
+    """The entry point of a worker process. `trainer_id` is the process id of its parent."""
+    # The environment may print or read, so it must not keep the pipes as its standard streams.
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    # A signal sent to the whole job is for the trainer, which saves and then ends its workers.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)
+    threading.Thread(target=_follow, args=(trainer_id,), daemon=True).start()
+    serve(worker, requests, replies)
+
+
+def _follow(trainer_id: int) -> None:
+    """End this process after the trainer's, even if an environment is stuck in a step."""
+    with contextlib.suppress(psutil.Error):
+        trainer = psutil.Process(trainer_id)
+        while trainer.is_running() and trainer.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(1)
+    time.sleep(2)  # A worker that is not stuck closes its environments in this time.
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            child.kill()
+    os._exit(1)
