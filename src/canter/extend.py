@@ -24,12 +24,11 @@ from canter.learners.transitions import Transitions
 from canter.maths.optimiser import Adam
 from canter.networks.convolution import Convolution
 from canter.networks.critic import Critic, QCritic
-from canter.networks.encoder import Encoder
+from canter.networks.encoders import Encoder, ImageEncoder
 from canter.networks.inputs import RESERVED_KINDS
 from canter.networks.kinds import ENCODERS
 from canter.networks.layers import Dense
 from canter.networks.policy import Policy
-from canter.networks.vision import ImageEncoder
 from canter.rewards.base import Context, Reward, RewardSettings
 from canter.rewards.kinds import REWARDS
 from canter.unity.channels import CHANNELS, SideChannel

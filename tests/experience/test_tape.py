@@ -18,7 +18,7 @@ from canter.collect.episodes import EpisodeTracker, StepOutcomes
 from canter.core.records import Action, PolicyInput, Rows
 from canter.core.trees import updated
 from canter.experience.priorities import SumTree
-from canter.experience.store import Places, Store
+from canter.experience.store import Store, WindowStarts
 from canter.experience.tape import Tape, row_bytes, rows_of
 
 LANES, BLOCK = 3, 6
@@ -173,7 +173,7 @@ def test_errors_set_the_chance_of_a_draw_and_new_rows_get_the_highest():
     present = np.arange(BLOCK)[:, None] < np.array([4, 0, 0])
     opening = present & (np.arange(BLOCK)[:, None] == 0)
     store = prioritised(11, [(present, opening)])
-    places = Places(np.arange(3), np.zeros(3, int), None)
+    places = WindowStarts(np.arange(3), np.zeros(3, int), None)
     store = store.with_errors(places, np.float32([[1, -4, 9]]), np.ones((1, 3), bool), 0.5)
     store = store_append(store, tagged(block_tags(1), np.zeros_like(opening)), opening)
     positions, _, chance = jax.device_get(draw(store, jax.random.key(0), 90_000, 1))

@@ -18,7 +18,7 @@ from canter.core.settings import merge
 from canter.learners.softq import SoftQSettings, sampler_loss
 from canter.maths.optimiser import Adam
 from canter.maths.svgd import stein_directions
-from canter.networks.sampler import SamplerHead, Term
+from canter.networks.sampler import QTerm, SamplerHead
 from canter.networks.settings import NetworkSettings
 
 LINES = Path(__file__).parents[2] / "examples" / "lines.yaml"
@@ -58,7 +58,7 @@ KNOWN = {
 def test_with_a_known_q_the_samplers_moments_match_exp_q(name, kernel):
     network = NetworkSettings(hidden=(32, 32), activation="relu")
     head = SamplerHead(1, 0, 1, network, np.random.default_rng(0))
-    known = [Term(jax.tree_util.Partial(lambda _, actions: KNOWN[name](actions)), None)]
+    known = [QTerm(jax.tree_util.Partial(lambda _, actions: KNOWN[name](actions)), None)]
     implicit = head(jnp.ones((16, 1)), None)._replace(terms=known)
     settings = SoftQSettings(kernel=kernel, particles=32)
 

@@ -140,7 +140,7 @@ def test_images_taken_in_blocks_give_the_same_features_and_gradients(monkeypatch
         return jax.device_get(jax.tree.leaves(jax.jit(jax.value_and_grad(total))(policy.shared)))
 
     whole = results()
-    monkeypatch.setattr("canter.networks.encoders._BLOCK_VALUES", 2 * 20 * 20)
+    monkeypatch.setattr("canter.networks.trunk._BLOCK_VALUES", 2 * 20 * 20)
     for found, expected in zip(results(), whole, strict=True):
         assert found == approx(expected, abs=1e-5)
 

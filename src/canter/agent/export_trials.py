@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from canter.networks.inputs import Input
+from canter.networks.inputs import InputSpec
 from canter.networks.policy import Policy
 
 _SPREAD = 1.5
@@ -29,7 +29,7 @@ def trial_masks(branches: tuple[int, ...], lanes: int, rng: np.random.Generator)
     return np.concatenate([(x > 0.3) | (x == x.max(1, keepdims=True)) for x in draws], axis=1)
 
 
-def _drawn(policy: Policy, each: Input, lanes: int, rng: np.random.Generator) -> np.ndarray:
+def _drawn(policy: Policy, each: InputSpec, lanes: int, rng: np.random.Generator) -> np.ndarray:
     leaf, shape = each.leaf, (lanes, *each.leaf.shape)
     low, high = (bound.reshape(leaf.shape) for bound in leaf.bounds)
     if not leaf.is_real:

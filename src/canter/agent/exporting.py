@@ -18,7 +18,7 @@ from canter.core.records import PolicyInput
 from canter.core.spaces import FINITE_LIMIT, Leaf
 from canter.core.system.onnx_runtime import OnnxRunner
 from canter.core.trees import updated
-from canter.export.contracts import Answer, Arrays, Contract
+from canter.export.contracts import Arrays, Contract, ModelOutput
 from canter.export.plain import PlainContract
 from canter.export.unity import UnityContract
 from canter.maths.distributions import by_branch
@@ -131,7 +131,7 @@ def _compared(contract: Contract, model: Any) -> ExportAgreement:
 
 def _expected(
     policy: Policy, observation: Any, mask: np.ndarray | None, memory: Any
-) -> tuple[Answer, Arrays]:
+) -> tuple[ModelOutput, Arrays]:
     """What the agent does, and by how much rounding could change each value of its action."""
     codec, lanes = policy.behaviour.codec, len(memory)
     masks: Any = np.zeros((lanes, 0), bool) if mask is None else mask
@@ -150,7 +150,7 @@ def _expected(
             slack[name] = np.where(is_tie[:, part.columns], np.inf, 0)
         else:  # A whole-number Box has its ties where it is rounded.
             slack[name] = (lower[name] != upper[name]) * float(part.rounded)
-    return Answer(values, memory if memory.size else None), slack
+    return ModelOutput(values, memory if memory.size else None), slack
 
 
 @jax.jit
@@ -174,7 +174,7 @@ def _decide(policy: Policy, policy_input: PolicyInput) -> tuple[Any, jax.Array, 
 
 
 def _differences(
-    leaves: Mapping[str, Leaf], expected: Answer, answer: Answer, slack: Arrays
+    leaves: Mapping[str, Leaf], expected: ModelOutput, answer: ModelOutput, slack: Arrays
 ) -> np.ndarray:
     """For each lane: that in the action, that in memory, and whether it broke a tie otherwise."""
     gaps, is_excused = [], []

@@ -15,7 +15,7 @@ from canter.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
 
-Choice = Literal["result", "best", "latest"]
+AgentChoice = Literal["result", "best", "latest"]
 
 
 class Comparison(BaseModel):
@@ -62,14 +62,14 @@ def read_comparison(folder: RunFolder) -> Comparison | None:
         return None
 
 
-def choice_of(*, best: bool, latest: bool) -> Choice:
+def choice_of(*, best: bool, latest: bool) -> AgentChoice:
     if best and latest:
         both = for_caller(command="--best or --latest", python="best=True or latest=True")
         raise UsageError(f"give {both}, not both. With neither, you get the run's result.")
     return "best" if best else "latest" if latest else "result"
 
 
-def find_chosen(path: Path, choice: Choice = "result") -> Path:
+def find_chosen(path: Path, choice: AgentChoice = "result") -> Path:
     """The agent file that `path` is, or the chosen one of the run at `path`."""
     if choice == "result" and (comparison := read_comparison(RunFolder(path))):
         choice = comparison.winner
@@ -77,7 +77,7 @@ def find_chosen(path: Path, choice: Choice = "result") -> Path:
 
 
 def policies_in(
-    run: Path, choice: Choice = "result", without: str | None = None
+    run: Path, choice: AgentChoice = "result", without: str | None = None
 ) -> dict[str, Policy]:
     """The chosen policy of each of a run's behaviours, by name; or the one in an agent file.
 
@@ -115,7 +115,9 @@ def run_outcome(folder: RunFolder) -> dict[str, Any]:
     }
 
 
-def describe_choice(folder: RunFolder, file: Path, provenance: Provenance, choice: Choice) -> str:
+def describe_choice(
+    folder: RunFolder, file: Path, provenance: Provenance, choice: AgentChoice
+) -> str:
     """One line that says which of a run's agents was read from `file`, and why."""
     name = "best" if file == folder.best else "latest"
     line = f"{folder.path}: taking the {name} agent, of step {provenance.step:,}."

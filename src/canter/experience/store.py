@@ -18,7 +18,7 @@ _LEAST_ERROR = 1e-5
 """So that a transition which is predicted perfectly can still be drawn."""
 
 
-class Places(NamedTuple):
+class WindowStarts(NamedTuple):
     """Where some windows start. All `[batch]`."""
 
     positions: jax.Array
@@ -74,11 +74,11 @@ class Store(eqx.Module):
 
         return self.append(*jax.tree.map(widened, tape.read(0 * lanes, lanes, tape.ring.capacity)))
 
-    def draw(self, key: jax.Array, count: int, length: int) -> Places:
+    def draw(self, key: jax.Array, count: int, length: int) -> WindowStarts:
         """`count` windows of `length` transitions. Some of those may prove not to be valid."""
         ring = self.tape.ring
         if self.priorities is None:
-            return Places(*ring.draw(key, count), chance=None)
+            return WindowStarts(*ring.draw(key, count), chance=None)
         item_key, offset_key = jax.random.split(key)
         slots, lanes = jnp.divmod(self.priorities.tree.draw(item_key, count), self.tape.lanes)
         # The drawn transition may lie anywhere in its window, whose chance is then the sum of the
@@ -90,10 +90,10 @@ class Store(eqx.Module):
         # Every device draws as many, whatever the sum of its own priorities.
         total = jnp.maximum(self.priorities.tree.levels[-1].sum(), _LEAST_ERROR)
         chance = jnp.where(exists, inside, 0).sum(0) * (mean_over_devices(total) / total)
-        return Places(positions, lanes, chance)
+        return WindowStarts(positions, lanes, chance)
 
     def with_errors(
-        self, places: Places, errors: jax.Array, valid: jax.Array, exponent: float
+        self, places: WindowStarts, errors: jax.Array, valid: jax.Array, exponent: float
     ) -> Self:
         """With new priorities for drawn windows, from their `errors[length, batch]`."""
         positions = places.positions + 1 + jnp.arange(len(errors))[:, None]

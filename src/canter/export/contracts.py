@@ -14,7 +14,7 @@ BATCH = "batch"
 Arrays = dict[str, np.ndarray]
 
 
-class Answer(NamedTuple):
+class ModelOutput(NamedTuple):
     """What a model gave for a batch, in the agent's own terms."""
 
     action: Arrays
@@ -41,7 +41,7 @@ class Contract(abc.ABC):
         """The inputs, from a batch of stored leaves. It may hold more than the model reads."""
 
     @abc.abstractmethod
-    def answer(self, outputs: Mapping[str, np.ndarray]) -> Answer: ...
+    def answer(self, outputs: Mapping[str, np.ndarray]) -> ModelOutput: ...
 
     def problems(self, model: object) -> list[str]:
         """What would keep its consumer from loading the model."""

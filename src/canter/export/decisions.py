@@ -16,12 +16,12 @@ from canter.networks.heads import LOG_STD_RANGE, GreedyHead, StochasticHead
 from canter.networks.layers import Dense
 from canter.networks.policy import Policy
 from canter.networks.preprocessing import PREVIOUS_ACTION
-from canter.networks.sampler import Paired, SamplerHead
+from canter.networks.sampler import PairedMLP, SamplerHead
 
 _LARGEST = float(np.finfo(np.float32).max)
 
 
-class Choice(NamedTuple):
+class GraphAction(NamedTuple):
     """An `Action`, with None for an empty half."""
 
     continuous: Value | None
@@ -32,13 +32,13 @@ class Choice(NamedTuple):
 class Decision:
     """The model keeps only what its outputs need, so an unused `drawn` costs nothing."""
 
-    likeliest: Choice
-    drawn: Choice
+    likeliest: GraphAction
+    drawn: GraphAction
     policy: Policy
     recurrent: Value | None
     frames: Frames
 
-    def next_memory(self, taken: Choice) -> Value:
+    def next_memory(self, taken: GraphAction) -> Value:
         """As `MemoryLayout` packs it."""
         layout, branches = self.policy.memory, self.policy.behaviour.codec.branches
         parts = [self.recurrent]
@@ -81,7 +81,7 @@ def decide(
     return Decision(*_from_sampler(head, features, terms), policy, recurrent, frames)
 
 
-def in_world_units(part: ActionPart, choice: Choice) -> Value:
+def in_world_units(part: ActionPart, choice: GraphAction) -> Value:
     """`ActionCodec.decode` for one leaf: `[batch, size]`, as float32, or int64 if it is whole."""
     leaf, half = part.leaf, choice.discrete if part.leaf.kind == "discrete" else choice.continuous
     assert half
@@ -124,11 +124,11 @@ def _features(
 
 def _from_head(
     policy: Policy, head: StochasticHead | GreedyHead, hidden: Value, mask: Value | None
-) -> tuple[Choice, Choice]:
+) -> tuple[GraphAction, GraphAction]:
     """The likeliest action, and a drawn one."""
     continuous = _gaussian(head, hidden) if policy.behaviour.codec.continuous else (None, None)
     discrete = _branches(head, hidden, mask) if head.branches else (None, None)
-    return Choice(continuous[0], discrete[0]), Choice(continuous[1], discrete[1])
+    return GraphAction(continuous[0], discrete[0]), GraphAction(continuous[1], discrete[1])
 
 
 def _gaussian(head: StochasticHead | GreedyHead, hidden: Value) -> tuple[Value, Value]:
@@ -167,13 +167,13 @@ def _branches(
 
 
 def _from_sampler(
-    head: SamplerHead, features: Value, terms: Sequence[tuple[Paired, Value, float]]
-) -> tuple[Choice, Choice]:
+    head: SamplerHead, features: Value, terms: Sequence[tuple[PairedMLP, Value, float]]
+) -> tuple[GraphAction, GraphAction]:
     count, dimensions = head.fixed_noise.shape
     zero = features.slice(0, 1) * 0
     noise = (zero.reshape(-1, 1, 1) + head.fixed_noise).reshape(-1, dimensions)
 
-    def paired(network: Paired, features: Value, vectors: Value, repeats: int = count) -> Value:
+    def paired(network: PairedMLP, features: Value, vectors: Value, repeats: int = count) -> Value:
         size = len((network.body.layers or [network.head])[0].weight) - dimensions
         repeated = features.reshape(-1, 1, size) + np.zeros((repeats, 1))
         return emit(network.head, emit(network.body, repeated.reshape(-1, size).concat(vectors)))
@@ -185,4 +185,4 @@ def _from_sampler(
         -1, count, dimensions
     )
     drawn = paired(head.sampler, features, (zero + np.zeros(dimensions)).op("RandomNormalLike"), 1)
-    return Choice(picked.reshape(-1, dimensions), None), Choice(drawn.op("Tanh"), None)
+    return GraphAction(picked.reshape(-1, dimensions), None), GraphAction(drawn.op("Tanh"), None)

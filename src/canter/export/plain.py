@@ -6,7 +6,7 @@ import numpy as np
 
 from canter.core.masks import MASK_KEY
 from canter.core.spaces import Leaf
-from canter.export.contracts import BATCH, Answer, Arrays, Contract
+from canter.export.contracts import BATCH, Arrays, Contract, ModelOutput
 from canter.export.decisions import decide, in_world_units
 from canter.export.graph import Port, Value
 from canter.export.preprocessing import without_offset
@@ -28,10 +28,10 @@ class PlainContract(Contract):
             inputs[each.name] = values.astype(self._input_type(each.name, each.leaf))
         return inputs
 
-    def answer(self, outputs: Mapping[str, np.ndarray]) -> Answer:
+    def answer(self, outputs: Mapping[str, np.ndarray]) -> ModelOutput:
         names = [name for name, leaf in self.policy.behaviour.action.leaves.items() if leaf.size]
         action = {name: outputs[name].reshape(len(outputs[name]), -1) for name in names}
-        return Answer(action, outputs.get("next_memory"))
+        return ModelOutput(action, outputs.get("next_memory"))
 
     def _build(self) -> None:
         policy, graph, codec = self.policy, self.graph, self.policy.behaviour.codec

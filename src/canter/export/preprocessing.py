@@ -7,14 +7,14 @@ import numpy as np
 from canter.core.spaces import Leaf
 from canter.export.graph import Value, concat
 from canter.maths.moments import RunningMoments
-from canter.networks.inputs import Input
+from canter.networks.inputs import InputSpec
 from canter.networks.preprocessing import CLIP
 
 Frames = Mapping[str, Sequence[Value]]
 """By leaf, oldest first. Each is raw, `float32[batch, *leaf.shape]`."""
 
 
-def prepared(each: Input, moments: RunningMoments | None, frames: Frames) -> Value:
+def prepared(each: InputSpec, moments: RunningMoments | None, frames: Frames) -> Value:
     """`[batch, *each.shape]`."""
     raw = frames[each.name]
     if each.origin:
@@ -54,7 +54,7 @@ def is_real(entities: Value) -> Value:
 
 
 def _scaled(
-    each: Input, moments: RunningMoments | None, values: Value, layout: tuple[int, ...]
+    each: InputSpec, moments: RunningMoments | None, values: Value, layout: tuple[int, ...]
 ) -> Value:
     """The statistics meet the values in the shape `layout`."""
     values = values / each.scale if each.scale != 1 else values
@@ -64,7 +64,7 @@ def _scaled(
     return ((values - mean) / divisor).clip(-CLIP, CLIP)
 
 
-def _planes(each: Input, frame: Value) -> Value:
+def _planes(each: InputSpec, frame: Value) -> Value:
     """`[batch, channel, height, width]`, with any frames of the environment's own as channels."""
     if len(each.leaf.shape) > 2 and not each.channels_first:
         *leading, height, width, channel = range(frame.rank)
@@ -73,7 +73,7 @@ def _planes(each: Input, frame: Value) -> Value:
     return frame if frame.rank == 4 else frame.reshape(-1, channels // each.frames, height, width)
 
 
-def _entities(each: Input, moments: RunningMoments | None, frame: Value, age: float) -> Value:
+def _entities(each: InputSpec, moments: RunningMoments | None, frame: Value, age: float) -> Value:
     real = is_real(frame)
     tags = [real * 0 + age] * (each.frames > 1) + [real]
     return _scaled(each, moments, frame, (-1,)).concat(*tags)

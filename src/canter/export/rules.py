@@ -11,9 +11,9 @@ from canter.export.graph import Value, concat
 from canter.networks.attention import HEADS, Attention
 from canter.networks.body import MLP, Hypernetwork
 from canter.networks.convolution import Convolution
+from canter.networks.encoders import ConvEncoder, ResNet
 from canter.networks.layers import EPSILON, Dense, LayerNorm
 from canter.networks.lstm import LSTM
-from canter.networks.vision import Plain, ResNet
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
@@ -155,8 +155,8 @@ def _convolution(layer: Convolution, images: Value) -> Value:
     return _convolved(layer, images.transpose(0, 3, 1, 2)).transpose(0, 2, 3, 1)
 
 
-@export_rule(Plain)
-def _plain(encoder: Plain, images: Value) -> Value:
+@export_rule(ConvEncoder)
+def _plain(encoder: ConvEncoder, images: Value) -> Value:
     planes = images.transpose(0, 3, 1, 2)
     for layer in encoder.layers:
         planes = _convolved(layer, planes).op("LeakyRelu", alpha=0.01)

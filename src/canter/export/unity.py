@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from canter.core.errors import UsageError
-from canter.export.contracts import BATCH, Answer, Arrays, Contract
-from canter.export.decisions import Choice, decide, in_world_units
+from canter.export.contracts import BATCH, Arrays, Contract, ModelOutput
+from canter.export.decisions import GraphAction, decide, in_world_units
 from canter.export.graph import Port, Value, concat
 from canter.export.preprocessing import is_real, without_offset
-from canter.networks.inputs import Input
+from canter.networks.inputs import InputSpec
 from canter.unity import model_rules
 from canter.unity.model_rules import DETERMINISTIC
 
@@ -40,7 +40,7 @@ class UnityContract(Contract):
             inputs[name] = values.reshape(-1, *_shape(each)) / _brightest(each)
         return {name: values.astype(np.float32) for name, values in inputs.items()}
 
-    def answer(self, outputs: Mapping[str, np.ndarray]) -> Answer:
+    def answer(self, outputs: Mapping[str, np.ndarray]) -> ModelOutput:
         action = {}
         for name, part in self.policy.behaviour.codec.parts.items():
             if part.leaf.size and part.leaf.kind == "box":
@@ -48,7 +48,9 @@ class UnityContract(Contract):
             elif part.leaf.size:
                 choices = outputs[f"{DETERMINISTIC}discrete_actions"]
                 action[name] = choices[:, part.columns] + part.offset
-        return Answer(action, outputs["recurrent_out"][:, 0] if self.policy.memory.size else None)
+        return ModelOutput(
+            action, outputs["recurrent_out"][:, 0] if self.policy.memory.size else None
+        )
 
     def problems(self, model: object) -> list[str]:
         codec = self.policy.behaviour.codec
@@ -58,7 +60,7 @@ class UnityContract(Contract):
         )
 
     @property
-    def _sensors(self) -> dict[str, Input]:
+    def _sensors(self) -> dict[str, InputSpec]:
         paths = self.policy.behaviour.observation.paths
         # A plain Tuple is a list of sensors, in which a dropped one keeps its number.
         is_list = all(len(path) == 1 and isinstance(path[0], int) for path in paths.values())
@@ -94,7 +96,7 @@ class UnityContract(Contract):
         if size:
             graph.output("recurrent_out", decision.next_memory(drawn).reshape(-1, 1, size), port)
 
-    def _observation(self, name: str, each: Input) -> Value:
+    def _observation(self, name: str, each: InputSpec) -> Value:
         form = "channels first, from 0 to 1" if each.form == "image" else each.form
         port = Port(np.float32, (BATCH, *_shape(each)), f"{each.name}, {form}: {each.leaf}")
         value, shape = self.graph.input(name, port), each.leaf.shape
@@ -107,7 +109,7 @@ class UnityContract(Contract):
             return value.reshape(-1, shape[0], shape[3], *shape[1:3]).transpose(0, 1, 3, 4, 2)
         return value.transpose(0, 2, 3, 1)
 
-    def _actions(self, choices: Mapping[str, Choice]) -> None:
+    def _actions(self, choices: Mapping[str, GraphAction]) -> None:
         codec = self.policy.behaviour.codec
         boxes = [x for x in codec.parts.values() if x.leaf.kind == "box" and x.leaf.size]
         for prefix, choice in choices.items():
@@ -133,7 +135,7 @@ class UnityContract(Contract):
         self.graph.output(name, self.graph.constant(values), port)
 
 
-def _shape(each: Input) -> tuple[int, ...]:
+def _shape(each: InputSpec) -> tuple[int, ...]:
     """Of Unity's sensor."""
     shape = each.leaf.shape
     if each.form == "image":
@@ -142,10 +144,10 @@ def _shape(each: Input) -> tuple[int, ...]:
     return (shape[0], shape[1] - each.leaf.ragged) if len(shape) == 2 else (math.prod(shape),)
 
 
-def _has_channels_last(each: Input) -> bool:
+def _has_channels_last(each: InputSpec) -> bool:
     return each.form == "image" and len(each.leaf.shape) > 2 and not each.channels_first
 
 
-def _brightest(each: Input) -> int:
+def _brightest(each: InputSpec) -> int:
     """The raw value for which a camera in Unity gives 1."""
     return 255 if each.form == "image" and each.leaf.high == (255,) else 1

@@ -12,7 +12,7 @@ from canter.core.goals import GoalBatch, GoalRewards, Goals
 from canter.core.records import Metrics, Observation, Rows, Steps, Window
 from canter.core.tensors import static, stored
 from canter.core.trees import merge_leading, select, take, updated
-from canter.experience.store import Places, Store
+from canter.experience.store import Store, WindowStarts
 from canter.experience.tape import Tape
 from canter.hindsight.dynamics import Dynamics
 from canter.hindsight.endings import Endings, info_in
@@ -69,7 +69,7 @@ class Hindsight(eqx.Module):
             metrics["hindsight/mismatched_share"] = weighted_mean(1.0 - agrees, steps.kept)
         return updated(self, endings=self.endings.including(steps), model=model), metrics
 
-    def draw(self, store: Store, count: int, length: int, key: jax.Array) -> Places:
+    def draw(self, store: Store, count: int, length: int, key: jax.Array) -> WindowStarts:
         """Like the store's own, but rarely a step after which nothing more is achieved.
 
         Until a robot has learned to reach an object, nearly all steps are such, and their new
@@ -91,7 +91,7 @@ class Hindsight(eqx.Module):
     def label(
         self,
         store: Store,
-        places: Places,
+        places: WindowStarts,
         lengths: tuple[int, int],
         policy: Policy,
         updates: jax.Array,

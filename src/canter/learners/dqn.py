@@ -21,11 +21,11 @@ from canter.maths.distributions import best_choices, one_hot
 from canter.maths.optimiser import Adam
 from canter.maths.schedules import anneal
 from canter.networks.critic import over_choices
-from canter.networks.encoders import Encoders
 from canter.networks.heads import GreedyHead
 from canter.networks.layers import Dense, Initialiser
 from canter.networks.policy import Actor, Policy
 from canter.networks.preprocessing import Inputs
+from canter.networks.trunk import Encoders
 
 
 class DQNSettings(ReplayLearnerSettings):

@@ -12,7 +12,7 @@ from canter.core.trees import merge_leading, updated
 from canter.learners.base import Problem, Update
 from canter.learners.ppo import PPO, PPOSettings, value_error
 from canter.learners.rollout import Samples
-from canter.networks.group_critic import GroupCritic
+from canter.networks.critic import GroupCritic
 from canter.networks.layers import Initialiser
 from canter.networks.policy import Policy
 from canter.networks.preprocessing import Inputs

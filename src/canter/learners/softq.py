@@ -22,12 +22,11 @@ from canter.learners.transitions import Transitions
 from canter.maths.distributions import log_tanh_slope
 from canter.maths.optimiser import Adam
 from canter.maths.svgd import Kernel, stein_directions
-from canter.networks.encoders import Encoders
 from canter.networks.layers import Dense, Initialiser
 from canter.networks.policy import Policy
 from canter.networks.preprocessing import Inputs
-from canter.networks.sampler import Implicit, Paired
-from canter.networks.trunk import Trunk
+from canter.networks.sampler import ImplicitDistribution, PairedMLP
+from canter.networks.trunk import Encoders, Trunk
 
 
 class SoftQSettings(ReplayLearnerSettings):
@@ -46,7 +45,7 @@ class SoftQNetwork(eqx.Module):
 
     shared: Encoders = stored("shared")
     trunk: Trunk = stored("trunk")
-    q: Paired = stored("q")
+    q: PairedMLP = stored("q")
     further: Dense = stored("further_streams")
 
     def __call__(self, features: jax.Array, actions: jax.Array) -> jax.Array:
@@ -191,7 +190,7 @@ class SoftQ(Learner):
     ) -> tuple[Self, Metrics]:
         implicit = self._head(features, transitions.end_mask)
 
-        def loss(sampler: Paired) -> tuple[jax.Array, Metrics]:
+        def loss(sampler: PairedMLP) -> tuple[jax.Array, Metrics]:
             losses, actions = sampler_loss(implicit._replace(sampler=sampler), self.settings, key)
             if transitions.imitation is not None:
                 losses += transitions.imitation_loss(actions.mean(1))
@@ -212,7 +211,7 @@ class SoftQ(Learner):
 
 
 def sampler_loss(
-    implicit: Implicit, settings: SoftQSettings, key: jax.Array
+    implicit: ImplicitDistribution, settings: SoftQSettings, key: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """`[sample]` losses whose gradient moves a sampler towards exp(Q), and the actions it drew.
 

@@ -10,7 +10,7 @@ from canter.core.tensors import static, stored
 from canter.core.trees import updated
 from canter.networks.layers import Initialiser
 from canter.networks.policy import Policy
-from canter.networks.sampler import Implicit
+from canter.networks.sampler import ImplicitDistribution
 
 
 class ComposedPolicy(Policy):
@@ -31,7 +31,7 @@ class ComposedPolicy(Policy):
         own, memory = super().__call__(policy_input)
         return self._with_terms(own, lambda parent: parent(policy_input)[0]), memory
 
-    def over(self, rows: Rows) -> Implicit:
+    def over(self, rows: Rows) -> ImplicitDistribution:
         """`[time * batch]`, for a window's rows."""
 
         def distribution(policy: Policy) -> Any:
@@ -39,7 +39,7 @@ class ComposedPolicy(Policy):
 
         return self._with_terms(distribution(self), distribution)
 
-    def _with_terms(self, own: Any, distribution: Callable[[Policy], Any]) -> Implicit:
+    def _with_terms(self, own: Any, distribution: Callable[[Policy], Any]) -> ImplicitDistribution:
         terms = [
             distribution(parent).terms[0]._replace(weight=share)
             for parent, share in zip(self.parents, self.shares, strict=True)

@@ -1,89 +1,117 @@
-"""A network's encoders: one for each leaf that needs one."""
+"""The base classes of encoders, and the built-in image encoders."""
 
-import inspect
+import abc
 import math
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Sequence
+from typing import ClassVar
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 
-from canter.core.errors import SettingError, UsageError
-from canter.core.tensors import named_leaves, static, stored
-from canter.core.trees import merge_leading
-from canter.networks.encoder import Encoder
-from canter.networks.inputs import Input
-from canter.networks.kinds import ENCODERS
+from canter.core.tensors import stored
+from canter.networks.convolution import Convolution, max_pool
 from canter.networks.layers import Initialiser
-from canter.networks.preprocessing import Inputs, Unread
-
-_BLOCK_VALUES = 2**18
 
 
-class Encoders(eqx.Module):
-    by_leaf: dict[str, Encoder] = stored("leaf")
-    sizes: tuple[tuple[str, int], ...] = static()
-    """How many features each gives."""
+class Encoder(eqx.Module):
+    """Turns one leaf of the observation into a vector.
 
-    def __init__(self, plan: Iterable[Input], rng: Initialiser) -> None:
-        plan = [each for each in plan if each.encoder]
-        self.by_leaf = {each.name: _build(each, rng) for each in plan}
-        self.sizes = tuple((each.name, _size(self.by_leaf[each.name], each)) for each in plan)
-
-    def __call__(self, inputs: Inputs) -> Inputs:
-        """With the features of the leaves that these encoders read."""
-        leaves = dict(inputs.leaves)
-        for name, size in self.sizes:
-            features = _encoded(self.by_leaf[name], inputs.unread[name])
-            leaves[name] = features.reshape(*inputs.first.shape, size)
-        return inputs._replace(leaves=leaves)
-
-
-def _encoded(encoder: Encoder, leaf: Unread) -> jax.Array:
-    """`[time * batch, features]`.
-
-    A CPU takes the samples in blocks that fit its cache, and for the gradient it keeps only the
-    results of matrix products. Working the rest out again is quicker than fetching it from memory.
+    It is built as `Encoder(shape, rng, **options)`, from the shape of one preprocessed value and
+    an `Initialiser`. Its arrays are trained and saved, so they must be float32; every other
+    field must be `static`.
     """
 
-    def encode(samples: jax.Array) -> jax.Array:
-        return encoder(leaf.prepared(samples))
-
-    samples = merge_leading(leaf.raw)
-    count, most = len(samples), max(_BLOCK_VALUES // math.prod(leaf.input.shape), 1)
-    if count <= most or jax.default_backend() != "cpu":
-        return encode(samples)
-    # The largest power of two, because it divides most batches.
-    size = 1 << (most.bit_length() - 1)
-    padded = jnp.pad(samples, [(0, -count % size)] + [(0, 0)] * (samples.ndim - 1))
-    lean = jax.checkpoint(encode, policy=jax.checkpoint_policies.dots_saveable, prevent_cse=False)
-    return merge_leading(jax.lax.map(lean, padded.reshape(-1, size, *samples.shape[1:])))[:count]
+    @abc.abstractmethod
+    def __call__(self, values: jax.Array) -> jax.Array:
+        """From `float32[batch, *shape]` to `[batch, features]`."""
 
 
-def _build(each: Input, rng: Initialiser) -> Encoder:
-    kind: Any = ENCODERS[str(each.encoder)]
-    try:
-        inspect.signature(kind.__init__).bind(None, each.shape, rng, **each.settings.options)
-    except TypeError as error:
-        problem = f"the options of {each.name} do not fit the {each.encoder} encoder: {error}."
-        raise SettingError("network.inputs", problem) from None
-    encoder = kind(each.shape, rng, **each.settings.options)
-    for name, leaf in named_leaves(encoder).items():
-        if getattr(leaf, "dtype", None) != jnp.float32:
-            raise UsageError(
-                f"the {each.encoder} encoder's field {name} is not a float32 array. "
-                "Make it one, or declare it with `static()`."
-            )
-    return encoder
+class ImageEncoder(Encoder):
+    """An encoder that is given `[batch, height, width, channel]`, whatever the space's layout."""
+
+    smallest_side: ClassVar[int] = 1
 
 
-def _size(encoder: Encoder, each: Input) -> int:
-    batch = jax.ShapeDtypeStruct((2, *each.shape), jnp.float32)
-    shape = jax.eval_shape(type(encoder).__call__, encoder, batch).shape
-    if len(shape) != 2 or shape[0] != 2:
-        raise UsageError(
-            f"the {each.encoder} encoder turned {list(batch.shape)} into {list(shape)}. "
-            "It should give [batch, features]."
-        )
-    return shape[1]
+class ConvEncoder(ImageEncoder):
+    """Convolutions without padding, each followed by a leaky ReLU."""
+
+    design: ClassVar[Sequence[tuple[int, int, int]]]
+    """Each layer's filters, kernel and stride."""
+
+    layers: Sequence[Convolution] = stored("conv")
+
+    def __init__(self, shape: tuple[int, ...], rng: Initialiser) -> None:
+        channels = [shape[-1], *(filters for filters, _, _ in self.design)]
+        self.layers = [
+            Convolution(inputs, filters, kernel, rng, stride)
+            for inputs, (filters, kernel, stride) in zip(channels, self.design, strict=False)
+        ]
+
+    def __call__(self, images: jax.Array) -> jax.Array:
+        for layer in self.layers:
+            images = jax.nn.leaky_relu(layer(images))
+        return images.reshape(len(images), -1)
+
+
+class Flat(ConvEncoder):
+    """No convolution: the dense layers read the pixels."""
+
+    design = ()
+
+
+class Simple(ConvEncoder):
+    """Mnih et al. 2013."""
+
+    design = ((16, 8, 4), (32, 4, 2))
+    smallest_side = 20
+
+
+class Nature(ConvEncoder):
+    """Mnih et al. 2015."""
+
+    design = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
+    smallest_side = 36
+
+
+class Match3(ConvEncoder):
+    """For boards, on which every cell matters (Gudmundsson et al. 2018)."""
+
+    design = ((35, 3, 1), (144, 3, 1))
+    smallest_side = 5
+
+
+class ResidualStage(eqx.Module):
+    """A convolution, a pooling that halves the image, and two residual blocks."""
+
+    entry: Convolution = stored("entry")
+    blocks: Sequence[Sequence[Convolution]] = stored("block")
+
+    def __init__(self, inputs: int, filters: int, rng: Initialiser) -> None:
+        self.entry = Convolution(inputs, filters, 3, rng, padding=1, gain=1)
+        # A block starts near the identity, so that six of them do not inflate the features.
+        self.blocks = [
+            [Convolution(filters, filters, 3, rng, padding=1, gain=g) for g in (math.sqrt(2), 0.3)]
+            for _ in range(2)
+        ]
+
+    def __call__(self, images: jax.Array) -> jax.Array:
+        images = max_pool(self.entry(images), window=3, stride=2)
+        for first, second in self.blocks:
+            images += second(jax.nn.swish(first(jax.nn.swish(images))))
+        return images
+
+
+class ResNet(ImageEncoder):
+    """Espeholt et al. 2018."""
+
+    smallest_side = 15
+
+    stages: Sequence[ResidualStage] = stored("stage")
+
+    def __init__(self, shape: tuple[int, ...], rng: Initialiser) -> None:
+        self.stages = [ResidualStage(*pair, rng) for pair in ((shape[-1], 16), (16, 32), (32, 32))]
+
+    def __call__(self, images: jax.Array) -> jax.Array:
+        for stage in self.stages:
+            images = stage(images)
+        return jax.nn.swish(images).reshape(len(images), -1)

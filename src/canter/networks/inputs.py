@@ -8,9 +8,9 @@ from canter.core.behaviour import Behaviour
 from canter.core.errors import SettingError, nearest, suggest
 from canter.core.settings import merge
 from canter.core.spaces import Leaf, Space
+from canter.networks.encoders import ImageEncoder
 from canter.networks.kinds import ENCODERS
 from canter.networks.settings import InputSettings, NetworkSettings
-from canter.networks.vision import ImageEncoder
 
 Form = Literal["vector", "image", "entities", "array"]
 """`array` is for a user's encoder, which gets the leaf in its own shape."""
@@ -23,7 +23,7 @@ _SMALLEST_PICTURE = {2: 20, 3: 5, 4: 5}
 
 
 @dataclass(frozen=True)
-class Input:
+class InputSpec:
     name: str
     leaf: Leaf
     frames: int
@@ -66,8 +66,8 @@ class Input:
         return f"{self.name}: {self.form} {'x'.join(map(str, self.shape))}{layout}{encoder}{roles}"
 
 
-def plan_inputs(behaviour: Behaviour, network: NetworkSettings) -> tuple[Input, ...]:
-    """One `Input` for each leaf. Raises a `SettingError` for one that cannot be read as asked."""
+def plan_inputs(behaviour: Behaviour, network: NetworkSettings) -> tuple[InputSpec, ...]:
+    """One spec for each leaf. Raises a `SettingError` for one that cannot be read as asked."""
     space = behaviour.observation
     if network.vision != "auto":
         ENCODERS.find(network.vision, "network.vision")
@@ -90,7 +90,9 @@ def plan_inputs(behaviour: Behaviour, network: NetworkSettings) -> tuple[Input, 
     return tuple(replace(each, origin=_origin(each, inputs, keys)) for each in inputs)
 
 
-def _origin(each: Input, inputs: tuple[Input, ...], keys: dict[str, list[str]]) -> str | None:
+def _origin(
+    each: InputSpec, inputs: tuple[InputSpec, ...], keys: dict[str, list[str]]
+) -> str | None:
     if (path := each.settings.relative_to) is None:
         return None
     fitting = {
@@ -107,7 +109,7 @@ def _origin(each: Input, inputs: tuple[Input, ...], keys: dict[str, list[str]]) 
     )
 
 
-def can_subtract(each: Input, other: Input) -> bool:
+def can_subtract(each: InputSpec, other: InputSpec) -> bool:
     are_alike = each.leaf.shape == other.leaf.shape and each.form == other.form == "vector"
     is_seen = each.settings.critic_only or not other.settings.critic_only
     return are_alike and is_seen and each.leaf.is_real and other.leaf.is_real
@@ -129,7 +131,9 @@ def _keys_by_leaf(space: Space, network: NetworkSettings) -> dict[str, list[str]
     return keys
 
 
-def _plan(name: str, leaf: Leaf, frames: int, network: NetworkSettings, keys: list[str]) -> Input:
+def _plan(
+    name: str, leaf: Leaf, frames: int, network: NetworkSettings, keys: list[str]
+) -> InputSpec:
     said = (network.inputs[key].model_dump(exclude_defaults=True) for key in keys)
     settings = InputSettings(**merge(*said))
     key = f"network.inputs.{keys[-1] if keys else name.removeprefix('observation.')}"
@@ -144,7 +148,7 @@ def _plan(name: str, leaf: Leaf, frames: int, network: NetworkSettings, keys: li
     scale = _scale(leaf, form, settings)
     normalize = network.normalize if settings.normalize is None else settings.normalize
     normalize = normalize and leaf.kind == "box"
-    return Input(name, leaf, frames, form, encoder, channels_first, scale, normalize, settings)
+    return InputSpec(name, leaf, frames, form, encoder, channels_first, scale, normalize, settings)
 
 
 def _scale(leaf: Leaf, form: Form, settings: InputSettings) -> float:

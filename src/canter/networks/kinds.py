@@ -1,8 +1,7 @@
 """The encoders that `network.vision` and `network.inputs` can name."""
 
 from canter.core.registry import Registry
-from canter.networks.encoder import Encoder
-from canter.networks.vision import Flat, Match3, Nature, ResNet, Simple
+from canter.networks.encoders import Encoder, Flat, Match3, Nature, ResNet, Simple
 
 ENCODERS = Registry[type[Encoder]](
     "encoder",

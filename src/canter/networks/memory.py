@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from canter.core.records import Action, Observation
 from canter.core.trees import select
 from canter.maths.distributions import one_hot
-from canter.networks.inputs import Input
+from canter.networks.inputs import InputSpec
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class MemoryLayout:
 
     recurrent: int
     previous_action: int
-    stacked: tuple[Input, ...]
+    stacked: tuple[InputSpec, ...]
 
     @property
     def size(self) -> int:

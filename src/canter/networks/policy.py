@@ -15,15 +15,14 @@ from canter.core.tensors import static, stored
 from canter.core.trees import filled, merge_leading, take, updated
 from canter.maths.distributions import ActionDistribution
 from canter.networks.body import MLP
-from canter.networks.encoders import Encoders
 from canter.networks.heads import HEADS, GreedyHead, HeadKind, StochasticHead
-from canter.networks.inputs import Input, plan_inputs
+from canter.networks.inputs import InputSpec, plan_inputs
 from canter.networks.layers import Initialiser
 from canter.networks.memory import MemoryLayout, encode_action
 from canter.networks.preprocessing import Inputs, Preprocessor
 from canter.networks.sampler import SamplerHead
 from canter.networks.settings import NetworkSettings
-from canter.networks.trunk import Trunk
+from canter.networks.trunk import Encoders, Trunk
 
 
 class Actor(eqx.Module):
@@ -88,7 +87,7 @@ class Policy(eqx.Module):
         self.memory = MemoryLayout(trunk.memory_size, action_size, stacked)
 
     @property
-    def seen(self) -> tuple[Input, ...]:
+    def seen(self) -> tuple[InputSpec, ...]:
         """How it reads each leaf that acting needs."""
         return tuple(each for each in self.preprocessor.plan if not each.settings.critic_only)
 

@@ -15,7 +15,7 @@ from canter.core.tensors import static, stored
 from canter.core.trees import select, updated
 from canter.maths.distributions import one_hot
 from canter.maths.moments import Normalizer, RunningMoments
-from canter.networks.inputs import Input
+from canter.networks.inputs import InputSpec
 
 CLIP = 10.0
 """A standardised value is kept within this many deviations of the mean."""
@@ -23,12 +23,12 @@ CLIP = 10.0
 PREVIOUS_ACTION = "previous_action"
 
 
-class Unread(eqx.Module):
+class RawLeaf(eqx.Module):
     """A leaf that waits for its encoder. It stays raw until then: as floats, images are large."""
 
     raw: jax.Array
     moments: RunningMoments | None
-    input: Input = static()
+    input: InputSpec = static()
 
     def prepared(self, samples: jax.Array) -> jax.Array:
         """Some of `raw`, along one axis, as `float32[sample, *input.shape]`."""
@@ -39,24 +39,24 @@ class Inputs(NamedTuple):
     """What the networks read, with the leading axes `[time, batch]`."""
 
     leaves: dict[str, jax.Array]
-    """`float32`: vectors and entities in their `Input.shape`, and what encoders have given."""
-    unread: dict[str, Unread]
+    """`float32`: vectors and entities in their `InputSpec.shape`, and what encoders have given."""
+    unread: dict[str, RawLeaf]
     first: jax.Array
     """Where an episode opens, and memory starts from zero."""
 
 
 class Preprocessor(eqx.Module):
-    """Scales and standardises each leaf, and lays it out as its `Input` says.
+    """Scales and standardises each leaf, and lays it out as its `InputSpec` says.
 
     A vector has statistics for each element, an image for each channel, and entities for each
     feature. Stacked frames share theirs.
     """
 
     moments: dict[str, RunningMoments] = stored("moments")
-    plan: tuple[Input, ...] = static()
+    plan: tuple[InputSpec, ...] = static()
 
     def __init__(
-        self, plan: tuple[Input, ...], normalizer: Normalizer, *, ignores_constants: bool = True
+        self, plan: tuple[InputSpec, ...], normalizer: Normalizer, *, ignores_constants: bool = True
     ) -> None:
         self.plan = plan
         self.moments = {
@@ -75,7 +75,7 @@ class Preprocessor(eqx.Module):
         for each in (each for each in self.plan if each.name in observation):
             raw, moments = _relative(each, observation), self.moments.get(each.name)
             if each.encoder:
-                inputs.unread[each.name] = Unread(raw, moments, each)
+                inputs.unread[each.name] = RawLeaf(raw, moments, each)
             else:
                 inputs.leaves[each.name] = _prepared(each, moments, raw)
         return inputs
@@ -121,12 +121,12 @@ class Preprocessor(eqx.Module):
         return jnp.stack(sizes).max() if sizes else None
 
 
-def _relative(each: Input, observation: Observation) -> jax.Array:
+def _relative(each: InputSpec, observation: Observation) -> jax.Array:
     raw = observation[each.name]
     return raw - observation[each.origin] if each.origin else raw
 
 
-def _prepared(each: Input, moments: RunningMoments | None, raw: jax.Array) -> jax.Array:
+def _prepared(each: InputSpec, moments: RunningMoments | None, raw: jax.Array) -> jax.Array:
     frames = raw if each.frames > 1 else raw[:, :, None]
     if each.form == "vector" and each.leaf.kind == "discrete":
         values = _one_hot(each.leaf, frames.reshape(*frames.shape[:3], each.leaf.size))
@@ -141,13 +141,13 @@ def _prepared(each: Input, moments: RunningMoments | None, raw: jax.Array) -> ja
     return values.reshape(*raw.shape[:2], *each.shape)
 
 
-def _statistics_shape(each: Input) -> tuple[int, ...]:
+def _statistics_shape(each: InputSpec) -> tuple[int, ...]:
     if each.form == "image":
         return (each.shape[-1] // each.frames,)
     return each.leaf.shape[-1:] if each.form == "entities" else each.leaf.shape
 
 
-def _scaled(each: Input, frames: jax.Array) -> jax.Array:
+def _scaled(each: InputSpec, frames: jax.Array) -> jax.Array:
     """As floats. An image becomes `[time, batch, frame, height, width, channel]`."""
     values = frames.astype(jnp.float32) / each.scale
     if each.form != "image":

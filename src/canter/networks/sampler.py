@@ -19,7 +19,7 @@ CANDIDATES = 32
 """The fixed samples of which the deterministic action is the best."""
 
 
-class Paired(eqx.Module):
+class PairedMLP(eqx.Module):
     """A network over a state's features, each paired with several vectors: actions, or noise."""
 
     body: MLP = stored("body")
@@ -35,21 +35,21 @@ class Paired(eqx.Module):
         return self.body(pairs).reshape(*vectors.shape[:2], -1)
 
 
-class Term(NamedTuple):
+class QTerm(NamedTuple):
     """One of the Q-functions whose weighted sum a sampler follows."""
 
-    network: Paired
+    network: PairedMLP
     features: jax.Array
     weight: float = 1.0
 
 
-class Implicit(NamedTuple):
+class ImplicitDistribution(NamedTuple):
     """A distribution over `[sample]` actions that can only be drawn from."""
 
-    sampler: Paired
+    sampler: PairedMLP
     features: jax.Array
     fixed_noise: jax.Array
-    terms: Sequence[Term]
+    terms: Sequence[QTerm]
 
     def particles(self, key: jax.Array, count: int) -> jax.Array:
         """`[sample, count, dimension]`, before tanh."""
@@ -77,8 +77,8 @@ class Implicit(NamedTuple):
 class SamplerHead(eqx.Module):
     """Noise and actions must pass through every dense layer, so it holds those itself."""
 
-    sampler: Paired = stored("sampler")
-    q: Paired | None = stored("q")
+    sampler: PairedMLP = stored("sampler")
+    q: PairedMLP | None = stored("q")
     """None in a composed policy, which follows those of its parents."""
     fixed_noise: jax.Array = stored("fixed_noise")
 
@@ -90,9 +90,9 @@ class SamplerHead(eqx.Module):
         settings: NetworkSettings,
         rng: Initialiser,
     ) -> None:
-        def paired(outputs: int, gain: float) -> Paired:
+        def paired(outputs: int, gain: float) -> PairedMLP:
             body = MLP(features + dimensions, settings, rng, goal_size)
-            return Paired(body, Dense(body.size, outputs, rng, gain))
+            return PairedMLP(body, Dense(body.size, outputs, rng, gain))
 
         self.sampler, self.q = paired(dimensions, gain=0.5), paired(1, gain=0.1)
         shape = CANDIDATES, dimensions
@@ -100,9 +100,9 @@ class SamplerHead(eqx.Module):
         self.fixed_noise = noise
 
     def __call__(self, features: jax.Array, mask: jax.Array) -> Any:
-        """An `Implicit`, which can be played like an `ActionDistribution` but has no more."""
-        terms = [Term(self.q, features)] if self.q else []
-        return Implicit(self.sampler, features, self.fixed_noise, terms)
+        """An `ImplicitDistribution`, which has `mode` and `sample` but no density."""
+        terms = [QTerm(self.q, features)] if self.q else []
+        return ImplicitDistribution(self.sampler, features, self.fixed_noise, terms)
 
 
 def _action(continuous: jax.Array) -> Action:

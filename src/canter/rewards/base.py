@@ -14,7 +14,7 @@ from canter.core.records import Metrics, Steps, Window
 from canter.core.settings import Number, Section, setting
 from canter.experience.demonstrations import Demonstrations
 from canter.experience.tape import Tape
-from canter.networks.inputs import Input, plan_inputs
+from canter.networks.inputs import InputSpec, plan_inputs
 from canter.networks.layers import Initialiser
 from canter.networks.settings import NetworkSettings
 
@@ -34,7 +34,7 @@ class Context:
     lanes: int
 
     @property
-    def plan(self) -> tuple[Input, ...]:
+    def plan(self) -> tuple[InputSpec, ...]:
         return plan_inputs(self.behaviour, self.network)
 
     @property

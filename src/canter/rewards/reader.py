@@ -11,11 +11,10 @@ from canter.core.records import Action, Observation
 from canter.core.tensors import static, stored
 from canter.core.trees import merge_leading, take, updated
 from canter.networks.body import MLP
-from canter.networks.encoders import Encoders
 from canter.networks.layers import Initialiser
 from canter.networks.memory import encode_action
 from canter.networks.preprocessing import Inputs, Preprocessor
-from canter.networks.trunk import Trunk
+from canter.networks.trunk import Encoders, Trunk
 from canter.rewards.base import Context
 
 

@@ -16,7 +16,7 @@ from canter.core.repetition import repeat
 from canter.core.trees import as_key, take, updated
 from canter.experience.demonstrations import Demonstrations
 from canter.experience.settings import ReplaySettings
-from canter.experience.store import Places, Store
+from canter.experience.store import Store, WindowStarts
 from canter.experience.tape import Tape
 from canter.hindsight.relabelling import Hindsight, Labels
 from canter.learners.base import Learner
@@ -47,7 +47,7 @@ class HindsightPlan(NamedTuple):
     The windows' axis runs through one update's after another.
     """
 
-    places: Places
+    places: WindowStarts
     labels: Labels
     goal_rewards: GoalRewards | None = None
 
@@ -127,7 +127,7 @@ class ReplayUpdater:
         self,
         learner: Learner,
         tape: Tape,
-        places: Places,
+        places: WindowStarts,
         planned: tuple[Hindsight, HindsightPlan] | None,
     ) -> Window:
         window = tape.window(places.positions, places.lanes, self.length)
@@ -144,7 +144,7 @@ class ReplayUpdater:
         return updated(window, rows=learner.burned_in(lead, exists[0], window.rows))
 
     def _prioritised(
-        self, store: Store, places: Places, window: Window, errors: jax.Array | None
+        self, store: Store, places: WindowStarts, window: Window, errors: jax.Array | None
     ) -> Store:
         if store.priorities is None:
             return store
