@@ -14,13 +14,14 @@ from habit_tasks import Plain, Ruled, SharedClock, SharedFile
 from helpers import opened, tiny
 
 import canter
-from canter.config.env_defaults import checked_factory
 from canter.config.layers import SettingLayers
+from canter.config.resolve import resolve
 from canter.envs.checks import independence, instances
 from canter.envs.checks.instances import check_instances, workers_agree
 from canter.envs.checks.probes import Findings
 from canter.envs.factory import EnvFactory
 from canter.envs.settings import EnvSettings
+from canter.training.build.findings import checked_factory
 from canter.training.build.parts import find_factory
 
 
@@ -189,7 +190,7 @@ def test_a_resumed_run_gives_each_instance_a_process_again():
     layers = SettingLayers()
     layers.add({"env.placement": "own process", "env.offsets": {}}, "")
     with ExitStack() as stack:
-        factory = checked_factory(layers, {}, find_factory(layers, Plain, {}, stack))
+        factory = checked_factory(layers, resolve(layers), find_factory(layers, Plain, {}, stack))
     assert factory.placement == "own process"
 
 

@@ -7,30 +7,20 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pydantic import ValidationError
 
-from canter.config.checks import check_demonstration_settings
-from canter.config.errors import explain
 from canter.config.paths import absolute, map_paths
 from canter.config.settings import (
     OPTIONAL_SECTIONS,
-    VERSION,
     Settings,
-    default_settings,
-    with_streams,
 )
 from canter.config.spelling import with_canonical_kinds
 from canter.core.errors import SettingError, UsageError
-from canter.core.settings import merge
+from canter.core.settings import Values, merge
 from canter.envs.building.references import load_file
 from canter.envs.errors import blamed_on
-from canter.learners.kinds import LEARNERS, keeps_replay
 from canter.runs.stored_settings import stored_settings
 from canter.runs.yaml_files import MAX_DEPTH, KeyPath, parse_yaml, read_yaml
 
-Values = dict[str, Any]
-
-DEFAULT_LEARNER, GOAL_LEARNER = "ppo", "sac"
 _PLUGIN_FLAG = "--plugin"
 
 
@@ -100,10 +90,6 @@ class SettingLayers:
             value = value.get(name) if isinstance(value, dict) else None
         return value
 
-    @property
-    def asks_for_hindsight(self) -> bool:
-        return self.get("hindsight") is not None and self.get("hindsight.strategy") != "none"
-
     def add_plugins(self, files: Iterable[Path]) -> None:
         """Add to those that are named already."""
         named = self.get("plugins") or []
@@ -119,49 +105,14 @@ class SettingLayers:
                 load_file(Path(str(file)), "plugins")
 
     def resolve(self, defaults: Values | None = None) -> Settings:
-        """Validate, over `defaults`, which lie in turn over those of the chosen learner."""
-        version = self.get("version")
-        with self.locating():
-            if isinstance(version, int) and version > VERSION:
-                raise SettingError("version", f"this Canter reads up to {VERSION}. Upgrade Canter.")
-            usual = GOAL_LEARNER if self.asks_for_hindsight else DEFAULT_LEARNER
-            written = with_canonical_kinds(self.values)
-            values = merge({"learner": {"kind": usual}}, defaults or {}, written)
-            kind = _kind(values["learner"])
-            if (values.get("replay") or self.asks_for_hindsight) and not keeps_replay(kind):
-                raise SettingError(
-                    "replay" if values.get("replay") else "hindsight",
-                    f"{kind} keeps no replay. Remove this, or use one that does, such as sac.",
-                )
-            if (
-                isinstance(streams := self.get("rewards"), dict)
-                and streams.get("extrinsic", 0) is None
-            ):
-                raise SettingError("rewards.extrinsic", "to leave it out, give it `weight: 0`.")
-            values = merge(
-                LEARNERS[kind].Settings.implied_defaults(self.get("learner") or {}), values
-            )
-            values = merge(default_settings(kind).model_dump(), values)
-            values["rewards"] = with_streams(values["rewards"], kind)
-        try:
-            settings = Settings.model_validate(values)
-        except ValidationError as error:
-            problems = explain(error, kind, self.get("curriculum.kind"), values["rewards"])
-            raise UsageError("\n".join(map(self._located, problems))) from None
-        with self.locating():
-            check_demonstration_settings(settings)
-        # A user's own file gets today's defaults, whichever earlier version it names.
-        return settings.model_copy(update={"version": VERSION})
+        from canter.config.resolve import resolve
+
+        return resolve(self, None, defaults)
 
     def provisional(self, defaults: Values) -> Settings:
-        """`resolve` before the environment is known, which may yet call for another learner."""
-        errors = []
-        for kind in (None, GOAL_LEARNER, "dqn"):
-            try:
-                return self.resolve(merge({"learner": {"kind": kind}} if kind else {}, defaults))
-            except UsageError as error:
-                errors.append(error)
-        raise errors[0]
+        from canter.config.resolve import provisional_settings
+
+        return provisional_settings(self, defaults)
 
     @contextmanager
     def locating(self) -> Iterator[None]:
@@ -169,12 +120,12 @@ class SettingLayers:
         try:
             yield
         except SettingError as error:
-            raise UsageError(self._located(error)) from None
+            raise UsageError(self.located(error)) from None
 
     def _anchored(self, values: Values, folder: Path) -> Values:
         return map_paths(_spelt_out(values), absolute, folder, self.get("env.id"))
 
-    def _located(self, error: SettingError) -> str:
+    def located(self, error: SettingError) -> str:
         path = tuple(error.key.split("."))
         # The key's own place, or else that of the nearest section around it.
         candidates = [(error.key,), *(path[:length] for length in range(len(path), 0, -1))]
@@ -189,14 +140,6 @@ def _spelt_out(values: Values) -> Values:
         return values
     inputs = {key: {"kind": x} if isinstance(x, str) else x for key, x in inputs.items()}
     return values | {"network": network | {"inputs": inputs}}
-
-
-def _kind(section: Any) -> str:
-    if not isinstance(section, dict):
-        raise SettingError("learner", f"should be a section, as in `learner: {{kind: {section}}}`.")
-    kind = str(section["kind"] or "")
-    LEARNERS.find(kind, "learner.kind")
-    return kind
 
 
 def _native(value: Any, depth: int) -> Any:

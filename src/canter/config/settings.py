@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, SerializeAsAny, field_validator
 from pydantic.fields import FieldInfo
 
+from canter.core.behaviour import Behaviour
 from canter.core.errors import SettingError
 from canter.core.settings import Count, Section, merge, parse_count_or_auto, setting
 from canter.curricula.settings import KINDS, CurriculumSettings
@@ -13,6 +14,7 @@ from canter.envs.settings import EnvSettings
 from canter.experience.demonstrations import DemoSettings
 from canter.experience.settings import ReplaySettings
 from canter.hindsight.settings import HindsightSettings
+from canter.learners.base import Problem
 from canter.learners.cloning import CloningSettings
 from canter.learners.kinds import LEARNERS, keeps_replay
 from canter.learners.settings import LearnerSettings
@@ -138,6 +140,12 @@ class Settings(Section):
         if not isinstance(value, Mapping):
             return value
         return LEARNERS[value["kind"]].Settings.model_validate(value)
+
+
+def problem_of(settings: Settings, behaviour: Behaviour) -> Problem:
+    """Return what a learner is told about its task: the spaces, the network and a few counts."""
+    streams, relabels = len(settings.streams), settings.relabels
+    return Problem(behaviour, settings.network, settings.env.count, streams, relabels)
 
 
 def each_setting(section: BaseModel, prefix: str = "") -> Iterator[tuple[str, FieldInfo, Any]]:

@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from canter.config.file import config_text
-from canter.config.layers import DEFAULT_LEARNER, SettingLayers, Values
+from canter.config.layers import SettingLayers, Values
 from canter.config.settings import Settings
+from canter.config.validation import DEFAULT_LEARNER
 from canter.core.errors import SettingError, for_caller, setting_hint
 from canter.core.ranks import gather, rank, rank_count, wait_for_all
 from canter.envs.jax.jax_envs import JaxEnvs

@@ -6,7 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from canter.config.settings import Settings
+from canter.config.settings import Settings, problem_of
 from canter.core.behaviour import Behaviour
 from canter.core.devices import max_over_devices, weighted_mean
 from canter.core.goals import GoalBatch, GoalRewardFn
@@ -21,7 +21,7 @@ from canter.experience.store import Store
 from canter.experience.tape import Tape, rows_of
 from canter.hindsight.endings import Endings
 from canter.hindsight.relabelling import Hindsight
-from canter.learners.base import Learner, Problem
+from canter.learners.base import Learner
 from canter.learners.cloning import Cloner, draw_demonstrated
 from canter.learners.kinds import LEARNERS, check_actions, is_offline
 from canter.networks.policy import Policy
@@ -36,11 +36,6 @@ _MODEL, _PLAN, _REWARDS, _CLONING = range(4)
 _SATURATED = 0.99
 _STATISTICS_SAMPLE = 1024
 """Demonstrated observations that update the normaliser in each iteration of an offline run."""
-
-
-def problem_of(settings: Settings, behaviour: Behaviour) -> Problem:
-    streams, relabels = len(settings.streams), settings.relabels
-    return Problem(behaviour, settings.network, settings.env.count, streams, relabels)
 
 
 def stored_lanes(tensors: Tensors, behaviour: Behaviour) -> int:

@@ -7,7 +7,6 @@ from contextlib import closing
 
 from canter.agent.agent import Agent
 from canter.agent.file import read_agent
-from canter.config.env_defaults import with_offsets
 from canter.config.layers import SettingLayers, Values
 from canter.config.settings import Settings
 from canter.core.errors import SettingError, UsageError, for_caller
@@ -23,6 +22,7 @@ from canter.evaluation.multiagent import SceneEvaluator
 from canter.learners.kinds import LEARNERS, is_offline
 from canter.runs.folder import RunFolder
 from canter.selfplay.league import League
+from canter.training.build.findings import with_offsets
 from canter.training.build.parts import JobParts, assemble_role
 from canter.training.director import Director
 from canter.training.display import Display

@@ -17,9 +17,6 @@ from canter.envs.multiagent.base import BehaviourInfo
 from canter.envs.opening import Envs
 from canter.training.build.footprint import Footprint, MemoryNeed
 
-DEFAULT_BUDGET = 2 * 10**9
-"""A replay whose size is left to Canter takes no more bytes than this, on any machine."""
-
 Part = TypeVar("Part")
 
 

@@ -1,7 +1,5 @@
 """Which devices a run uses, and whether its sizes fit them."""
 
-from typing import Any
-
 import jax
 
 from canter.config.settings import Settings, each_setting
@@ -16,7 +14,7 @@ _MOST_WEIGHTS_ON_CPU = 200_000
 """Below this, a CPU has acted before an accelerator would have received the observations."""
 
 
-def devices_of(settings: Settings) -> list[Any]:
+def devices_of(settings: Settings) -> list[jax.Device]:
     try:
         return find_devices(settings.device)
     except UsageError as error:
@@ -43,7 +41,7 @@ def check_divides(key: str, total: int, devices: int) -> None:
         )
 
 
-def acting_device(settings: Settings, policy: Policy, shards: Shards) -> Any:
+def acting_device(settings: Settings, policy: Policy, shards: Shards) -> jax.Device | None:
     """For host environments, or None for the learner's own.
 
     A rule decides and not a timing, since devices round differently and a resume must be exact.
@@ -55,7 +53,7 @@ def acting_device(settings: Settings, policy: Policy, shards: Shards) -> Any:
     return jax.local_devices(backend="cpu")[0] if is_elsewhere else None
 
 
-def describe_devices(shards: Shards, actor: Any) -> str:
+def describe_devices(shards: Shards, actor: jax.Device | None) -> str:
     device = shards.device
     kind = "CPU" if device.platform == "cpu" else device.device_kind
     where = f"the {kind}" if shards.count == 1 else f"{shards.count} {kind} devices"

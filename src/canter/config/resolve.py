@@ -1,0 +1,196 @@
+"""Turning the layers that a user wrote into complete `Settings`. Every default rule is here.
+
+A setting takes its value from the first of these that has one:
+
+1. The layers: files, flags and arguments.
+2. What the run inherits, as from a warm start.
+3. The kind of environment: `_for_goals`, `_for_instances` and `_declared_by_env`.
+4. The rules of `_FITTING_RULES`, which read other settings. A later rule overrides an earlier one.
+5. The learner's own `defaults`, and then the schema's.
+"""
+
+from typing import NamedTuple
+
+from canter.config.env_traits import EnvTraits
+from canter.config.layers import SettingLayers
+from canter.config.settings import Settings, problem_of
+from canter.config.validation import GOAL_LEARNER, asks_for_hindsight, validate
+from canter.core.errors import SettingError, UsageError
+from canter.core.settings import Values, merge
+from canter.learners.kinds import LEARNERS, is_offline, keeps_replay
+
+DISCRETE_GOAL_LEARNER = "dqn"
+REPLAY_BUDGET = 2 * 10**9
+"""A replay whose size is left to Canter takes no more bytes than this, on any machine."""
+
+
+class _Sources(NamedTuple):
+    """The arguments of `resolve`, as the rules receive them."""
+
+    layers: SettingLayers
+    env: EnvTraits
+    inherited: Values
+
+
+def resolve(
+    layers: SettingLayers, env: EnvTraits | None = None, inherited: Values | None = None
+) -> Settings:
+    """Return the validated settings, with a default for everything that the layers leave out.
+
+    No argument is changed, and no environment is touched.
+
+    Args:
+        layers: What the user wrote.
+        env: What is known about the environment. With None, no default depends on it.
+        inherited: Nested values that take the place of Canter's defaults.
+
+    Raises:
+        UsageError: A setting is wrong. The message says where that setting was written.
+    """
+    sources = _Sources(layers, env or EnvTraits(), inherited or {})
+    preferred = merge(
+        _for_goals(sources), _for_instances(sources), _declared_by_env(sources), sources.inherited
+    )
+    settings, fitted = validate(layers, preferred), merge()
+    for rule in _FITTING_RULES:
+        with layers.locating():
+            defaults = rule(sources, settings)
+        if defaults:
+            fitted = merge(fitted, defaults)
+            settings = validate(layers, merge(fitted, preferred))
+    return settings
+
+
+def provisional_settings(layers: SettingLayers, inherited: Values | None = None) -> Settings:
+    """Return settings from which to read `env`, `device` and `seed` before the environment exists.
+
+    The environment may turn out to have goals, and then the default learner is another one. So
+    the settings are refused only if they suit none of the default learners.
+    """
+    errors = []
+    for kind in (None, GOAL_LEARNER, DISCRETE_GOAL_LEARNER):
+        guess = {"learner": {"kind": kind}} if kind else {}
+        try:
+            return validate(layers, merge(guess, inherited or {}))
+        except UsageError as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def may_use_hindsight(layers: SettingLayers, inherited: Values) -> bool:
+    """Whether goals would change any default, so that the environment should be asked for them."""
+    kind = _named_learner(layers, inherited)
+    return not kind or (keeps_replay(kind) and layers.get("hindsight.strategy") != "none")
+
+
+def _named_learner(layers: SettingLayers, inherited: Values) -> str | None:
+    """The learner that the user or a warm start chose. Validation reports an unknown one."""
+    kind = layers.get("learner.kind") or inherited.get("learner", {}).get("kind")
+    return kind if isinstance(kind, str) and kind in LEARNERS else None
+
+
+def _for_goals(sources: _Sources) -> Values:
+    """A goal environment gets hindsight, and a replay learner that suits its actions."""
+    layers, env, inherited = sources
+    if not (env.goal_behaviour and may_use_hindsight(layers, inherited)):
+        return {}
+    codec = env.goal_behaviour.codec
+    if codec.unbounded and not (_named_learner(layers, inherited) or asks_for_hindsight(layers)):
+        return {}  # No replay learner can take such actions.
+    kind = GOAL_LEARNER if codec.continuous else DISCRETE_GOAL_LEARNER
+    return {"learner": {"kind": kind}, "hindsight": {}}
+
+
+def _for_instances(sources: _Sources) -> Values:
+    """One environment and no evaluation, where further instances are costly or unsafe.
+
+    A Unity player is slow to start. A user's own object may be a robot or hold a connection, so it
+    is copied only on request.
+    """
+    layers, env, inherited = sources
+    kind = _named_learner(layers, inherited)
+    is_single = env.is_object or env.is_unity
+    if env.is_multiagent:
+        # Against itself, a policy's return says nothing.
+        evaluates = not is_single and layers.get("self_play") is None
+    else:
+        evaluates = not (env.is_dataset or (is_single and not layers.get("evaluation")))
+    count = env.count or (1 if is_single and not (kind and is_offline(kind)) else None)
+    return merge(
+        {"env": {"count": count}} if count else {},
+        {} if evaluates else {"evaluation": {"every": 0}},
+    )
+
+
+def _declared_by_env(sources: _Sources) -> Values:
+    """How the inputs are to be read, and for a dataset also how its steps were recorded."""
+    env = sources.env
+    return merge(
+        {} if env.inputs is None else {"network": {"inputs": env.inputs}},
+        {"env": env.behaviour.env_settings} if env.behaviour and env.is_dataset else {},
+    )
+
+
+def _fit_instance_limit(sources: _Sources, settings: Settings) -> Values:
+    """Share an environment's `max_instances` between training, evaluation and video."""
+    most = sources.env.max_instances
+    if most == 1:
+        return {"env": {"count": 1}, "evaluation": {"every": 0}}
+    if most is None or sources.env.count:
+        return {}
+    return {"env": {"count": max(min((most - 1) // 2, settings.env.count), 1)}}
+
+
+def _fit_learner(sources: _Sources, settings: Settings) -> Values:
+    """The learner's defaults for these spaces, this network and this number of environments."""
+    _, env, inherited = sources
+    if not env.behaviour:
+        return {}
+    learner = LEARNERS[settings.learner.kind]
+    defaults = learner.defaults_for(problem_of(settings, env.behaviour))
+    if env.inputs is not None or "inputs" in inherited.get("network", {}):
+        # A warm start's weights, for one, must go on reading the inputs as they did.
+        defaults.get("network", {}).pop("inputs", None)
+    if learner.reads_groups and env.group_size > 1:
+        return merge(defaults, {"learner": {"group_size": env.group_size}})
+    return defaults
+
+
+def _fit_cloning(sources: _Sources, settings: Settings) -> Values:
+    """Cloning beside a replay learner, with or without hindsight."""
+    if not (sources.env.behaviour and settings.cloning and settings.replay):
+        return {}
+    # Until it has met a reward, a replay learner follows an untrained critic. With fewer steps of
+    # cloning than of its own, it would undo them.
+    return {"cloning": {"updates": 2.0} | ({"q_filter": True} if settings.relabels else {})}
+
+
+def _fit_sequences(sources: _Sources, settings: Settings) -> Values:
+    """With memory, make a rollout hold one training window, and a batch four.
+
+    Where the user has set the rollout or the batch, `network.sequence` shrinks instead.
+    """
+    if not (sources.env.behaviour and settings.network.memory):
+        return {}
+    layers, learner, sequence = sources.layers, settings.learner, settings.network.sequence
+    reads_rollouts = not (settings.replay or is_offline(learner.kind))
+    windows_in = {"batch": 4, "rollout": 1} if reads_rollouts else {"batch": 4}
+    for name in (name for name in windows_in if layers.get(f"learner.{name}") is not None):
+        if (limit := getattr(learner, name)) < sequence and layers.get("network.sequence"):
+            problem = f"a window cannot be longer than learner.{name}, {limit}. Change either."
+            raise SettingError("network.sequence", problem)
+        sequence = min(sequence, limit)
+    sizes = {name: max(getattr(learner, name), n * sequence) for name, n in windows_in.items()}
+    return {"network": {"sequence": sequence}, "learner": sizes}
+
+
+def _fit_replay(sources: _Sources, settings: Settings) -> Values:
+    """Keep the replay within `REPLAY_BUDGET`."""
+    if not (sources.env.row_bytes and settings.replay):
+        return {}
+    most = REPLAY_BUDGET // sources.env.row_bytes(settings)
+    return {"replay": {"size": most}} if most < settings.replay.size else {}
+
+
+_FITTING_RULES = (_fit_instance_limit, _fit_learner, _fit_cloning, _fit_sequences, _fit_replay)
+"""Each rule sees the settings as the earlier rules left them, and returns further defaults."""

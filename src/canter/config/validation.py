@@ -1,0 +1,98 @@
+"""Checking layers of settings against the schema, and settings against each other."""
+
+from pydantic import ValidationError
+
+from canter.config.errors import explain
+from canter.config.layers import SettingLayers
+from canter.config.settings import VERSION, Settings, default_settings, with_streams
+from canter.config.spelling import with_canonical_kinds
+from canter.core.errors import SettingError, UsageError, for_caller
+from canter.core.settings import Values, merge
+from canter.experience.demonstrations import DemoSettings
+from canter.learners.cloning import CloningSettings
+from canter.learners.kinds import LEARNERS, is_offline, keeps_replay
+
+DEFAULT_LEARNER, GOAL_LEARNER = "ppo", "sac"
+
+
+def validate(layers: SettingLayers, defaults: Values) -> Settings:
+    """Return the settings that `layers` give over `defaults`, over the learner's own defaults.
+
+    This is one pass of `resolve`, which is what other packages call. A `UsageError` lists the
+    wrong settings, each with the place where it was written.
+    """
+    with layers.locating():
+        usual = GOAL_LEARNER if asks_for_hindsight(layers) else DEFAULT_LEARNER
+        values = merge({"learner": {"kind": usual}}, defaults, with_canonical_kinds(layers.values))
+        _check_version(layers.get("version"))
+        kind = _learner_kind(values["learner"])
+        _check_sections(layers, values, kind)
+        implied = LEARNERS[kind].Settings.implied_defaults(layers.get("learner") or {})
+        values = merge(default_settings(kind).model_dump(), merge(implied, values))
+        values["rewards"] = with_streams(values["rewards"], kind)
+    try:
+        settings = Settings.model_validate(values)
+    except ValidationError as error:
+        problems = explain(error, kind, layers.get("curriculum.kind"), values["rewards"])
+        raise UsageError("\n".join(map(layers.located, problems))) from None
+    with layers.locating():
+        _check_demonstrations(settings)
+    # A user's own file gets today's defaults, whichever earlier version it names.
+    return settings.model_copy(update={"version": VERSION})
+
+
+def asks_for_hindsight(layers: SettingLayers) -> bool:
+    """Whether the user wrote a `hindsight` section that does not turn hindsight off."""
+    return layers.get("hindsight") is not None and layers.get("hindsight.strategy") != "none"
+
+
+def _check_version(version: object) -> None:
+    if isinstance(version, int) and version > VERSION:
+        raise SettingError("version", f"this Canter reads up to {VERSION}. Upgrade Canter.")
+
+
+def _learner_kind(section: object) -> str:
+    if not isinstance(section, dict):
+        raise SettingError("learner", f"should be a section, as in `learner: {{kind: {section}}}`.")
+    kind = str(section["kind"] or "")
+    LEARNERS.find(kind, "learner.kind")
+    return kind
+
+
+def _check_sections(layers: SettingLayers, values: Values, kind: str) -> None:
+    """Refuse a section that the learner cannot use, and the removal of one that it needs."""
+    if (values.get("replay") or asks_for_hindsight(layers)) and not keeps_replay(kind):
+        raise SettingError(
+            "replay" if values.get("replay") else "hindsight",
+            f"{kind} keeps no replay. Remove this, or use one that does, such as sac.",
+        )
+    if isinstance(streams := layers.get("rewards"), dict) and streams.get("extrinsic", 0) is None:
+        raise SettingError("rewards.extrinsic", "to leave it out, give it `weight: 0`.")
+
+
+def _check_demonstrations(settings: Settings) -> None:
+    """Raise a `SettingError` for a use of demonstrations that the learner cannot make."""
+    kind, cloning = settings.learner.kind, settings.cloning
+    if is_offline(kind):
+        _check_offline(settings)
+    elif cloning and (reason := LEARNERS[kind].refuses_cloning):
+        warm_start = for_caller(command="--from a run of bc", python="a run of bc as warm_start=")
+        instead = "replay.demos" if keeps_replay(kind) else warm_start
+        problem = f"{kind} cannot clone: {reason}. Use {instead}, rewards.gail, or ppo or sac."
+        raise SettingError("cloning", problem)
+    elif cloning and cloning.q_filter and not keeps_replay(kind):
+        raise SettingError("cloning.q_filter", f"{kind} has no Q-function. Use sac or td3.")
+
+
+def _check_offline(settings: Settings) -> None:
+    beside = CloningSettings.model_fields.keys() - DemoSettings.model_fields.keys()
+    unused = [f"rewards.{name}" for name in settings.rewards if name != "extrinsic"]
+    unused += ["curriculum"] * bool(settings.curriculum)
+    unused += [
+        f"cloning.{name}"
+        for name in sorted(beside)
+        if getattr(settings.cloning, name) != CloningSettings.model_fields[name].default
+    ]
+    if unused:
+        problem = f"{settings.learner.kind} learns from demonstrations alone, as `learner` says."
+        raise SettingError(unused[0], f"{problem} Remove this, or use ppo.")
