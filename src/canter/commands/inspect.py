@@ -1,8 +1,7 @@
-"""Describing what a path holds, without running anything that it names."""
+"""`canter inspect`: describing a run, agent, model or other file, without running its code."""
 
 import json
 from pathlib import Path
-from typing import Any
 
 import jax
 from google.protobuf.message import DecodeError
@@ -11,9 +10,11 @@ from canter.agent.file import read_agent
 from canter.agent.result import read_comparison, run_outcome
 from canter.config.file import plain_settings
 from canter.config.layers import SettingLayers
+from canter.config.resolve import resolve
 from canter.config.targets import YAML_SUFFIXES
 from canter.core.errors import UsageError, import_extra
 from canter.core.recording import refuse_lfs_pointer
+from canter.core.settings import Values
 from canter.demos.finding import holds_demonstrations, locate, read_recording
 from canter.demos.minari_files import data_folder
 from canter.experience.demonstrations import DemoSettings
@@ -24,8 +25,11 @@ from canter.training.run_writer import read_config
 from canter.unity import model_rules
 
 
-def inspect_path(path: Path) -> dict[str, Any]:
-    """Plain data, whose `kind` is `run`, `seeds`, `agent`, `model`, `settings` and so on."""
+def inspect_path(path: Path) -> Values:
+    """Return a description of what `path` holds, as data that JSON can store.
+
+    Its `kind` is `run`, `seeds`, `agent`, `model`, `settings` or `demonstrations`.
+    """
     if (parent := SeedFolder(path)).exists:
         return {"kind": "seeds", **parent.content()}
     is_other_folder = path.is_dir() and not RunFolder(path).config.exists()
@@ -48,7 +52,7 @@ def inspect_path(path: Path) -> dict[str, Any]:
     )
 
 
-def _model(path: Path) -> dict[str, Any]:
+def _model(path: Path) -> Values:
     onnx = import_extra("onnx", "export")
     refuse_lfs_pointer(path)
     try:
@@ -67,7 +71,7 @@ def _model(path: Path) -> dict[str, Any]:
     )
 
 
-def _demonstrations(name: str) -> dict[str, Any]:
+def _demonstrations(name: str) -> Values:
     recording = read_recording(DemoSettings(demos=name))
     rows, episodes = len(recording.first), int(recording.first.sum())
     leaves = recording.observation_space.leaves | recording.action_space.leaves
@@ -75,7 +79,7 @@ def _demonstrations(name: str) -> dict[str, Any]:
     return {
         "kind": "demonstrations",
         "format": "minari" if is_dataset else "demo",
-        # As each format counts them: Unity's are its records, final observations among them.
+        # Each format's own count: a .demo file counts final observations as steps too.
         "steps": rows - episodes if is_dataset else rows,
         "transitions": rows - episodes,
         "episodes": episodes,
@@ -85,8 +89,8 @@ def _demonstrations(name: str) -> dict[str, Any]:
     }
 
 
-def _run(folder: RunFolder) -> dict[str, Any]:
-    latest: dict[str, Any] = {}
+def _run(folder: RunFolder) -> Values:
+    latest: Values = {}
     for row in read_rows(folder.path):
         latest |= row
     return {
@@ -102,7 +106,7 @@ def _run(folder: RunFolder) -> dict[str, Any]:
     }
 
 
-def _result(folder: RunFolder) -> dict[str, Any]:
+def _result(folder: RunFolder) -> Values:
     outcome, comparison = run_outcome(folder), read_comparison(folder)
     return {
         "agent": outcome["result"],
@@ -111,7 +115,7 @@ def _result(folder: RunFolder) -> dict[str, Any]:
     }
 
 
-def _agent(path: Path) -> dict[str, Any]:
+def _agent(path: Path) -> Values:
     policy, provenance = read_agent(path)
     behaviour = policy.behaviour
     leaves = behaviour.observation.leaves | behaviour.action.leaves
@@ -128,6 +132,6 @@ def _agent(path: Path) -> dict[str, Any]:
     }
 
 
-def _settings(layers: SettingLayers, folder: Path) -> dict[str, Any]:
+def _settings(layers: SettingLayers, folder: Path) -> Values:
     with layers.locating():
-        return plain_settings(layers.resolve(), folder)
+        return plain_settings(resolve(layers), folder)

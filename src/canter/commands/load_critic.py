@@ -1,14 +1,14 @@
-"""A run's critic, for looking at what it has learned."""
+"""`canter.load_critic`: asking a run's critic for the values that it has learned."""
 
 import os
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from canter.agent.inputs import as_action, as_policy_input
+from canter.config.resolve import resolve
 from canter.core.errors import UsageError, suggest
 from canter.core.records import Action, PolicyInput, Rows
 from canter.core.trees import take, to_device, updated
@@ -19,7 +19,7 @@ from canter.training.run_writer import Manifest, read_config
 
 
 class RunCritic:
-    """Get one from `canter.load_critic`."""
+    """The value function or Q-function of a trained run, as `canter.load_critic` returns it."""
 
     def __init__(self, pipeline: Pipeline, *, trained_with_masks: bool = False) -> None:
         self._pipeline = to_device(pipeline)
@@ -27,16 +27,24 @@ class RunCritic:
         self._needs_mask = trained_with_masks and pipeline.replay_updater is not None
 
     def values(
-        self, observations: Any, actions: Any = None, mask: Any = None, stream: str = "extrinsic"
+        self,
+        observations: object,
+        actions: object = None,
+        mask: object = None,
+        stream: str = "extrinsic",
     ) -> np.ndarray:
-        """The expected discounted return from each observation of a batch, `[batch]`.
+        """Return the expected discounted return from each observation of a batch, `[batch]`.
 
-        It is that of one reward `stream`: by default the environment's, in its own units times
-        its weight. SAC's includes its entropy bonus. A Q-function scores `actions`, or by default
-        the policy's most likely ones, for which a run with masks needs `mask`.
+        Where the past matters (memory, stacked frames, the linear baseline), the batch is read as
+        one episode from its start. SAC's values include its entropy bonus.
 
-        Where the past matters (memory, stacked frames, the linear
-        baseline), the batch is read as one episode from its start.
+        Args:
+            observations: In the environment's form, with a leading batch axis.
+            actions: The actions that a Q-function scores. By default the policy's most likely.
+            mask: The allowed actions. A Q-function that was trained with masks needs this to find
+                the most likely actions.
+            stream: The reward stream whose return is estimated. The default is the environment's
+                reward, in its own units times the stream's weight.
         """
         policy, rewards = self._pipeline.policy, self._pipeline.rewards
         if stream not in rewards.names:
@@ -57,14 +65,14 @@ class RunCritic:
 
 
 def load_critic(run: str | os.PathLike[str]) -> RunCritic:
-    """The critic in a run's newest checkpoint. No environment is built."""
+    """Return the critic in a run's newest checkpoint. No environment is built."""
     folder = RunFolder.existing(Path(run))
     checkpoint = folder.checkpoints.newest(lambda name: ".tape.rows." not in name)
     if checkpoint is None:
         raise UsageError(f"{run} has no checkpoint, which is where a critic is kept.")
     agent = Manifest.model_validate(checkpoint.body).agent
     behaviour = agent.behaviour
-    template = Pipeline.create(read_config(folder).resolve(), behaviour, blank=True)
+    template = Pipeline.create(resolve(read_config(folder)), behaviour, blank=True)
     template = template.with_lanes(stored_lanes(checkpoint.tensors, behaviour))
     try:
         pipeline = template.restored(checkpoint.tensors, f"{behaviour.name}.")
@@ -82,7 +90,7 @@ def _values(
 
 
 def _as_episode(pipeline: Pipeline, policy_input: PolicyInput, action: Action | None) -> Rows:
-    """`[time, 1]`, through a tape, which stacks the frames."""
+    """Return a batch as the rows `[time, 1]` of one episode, with frames stacked by a tape."""
     count, frames = len(policy_input.memory), pipeline.policy.behaviour.frame_stack
     tape = Tape.empty(pipeline.row_layout, count, 1, frames)
     rows = take(tape.rows, (slice(None), 0))

@@ -1,14 +1,13 @@
-"""pydantic's validation errors, reworded as one sentence for each setting."""
+"""Rewording pydantic's validation errors as one sentence for each wrong setting."""
 
 import difflib
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from canter.config.settings import default_settings, each_setting
 from canter.core.errors import SettingError, nearest, suggest
-from canter.core.settings import invalid
+from canter.core.settings import Values, invalid
 from canter.curricula.settings import KINDS, Lesson, Until
 from canter.envs.settings import AgentSettings, WrapperSettings
 from canter.envs.starts.samplers import Sampler
@@ -20,9 +19,13 @@ _MOST_PROBLEMS = 10
 
 
 def explain(
-    error: ValidationError, kind: str, curriculum: Any, rewards: Mapping[str, Any]
+    error: ValidationError, kind: str, curriculum: object, rewards: Values
 ) -> Iterator[SettingError]:
-    """The kinds of the learner, the `curriculum` and the `rewards` decide what keys there are."""
+    """Yield a `SettingError` for each of the first few problems in `error`.
+
+    Which keys exist depends on the learner's `kind`, the `curriculum`'s kind as the user wrote it,
+    and the `rewards` section. They serve to suggest the key that was meant.
+    """
     for detail in error.errors()[:_MOST_PROBLEMS]:
         path = [str(part) for part in detail["loc"]]
         unknown = detail["type"] in ("extra_forbidden", "invalid_key")
@@ -34,7 +37,8 @@ def explain(
         yield SettingError(".".join(path), problem)
 
 
-def _unknown(path: list[str], kind: str, curriculum: Any) -> str:
+def _unknown(path: list[str], kind: str, curriculum: object) -> str:
+    """Say what is wrong with a key that the schema lacks, and which key was probably meant."""
     key, name, section = ".".join(path), path[-1], "".join(f"{part}." for part in path[:-1])
     if section.startswith("env.wrappers."):
         return f"no such setting. {suggest(name, WrapperSettings.model_fields)}"
@@ -46,9 +50,9 @@ def _unknown(path: list[str], kind: str, curriculum: Any) -> str:
             "is one key, as in `inputs: {arm.angle: {kind: vector}}`."
         )
     if section.startswith("curriculum.parameters."):
-        part: Any = {"value": Sampler, "until": Until}.get(path[-2], Lesson)
-        return f"no such setting. {suggest(name, part.model_fields)}"
-    keys = _keys(kind, curriculum if curriculum in tuple(KINDS) else "lessons")
+        parts: dict[str, type[BaseModel]] = {"value": Sampler, "until": Until}
+        return f"no such setting. {suggest(name, parts.get(path[-2], Lesson).model_fields)}"
+    keys = _keys(kind, str(curriculum) if curriculum in tuple(KINDS) else "lessons")
     if key in keys:
         return "a file takes no dotted keys. Write each part on its own line, indented."
     if owners := [other for other in KINDS if key in _keys(kind, other)]:
@@ -67,6 +71,7 @@ def _unknown(path: list[str], kind: str, curriculum: Any) -> str:
 
 
 def _keys(kind: str, curriculum: str = "lessons") -> list[str]:
+    """Every dotted key that exists with these kinds of learner and curriculum."""
     settings = default_settings(
         kind, hindsight={}, cloning={}, self_play={}, curriculum={"kind": curriculum}
     )

@@ -1,17 +1,17 @@
-"""A run's `config.yaml`: its resolved settings, from which `canter train` repeats it."""
+"""Writing a run's `config.yaml`: the resolved settings, from which the run can be repeated."""
 
 from pathlib import Path
-from typing import Any
 
 from canter.config.paths import map_paths, relative
 from canter.config.settings import OPTIONAL_SECTIONS, VERSION, Settings
 from canter.core.errors import SettingError
+from canter.core.settings import Values
 from canter.runs.yaml_files import format_yaml
 
 
-def plain_settings(settings: Settings, folder: Path) -> dict[str, Any]:
-    """As lists, dicts, text and numbers, with paths relative to `folder`."""
-    values = _storable(settings.model_dump(), ())
+def plain_settings(settings: Settings, folder: Path) -> Values:
+    """Return `settings` as lists, dicts, text and numbers, with paths relative to `folder`."""
+    values = _storable_section(settings.model_dump())
     for section in OPTIONAL_SECTIONS:
         if values[section] is None:
             del values[section]
@@ -19,18 +19,26 @@ def plain_settings(settings: Settings, folder: Path) -> dict[str, Any]:
 
 
 def config_text(settings: Settings, folder: Path) -> str:
+    """Return the content of the `config.yaml` of a run in `folder`."""
     header = "# The resolved settings of a Canter run. Paths start from this file's folder.\n"
     return header + format_yaml(plain_settings(settings, folder))
 
 
-def layers_text(values: dict[str, Any], folder: Path) -> str:
-    """For a run that is yet to begin."""
-    return format_yaml(map_paths(_storable(values | {"version": VERSION}, ()), relative, folder))
+def layers_text(values: Values, folder: Path) -> str:
+    """Return a `config.yaml` without defaults, for a run that has not opened its environment."""
+    return format_yaml(
+        map_paths(_storable_section(values | {"version": VERSION}), relative, folder)
+    )
 
 
-def _storable(value: Any, path: tuple[str, ...]) -> Any:
+def _storable_section(section: Values, path: tuple[str, ...] = ()) -> Values:
+    return {key: _storable(item, (*path, str(key))) for key, item in section.items()}
+
+
+def _storable(value: object, path: tuple[str, ...]) -> object:
+    """Return `value` with lists for tuples, or raise if it holds anything but plain data."""
     if isinstance(value, dict):
-        return {key: _storable(item, (*path, str(key))) for key, item in value.items()}
+        return _storable_section(value, path)
     if isinstance(value, list | tuple):
         return [_storable(item, path) for item in value]
     if value is None or type(value) in (bool, int, float, str):

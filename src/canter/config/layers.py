@@ -25,16 +25,24 @@ _PLUGIN_FLAG = "--plugin"
 
 
 class SettingLayers:
-    """Later layers win. A path is made absolute as it comes in, from its layer's folder."""
+    """Unvalidated settings from files, flags and arguments, of which later layers win.
+
+    Each key remembers its place, such as "run.yaml, line 3" or "--set", for error messages. A path
+    is made absolute as it is added. `config.resolve` turns the layers into `Settings`.
+
+    Attributes:
+        values: All layers merged, as nested dicts.
+        file: The settings file that was added, if any.
+    """
 
     def __init__(self) -> None:
         self.values: Values = {}
         self._places: dict[KeyPath, str] = {}
         self.file: Path | None = None
-        self._additions: list[tuple[Mapping[str, Any], str]] = []
+        self._additions: list[tuple[Values, str]] = []
 
     def over(self, file: Path) -> "SettingLayers":
-        """The same, but with this file in place of any that it was given."""
+        """Return new layers: `file`, with every layer of these on top that is not a file."""
         layers = SettingLayers()
         layers.add_file(file)
         for values, place in self._additions:
@@ -45,6 +53,7 @@ class SettingLayers:
         return layers
 
     def add_file(self, path: Path) -> None:
+        """Add a YAML file. A run's `config.yaml` from an earlier release is migrated."""
         (content, lines), self.file = read_yaml(path), path
         if not isinstance(content, dict):
             found = "is empty" if content is None else f"holds a {type(content).__name__}"
@@ -55,23 +64,26 @@ class SettingLayers:
         self.values = merge(self.values, self._anchored(content, path.parent))
         self._places |= {key: f"{path}, line {line}" for key, line in lines.items()}
 
-    def add(self, values: Mapping[str, Any], place: str) -> None:
-        """Add nested values. The outermost keys may be dotted, as in `{"learner.batch": 64}`."""
+    def add(self, values: Mapping[str, object], place: str) -> None:
+        """Add nested values, whose outermost keys may be dotted, as in `{"learner.batch": 64}`.
+
+        An error about one of these keys begins with `place`, unless that is empty.
+        """
         if not isinstance(values, Mapping):
             raise UsageError(f"{place} should be a dict, not {type(values).__name__}.")
-        self._additions.append((values, place))
+        self._additions.append((dict(values), place))
         for key, value in values.items():
             path = tuple(str(key).split("."))
-            nested = _native(value, depth=len(path))
-            for name in reversed(path):
+            nested: Values = {path[-1]: _native(value, depth=len(path))}
+            for name in reversed(path[:-1]):
                 nested = {name: nested}
             self.values = merge(self.values, self._anchored(nested, Path.cwd()))
             if value is None and key in OPTIONAL_SECTIONS:
                 self.values.pop(key, None)
             self._places |= dict.fromkeys(_key_paths(nested, ()), place)
 
-    def add_given(self, values: Mapping[str, Any], place: str = "") -> None:
-        """Add arguments or flags, for which None means that they were left out."""
+    def add_given(self, values: Mapping[str, object], place: str = "") -> None:
+        """Like `add`, but skip each None, which stands for an omitted argument or flag."""
         self.add({key: value for key, value in values.items() if value is not None}, place)
 
     def add_assignment(self, text: str) -> None:
@@ -82,23 +94,23 @@ class SettingLayers:
         self.add({key.strip(): parse_yaml(value, f"--set {key}")}, "--set")
 
     def get(self, key: str) -> Any:
-        """What the user wrote for a dotted key, or None. A kind is spelt as registered."""
+        """Return the unvalidated value of a dotted key, or None. A kind is spelt as registered."""
         # Respelling waits until now, since a plugin may have added the kind after it was written.
         path = key.split(".")
-        value: Any = with_canonical_kinds({path[0]: self.values.get(path[0])})
+        value: object = with_canonical_kinds({path[0]: self.values.get(path[0])})
         for name in path:
             value = value.get(name) if isinstance(value, dict) else None
         return value
 
     def add_plugins(self, files: Iterable[Path]) -> None:
-        """Add to those that are named already."""
+        """Append `files` to the `plugins` setting, keeping the plugins that it names already."""
         named = self.get("plugins") or []
         if isinstance(named, list | tuple):
             more = [absolute(file, Path.cwd()) for file in files]
             self.add({"plugins": list(dict.fromkeys([*map(str, named), *more]))}, _PLUGIN_FLAG)
 
     def load_plugins(self) -> None:
-        """Run the files that the settings name, which register their kinds."""
+        """Run the Python files that `plugins` names, so that they register their kinds."""
         plugins = self.get("plugins")
         for file in plugins if isinstance(plugins, list | tuple) else ():
             with self.locating(), blamed_on(f"the plugin {file}"):
@@ -116,25 +128,27 @@ class SettingLayers:
 
     @contextmanager
     def locating(self) -> Iterator[None]:
-        """Add to a `SettingError` the place where that setting was written."""
+        """Turn a `SettingError` in this block into a `UsageError` with the setting's place."""
         try:
             yield
         except SettingError as error:
             raise UsageError(self.located(error)) from None
 
-    def _anchored(self, values: Values, folder: Path) -> Values:
-        return map_paths(_spelt_out(values), absolute, folder, self.get("env.id"))
-
     def located(self, error: SettingError) -> str:
+        """Return the error's message, led by the place where its setting was written."""
         path = tuple(error.key.split("."))
         # The key's own place, or else that of the nearest section around it.
         candidates = [(error.key,), *(path[:length] for length in range(len(path), 0, -1))]
         place = next((self._places[key] for key in candidates if key in self._places), None)
         return f"{place}: {error}" if place else str(error)
 
+    def _anchored(self, values: Values, folder: Path) -> Values:
+        """Return one layer with its paths made absolute, starting from `folder`."""
+        return map_paths(_spelt_out(values), absolute, folder, self.get("env.id"))
+
 
 def _spelt_out(values: Values) -> Values:
-    """With an input's bare kind as a section, so that a later layer adds to it."""
+    """Expand `inputs: {x: image}` to `{x: {kind: image}}`, so that a later layer can add keys."""
     network = values.get("network")
     if not (isinstance(network, dict) and isinstance(inputs := network.get("inputs"), dict)):
         return values
@@ -142,20 +156,20 @@ def _spelt_out(values: Values) -> Values:
     return values | {"network": network | {"inputs": inputs}}
 
 
-def _native(value: Any, depth: int) -> Any:
-    """With Python's own types in place of NumPy's scalars and of paths."""
+def _native(value: object, depth: int) -> object:
+    """Return `value` with Python's own types in place of NumPy's scalars and of paths."""
     if depth > MAX_DEPTH:
         raise UsageError(f"the settings are nested deeper than the limit of {MAX_DEPTH} levels.")
     if isinstance(value, Mapping):
         return {key: _native(item, depth + 1) for key, item in value.items()}
-    if type(value) in (list, tuple):
+    if type(value) is list or type(value) is tuple:
         return type(value)(_native(item, depth + 1) for item in value)
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     return value.item() if isinstance(value, np.generic) else value
 
 
-def _key_paths(value: Any, path: KeyPath) -> Iterator[KeyPath]:
+def _key_paths(value: object, path: KeyPath) -> Iterator[KeyPath]:
     for key, item in value.items() if isinstance(value, dict) else ():
         yield (*path, str(key))
         yield from _key_paths(item, (*path, str(key)))

@@ -3,39 +3,41 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
+from canter.core.settings import Values
 from canter.demos.finding import is_dataset_id
 from canter.envs.building.references import reference_to, split_file_reference
 from canter.tasks import file_argument
 from canter.unity.settings import EDITOR, PREFIX
 
-Values = dict[str, Any]
-
 
 def map_paths(
-    values: Values, convert: Callable[[Path, Path], str], folder: Path, env_id: Any = None
+    values: Values, convert: Callable[[Path, Path], str], folder: Path, env_id: object = None
 ) -> Values:
-    """`values` with `convert(path, folder)` applied to every setting that may name a file.
+    """Return `values` with `convert(path, folder)` applied to every setting that names a file.
 
-    `env_id` serves if they name no environment themselves.
+    Some built-in environments take a file as an argument. `env_id` identifies the environment if
+    `values` has no `env.id` of its own.
     """
 
-    def reference(value: Any) -> Any:
-        if isinstance(value, dict) and "id" in value:
-            return value | {"id": reference(value["id"])}
+    def with_id(section: Values) -> Values:
+        return section | ({"id": reference(section["id"])} if "id" in section else {})
+
+    def reference(value: object) -> object:
+        if isinstance(value, dict):
+            return with_id(value)
         if isinstance(value, str) and value.startswith(PREFIX) and value != PREFIX + EDITOR:
             return PREFIX + convert(Path(value.removeprefix(PREFIX)), folder)
         parts = split_file_reference(value) if isinstance(value, str) else None
         return f"{convert(parts[0], folder)}:{parts[1]}" if parts else value
 
-    def demos(section: Any) -> Any:
-        name = section.get("demos") if isinstance(section, dict) else None
-        if not isinstance(name, str) or is_dataset_id(name, folder):
+    def demos(section: object) -> object:
+        if not (isinstance(section, dict) and isinstance(name := section.get("demos"), str)):
             return section
-        return section | {"demos": convert(Path(name), folder)}
+        is_path = not is_dataset_id(name, folder)
+        return section | {"demos": convert(Path(name), folder)} if is_path else section
 
-    def files(value: Any, key: str) -> Any:
+    def files(value: object, key: str) -> object:
         if isinstance(value, list | tuple):
             return [files(each, key) for each in value]
         if isinstance(value, dict) and "path" in value:
@@ -50,7 +52,7 @@ def map_paths(
     if isinstance(rewards := values.get("rewards"), dict):
         values["rewards"] = {name: demos(section) for name, section in rewards.items()}
     if isinstance(env := values.get("env"), dict):
-        values["env"] = env = dict(reference(env))
+        values["env"] = env = with_id(env)
         if isinstance(env.get("wrappers"), list | tuple):
             env["wrappers"] = [reference(wrapper) for wrapper in env["wrappers"]]
         key, kwargs = file_argument(env.get("id", env_id)), env.get("kwargs")
@@ -68,12 +70,12 @@ def map_paths(
 
 
 def absolute(path: Path, folder: Path) -> str:
-    """`path`, read as starting from `folder`."""
+    """Return `path` as an absolute path. A relative one starts from `folder`."""
     return str((folder / path.expanduser()).resolve())
 
 
 def relative(path: Path, folder: Path) -> str:
-    """The inverse of `absolute`, so that a moved project still finds its files."""
+    """Return `path` relative to `folder`, so that a moved project still finds its files."""
     try:
         return Path(os.path.relpath(path, folder.resolve())).as_posix()
     except ValueError:  # Windows has no relative path between drives.

@@ -1,14 +1,14 @@
-"""The whole schema that a YAML file, `--set` and `settings=` share."""
+"""`Settings`: the schema that a YAML file, `--set` and `settings=` share."""
 
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, SerializeAsAny, field_validator
 from pydantic.fields import FieldInfo
 
 from canter.core.behaviour import Behaviour
 from canter.core.errors import SettingError
-from canter.core.settings import Count, Section, merge, parse_count_or_auto, setting
+from canter.core.settings import Count, Section, Values, merge, parse_count_or_auto, setting
 from canter.curricula.settings import KINDS, CurriculumSettings
 from canter.envs.settings import EnvSettings
 from canter.experience.demonstrations import DemoSettings
@@ -30,11 +30,13 @@ MOST_THREADS = 4096
 OPTIONAL_SECTIONS = ("replay", "hindsight", "cloning", "curriculum", "self_play")
 
 
-def _as_format(value: Any) -> Any:
+def _as_format(value: object) -> object:
     return ("mp4" if value else None) if isinstance(value, bool) else value
 
 
 class EvaluationSettings(Section):
+    """The `evaluation` section: playing test episodes while a run trains."""
+
     every: Annotated[int | Literal["auto"], BeforeValidator(parse_count_or_auto)] = setting(
         "auto", "Steps between evaluations; 0 turns them off. `auto` goes from 8k up to 100k."
     )
@@ -51,15 +53,19 @@ class EvaluationSettings(Section):
 
 
 class CheckpointSettings(Section):
+    """The `checkpoint` section: saving the state from which a run can resume."""
+
     every: Count = setting(100_000, "Steps between checkpoints; 0 saves only at the ends.", ge=0)
     keep: Count = setting(3, "How many of the newest are kept.", ge=1)
 
 
 class MetricsSettings(Section):
+    """The `metrics` section: how often a run reports its progress."""
+
     every: Count = setting(2000, "Steps between rows of metrics and calls of the callback.", ge=1)
 
 
-def _by_reward_kind(value: Any) -> Any:
+def _by_reward_kind(value: Values) -> RewardSettings:
     return REWARDS[value["kind"]].Settings.model_validate(value)
 
 
@@ -67,6 +73,8 @@ Stream = Annotated[SerializeAsAny[RewardSettings], BeforeValidator(_by_reward_ki
 
 
 class Settings(Section):
+    """All settings of a run, validated and frozen. A null section is not in use."""
+
     version: Count = setting(VERSION, "The format of these settings.", ge=1)
     env: EnvSettings = EnvSettings()
     steps: Count | None = setting(
@@ -101,29 +109,36 @@ class Settings(Section):
 
     @property
     def total_steps(self) -> int:
+        """The most decisions that the run takes, also when `steps` is not set."""
         return self.steps or DEFAULT_STEPS
 
     @property
     def relabels(self) -> bool:
+        """Whether hindsight gives replayed steps new goals."""
         return self.hindsight is not None and self.hindsight.strategy != "none"
 
     @property
     def streams(self) -> dict[str, RewardSettings]:
-        """Those in use. Beside any other, the environment's reward at weight zero is left out."""
+        """The reward streams in use, sorted by name.
+
+        The environment's own reward is left out if its weight is zero and there is another stream.
+        """
         is_unused = len(self.rewards) > 1 and self.rewards["extrinsic"].weight == 0
         return {k: x for k, x in sorted(self.rewards.items()) if k != "extrinsic" or not is_unused}
 
     @property
     def demo_readers(self) -> dict[str, DemoSettings]:
         """The sections that need demonstrations, by their dotted keys."""
-        sections: dict[str, Any] = {f"rewards.{name}": x for name, x in self.rewards.items()}
+        sections: dict[str, Section | None] = {
+            f"rewards.{name}": x for name, x in self.rewards.items()
+        }
         sections["cloning"] = self.cloning
         sections["replay"] = self.replay if self.replay and self.replay.demos else None
         return {key: x for key, x in sections.items() if isinstance(x, DemoSettings)}
 
     @field_validator("curriculum", mode="before")
     @classmethod
-    def _by_curriculum_kind(cls, value: Any) -> Any:
+    def _by_curriculum_kind(cls, value: object) -> object:
         if not isinstance(value, Mapping):
             return value
         implied = (
@@ -136,7 +151,7 @@ class Settings(Section):
 
     @field_validator("learner", mode="before")
     @classmethod
-    def _by_kind(cls, value: Any) -> Any:
+    def _by_kind(cls, value: object) -> object:
         if not isinstance(value, Mapping):
             return value
         return LEARNERS[value["kind"]].Settings.model_validate(value)
@@ -148,8 +163,8 @@ def problem_of(settings: Settings, behaviour: Behaviour) -> Problem:
     return Problem(behaviour, settings.network, settings.env.count, streams, relabels)
 
 
-def each_setting(section: BaseModel, prefix: str = "") -> Iterator[tuple[str, FieldInfo, Any]]:
-    """The dotted key, the declaration and the value of every setting under `section`."""
+def each_setting(section: BaseModel, prefix: str = "") -> Iterator[tuple[str, FieldInfo, object]]:
+    """Yield the dotted key, the declaration and the value of every setting under `section`."""
     for name, field in type(section).model_fields.items():
         value = getattr(section, name)
         if isinstance(value, BaseModel):
@@ -167,17 +182,20 @@ def is_fixed(field: FieldInfo) -> bool:
     return isinstance(extra, dict) and bool(extra.get("fixed"))
 
 
-def default_settings(kind: str, **optional: Any) -> Settings:
-    """Every setting that applies to one kind of learner, at its default."""
-    replay: Any = {} if keeps_replay(kind) else None
+def default_settings(kind: str, **optional: Values) -> Settings:
+    """Return the defaults for one kind of learner, with the `optional` sections switched on."""
+    replay: Values | None = {} if keeps_replay(kind) else None
     values = merge(
         {"replay": replay}, LEARNERS[kind].defaults, {"learner": {"kind": kind}}, optional
     )
     return Settings.model_validate(values | {"rewards": with_streams(values.get("rewards"), kind)})
 
 
-def with_streams(rewards: Any, learner: str) -> dict[str, Any]:
-    """A `rewards` section with the environment's stream, and each one's kind and defaults."""
+def with_streams(rewards: object, learner: str) -> Values:
+    """Return the `rewards` section with the `extrinsic` stream added, and every stream's kind.
+
+    If the `learner` keeps a replay, each stream also gets its kind's `replay_defaults`.
+    """
     if not isinstance(rewards, Mapping | None):
         raise SettingError("rewards", "should be a section, as in `rewards: {curiosity: {}}`.")
     streams = {}

@@ -1,6 +1,7 @@
-"""Kinds in any letter case, for the settings that are read before validation or name a plugin.
+"""Accepting kinds in any letter case, such as `SAC` for `sac`.
 
-Every other choice is a `Literal`, which `Section` respells as it validates.
+This covers the settings that are read before validation or may name a plugin. Every other choice
+is a `Literal`, which `Section` respells as it validates.
 """
 
 import functools
@@ -34,7 +35,7 @@ _SPELLINGS: dict[str, Callable[[str], str]] = {
 
 
 def with_canonical_kinds(values: Mapping[str, object]) -> dict[str, object]:
-    """A copy of nested settings, with each kind spelt as it was registered."""
+    """Return a copy of nested settings, with each kind spelt as it was registered."""
     result = dict(values)
     if isinstance(streams := result.get("rewards"), dict):
         result["rewards"] = merge(*({_stream_name(*pair): pair[1]} for pair in streams.items()))
@@ -52,6 +53,7 @@ def _stream_name(name: str, section: object) -> str:
 def _respelt(
     section: dict[str, object], path: Sequence[str], spell: Callable[[str], str]
 ) -> dict[str, object]:
+    """Apply `spell` to the text at `path`, in which `*` stands for every key."""
     name, *rest = path
     result = dict(section)
     for key in section if name == "*" else section.keys() & {name}:

@@ -1,9 +1,8 @@
-"""What a `TARGET` stands for: settings, demonstrations, or an environment in any form."""
+"""Reading a command's target: a settings file, demonstrations, or an environment in any form."""
 
 import os
 import re
 from pathlib import Path
-from typing import Any
 
 import gymnasium
 
@@ -17,8 +16,12 @@ from canter.unity.settings import PLAYER_SUFFIXES, PREFIX
 YAML_SUFFIXES = (".yaml", ".yml")
 
 
-def add_target(layers: SettingLayers, target: Any) -> Any:
-    """Put `target` into the draft. Returns it if it is a Python factory or object, else None."""
+def add_target(layers: SettingLayers, target: object) -> object:
+    """Add to `layers` the settings that `target` stands for.
+
+    Returns `target` if it is a function, class or environment, which settings cannot hold. For a
+    name or a path it returns None.
+    """
     if isinstance(target, str | os.PathLike):
         path = Path(target)
         if path.suffix.lower() in YAML_SUFFIXES:
@@ -51,6 +54,6 @@ def _is_player(name: str) -> bool:
 
 
 def _is_demonstrations(name: str) -> bool:
-    """Any folder counts, so that one which holds none is refused for that."""
+    """Any folder counts, so that a wrong folder is refused for holding no demonstrations."""
     is_folder = os.path.isdir(name)  # noqa: PTH112 - Path's own raises on what is no path at all.
     return name not in gymnasium.registry and (is_folder or holds_demonstrations(name))

@@ -1,11 +1,11 @@
-"""Canter's settings for each part of a `Config`."""
+"""Canter's settings for the environment and the behaviours of an ML-Agents configuration."""
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from canter.config.layers import SettingLayers
 from canter.core.errors import UsageError
+from canter.core.settings import Values
 from canter.demos.finding import read_recording
 from canter.experience.demonstrations import DemoSettings
 from canter.mlagents.config import Config
@@ -13,8 +13,12 @@ from canter.mlagents.translation import translate
 from canter.unity.settings import EDITOR, PREFIX
 
 
-def env_section(config: Config) -> dict[str, Any]:
-    """Its `count` is 1 for any number of players, since `buffer_size` is for all together."""
+def env_section(config: Config) -> Values:
+    """Return the `env` section that starts Unity as ML-Agents' settings say.
+
+    `env.count` is 1 for any number of players. An update follows `env.count` times
+    `learner.rollout` steps, and ML-Agents' `buffer_size` already counts all players' steps.
+    """
     own, engine = config.file.env_settings, config.file.engine_settings
     kwargs = {
         "port": own.base_port,
@@ -35,8 +39,14 @@ def env_section(config: Config) -> dict[str, Any]:
     return {"id": f"{PREFIX}{player}", "count": 1, "timeout": own.timeout_wait, "kwargs": kwargs}
 
 
-def behaviour_layers(config: Config, name: str, inputs: Mapping[str, Any] | None) -> SettingLayers:
-    """For a game with these sensors. With None, the files that it names need not exist."""
+def behaviour_layers(
+    config: Config, name: str, inputs: Mapping[str, object] | None
+) -> SettingLayers:
+    """Return one behaviour's settings, each with its place in the ML-Agents file.
+
+    `inputs` describes the game's sensors, as `network.inputs` does. None means that no game is
+    running and the file is only being checked, so its demonstrations need not exist.
+    """
 
     def demo_steps(path: str) -> int:
         try:

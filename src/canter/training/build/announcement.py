@@ -1,4 +1,4 @@
-"""Saying what was picked for a run."""
+"""The summary that is logged when a run starts or resumes."""
 
 import logging
 
@@ -14,6 +14,7 @@ log = logging.getLogger(__name__)
 
 
 def announce(parts: JobParts) -> None:
+    """Log the job's method, stopping rule, environments, devices, sizes and inputs."""
     settings, env_info = parts.settings, parts.env_info
     goal = f"{settings.total_steps:,} steps"
     threshold, limit = reward_threshold(env_info, settings), _shortened_limit(parts)
@@ -34,15 +35,14 @@ def announce(parts: JobParts) -> None:
     if parts.envs and list(settings.streams) != ["extrinsic"]:
         streams = settings.streams.items()
         lines += ["rewards: " + ", ".join(f"{name} times {x.weight:g}" for name, x in streams)]
-    for key, shown in parts.shown.tapes.items():
-        lines += [f"{key}: {shown}"]
+    lines += [f"{key}: {tape}" for key, tape in parts.shown.tapes.items()]
     plan = parts.pipeline.policy.preprocessor.plan
-    lines += [str(x) for x in plan if x.form != "vector" or _says_more(x.settings)]
+    lines += [str(x) for x in plan if x.form != "vector" or _is_customised(x.settings)]
     log.info("\n  ".join(lines))
 
 
 def _shortened_limit(parts: JobParts) -> int | None:
-    """The length at which evaluations cut episodes, if the task's own are longer."""
+    """The length at which evaluations cut episodes, if that is below the task's own limit."""
     env_info, evaluation = parts.env_info, parts.settings.evaluation
     if not (evaluation.every and env_info.max_steps):
         return None
@@ -70,5 +70,5 @@ def _sizes(settings: Settings) -> str:
     )
 
 
-def _says_more(settings: InputSettings) -> bool:
+def _is_customised(settings: InputSettings) -> bool:
     return settings not in (InputSettings(), InputSettings(kind="vector"))

@@ -18,14 +18,18 @@ log = logging.getLogger(__name__)
 
 
 class DemoData(NamedTuple):
-    """Both by the dotted key of the section that reads them."""
+    """A job's demonstrations, by the dotted key of the section that reads them, as `cloning`."""
 
     tapes: dict[str, Demonstrations]
     checksums: dict[str, int]
+    """Checkpoints store these, so that a resumed run notices changed demonstrations."""
 
 
 def read_recordings(settings: Settings) -> dict[str, Recording]:
-    """Sections that name the same demonstrations share one copy."""
+    """Read the demonstrations of each section that needs some, keyed as `DemoData` is.
+
+    Sections that name the same demonstrations share one copy.
+    """
     origins = {
         key: DemoSettings(**section.model_dump(include=set(DemoSettings.model_fields)))
         for key, section in settings.demo_readers.items()
@@ -43,7 +47,8 @@ def read_recordings(settings: Settings) -> dict[str, Recording]:
 def fit_recordings(
     recordings: Mapping[str, Recording], settings: Settings, env_info: EnvInfo
 ) -> DemoData:
-    shown, fitted = DemoData({}, {}), {}
+    """Convert recordings to tapes in the environment's spaces, refusing any that do not fit."""
+    data, fitted = DemoData({}, {}), {}
     for key, recording in recordings.items():
         if id(recording) not in fitted:
             with _blaming(key):
@@ -52,18 +57,19 @@ def fit_recordings(
                 Demonstrations.of(rows, env_info.behaviour.frame_stack),
                 checksum(rows),
             )
-        shown.tapes[key], shown.checksums[key] = fitted[id(recording)]
+        data.tapes[key], data.checksums[key] = fitted[id(recording)]
     if isinstance(settings.learner, OfflineLearnerSettings):
-        shown.tapes["cloning"] = shown.tapes["cloning"].holding_out(settings.learner.held_out)
+        data.tapes["cloning"] = data.tapes["cloning"].holding_out(settings.learner.held_out)
     if settings.replay and "replay" in recordings:
         needed = len(recordings["replay"].first) + 2 * settings.env.count
         if needed > settings.replay.size:
             problem = f"the demonstrations do not fit. Raise it to at least {needed:,}."
             raise SettingError("replay.size", problem)
-    return shown
+    return data
 
 
 def report_changes(before: Mapping[str, int], now: Mapping[str, int], settings: Settings) -> None:
+    """Warn of each section whose demonstrations' checksum differs from the checkpoint's."""
     for key in (key for key in now if before.get(key) != now[key]):
         effect = "The replay was seeded at the start, and stays as it is"
         if key != "replay":
@@ -74,6 +80,7 @@ def report_changes(before: Mapping[str, int], now: Mapping[str, int], settings: 
 
 @contextmanager
 def _blaming(key: str) -> Iterator[None]:
+    """Report a `UsageError` in this block as a fault of the section's `demos` setting."""
     try:
         yield
     except UsageError as error:

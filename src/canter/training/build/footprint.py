@@ -24,14 +24,16 @@ from canter.training.pipeline import Pipeline
 
 _FLOAT = 4
 _STATE_COPIES = 2
-"""The state, and beside it the initial weights and an update's gradients or a checkpoint."""
+"""Beside the state lie the initial weights, and an update's gradients or a checkpoint."""
 _ROLLOUT_COPIES, _COLLECTED_COPIES = 4, 2
-"""A step has a row before it and a row after it. A rollout's tape holds both again."""
+"""Rows for each collected step: one before and one after it. A rollout's tape copies both."""
 _DRAWING_BYTES = 24
-"""For each weight of a matrix that is drawn: three float64 arrays of a QR decomposition."""
+"""Bytes for each weight while a matrix is drawn: three float64 arrays of a QR decomposition."""
 
 
 class MemoryNeed(NamedTuple):
+    """One use of memory, such as the replay, with the words that an error message needs."""
+
     bytes: int
     what: str
     """A plural noun phrase, such as "rollouts of 2,048 steps"."""
@@ -41,13 +43,14 @@ class MemoryNeed(NamedTuple):
 
 @dataclass(frozen=True)
 class Footprint:
-    """Sizes are totals over all devices, unless a method says otherwise."""
+    """Estimates a run's memory. Sizes are totals over all devices, unless a method says not."""
 
     settings: Settings
     pipeline: Pipeline
-    """Blank, so its arrays take no memory."""
+    """Created with `blank`, so its arrays have shapes and take no memory."""
     is_scene: bool
     is_compiled: bool
+    """Whether the environment is written in JAX, and so runs on the device."""
 
     @classmethod
     def of(
@@ -64,10 +67,11 @@ class Footprint:
 
     @property
     def row(self) -> int:
+        """The bytes of one row of the tape."""
         return row_bytes(self.pipeline.row_layout)
 
     def on_device(self, devices: int) -> list[MemoryNeed]:
-        """What one of so many `devices` holds at its fullest."""
+        """Return what each device holds at its peak, if the run is split over `devices`."""
         state = sum(leaf.nbytes for leaf in jax.tree.leaves(self.pipeline))
         networks = MemoryNeed(
             _STATE_COPIES * state, "the networks and optimisers", "network.hidden"
@@ -80,7 +84,7 @@ class Footprint:
         return [networks, *shares, passing]
 
     def on_host(self) -> MemoryNeed:
-        """Drawing the initial weights, which NumPy does before anything is on a device."""
+        """Return the host memory in which NumPy draws the initial weights of the largest layer."""
         matrices = [x for name, x in named_leaves(self.pipeline).items() if name.endswith("weight")]
         largest = max((matrix.size for matrix in matrices), default=0)
         what = f"the {largest:,} initial weights of the largest layer"
@@ -88,7 +92,7 @@ class Footprint:
 
     @property
     def _steps(self) -> int:
-        """Those that are collected between two updates."""
+        """The number of steps that are collected between two updates."""
         settings = self.settings
         if is_offline(settings.learner.kind):
             return 0
@@ -114,7 +118,7 @@ class Footprint:
         if hindsight and isinstance(learner, ReplayLearnerSettings):
             steps = int(self._steps * learner.updates_per_step) * learner.batch
             goal = sum(leaf.size for leaf in hindsight.goals.desired.leaves.values())
-        # A step has a place, a new goal, and a question of two goals for the environment.
+        # Each step has a position in the tape, a new goal, and two goals for `compute_reward`.
         needed = steps * (2 * _FLOAT + 3 * _FLOAT * goal)
         return MemoryNeed(
             needed, f"new goals for {steps:,} replayed steps", "learner.updates_per_step"
@@ -153,6 +157,6 @@ class Footprint:
 
 
 def _activation_bytes(network: object) -> int:
-    """For one sample: the output of each layer, and its gradient."""
+    """The bytes of every layer's output and its gradient, for one sample."""
     biases = [leaf for name, leaf in named_leaves(network).items() if name.endswith("bias")]
     return 2 * _FLOAT * size_of(biases)

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 from pydantic import BaseModel
 
@@ -17,13 +16,11 @@ from canter.envs.multiagent.base import BehaviourInfo
 from canter.envs.opening import Envs
 from canter.training.build.footprint import Footprint, MemoryNeed
 
-Part = TypeVar("Part")
-
 
 def check_memory(
     settings: Settings, env_info: EnvInfo, envs: Envs | BehaviourInfo | None, shards: Shards
 ) -> None:
-    """Raise a `SettingError` that gives the size, and names the setting to lower."""
+    """If the run cannot fit, raise a `SettingError` with the size and the setting to lower."""
     footprint_of = functools.partial(
         Footprint.of,
         behaviour=env_info.behaviour,
@@ -55,6 +52,7 @@ def check_memory(
 
 
 def check_replay_fits(rows: int, row_bytes: int, shards: Shards) -> None:
+    """Raise a `SettingError` if a replay of so many rows exceeds the devices' free memory."""
     needed = rows * row_bytes
     available = shards.count * available_bytes(shards.device) // _sharers(shards)
     if needed > available:
@@ -84,15 +82,20 @@ def _setting_to_lower(
         is_size = type(field.default) in (int, float, tuple, dict)
         if is_size and value != field.default:
             with contextlib.suppress(UsageError):  # The default may not suit the other settings.
-                totals[key] = _total(needs_of(_replaced(settings, key.split("."), field.default)))
+                totals[key] = _total(needs_of(_with_value(settings, key, field.default)))
     return min(totals, key=totals.__getitem__)
 
 
-def _replaced(section: Part, path: Sequence[str], value: object) -> Part:
-    """A copy of a section, or of a dict of sections, with one value replaced and not validated."""
-    name, *rest = path
-    if isinstance(section, dict):
-        return section | {name: _replaced(section[name], rest, value)}  # type: ignore[return-value]
-    assert isinstance(section, BaseModel)
-    inner = _replaced(getattr(section, name), rest, value) if rest else value
-    return section.model_copy(update={name: inner})
+def _with_value(settings: Settings, key: str, value: object) -> Settings:
+    """Return a copy of `settings` with the value of one dotted key replaced, and not validated."""
+
+    def replaced(section: object, name: str, *rest: str) -> object:
+        if isinstance(section, dict):  # Sections that the user names, such as reward streams.
+            return section | {name: replaced(section[name], *rest)}
+        assert isinstance(section, BaseModel)
+        inner = replaced(getattr(section, name), *rest) if rest else value
+        return section.model_copy(update={name: inner})
+
+    changed = replaced(settings, *key.split("."))
+    assert isinstance(changed, Settings)
+    return changed

@@ -11,10 +11,11 @@ from canter.maths.optimiser import size_of
 from canter.networks.policy import Policy
 
 _MOST_WEIGHTS_ON_CPU = 200_000
-"""Below this, a CPU has acted before an accelerator would have received the observations."""
+"""With fewer weights, acting on the CPU is quicker than sending observations to an accelerator."""
 
 
 def devices_of(settings: Settings) -> list[jax.Device]:
+    """Return the devices that the `device` setting names."""
     try:
         return find_devices(settings.device)
     except UsageError as error:
@@ -22,6 +23,10 @@ def devices_of(settings: Settings) -> list[jax.Device]:
 
 
 def shards_for(settings: Settings, *, splits_lanes: bool = True) -> Shards:
+    """Return the run's devices as `Shards`, having checked that every batch divides over them.
+
+    With `splits_lanes`, each device gets its own environments, so `env.count` must divide too.
+    """
     shards = Shards.on(devices_of(settings))
     if splits_lanes:
         check_divides("env.count", settings.env.count, shards.count)
@@ -32,6 +37,7 @@ def shards_for(settings: Settings, *, splits_lanes: bool = True) -> Shards:
 
 
 def check_divides(key: str, total: int, devices: int) -> None:
+    """Raise a `SettingError` for `key` unless its value, `total`, divides over the devices."""
     if total % devices:
         alone = f", or use one with {setting_hint('device', 'auto:0')}" * (rank_count() == 1)
         raise SettingError(
@@ -42,9 +48,9 @@ def check_divides(key: str, total: int, devices: int) -> None:
 
 
 def acting_device(settings: Settings, policy: Policy, shards: Shards) -> jax.Device | None:
-    """For host environments, or None for the learner's own.
+    """Return the CPU if the policy is to act there beside an accelerator, and otherwise None.
 
-    A rule decides and not a timing, since devices round differently and a resume must be exact.
+    A fixed rule decides and no timing, since devices round differently and a resume must be exact.
     """
     is_small = size_of(policy.weights) < _MOST_WEIGHTS_ON_CPU
     is_small &= all(each.form != "image" for each in policy.preprocessor.plan)
@@ -54,6 +60,7 @@ def acting_device(settings: Settings, policy: Policy, shards: Shards) -> jax.Dev
 
 
 def describe_devices(shards: Shards, actor: jax.Device | None) -> str:
+    """Say in a phrase where the run learns, and where it acts if that is elsewhere."""
     device = shards.device
     kind = "CPU" if device.platform == "cpu" else device.device_kind
     where = f"the {kind}" if shards.count == 1 else f"{shards.count} {kind} devices"

@@ -17,15 +17,16 @@ log = logging.getLogger(__name__)
 def run_threads(
     layers: SettingLayers, manifest: Mapping[str, object]
 ) -> AbstractContextManager[None]:
-    """Enter this before anything uses JAX. `manifest` is the newest checkpoint's body, or empty.
+    """Return a context that sets the number of CPU threads. Enter it before anything uses JAX.
 
-    The `threads` setting comes first, then the count that the checkpoint was computed with.
+    The count is the `threads` setting, or else the count in `manifest`, which is the body of the
+    newest checkpoint. For a new run, `manifest` is empty.
     """
     return using_threads(_as_count(layers.get("threads")) or _as_count(manifest.get("threads")))
 
 
 def report_threads(stored: int | None, parts: JobParts) -> None:
-    """On resume, say so if the count is not the `stored` one, or not this machine's usual one."""
+    """On resume, log if the thread count differs from the `stored` one or the machine's usual."""
     if stored is None or not (parts.shards.device.platform == "cpu" or parts.actor):
         return
     now, usual = thread_count(), default_thread_count()
@@ -48,7 +49,7 @@ def report_threads(stored: int | None, parts: JobParts) -> None:
 
 
 def _as_count(value: object) -> int | None:
-    """None for a bad value too, which validation reports later with its place."""
+    """Return a thread count, or None. Validation reports a bad value later, with its place."""
     try:
         count = parse_count(value)
     except ValueError:

@@ -3,10 +3,11 @@
 import logging
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from canter.agent.file import find_agent, read_agent
 from canter.core.errors import SettingError, UsageError, setting_hint
+from canter.core.settings import Values
 from canter.core.tensors import Tensors, from_tensors, to_tensors
 from canter.core.trees import updated
 from canter.learners.kinds import LEARNERS, is_offline
@@ -24,17 +25,23 @@ _FREE = ("deviation", "squash", "log_std", "sequence", "burn_in")
 
 @dataclass(frozen=True)
 class WarmStart:
-    """The policy always carries over. From a run of the same learner, the critics do too."""
+    """The weights and settings that a new run takes over from an earlier run or an agent file.
+
+    The policy always carries over. From a run of the same learner, the critics do too.
+    """
 
     path: Path
     policy: Policy
     learner: str
+    """The kind of learner that trained the policy."""
     tensors: Tensors
-    reward_scale: dict[str, Any]
+    """The newest checkpoint's learned tensors, without optimisers. Empty for an agent file."""
+    reward_scale: Values
     """The settings of `rewards.extrinsic` that gave the critics' values their units."""
 
     @classmethod
     def read(cls, path: Path) -> Self:
+        """Read a run folder or an agent file."""
         try:
             policy, provenance = read_agent(find_agent(path))
         except UsageError as error:
@@ -60,8 +67,8 @@ class WarmStart:
         reward_scale = {name: fixed[key] for name, key in keys.items() if key in fixed}
         return cls(path, policy, learner, tensors, reward_scale)
 
-    def defaults(self, kind: str) -> dict[str, Any]:
-        """The settings that the new run inherits, unless the user says otherwise."""
+    def defaults(self, kind: str) -> Values:
+        """Return the settings that a new run with a learner of this `kind` inherits as defaults."""
         behaviour, network = self.policy.behaviour, self.policy.settings.model_dump()
         if kind in LEARNERS and kind != self.learner:
             # The new learner may need another kind of head, but the body has to stay.
@@ -77,6 +84,10 @@ class WarmStart:
         return {"learner": learner, "network": network, "env": env, "rewards": rewards}
 
     def apply(self, pipeline: Pipeline, kind: str) -> Pipeline:
+        """Return the new run's `pipeline`, whose learner is a `kind`, with the inherited weights.
+
+        Raises a `SettingError` if the spaces or the network differ from the earlier run's.
+        """
         ours, theirs = pipeline.policy, self.policy
         if conflict := theirs.conflict_with(ours.behaviour):
             raise SettingError("warm_start", f"{self.path} does not fit here: {conflict}")
@@ -107,7 +118,10 @@ class WarmStart:
         return updated(pipeline, learner=pipeline.learner.with_targets_level())
 
     def _report_other_actions(self, squash: bool) -> None:
-        """A clone has nothing to hand on but its actions. Other learners hand on features too."""
+        """Warn that another `network.squash` changes the actions, or refuse it after cloning.
+
+        A cloned policy is worth only its actions. Other learners hand on useful features too.
+        """
         problem = (
             f"{self.path} and this run differ in network.squash, so the same weights give other "
             f"actions. Train {self.path} again with {setting_hint('network.squash', squash)}."
@@ -117,7 +131,8 @@ class WarmStart:
         log.warning(problem)
 
 
-def _shaping(policy: Policy) -> dict[str, Any]:
+def _shaping(policy: Policy) -> Values:
+    """The settings that the policy's weights depend on, by dotted key."""
     network = policy.settings.model_dump(exclude=set(_FREE))
     settings = {f"network.{name}": value for name, value in network.items()}
     return settings | {"env.frame_stack": policy.behaviour.frame_stack}

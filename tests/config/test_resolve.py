@@ -1,0 +1,95 @@
+"""The default rules and their order. Nothing here trains."""
+
+import copy
+from contextlib import ExitStack
+
+import pytest
+from gymnasium import spaces
+from helpers import WALK
+
+import canter
+from canter.config import resolve as resolver
+from canter.config.env_traits import EnvTraits
+from canter.config.layers import SettingLayers
+from canter.config.resolve import provisional_settings, resolve
+from canter.envs.describe import describe
+from canter.envs.settings import EnvSettings
+from canter.training.build.parts import assemble, find_factory
+
+BOX = spaces.Box(-1, 1, (2,))
+STEERING = describe(BOX, BOX, EnvSettings(), masked=False)
+CHOOSING = describe(BOX, spaces.Discrete(3), EnvSettings(), masked=False)
+
+
+def written(values):
+    layers = SettingLayers()
+    layers.add(values, "settings")
+    return layers
+
+
+def test_the_user_overrides_a_warm_start_which_overrides_a_fitted_default():
+    env, inherited = EnvTraits(behaviour=STEERING, count=4), {"learner": {"batch": 32}}
+    assert resolve(written({}), env).learner.batch == 128
+    assert resolve(written({}), env, inherited).learner.batch == 32
+    assert resolve(written({"learner.batch": 8}), env, inherited).learner.batch == 8
+
+
+def test_resolving_changes_none_of_its_arguments():
+    layers, inherited = written({"network.memory": 8}), {"network": {"inputs": {}}}
+    before = copy.deepcopy((layers.values, inherited))
+    resolve(layers, EnvTraits(behaviour=STEERING, count=4), inherited)
+    assert (layers.values, inherited) == before
+
+
+@pytest.mark.parametrize(
+    ("env", "values", "count", "every"),
+    [
+        (EnvTraits(), {}, 16, "auto"),
+        (EnvTraits(is_object=True), {}, 1, 0),
+        (EnvTraits(is_object=True), {"evaluation.episodes": 2}, 1, "auto"),
+        (EnvTraits(is_unity=True, is_multiagent=True), {"evaluation.episodes": 2}, 1, 0),
+        (EnvTraits(is_multiagent=True), {"self_play": {}}, 16, 0),
+        (EnvTraits(max_instances=1), {}, 1, 0),
+        (EnvTraits(max_instances=10), {}, 4, "auto"),
+        (EnvTraits(is_object=True, count=3), {}, 3, 0),
+    ],
+)
+def test_how_many_instances_a_run_asks_for(env, values, count, every):
+    settings = resolve(written(values), env)
+    assert (settings.env.count, settings.evaluation.every) == (count, every)
+
+
+@pytest.mark.parametrize(
+    ("behaviour", "values", "kind", "relabels"),
+    [
+        (STEERING, {}, "sac", True),
+        (CHOOSING, {}, "dqn", True),
+        (STEERING, {"learner.kind": "td3"}, "td3", True),
+        (STEERING, {"learner.kind": "ppo"}, "ppo", False),
+    ],
+)
+def test_goals_choose_the_learner(behaviour, values, kind, relabels):
+    settings = resolve(written(values), EnvTraits(goal_behaviour=behaviour))
+    assert (settings.learner.kind, settings.relabels) == (kind, relabels)
+
+
+def test_only_a_replay_of_the_default_size_shrinks_to_the_budget():
+    env = EnvTraits(behaviour=STEERING, count=4, row_bytes=lambda settings: 10**6)
+    assert resolve(written({"learner.kind": "sac"}), env).replay.size == 2000
+    assert resolve(written({"learner.kind": "sac", "replay.size": 5000}), env).replay.size == 5000
+
+
+def test_a_setting_of_a_goal_learner_is_allowed_until_the_environment_is_known():
+    layers = written({"learner.tau": 0.1, "seed": 3})
+    assert provisional_settings(layers).seed == 3
+    with pytest.raises(canter.UsageError, match=r"settings: learner\.tau: .* the learner is ppo"):
+        resolve(layers, EnvTraits())
+
+
+def test_building_a_plain_run_validates_four_times(monkeypatch):
+    validate, calls = resolver.validate, []
+    monkeypatch.setattr(resolver, "validate", lambda *x: calls.append(x) or validate(*x))
+    layers = written({"env": {"id": WALK, "count": 1, "workers": 0}, "evaluation.every": 0})
+    with ExitStack() as stack:
+        assemble(layers, find_factory(layers, None, {}, stack), {}, stack)
+    assert len(calls) == 4
