@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from canter.core.devices import weighted_mean
 from canter.core.errors import SettingError, UsageError
+from canter.core.hyperparameters import traced
 from canter.core.records import Batch, Steps, Window
 from canter.core.settings import setting
 from canter.core.tensors import static, stored
@@ -66,6 +67,7 @@ __all__ = [
     "setting",
     "static",
     "stored",
+    "traced",
     "updated",
     "weighted_mean",
 ]

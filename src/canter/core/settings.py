@@ -7,6 +7,7 @@ from decimal import Decimal
 from typing import Annotated, Any, Literal, TypeAlias, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic.fields import FieldInfo
 
 from canter.core.errors import SettingError, canonical, nearest, suggest
 
@@ -61,9 +62,30 @@ def _respelt(value: object, choices: list[str]) -> object:
     return canonical(value, choices) if isinstance(value, str) else value
 
 
-def setting(default: Any, description: str, *, fixed: bool = False, **limits: Any) -> Any:
-    """Declare one setting. A `fixed` one shapes what a run stores, so `resume` cannot change it."""
-    return Field(default, description=description, json_schema_extra={"fixed": fixed}, **limits)
+Tracing = bool | Literal["unless zero"]
+
+
+def setting(
+    default: object,
+    description: str,
+    *,
+    fixed: bool = False,
+    traced: Tracing = False,
+    **limits: Any,
+) -> Any:
+    """Declare one setting. A `fixed` one shapes what a run stores, so `resume` cannot change it.
+
+    A `traced` number is an argument of the compiled update, so another value compiles nothing.
+    `"unless zero"` is for a number whose zero switches code off. See `core.hyperparameters`.
+    """
+    marks: Values = {"fixed": fixed} | ({"traced": traced} if traced else {})
+    return Field(default, description=description, json_schema_extra=marks, **limits)
+
+
+def tracing_of(field: FieldInfo) -> object:
+    """The `traced` argument with which a setting was declared."""
+    marks = field.json_schema_extra
+    return isinstance(marks, dict) and marks.get("traced", False)
 
 
 Model = TypeVar("Model", bound=BaseModel)

@@ -17,8 +17,12 @@ class ReplaySettings(DemoSettings):
     priority: Literal["none", "td"] = setting(
         "none", "`td` draws transitions by the size of their latest error.", fixed=True
     )
-    priority_exponent: Number = setting(0.6, "0 is uniform; 1 is in proportion.", ge=0, le=1)
-    importance: Number = setting(0.4, "How fully weights undo the bias of priorities.", ge=0, le=1)
+    priority_exponent: Number = setting(
+        0.6, "0 is uniform; 1 is in proportion.", traced=True, ge=0, le=1
+    )
+    importance: Number = setting(
+        0.4, "How fully weights undo the bias of priorities.", traced=True, ge=0, le=1
+    )
     final_importance: Number | None = setting(
-        1.0, "`importance` moves linearly to this. Null holds it.", ge=0, le=1
+        1.0, "`importance` moves linearly to this. Null holds it.", traced=True, ge=0, le=1
     )

@@ -11,6 +11,7 @@ from canter.core.behaviour import Behaviour
 from canter.core.devices import per_device, weighted_mean
 from canter.core.errors import SettingError
 from canter.core.goals import Goals
+from canter.core.hyperparameters import traced
 from canter.core.records import Action, Metrics, Observation, Steps
 from canter.core.spaces import Leaf
 from canter.core.tensors import static, stored
@@ -45,7 +46,7 @@ class Dynamics(eqx.Module):
     changes: RunningMoments = stored("moments.change")
     leaves: tuple[tuple[str, Leaf], ...] = static()
     branches: tuple[int, ...] = static()
-    settings: ModelSettings = static()
+    settings: ModelSettings = traced()
 
     def __init__(
         self,

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from canter.core.behaviour import Behaviour
 from canter.core.devices import weighted_mean
 from canter.core.goals import GoalBatch, GoalRewards, Goals
+from canter.core.hyperparameters import is_nonzero, traced
 from canter.core.records import Metrics, Observation, Rows, Steps, Window
 from canter.core.tensors import static, stored
 from canter.core.trees import merge_leading, select, take, updated
@@ -40,7 +41,7 @@ class Labels(NamedTuple):
 class Hindsight(eqx.Module):
     endings: Endings = stored("endings")
     model: Dynamics | None = stored("model")
-    settings: HindsightSettings = static()
+    settings: HindsightSettings = traced()
     behaviour: Behaviour = static()
 
     def __init__(
@@ -125,7 +126,7 @@ class Hindsight(eqx.Module):
             rows, reward=rows.reward.at[1:].set(reward), terminal=rows.terminal.at[1:].set(terminal)
         )
         imitation = None
-        if self.model and self.model.settings.imitation:
+        if self.model and is_nonzero(self.model.settings.imitation):
             imitation = self.model.settings.imitation * labels.is_new[: len(window.weights)]
         return Window(rows, window.valid, window.weights * labels.is_trained, imitation)
 

@@ -13,17 +13,22 @@ class ModelSettings(Section):
         (128, 128), "Widths of each member's dense layers.", fixed=True, max_length=64
     )
     members: Count = setting(3, "Networks whose predictions are averaged.", fixed=True, ge=1, le=64)
-    learning_rate: Number = setting(1e-3, "Adam's step size.", ge=0)
+    learning_rate: Number = setting(1e-3, "Adam's step size.", traced=True, ge=0)
     horizon: Count = setting(5, "Steps that the policy takes in the model.", ge=1, le=1000)
-    noise: Number = setting(0.2, "The deviation of the noise in those steps' actions.", ge=0)
-    imitation: Number = setting(
-        3.0, "How strongly the policy is drawn to an action whose goal the model gave.", ge=0
+    noise: Number = setting(
+        0.2, "The deviation of the noise in those steps' actions.", traced=True, ge=0
     )
+    imitation: Number = setting(
+        3.0, "How strongly the policy is drawn to an action whose goal the model gave.",
+        traced="unless zero", ge=0,
+    )  # fmt: skip
 
 
 class HindsightSettings(Section):
     strategy: Strategy = setting("future", "Where a step's new goal comes from.", fixed=True)
-    share: Number = setting(0.8, "The share of replayed steps that get a new goal.", ge=0, le=1)
+    share: Number = setting(
+        0.8, "The share of replayed steps that get a new goal.", traced=True, ge=0, le=1
+    )
     candidates: Count = setting(
         8, "A step is picked from this many, by how far its episode then moves. 1 is even.",
         ge=1, le=1024,

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from canter.core.devices import sum_over_devices, weighted_mean
 from canter.core.errors import SettingError
+from canter.core.hyperparameters import traced
 from canter.core.records import Metrics, Rows
 from canter.core.repetition import repeat
 from canter.core.tensors import static, stored
@@ -34,7 +35,7 @@ class NeuralBaseline(eqx.Module):
 
     critic: Critic = stored("network")
     optimiser: Adam = stored("optimiser")
-    settings: RolloutLearnerSettings = static()
+    settings: RolloutLearnerSettings = traced()
 
     def __init__(
         self, settings: RolloutLearnerSettings, policy: Policy, streams: int, rng: Initialiser

@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 
 from canter.core.devices import weighted_mean, weighted_means
+from canter.core.hyperparameters import is_nonzero, traced
 from canter.core.records import Batch, Metrics
 from canter.core.settings import Number, setting
-from canter.core.tensors import static, stored
+from canter.core.tensors import stored
 from canter.core.trees import updated
 from canter.experience.demonstrations import Demonstrations
 from canter.learners.base import Learner, Problem, Update
@@ -23,7 +24,9 @@ _MOST_ASSESSED = 2048
 
 
 class BCSettings(OfflineLearnerSettings):
-    dropout: Number = setting(0.0, "The share of hidden units silenced in training.", ge=0, lt=1)
+    dropout: Number = setting(
+        0.0, "The share of hidden units silenced in training.", traced="unless zero", ge=0, lt=1
+    )
 
 
 class BC(Learner):
@@ -39,7 +42,7 @@ class BC(Learner):
 
     policy: Policy = stored("policy")
     optimiser: Adam = stored("optimiser.actor")
-    settings: BCSettings = static()
+    settings: BCSettings = traced()
 
     @classmethod
     def create(
@@ -60,7 +63,8 @@ class BC(Learner):
 
         def loss(weights: Any) -> tuple[jax.Array, Metrics]:
             policy = self.policy.with_weights(weights)
-            terms = cloning_terms(policy, batch.rows, batch.valid, thinned if share else None)
+            dropout = thinned if is_nonzero(share) else None
+            terms = cloning_terms(policy, batch.rows, batch.valid, dropout)
             total = weighted_mean(terms["loss"] + terms["width_loss"], batch.weights.ravel())
             return total, self._metrics("cloning/", terms, batch.weights)
 

@@ -7,13 +7,15 @@ import jax
 import jax.numpy as jnp
 
 from canter.core.devices import per_device, weighted_mean, weighted_means
+from canter.core.hyperparameters import traced
 from canter.core.records import Action, Metrics, Rows, Window
 from canter.core.repetition import repeat
 from canter.core.settings import Count, Number, setting
-from canter.core.tensors import static, stored
+from canter.core.tensors import stored
 from canter.core.trees import merge_leading, take, updated
 from canter.experience.demonstrations import Demonstrations, DemoSettings
 from canter.learners.base import Learner
+from canter.learners.settings import LearnerSettings
 from canter.maths.optimiser import Adam
 from canter.networks.body import Dropout
 from canter.networks.policy import Policy
@@ -22,12 +24,14 @@ from canter.networks.policy import Policy
 class CloningSettings(DemoSettings):
     """`bc` reads only what says where the demonstrations are."""
 
-    weight: Number = setting(1.0, "Its step size at first, against the learner's own.", ge=0)
+    weight: Number = setting(
+        1.0, "Its step size at first, against the learner's own.", traced=True, ge=0
+    )
     until: Number | None = setting(
-        0.5, "The share of the run over which that falls to zero. Null holds it.", gt=0
+        0.5, "The share of the run over which that falls to zero. Null holds it.", traced=True, gt=0
     )
     updates: Number = setting(
-        0.5, "Its gradient steps for each of the learner's. With a replay, 2.", gt=0
+        0.5, "Its gradient steps for each of the learner's. With a replay, 2.", traced=True, gt=0
     )
     batch: Count = setting(128, "Demonstrated decisions in each of those.", ge=1)
     q_filter: bool = setting(False, "Clone only actions that the critic prefers to the policy's.")
@@ -97,13 +101,14 @@ class Cloner(eqx.Module):
     """Steps a learner's policy with an optimiser of its own, so no learner has code for it."""
 
     optimiser: Adam = stored("optimiser")
-    settings: CloningSettings = static()
-    rate: float = static()
+    settings: CloningSettings = traced()
+    learner_settings: LearnerSettings = traced()
 
-    def __init__(self, settings: CloningSettings, policy: Policy, rate: float) -> None:
-        """`rate` is the learner's learning rate."""
+    def __init__(
+        self, settings: CloningSettings, policy: Policy, learner_settings: LearnerSettings
+    ) -> None:
         self.optimiser = Adam(policy.weights)
-        self.settings, self.rate = settings, rate
+        self.settings, self.learner_settings = settings, learner_settings
 
     def guided(
         self,
@@ -116,7 +121,7 @@ class Cloner(eqx.Module):
         """After the steps that fall due as the learner's own count goes between two `updates`."""
         settings, until = self.settings, self.settings.until
         weight = jnp.float32(
-            settings.weight * (jnp.maximum(1 - progress / until, 0) if until else 1)
+            settings.weight * (1 if until is None else jnp.maximum(1 - progress / until, 0))
         )
         before, after = (jnp.floor(settings.updates * count).astype(jnp.int32) for count in updates)
 
@@ -125,7 +130,7 @@ class Cloner(eqx.Module):
             window = draw_demonstrated(
                 current, shown, settings.batch, jax.random.fold_in(key, index)
             )
-            return cloner._stepped(current, window, weight * self.rate)
+            return cloner._stepped(current, window, weight * self.learner_settings.learning_rate)
 
         (cloner, policy), metrics = repeat(
             step, (self, learner.policy), (after - before) * (weight > 0)

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import optax
 
 from canter.core.devices import weighted_mean
+from canter.core.hyperparameters import traced
 from canter.core.records import Action, Batch, Metrics, Rows
 from canter.core.repetition import trailed
 from canter.core.settings import Count, Number, merge, setting
-from canter.core.tensors import static, stored
+from canter.core.tensors import stored
 from canter.core.trees import merge_leading, updated
 from canter.learners import replay_defaults
 from canter.learners.base import Learner, Problem, Update
@@ -32,14 +33,19 @@ class DQNSettings(ReplayLearnerSettings):
     in_reward_units = ("huber",)
 
     epsilon: Number = setting(
-        1.0, "The chance at first that a branch chooses at random.", ge=0, le=1
+        1.0, "The chance at first that a branch chooses at random.", traced=True, ge=0, le=1
     )
-    final_epsilon: Number = setting(0.05, "`epsilon` moves linearly to this.", ge=0, le=1)
-    exploration: Number = setting(0.2, "The share of the run which that takes.", gt=0, le=1)
+    final_epsilon: Number = setting(
+        0.05, "`epsilon` moves linearly to this.", traced=True, ge=0, le=1
+    )
+    exploration: Number = setting(
+        0.2, "The share of the run which that takes.", traced=True, gt=0, le=1
+    )
     target_every: Count = setting(1, "Updates between two moves of the target network.", ge=1)
     huber: Number | None = setting(
-        None, "Past this error the loss grows only linearly. Null keeps it squared.", gt=0
-    )
+        None, "Past this error the loss grows only linearly. Null keeps it squared.",
+        traced=True, gt=0,
+    )  # fmt: skip
 
 
 class QNetwork(eqx.Module):
@@ -82,7 +88,7 @@ class DQN(Learner):
     further: Dense = stored("further_streams")
     target: QNetwork = stored("target")
     optimiser: Adam = stored("optimiser.network")
-    settings: DQNSettings = static()
+    settings: DQNSettings = traced()
 
     @classmethod
     def defaults_for(cls, problem: Problem) -> dict[str, Any]:

@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 
 from canter.core.devices import weighted_mean, weighted_means
+from canter.core.hyperparameters import traced
 from canter.core.records import Action, Batch, Metrics, Rows
 from canter.core.repetition import repeat
 from canter.core.settings import Number, setting
-from canter.core.tensors import static, stored
+from canter.core.tensors import stored
 from canter.core.trees import select, updated
 from canter.learners.base import Learner, Problem, Update
 from canter.learners.rollout import Minibatch, Rollout, Samples
@@ -28,20 +29,28 @@ _MAX_LOG_RATIO = 20.0
 
 
 class PPOSettings(RolloutLearnerSettings):
-    clip: Number = setting(0.2, "How far a probability ratio may leave 1 and still gain.", gt=0)
-    final_clip: Number | None = setting(None, "`clip` moves linearly to this over the run.", ge=0)
-    entropy: Number = setting(0.01, "The weight of the entropy bonus.", ge=0)
-    final_entropy: Number | None = setting(None, "`entropy` moves linearly to this.", ge=0)
-    value_weight: Number = setting(1.0, "The critic's say in a shared encoder.", gt=0)
-    value_clip: Number | None = setting(
-        None, "How far a value may move in one update and still gain. Null turns it off.", gt=0
+    clip: Number = setting(
+        0.2, "How far a probability ratio may leave 1 and still gain.", traced=True, gt=0
     )
+    final_clip: Number | None = setting(
+        None, "`clip` moves linearly to this over the run.", traced=True, ge=0
+    )
+    entropy: Number = setting(0.01, "The weight of the entropy bonus.", traced=True, ge=0)
+    final_entropy: Number | None = setting(
+        None, "`entropy` moves linearly to this.", traced=True, ge=0
+    )
+    value_weight: Number = setting(1.0, "The critic's say in a shared encoder.", traced=True, gt=0)
+    value_clip: Number | None = setting(
+        None, "How far a value may move in one update and still gain. Null turns it off.",
+        traced=True, gt=0,
+    )  # fmt: skip
     separate_ratios: bool = setting(
         False, "Clip a ratio for each dimension and branch, and average the dimensions' entropy."
     )
     target_kl: Number | None = setting(
-        None, "End an update before the first minibatch whose KL divergence exceeds this.", gt=0
-    )
+        None, "End an update before the first minibatch whose KL divergence exceeds this.",
+        traced=True, gt=0,
+    )  # fmt: skip
 
 
 def clipped_objective(ratio: jax.Array, advantage: jax.Array, clip: jax.Array | float) -> jax.Array:
@@ -67,7 +76,7 @@ class PPO(Learner):
     actor_optimiser: Adam = stored("optimiser.actor")
     """It steps the shared encoders too."""
     critic_optimiser: Adam = stored("optimiser.critic")
-    settings: PPOSettings = static()
+    settings: PPOSettings = traced()
 
     @classmethod
     def defaults_for(cls, problem: Problem) -> dict[str, Any]:

@@ -11,10 +11,11 @@ import jax.numpy as jnp
 
 from canter.core.devices import weighted_mean
 from canter.core.errors import SettingError
+from canter.core.hyperparameters import traced
 from canter.core.records import Action, Batch, Metrics, Rows
 from canter.core.repetition import once_in
 from canter.core.settings import Count, Number, merge, setting
-from canter.core.tensors import static, stored
+from canter.core.tensors import stored
 from canter.core.trees import filled, updated
 from canter.learners import replay_defaults
 from canter.learners.base import Learner, Problem, Update
@@ -34,15 +35,18 @@ class SACSettings(ReplayLearnerSettings):
 
     policy_delay: Count = setting(1, "Critic updates for each update of the actor.", ge=1)
     temperature: Number | None = setting(
-        None, "A fixed weight for the entropy bonus. Null tunes it automatically.", ge=0
+        None, "A fixed weight for the entropy bonus. Null tunes it automatically.",
+        traced=True, ge=0,
+    )  # fmt: skip
+    initial_temperature: Number = setting(
+        0.2, "Where automatic tuning starts.", fixed=True, traced=True, gt=0
     )
-    initial_temperature: Number = setting(0.2, "Where automatic tuning starts.", fixed=True, gt=0)
     target_entropy: Number | None = setting(
-        None, "What tuning aims for in continuous actions. Null: minus their number."
+        None, "What tuning aims for in continuous actions. Null: minus their number.", traced=True
     )
     target_entropy_share: Number = setting(
         0.2, "What it aims for in each branch, as a share of the most that its mask allows.",
-        gt=0, lt=1,
+        traced=True, gt=0, lt=1,
     )  # fmt: skip
 
 
@@ -58,7 +62,7 @@ class SAC(Learner):
     """`[part]`."""
     actor_optimiser: Adam = stored("optimiser.actor")
     temperature_optimiser: Adam = stored("optimiser.temperature")
-    settings: SACSettings = static()
+    settings: SACSettings = traced()
 
     @classmethod
     def defaults_for(cls, problem: Problem) -> dict[str, Any]:

@@ -14,14 +14,15 @@ class LearnerSettings(Section):
     """The names of the settings whose values are in the units of the environment's reward."""
 
     kind: str = setting("ppo", "The update rule.", fixed=True)
-    learning_rate: Number = setting(1e-3, "Adam's step size.", ge=0)
+    learning_rate: Number = setting(1e-3, "Adam's step size.", traced=True, ge=0)
     critic_learning_rate: Number | None = setting(
-        None, "Adam's step size for the critic. Null means `learning_rate`.", ge=0
+        None, "Adam's step size for the critic. Null means `learning_rate`.", traced=True, ge=0
     )
     schedule: Shape = setting("linear", "How learning rates fall to zero over the run.")
     max_grad_norm: Number | None = setting(
-        0.5, "Each network's gradient is scaled down to this length. Null turns it off.", gt=0
-    )
+        0.5, "Each network's gradient is scaled down to this length. Null turns it off.",
+        traced=True, gt=0,
+    )  # fmt: skip
     rollout: Count = setting(128, "Decisions by each environment between updates.", ge=1)
     batch: Count = setting(256, "Decisions in each gradient step.", ge=1)
 
@@ -43,7 +44,9 @@ class LearnerSettings(Section):
 
 class RolloutLearnerSettings(LearnerSettings):
     epochs: Count = setting(10, "Passes over each rollout.", ge=1)
-    gae_lambda: Number = setting(0.95, "0 trusts the critic; 1 trusts the rewards.", ge=0, le=1)
+    gae_lambda: Number = setting(
+        0.95, "0 trusts the critic; 1 trusts the rewards.", traced=True, ge=0, le=1
+    )
     horizon: Count | None = setting(
         None, "Decisions after which an advantage trusts the critic wholly. Null: never.", ge=1
     )
@@ -63,7 +66,9 @@ class ReplayLearnerSettings(LearnerSettings):
 
     warmup: Count = setting(1000, "Steps of uniformly random actions before any update.", ge=0)
     random_share: Number = setting(
-        0.0, "The share of uniformly random actions after the warm-up.", ge=0, le=1
+        0.0, "The share of uniformly random actions after the warm-up.", traced=True, ge=0, le=1
     )
     updates_per_step: Number = setting(0.5, "Gradient steps for each agent decision.", gt=0)
-    tau: Number = setting(0.01, "How far each update moves the target networks.", gt=0, le=1)
+    tau: Number = setting(
+        0.01, "How far each update moves the target networks.", traced=True, gt=0, le=1
+    )

@@ -10,10 +10,11 @@ import jax.numpy as jnp
 
 from canter.core.devices import weighted_mean
 from canter.core.errors import SettingError
+from canter.core.hyperparameters import traced
 from canter.core.records import Action, Batch, Metrics, Rows
 from canter.core.repetition import trailed
 from canter.core.settings import Count, merge, setting
-from canter.core.tensors import static, stored
+from canter.core.tensors import stored
 from canter.core.trees import updated
 from canter.learners import replay_defaults
 from canter.learners.base import Learner, Problem, Update
@@ -74,7 +75,7 @@ class SoftQ(Learner):
     target: SoftQNetwork = stored("target")
     q_optimiser: Adam = stored("optimiser.q")
     sampler_optimiser: Adam = stored("optimiser.sampler")
-    settings: SoftQSettings = static()
+    settings: SoftQSettings = traced()
 
     @classmethod
     def defaults_for(cls, problem: Problem) -> dict[str, Any]:

@@ -9,10 +9,11 @@ from pydantic import field_validator
 
 from canter.core.devices import weighted_mean
 from canter.core.errors import SettingError
+from canter.core.hyperparameters import is_nonzero, traced
 from canter.core.records import Action, Batch, Metrics, Rows
 from canter.core.repetition import once_in
 from canter.core.settings import Count, Number, merge, setting
-from canter.core.tensors import static, stored
+from canter.core.tensors import stored
 from canter.core.trees import updated
 from canter.learners import replay_defaults
 from canter.learners.base import Learner, Problem, Update
@@ -33,13 +34,18 @@ class TD3Settings(ReplayLearnerSettings):
 
     critics: Count = setting(2, "Targets take the lowest of this many.", fixed=True, ge=1, le=64)
     policy_delay: Count = setting(2, "Critic updates for each update of the actor.", ge=1)
-    action_noise: Number = setting(0.1, "The deviation of exploration noise.", ge=0)
-    target_noise: Number = setting(0.2, "The deviation of the noise in a target's action.", ge=0)
-    target_noise_clip: Number = setting(0.5, "The most that this noise can be.", ge=0)
-    action_penalty: Number = setting(0.0, "The weight of the actor's mean squared action.", ge=0)
-    target_clip: tuple[Number, Number] | None = setting(
-        None, "The lowest and the highest return there can be, which targets are kept between."
+    action_noise: Number = setting(0.1, "The deviation of exploration noise.", traced=True, ge=0)
+    target_noise: Number = setting(
+        0.2, "The deviation of the noise in a target's action.", traced="unless zero", ge=0
     )
+    target_noise_clip: Number = setting(0.5, "The most that this noise can be.", traced=True, ge=0)
+    action_penalty: Number = setting(
+        0.0, "The weight of the actor's mean squared action.", traced=True, ge=0
+    )
+    target_clip: tuple[Number, Number] | None = setting(
+        None, "The lowest and the highest return there can be, which targets are kept between.",
+        traced=True,
+    )  # fmt: skip
 
     @field_validator("target_clip")
     @classmethod
@@ -62,7 +68,7 @@ class TD3(Learner):
     target_actor: Actor = stored("target_actor")
     ensemble: Ensemble = stored("critics")
     actor_optimiser: Adam = stored("optimiser.actor")
-    settings: TD3Settings = static()
+    settings: TD3Settings = traced()
 
     @classmethod
     def defaults_for(cls, problem: Problem) -> dict[str, Any]:
@@ -117,7 +123,7 @@ class TD3(Learner):
         settings, later = self.settings, self.policy.read(transitions.later)
         action = transitions.end_distribution(self.target_actor, later).mode()
         continuous = action.continuous
-        if settings.target_noise:
+        if is_nonzero(settings.target_noise):
             noise = settings.target_noise * jax.random.normal(key, continuous.shape)
             noise = jnp.clip(noise, -settings.target_noise_clip, settings.target_noise_clip)
             continuous = jnp.clip(continuous + noise, -1, 1)

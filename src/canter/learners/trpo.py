@@ -8,9 +8,10 @@ import numpy as np
 
 from canter.core.devices import weighted_mean
 from canter.core.errors import SettingError
+from canter.core.hyperparameters import is_nonzero, traced
 from canter.core.records import Action, Batch, Metrics, Rows
 from canter.core.settings import Count, Number, setting
-from canter.core.tensors import static, stored
+from canter.core.tensors import stored
 from canter.core.trees import updated
 from canter.learners.base import Learner, Problem, Remembers, Update
 from canter.learners.baselines import LinearBaseline, NeuralBaseline
@@ -28,21 +29,28 @@ from canter.networks.preprocessing import Inputs
 class TRPOSettings(RolloutLearnerSettings):
     """`learning_rate`, `batch` and `epochs` are the neural critic's alone."""
 
-    target_kl: Number = setting(0.01, "The bound on each step's mean KL divergence.", gt=0)
-    damping: Number = setting(0.1, "Added to the diagonal of the Fisher matrix.", ge=0)
+    target_kl: Number = setting(
+        0.01, "The bound on each step's mean KL divergence.", traced=True, gt=0
+    )
+    damping: Number = setting(0.1, "Added to the diagonal of the Fisher matrix.", traced=True, ge=0)
     solver_steps: Count = setting(10, "Steps of conjugate gradient.", ge=1)
     backtracks: Count = setting(15, "Step lengths that are tried before giving up.", ge=1)
-    shrink: Number = setting(0.8, "Each step length, against the one before.", gt=0, lt=1)
+    shrink: Number = setting(
+        0.8, "Each step length, against the one before.", traced=True, gt=0, lt=1
+    )
     critic: Literal["neural", "linear"] = setting(
         "neural",
         "A network, or a regression on the inputs, the time and their squares.",
         fixed=True,
     )
     kl_step: Number = setting(
-        0.0, "Every 10 updates, the bound rises by this if returns did, and else falls.", ge=0
+        0.0, "Every 10 updates, the bound rises by this if returns did, and else falls.",
+        traced="unless zero", ge=0,
+    )  # fmt: skip
+    min_kl: Number = setting(
+        0.001, "The least that `kl_step` takes the bound to.", traced=True, gt=0
     )
-    min_kl: Number = setting(0.001, "The least that `kl_step` takes the bound to.", gt=0)
-    max_kl: Number = setting(0.02, "The most that `kl_step` takes the bound to.", gt=0)
+    max_kl: Number = setting(0.02, "The most that `kl_step` takes the bound to.", traced=True, gt=0)
 
 
 class TRPO(Learner):
@@ -53,7 +61,7 @@ class TRPO(Learner):
     policy: Policy = stored("policy")
     baseline: NeuralBaseline | LinearBaseline = stored("critic")
     schedule: KLSchedule = stored("optimiser.kl_schedule")
-    settings: TRPOSettings = static()
+    settings: TRPOSettings = traced()
 
     @classmethod
     def defaults_for(cls, problem: Problem) -> dict[str, Any]:
@@ -82,7 +90,7 @@ class TRPO(Learner):
     @property
     def bound(self) -> jax.Array:
         settings = self.settings
-        if not settings.kl_step:
+        if not is_nonzero(settings.kl_step):
             return jnp.float32(settings.target_kl)
         return jnp.clip(settings.target_kl + self.schedule.offset, settings.min_kl, settings.max_kl)
 
@@ -100,7 +108,7 @@ class TRPO(Learner):
         learner, metrics = self._improve(rollout.whole(self))
         # After the step, so that the critic fits the shared encoder as it will next be read.
         baseline, fit = self.baseline.fitted(learner, rollout, progress, key)
-        if settings.kl_step:
+        if is_nonzero(settings.kl_step):
             limits = settings.min_kl - settings.target_kl, settings.max_kl - settings.target_kl
             schedule = schedule.after(batch, settings.kl_step, *limits)
         metrics |= fit | rollout.metrics

@@ -8,10 +8,19 @@ import jax.numpy as jnp
 import optax
 
 from canter.core.devices import mean_over_devices
-from canter.core.tensors import named_leaves, static, stored
+from canter.core.hyperparameters import traced
+from canter.core.settings import Section, setting
+from canter.core.tensors import named_leaves, stored
 from canter.core.trees import filled, updated
 
 Tree = TypeVar("Tree")
+
+
+class _AdamSettings(Section):
+    """Adam's constants, as a section so that the gradient's limit can be traced."""
+
+    max_norm: float | None = setting(None, "The gradient's greatest length.", traced=True)
+    epsilon: float = setting(1e-8, "Added to the root of the second moment.")
 
 
 class Adam(eqx.Module):
@@ -24,22 +33,20 @@ class Adam(eqx.Module):
     count: jax.Array = stored("count")
     first_moment: jax.Array = stored("first_moment")
     second_moment: jax.Array = stored("second_moment")
-    max_norm: float | None = static()
-    epsilon: float = static()
+    settings: _AdamSettings = traced()
 
     def __init__(self, weights: Any, max_norm: float | None = None, epsilon: float = 1e-8) -> None:
         self.count = filled(0, dtype=jnp.int32)
         self.first_moment = self.second_moment = filled(0, size_of(weights))
-        self.max_norm = max_norm
-        self.epsilon = epsilon
+        self.settings = _AdamSettings.model_construct(max_norm=max_norm, epsilon=epsilon)
 
     def step(self, weights: Tree, gradient: Tree, rate: jax.Array | float) -> tuple[Tree, Self]:
         """The weights after one step downhill, and the optimiser for the next."""
         flat = mean_over_devices(flatten(gradient))
-        if self.max_norm is not None:
-            flat *= self.max_norm / jnp.maximum(jnp.sqrt(flat @ flat), self.max_norm)
+        if (limit := self.settings.max_norm) is not None:
+            flat *= limit / jnp.maximum(jnp.sqrt(flat @ flat), limit)
         state = optax.ScaleByAdamState(self.count, self.first_moment, self.second_moment)
-        direction, state = optax.scale_by_adam(eps=self.epsilon).update(flat, state)
+        direction, state = optax.scale_by_adam(eps=self.settings.epsilon).update(flat, state)
         optimiser = updated(self, count=state.count, first_moment=state.mu, second_moment=state.nu)
         return moved(weights, -rate * direction), optimiser
 

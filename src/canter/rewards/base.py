@@ -21,8 +21,8 @@ from canter.networks.settings import NetworkSettings
 
 class RewardSettings(Section):
     kind: str = setting(..., "What pays it. By default the stream's own name.", fixed=True)
-    weight: Number = setting(1.0, "The reward scale, applied after any normalisation.")
-    gamma: Number = setting(0.99, "The discount for each decision.", ge=0, le=1)
+    weight: Number = setting(1.0, "The reward scale, applied after any normalisation.", traced=True)
+    gamma: Number = setting(0.99, "The discount for each decision.", traced=True, ge=0, le=1)
 
 
 @dataclass(frozen=True)

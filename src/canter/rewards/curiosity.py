@@ -21,8 +21,9 @@ from canter.rewards.reader import Pairs, Reader
 
 class CuriositySettings(NoveltySettings):
     forward_share: Number = setting(
-        0.2, "The forward model's share of the loss. The inverse model has the rest.", gt=0, lt=1
-    )
+        0.2, "The forward model's share of the loss. The inverse model has the rest.",
+        traced=True, gt=0, lt=1,
+    )  # fmt: skip
 
 
 class Model(eqx.Module):

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from canter.core.devices import max_over_devices
+from canter.core.hyperparameters import traced
 from canter.core.records import Steps, Window
 from canter.core.settings import setting
-from canter.core.tensors import static, stored
+from canter.core.tensors import stored
 from canter.core.trees import filled, updated
 from canter.maths.moments import Normalizer, RunningMoments
 from canter.maths.outliers import NEGLIGIBLE, OutlierLimit
@@ -59,7 +60,7 @@ class Extrinsic(Reward):
     limit: OutlierLimit | None = stored("limit")
     paid_batches: jax.Array | None = stored("paid_batches")
     """With a `limit`: how many batches of rewards held one that was not zero."""
-    settings: ExtrinsicSettings = static()
+    settings: ExtrinsicSettings = traced()
 
     @classmethod
     def create(cls, settings: ExtrinsicSettings, context: Context, rng: Initialiser) -> Self:

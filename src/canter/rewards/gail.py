@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from canter.core.devices import weighted_mean, weighted_means
+from canter.core.hyperparameters import is_nonzero
 from canter.core.records import Metrics, Window
 from canter.core.settings import Count, Number, setting
 from canter.core.tensors import stored
@@ -28,11 +29,12 @@ class GAILSettings(DemoSettings, LearnedSettings):
         True, "It judges actions too, and not just where they lead.", fixed=True
     )
     gradient_penalty: Number = setting(
-        10.0, "The weight of the penalty on a discriminator that is too steep.", ge=0
-    )
+        10.0, "The weight of the penalty on a discriminator that is too steep.",
+        traced="unless zero", ge=0,
+    )  # fmt: skip
     steepest: Number | None = setting(
         None, "The slope of its log-odds above which that begins. Null: 1, or more for few inputs.",
-        gt=0,
+        traced=True, gt=0,
     )  # fmt: skip
     endings: bool = setting(
         True, "Pay for terminating as the demonstrations do. Otherwise survival always pays."
@@ -40,7 +42,9 @@ class GAILSettings(DemoSettings, LearnedSettings):
     bottleneck: Count = setting(
         0, "The width of VAIL's noisy code. 0 turns it off.", fixed=True, ge=0, le=2**16
     )
-    information: Number = setting(0.5, "The KL divergence that this code is held to.", gt=0)
+    information: Number = setting(
+        0.5, "The KL divergence that this code is held to.", traced=True, gt=0
+    )
 
 
 class Bottleneck(eqx.Module):
@@ -133,7 +137,7 @@ class GAIL(LearnedReward):
         for side, is_own in (("agent", ~is_shown), ("expert", is_shown)):
             means = weighted_means(terms, both.weights * is_own)
             metrics |= {f"{side}_{name}": mean for name, mean in means.items()}
-        if self.settings.gradient_penalty:
+        if is_nonzero(self.settings.gradient_penalty):
             metrics["penalty"] = self._penalty(pairs, shown, mix_key)
             total += self.settings.gradient_penalty * metrics["penalty"]
         if bottleneck := networks.bottleneck:
@@ -179,6 +183,7 @@ class GAIL(LearnedReward):
         )
         squared = sum(jnp.square(x).sum(range(1, x.ndim)) for x in jax.tree.leaves(slopes))
         inputs = sum(x[0].size for x in slopes[0].values())
-        steepest = self.settings.steepest or max(_ROOMY / inputs, 1)
+        steepest = self.settings.steepest
+        steepest = max(_ROOMY / inputs, 1) if steepest is None else steepest
         excess = jnp.sqrt(jnp.maximum(squared / steepest**2, 1)) - 1
         return weighted_mean(jnp.square(excess), pairs.weights * shown.weights)

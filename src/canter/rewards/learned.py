@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 
 from canter.core.devices import per_device, weighted_mean
+from canter.core.hyperparameters import traced
 from canter.core.records import Metrics, Window
 from canter.core.repetition import repeat
 from canter.core.settings import Count, Number, setting
-from canter.core.tensors import static, stored
+from canter.core.tensors import stored
 from canter.core.trees import filled, merge_leading, take, updated
 from canter.experience.demonstrations import Demonstrations
 from canter.experience.tape import Tape
@@ -29,7 +30,7 @@ _MEMORY = 20
 
 
 class LearnedSettings(RewardSettings):
-    gamma: Number = setting(0.99, "The discount for each decision.", ge=0, lt=1)
+    gamma: Number = setting(0.99, "The discount for each decision.", traced=True, ge=0, lt=1)
     unit: Literal["return", "step", "raw"] = setting(
         "return", "What is scaled to about 1: the discounted `return`, each `step`, or nothing."
     )
@@ -38,11 +39,12 @@ class LearnedSettings(RewardSettings):
     )
     activation: Activation = setting("relu", "What follows each of them.", fixed=True)
     normalize: bool = setting(True, "Standardise the Box observations that it reads.", fixed=True)
-    learning_rate: Number = setting(1e-3, "Adam's step size.", ge=0)
+    learning_rate: Number = setting(1e-3, "Adam's step size.", traced=True, ge=0)
     batch: Count = setting(256, "Decisions in each of its gradient steps.", ge=1)
     updates_per_step: Number = setting(
-        0.004, "Those steps for each agent decision, rounded up in each iteration.", gt=0
-    )
+        0.004, "Those steps for each agent decision, rounded up in each iteration.",
+        traced=True, gt=0,
+    )  # fmt: skip
 
 
 class LearnedReward(Reward):
@@ -55,7 +57,7 @@ class LearnedReward(Reward):
     optimiser: Adam = stored("optimiser")
     usual: jax.Array = stored("usual")
     """The mean raw reward of late."""
-    settings: Any = static()
+    settings: Any = traced()
 
     @classmethod
     def create(cls, settings: LearnedSettings, context: Context, rng: Initialiser) -> Self:

@@ -67,7 +67,7 @@ class Vectorised:
     def __call__(self, arguments: Arguments) -> dict[str, Any]:
         stand_in = next(iter(arguments.values()))
         seated = [arguments.get(name, stand_in) for name in self._engines]
-        each = [(acting, args[:-1]) for acting, args in seated]
+        each = [(acting, args[:3]) for acting, args in seated]
         acting, args = jax.tree.map(lambda *leaves: np.stack(leaves), *each)
         shown = stand_in[1].demonstrations
         state, results = self._play(self._state, acting, UpdateArgs(*args, shown))  # type: ignore[call-arg]

@@ -11,6 +11,7 @@ from canter.core.behaviour import Behaviour
 from canter.core.devices import max_over_devices, weighted_mean
 from canter.core.goals import GoalBatch, GoalRewardFn
 from canter.core.groups import group_columns
+from canter.core.hyperparameters import bind, unbind
 from canter.core.records import INFO, Metrics, Rows, Steps, Window
 from canter.core.repetition import repeat
 from canter.core.seeds import Purpose, generator
@@ -24,6 +25,7 @@ from canter.hindsight.relabelling import Hindsight
 from canter.learners.base import Learner
 from canter.learners.cloning import Cloner, draw_demonstrated
 from canter.learners.kinds import LEARNERS, check_actions, is_offline
+from canter.learners.settings import ReplayLearnerSettings
 from canter.networks.policy import Policy
 from canter.networks.preprocessing import Preprocessor
 from canter.rewards.base import Context
@@ -44,11 +46,11 @@ def stored_lanes(tensors: Tensors, behaviour: Behaviour) -> int:
 
 
 class Pipeline(eqx.Module):
+    replay_updater: ReplayUpdater | None
     learner: Learner = stored("learner")
     rewards: RewardStreams = stored("rewards")
     hindsight: Hindsight | None = stored("hindsight")
     cloner: Cloner | None = stored("cloning")
-    replay_updater: ReplayUpdater | None = static()
     extras: tuple[tuple[str, jax.ShapeDtypeStruct], ...] = static()
 
     @classmethod
@@ -73,9 +75,11 @@ class Pipeline(eqx.Module):
         rewards = RewardStreams(settings.streams, context, rng, seeks_clock=seeks_clock)
         replay_updater, hindsight, cloner, extras = None, None, None, {}
         if settings.cloning and not is_offline(learning.kind):
-            cloner = Cloner(settings.cloning, policy, learning.learning_rate)
+            cloner = Cloner(settings.cloning, policy, learning)
         if settings.replay:
-            replay_updater = ReplayUpdater(settings.replay, learning, *settings.network.window)  # type: ignore[arg-type]
+            assert isinstance(learning, ReplayLearnerSettings)
+            sizes = learning.batch, learning.updates_per_step, *settings.network.window
+            replay_updater = ReplayUpdater(settings.replay, *sizes)
         if settings.hindsight and settings.relabels:
             hindsight = Hindsight(settings.hindsight, behaviour, rng, settings.network.normalizer)
             extras = Endings.COLUMNS | {
@@ -84,7 +88,7 @@ class Pipeline(eqx.Module):
             }
         if learner.mates:
             extras |= group_columns(behaviour, policy.memory.recurrent, learner.mates)
-        return cls(learner, rewards, hindsight, cloner, replay_updater, tuple(extras.items()))
+        return cls(replay_updater, learner, rewards, hindsight, cloner, tuple(extras.items()))
 
     @property
     def policy(self) -> Policy:
@@ -139,8 +143,8 @@ class Pipeline(eqx.Module):
         # first is the exception: a new policy hardly heeds its inputs, which may be in any units.
         moved = self.normalising(steps.before.observation, steps.kept).policy.preprocessor
         pipeline = self._with_preprocessor(self.policy.preprocessor.or_else(moved))
-        pipeline, store, metrics = pipeline._learn(store, steps, args)
-        pipeline = pipeline._with_preprocessor(moved)
+        pipeline, store, metrics = bind(pipeline, args.hyperparameters)._learn(store, steps, args)
+        pipeline = unbind(pipeline)._with_preprocessor(moved)
         return pipeline, store, metrics | pipeline.vitals
 
     def _learn(self, store: Store, steps: Steps, args: UpdateArgs) -> tuple[Self, Store, Metrics]:
@@ -168,8 +172,9 @@ class Pipeline(eqx.Module):
         positions = jax.random.randint(args.key_for(0), (_STATISTICS_SAMPLE,), 0, demos.held_from)
         rows, exists = updated(demos.tape, frames=1).read(positions, 0 * positions, 1)
         pipeline = self.normalising(rows.policy_input.observation, exists)
+        pipeline = bind(pipeline, args.hyperparameters)
         # No steps are collected, so there are no statistics to normalise rewards by.
-        rewards = self.rewards.unnormalised()
+        rewards = pipeline.rewards.unnormalised()
 
         def step(learner: Learner, index: jax.Array) -> tuple[Learner, Metrics]:
             draw_key, update_key = jax.random.split(jax.random.fold_in(as_key(args.key), index))
@@ -177,7 +182,7 @@ class Pipeline(eqx.Module):
             return learner.update(rewards(window), args.progress, update_key)[:2]
 
         learner, metrics = repeat(step, pipeline.learner, jnp.int32(updates))
-        pipeline = updated(pipeline, learner=learner)
+        pipeline = unbind(updated(pipeline, learner=learner))
         return pipeline, rewards.named(metrics) | learner.assess(demos) | pipeline.vitals
 
     def prepare(
@@ -190,16 +195,19 @@ class Pipeline(eqx.Module):
             self.replay_updater.most_updates(steps.kept.size),
         )
         model_key, plan_key = args.key_for(_MODEL), args.key_for(_PLAN)
-        hindsight, metrics = self.hindsight.including(steps)
+        pipeline = bind(self, args.hyperparameters)
+        assert pipeline.hindsight
+        hindsight, metrics = pipeline.hindsight.including(steps)
         if hindsight.model:
             # It learns through the warm-up too, so that its first goals are of use.
             def fit(model: Any, index: jax.Array) -> Any:
                 return model.fitted(store.tape, batch, jax.random.fold_in(model_key, index))
 
-            batch = self.replay_updater.learner.batch
+            batch = self.replay_updater.batch
             model, losses = repeat(fit, hindsight.model, jnp.int32(updates))
             hindsight, metrics = updated(hindsight, model=model), metrics | losses
-        pipeline, more = updated(self, hindsight=hindsight)._after_seeing(steps, store.tape, args)
+        pipeline = updated(pipeline, hindsight=hindsight)
+        pipeline, more = pipeline._after_seeing(steps, store.tape, args)
         pipeline = pipeline.normalising(steps.before.observation, steps.kept)
         plan, goal_batch = self.replay_updater.plan(
             pipeline.learner, hindsight, store, updates, plan_key
@@ -208,20 +216,21 @@ class Pipeline(eqx.Module):
         some, goals = take(goal_batch, (slice(1), slice(steps.kept.size))), hindsight.goals
         seen = some.desired | dict(zip(goals.achieved.leaves, some.achieved.values(), strict=True))
         pipeline = pipeline.normalising(seen, some.asked, only=goals.desired.leaves)
-        return pipeline, store, plan, goal_batch, metrics | more
+        return unbind(pipeline), store, plan, goal_batch, metrics | more
 
     def complete(
         self, store: Store, plan: HindsightPlan, args: UpdateArgs
     ) -> tuple[Self, Store, Metrics]:
         """The rest of it, once the plan has that verdict."""
-        assert self.hindsight and self.replay_updater and plan.goal_rewards
+        pipeline = bind(self, args.hyperparameters)
+        assert pipeline.hindsight and pipeline.replay_updater and plan.goal_rewards
         paid = plan.goal_rewards.reward
-        rewards = self.rewards.including_rewards(paid, paid != 0)
-        learner, store, metrics = self.replay_updater.learn(
-            self.learner, rewards, store, args, (self.hindsight, plan)
+        rewards = pipeline.rewards.including_rewards(paid, paid != 0)
+        learner, store, metrics = pipeline.replay_updater.learn(
+            pipeline.learner, rewards, store, args, (pipeline.hindsight, plan)
         )
-        pipeline, metrics = updated(self, rewards=rewards)._with_learner(learner, args, metrics)
-        return pipeline, store, metrics | pipeline.vitals
+        pipeline, metrics = updated(pipeline, rewards=rewards)._with_learner(learner, args, metrics)
+        return unbind(pipeline), store, metrics | pipeline.vitals
 
     def normalising(self, observation: Any, present: jax.Array, only: Any = None) -> Self:
         """With the policy's statistics updated by the `[time, lane]` frames that are `present`."""

@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 
 from canter.core.devices import device_count, per_device
 from canter.core.errors import SettingError
 from canter.core.goals import GoalBatch, GoalRewards
+from canter.core.hyperparameters import traced
 from canter.core.records import Metrics, Window
 from canter.core.repetition import repeat
+from canter.core.tensors import static
 from canter.core.trees import as_key, take, updated
 from canter.experience.demonstrations import Demonstrations
 from canter.experience.settings import ReplaySettings
@@ -20,7 +22,6 @@ from canter.experience.store import Store, WindowStarts
 from canter.experience.tape import Tape
 from canter.hindsight.relabelling import Hindsight, Labels
 from canter.learners.base import Learner
-from canter.learners.settings import ReplayLearnerSettings
 from canter.maths.schedules import anneal
 from canter.rewards.streams import RewardStreams
 
@@ -35,6 +36,8 @@ class UpdateArgs(NamedTuple):
     """Raw, `uint32[2]`."""
     demonstrations: Mapping[str, Demonstrations] = {}
     """By the dotted key of the section that reads them."""
+    hyperparameters: jax.Array | None = None
+    """The vector from `split_hyperparameters`, or None if the pipeline still holds the values."""
 
     def key_for(self, use: int) -> jax.Array:
         """For a part beside the learner, which takes `key` as it is."""
@@ -52,17 +55,17 @@ class HindsightPlan(NamedTuple):
     goal_rewards: GoalRewards | None = None
 
 
-@dataclass(frozen=True)
-class ReplayUpdater:
-    replay: ReplaySettings
-    learner: ReplayLearnerSettings
-    burn_in: int
-    sequence: int
+class ReplayUpdater(eqx.Module):
+    replay: ReplaySettings = traced()
+    batch: int = static()
+    updates_per_step: float = static()
+    burn_in: int = static()
+    sequence: int = static()
 
     @property
     def trained(self) -> int:
         """The steps of each window that are trained on."""
-        return min(self.sequence, self.learner.batch)
+        return min(self.sequence, self.batch)
 
     @property
     def length(self) -> int:
@@ -72,11 +75,11 @@ class ReplayUpdater:
     @property
     def windows(self) -> int:
         """In each update, on each device."""
-        return per_device(self.learner.batch // self.trained)
+        return per_device(self.batch // self.trained)
 
     def most_updates(self, decisions: int) -> int:
         """For so many on each device."""
-        return math.ceil(decisions * device_count() * self.learner.updates_per_step)
+        return math.ceil(decisions * device_count() * self.updates_per_step)
 
     def plan(
         self, learner: Learner, hindsight: Hindsight, store: Store, updates: int, key: jax.Array

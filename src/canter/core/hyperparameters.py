@@ -1,0 +1,130 @@
+"""Hyperparameters as arguments of a compiled program, so that other values compile nothing new.
+
+A setting is traced if it is declared with `setting(..., traced=True)`, and its section is held in
+a module's `traced()` field. On the host, `split_hyperparameters` moves the values of all such
+settings into one vector. Inside a compiled call, `bind` puts the vector's elements back in their
+sections, so code reads `self.settings.clip` as usual, and `unbind` takes them out of the result.
+The values never become leaves of a module, so no checkpoint holds them.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from canter.core.settings import Section, tracing_of
+from canter.core.trees import Tree, updated
+
+_TRACED, _UNBOUND = "holds_traced_settings", "_unbound"
+
+
+def traced() -> Any:
+    """Declare a field that holds a section of settings, like `static`, but with traced numbers.
+
+    During an update, each setting that is declared `traced` is then a JAX scalar, not a float.
+    """
+    return eqx.field(static=True, metadata={_TRACED: True})
+
+
+def is_nonzero(value: jax.Array | float) -> bool:
+    """Whether a setting that is traced `"unless zero"` is on. An `if` cannot test a JAX scalar."""
+    return isinstance(value, jax.Array) or value != 0
+
+
+def split_hyperparameters(tree: Tree) -> tuple[Tree, np.ndarray]:
+    """`tree` with a placeholder for each traced setting, and their values as `float32[count]`.
+
+    Trees that differ only in those values come out with equal structures.
+    """
+    values: list[float] = []
+
+    def placeholder(value: object) -> object:
+        if not isinstance(value, int | float):
+            return value
+        values.append(value)
+        return _Placeholder(len(values) - 1)
+
+    def split(section: Section) -> Section:
+        return _with_traced(section, placeholder, type)
+
+    return _map_sections(split, tree), np.array(values, np.float32)
+
+
+def bind(tree: Tree, values: jax.Array | None) -> Tree:
+    """`tree` with `values` in its placeholders. With None, `tree` must have no placeholders."""
+    if values is None:
+        return tree
+
+    def filled(value: object) -> object:
+        return values[value.index] if isinstance(value, _Placeholder) else value
+
+    def bound(section: Section) -> Section:
+        result = _with_traced(section, filled, lambda each: _compared_by_identity(type(each)))
+        vars(result)[_UNBOUND] = section
+        return result
+
+    return _map_sections(bound, tree)
+
+
+def unbind(tree: Tree) -> Tree:
+    """`tree` with its placeholders again. A bound tree must not leave its compiled call."""
+    return _map_sections(lambda section: vars(section).get(_UNBOUND, section), tree)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Placeholder:
+    """Stands for one traced number, by its index in the vector of values."""
+
+    index: int
+
+
+def _map_sections(change: Callable[[Section], Section], tree: Tree) -> Tree:
+    """`tree` with `change` applied to the section in each `traced()` field, in a fixed order.
+
+    A module that holds a section in a `static()` field is left as it is, with all its parts.
+    """
+
+    def visit(node: object) -> object:
+        if not isinstance(node, eqx.Module):
+            return node
+        fields, changed = dataclasses.fields(node), {}
+        constants = (x for x in fields if x.metadata.get("static") and _TRACED not in x.metadata)
+        if any(isinstance(getattr(node, field.name), Section) for field in constants):
+            return node
+        for field in fields:
+            if _TRACED in field.metadata:
+                changed[field.name] = change(getattr(node, field.name))
+            elif not field.metadata.get("static"):
+                changed[field.name] = _map_sections(change, getattr(node, field.name))
+        return updated(node, **changed)
+
+    return jax.tree.map(visit, tree, is_leaf=lambda node: isinstance(node, eqx.Module))
+
+
+def _with_traced(
+    section: Section,
+    change: Callable[[object], object],
+    class_for: Callable[[Section], type[Section]],
+) -> Section:
+    """An unvalidated copy of `section` and its subsections, with each traced value changed."""
+    values: dict[str, Any] = {}
+    for name, field in type(section).model_fields.items():
+        value, tracing = getattr(section, name), tracing_of(field)
+        if isinstance(value, Section):
+            value = _with_traced(value, change, class_for)
+        elif tracing is True or (tracing == "unless zero" and is_nonzero(value)):
+            value = tuple(map(change, value)) if isinstance(value, tuple) else change(value)
+        values[name] = value
+    return class_for(section).model_construct(**values)
+
+
+@functools.cache
+def _compared_by_identity(kind: type[Section]) -> type[Section]:
+    """A subclass for bound sections. JAX's caches compare static fields, and tracers cannot be."""
+    members = {"__eq__": lambda self, other: self is other, "__hash__": object.__hash__}
+    namespace = members | {"__module__": __name__, "model_config": {"defer_build": True}}
+    return type(kind.__name__, (kind,), namespace)
