@@ -11,11 +11,11 @@ from safetensors.numpy import load_file
 import canter
 from canter.core.records import Batch, Rows
 from canter.learners.kl_schedule import PERIOD, KLSchedule
-from canter.learners.trust_region import Search, trusted_step
+from canter.learners.trust_region import StepSearch, trusted_step
 from canter.maths.conjugate_gradient import conjugate_gradient
 from canter.maths.distributions import ActionDistribution, Branches, Gaussian
 
-SEARCH = Search(damping=0.0, solver_steps=10, backtracks=5, shrink=0.5)
+SEARCH = StepSearch(damping=0.0, solver_steps=10, backtracks=5, shrink=0.5)
 ONE = jnp.ones(1)
 
 

@@ -1,1 +1,1 @@
-"""Learning from failure, by asking what a step would have earned had the goal been another."""
+"""Hindsight experience replay: training on replayed steps as if their goal had been another."""

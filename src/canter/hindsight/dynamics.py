@@ -29,7 +29,9 @@ from canter.networks.settings import NetworkSettings
 _MAX_NORM = 5.0
 
 
-class Member(eqx.Module):
+class DynamicsNetwork(eqx.Module):
+    """One member of the ensemble: an MLP that predicts the standardised change of the state."""
+
     body: MLP = stored("body")
     head: Dense = stored("head")
 
@@ -38,12 +40,18 @@ class Member(eqx.Module):
 
 
 class Dynamics(eqx.Module):
-    """The state is all of the observation but the desired goal, so the achieved one is in it."""
+    """A learned ensemble that predicts the next state, for the `model` strategy of hindsight.
 
-    members: Sequence[Member] = stored("member")
+    The state is every entry of the observation but the desired goal, so it includes the achieved
+    goal.
+    """
+
+    members: Sequence[DynamicsNetwork] = stored("member")
     optimiser: Adam = stored("optimiser")
     inputs: RunningMoments = stored("moments.input")
+    """The moments of the states and actions that the networks read."""
     changes: RunningMoments = stored("moments.change")
+    """The moments of the changes of state that the networks predict."""
     leaves: tuple[tuple[str, Leaf], ...] = static()
     branches: tuple[int, ...] = static()
     settings: ModelSettings = traced()
@@ -68,7 +76,9 @@ class Dynamics(eqx.Module):
         width = size + codec.continuous + sum(codec.branches)
         network = NetworkSettings(hidden=settings.hidden, activation="relu")
         bodies = [MLP(width, network, rng) for _ in range(settings.members)]
-        self.members = [Member(body, Dense(body.size, size, rng, gain=0.1)) for body in bodies]
+        self.members = [
+            DynamicsNetwork(body, Dense(body.size, size, rng, gain=0.1)) for body in bodies
+        ]
         self.optimiser = Adam(self.members, _MAX_NORM)
         self.inputs = RunningMoments.empty(width, normalizer=normalizer)
         self.changes = RunningMoments.empty(size, normalizer=normalizer)
@@ -76,7 +86,7 @@ class Dynamics(eqx.Module):
         self.settings = settings
 
     def __call__(self, observation: Observation, action: Action) -> Observation:
-        """The next state, within its bounds, for `[sample]` observations and actions."""
+        """Predict the next states, within their bounds, for `[sample]` observations and actions."""
         change = self._mean(self._read(observation, action))
         state = self._state(observation) + self.changes.mean + self.changes.deviation * change
         parts = jax.lax.split(state, [leaf.size for _, leaf in self.leaves], axis=1)
@@ -86,7 +96,7 @@ class Dynamics(eqx.Module):
         }
 
     def including(self, steps: Steps) -> tuple[Self, Metrics]:
-        """With the statistics of fresh steps. Its error on them is a held-out one."""
+        """Return the model with statistics updated by new steps, and its error on those steps."""
         before, after = steps.before.observation, steps.after.observation
         inputs, change = self._read(before, steps.action), self._state(after) - self._state(before)
         model = updated(
@@ -99,14 +109,14 @@ class Dynamics(eqx.Module):
         return model, {"model/held_out_error": weighted_mean(errors, steps.kept)}
 
     def fitted(self, tape: Tape, count: int, key: jax.Array) -> tuple[Self, Metrics]:
-        """One step on `count` replayed transitions, of which each member gets its own share."""
+        """Take one gradient step on `count` replayed transitions, split between the members."""
         size = -(-per_device(count) // len(self.members))
         window = updated(tape, frames=1).window(*tape.ring.draw(key, size * len(self.members)), 1)
         before, after = (take(window.rows.policy_input.observation, row) for row in (0, 1))
         inputs = self._prepared(self._read(before, take(window.rows.action, 1)))
         targets = _standard(self._state(after) - self._state(before), self.changes)
 
-        def loss(members: Sequence[Member]) -> jax.Array:
+        def loss(members: Sequence[DynamicsNetwork]) -> jax.Array:
             shares = zip(members, jnp.split(inputs, len(members)), strict=True)
             predicted = jnp.concatenate([member(share) for member, share in shares])
             return weighted_mean(jnp.abs(predicted - targets).mean(-1), window.weights[0])

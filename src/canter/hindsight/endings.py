@@ -1,9 +1,10 @@
-"""Whether a step ends its episode under a new goal.
+"""Deciding whether a relabelled step terminates its episode.
 
-An ending that the old goal explains goes with that goal. Any other is a crash, and stays.
+A termination that came from reaching the original goal is dropped with that goal. Any other
+termination, such as a crash, stays.
 """
 
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -16,14 +17,18 @@ from canter.core.tensors import stored
 from canter.core.trees import filled, updated
 
 _EVIDENCE = 10
-"""Rounding can put a step on the wrong side of a goal's edge, so one exception proves nothing."""
+"""Reaching a goal counts as terminal if it ended episodes this many times as often as not.
+
+Rounding can put a step on the wrong side of a goal's edge, so one exception proves nothing.
+"""
 
 
 class Endings(eqx.Module):
-    """Without `compute_terminated`, a goal is reached where it pays as much as being on it does.
+    """Learns from played steps whether reaching a goal terminates an episode.
 
-    Whether that ends an episode is learned from the steps that are played. Until one reaches its
-    goal, a goal that pays is taken to end it: values would otherwise outgrow the one reward.
+    This matters only without `compute_terminated`. A goal then counts as reached where a step pays
+    as much as being exactly on the goal does. Until a played step reaches its goal, a goal with a
+    positive reward is taken to terminate, since values would otherwise outgrow that one reward.
     """
 
     COLUMNS: ClassVar = {
@@ -33,14 +38,20 @@ class Endings(eqx.Module):
     }
 
     ended: jax.Array = stored("ended")
+    """The number of steps that reached their goal and terminated."""
     went_on: jax.Array = stored("went_on")
+    """The number of steps that reached their goal and did not terminate."""
 
     def __init__(self) -> None:
         self.ended = self.went_on = filled(0)
 
     @staticmethod
     def annotated(steps: Steps, goals: Goals, goal_reward_fn: GoalRewardFn) -> Steps:
-        """With `COLUMNS` among their extras. For NumPy's arrays and for JAX's."""
+        """Return `steps`, of NumPy or JAX arrays, with the `COLUMNS` added to their extras.
+
+        The columns say whether each step reached its original goal, what `goal_reward_fn` pays for
+        the step, and what it would pay exactly on the goal.
+        """
         seen, info = steps.after.observation, info_in(steps.extras)
         achieved = goals.achieved_in(seen)
         real = goal_reward_fn(GoalBatch(achieved, goals.desired_in(seen), info, steps.kept))
@@ -53,6 +64,7 @@ class Endings(eqx.Module):
         return updated(steps, extras=steps.extras | columns)
 
     def including(self, steps: Steps) -> Self:
+        """Return the counts after new `annotated` steps."""
         reached = steps.extras["goal.reached"] & steps.kept
         counts = (reached & steps.terminal).sum(), (reached & ~steps.terminal).sum()
         ended, went_on = sum_over_devices(counts)
@@ -61,7 +73,10 @@ class Endings(eqx.Module):
     def terminal(
         self, was: jax.Array, extras: dict[str, jax.Array], goal_rewards: GoalRewards
     ) -> jax.Array:
-        """For steps with these `extras`, given the `goal_rewards` on their new goals."""
+        """Return whether each step terminates under the new goal that `goal_rewards` are for.
+
+        `was` is whether the step terminated when it was played, and `extras` holds its `COLUMNS`.
+        """
         if goal_rewards.terminated is not None:
             return goal_rewards.terminated | (was & ~extras["goal.reached"])
         ends = (goal_rewards.reward >= extras["goal.best_reward"]) | (was & ~extras["goal.reached"])
@@ -73,5 +88,6 @@ class Endings(eqx.Module):
         return jnp.where(is_final, ends, was)
 
 
-def info_in(extras: dict[str, Any]) -> dict[str, Any]:
+def info_in(extras: dict[str, jax.Array]) -> dict[str, jax.Array]:
+    """Return the entries of the environment's `info` that are among `extras`, by name."""
     return {name.removeprefix(INFO): x for name, x in extras.items() if name.startswith(INFO)}

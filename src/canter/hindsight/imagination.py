@@ -1,6 +1,4 @@
-"""Goals that today's policy would reach from a replayed step, by a model (Yang et al. 2021)."""
-
-from typing import Any
+"""Model-based hindsight (Yang et al. 2021): goals from the current policy in a learned model."""
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +11,10 @@ from canter.networks.policy import Policy
 
 
 def imagined_goals(model: Dynamics, policy: Policy, rows: Rows, key: jax.Array) -> Observation:
-    """From each of `[sample]` rows, what the policy has achieved after 0 to `horizon` steps.
+    """Return the goals that the policy achieves in the model, starting from `[sample]` rows.
 
-    It aims at the row's own goal all the while, and the row's mask stays in force.
+    Each simulation takes a random number of steps, from 0 to `horizon`. The policy aims at the
+    row's own goal throughout, and the row's action mask stays in force.
     """
     goals, settings = Goals.of(policy.behaviour.observation), model.settings
     is_stacked = policy.behaviour.frame_stack > 1
@@ -27,7 +26,7 @@ def imagined_goals(model: Dynamics, policy: Policy, rows: Rows, key: jax.Array) 
         seen = rows.policy_input.observation
         return take(seen, (slice(None), -1)) if is_stacked else seen
 
-    def step(count: jax.Array, carry: tuple[Rows, Observation]) -> Any:
+    def step(count: jax.Array, carry: tuple[Rows, Observation]) -> tuple[Rows, Observation]:
         rows, chosen = carry
         seen, mask = rows.policy_input.observation, rows.policy_input.mask
         features, memory = policy.actor.trunk(

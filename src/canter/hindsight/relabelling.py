@@ -1,6 +1,6 @@
 """Giving replayed windows new goals, and the rewards and endings that go with them."""
 
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -12,7 +12,7 @@ from canter.core.goals import GoalBatch, GoalRewards, Goals
 from canter.core.hyperparameters import is_nonzero, traced
 from canter.core.records import Metrics, Observation, Rows, Steps, Window
 from canter.core.tensors import static, stored
-from canter.core.trees import merge_leading, select, take, updated
+from canter.core.trees import Tree, merge_leading, select, take, updated
 from canter.experience.store import Store, WindowStarts
 from canter.experience.tape import Tape
 from canter.hindsight.dynamics import Dynamics
@@ -24,21 +24,28 @@ from canter.maths.moments import Normalizer
 from canter.networks.layers import Initialiser
 from canter.networks.policy import Policy
 
-_LEAST_APPEAL = 0.05
-"""The chance of a step that achieves nothing more, against one that achieves the average."""
+_LEAST_CHANCE = 0.05
+"""The relative chance of a step after which the achieved goal never moves. The average's is 1."""
 
 
-class Labels(NamedTuple):
-    """New goals for some windows, in which the rows of one episode share theirs."""
+class GoalLabels(NamedTuple):
+    """The goals of some replayed windows. In a window, the rows of one episode share a goal."""
 
     goals: Observation
-    """`[row, window, ...]`, like `is_new`."""
+    """`[row, window, ...]`: the desired goal of each row."""
     is_new: jax.Array
+    """`bool[row, window]`: whether the goal replaces the one that was played."""
     is_trained: jax.Array
-    """`[trained, window]`: false for a step that lies past the row which gave its goal."""
+    """`bool[trained, window]`: false for a step that comes after the row which gave its goal."""
 
 
 class Hindsight(eqx.Module):
+    """Relabels replayed windows with goals that were achieved (Andrychowicz et al. 2017).
+
+    `draw` picks the windows and `label` their goals. Once the environment has computed the rewards
+    of those goals, `relabelled` rewrites each window.
+    """
+
     endings: Endings = stored("endings")
     model: Dynamics | None = stored("model")
     settings: HindsightSettings = traced()
@@ -59,10 +66,11 @@ class Hindsight(eqx.Module):
 
     @property
     def goals(self) -> Goals:
+        """Where the achieved and the desired goal are in the observation."""
         return Goals.of(self.behaviour.observation)
 
     def including(self, steps: Steps) -> tuple[Self, Metrics]:
-        """With what fresh, annotated steps show."""
+        """Return the state after new steps from `Endings.annotated`, and metrics."""
         model, metrics = self.model.including(steps) if self.model else (None, {})
         if self.behaviour.action_repeat == 1:
             slack = 1e-4 * jnp.abs(steps.reward).max()
@@ -71,50 +79,55 @@ class Hindsight(eqx.Module):
         return updated(self, endings=self.endings.including(steps), model=model), metrics
 
     def draw(self, store: Store, count: int, length: int, key: jax.Array) -> WindowStarts:
-        """Like the store's own, but rarely a step after which nothing more is achieved.
+        """Sample `count` windows, preferring steps after which the achieved goal still moves.
 
-        Until a robot has learned to reach an object, nearly all steps are such, and their new
-        goals teach it only to keep away (Zhao and Tresp 2018).
+        Until a robot has learned to reach an object, nearly all steps move nothing, and their new
+        goals teach the robot only to keep away (Zhao and Tresp 2018).
         """
         assert store.episodes
         if self.settings.candidates == 1:
             return store.draw(key, count, length)
         (draw_key, pick_key), tape = jax.random.split(key), store.tape
-        places = store.draw(draw_key, self.settings.candidates * count, length)
-        _, ends = store.episodes.extent(tape.ring, places.positions, places.lanes)
-        here, there = (self._achieved_at(tape, x, places.lanes) for x in (places.positions, ends))
+        starts = store.draw(draw_key, self.settings.candidates * count, length)
+        _, ends = store.episodes.extent(tape.ring, starts.positions, starts.lanes)
+        here, there = (self._achieved_at(tape, x, starts.lanes) for x in (starts.positions, ends))
         gaps = [jnp.abs(here[k].astype(float) - there[k]).reshape(len(ends), -1) for k in here]
         moves = jnp.concatenate(gaps, axis=1).sum(1).reshape(count, -1)
-        sums = jnp.cumsum(jnp.clip(moves / (moves.mean() + 1e-20), _LEAST_APPEAL, 1), axis=1)
+        sums = jnp.cumsum(jnp.clip(moves / (moves.mean() + 1e-20), _LEAST_CHANCE, 1), axis=1)
         picks = (sums[:, :-1] < jax.random.uniform(pick_key, (count, 1)) * sums[:, -1:]).sum(1)
-        return take(places, jnp.arange(count) * self.settings.candidates + picks)
+        return take(starts, jnp.arange(count) * self.settings.candidates + picks)
 
     def label(
         self,
         store: Store,
-        places: WindowStarts,
+        starts: WindowStarts,
         lengths: tuple[int, int],
         policy: Policy,
         updates: jax.Array,
         key: jax.Array,
-    ) -> tuple[Labels, GoalBatch]:
-        """For windows of which `lengths` gives the steps that are trained on, and all steps."""
+    ) -> tuple[GoalLabels, GoalBatch]:
+        """Choose goals for the windows at `starts`. Also return the inputs of `compute_reward`.
+
+        `lengths` is a window's trained steps and its total steps. `updates` is the learner's count
+        of gradient steps, which the `cut` strategy follows.
+        """
         trained, length = lengths
-        window = updated(store.tape, frames=1).window(places.positions, places.lanes, length)
+        window = updated(store.tape, frames=1).window(starts.positions, starts.lanes, length)
         rows, times = window.rows, jnp.arange(length + 1)[:, None]
         coin_key, goal_key = jax.random.split(key)
-        positions = places.positions + times[:trained]
+        positions = starts.positions + times[:trained]
         # Every trained row draws, and those of each episode then take what its first one drew.
-        goals, until = self._draw(store, positions, places.lanes, policy, updates, goal_key)
+        goals, until = self._draw(store, positions, starts.lanes, policy, updates, goal_key)
         is_new = jax.random.bernoulli(coin_key, self.settings.share, positions.shape)
         goals, until, is_new = _spread((goals, until, is_new), rows.first)
         goals = select(is_new, goals, self.goals.desired_in(rows.policy_input.observation))
-        labels = Labels(goals, is_new, (positions < until[:trained]) | ~is_new[:trained])
+        labels = GoalLabels(goals, is_new, (positions < until[:trained]) | ~is_new[:trained])
         after = take((rows.policy_input.observation, goals, rows.extras, is_new), slice(1, None))
         achieved, info = self.goals.achieved_in(after[0]), info_in(after[2])
         return labels, GoalBatch(achieved, after[1], info, window.valid & after[3])
 
-    def relabelled(self, window: Window, labels: Labels, goal_rewards: GoalRewards) -> Window:
+    def relabelled(self, window: Window, labels: GoalLabels, goal_rewards: GoalRewards) -> Window:
+        """Return `window` with the goals in `labels`, and those goals' rewards and terminations."""
         rows, is_new = self.with_goals(window.rows, labels), labels.is_new[1:]
         extras, reward, terminal = take((rows.extras, rows.reward, rows.terminal), slice(1, None))
         if self.behaviour.action_repeat > 1:
@@ -130,8 +143,8 @@ class Hindsight(eqx.Module):
             imitation = self.model.settings.imitation * labels.is_new[: len(window.weights)]
         return Window(rows, window.valid, window.weights * labels.is_trained, imitation)
 
-    def with_goals(self, rows: Rows, labels: Labels) -> Rows:
-        """`labels` may have one row, which then serves all of `rows`."""
+    def with_goals(self, rows: Rows, labels: GoalLabels) -> Rows:
+        """Return `rows` with new desired goals. Labels of one row apply to all rows."""
         seen = dict(rows.policy_input.observation)
         for name, goal in labels.goals.items():
             goal = goal[:, :, None] if self.behaviour.frame_stack > 1 else goal
@@ -147,7 +160,7 @@ class Hindsight(eqx.Module):
         updates: jax.Array,
         key: jax.Array,
     ) -> tuple[Observation, jax.Array]:
-        """A goal for each of `positions[trained, window]`, and the last position that it suits."""
+        """Return a goal for each `positions[trained, window]`, and the last position it suits."""
         assert store.episodes
         strategy, ring = self.settings.strategy, store.tape.ring
         start, end = store.episodes.extent(ring, positions, lanes)
@@ -160,8 +173,8 @@ class Hindsight(eqx.Module):
             rows, _ = store.tape.read(found.ravel(), jnp.tile(lanes, len(found)), 1)
             goals = imagined_goals(self.model, policy, merge_leading(rows), model_key)
             return {k: x.reshape(*found.shape, *x.shape[1:]) for k, x in goals.items()}, found
-        sight = updates / self.settings.cut_updates
-        found = goal_positions(strategy, positions, (start, end), sight, key)
+        lookahead = updates / self.settings.cut_updates
+        found = goal_positions(strategy, positions, (start, end), lookahead, key)
         return self._achieved_at(store.tape, found, lanes), end if strategy == "episode" else found
 
     def _achieved_at(self, tape: Tape, positions: jax.Array, lanes: jax.Array) -> Observation:
@@ -169,8 +182,8 @@ class Hindsight(eqx.Module):
         return take(achieved, (tape.ring.locate(positions, lanes)[0], lanes))
 
 
-def _spread(drawn: Any, first: jax.Array) -> Any:
-    """From `[trained, window]` to every row: each gets that of its episode's first trained row."""
+def _spread(drawn: Tree, first: jax.Array) -> Tree:
+    """Give each row of a window the `drawn[trained, window]` entry of its episode's first row."""
     trained, count = jax.tree.leaves(drawn)[0].shape[:2]
     if trained == 1:
         return jax.tree.map(lambda x: jnp.broadcast_to(x, (len(first), *x.shape[1:])), drawn)

@@ -1,4 +1,4 @@
-"""The `hindsight` section."""
+"""The `hindsight` section of the settings."""
 
 from typing import Literal
 
@@ -9,6 +9,8 @@ Strategy = Literal["none", "future", "final", "episode", "random", "cut", "model
 
 
 class ModelSettings(Section):
+    """The `hindsight.model` section: the dynamics model of the `model` strategy."""
+
     hidden: tuple[Width, ...] = setting(
         (128, 128), "Widths of each member's dense layers.", fixed=True, max_length=64
     )
@@ -16,7 +18,7 @@ class ModelSettings(Section):
     learning_rate: Number = setting(1e-3, "Adam's step size.", traced=True, ge=0)
     horizon: Count = setting(5, "Steps that the policy takes in the model.", ge=1, le=1000)
     noise: Number = setting(
-        0.2, "The deviation of the noise in those steps' actions.", traced=True, ge=0
+        0.2, "The deviation of the action noise in the model.", traced=True, ge=0
     )
     imitation: Number = setting(
         3.0, "How strongly the policy is drawn to an action whose goal the model gave.",
@@ -25,6 +27,8 @@ class ModelSettings(Section):
 
 
 class HindsightSettings(Section):
+    """The `hindsight` section: how replayed steps get new goals."""
+
     strategy: Strategy = setting("future", "Where a step's new goal comes from.", fixed=True)
     share: Number = setting(
         0.8, "The share of replayed steps that get a new goal.", traced=True, ge=0, le=1

@@ -10,23 +10,27 @@ def goal_positions(
     strategy: Strategy,
     positions: jax.Array,
     extent: tuple[jax.Array, jax.Array],
-    sight: jax.Array,
+    lookahead: jax.Array,
     key: jax.Array,
 ) -> jax.Array:
-    """For the steps that start at `positions`, in episodes with this `extent`.
+    """Return the tape position whose achieved goal becomes the goal of each step at `positions`.
 
-    `sight` is the share of an episode's length that `cut` looks ahead.
+    `extent` is the first and last position of each step's episode. `lookahead` is the share of an
+    episode's length within which the `cut` strategy looks.
     """
     start, end = extent
     if strategy == "final":
         return end
     nearest = start if strategy == "episode" else positions + 1
     if strategy == "cut":
-        end = jnp.minimum(end, nearest + (jnp.minimum(sight, 1) * (end - start)).astype(int))
+        end = jnp.minimum(end, nearest + (jnp.minimum(lookahead, 1) * (end - start)).astype(int))
     return uniform_between(nearest, end, key)
 
 
 def uniform_between(low: jax.Array, high: jax.Array, key: jax.Array) -> jax.Array:
-    """Both included. It takes half the random bits of `jax.random.randint`, which are slow."""
+    """Draw integers uniformly from `low` to `high`, both included.
+
+    This takes half the random bits of `jax.random.randint`, and those bits are slow to make.
+    """
     count = jnp.maximum(high - low + 1, 1).astype(jnp.uint32)
     return low + (jax.random.bits(key, count.shape, jnp.uint32) % count).astype(jnp.int32)

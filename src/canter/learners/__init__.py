@@ -1,1 +1,1 @@
-"""One update rule per file."""
+"""The learners: one update rule in each file, and the parts that several of them share."""

@@ -1,7 +1,7 @@
-"""What the training loop asks of a learner."""
+"""The interface that every learner implements, built in or a plugin."""
 
 import abc
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
 
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from canter.core.behaviour import Behaviour
 from canter.core.records import Action, Batch, Metrics, Rows
-from canter.core.settings import merge
+from canter.core.settings import Values, merge
 from canter.core.trees import select, updated
 from canter.experience.demonstrations import Demonstrations
 from canter.learners.settings import LearnerSettings
@@ -27,52 +27,63 @@ State = TypeVar("State")
 
 @dataclass(frozen=True)
 class Problem:
-    """What a learner is asked to solve."""
+    """What a learner is built for: the spaces, the network, and the lanes and streams."""
 
     behaviour: Behaviour
     network: NetworkSettings
     lanes: int
     streams: int
+    """The number of reward streams. A critic has one output for each."""
     relabels: bool = False
     """Whether hindsight gives replayed steps new goals."""
 
     @property
     def has_images(self) -> bool:
+        """Whether any entry of the observation is read as an image."""
         return any(each.form == "image" for each in plan_inputs(self.behaviour, self.network))
 
 
 class Update(NamedTuple, Generic[State]):
+    """The result of `Learner.update`: the new learner, its metrics, and any TD errors."""
+
     learner: State
     metrics: Metrics
     errors: jax.Array | None = None
-    """A replay learner's TD error for each of the batch's weights, flattened, for priorities."""
+    """`[time * batch]`: a replay learner's TD errors, from which replay priorities are set."""
 
 
-class Remembers(Protocol):
-    """A trunk, or something that is called like one."""
+class MemoryTrunk(Protocol):
+    """The part of a critic that may be recurrent: a `Trunk`, or anything called like one."""
 
     @property
     def memory_size(self) -> int: ...
 
-    def __call__(self, inputs: Inputs, memory: jax.Array) -> tuple[jax.Array, jax.Array]: ...
+    def __call__(self, inputs: Inputs, memory: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Return the features `[time * batch, size]`, and the memory after the last row."""
 
 
 class Learner(eqx.Module):
-    """An update rule with all its state: an immutable pytree, so saving it is a checkpoint."""
+    """An update rule together with all its state: networks, targets and optimisers.
+
+    A learner is an immutable pytree, so `update` returns a new learner, and a checkpoint is the
+    learner's leaves. A subclass needs a `policy` field, `create`, `updates` and `update`.
+    """
 
     Settings: ClassVar[type[LearnerSettings]] = LearnerSettings
-    defaults: ClassVar[Mapping[str, Any]] = {}
-    """What suits this learner in the other sections of the settings."""
-    warm_defaults: ClassVar[Mapping[str, Any]] = {}
-    """What suits it in its own section after a warm start."""
+    """The schema of the `learner` section of the settings."""
+    defaults: ClassVar[Values] = {}
+    """The learner's own defaults for any section of the settings, as nested dicts."""
+    warm_defaults: ClassVar[Values] = {}
+    """Defaults for the `learner` section that apply only after a warm start."""
     actions: ClassVar[tuple[str, ...]] = ("continuous", "discrete")
-    """The halves of an action that it can learn."""
+    """The kinds of action that the learner can learn."""
     head: ClassVar[HeadKind] = "stochastic"
+    """The kind of output layer that the policy is built with."""
     refuses_cloning: ClassVar[str | None] = None
-    """Why nothing else may step its policy, if that is so."""
+    """If the learner cannot be combined with a `cloning` section, the reason to give the user."""
 
     reads_groups: ClassVar[bool] = False
-    """Whether it needs a scene, whose rows then hold the columns of `core.groups`."""
+    """Whether the learner needs groups of agents. Rows then hold the columns of `core.groups`."""
     offline: ClassVar[bool] = False
     """Whether the learner trains on the demonstrations in `cloning.demos` alone, and never acts."""
 
@@ -84,76 +95,80 @@ class Learner(eqx.Module):
             cls.defaults = merge(cls.defaults, {"cloning": {}})
 
     @classmethod
-    def defaults_for(cls, problem: Problem) -> dict[str, Any]:
-        """Further defaults, which depend on the spaces, the network and the number of lanes."""
+    def defaults_for(cls, problem: Problem) -> Values:
+        """Return more defaults, which may depend on the spaces, the network and the lanes."""
         return {}
 
     @classmethod
     @abc.abstractmethod
     def create(cls, settings: Any, problem: Problem, policy: Policy, rng: Initialiser) -> Self:
-        """A new learner. Raises a `SettingError` if it cannot soundly train this policy."""
+        """Build a learner around `policy`. Raise a `SettingError` if it cannot be trained."""
 
     @property
     @abc.abstractmethod
     def updates(self) -> jax.Array:
-        """Gradient steps so far."""
+        """The number of gradient steps so far, as an int32 scalar."""
 
     @abc.abstractmethod
     def update(self, batch: Batch, progress: jax.Array, key: jax.Array) -> Update[Self]:
         """Learn from a whole rollout, or from one replayed batch. `progress` runs from 0 to 1."""
 
-    def assess(self, shown: Demonstrations) -> Metrics:
-        """An offline learner's metrics on the held-out demonstrations, after each iteration."""
+    def assess(self, demos: Demonstrations) -> Metrics:
+        """Return an offline learner's metrics on held-out demonstrations, after each iteration."""
         return {}
 
     def values(self, inputs: Inputs, rows: Rows, action: Action | None) -> jax.Array | None:
-        """The critic's estimates `[time * batch, stream]`, or None if there is no critic.
+        """Return the critic's estimates `[time * batch, stream]`, or None if there is no critic.
 
-        `inputs` is `policy.read(rows)`. A Q-function scores `action[time * batch]`, or else the
-        policy's mode.
+        `inputs` is `policy.read(rows)`. A Q-function scores `action[time * batch]`, or the policy's
+        most likely action if `action` is None.
         """
         return None
 
     def baselines(self, inputs: Inputs, rows: Rows) -> jax.Array | None:
-        """Like `values`: what a rollout's advantages are measured from, if not from those."""
+        """Return the baselines `[time * batch, stream]` that advantages are measured from.
+
+        None means that `values` are the baselines, as in all learners but POCA.
+        """
         return None
 
     @property
     def mates(self) -> int:
-        """How many of an agent's group it reads."""
+        """The number of an agent's groupmates whose observations and actions the learner reads."""
         return 0
 
     @property
     def holds_normaliser(self) -> bool:
-        """Whether the statistics of the observations must stay as they are."""
+        """Whether the running statistics of the observations are frozen."""
         return False
 
     def inherits(self, name: str) -> bool:
-        """Whether a warm start is to take over the tensor with this stored name."""
+        """Whether a warm start copies the learner's tensor with this stored name."""
         return True
 
     def check_inherited(self, names: Collection[str]) -> None:
-        """Raise a `SettingError` if its settings need a warm start to have given more tensors."""
+        """Raise a `SettingError` if a warm start copied only `names`, and more are needed."""
 
     def with_lanes(self, lanes: int) -> Self:
-        """For a learner that keeps something for each lane, when their number changes."""
+        """Return the learner with any per-lane state resized, for a new number of lanes."""
         return self
 
     def with_targets_level(self) -> Self:
-        """With its copies of the policy equal to the policy, which a warm start has replaced."""
+        """Return the learner with target networks equal to the online ones, after a warm start."""
         return self
 
     @property
-    def critic_trunks(self) -> Sequence[Remembers]:
-        """Those whose memory the tape is to store, each in an equal share of `critic_memory`."""
+    def critic_trunks(self) -> Sequence[MemoryTrunk]:
+        """The critics' trunks. The tape stores each one's memory in an equal part of a column."""
         return ()
 
     @property
     def critic_memory_size(self) -> int:
+        """The width of `Rows.critic_memory`: the memories of all `critic_trunks`, end to end."""
         return sum(trunk.memory_size for trunk in self.critic_trunks)
 
     def critic_memory_after(self, inputs: Inputs, memory: jax.Array) -> jax.Array:
-        """The critics' `memory[batch, critic_memory_size]` once they have seen `inputs`."""
+        """Advance the critics' `memory[batch, critic_memory_size]` through `inputs`."""
         if not self.critic_memory_size:
             return memory
         trunks = self.critic_trunks
@@ -162,10 +177,10 @@ class Learner(eqx.Module):
         return jnp.concatenate(after, axis=-1)
 
     def burned_in(self, lead: Rows, has_lead: jax.Array, rows: Rows) -> Rows:
-        """`rows`, starting from what today's weights remember of the `lead` rows before them.
+        """Return `rows` with the first row's memories recomputed by burn-in over the `lead` rows.
 
-        A stored state goes stale as the weights move (Kapturowski et al. 2019). A window that
-        lacks its lead keeps it all the same.
+        A stored recurrent state goes stale as the weights change (Kapturowski et al. 2019). Where
+        `has_lead[batch]` is false, no rows precede the window, and the stored state is kept.
         """
         inputs = self.policy.read(lead)
         _, memory = self.policy.actor.trunk(inputs, lead.policy_input.memory[0])

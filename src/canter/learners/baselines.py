@@ -1,4 +1,4 @@
-"""TRPO's two critics, each with the way in which it is fitted."""
+"""TRPO's two value baselines, a neural and a linear one, each with its fitting procedure."""
 
 from typing import Self
 
@@ -25,13 +25,17 @@ from canter.networks.trunk import Trunk
 
 _RIDGE = 2.0
 _MAX_INPUTS = 2000
-"""The fit's cost grows with the cube of this."""
+"""The most observed values that the linear baseline takes. Its cost is cubic in them."""
 _MOST_FOR_LAPACK = 260
 """LAPACK spreads a larger system over the cores, and its rounding then depends on their number."""
 
 
 class NeuralBaseline(eqx.Module):
-    """It reads a shared encoder but does not train it: only a bounded step may move the policy."""
+    """A value network, fitted by Adam on minibatches of each rollout.
+
+    The network reads any shared encoder but does not train it, because only a step within the trust
+    region may change the policy.
+    """
 
     critic: Critic = stored("network")
     optimiser: Adam = stored("optimiser")
@@ -53,11 +57,13 @@ class NeuralBaseline(eqx.Module):
         return self.optimiser.count
 
     def over(self, inputs: Inputs, rows: Rows) -> jax.Array:
+        """Return the values `[time * batch, stream]` of a window's rows."""
         return self.critic.over(inputs, rows)
 
     def fitted(
         self, learner: Learner, rollout: Rollout, progress: jax.Array, key: jax.Array
     ) -> tuple[Self, Metrics]:
+        """Return the baseline after `epochs` passes over the rollout, and its mean loss."""
         minibatches, (_, rate) = rollout.shuffle(self.settings, key), self.settings.rates(progress)
 
         def step(baseline: Self, index: jax.Array) -> tuple[Self, Metrics]:
@@ -73,7 +79,10 @@ class NeuralBaseline(eqx.Module):
 
 
 class LinearFeatures(eqx.Module):
-    """The inputs s and the episode's age t, as [s, s^2, t/100, (t/100)^2, 1]. It remembers t."""
+    """The features [s, t/100, s^2, (t/100)^2, 1] of the inputs s and the episode's step count t.
+
+    The step count is kept as a memory of width one, so the tape stores it like an LSTM's state.
+    """
 
     names: tuple[str, ...] = static()
 
@@ -93,7 +102,7 @@ class LinearFeatures(eqx.Module):
 
 
 class LinearBaseline(eqx.Module):
-    """Fitted to each rollout by ridge regression, and used for the next (Duan et al. 2016)."""
+    """A linear value function, fitted to each rollout and used on the next (Duan et al. 2016)."""
 
     trunk: LinearFeatures = stored("features")
     weight: jax.Array = stored("weight")
@@ -115,11 +124,13 @@ class LinearBaseline(eqx.Module):
         self.updates = filled(0, dtype=jnp.int32)
 
     def over(self, inputs: Inputs, rows: Rows) -> jax.Array:
+        """Return the values `[time * batch, stream]` of a window's rows."""
         return self.trunk(inputs, rows.critic_memory[0])[0] @ self.weight
 
     def fitted(
         self, learner: Learner, rollout: Rollout, progress: jax.Array, key: jax.Array
     ) -> tuple[Self, Metrics]:
+        """Return the baseline after ridge regression on the rollout's targets, and its loss."""
         rows, samples, weights = rollout.whole(learner)
         features, _ = self.trunk(learner.policy.read(rows), rows.critic_memory[0])
         counted = (features * weights[:, None]).T
@@ -132,7 +143,7 @@ class LinearBaseline(eqx.Module):
 
 
 def _solve(matrix: jax.Array, right: jax.Array) -> jax.Array:
-    """`x[n, stream]` with `matrix @ x == right`, for a positive definite `matrix[n, n]`."""
+    """Solve `matrix @ x == right` for `x[n, stream]`, with a positive definite `matrix[n, n]`."""
     if len(matrix) <= _MOST_FOR_LAPACK:
         return jnp.linalg.solve(matrix, right)
 

@@ -1,6 +1,6 @@
 """Behavioural cloning: supervised learning of the actions in demonstrations."""
 
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -8,33 +8,35 @@ import jax.numpy as jnp
 from canter.core.devices import weighted_mean, weighted_means
 from canter.core.hyperparameters import is_nonzero, traced
 from canter.core.records import Batch, Metrics
-from canter.core.settings import Number, setting
+from canter.core.settings import Number, Values, setting
 from canter.core.tensors import stored
-from canter.core.trees import updated
+from canter.core.trees import PyTree, updated
 from canter.experience.demonstrations import Demonstrations
 from canter.learners.base import Learner, Problem, Update
-from canter.learners.cloning import cloning_terms, demonstrated
+from canter.learners.cloning import cloning_terms, demo_windows
 from canter.learners.settings import OfflineLearnerSettings
 from canter.maths.optimiser import Adam
 from canter.networks.layers import Initialiser
 from canter.networks.policy import Policy
 
 _MOST_ASSESSED = 2048
-"""Held-out decisions. Of more, an even spread is taken."""
+"""The most held-out decisions that are scored. Of more, an evenly spaced sample is taken."""
 
 
 class BCSettings(OfflineLearnerSettings):
+    """The `learner` section of behavioural cloning."""
+
     dropout: Number = setting(
         0.0, "The share of hidden units silenced in training.", traced="unless zero", ge=0, lt=1
     )
 
 
 class BC(Learner):
-    """Its batches are windows of demonstrations, and it takes no step in any environment."""
+    """Behavioural cloning: an offline learner that fits the policy to demonstrated actions."""
 
     Settings = BCSettings
     offline = True
-    defaults: ClassVar[dict[str, Any]] = {
+    defaults: ClassVar[Values] = {
         "learner": {"max_grad_norm": None},
         "network": {"hidden": [128, 128], "activation": "relu", "burn_in": 16},
         "metrics": {"every": 8192},
@@ -57,14 +59,14 @@ class BC(Learner):
     def update(self, batch: Batch, progress: jax.Array, key: jax.Array) -> Update[Self]:
         (rate, _), share = self.settings.rates(progress), self.settings.dropout
 
-        def thinned(layer: int, units: jax.Array) -> jax.Array:
+        def dropout(layer: int, units: jax.Array) -> jax.Array:
             is_kept = jax.random.bernoulli(jax.random.fold_in(key, layer), 1 - share, units.shape)
             return units * is_kept / (1 - share)
 
-        def loss(weights: Any) -> tuple[jax.Array, Metrics]:
+        def loss(weights: PyTree) -> tuple[jax.Array, Metrics]:
             policy = self.policy.with_weights(weights)
-            dropout = thinned if is_nonzero(share) else None
-            terms = cloning_terms(policy, batch.rows, batch.valid, dropout)
+            applied = dropout if is_nonzero(share) else None
+            terms = cloning_terms(policy, batch.rows, batch.valid, applied)
             total = weighted_mean(terms["loss"] + terms["width_loss"], batch.weights.ravel())
             return total, self._metrics("cloning/", terms, batch.weights)
 
@@ -73,13 +75,13 @@ class BC(Learner):
         learner = updated(self, policy=self.policy.with_weights(weights), optimiser=optimiser)
         return Update(learner, metrics | {"policy/learning_rate": jnp.float32(rate)})
 
-    def assess(self, shown: Demonstrations) -> Metrics:
-        """On the held-out rows. With none, the metrics are unmeasured."""
-        length, rows = self.policy.settings.window[1], shown.tape.ring.capacity
+    def assess(self, demos: Demonstrations) -> Metrics:
+        """Return the loss and accuracy on the held-out rows, or NaN if no rows are held out."""
+        length, rows = self.policy.settings.window[1], demos.tape.ring.capacity
         count = -(-min(rows, _MOST_ASSESSED) // length)
-        stride = jnp.maximum((rows - shown.held_from) / count, length)
-        starts = shown.held_from + (stride * jnp.arange(count)).astype(jnp.int32)
-        window = demonstrated(self, shown, starts, length)
+        stride = jnp.maximum((rows - demos.held_from) / count, length)
+        starts = demos.held_from + (stride * jnp.arange(count)).astype(jnp.int32)
+        window = demo_windows(self, demos, starts, length)
         terms = cloning_terms(self.policy, window.rows, window.valid)
         metrics = self._metrics("cloning/held_out_", terms, window.weights)
         return {name: jnp.where(window.valid.any(), x, jnp.nan) for name, x in metrics.items()}

@@ -1,6 +1,6 @@
-"""Drawing a policy to the actions of demonstrations: alone, or beside another learner."""
+"""The behavioural cloning loss, and its use as an auxiliary update beside another learner."""
 
-from typing import Any, Self
+from typing import Self
 
 import equinox as eqx
 import jax
@@ -12,7 +12,7 @@ from canter.core.records import Action, Metrics, Rows, Window
 from canter.core.repetition import repeat
 from canter.core.settings import Count, Number, setting
 from canter.core.tensors import stored
-from canter.core.trees import merge_leading, take, updated
+from canter.core.trees import PyTree, merge_leading, take, updated
 from canter.experience.demonstrations import Demonstrations, DemoSettings
 from canter.learners.base import Learner
 from canter.learners.settings import LearnerSettings
@@ -22,23 +22,29 @@ from canter.networks.policy import Policy
 
 
 class CloningSettings(DemoSettings):
-    """`bc` reads only what says where the demonstrations are."""
+    """The `cloning` section. An offline learner reads only where the demonstrations are."""
 
     weight: Number = setting(
-        1.0, "Its step size at first, against the learner's own.", traced=True, ge=0
+        1.0, "Cloning's first step size, as a multiple of the learner's.", traced=True, ge=0
     )
     until: Number | None = setting(
-        0.5, "The share of the run over which that falls to zero. Null holds it.", traced=True, gt=0
+        0.5,
+        "The share of the run over which `weight` falls to zero. Null holds it.",
+        traced=True,
+        gt=0,
     )
     updates: Number = setting(
-        0.5, "Its gradient steps for each of the learner's. With a replay, 2.", traced=True, gt=0
+        0.5, "Cloning steps for each of the learner's. With a replay, 2.", traced=True, gt=0
     )
-    batch: Count = setting(128, "Demonstrated decisions in each of those.", ge=1)
+    batch: Count = setting(128, "Demonstrated decisions in each cloning step.", ge=1)
     q_filter: bool = setting(False, "Clone only actions that the critic prefers to the policy's.")
 
 
-def demonstrated(learner: Learner, shown: Demonstrations, starts: jax.Array, length: int) -> Window:
-    """The windows at `starts`. No memory was recorded, so it starts from zero, and burns in."""
+def demo_windows(learner: Learner, demos: Demonstrations, starts: jax.Array, length: int) -> Window:
+    """Return the windows of `length` demonstrated steps that begin at the positions `starts`.
+
+    Demonstrations hold no recurrent state, so the memory starts from zero and is burned in.
+    """
     lanes, (burn_in, _) = jnp.zeros_like(starts), learner.policy.settings.window
 
     def with_memory(rows: Rows) -> Rows:
@@ -48,41 +54,42 @@ def demonstrated(learner: Learner, shown: Demonstrations, starts: jax.Array, len
             rows, policy_input=updated(rows.policy_input, memory=own), critic_memory=critics
         )
 
-    window = shown.tape.window(starts, lanes, length)
+    window = demos.tape.window(starts, lanes, length)
     rows = with_memory(window.rows)
     if burn_in:
-        lead, exists = shown.tape.read(starts - burn_in, lanes, burn_in)
+        lead, exists = demos.tape.read(starts - burn_in, lanes, burn_in)
         # The tape opens an episode, so a lead that begins before it is forgotten there.
         rows = learner.burned_in(with_memory(lead), exists[-1], rows)
     return updated(window, rows=rows)
 
 
 def draw_demonstrated(
-    learner: Learner, shown: Demonstrations, batch: int, key: jax.Array
+    learner: Learner, demos: Demonstrations, batch: int, key: jax.Array
 ) -> Window:
-    """About `batch` decisions, none of them held out."""
+    """Sample windows with about `batch` demonstrated decisions in all, none of them held out."""
     length = min(learner.policy.settings.window[1], batch)
     starts = jax.random.randint(
-        key, (per_device(batch // length),), 1 - length, shown.held_from - 1
+        key, (per_device(batch // length),), 1 - length, demos.held_from - 1
     )
     starts = jnp.maximum(starts, 0)
-    window = demonstrated(learner, shown, starts, length)
-    is_open = starts + jnp.arange(1, length + 1)[:, None] < shown.held_from
+    window = demo_windows(learner, demos, starts, length)
+    is_open = starts + jnp.arange(1, length + 1)[:, None] < demos.held_from
     return updated(window, weights=window.weights * is_open)
 
 
 def cloning_terms(
-    policy: Policy, rows: Rows, valid: jax.Array, thinned: Dropout | None = None
+    policy: Policy, rows: Rows, valid: jax.Array, dropout: Dropout | None = None
 ) -> dict[str, jax.Array]:
-    """For each step between a window's `rows`, and zero where it is not `valid`.
+    """Return the cloning terms `[time * batch]` of a window's steps, zero where not `valid`.
 
-    `loss` is the squared error of the most likely continuous action, plus the choices'
-    cross-entropy. `width_loss` fits a Gaussian's deviation to that error, and moves nothing else.
+    `loss` is the squared error of the most likely continuous action, plus the cross-entropy of the
+    discrete choices. `width_loss` fits the Gaussian's deviation to that error, and trains nothing
+    else. `accuracy` is whether every discrete branch is predicted correctly.
     """
     decided, action, actor = take(rows, slice(-1)), _actions(rows), policy.actor
     action = updated(action, continuous=action.continuous.clip(*policy.behaviour.codec.limits))
     features, _ = actor.trunk(policy.read(decided), decided.policy_input.memory[0])
-    hidden, mask = actor.body(features, thinned), merge_leading(decided.policy_input.mask)
+    hidden, mask = actor.body(features, dropout), merge_leading(decided.policy_input.mask)
     distribution, held = actor.head(hidden, mask), actor.head(jax.lax.stop_gradient(hidden), mask)
     gaussian = updated(held.continuous, mean=jax.lax.stop_gradient(held.continuous.mean))
     terms = {
@@ -98,7 +105,10 @@ def _actions(rows: Rows) -> Action:
 
 
 class Cloner(eqx.Module):
-    """Steps a learner's policy with an optimiser of its own, so no learner has code for it."""
+    """Takes cloning steps on a learner's policy, between the learner's own updates.
+
+    The cloner has its own optimiser, so any learner can be combined with cloning.
+    """
 
     optimiser: Adam = stored("optimiser")
     settings: CloningSettings = traced()
@@ -110,25 +120,30 @@ class Cloner(eqx.Module):
         self.optimiser = Adam(policy.weights)
         self.settings, self.learner_settings = settings, learner_settings
 
-    def guided(
+    def update(
         self,
         learner: Learner,
-        shown: Demonstrations,
+        demos: Demonstrations,
         updates: tuple[jax.Array, jax.Array],
         progress: jax.Array,
         key: jax.Array,
     ) -> tuple[Self, Learner, Metrics]:
-        """After the steps that fall due as the learner's own count goes between two `updates`."""
+        """Take the cloning steps that are due, and return the new cloner, learner and metrics.
+
+        `updates` is the learner's count of gradient steps before and after this iteration.
+        """
         settings, until = self.settings, self.settings.until
         weight = jnp.float32(
             settings.weight * (1 if until is None else jnp.maximum(1 - progress / until, 0))
         )
         before, after = (jnp.floor(settings.updates * count).astype(jnp.int32) for count in updates)
 
-        def step(state: Any, index: jax.Array) -> tuple[Any, Metrics]:
+        def step(
+            state: tuple[Self, Policy], index: jax.Array
+        ) -> tuple[tuple[Self, Policy], Metrics]:
             cloner, current = state[0], updated(learner, policy=state[1])
             window = draw_demonstrated(
-                current, shown, settings.batch, jax.random.fold_in(key, index)
+                current, demos, settings.batch, jax.random.fold_in(key, index)
             )
             return cloner._stepped(current, window, weight * self.learner_settings.learning_rate)
 
@@ -146,7 +161,7 @@ class Cloner(eqx.Module):
             is_kept &= _is_better(learner, window.rows)
             metrics = weighted_means({"cloning/kept_share": is_kept}, weights)
 
-        def loss(trained: Any) -> jax.Array:
+        def loss(trained: PyTree) -> jax.Array:
             terms = cloning_terms(policy.with_weights(trained), window.rows, is_kept)
             return weighted_mean(terms["loss"], weights)
 
@@ -156,9 +171,11 @@ class Cloner(eqx.Module):
 
 
 def _is_better(learner: Learner, rows: Rows) -> jax.Array:
-    """The Q-filter (Nair et al. 2018): a policy that does better than was shown is left be."""
+    """The Q-filter (Nair et al. 2018): whether the critic prefers each demonstrated action."""
     decided = take(rows, slice(-1))
     inputs = learner.policy.read(decided)
-    shown, own = (learner.values(inputs, decided, action) for action in (_actions(rows), None))
-    assert shown is not None and own is not None
-    return shown.sum(-1) > own.sum(-1)
+    demonstrated, own = (
+        learner.values(inputs, decided, action) for action in (_actions(rows), None)
+    )
+    assert demonstrated is not None and own is not None
+    return demonstrated.sum(-1) > own.sum(-1)

@@ -1,6 +1,6 @@
 """Double deep Q-learning (van Hasselt et al. 2016), with a set of outputs for each branch."""
 
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -11,7 +11,7 @@ from canter.core.devices import weighted_mean
 from canter.core.hyperparameters import traced
 from canter.core.records import Action, Batch, Metrics, Rows
 from canter.core.repetition import trailed
-from canter.core.settings import Count, Number, merge, setting
+from canter.core.settings import Count, Number, Values, merge, setting
 from canter.core.tensors import stored
 from canter.core.trees import merge_leading, updated
 from canter.learners import replay_defaults
@@ -30,6 +30,8 @@ from canter.networks.trunk import Encoders
 
 
 class DQNSettings(ReplayLearnerSettings):
+    """The `learner` section of DQN."""
+
     in_reward_units = ("huber",)
 
     epsilon: Number = setting(
@@ -39,7 +41,7 @@ class DQNSettings(ReplayLearnerSettings):
         0.05, "`epsilon` moves linearly to this.", traced=True, ge=0, le=1
     )
     exploration: Number = setting(
-        0.2, "The share of the run which that takes.", traced=True, gt=0, le=1
+        0.2, "The share of the run over which `epsilon` moves.", traced=True, gt=0, le=1
     )
     target_every: Count = setting(1, "Updates between two moves of the target network.", ge=1)
     huber: Number | None = setting(
@@ -49,28 +51,32 @@ class DQNSettings(ReplayLearnerSettings):
 
 
 class QNetwork(eqx.Module):
-    """The policy's outputs are the values of all streams together, so it acts by itself.
+    """DQN's Q-function: the policy's own networks, plus heads for the further reward streams.
 
-    Each further stream has a head here, and the first stream's value is what they leave.
+    The policy's outputs are the sums of all streams' values, so the policy can act without this
+    class. The first stream's value is that sum minus the outputs of `stream_heads`.
     """
 
     shared: Encoders = stored("shared")
     actor: Actor = stored("actor")
-    further: Dense = stored("further_streams")
+    stream_heads: Dense = stored("further_streams")
 
     def __call__(self, features: jax.Array) -> jax.Array:
-        """`[sample, stream, choice]`."""
+        """Return Q-values `[sample, stream, choice]` for the trunk's `features[sample, size]`."""
         assert isinstance(self.actor.head, GreedyHead)
         hidden = self.actor.body(features)
         total = self.actor.head.logits(hidden)[:, None]
-        further = self.further(hidden).reshape(len(total), -1, total.shape[-1])
-        return jnp.concatenate([total - further.sum(1, keepdims=True), further], axis=1)
+        stream_heads = self.stream_heads(hidden).reshape(len(total), -1, total.shape[-1])
+        return jnp.concatenate([total - stream_heads.sum(1, keepdims=True), stream_heads], axis=1)
 
     def over(self, inputs: Inputs, rows: Rows) -> jax.Array:
+        """Return Q-values `[time * batch, stream, choice]` for a window's rows."""
         return self(self.actor.trunk(inputs, rows.policy_input.memory[0])[0])
 
 
 class DQN(Learner):
+    """Double DQN, with epsilon-greedy exploration and a target network."""
+
     Settings = DQNSettings
     defaults = merge(
         replay_defaults.DEFAULTS,
@@ -79,19 +85,19 @@ class DQN(Learner):
             "replay": {"n_step": 5},
         },
     )
-    warm_defaults: ClassVar[dict[str, Any]] = {"epsilon": 0.05}
+    warm_defaults: ClassVar[Values] = {"epsilon": 0.05}
     actions = ("discrete",)
     head = "greedy"
     refuses_cloning = "it has no policy apart from its values"
 
     policy: Policy = stored("policy")
-    further: Dense = stored("further_streams")
+    stream_heads: Dense = stored("further_streams")
     target: QNetwork = stored("target")
     optimiser: Adam = stored("optimiser.network")
     settings: DQNSettings = traced()
 
     @classmethod
-    def defaults_for(cls, problem: Problem) -> dict[str, Any]:
+    def defaults_for(cls, problem: Problem) -> Values:
         # `epsilon` explores in its place.
         return merge(replay_defaults.defaults_for(problem), {"learner": {"random_share": 0.0}})
 
@@ -102,9 +108,9 @@ class DQN(Learner):
         replay_defaults.refuse_critic_only(policy, settings.kind)
         policy = policy.with_noise(settings.epsilon)
         outputs = (problem.streams - 1) * sum(problem.behaviour.codec.branches)
-        further = Dense(policy.actor.body.size, outputs, rng, gain=0.01)
-        network = QNetwork(*policy.weights, further)
-        return cls(policy, further, network, Adam(network, settings.max_grad_norm), settings)
+        stream_heads = Dense(policy.actor.body.size, outputs, rng, gain=0.01)
+        network = QNetwork(*policy.weights, stream_heads)
+        return cls(policy, stream_heads, network, Adam(network, settings.max_grad_norm), settings)
 
     @property
     def updates(self) -> jax.Array:
@@ -112,7 +118,8 @@ class DQN(Learner):
 
     @property
     def network(self) -> QNetwork:
-        return QNetwork(*self.policy.weights, self.further)
+        """The online Q-function, assembled from the policy and the stream heads."""
+        return QNetwork(*self.policy.weights, self.stream_heads)
 
     def with_targets_level(self) -> Self:
         return updated(self, target=self.network)
@@ -134,12 +141,15 @@ class DQN(Learner):
         explored = jnp.minimum(progress / settings.exploration, 1)
         epsilon = jnp.float32(anneal(settings.epsilon, settings.final_epsilon, "linear", explored))
         policy = self.policy.with_weights((network.shared, network.actor)).with_noise(epsilon)
-        learner = type(self)(policy, network.further, target, optimiser, settings)
+        learner = type(self)(policy, network.stream_heads, target, optimiser, settings)
         metrics |= {"policy/epsilon": epsilon, "policy/learning_rate": jnp.float32(rate)}
         return Update(learner, metrics, errors)
 
     def targets(self, transitions: Transitions) -> jax.Array:
-        """The online network picks the allowed choices, and the target network scores them."""
+        """Return the n-step targets `[sample, stream]`.
+
+        The online network picks the best allowed choices, and the target network scores them.
+        """
 
         def at_ends(network: QNetwork) -> jax.Array:
             later = updated(self.policy, shared=network.shared).read(transitions.later)
@@ -164,5 +174,6 @@ class DQN(Learner):
         return best_choices(values.sum(1), self.policy.behaviour.codec.branches, mask)
 
     def _of(self, values: jax.Array, choices: jax.Array) -> jax.Array:
+        """Pick the values `[sample, stream]` of `choices`, averaged over the branches."""
         branches = self.policy.behaviour.codec.branches
         return over_choices(values, one_hot(choices, branches), len(branches))

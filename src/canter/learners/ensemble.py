@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -20,22 +20,26 @@ from canter.networks.critic import QCritic
 from canter.networks.layers import Initialiser
 from canter.networks.policy import Policy
 from canter.networks.preprocessing import Inputs
-from canter.networks.trunk import Trunk
+from canter.networks.trunk import Encoders, Trunk
 
 
-class Fit(NamedTuple):
-    """What fitting the critics found. The actor's update reuses it, and so repeats no trunk."""
+class CriticFit(NamedTuple):
+    """By-products of a critic step. The actor's step reuses them, and so runs no trunk again."""
 
     inputs: Inputs
     features: Sequence[jax.Array]
-    """Each critic's, `[sample, size]`."""
+    """The output of each critic's trunk, `[sample, size]`."""
     errors: jax.Array
-    """`[sample]`."""
+    """`[sample]`: absolute TD errors, summed over streams and averaged over critics."""
     metrics: Metrics
 
 
 class Ensemble(eqx.Module):
-    """It alone trains the policy's shared encoders: the actor's gradient unsettles them."""
+    """Several Q-functions, their target networks, and one optimiser for them all.
+
+    Only the critics' loss trains the policy's shared encoders, since the actor's gradient makes
+    those encoders unstable.
+    """
 
     critics: Sequence[QCritic] = stored("online")
     targets: Sequence[QCritic] = stored("target")
@@ -54,13 +58,13 @@ class Ensemble(eqx.Module):
     def least(
         self, features: Sequence[jax.Array], continuous: jax.Array, choices: jax.Array
     ) -> jax.Array:
-        """The lowest of the critics' values, `[sample, stream]`."""
+        """Return the minimum of the critics' values, `[sample, stream]`, from their features."""
         return _least(self.critics, features, continuous, choices)
 
     def least_at_ends(
         self, transitions: Transitions, later: Inputs, continuous: jax.Array, choices: jax.Array
     ) -> jax.Array:
-        """The same of the target critics, where the transitions end."""
+        """Return the target critics' minimum `[sample, stream]` at the rows that bootstrap."""
         features = [
             transitions.end_features(target.trunk, later, memory)
             for target, memory in zip(self.targets, self._memories(transitions.rows), strict=True)
@@ -70,17 +74,22 @@ class Ensemble(eqx.Module):
     def values(
         self, policy: Policy, inputs: Inputs, rows: Rows, action: Action | None
     ) -> jax.Array:
+        """Return the critics' minimum `[time * batch, stream]` for `action`, or for the mode."""
         action = policy.actor.over(inputs, rows).mode() if action is None else action
         return self.least(self._features(self.critics, inputs, rows), *_as_inputs(action, policy))
 
     def fitted(
         self, policy: Policy, transitions: Transitions, targets: jax.Array, rate: jax.Array | float
-    ) -> tuple[Self, Policy, Fit]:
-        """One step towards `targets[sample, stream]`."""
+    ) -> tuple[Self, Policy, CriticFit]:
+        """Take one gradient step towards `targets[sample, stream]`.
+
+        Returns the new ensemble, the policy with its new shared encoders, and the step's
+        by-products.
+        """
         rows, weights = transitions.rows, transitions.weights
         action = _as_inputs(transitions.action, policy)
 
-        def loss(trained: Any) -> tuple[jax.Array, Fit]:
+        def loss(trained: tuple[Encoders, Sequence[QCritic]]) -> tuple[jax.Array, CriticFit]:
             shared, critics = trained
             inputs = updated(policy, shared=shared).read(rows)
             features = self._features(critics, inputs, rows)
@@ -90,7 +99,7 @@ class Ensemble(eqx.Module):
             mean, each = losses.mean(), enumerate(losses if len(losses) > 1 else (), 1)
             metrics = {"critic/loss": mean} | {f"critic/loss_{n}": own for n, own in each}
             metrics |= stream_values(weighted_mean(values, weights).mean(0))
-            return mean, Fit(inputs, features, jnp.abs(errors).sum(-1).mean(-1), metrics)
+            return mean, CriticFit(inputs, features, jnp.abs(errors).sum(-1).mean(-1), metrics)
 
         trained = policy.shared, self.critics
         gradient, fit = jax.grad(loss, has_aux=True)(trained)
@@ -98,8 +107,8 @@ class Ensemble(eqx.Module):
         ensemble = updated(self, critics=critics, optimiser=optimiser)
         return ensemble, updated(policy, shared=shared), fit
 
-    def followed(self, tau: float) -> Self:
-        """With the targets moved a share `tau` of the way to the critics."""
+    def with_targets_moved(self, tau: float) -> Self:
+        """Return the ensemble after a Polyak update of the target networks, at the rate `tau`."""
         return updated(self, targets=optax.incremental_update(self.critics, self.targets, tau))
 
     def _features(self, critics: Sequence[QCritic], inputs: Inputs, rows: Rows) -> list[jax.Array]:
@@ -118,6 +127,6 @@ def _least(
 
 
 def _as_inputs(action: Action, policy: Policy) -> tuple[jax.Array, jax.Array]:
-    """An action as the environment took it: exploration noise can pass the bounds."""
+    """Return a critic's inputs for an action: clipped as the environment took it, and one-hot."""
     choices = one_hot(action.discrete, policy.behaviour.codec.branches)
     return jnp.clip(action.continuous, -1, 1), choices

@@ -31,11 +31,12 @@ LEARNERS = Registry[type[Learner]](
 
 
 def keeps_replay(kind: str) -> bool:
+    """Whether this kind of learner trains on a replay of the steps that it has collected."""
     return issubclass(LEARNERS[kind].Settings, ReplayLearnerSettings) and not is_offline(kind)
 
 
 def is_offline(kind: str) -> bool:
-    """Whether it learns from demonstrations alone."""
+    """Whether this kind of learner trains on demonstrations alone."""
     return LEARNERS[kind].offline
 
 

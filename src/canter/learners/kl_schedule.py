@@ -1,4 +1,4 @@
-"""TRPO's adaptive bound: wider while returns improve, and narrower when they stall."""
+"""TRPO's adaptive KL bound, which widens while returns improve and narrows when they fall."""
 
 from typing import Self
 
@@ -12,14 +12,16 @@ from canter.core.tensors import stored
 from canter.core.trees import filled, select, updated
 
 PERIOD = 10
-"""Updates between two comparisons."""
+"""The updates between two comparisons of the mean return."""
 
 
 class KLSchedule(eqx.Module):
+    """Tracks the mean return of training episodes, and the change that it makes to the KL bound."""
+
     offset: jax.Array = stored("offset")
-    """From the bound that the settings give."""
+    """The current bound minus `learner.target_kl`."""
     open_returns: jax.Array = stored("open_returns")
-    """`[lane]`: of the unfinished episodes."""
+    """`[lane]`: the return so far of each unfinished episode."""
     totals: jax.Array = stored("totals")
     """Since the last comparison: updates, finished episodes, and the sum of their returns."""
     previous: jax.Array = stored("previous")
@@ -32,7 +34,10 @@ class KLSchedule(eqx.Module):
         self.previous = filled(jnp.finfo(jnp.float32).min)
 
     def after(self, batch: Batch, step: float, lowest: float, highest: float) -> Self:
-        """Once this rollout is counted. The offset moves by `step` between the two limits."""
+        """Return the schedule after counting the episodes in one rollout.
+
+        Every `PERIOD` updates the offset moves up or down by `step`, within `lowest` and `highest`.
+        """
 
         def add(returns: jax.Array, tick: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
             first, reward, valid = tick

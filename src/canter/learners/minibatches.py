@@ -12,18 +12,22 @@ from canter.maths.permutations import permutations
 
 
 class Minibatches(eqx.Module):
-    """Every epoch visits each usable sample once, in minibatches of nearly equal size."""
+    """The minibatches of all epochs over one rollout, as indices of samples.
+
+    Every epoch visits each usable sample once, in minibatches of nearly equal size.
+    """
 
     orders: jax.Array
-    """`int32[epoch, limit]`: sample indices, the `usable` ones first."""
+    """`int32[epoch, limit]`: each epoch's order of samples, with the usable ones first."""
     usable: jax.Array
+    """The number of samples that are not padding."""
     per_epoch: jax.Array
-    """The same on every device, since they take each step together."""
+    """Minibatches in each epoch: the same on all devices, which take each step together."""
     size: int = static()
 
     @classmethod
     def shuffle(cls, valid: jax.Array, limit: int, size: int, epochs: int, key: jax.Array) -> Self:
-        """Over the true entries of `valid[samples]`, of which there are at most `limit`."""
+        """Shuffle the true entries of `valid[sample]`, of which there are at most `limit`."""
         (indices,) = jnp.nonzero(valid, size=limit)
         usable = valid.sum(dtype=jnp.int32)
         size = min(size, limit)
@@ -32,11 +36,12 @@ class Minibatches(eqx.Module):
 
     @property
     def count(self) -> jax.Array:
+        """The number of minibatches in all epochs."""
         return self.per_epoch * len(self.orders)
 
     def __getitem__(self, index: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """One minibatch's sample indices, and which of them count: both `[size]`."""
+        """Return one minibatch's sample indices, and which of them are real: both `[size]`."""
         epoch, offset = jnp.divmod(index, self.per_epoch)
-        # Dealt like cards, so that a remainder is spread out and no minibatch is tiny.
+        # Strided, so that a remainder is spread out and no minibatch is tiny.
         places = offset + self.per_epoch * jnp.arange(self.size)
         return self.orders[epoch, jnp.minimum(places, self.usable - 1)], places < self.usable

@@ -1,16 +1,17 @@
 """MA-POCA (Cohen et al. 2022): PPO's actor, with a critic that sees the whole group."""
 
-from typing import Any, ClassVar
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 
 from canter.core import groups
+from canter.core.hyperparameters import traced
 from canter.core.records import Action, Batch, Metrics, Rows
 from canter.core.settings import Count, setting
 from canter.core.trees import merge_leading, updated
 from canter.learners.base import Problem, Update
-from canter.learners.ppo import PPO, PPOSettings, value_error
+from canter.learners.ppo import ClippedLearner, PPOSettings, value_error
 from canter.learners.rollout import Samples
 from canter.networks.critic import GroupCritic
 from canter.networks.layers import Initialiser
@@ -21,20 +22,25 @@ _BASELINE_WEIGHT = 0.5
 
 
 class POCASettings(PPOSettings):
+    """The `learner` section of POCA."""
+
     group_size: Count = setting(
         4, "The most members that the critic sees. By default the largest group at the start.",
         fixed=True, ge=2, le=1024,
     )  # fmt: skip
 
 
-class POCA(PPO):
-    """An agent is paid all that its group earns, also after it has left.
+class POCA(ClippedLearner[GroupCritic]):
+    """MA-POCA: PPO for groups of cooperating agents, with a critic that attends to all members.
 
-    Its advantage is against a counterfactual baseline, which knows what the others did.
+    An agent's return includes all that its group earns, also after the agent has left. Its
+    advantage is measured from a counterfactual baseline, which sees the other members' actions.
     """
 
     Settings = POCASettings
     reads_groups: ClassVar[bool] = True
+
+    settings: POCASettings = traced()
 
     @classmethod
     def new_critic(cls, problem: Problem, policy: Policy, rng: Initialiser) -> GroupCritic:
@@ -42,12 +48,7 @@ class POCA(PPO):
 
     @property
     def mates(self) -> int:
-        settings: Any = self.settings
-        return settings.group_size - 1
-
-    @property
-    def critic_trunks(self) -> tuple[()]:
-        return ()
+        return self.settings.group_size - 1
 
     def values(self, inputs: Inputs, rows: Rows, action: Action | None) -> jax.Array:
         return self.critic.value(self.critic.members(self.policy, rows))
@@ -55,7 +56,7 @@ class POCA(PPO):
     def baselines(self, inputs: Inputs, rows: Rows) -> jax.Array:
         return _baseline(self.critic, self.critic.members(self.policy, rows), self.policy, rows)
 
-    def update(self, batch: Batch, progress: jax.Array, key: jax.Array) -> Update[Any]:
+    def update(self, batch: Batch, progress: jax.Array, key: jax.Array) -> Update[Self]:
         # Like an agent's own, its mates' actions are stored in the row that they led to.
         extras = batch.rows.extras
         extras = extras | {groups.ACTION: jnp.roll(extras[groups.ACTION], -1, axis=0)}
@@ -64,8 +65,9 @@ class POCA(PPO):
         )
 
     def _critic_terms(
-        self, critic: Any, policy: Policy, inputs: Inputs, rows: Rows, samples: Samples
+        self, critic: GroupCritic, policy: Policy, inputs: Inputs, rows: Rows, samples: Samples
     ) -> tuple[jax.Array, Metrics]:
+        assert samples.baseline is not None
         members, clip = critic.members(policy, rows), self.settings.value_clip
         baseline = _baseline(critic, members, policy, rows)
         value_loss, baseline_loss = (
@@ -78,6 +80,7 @@ class POCA(PPO):
 
 
 def _baseline(critic: GroupCritic, members: jax.Array, policy: Policy, rows: Rows) -> jax.Array:
+    """Return the counterfactual baseline `[sample, stream]`, given the groupmates' actions."""
     codec = policy.behaviour.codec
     continuous, discrete = jnp.split(
         merge_leading(rows.extras[groups.ACTION]), [codec.continuous], -1

@@ -1,6 +1,7 @@
 """Proximal policy optimisation (Schulman et al. 2017)."""
 
-from typing import Any, Self
+import abc
+from typing import Generic, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +10,9 @@ from canter.core.devices import weighted_mean, weighted_means
 from canter.core.hyperparameters import traced
 from canter.core.records import Action, Batch, Metrics, Rows
 from canter.core.repetition import repeat
-from canter.core.settings import Number, setting
+from canter.core.settings import Number, Values, setting
 from canter.core.tensors import stored
-from canter.core.trees import select, updated
+from canter.core.trees import PyTree, select, updated
 from canter.learners.base import Learner, Problem, Update
 from canter.learners.rollout import Minibatch, Rollout, Samples
 from canter.learners.settings import RolloutLearnerSettings
@@ -24,11 +25,15 @@ from canter.networks.policy import Policy
 from canter.networks.preprocessing import Inputs
 from canter.networks.trunk import Trunk
 
+CriticType = TypeVar("CriticType")
+
 _MAX_LOG_RATIO = 20.0
-"""Far outside any clip range, and small enough that its exponential is finite."""
+"""A cap on log-ratios: far outside any clip range, but with a finite exponential."""
 
 
 class PPOSettings(RolloutLearnerSettings):
+    """The `learner` section of PPO."""
+
     clip: Number = setting(
         0.2, "How far a probability ratio may leave 1 and still gain.", traced=True, gt=0
     )
@@ -39,7 +44,9 @@ class PPOSettings(RolloutLearnerSettings):
     final_entropy: Number | None = setting(
         None, "`entropy` moves linearly to this.", traced=True, ge=0
     )
-    value_weight: Number = setting(1.0, "The critic's say in a shared encoder.", traced=True, gt=0)
+    value_weight: Number = setting(
+        1.0, "The weight of the critic's loss in a shared encoder.", traced=True, gt=0
+    )
     value_clip: Number | None = setting(
         None, "How far a value may move in one update and still gain. Null turns it off.",
         traced=True, gt=0,
@@ -54,34 +61,36 @@ class PPOSettings(RolloutLearnerSettings):
 
 
 def clipped_objective(ratio: jax.Array, advantage: jax.Array, clip: jax.Array | float) -> jax.Array:
-    """The paper's equation 7, for each sample."""
+    """Return PPO's clipped surrogate objective for each sample (the paper's equation 7)."""
     return jnp.minimum(ratio * advantage, jnp.clip(ratio, 1 - clip, 1 + clip) * advantage)
 
 
 def value_error(
     value: jax.Array, old: jax.Array, target: jax.Array, clip: float | None
 ) -> jax.Array:
-    """Half the squared error; with `clip`, moving further than that from `old` gains nothing."""
+    """Return half the squared error. With `clip`, a value gains nothing past that from `old`."""
     error = jnp.square(value - target)
     if clip is not None:
         error = jnp.maximum(error, jnp.square(old + jnp.clip(value - old, -clip, clip) - target))
     return error / 2
 
 
-class PPO(Learner):
+class ClippedLearner(Learner, Generic[CriticType]):
+    """PPO's update of the policy by the clipped objective. PPO and POCA each add their critic."""
+
     Settings = PPOSettings
 
     policy: Policy = stored("policy")
-    critic: Any = stored("critic")
+    critic: CriticType = stored("critic")
     actor_optimiser: Adam = stored("optimiser.actor")
-    """It steps the shared encoders too."""
+    """The optimiser of the actor and of the shared encoders."""
     critic_optimiser: Adam = stored("optimiser.critic")
     settings: PPOSettings = traced()
 
     @classmethod
-    def defaults_for(cls, problem: Problem) -> dict[str, Any]:
-        learner: dict[str, Any] = {"rollout": max(2048 // problem.lanes, 16)}
-        network: dict[str, Any] = {}
+    def defaults_for(cls, problem: Problem) -> Values:
+        learner: Values = {"rollout": max(2048 // problem.lanes, 16)}
+        network: Values = {}
         if problem.behaviour.codec.continuous:
             # A narrow Gaussian turns a small step into a large change, and a bonus widens it
             # without limit.
@@ -101,19 +110,13 @@ class PPO(Learner):
         return cls(policy, critic, actor_optimiser, critic_optimiser, settings)
 
     @classmethod
-    def new_critic(cls, problem: Problem, policy: Policy, rng: Initialiser) -> Any:
-        return Critic(policy, problem.streams, rng)
+    @abc.abstractmethod
+    def new_critic(cls, problem: Problem, policy: Policy, rng: Initialiser) -> CriticType:
+        """Build an untrained critic."""
 
     @property
     def updates(self) -> jax.Array:
         return self.critic_optimiser.count
-
-    @property
-    def critic_trunks(self) -> tuple[Trunk, ...]:
-        return (self.critic.trunk,)
-
-    def values(self, inputs: Inputs, rows: Rows, action: Action | None) -> jax.Array:
-        return self.critic.over(inputs, rows)
 
     def update(self, batch: Batch, progress: jax.Array, key: jax.Array) -> Update[Self]:
         settings, limit = self.settings, self.settings.target_kl
@@ -137,12 +140,13 @@ class PPO(Learner):
         return Update(learner, metrics)
 
     def _log_probs(self, distribution: ActionDistribution, action: Action) -> jax.Array:
-        """`[sample, ratio]`."""
+        """Return `[sample, ratio]`: one log-probability, or one for each dimension and branch."""
         if self.settings.separate_ratios:
             return distribution.part_log_probs(action)
         return distribution.log_prob(action)[:, None]
 
     def _descend(self, minibatch: Minibatch, progress: jax.Array) -> tuple[Self, Metrics]:
+        """Take one gradient step of the actor and of the critic."""
         weights, critic = self.policy.weights, self.critic
         actor_rate, critic_rate = self.settings.rates(progress)
         gradients, metrics = jax.grad(self._loss, (0, 1), has_aux=True)(
@@ -160,7 +164,7 @@ class PPO(Learner):
         return learner, metrics
 
     def _loss(
-        self, weights: Any, critic: Any, minibatch: Minibatch, progress: jax.Array
+        self, weights: PyTree, critic: CriticType, minibatch: Minibatch, progress: jax.Array
     ) -> tuple[jax.Array, Metrics]:
         settings, policy = self.settings, self.policy.with_weights(weights)
         rows, samples, counted = minibatch
@@ -185,10 +189,30 @@ class PPO(Learner):
         loss += settings.value_weight * critic_loss
         return weighted_mean(loss, counted), weighted_means(terms, counted)
 
+    @abc.abstractmethod
     def _critic_terms(
-        self, critic: Any, policy: Policy, inputs: Inputs, rows: Rows, samples: Samples
+        self, critic: CriticType, policy: Policy, inputs: Inputs, rows: Rows, samples: Samples
     ) -> tuple[jax.Array, Metrics]:
-        """The critic's loss and its metrics, each `[sample]`."""
+        """Return the critic's loss and its metrics, each `[sample]`."""
+
+
+class PPO(ClippedLearner[Critic]):
+    """Proximal policy optimisation, with a critic that estimates state values."""
+
+    @classmethod
+    def new_critic(cls, problem: Problem, policy: Policy, rng: Initialiser) -> Critic:
+        return Critic(policy, problem.streams, rng)
+
+    @property
+    def critic_trunks(self) -> tuple[Trunk, ...]:
+        return (self.critic.trunk,)
+
+    def values(self, inputs: Inputs, rows: Rows, action: Action | None) -> jax.Array:
+        return self.critic.over(inputs, rows)
+
+    def _critic_terms(
+        self, critic: Critic, policy: Policy, inputs: Inputs, rows: Rows, samples: Samples
+    ) -> tuple[jax.Array, Metrics]:
         value, clip = critic.over(inputs, rows), self.settings.value_clip
         loss = value_error(value, samples.value, samples.target, clip).mean(-1)
         return loss, {"critic/loss": loss}

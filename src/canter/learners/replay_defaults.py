@@ -1,15 +1,13 @@
 """The defaults and checks that replay learners share."""
 
-from typing import Any
-
 from canter.core.errors import SettingError
 from canter.core.goals import ACHIEVED, DESIRED
-from canter.core.settings import merge
+from canter.core.settings import Values, merge
 from canter.learners.base import Problem
 from canter.networks.inputs import can_subtract, plan_inputs
 from canter.networks.policy import Policy
 
-DEFAULTS: dict[str, Any] = {
+DEFAULTS: Values = {
     "env": {"count": 4},
     "learner": {"schedule": "constant", "max_grad_norm": None, "rollout": 8},
     "network": {
@@ -21,8 +19,9 @@ DEFAULTS: dict[str, Any] = {
 }
 
 
-def defaults_for(problem: Problem) -> dict[str, Any]:
-    defaults: dict[str, Any] = {"learner": {"rollout": max(32 // problem.lanes, 1)}}
+def defaults_for(problem: Problem) -> Values:
+    """Return a replay learner's defaults for the problem's lanes, images, memory and goals."""
+    defaults: Values = {"learner": {"rollout": max(32 // problem.lanes, 1)}}
     if problem.has_images:
         defaults["learner"] |= {"batch": 64, "updates_per_step": 0.25, "learning_rate": 3e-4}
     if problem.network.memory:
@@ -33,7 +32,7 @@ def defaults_for(problem: Problem) -> dict[str, Any]:
     return merge(defaults, _for_hindsight(problem)) if problem.relabels else defaults
 
 
-def _for_hindsight(problem: Problem) -> dict[str, Any]:
+def _for_hindsight(problem: Problem) -> Values:
     inputs = {each.name: each for each in plan_inputs(problem.behaviour, problem.network)}
     goals = [inputs.get(f"observation.{key}") for key in (DESIRED, ACHIEVED)]
     is_offset = goals[0] and goals[1] and can_subtract(goals[0], goals[1])
@@ -48,6 +47,7 @@ def _for_hindsight(problem: Problem) -> dict[str, Any]:
 
 
 def refuse_critic_only(policy: Policy, kind: str) -> None:
+    """Raise a `SettingError` if an input is `critic_only`, for a learner that acts by its Q."""
     if policy.unseen:
         raise SettingError(
             "network.inputs",

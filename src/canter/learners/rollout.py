@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from canter.core.devices import per_device, weighted_mean
 from canter.core.records import Action, Batch, Metrics, Rows, stream_values
 from canter.core.tensors import static
-from canter.core.trees import merge_leading, take
+from canter.core.trees import PyTree, merge_leading, take
 from canter.learners.base import Learner
 from canter.learners.minibatches import Minibatches
 from canter.learners.settings import RolloutLearnerSettings
@@ -20,52 +20,59 @@ from canter.maths.moments import explained_variance, standardise
 from canter.maths.returns import generalised_advantages, piece_ends
 
 _BLOCK = 256
-"""Rows that pass through the networks at once, which bounds the memory that images take."""
+"""The rows that pass through the networks at once, which bounds the memory that images take."""
 
 
 LogProb = Callable[[ActionDistribution, Action], jax.Array]
 
 
 class Samples(NamedTuple):
-    """Decisions along one axis, as they stood before the update."""
+    """A rollout's decisions along one axis, with the estimates made before the update."""
 
     action: Action
     log_prob: jax.Array
     advantage: jax.Array
-    """Summed over streams, and standardised over the rollout."""
+    """`[sample]`: summed over streams, and standardised over the rollout."""
     value: jax.Array
-    """`[sample, stream]`, like `target`."""
+    """`[sample, stream]`: the critic's estimate."""
     target: jax.Array
-    baseline: Any = None
-    """What the advantage is measured from, where that is not `value`."""
+    """`[sample, stream]`: the lambda-return that the critic is trained towards."""
+    baseline: jax.Array | None = None
+    """`[sample, stream]`: what the advantage is measured from, or None if that is `value`."""
 
 
 class Minibatch(NamedTuple):
+    """Some sequences of a rollout: their rows, their samples, and the samples' weights."""
+
     rows: Rows
     """`[time, sequence]`: the rows in which the decisions were made."""
     samples: Samples
-    """`[time * sequence]`, like `weights`."""
+    """`[time * sequence]`: the decisions made in those rows."""
     weights: jax.Array
+    """`[time * sequence]`: zero for padding."""
 
 
 class Rollout(eqx.Module):
-    """Each lane's decisions, cut into sequences. Without memory a sequence is one decision.
+    """An on-policy learner's training data: decisions with advantages, cut into sequences.
 
-    Final observations are left out, since nothing is decided in them and no memory outlives them.
-    So a sequence runs on from one episode into the next, and padding is rare.
+    For a policy without memory, a sequence is one decision. Final observations are left out, since
+    nothing is decided in them and no memory outlives them. So a sequence runs on from one episode
+    into the next, and padding is rare.
     """
 
     rows: Rows
+    """`[row * lane]`: all rows of the batch, flattened."""
     samples: Samples
-    """Like `rows`, flat over the whole window, in which `places` finds the decisions."""
+    """`[row * lane]`: one for each of `rows`. Only the entries at `places` are decisions."""
     places: jax.Array
-    """`int32[decision, lane]`."""
+    """`int32[decision, lane]`: the index in `rows` of each lane's decisions, in order."""
     counts: jax.Array
-    """`int32[lane]`: how many decisions there are."""
+    """`int32[lane]`: the number of decisions in each lane."""
     metrics: Metrics
-    """Of the critic, before it learns from this."""
+    """The critic's mean values and explained variance, before it trains on this rollout."""
     burn_in: int = static()
     length: int = static()
+    """The decisions in a sequence."""
 
     @classmethod
     def of(
@@ -75,7 +82,10 @@ class Rollout(eqx.Module):
         settings: RolloutLearnerSettings,
         log_prob_of: LogProb = ActionDistribution.log_prob,
     ) -> Self:
-        """Values and log-probabilities are found here, all at once, which keeps acting cheap."""
+        """Compute the values, log-probabilities and GAE advantages of a collected `batch`.
+
+        Computing them here for the whole rollout, and not while acting, keeps acting cheap.
+        """
         valid, rows = batch.valid, merge_leading(batch.rows)
         ticks, lanes = valid.shape
         # The action that was chosen in a row is stored in the next one.
@@ -84,7 +94,7 @@ class Rollout(eqx.Module):
         assess = functools.partial(_assess, learner, log_prob_of)
         values, baselines, log_prob = _in_blocks(lambda part: assess(*part), (rows, action), used)
         values = values.reshape(ticks + 1, lanes, -1)
-        trace: Any = settings.gae_lambda
+        trace: jax.Array | float = settings.gae_lambda
         if settings.horizon:
             trace = jnp.where(piece_ends(valid, settings.horizon)[..., None], 0, trace)
         advantages = generalised_advantages(batch.rewards, batch.discounts, values, valid, trace)
@@ -110,16 +120,17 @@ class Rollout(eqx.Module):
         )
 
     def shuffle(self, settings: RolloutLearnerSettings, key: jax.Array) -> Minibatches:
-        """The sequences' numbers, in minibatches of about `settings.batch` decisions."""
+        """Shuffle the sequences' indices into minibatches of about `settings.batch` decisions."""
         usable = self._usable
         size = per_device(settings.batch // self.length)
         return Minibatches.shuffle(usable, len(usable), size, settings.epochs, key)
 
     def whole(self, learner: Learner) -> Minibatch:
+        """Return the whole rollout as one minibatch."""
         return self.take(learner, jnp.arange(len(self._usable)), self._usable)
 
     def take(self, learner: Learner, sequences: jax.Array, counted: jax.Array) -> Minibatch:
-        """Some sequences by number. Those that are not `counted` get no weight."""
+        """Return the `sequences` with these indices. A sequence not `counted` has weight zero."""
         starts, lanes = jnp.divmod(sequences, len(self.counts))
         times = starts * self.length + jnp.arange(self.length)[:, None]
         places = self.places.at[times, lanes].get(mode="clip")
@@ -139,25 +150,28 @@ class Rollout(eqx.Module):
 
 def _assess(
     learner: Learner, log_prob_of: LogProb, rows: Rows, action: Action
-) -> tuple[Any, Any, jax.Array]:
-    """Each row holds the memory that it was reached with, so each can be taken by itself."""
+) -> tuple[jax.Array | None, jax.Array | None, jax.Array]:
+    """Return the values, baselines and log-probabilities of flat `rows`.
+
+    Each row holds the memory with which it was reached, so the rows need not be in order.
+    """
     rows, policy = take(rows, None), learner.policy
     inputs = policy.read(rows)
     log_prob = log_prob_of(policy.actor.over(inputs, rows), action)
     return learner.values(inputs, rows, None), learner.baselines(inputs, rows), log_prob
 
 
-def _in_blocks(function: Callable[[Any], Any], samples: Any, used: jax.Array) -> Any:
-    """`function(samples)` for the first `used` samples at least, and zeros for the rest."""
+def _in_blocks(function: Callable[[PyTree], PyTree], samples: PyTree, used: jax.Array) -> PyTree:
+    """Apply `function` in blocks to at least the first `used` samples. The rest give zeros."""
     total = len(jax.tree.leaves(samples)[0])
     size, function = min(_BLOCK, total), jax.jit(function)
 
-    def block(start: jax.Array) -> Any:
+    def block(start: jax.Array) -> PyTree:
         return function(
             jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, size), samples)
         )
 
-    def fill(index: jax.Array, results: Any) -> Any:
+    def fill(index: jax.Array, results: PyTree) -> PyTree:
         # Both slicing and writing move a block that would pass the end back by the same amount.
         start = index * size
         write = lambda whole, part: jax.lax.dynamic_update_slice_in_dim(whole, part, start, 0)  # noqa: E731

@@ -4,7 +4,7 @@ Over discrete choices it takes exact expectations instead of samples (Christodou
 """
 
 import math
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +14,12 @@ from canter.core.errors import SettingError
 from canter.core.hyperparameters import traced
 from canter.core.records import Action, Batch, Metrics, Rows
 from canter.core.repetition import once_in
-from canter.core.settings import Count, Number, merge, setting
+from canter.core.settings import Count, Number, Values, merge, setting
 from canter.core.tensors import stored
 from canter.core.trees import filled, updated
 from canter.learners import replay_defaults
 from canter.learners.base import Learner, Problem, Update
-from canter.learners.ensemble import Ensemble, Fit
+from canter.learners.ensemble import CriticFit, Ensemble
 from canter.learners.settings import ReplayLearnerSettings
 from canter.learners.transitions import Transitions
 from canter.maths.distributions import ActionDistribution
@@ -31,6 +31,8 @@ from canter.networks.trunk import Trunk
 
 
 class SACSettings(ReplayLearnerSettings):
+    """The `learner` section of SAC."""
+
     in_reward_units = ("temperature",)
 
     policy_delay: Count = setting(1, "Critic updates for each update of the actor.", ge=1)
@@ -42,16 +44,22 @@ class SACSettings(ReplayLearnerSettings):
         0.2, "Where automatic tuning starts.", fixed=True, traced=True, gt=0
     )
     target_entropy: Number | None = setting(
-        None, "What tuning aims for in continuous actions. Null: minus their number.", traced=True
+        None,
+        "The entropy that tuning aims for in continuous actions. Null: minus their number.",
+        traced=True,
     )
     target_entropy_share: Number = setting(
-        0.2, "What it aims for in each branch, as a share of the most that its mask allows.",
+        0.2, "A branch's target entropy, as a share of the most that its mask allows.",
         traced=True, gt=0, lt=1,
     )  # fmt: skip
 
 
 class SAC(Learner):
-    """An action's *parts* are its continuous half, if it has one, and then each branch."""
+    """Soft actor-critic for continuous, discrete and mixed actions.
+
+    Each *part* of an action has its own temperature. The parts are the continuous vector, if there
+    is one, and then each discrete branch.
+    """
 
     Settings = SACSettings
     defaults = merge(replay_defaults.DEFAULTS, {"network": {"deviation": "state", "squash": True}})
@@ -59,13 +67,13 @@ class SAC(Learner):
     policy: Policy = stored("policy")
     ensemble: Ensemble = stored("critics")
     log_temperatures: jax.Array = stored("log_temperature")
-    """`[part]`."""
+    """`[part]`: the logarithms of the learned entropy weights."""
     actor_optimiser: Adam = stored("optimiser.actor")
     temperature_optimiser: Adam = stored("optimiser.temperature")
     settings: SACSettings = traced()
 
     @classmethod
-    def defaults_for(cls, problem: Problem) -> dict[str, Any]:
+    def defaults_for(cls, problem: Problem) -> Values:
         defaults = replay_defaults.defaults_for(problem)
         if not problem.behaviour.codec.continuous:
             # A choice's entropy is never negative, so a bonus that starts above the rewards builds
@@ -105,6 +113,7 @@ class SAC(Learner):
 
     @property
     def temperatures(self) -> jax.Array:
+        """`[part]`: the entropy weights in use, which are learned unless the settings fix them."""
         fixed, learned = self.settings.temperature, jnp.exp(self.log_temperatures)
         return learned if fixed is None else jnp.full_like(learned, fixed)
 
@@ -121,12 +130,12 @@ class SAC(Learner):
             settings.policy_delay,
             self.updates,
             lambda learner: learner._update_actor(transitions, fit, actor_rate, actor_key),
-            updated(self, policy=policy, ensemble=ensemble.followed(settings.tau)),
+            updated(self, policy=policy, ensemble=ensemble.with_targets_moved(settings.tau)),
         )
         return Update(learner, fit.metrics | metrics, fit.errors)
 
     def soft_targets(self, transitions: Transitions, key: jax.Array) -> jax.Array:
-        """The n-step form of the paper's equations 3 and 5: `[sample, stream]`."""
+        """Return the critics' targets `[sample, stream]`: equations 3 and 5 in n-step form."""
         later = self.policy.read(transitions.later)
         action, entropies = _draw(transitions.end_distribution(self.policy.actor, later), key)
         values = self.ensemble.least_at_ends(transitions, later, *action)
@@ -135,7 +144,7 @@ class SAC(Learner):
         return transitions.targets(values + bonus)
 
     def _update_actor(
-        self, transitions: Transitions, fit: Fit, rate: jax.Array | float, key: jax.Array
+        self, transitions: Transitions, fit: CriticFit, rate: jax.Array | float, key: jax.Array
     ) -> tuple[Self, Metrics]:
         weights, temperatures = transitions.weights, self.temperatures
 
@@ -166,7 +175,7 @@ class SAC(Learner):
     def _update_temperatures(
         self, entropies: jax.Array, greatest: jax.Array, rate: jax.Array | float
     ) -> Self:
-        """Equation 18, stepped in the logarithm, which keeps a temperature positive."""
+        """Step the temperatures by equation 18, in their logarithms so that they stay positive."""
         settings, dimensions = self.settings, self.policy.behaviour.codec.continuous
         if settings.temperature is not None:
             return self
@@ -190,7 +199,7 @@ class SAC(Learner):
 def _draw(
     distribution: ActionDistribution, key: jax.Array
 ) -> tuple[tuple[jax.Array, jax.Array], jax.Array]:
-    """A continuous sample with the choices' probabilities, and the entropies `[sample, part]`."""
+    """Return a continuous sample and the choices' probabilities, and entropies `[sample, part]`."""
     continuous, log_prob = distribution.continuous.sample(key)
     entropies = [-log_prob[:, None]] * bool(continuous.size) + [distribution.discrete.entropies()]
     return (continuous, distribution.discrete.probs), jnp.concatenate(entropies, axis=-1)

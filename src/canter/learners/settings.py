@@ -1,15 +1,17 @@
 """The settings that learners share."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 
-from canter.core.settings import Count, Number, Section, setting
+from canter.core.settings import Count, Number, Section, Values, setting
 from canter.maths.schedules import Shape, anneal
 
 
 class LearnerSettings(Section):
+    """The keys of the `learner` section that every learner has."""
+
     in_reward_units: ClassVar[tuple[str, ...]] = ()
     """The names of the settings whose values are in the units of the environment's reward."""
 
@@ -27,25 +29,28 @@ class LearnerSettings(Section):
     batch: Count = setting(256, "Decisions in each gradient step.", ge=1)
 
     @classmethod
-    def implied_defaults(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        """The defaults of other sections that follow from the `given` keys of this one.
+    def implied_defaults(cls, given: Mapping[str, object]) -> Values:
+        """Return the defaults of other sections that follow from the `given` keys of this section.
 
-        Normalised rewards would change the meaning of a number in the reward's own units.
+        A value in the reward's own units turns reward normalisation off, which would change its
+        meaning.
         """
         needs_raw_rewards = any(given.get(name) for name in cls.in_reward_units)
         return {"rewards": {"extrinsic": {"normalize": False}}} if needs_raw_rewards else {}
 
     def rates(self, progress: jax.Array) -> tuple[jax.Array | float, jax.Array | float]:
-        """The actor's and the critic's learning rates at this point of the run."""
+        """Return the actor's and the critic's learning rates at `progress`, from 0 to 1."""
         actor, critic = self.learning_rate, self.critic_learning_rate
         critic = actor if critic is None else critic
         return anneal(actor, 0, self.schedule, progress), anneal(critic, 0, self.schedule, progress)
 
 
 class RolloutLearnerSettings(LearnerSettings):
+    """The settings of an on-policy learner, whose `update` gets each whole rollout."""
+
     epochs: Count = setting(10, "Passes over each rollout.", ge=1)
     gae_lambda: Number = setting(
-        0.95, "0 trusts the critic; 1 trusts the rewards.", traced=True, ge=0, le=1
+        0.95, "GAE's lambda: 0 trusts the critic, and 1 the rewards.", traced=True, ge=0, le=1
     )
     horizon: Count | None = setting(
         None, "Decisions after which an advantage trusts the critic wholly. Null: never.", ge=1
@@ -62,7 +67,7 @@ class OfflineLearnerSettings(LearnerSettings):
 
 
 class ReplayLearnerSettings(LearnerSettings):
-    """A learner with these settings is given one batch of replayed windows for each update."""
+    """The settings of an off-policy learner, whose `update` gets one batch from the replay."""
 
     warmup: Count = setting(1000, "Steps of uniformly random actions before any update.", ge=0)
     random_share: Number = setting(

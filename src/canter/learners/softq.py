@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 import equinox as eqx
 import jax
@@ -13,7 +13,7 @@ from canter.core.errors import SettingError
 from canter.core.hyperparameters import traced
 from canter.core.records import Action, Batch, Metrics, Rows
 from canter.core.repetition import trailed
-from canter.core.settings import Count, merge, setting
+from canter.core.settings import Count, Values, merge, setting
 from canter.core.tensors import stored
 from canter.core.trees import updated
 from canter.learners import replay_defaults
@@ -26,12 +26,15 @@ from canter.maths.svgd import Kernel, stein_directions
 from canter.networks.layers import Dense, Initialiser
 from canter.networks.policy import Policy
 from canter.networks.preprocessing import Inputs
-from canter.networks.sampler import ImplicitDistribution, PairedMLP
+from canter.networks.sampler import ImplicitDistribution, PairedMLP, SamplerHead
 from canter.networks.trunk import Encoders, Trunk
 
 
 class SoftQSettings(ReplayLearnerSettings):
-    """The temperature is 1, and `rewards.extrinsic.weight` plays the part of its inverse."""
+    """The `learner` section of soft Q-learning.
+
+    The temperature is 1, and `rewards.extrinsic.weight` plays the part of its inverse.
+    """
 
     particles: Count = setting(16, "Samples for each state in a step of the sampler.", ge=4)
     kernel: Kernel = setting("gaussian", "`imq`, the inverse multiquadric, reaches further.")
@@ -42,22 +45,31 @@ class SoftQSettings(ReplayLearnerSettings):
 
 
 class SoftQNetwork(eqx.Module):
-    """The policy's Q is that of all streams together. Each further stream has a head here."""
+    """The soft Q-function: the policy's own Q network, plus heads for the further reward streams.
+
+    The policy's Q is the sum of all streams' values. The first stream's value is that sum minus the
+    outputs of `stream_heads`.
+    """
 
     shared: Encoders = stored("shared")
     trunk: Trunk = stored("trunk")
     q: PairedMLP = stored("q")
-    further: Dense = stored("further_streams")
+    stream_heads: Dense = stored("further_streams")
 
     def __call__(self, features: jax.Array, actions: jax.Array) -> jax.Array:
-        """`[sample, particle, stream]`."""
+        """Return values `[sample, particle, stream]` of `actions[sample, particle, dimension]`."""
         hidden = self.q.hidden(features, actions)
-        further = self.further(hidden)
-        return jnp.concatenate([self.q.head(hidden) - further.sum(-1, keepdims=True), further], -1)
+        stream_heads = self.stream_heads(hidden)
+        return jnp.concatenate(
+            [self.q.head(hidden) - stream_heads.sum(-1, keepdims=True), stream_heads], -1
+        )
 
 
 class SoftQ(Learner):
-    """Q trains the trunk, which the sampler only reads."""
+    """Soft Q-learning: a soft Q-function, and a network that samples actions from exp(Q).
+
+    The Q-function's loss trains the policy's trunk, which the sampler only reads.
+    """
 
     Settings = SoftQSettings
     defaults = merge(
@@ -71,14 +83,14 @@ class SoftQ(Learner):
     refuses_cloning = "its sampler has no one action to draw to the one that was shown"
 
     policy: Policy = stored("policy")
-    further: Dense = stored("further_streams")
+    stream_heads: Dense = stored("further_streams")
     target: SoftQNetwork = stored("target")
     q_optimiser: Adam = stored("optimiser.q")
     sampler_optimiser: Adam = stored("optimiser.sampler")
     settings: SoftQSettings = traced()
 
     @classmethod
-    def defaults_for(cls, problem: Problem) -> dict[str, Any]:
+    def defaults_for(cls, problem: Problem) -> Values:
         return replay_defaults.defaults_for(problem)
 
     @classmethod
@@ -88,11 +100,13 @@ class SoftQ(Learner):
         replay_defaults.refuse_critic_only(policy, settings.kind)
         if not policy.settings.squash:
             raise SettingError("network.squash", "softq's sampler ends in tanh. Set it to true.")
-        head: Any = policy.actor.head
-        further = Dense(head.q.body.size, problem.streams - 1, rng, gain=0.01)
-        network = SoftQNetwork(policy.shared, policy.actor.trunk, head.q, further)
-        optimisers = (Adam(part, settings.max_grad_norm) for part in (network, head.sampler))
-        return cls(policy, further, network, *optimisers, settings)  # type: ignore[call-arg, arg-type]
+        head = policy.actor.head
+        assert isinstance(head, SamplerHead) and head.q
+        stream_heads = Dense(head.q.body.size, problem.streams - 1, rng, gain=0.01)
+        network = SoftQNetwork(policy.shared, policy.actor.trunk, head.q, stream_heads)
+        q_optimiser = Adam(network, settings.max_grad_norm)
+        sampler_optimiser = Adam(head.sampler, settings.max_grad_norm)
+        return cls(policy, stream_heads, network, q_optimiser, sampler_optimiser, settings)
 
     @property
     def updates(self) -> jax.Array:
@@ -100,7 +114,11 @@ class SoftQ(Learner):
 
     @property
     def network(self) -> SoftQNetwork:
-        return SoftQNetwork(self.policy.shared, self.policy.actor.trunk, self._head.q, self.further)
+        """The online Q-function, assembled from the policy and the stream heads."""
+        assert self._head.q  # Only a composed policy has none.
+        return SoftQNetwork(
+            self.policy.shared, self.policy.actor.trunk, self._head.q, self.stream_heads
+        )
 
     @property
     def holds_normaliser(self) -> bool:
@@ -126,7 +144,8 @@ class SoftQ(Learner):
         return updated(self, target=self.network)
 
     def values(self, inputs: Inputs, rows: Rows, action: Action | None) -> jax.Array:
-        implicit: Any = self.policy.actor.over(inputs, rows)
+        implicit = self.policy.actor.over(inputs, rows)
+        assert isinstance(implicit, ImplicitDistribution)
         action = implicit.mode() if action is None else action
         return self.network(implicit.features, action.continuous[:, None])[:, 0]
 
@@ -146,7 +165,7 @@ class SoftQ(Learner):
         return Update(learner, metrics, errors)
 
     def targets(self, transitions: Transitions, key: jax.Array) -> jax.Array:
-        """With the paper's equation 10 for the soft value: `[sample, stream]`."""
+        """Return the targets `[sample, stream]`, with the soft value of the paper's equation 10."""
         later = updated(self.policy, shared=self.target.shared).read(transitions.later)
         memory = transitions.rows.policy_input.memory[0]
         features = transitions.end_features(self.target.trunk, later, memory)
@@ -167,7 +186,7 @@ class SoftQ(Learner):
         rows, weights = transitions.rows, transitions.weights
         inputs = updated(self.policy, shared=network.shared).read(rows)
         features, _ = network.trunk(inputs, rows.policy_input.memory[0])
-        if self.settings.freeze == "sampler":  # What it reads must not move either.
+        if self.settings.freeze == "sampler":  # A frozen sampler needs frozen inputs too.
             features = jax.lax.stop_gradient(features)
         values = network(features, transitions.action.continuous[:, None])[:, 0]
         loss = weighted_mean(jnp.square(values - targets).mean(-1) / 2, weights)
@@ -183,7 +202,11 @@ class SoftQ(Learner):
         )
         policy = self.policy.with_weights((network.shared, actor))
         return updated(
-            self, policy=policy, further=network.further, target=target, q_optimiser=optimiser
+            self,
+            policy=policy,
+            stream_heads=network.stream_heads,
+            target=target,
+            q_optimiser=optimiser,
         )
 
     def _with_sampler_stepped(
@@ -207,17 +230,18 @@ class SoftQ(Learner):
         return learner, metrics | {"policy/learning_rate": jnp.float32(rate)}
 
     @property
-    def _head(self) -> Any:
+    def _head(self) -> SamplerHead:
+        assert isinstance(self.policy.actor.head, SamplerHead)
         return self.policy.actor.head
 
 
 def sampler_loss(
     implicit: ImplicitDistribution, settings: SoftQSettings, key: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """`[sample]` losses whose gradient moves a sampler towards exp(Q), and the actions it drew.
+    """Return losses `[sample]` that move a sampler towards exp(Q), and the actions that it drew.
 
-    The particles move before tanh, where nothing bounds them, so the target there has the
-    change of variable in it. A kernel on squashed actions would lean towards the centre.
+    The SVGD particles move before tanh, where nothing bounds them, so the target density there
+    includes the change of variables. A kernel on squashed actions would lean towards the centre.
     """
     fixed_key, moved_key = jax.random.split(key)
     moved = implicit.particles(moved_key, settings.particles // 2)

@@ -1,6 +1,6 @@
 """Twin delayed DDPG (Fujimoto et al. 2018), and plain DDPG (Lillicrap et al. 2016) as a preset."""
 
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +12,12 @@ from canter.core.errors import SettingError
 from canter.core.hyperparameters import is_nonzero, traced
 from canter.core.records import Action, Batch, Metrics, Rows
 from canter.core.repetition import once_in
-from canter.core.settings import Count, Number, merge, setting
+from canter.core.settings import Count, Number, Values, merge, setting
 from canter.core.tensors import stored
 from canter.core.trees import updated
 from canter.learners import replay_defaults
 from canter.learners.base import Learner, Problem, Update
-from canter.learners.ensemble import Ensemble, Fit
+from canter.learners.ensemble import CriticFit, Ensemble
 from canter.learners.settings import ReplayLearnerSettings
 from canter.learners.transitions import Transitions
 from canter.maths.optimiser import Adam
@@ -28,7 +28,7 @@ from canter.networks.trunk import Trunk
 
 
 class TD3Settings(ReplayLearnerSettings):
-    """Noise and actions are in units in which the action range is 2 wide."""
+    """The `learner` section of TD3 and DDPG. Noise is in units in which actions span -1 to 1."""
 
     in_reward_units = ("target_clip", "action_penalty")
 
@@ -38,7 +38,9 @@ class TD3Settings(ReplayLearnerSettings):
     target_noise: Number = setting(
         0.2, "The deviation of the noise in a target's action.", traced="unless zero", ge=0
     )
-    target_noise_clip: Number = setting(0.5, "The most that this noise can be.", traced=True, ge=0)
+    target_noise_clip: Number = setting(
+        0.5, "The limit on the size of `target_noise`.", traced=True, ge=0
+    )
     action_penalty: Number = setting(
         0.0, "The weight of the actor's mean squared action.", traced=True, ge=0
     )
@@ -49,13 +51,15 @@ class TD3Settings(ReplayLearnerSettings):
 
     @field_validator("target_clip")
     @classmethod
-    def _is_ordered(cls, limits: Any) -> Any:
+    def _is_ordered(cls, limits: tuple[float, float] | None) -> tuple[float, float] | None:
         if limits and limits[0] >= limits[1]:
             raise ValueError("should be [lowest, highest]")
         return limits
 
 
 class TD3(Learner):
+    """A deterministic actor with twin critics, delayed actor updates and smoothed targets."""
+
     Settings = TD3Settings
     # At a constant rate a deterministic policy keeps jittering, and may end on a bad turn.
     defaults = merge(
@@ -71,7 +75,7 @@ class TD3(Learner):
     settings: TD3Settings = traced()
 
     @classmethod
-    def defaults_for(cls, problem: Problem) -> dict[str, Any]:
+    def defaults_for(cls, problem: Problem) -> Values:
         # Far from a sparse reward the critic is flat, and would let actions drift to their bounds.
         searching = {"action_noise": 0.2, "action_penalty": 1.0}
         learner = searching if problem.relabels else {}
@@ -119,7 +123,7 @@ class TD3(Learner):
         return Update(learner, fit.metrics | metrics, fit.errors)
 
     def targets(self, transitions: Transitions, key: jax.Array) -> jax.Array:
-        """The n-step form of the paper's equations 10 and 14: `[sample, stream]`."""
+        """Return the critics' targets `[sample, stream]`: equations 10 and 14 in n-step form."""
         settings, later = self.settings, self.policy.read(transitions.later)
         action = transitions.end_distribution(self.target_actor, later).mode()
         continuous = action.continuous
@@ -131,7 +135,7 @@ class TD3(Learner):
         return jnp.clip(transitions.targets(values), *(settings.target_clip or ()))
 
     def _update_actor(
-        self, transitions: Transitions, fit: Fit, rate: jax.Array | float
+        self, transitions: Transitions, fit: CriticFit, rate: jax.Array | float
     ) -> tuple[Self, Metrics]:
         settings = self.settings
 
@@ -149,14 +153,14 @@ class TD3(Learner):
             self,
             policy=updated(self.policy, actor=actor),
             target_actor=optax.incremental_update(actor, self.target_actor, settings.tau),
-            ensemble=self.ensemble.followed(settings.tau),
+            ensemble=self.ensemble.with_targets_moved(settings.tau),
             actor_optimiser=optimiser,
         )
         return learner, {"policy/loss": total, "policy/learning_rate": jnp.float32(rate)}
 
 
 class DDPG(TD3):
-    """TD3 without its three changes."""
+    """TD3 with one critic, no delay of the actor's updates, and no noise in the targets."""
 
     defaults = merge(
         TD3.defaults, {"learner": {"critics": 1, "policy_delay": 1, "target_noise": 0}}

@@ -16,54 +16,70 @@ from canter.networks.trunk import Trunk
 
 
 class Transitions(eqx.Module):
-    """A sample's target is `total + discount * V`, with V of the row at which it ends."""
+    """An off-policy learner's training data: n-step transitions along one `sample` axis.
+
+    A sample's target is `total + discount * V`, where V is the value of its *end*: the row that is
+    n steps later, or the episode's last row if that comes sooner.
+    """
 
     rows: Rows
-    """`[time, batch]`: where the actions were chosen. The other fields are `[time * batch]`."""
+    """`[time, batch]`: the rows in which the actions were chosen. `sample` is `time * batch`."""
     action: Action
     weights: jax.Array
+    """`[sample]`: the weight of each sample in a loss, and zero for padding."""
     total: jax.Array
-    """`[sample, stream]`, like `discount`."""
+    """`[sample, stream]`: the discounted sum of the rewards up to the end."""
     discount: jax.Array
+    """`[sample, stream]`: the discount of the end's value, and zero after a termination."""
     imitation: jax.Array | None
+    """`[sample]`: the weights of `imitation_loss`, or None if hindsight asks for no imitation."""
     later: Rows
-    """What the networks must read to know the ends: with memory the window, else just those."""
+    """The rows that a network reads to value the ends: with memory all rows, else just the ends."""
     ends: jax.Array | None
-    """Where the ends are in the flattened `later`, or None if it holds nothing else."""
+    """The index of each end in the flattened `later`, or None if `later` holds only the ends."""
 
     @classmethod
     def of(cls, batch: Batch) -> Self:
+        """Compute the n-step transitions of a replayed `batch`."""
         length, count = batch.weights.shape
         total, discount, reach = n_step_sums(batch.rewards, batch.discounts, batch.valid, length)
         times = jnp.arange(length)[:, None] + reach
-        later, ends = batch.rows, (times * count + jnp.arange(count)).ravel()
+        later = batch.rows
+        ends: jax.Array | None = (times * count + jnp.arange(count)).ravel()
         if not batch.rows.policy_input.memory.size:
             is_one_step = len(batch.valid) == length
             later = take(later, slice(1, None) if is_one_step else (times, jnp.arange(count)))
-            ends = None  # type: ignore[assignment]
+            ends = None
         action = take(batch.rows.action, slice(1, length + 1))
         flat = merge_leading((action, batch.weights, total, discount, batch.imitation))
         return cls(take(batch.rows, slice(length)), *flat, later, ends)
 
     @property
     def end_mask(self) -> jax.Array:
+        """`[sample, choice]`: the action mask at each end."""
         return self._at_ends(merge_leading(self.later.policy_input.mask))
 
     def end_features(self, trunk: Trunk, later: Inputs, memory: jax.Array) -> jax.Array:
-        """`[sample, size]`, from the inputs of the `later` rows and the window's `memory`."""
+        """Return the features `[sample, size]` that `trunk` gives at the ends.
+
+        `later` is `policy.read(self.later)`, and `memory` is the trunk's memory at the window's
+        first row.
+        """
         return self._at_ends(trunk(later, memory)[0])
 
     def end_distribution(self, actor: Actor, later: Inputs) -> ActionDistribution:
+        """Return the actor's distribution at the ends. `later` is `policy.read(self.later)`."""
         features = self.end_features(actor.trunk, later, self.rows.policy_input.memory[0])
         return actor(features, self.end_mask)
 
     def targets(self, end_values: jax.Array) -> jax.Array:
+        """Return the n-step targets `[sample, stream]`, given the values of the ends."""
         if end_values.shape != self.total.shape:
             raise ValueError(f"values {end_values.shape} do not match rewards {self.total.shape}")
         return self.total + self.discount * end_values
 
     def imitation_loss(self, continuous: jax.Array, discrete: Branches | None = None) -> jax.Array:
-        """`[sample]`: how far a policy's actions are from those that it is to be drawn to."""
+        """Return `[sample]` weighted distances of a policy's actions from the replayed actions."""
         assert self.imitation is not None
         surprise = 0 if discrete is None else -discrete.log_prob(self.action.discrete)
         # A step that is not valid has no action, and its stand-in may be a forbidden one.

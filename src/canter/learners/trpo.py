@@ -1,6 +1,6 @@
 """Trust region policy optimisation (Schulman et al. 2015)."""
 
-from typing import Any, ClassVar, Literal, Self
+from typing import ClassVar, Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,15 +10,15 @@ from canter.core.devices import weighted_mean
 from canter.core.errors import SettingError
 from canter.core.hyperparameters import is_nonzero, traced
 from canter.core.records import Action, Batch, Metrics, Rows
-from canter.core.settings import Count, Number, setting
+from canter.core.settings import Count, Number, Values, setting
 from canter.core.tensors import stored
 from canter.core.trees import updated
-from canter.learners.base import Learner, Problem, Remembers, Update
+from canter.learners.base import Learner, MemoryTrunk, Problem, Update
 from canter.learners.baselines import LinearBaseline, NeuralBaseline
 from canter.learners.kl_schedule import KLSchedule
 from canter.learners.rollout import Minibatch, Rollout
 from canter.learners.settings import RolloutLearnerSettings
-from canter.learners.trust_region import Search, trusted_step
+from canter.learners.trust_region import StepSearch, trusted_step
 from canter.maths.distributions import ActionDistribution
 from canter.maths.optimiser import moved, size_of
 from canter.networks.layers import Initialiser
@@ -27,7 +27,7 @@ from canter.networks.preprocessing import Inputs
 
 
 class TRPOSettings(RolloutLearnerSettings):
-    """`learning_rate`, `batch` and `epochs` are the neural critic's alone."""
+    """TRPO's `learner` section. `learning_rate`, `batch` and `epochs` apply to the critic only."""
 
     target_kl: Number = setting(
         0.01, "The bound on each step's mean KL divergence.", traced=True, gt=0
@@ -54,8 +54,10 @@ class TRPOSettings(RolloutLearnerSettings):
 
 
 class TRPO(Learner):
+    """TRPO: for each rollout, one natural-gradient step of the policy and a fit of the critic."""
+
     Settings = TRPOSettings
-    defaults: ClassVar[dict[str, Any]] = {"learner": {"batch": 128, "epochs": 5}}
+    defaults: ClassVar[Values] = {"learner": {"batch": 128, "epochs": 5}}
     refuses_cloning = "only a step within its trust region may move its policy"
 
     policy: Policy = stored("policy")
@@ -64,7 +66,7 @@ class TRPO(Learner):
     settings: TRPOSettings = traced()
 
     @classmethod
-    def defaults_for(cls, problem: Problem) -> dict[str, Any]:
+    def defaults_for(cls, problem: Problem) -> Values:
         network = {"hidden": [128], "activation": "relu"} if problem.has_images else {}
         return {"learner": {"rollout": max(2048 // problem.lanes, 16)}, "network": network}
 
@@ -84,18 +86,19 @@ class TRPO(Learner):
         return self.baseline.updates
 
     @property
-    def critic_trunks(self) -> tuple[Remembers]:
+    def critic_trunks(self) -> tuple[MemoryTrunk]:
         return (self.baseline.trunk,)
 
     @property
     def bound(self) -> jax.Array:
+        """The current limit on a step's mean KL divergence."""
         settings = self.settings
         if not is_nonzero(settings.kl_step):
             return jnp.float32(settings.target_kl)
         return jnp.clip(settings.target_kl + self.schedule.offset, settings.min_kl, settings.max_kl)
 
     def with_lanes(self, lanes: int) -> Self:
-        # A new lane opens an episode, which forgets whatever it is given here.
+        # A new lane opens an episode, which resets its return.
         returns = np.resize(self.schedule.open_returns, lanes)
         return updated(self, schedule=updated(self.schedule, open_returns=returns))
 
@@ -115,6 +118,7 @@ class TRPO(Learner):
         return Update(updated(learner, baseline=baseline, schedule=schedule), metrics)
 
     def _improve(self, minibatch: Minibatch) -> tuple[Self, Metrics]:
+        """Take one step of the policy within the trust region."""
         (rows, samples, counted), settings = minibatch, self.settings
 
         def changed(change: jax.Array) -> Policy:
@@ -129,7 +133,7 @@ class TRPO(Learner):
             log_ratio = distribution.log_prob(samples.action) - samples.log_prob
             return weighted_mean(jnp.exp(log_ratio * counted) * samples.advantage, counted)
 
-        search = Search(
+        search = StepSearch(
             settings.damping, settings.solver_steps, settings.backtracks, settings.shrink
         )
         size = size_of(self.policy.weights)

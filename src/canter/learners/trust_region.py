@@ -1,21 +1,22 @@
 """One natural-gradient step that keeps within a bound on the KL divergence."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from canter.core.devices import mean_over_devices, weighted_mean
+from canter.core.trees import PyTree
 from canter.maths.conjugate_gradient import conjugate_gradient
 from canter.maths.distributions import ActionDistribution
 
 _LEAST_GAIN = 0.1
-"""The share of the gain that the gradient predicts which a step must really make."""
+"""The line search accepts a step that makes this share of the gain that the gradient predicts."""
 
 
-class Search(NamedTuple):
-    """Settings of the search for a step."""
+class StepSearch(NamedTuple):
+    """The settings of the conjugate-gradient solver and of the backtracking line search."""
 
     damping: float
     solver_steps: int
@@ -23,15 +24,18 @@ class Search(NamedTuple):
     shrink: float
 
 
-class Step(NamedTuple):
+class TrustRegionStep(NamedTuple):
+    """The step that the line search accepted, and its measurements."""
+
     change: jax.Array
-    """To be added to the weights. It is zero if no candidate passed."""
+    """The flat vector to add to the weights. It is zero if no step length was accepted."""
     fraction: jax.Array
-    """Of the full step; zero if none passed."""
+    """The accepted share of the full natural-gradient step, or zero."""
     gain: jax.Array
+    """The rise of the objective."""
     kl: jax.Array
     entropy: jax.Array
-    """Before the step."""
+    """The policy's mean entropy before the step."""
 
 
 def trusted_step(
@@ -40,12 +44,12 @@ def trusted_step(
     objective: Callable[[ActionDistribution], jax.Array],
     weights: jax.Array,
     bound: jax.Array | float,
-    search: Search,
-) -> Step:
-    """Raise `objective` as far as a mean KL divergence of `bound` allows.
+    search: StepSearch,
+) -> TrustRegionStep:
+    """Find the step that raises `objective` most within a mean KL divergence of `bound`.
 
-    `policy` gives the samples' distributions after a `change[size]` of its weights, and
-    `weights[sample]` says which samples count.
+    `policy` gives the samples' distributions after a flat `change[size]` is added to its weights.
+    `weights[sample]` is each sample's weight in the means.
     """
     zeros = jnp.zeros(size)
     old, push = jax.linearize(policy, zeros)
@@ -68,7 +72,7 @@ def trusted_step(
     full = jnp.where(curvature > 0, direction * jnp.sqrt(2 * bound / curvature), 0)
     predicted = gradient @ full
 
-    def attempt(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+    def attempt(carry: PyTree) -> PyTree:
         fraction = jnp.float32(search.shrink) ** carry[0]
         new = policy(fraction * full)
         gain, kl = objective(new) - before, divergence(new)
@@ -80,13 +84,13 @@ def trusted_step(
     )
     fraction, gain, kl = jnp.where(passed, found, 0)
     change = jnp.where(passed, fraction * full, 0)
-    return Step(change, fraction, gain, kl, weighted_mean(old.entropy(), weights))
+    return TrustRegionStep(change, fraction, gain, kl, weighted_mean(old.entropy(), weights))
 
 
 def _metric(
     old: ActionDistribution, tangent: ActionDistribution, weights: jax.Array
 ) -> ActionDistribution:
-    """The Fisher information of `old`'s parameters, times `tangent`, as a mean over samples."""
+    """Multiply `tangent` by the Fisher information of `old`'s parameters, averaged over samples."""
 
     def squared_length(tangent: ActionDistribution) -> jax.Array:
         moved, gaussian = tangent.continuous, old.continuous

@@ -1,1 +1,1 @@
-"""Reward streams, added to a batch when it is read."""
+"""Reward streams: the environment's reward and learned ones, computed when a batch is read."""

@@ -1,7 +1,6 @@
-"""What a reward stream is."""
+"""The interface that every reward stream implements, built in or a plugin."""
 
 import abc
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -11,7 +10,7 @@ import jax.numpy as jnp
 
 from canter.core.behaviour import Behaviour
 from canter.core.records import Metrics, Steps, Window
-from canter.core.settings import Number, Section, setting
+from canter.core.settings import Number, Section, Values, setting
 from canter.experience.demonstrations import Demonstrations
 from canter.experience.tape import Tape
 from canter.networks.inputs import InputSpec, plan_inputs
@@ -20,14 +19,16 @@ from canter.networks.settings import NetworkSettings
 
 
 class RewardSettings(Section):
-    kind: str = setting(..., "What pays it. By default the stream's own name.", fixed=True)
+    """The keys that every section under `rewards` has."""
+
+    kind: str = setting(..., "The kind of reward. By default the stream's own name.", fixed=True)
     weight: Number = setting(1.0, "The reward scale, applied after any normalisation.", traced=True)
     gamma: Number = setting(0.99, "The discount for each decision.", traced=True, ge=0, le=1)
 
 
 @dataclass(frozen=True)
 class Context:
-    """What a reward is built for."""
+    """What a reward is built for: the behaviour, the policy's network settings, and the lanes."""
 
     behaviour: Behaviour
     network: NetworkSettings
@@ -35,39 +36,45 @@ class Context:
 
     @property
     def plan(self) -> tuple[InputSpec, ...]:
+        """How the policy reads each entry of the observation."""
         return plan_inputs(self.behaviour, self.network)
 
     @property
     def action_size(self) -> int:
-        """With its choices one-hot."""
+        """The width of an action as a network's input, with its discrete choices one-hot."""
         return self.behaviour.codec.continuous + sum(self.behaviour.codec.branches)
 
 
 class Reward(eqx.Module):
-    """A reward with all its state. It is asked as a window is read, so it is never stale."""
+    """One reward stream together with all its state, as an immutable pytree.
+
+    Rewards are computed each time that a window is read, so a replay never holds stale ones.
+    """
 
     Settings: ClassVar[type[RewardSettings]] = RewardSettings
-    replay_defaults: ClassVar[Mapping[str, Any]] = {}
-    """What suits it beside a replay learner."""
+    """The schema of the stream's section under `rewards`."""
+    replay_defaults: ClassVar[Values] = {}
+    """Defaults for that section which apply only with a replay learner."""
     is_episodic: ClassVar[bool] = True
-    """Whether its values stop where an episode terminates."""
+    """Whether the stream's returns stop where an episode terminates."""
 
-    settings: eqx.AbstractVar[Any]
+    settings: eqx.AbstractVar[RewardSettings]
 
     @classmethod
     @abc.abstractmethod
-    def create(cls, settings: Any, context: Context, rng: Initialiser) -> Self: ...
+    def create(cls, settings: Any, context: Context, rng: Initialiser) -> Self:
+        """Build the reward. `rng` is None when stored weights are about to replace the new ones."""
 
     @abc.abstractmethod
     def __call__(self, window: Window) -> jax.Array:
-        """`[length, batch]`: what the step from each row to the next earns, before `weight`."""
+        """Return the rewards `[length, batch]` of the steps between rows, before `weight`."""
 
     def including(self, steps: Steps) -> Self:
-        """Once it has seen an iteration's fresh steps."""
+        """Return the reward with its statistics updated by an iteration's newly collected steps."""
         return self
 
     def with_lanes(self, lanes: int) -> Self:
-        """In a scene, their number grows with that of the agents."""
+        """Return the reward with any per-lane state resized, as when a scene gains agents."""
         return self
 
     def trained(
@@ -77,9 +84,13 @@ class Reward(eqx.Module):
         decisions: jax.Array,
         key: jax.Array,
     ) -> tuple[Self, Metrics]:
-        """Once it has learned from the rollout or the replay, after so many fresh `decisions`."""
+        """Train on `tape`, which is the rollout or the replay. Return the new reward and metrics.
+
+        This is called once in each iteration, in which `decisions` new decisions were collected.
+        """
         return self, {}
 
     def discounts(self, window: Window) -> jax.Array:
+        """Return each step's discount `[length, batch]`: `gamma`, or zero where returns stop."""
         stops = window.rows.terminal[1:] & self.is_episodic
         return jnp.where(stops, 0, jnp.float32(self.settings.gamma))

@@ -1,4 +1,4 @@
-"""Finding the entries of an observation that tell the time, where episodes have a time limit."""
+"""Detecting the elements of an observation that count the time until an episode's time limit."""
 
 from typing import Self
 
@@ -15,15 +15,16 @@ from canter.core.tensors import static, stored
 from canter.core.trees import filled, updated
 
 _ENDINGS_TO_BE_SURE = 3
-"""One episode may set a record with its last step by chance. Several do not."""
+"""One episode's last observation may leave an element's range by chance. Several do not."""
 
 
-class _Range(eqx.Module):
-    """For each element of one observation leaf. Every field is `float32[*leaf.shape]`."""
+class _ObservedRange(eqx.Module):
+    """The range of each element of one observation entry. Each field is `float32[*leaf.shape]`."""
 
     low: jax.Array = stored("low")
+    """The minimum over all observations in which an action was chosen."""
     high: jax.Array = stored("high")
-    """With `low`, the extremes of all observations in which an action was chosen."""
+    """The maximum over the same observations."""
     endings: jax.Array = stored("endings")
     """How many episodes ran out of time outside this range, since the range last grew."""
 
@@ -32,9 +33,11 @@ class _Range(eqx.Module):
         return self.endings >= _ENDINGS_TO_BE_SURE
 
     def excludes(self, values: jax.Array) -> jax.Array:
+        """Whether each of `values` lies outside the range."""
         return (values < self.low) | (values > self.high)
 
-    def including(self, steps: Steps, name: str) -> "_Range":
+    def including(self, steps: Steps, name: str) -> Self:
+        """Return the range after new `steps`, of whose observations it tracks the entry `name`."""
         before, after = steps.before.observation[name], steps.after.observation[name]
         per_element = (..., *[None] * self.low.ndim)
         kept, timed_out = steps.kept[per_element], _timed_out(steps)[per_element]
@@ -54,7 +57,7 @@ class _Range(eqx.Module):
 
 
 class ClockDetector(eqx.Module):
-    """Decides whether values go on past a time limit, or end there.
+    """Decides whether to bootstrap at a time limit, by looking for a clock in the observation.
 
     Without a clock, an episode's last observation is like any other, and its value is the best
     estimate of what would have followed. With a clock, that observation shows a time at which no
@@ -62,12 +65,14 @@ class ClockDetector(eqx.Module):
     end is part of the task (Pardo et al. 2018).
     """
 
-    ranges: dict[str, _Range] = stored("ranges")
+    ranges: dict[str, _ObservedRange] = stored("ranges")
     is_stacked: bool = static()
 
     def __init__(self, behaviour: Behaviour) -> None:
         self.ranges = {
-            name: _Range(*(filled(x, *leaf.shape) for x in (FINITE_LIMIT, -FINITE_LIMIT, 0)))
+            name: _ObservedRange(
+                *(filled(x, *leaf.shape) for x in (FINITE_LIMIT, -FINITE_LIMIT, 0))
+            )
             for name, leaf in behaviour.observation.leaves.items()
             if leaf.size
         }
@@ -75,14 +80,15 @@ class ClockDetector(eqx.Module):
 
     @property
     def has_found_one(self) -> jax.Array:
+        """Whether any element of the observation is taken for a clock."""
         return jnp.stack([each.is_clock.any() for each in self.ranges.values()]).any()
 
     def including(self, steps: Steps) -> Self:
-        """The detector after fresh `[time, lane]` steps."""
+        """Return the detector after newly collected `[time, lane]` steps."""
         return updated(self, ranges={k: x.including(steps, k) for k, x in self.ranges.items()})
 
     def has_run_out(self, rows: Rows) -> jax.Array:
-        """`bool[time, batch]`: the rows that close an episode with a clock at its final time."""
+        """Return `bool[time, batch]`: the rows that end an episode with a clock at its limit."""
         is_final = jnp.zeros_like(rows.last)
         for name, each in self.ranges.items():
             values = rows.policy_input.observation[name]
@@ -94,6 +100,9 @@ class ClockDetector(eqx.Module):
 
 
 def _timed_out(records: Steps | Rows) -> jax.Array:
-    """An agent that leaves its group is not `terminal` either, since its groupmates play on."""
+    """Whether a time limit ended each episode.
+
+    An agent that leaves its group is not `terminal` either, since its groupmates play on.
+    """
     has_left = records.extras.get(groups.HAS_LEFT, jnp.zeros_like(records.last))
     return records.last & ~records.terminal & ~has_left

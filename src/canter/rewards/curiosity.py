@@ -1,12 +1,11 @@
-"""Curiosity (Pathak et al. 2017): it pays for steps whose outcome is hard to predict."""
-
-from typing import Any
+"""Curiosity (Pathak et al. 2017): a reward for steps whose outcome is hard to predict."""
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 
 from canter.core.devices import weighted_means
+from canter.core.hyperparameters import traced
 from canter.core.records import Metrics
 from canter.core.settings import Number, setting
 from canter.core.tensors import stored
@@ -15,18 +14,23 @@ from canter.networks.body import MLP
 from canter.networks.layers import Dense, Initialiser, standardised
 from canter.networks.settings import NetworkSettings
 from canter.rewards.base import Context
+from canter.rewards.features import FeatureNetwork, Pairs
+from canter.rewards.learned import LearnedSettings
 from canter.rewards.novelty import Novelty, NoveltySettings
-from canter.rewards.reader import Pairs, Reader
 
 
 class CuriositySettings(NoveltySettings):
+    """The section of a `curiosity` reward."""
+
     forward_share: Number = setting(
         0.2, "The forward model's share of the loss. The inverse model has the rest.",
         traced=True, gt=0, lt=1,
     )  # fmt: skip
 
 
-class Model(eqx.Module):
+class PredictionNetwork(eqx.Module):
+    """An MLP over several concatenated inputs: curiosity's forward or inverse model."""
+
     body: MLP = stored("body")
     head: Dense = stored("head")
 
@@ -42,45 +46,56 @@ class Model(eqx.Module):
 
 
 class Curiosity(Novelty):
-    """It predicts features, which an inverse model keeps to what the agent's actions can change."""
+    """The intrinsic curiosity module: the reward is a forward model's error in feature space.
+
+    An inverse model trains the features to predict the action, so they hold only what the agent's
+    actions can change.
+    """
 
     Settings = CuriositySettings
 
+    settings: CuriositySettings = traced()
+
     @classmethod
-    def build(cls, settings: Any, context: Context, rng: Initialiser) -> dict[str, Any]:
+    def build(
+        cls, settings: LearnedSettings, context: Context, rng: Initialiser
+    ) -> dict[str, eqx.Module]:
         network, width = context.network, context.action_size
         size = network.hidden[-1]
         return {
-            "features": Reader(context, rng),
-            "forward": Model(size + width, size, network, rng),
-            "inverse": Model(2 * size, width, network, rng),
+            "features": FeatureNetwork(context, rng),
+            "forward": PredictionNetwork(size + width, size, network, rng),
+            "inverse": PredictionNetwork(2 * size, width, network, rng),
         }
 
     def raw(self, pairs: Pairs) -> jax.Array:
-        return self._surprise(pairs, *self._features(pairs))
+        return self._forward_error(pairs, *self._features(pairs))
 
     def loss(
-        self, pairs: Pairs, shown: Pairs | None, key: jax.Array
+        self, pairs: Pairs, demos: Pairs | None, key: jax.Array
     ) -> tuple[jax.Array, jax.Array, Metrics]:
-        features, action, codec = self._features(pairs), pairs.action, self.eye.behaviour.codec
+        features, action, codec = self._features(pairs), pairs.action, self.scaler.behaviour.codec
         # Through the features, the forward loss would be least if they said nothing at all.
-        surprise = self._surprise(pairs, *jax.lax.stop_gradient(features))
+        error = self._forward_error(pairs, *jax.lax.stop_gradient(features))
         guess = self.networks["inverse"](*features)
         continuous, logits = jnp.split(guess, [action.continuous.shape[1]], axis=1)
         choices = Branches.from_logits(logits, codec.branches, logits[:, :0])
         errors = jnp.square(continuous - jnp.clip(action.continuous, *codec.limits)).sum(-1)
         terms = {
-            "forward_loss": surprise,
+            "forward_loss": error,
             "inverse_loss": errors - choices.log_prob(action.discrete),
         }
         means, share = weighted_means(terms, pairs.weights), self.settings.forward_share
-        return share * means["forward_loss"] + (1 - share) * means["inverse_loss"], surprise, means
+        return share * means["forward_loss"] + (1 - share) * means["inverse_loss"], error, means
 
     def _features(self, pairs: Pairs) -> list[jax.Array]:
-        """Of one size everywhere, or the surprise would be greatest where inputs are largest."""
-        read = self.networks["features"]
-        return [standardised(read(self.eye(seen))) for seen in (pairs.before, pairs.after)]
+        """Return the features of the observations before and after each step, standardised.
 
-    def _surprise(self, pairs: Pairs, before: jax.Array, after: jax.Array) -> jax.Array:
-        predicted = self.networks["forward"](before, self.eye.action(pairs.action))
+        Otherwise the forward error would be greatest wherever the inputs are largest.
+        """
+        read = self.networks["features"]
+        return [standardised(read(self.scaler(seen))) for seen in (pairs.before, pairs.after)]
+
+    def _forward_error(self, pairs: Pairs, before: jax.Array, after: jax.Array) -> jax.Array:
+        predicted = self.networks["forward"](before, self.scaler.action(pairs.action))
         return jnp.square(after - predicted).sum(-1) / 2

@@ -1,6 +1,6 @@
 """The environment's own reward."""
 
-from typing import Any, ClassVar, Literal, Self
+from typing import ClassVar, Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ import numpy as np
 from canter.core.devices import max_over_devices
 from canter.core.hyperparameters import traced
 from canter.core.records import Steps, Window
-from canter.core.settings import setting
+from canter.core.settings import Values, setting
 from canter.core.tensors import stored
 from canter.core.trees import filled, updated
 from canter.maths.moments import Normalizer, RunningMoments
@@ -20,11 +20,13 @@ from canter.rewards.base import Context, Reward, RewardSettings
 CLIP = 10.0
 """A normalised reward is kept within this many deviations of the return."""
 _OUTLIER_GROWTH = 100.0
-"""Generous, since a prize that has been found only once must already stand out."""
+"""How far one batch may raise the outlier limit: enough for a prize found once to stand out."""
 _PROVISIONAL_BATCHES, _DISPROVING_RATIO = 3, 1e4
 
 
 class ExtrinsicSettings(RewardSettings):
+    """The `rewards.extrinsic` section."""
+
     normalize: bool = setting(
         True, "Divide rewards by a running measure of their size, which `unit` names.", fixed=True
     )
@@ -45,21 +47,22 @@ class ExtrinsicSettings(RewardSettings):
 
 
 class Extrinsic(Reward):
-    """The tape holds raw rewards, which are normalised as they are read.
+    """The environment's reward, normalised by running statistics and with outliers limited.
 
-    So a replay's old rewards and its new ones always have the same scale.
+    The tape holds raw rewards, which are normalised as they are read. So a replay's old rewards and
+    its new ones always have the same scale.
     """
 
     Settings = ExtrinsicSettings
-    replay_defaults: ClassVar[dict[str, Any]] = {"unit": "step"}
+    replay_defaults: ClassVar[Values] = {"unit": "step"}
 
     moments: RunningMoments = stored("moments")
-    """Of the discounted returns or of the nonzero rewards, as `settings.unit` says."""
+    """The moments of the discounted returns or of the nonzero rewards, as `settings.unit` says."""
     running: jax.Array = stored("running_return")
     """`[lane]`: the discounted sum of the rewards of each unfinished episode."""
     limit: OutlierLimit | None = stored("limit")
     paid_batches: jax.Array | None = stored("paid_batches")
-    """With a `limit`: how many batches of rewards held one that was not zero."""
+    """The number of batches so far that held a nonzero reward. None if there is no `limit`."""
     settings: ExtrinsicSettings = traced()
 
     @classmethod
@@ -85,16 +88,16 @@ class Extrinsic(Reward):
         return jnp.maximum(self.moments.deviation, jnp.abs(self.moments.mean) / CLIP)
 
     def unnormalised(self) -> Self:
-        """A copy that neither scales nor limits the rewards."""
+        """Return a copy that neither scales nor limits the rewards."""
         settings = self.settings.model_copy(update={"normalize": False})
         return updated(self, settings=settings, limit=None)
 
     def with_lanes(self, lanes: int) -> Self:
-        # A new lane opens an episode, which forgets whatever it is given here.
+        # A new lane opens an episode, which resets its return.
         return updated(self, running=np.resize(self.running, lanes))
 
     def including(self, steps: Steps) -> Self:
-        """With the statistics updated by fresh steps."""
+        """Return the stream with all its statistics updated by newly collected steps."""
         stream = self.including_rewards(steps.reward, steps.kept)
         if not self.settings.normalize or self.settings.unit == "step":
             return stream
@@ -111,7 +114,10 @@ class Extrinsic(Reward):
         return updated(stream, moments=moments, running=running)
 
     def including_rewards(self, rewards: jax.Array, present: jax.Array) -> Self:
-        """With the statistics that need no episodes updated by the `present` ones of `rewards`."""
+        """Return the stream with its per-step statistics updated by the `present` `rewards`.
+
+        The statistics of returns need whole episodes, and stay as they are.
+        """
         stream = self._without_first_glitch(rewards, present)
         stream = updated(stream, limit=stream.limit and stream.limit.including(rewards, present))
         if not (self.settings.normalize and self.settings.unit == "step"):
@@ -134,7 +140,7 @@ class Extrinsic(Reward):
         return scaled if self.settings.unit == "step" else jnp.clip(scaled, -CLIP, CLIP)
 
     def _without_first_glitch(self, rewards: jax.Array, present: jax.Array) -> Self:
-        """With no statistics, if these `rewards` show that the task's first ones were a glitch.
+        """Reset the statistics if `rewards` are so small that the run's first ones were a glitch.
 
         In a sparse task a glitch may come first, when there is nothing to compare it with.
         """

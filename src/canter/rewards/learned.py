@@ -1,4 +1,4 @@
-"""What GAIL, curiosity and RND share: networks of their own, their training, and their scale."""
+"""The base of GAIL, curiosity and RND: rewards from networks that train beside the learner."""
 
 import abc
 import dataclasses
@@ -11,9 +11,9 @@ from canter.core.devices import per_device, weighted_mean
 from canter.core.hyperparameters import traced
 from canter.core.records import Metrics, Window
 from canter.core.repetition import repeat
-from canter.core.settings import Count, Number, setting
+from canter.core.settings import Count, Number, Values, setting
 from canter.core.tensors import stored
-from canter.core.trees import filled, merge_leading, take, updated
+from canter.core.trees import PyTree, filled, merge_leading, take, updated
 from canter.experience.demonstrations import Demonstrations
 from canter.experience.tape import Tape
 from canter.maths.optimiser import Adam
@@ -21,43 +21,49 @@ from canter.networks.layers import Initialiser
 from canter.networks.preprocessing import Preprocessor
 from canter.networks.settings import Activation, Width
 from canter.rewards.base import Context, Reward, RewardSettings
-from canter.rewards.reader import Eye, Pairs
+from canter.rewards.features import InputScaler, Pairs
 
 CLIP = 10.0
-"""A normalised reward is at most this many times the usual one."""
+"""A normalised reward is at most this many times the mean reward."""
 _MEMORY = 20
-"""The gradient steps over which the usual reward is averaged."""
+"""The gradient steps over which the mean reward is averaged."""
 
 
 class LearnedSettings(RewardSettings):
+    """The keys that the sections of `gail`, `curiosity` and `rnd` share."""
+
     gamma: Number = setting(0.99, "The discount for each decision.", traced=True, ge=0, lt=1)
     unit: Literal["return", "step", "raw"] = setting(
         "return", "What is scaled to about 1: the discounted `return`, each `step`, or nothing."
     )
     hidden: tuple[Width, ...] = setting(
-        (64, 64), "Widths of its dense layers.", fixed=True, min_length=1, max_length=64
+        (64, 64), "Widths of the reward's dense layers.", fixed=True, min_length=1, max_length=64
     )
-    activation: Activation = setting("relu", "What follows each of them.", fixed=True)
-    normalize: bool = setting(True, "Standardise the Box observations that it reads.", fixed=True)
+    activation: Activation = setting("relu", "The activation after each dense layer.", fixed=True)
+    normalize: bool = setting(True, "Standardise the Box observations that are read.", fixed=True)
     learning_rate: Number = setting(1e-3, "Adam's step size.", traced=True, ge=0)
-    batch: Count = setting(256, "Decisions in each of its gradient steps.", ge=1)
+    batch: Count = setting(256, "Decisions in each gradient step.", ge=1)
     updates_per_step: Number = setting(
-        0.004, "Those steps for each agent decision, rounded up in each iteration.",
+        0.004, "Gradient steps for each agent decision, rounded up in each iteration.",
         traced=True, gt=0,
     )  # fmt: skip
 
 
 class LearnedReward(Reward):
-    """It pays by its `networks`, which minimise a loss on the agent's own transitions."""
+    """A reward that is computed by `networks`, which minimise a loss on the agent's transitions.
 
-    replay_defaults: ClassVar[dict[str, Any]] = {"unit": "step"}
+    A subclass defines `build`, `raw` and `loss`. This class trains the networks and scales the
+    reward.
+    """
 
-    eye: Eye = stored("eye")
-    networks: Any = stored("networks")
+    replay_defaults: ClassVar[Values] = {"unit": "step"}
+
+    scaler: InputScaler = stored("eye")
+    networks: PyTree = stored("networks")
     optimiser: Adam = stored("optimiser")
-    usual: jax.Array = stored("usual")
-    """The mean raw reward of late."""
-    settings: Any = traced()
+    mean_reward: jax.Array = stored("usual")
+    """A moving average of the raw reward, by which `scaled` divides."""
+    settings: LearnedSettings = traced()
 
     @classmethod
     def create(cls, settings: LearnedSettings, context: Context, rng: Initialiser) -> Self:
@@ -67,41 +73,50 @@ class LearnedReward(Reward):
         networks = cls.build(settings, context, rng)
         # A value that is constant in demonstrations may be the very one that gives the agent away.
         preprocessor = Preprocessor(context.plan, network.normalizer, ignores_constants=False)
-        eye = Eye(preprocessor, context.behaviour)
+        scaler = InputScaler(preprocessor, context.behaviour)
         return cls(
-            settings=settings, eye=eye, networks=networks, optimiser=Adam(networks), usual=filled(0)
+            settings=settings,
+            scaler=scaler,
+            networks=networks,
+            optimiser=Adam(networks),
+            mean_reward=filled(0),
         )
 
     @classmethod
     @abc.abstractmethod
-    def build(cls, settings: Any, context: Context, rng: Initialiser) -> Any:
-        """Its `networks`, as `context.network` describes them."""
+    def build(cls, settings: Any, context: Context, rng: Initialiser) -> PyTree:
+        """Return new `networks`, of the sizes in `context.network`."""
 
     @abc.abstractmethod
     def raw(self, pairs: Pairs) -> jax.Array:
-        """`[sample]`, never negative."""
+        """Return the unscaled rewards `[sample]`, which are never negative."""
 
     @abc.abstractmethod
     def loss(
-        self, pairs: Pairs, shown: Pairs | None, key: jax.Array
+        self, pairs: Pairs, demos: Pairs | None, key: jax.Array
     ) -> tuple[jax.Array, jax.Array, Metrics]:
-        """With the raw rewards, which come free. `shown` are demonstrations, if it has any."""
+        """Return the scalar loss, the raw rewards of `pairs`, and metrics.
+
+        `demos` is a batch of demonstrated transitions, if this reward has demonstrations.
+        """
 
     def batch_from(self, fresh: Pairs, key: jax.Array) -> tuple[Self, Pairs]:
-        """What a gradient step trains on."""
+        """Return the new reward and a gradient step's batch, given transitions from the tape."""
         return self, fresh
 
     def after_step(self, metrics: Metrics) -> Self:
+        """Return the reward after any update that follows a gradient step with these `metrics`."""
         return self
 
     def __call__(self, window: Window) -> jax.Array:
         return self.scaled(self.raw(pairs_of(window))).reshape(window.valid.shape)
 
     def scaled(self, raw: jax.Array) -> jax.Array:
+        """Scale `raw` rewards so that a step or a return is about 1, as `settings.unit` says."""
         unit, gamma = self.settings.unit, self.settings.gamma
         if unit == "raw":
             return raw
-        relative = jnp.minimum(raw / jnp.maximum(self.usual, 1e-20), CLIP)
+        relative = jnp.minimum(raw / jnp.maximum(self.mean_reward, 1e-20), CLIP)
         return relative * (1 - gamma if unit == "return" else 1)
 
     def trained(
@@ -118,31 +133,32 @@ class LearnedReward(Reward):
 
         def step(reward: Self, index: jax.Array) -> tuple[Self, Metrics]:
             own_key, other_key, loss_key = jax.random.split(jax.random.fold_in(key, index), 3)
-            shown = draw(demonstrations.tape, other_key) if demonstrations else None
+            demos = draw(demonstrations.tape, other_key) if demonstrations else None
             reward, pairs = reward.batch_from(draw(tape, own_key), other_key)
-            return reward._stepped(pairs, shown, loss_key)
+            return reward._stepped(pairs, demos, loss_key)
 
         return repeat(step, self, jnp.ceil(decisions * settings.updates_per_step).astype(jnp.int32))
 
-    def _stepped(self, pairs: Pairs, shown: Pairs | None, key: jax.Array) -> tuple[Self, Metrics]:
+    def _stepped(self, pairs: Pairs, demos: Pairs | None, key: jax.Array) -> tuple[Self, Metrics]:
         # Demonstrations set the scale where there are any, since they do not drift.
-        reward = updated(self, eye=self.eye.including(shown or pairs))
+        reward = updated(self, scaler=self.scaler.including(demos or pairs))
 
-        def loss(networks: Any) -> tuple[jax.Array, Metrics]:
-            total, raw, metrics = updated(reward, networks=networks).loss(pairs, shown, key)
+        def loss(networks: PyTree) -> tuple[jax.Array, Metrics]:
+            total, raw, metrics = updated(reward, networks=networks).loss(pairs, demos, key)
             return total, metrics | {"loss": total, "reward": weighted_mean(raw, pairs.weights)}
 
         gradient, metrics = jax.grad(loss, has_aux=True)(self.networks)
         rate = self.settings.learning_rate
         networks, optimiser = self.optimiser.step(self.networks, gradient, rate)
-        usual = self.usual + (metrics["reward"] - self.usual) / jnp.minimum(
+        usual = self.mean_reward + (metrics["reward"] - self.mean_reward) / jnp.minimum(
             optimiser.count, _MEMORY
         )
-        reward = updated(reward, networks=networks, optimiser=optimiser, usual=usual)
+        reward = updated(reward, networks=networks, optimiser=optimiser, mean_reward=usual)
         return reward.after_step(metrics), metrics
 
 
 def pairs_of(window: Window) -> Pairs:
+    """Flatten a window into its `[length * batch]` one-step transitions."""
     rows = window.rows
     before = take(rows.policy_input.observation, slice(-1))
     later = take((rows.action, rows.policy_input.observation, rows.terminal), slice(1, None))

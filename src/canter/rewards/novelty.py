@@ -1,77 +1,83 @@
-"""What curiosity and RND share."""
+"""The base of curiosity and RND, the two rewards for exploration."""
 
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 
+from canter.core.hyperparameters import traced
 from canter.core.records import Rows, Window
-from canter.core.settings import Count, setting
+from canter.core.settings import Count, Values, setting
 from canter.core.tensors import stored
-from canter.core.trees import filled, select, take, updated
+from canter.core.trees import PyTree, filled, select, take, updated
 from canter.experience.tape import row_bytes
 from canter.networks.layers import Initialiser
 from canter.rewards.base import Context
+from canter.rewards.features import Pairs
 from canter.rewards.learned import LearnedReward, LearnedSettings
-from canter.rewards.reader import Pairs
 
 _MOST_BYTES, _FRESH_SHARE = 2**26, 0.25
 
 
 class NoveltySettings(LearnedSettings):
+    """The section of an `rnd` reward, which a `curiosity` reward's section extends."""
+
     remembers: Count = setting(
-        16384, "Steps from the whole run that it goes on training on, up to 64 MB of them.",
+        16384, "Steps from the whole run that are kept for training, up to 64 MB of them.",
         fixed=True, ge=0,
     )  # fmt: skip
 
 
 class Novelty(LearnedReward):
-    """An episode's end, for whatever reason, is worth the usual reward for ever after.
+    """A learned reward for unfamiliar steps, which trains on a sample of the whole run.
 
-    So it is neither sought nor shunned. The critic's own estimate there would not do: no step
-    starts from such a state, so nothing corrects it, and the policy learns to go where it is high.
+    The end of an episode, for any reason, is worth the mean reward for ever after, so the agent
+    neither seeks nor avoids it. Bootstrapping there would not do: no step starts from a final
+    state, so nothing corrects its value, and the policy learns to go where that value is high.
     """
 
     Settings: ClassVar[type[NoveltySettings]] = NoveltySettings
-    replay_defaults: ClassVar[dict[str, Any]] = {"unit": "step", "weight": 0.05, "remembers": 0}
+    replay_defaults: ClassVar[Values] = {"unit": "step", "weight": 0.05, "remembers": 0}
 
-    past: Any = stored("past", default=None, kw_only=True)
-    """An even sample of all steps. Without it, whatever the agent leaves soon seems new again."""
+    settings: NoveltySettings = traced()
+    reservoir: Pairs | None = stored("past", default=None, kw_only=True)
+    """A uniform sample of all steps so far. Without it, places left behind soon seem new again."""
 
     @classmethod
-    def create(cls, settings: Any, context: Context, rng: Initialiser) -> Self:
+    def create(cls, settings: LearnedSettings, context: Context, rng: Initialiser) -> Self:
+        assert isinstance(settings, NoveltySettings)
         row, frames = Rows.layout(context.behaviour, 0, 0), context.behaviour.frame_stack
         count = min(settings.remembers, _MOST_BYTES // (2 * frames * row_bytes(row)))
 
-        def blank(columns: Any, *stack: int) -> Any:
+        def blank(columns: PyTree, *stack: int) -> PyTree:
             return jax.tree.map(
                 lambda x: filled(0, count, *stack, *x.shape, dtype=x.dtype), columns
             )
 
         seen = blank(row.policy_input.observation, *[frames] * (frames > 1))
         past = Pairs(seen, blank(row.action), seen, blank(row.terminal), blank(row.reward))
-        return updated(super().create(settings, context, rng), past=past if count else None)
+        return updated(super().create(settings, context, rng), reservoir=past if count else None)
 
     def batch_from(self, fresh: Pairs, key: jax.Array) -> tuple[Self, Pairs]:
-        if self.past is None:
+        if self.reservoir is None:
             return self, fresh
-        room, batch = len(self.past.weights), len(fresh.weights)
+        room, batch = len(self.reservoir.weights), len(fresh.weights)
         slot_key, draw_key = jax.random.split(key)
         # Reservoir sampling (Vitter 1985): a step that falls past the room is dropped.
         offered = (self.optimiser.count + 1.0) * batch
         is_filling, shares = offered <= room, jax.random.uniform(slot_key, (batch,))
         slots = jnp.where(is_filling, offered - batch + jnp.arange(batch), shares * offered)
         slots = jnp.minimum(slots, room).astype(jnp.int32)
-        past = jax.tree.map(lambda x, new: x.at[slots].set(new, mode="drop"), self.past, fresh)
+        past = jax.tree.map(lambda x, new: x.at[slots].set(new, mode="drop"), self.reservoir, fresh)
         held = jnp.minimum(offered, room).astype(jnp.int32)
         old = take(past, jax.random.randint(draw_key, (batch,), 0, held))
-        return updated(self, past=past), select(
+        return updated(self, reservoir=past), select(
             jnp.arange(batch) < _FRESH_SHARE * batch, fresh, old
         )
 
     def __call__(self, window: Window) -> jax.Array:
         gamma = self.settings.gamma
-        ever_after = gamma / (1 - gamma) * self.scaled(self.usual)
+        ever_after = gamma / (1 - gamma) * self.scaled(self.mean_reward)
         return super().__call__(window) + _ends(window) * ever_after
 
     def discounts(self, window: Window) -> jax.Array:

@@ -22,8 +22,11 @@ from canter.rewards.kinds import REWARDS
 
 
 class RewardStreams(eqx.Module):
+    """All reward streams of a behaviour. Calling it turns a `Window` into a learner's `Batch`."""
+
     streams: dict[str, Reward] = stored("streams")
     clock: ClockDetector | None = stored("clock")
+    """None if `past_time_limits` says whether to bootstrap at time limits."""
 
     def __init__(
         self,
@@ -41,27 +44,31 @@ class RewardStreams(eqx.Module):
 
     @property
     def names(self) -> list[str]:
-        """In the order of the stream axis."""
+        """The streams' names, in the order of the stream axis."""
         return sorted(self.streams)
 
     def including(
         self, steps: Steps, tape: Tape, demonstrations: Mapping[str, Demonstrations], key: jax.Array
     ) -> tuple[Self, Metrics]:
-        """Once each has seen fresh `steps`, and learned from the `tape` that they have joined."""
+        """Update each stream's statistics with new `steps`, and train the learned rewards.
+
+        `tape` is the rollout or the replay, and already holds `steps`. Returns the new streams and
+        their metrics.
+        """
         streams = {}
         metrics: Metrics = {}
         decisions = sum_over_devices(steps.decided.sum())
         for index, name in enumerate(self.names):
-            shown, own_key = demonstrations.get(f"rewards.{name}"), jax.random.fold_in(key, index)
+            demos, own_key = demonstrations.get(f"rewards.{name}"), jax.random.fold_in(key, index)
             stream = self.streams[name].including(steps)
-            streams[name], own = stream.trained(tape, shown, decisions, own_key)
+            streams[name], own = stream.trained(tape, demos, decisions, own_key)
             metrics |= {f"{name}/{metric}": value for metric, value in own.items()}
         if clock := self.clock and self.clock.including(steps):
             metrics["reward/clock"] = clock.has_found_one.astype(jnp.float32)
         return updated(self, streams=streams, clock=clock), metrics | self._raw_size(steps)
 
     def including_rewards(self, rewards: jax.Array, present: jax.Array) -> Self:
-        """With the scale fitted also to rewards that no fresh step paid.
+        """Return the streams with the extrinsic scale also fitted to rewards that were not played.
 
         A demonstration or a relabelled goal may earn what the agent has never yet earned.
         """
@@ -72,7 +79,7 @@ class RewardStreams(eqx.Module):
         return updated(self, streams=streams)
 
     def unnormalised(self) -> Self:
-        """A copy whose extrinsic streams neither scale nor limit the environment's rewards."""
+        """Return a copy that neither scales nor limits the environment's rewards."""
         streams = {
             name: x.unnormalised() if isinstance(x, Extrinsic) else x
             for name, x in self.streams.items()
@@ -80,14 +87,16 @@ class RewardStreams(eqx.Module):
         return updated(self, streams=streams)
 
     def with_lanes(self, lanes: int) -> Self:
+        """Return the streams with their per-lane state resized."""
         return updated(self, streams={k: x.with_lanes(lanes) for k, x in self.streams.items()})
 
     def named(self, metrics: Metrics) -> Metrics:
-        """With names in place of the numbers that `stream_values` gives."""
+        """Return `metrics` with the streams' names in place of the indices from `stream_values`."""
         names = {f"{index}/value": f"{name}/value" for index, name in enumerate(self.names)}
         return {names.get(key, key): value for key, value in metrics.items()}
 
     def __call__(self, window: Window) -> Batch:
+        """Return the window as a batch, with each stream's weighted rewards and its discounts."""
         streams = [self.streams[name] for name in self.names]
         rewards = [each.settings.weight * _checked(each, window) for each in streams]
         discounts = jnp.stack([each.discounts(window) for each in streams], -1)

@@ -1,6 +1,7 @@
-"""One behaviour's way from fresh steps to new weights."""
+"""The compiled half of an iteration: from one behaviour's collected steps to its new weights."""
 
-from typing import Any, Self
+from collections.abc import Collection
+from typing import Self
 
 import equinox as eqx
 import jax
@@ -12,7 +13,7 @@ from canter.core.devices import max_over_devices, weighted_mean
 from canter.core.goals import GoalBatch, GoalRewardFn
 from canter.core.groups import group_columns
 from canter.core.hyperparameters import bind, unbind
-from canter.core.records import INFO, Metrics, Rows, Steps, Window
+from canter.core.records import INFO, Metrics, Observation, Rows, Steps, Window
 from canter.core.repetition import repeat
 from canter.core.seeds import Purpose, generator
 from canter.core.tensors import Tensors, from_tensors, static, stored, to_tensors
@@ -20,6 +21,7 @@ from canter.core.trees import all_finite, as_key, take, updated
 from canter.envs.step_info import InfoLayout
 from canter.experience.store import Store
 from canter.experience.tape import Tape, rows_of
+from canter.hindsight.dynamics import Dynamics
 from canter.hindsight.endings import Endings
 from canter.hindsight.relabelling import Hindsight
 from canter.learners.base import Learner
@@ -36,22 +38,34 @@ from canter.training.replay_updater import HindsightPlan, ReplayUpdater, UpdateA
 _MODEL, _PLAN, _REWARDS, _CLONING = range(4)
 """The uses of an iteration's key. The numbers are part of what a seed means."""
 _SATURATED = 0.99
+"""A continuous action counts as saturated beyond this share of its bound."""
 _STATISTICS_SAMPLE = 1024
 """Demonstrated observations that update the normaliser in each iteration of an offline run."""
 
 
 def stored_lanes(tensors: Tensors, behaviour: Behaviour) -> int:
-    """Of a checkpoint's first device. In a scene they do not follow from `env.count`."""
+    """Return the number of lanes on the first device of a checkpoint.
+
+    In a scene, that number does not follow from `env.count`.
+    """
     return len(tensors[f"{behaviour.name}.tape.ring.size"])
 
 
 class Pipeline(eqx.Module):
+    """All that one behaviour learns, as a pytree: its learner, rewards, hindsight and cloning.
+
+    `learn` appends steps to the tape, cuts windows, adds rewards and updates the learner. The
+    methods are pure, and work on one device's share of the lanes.
+    """
+
     replay_updater: ReplayUpdater | None
+    """None if the learner trains on whole rollouts, or is offline."""
     learner: Learner = stored("learner")
     rewards: RewardStreams = stored("rewards")
     hindsight: Hindsight | None = stored("hindsight")
     cloner: Cloner | None = stored("cloning")
     extras: tuple[tuple[str, jax.ShapeDtypeStruct], ...] = static()
+    """The name, shape and type of each further column that the tape must store."""
 
     @classmethod
     def create(
@@ -62,7 +76,7 @@ class Pipeline(eqx.Module):
         *,
         blank: bool = False,
     ) -> Self:
-        """With fresh weights, or if `blank` with shapes alone, to load a checkpoint into."""
+        """Build a pipeline with new weights. A `blank` one has only shapes, for loading into."""
         check_actions(settings.learner.kind, behaviour)
         kind, learning = LEARNERS[settings.learner.kind], settings.learner
         rng = None if blank else generator(settings.seed, Purpose.WEIGHTS)
@@ -96,22 +110,24 @@ class Pipeline(eqx.Module):
 
     @property
     def row_layout(self) -> Rows:
+        """One row of the tape, with a shape and a type in place of each array."""
         memories = self.policy.memory.recurrent, self.learner.critic_memory_size
         return Rows.layout(self.policy.behaviour, *memories, dict(self.extras))
 
     def with_lanes(self, lanes: int) -> Self:
+        """Return the pipeline with its per-lane state resized."""
         return updated(
             self, learner=self.learner.with_lanes(lanes), rewards=self.rewards.with_lanes(lanes)
         )
 
     @property
     def vitals(self) -> Metrics:
-        """`finite` is false once any device's state holds a NaN or an infinity."""
+        """The metrics `updates` and `finite`, which is false once any device holds NaN or inf."""
         is_bad = max_over_devices((~all_finite(self)).astype(jnp.int32))
         return {"finite": is_bad == 0, "updates": self.learner.updates}
 
     def empty_store(self, lanes: int, devices: int = 1) -> Store:
-        """For one of so many `devices`, each with so many `lanes`."""
+        """Return one device's empty tape and indices, if each of `devices` has `lanes` lanes."""
         frames, replay = (
             self.policy.behaviour.frame_stack,
             self.replay_updater and self.replay_updater.replay,
@@ -128,9 +144,10 @@ class Pipeline(eqx.Module):
         args: UpdateArgs,
         goal_reward_fn: GoalRewardFn | None = None,
     ) -> tuple[Self, Store, Metrics]:
-        """Learn from `steps`. With hindsight it takes a `goal_reward_fn` that can be compiled.
+        """Learn from `steps`. Return the new pipeline and store, and metrics with the `vitals`.
 
-        The metrics include the `vitals`.
+        With hindsight, `goal_reward_fn` must be a JAX function. For a Python function, call
+        `prepare` and `complete` instead.
         """
         if self.hindsight:
             assert goal_reward_fn
@@ -188,7 +205,11 @@ class Pipeline(eqx.Module):
     def prepare(
         self, store: Store, steps: Steps, args: UpdateArgs
     ) -> tuple[Self, Store, HindsightPlan, GoalBatch, Metrics]:
-        """With hindsight, all of `learn` that comes before the environment's verdict."""
+        """Do the first half of `learn` with hindsight: store `steps`, and draw windows and goals.
+
+        The caller computes the rewards of the returned `GoalBatch`, puts them in the plan's
+        `goal_rewards`, and calls `complete`.
+        """
         assert self.hindsight and self.replay_updater
         store, updates = (
             self._appended(store, steps),
@@ -199,8 +220,8 @@ class Pipeline(eqx.Module):
         assert pipeline.hindsight
         hindsight, metrics = pipeline.hindsight.including(steps)
         if hindsight.model:
-            # It learns through the warm-up too, so that its first goals are of use.
-            def fit(model: Any, index: jax.Array) -> Any:
+            # The model trains during the warm-up too, so that its first goals are of use.
+            def fit(model: Dynamics, index: jax.Array) -> tuple[Dynamics, Metrics]:
                 return model.fitted(store.tape, batch, jax.random.fold_in(model_key, index))
 
             batch = self.replay_updater.batch
@@ -212,7 +233,7 @@ class Pipeline(eqx.Module):
         plan, goal_batch = self.replay_updater.plan(
             pipeline.learner, hindsight, store, updates, plan_key
         )
-        # New goals are inputs as much as real ones are, so as many of them count.
+        # Networks read both new and played goals, so the normaliser sees as many of each.
         some, goals = take(goal_batch, (slice(1), slice(steps.kept.size))), hindsight.goals
         seen = some.desired | dict(zip(goals.achieved.leaves, some.achieved.values(), strict=True))
         pipeline = pipeline.normalising(seen, some.asked, only=goals.desired.leaves)
@@ -221,30 +242,36 @@ class Pipeline(eqx.Module):
     def complete(
         self, store: Store, plan: HindsightPlan, args: UpdateArgs
     ) -> tuple[Self, Store, Metrics]:
-        """The rest of it, once the plan has that verdict."""
+        """Do the second half of `learn` with hindsight: the updates on the planned windows."""
         pipeline = bind(self, args.hyperparameters)
         assert pipeline.hindsight and pipeline.replay_updater and plan.goal_rewards
-        paid = plan.goal_rewards.reward
-        rewards = pipeline.rewards.including_rewards(paid, paid != 0)
+        new_rewards = plan.goal_rewards.reward
+        rewards = pipeline.rewards.including_rewards(new_rewards, new_rewards != 0)
         learner, store, metrics = pipeline.replay_updater.learn(
             pipeline.learner, rewards, store, args, (pipeline.hindsight, plan)
         )
         pipeline, metrics = updated(pipeline, rewards=rewards)._with_learner(learner, args, metrics)
         return unbind(pipeline), store, metrics | pipeline.vitals
 
-    def normalising(self, observation: Any, present: jax.Array, only: Any = None) -> Self:
-        """With the policy's statistics updated by the `[time, lane]` frames that are `present`."""
+    def normalising(
+        self, observation: Observation, present: jax.Array, only: Collection[str] | None = None
+    ) -> Self:
+        """Return the pipeline with the policy's normaliser updated by `[time, lane]` observations.
+
+        Only the observations that are `present` count, and of those the entries named in `only`, if
+        given.
+        """
         preprocessor = self.policy.preprocessor.including(observation, present, only)
         return self if self.learner.holds_normaliser else self._with_preprocessor(preprocessor)
 
     def restored(self, tensors: Tensors, prefix: str) -> Self:
-        """With the state in a checkpoint's `tensors`, whose names start with `prefix`."""
+        """Return the pipeline with the state in the `tensors` whose names start with `prefix`."""
         # The setting that asks for the clock detector may have changed since the checkpoint.
         unseen = to_tensors(self.rewards.clock, f"{prefix}rewards.clock.")
         return from_tensors(self, unseen | tensors, prefix)
 
     def seeded(self, store: Store, steps: Steps) -> tuple[Self, Store]:
-        """With demonstrated `steps` in the replay. They hold no memory, so it is taken for zero."""
+        """Add demonstrated `steps` to the replay and the statistics, with a memory of zero."""
         zeros = jnp.zeros((*steps.first.shape, self.policy.memory.recurrent))
         before, after = (updated(each, memory=zeros) for each in (steps.before, steps.after))
         store = self._appended(store, updated(steps, before=before, after=after))
@@ -261,13 +288,14 @@ class Pipeline(eqx.Module):
         return updated(store, tape=self._with_critic_memory(store.tape, present))
 
     def _rollout(self, tape: Tape, steps: Steps) -> tuple[Tape, Window]:
-        """A tape that is long enough for all of `steps`, and their window of it."""
+        """Append `steps` to a longer copy of `tape`. Return that tape, and the steps' window."""
         rows, present = rows_of(steps, self.learner.critic_memory_size)
         tape = tape.resized(tape.ring.capacity + len(present)).append(rows, present)
         tape = self._with_critic_memory(tape, present)
         return tape, tape.newest(present.sum(0), len(present))
 
     def _after_seeing(self, steps: Steps, tape: Tape, args: UpdateArgs) -> tuple[Self, Metrics]:
+        """Update and train the reward streams with new `steps`, and measure those steps."""
         key = args.key_for(_REWARDS)
         rewards, metrics = self.rewards.including(steps, tape, args.demonstrations, key)
         if (codec := self.policy.behaviour.codec).continuous:
@@ -280,18 +308,18 @@ class Pipeline(eqx.Module):
     def _with_learner(
         self, learner: Learner, args: UpdateArgs, metrics: Metrics
     ) -> tuple[Self, Metrics]:
-        """With the learner that its updates gave, after any cloning that they call for."""
+        """Return the pipeline with the updated `learner`, after any cloning steps that are due."""
         metrics = self.rewards.named(metrics)
         if not self.cloner:
             return updated(self, learner=learner), metrics
-        shown, updates = args.demonstrations["cloning"], (self.learner.updates, learner.updates)
-        cloner, learner, more = self.cloner.guided(
-            learner, shown, updates, args.progress, args.key_for(_CLONING)
+        demos, updates = args.demonstrations["cloning"], (self.learner.updates, learner.updates)
+        cloner, learner, more = self.cloner.update(
+            learner, demos, updates, args.progress, args.key_for(_CLONING)
         )
         return updated(self, learner=learner, cloner=cloner), metrics | more
 
     def _with_critic_memory(self, tape: Tape, present: jax.Array) -> Tape:
-        """Critics do not act, so what they remember is worked out here, for the new rows."""
+        """Compute the critics' memory for the new rows. Acting does not run the critics."""
         if not self.learner.critic_memory_size:
             return tape
 

@@ -1,8 +1,8 @@
-"""A block of updates from a replay: draw, cut windows, relabel, add rewards, update."""
+"""A replay learner's updates in one iteration: draw windows, relabel, add rewards, update."""
 
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -15,47 +15,51 @@ from canter.core.hyperparameters import traced
 from canter.core.records import Metrics, Window
 from canter.core.repetition import repeat
 from canter.core.tensors import static
-from canter.core.trees import as_key, take, updated
+from canter.core.trees import PyTree, Tree, as_key, take, updated
 from canter.experience.demonstrations import Demonstrations
 from canter.experience.settings import ReplaySettings
 from canter.experience.store import Store, WindowStarts
 from canter.experience.tape import Tape
-from canter.hindsight.relabelling import Hindsight, Labels
+from canter.hindsight.relabelling import GoalLabels, Hindsight
 from canter.learners.base import Learner
 from canter.maths.schedules import anneal
 from canter.rewards.streams import RewardStreams
 
 
 class UpdateArgs(NamedTuple):
-    """What the loop tells the compiled program, as arrays, so that none of it recompiles."""
+    """The inputs of one iteration's compiled update. All are arrays, so no value recompiles."""
 
     progress: jax.Array
+    """The share of the run's steps that is done, from 0 to 1."""
     updates: jax.Array
-    """How many batches to draw from the replay, if there is one."""
+    """The number of batches to draw from the replay, if there is one."""
     key: jax.Array
-    """Raw, `uint32[2]`."""
+    """The iteration's raw random key, `uint32[2]`."""
     demonstrations: Mapping[str, Demonstrations] = {}
-    """By the dotted key of the section that reads them."""
+    """Demonstrations by the dotted key of the section that reads them, such as `rewards.gail`."""
     hyperparameters: jax.Array | None = None
     """The vector from `split_hyperparameters`, or None if the pipeline still holds the values."""
 
     def key_for(self, use: int) -> jax.Array:
-        """For a part beside the learner, which takes `key` as it is."""
+        """Derive the key of a part other than the learner, which uses `key` itself."""
         return jax.random.fold_in(as_key(~self.key), use)
 
 
 class HindsightPlan(NamedTuple):
-    """All windows of a block, drawn ahead so that the environment is asked about them at once.
+    """The windows and goals of all of an iteration's updates, drawn before the first update.
 
-    The windows' axis runs through one update's after another.
+    The environment can then compute all their rewards in one call. The window axis holds the first
+    update's windows, then the second's, and so on.
     """
 
-    places: WindowStarts
-    labels: Labels
+    starts: WindowStarts
+    labels: GoalLabels
     goal_rewards: GoalRewards | None = None
 
 
 class ReplayUpdater(eqx.Module):
+    """Runs a replay learner's updates in a compiled loop. It holds settings and no arrays."""
+
     replay: ReplaySettings = traced()
     batch: int = static()
     updates_per_step: float = static()
@@ -64,33 +68,34 @@ class ReplayUpdater(eqx.Module):
 
     @property
     def trained(self) -> int:
-        """The steps of each window that are trained on."""
+        """The number of steps in each window that are trained on."""
         return min(self.sequence, self.batch)
 
     @property
     def length(self) -> int:
-        """Those, and their future."""
+        """The steps in a window: the trained ones, plus `n_step - 1` more for their targets."""
         return self.trained + self.replay.n_step - 1
 
     @property
     def windows(self) -> int:
-        """In each update, on each device."""
+        """The number of windows in one update on one device."""
         return per_device(self.batch // self.trained)
 
     def most_updates(self, decisions: int) -> int:
-        """For so many on each device."""
+        """Return the most updates that can fall due when each device has collected `decisions`."""
         return math.ceil(decisions * device_count() * self.updates_per_step)
 
     def plan(
         self, learner: Learner, hindsight: Hindsight, store: Store, updates: int, key: jax.Array
     ) -> tuple[HindsightPlan, GoalBatch]:
+        """Draw the windows and goals of `updates` updates, with the inputs of `compute_reward`."""
         draw_key, goal_key = jax.random.split(key)
-        places = hindsight.draw(store, updates * self.windows, self.trained, draw_key)
+        starts = hindsight.draw(store, updates * self.windows, self.trained, draw_key)
         lengths = self.trained, self.length
         labels, goal_batch = hindsight.label(
-            store, places, lengths, learner.policy, learner.updates, goal_key
+            store, starts, lengths, learner.policy, learner.updates, goal_key
         )
-        return HindsightPlan(places, labels), goal_batch
+        return HindsightPlan(starts, labels), goal_batch
 
     def learn(
         self,
@@ -100,40 +105,47 @@ class ReplayUpdater(eqx.Module):
         args: UpdateArgs,
         planned: tuple[Hindsight, HindsightPlan] | None = None,
     ) -> tuple[Learner, Store, Metrics]:
+        """Run `args.updates` updates. Return the learner, the store and the mean metrics.
+
+        The store has new priorities. With hindsight, the windows are those of the `planned` plan.
+        """
+
         # The tape stays out of the loop's state, where XLA might copy it.
-        def step(state: Any, index: jax.Array) -> tuple[Any, Metrics]:
+        def step(state: PyTree, index: jax.Array) -> tuple[PyTree, Metrics]:
             learner, source = state[0], updated(store, priorities=state[1])
             draw_key, update_key = jax.random.split(jax.random.fold_in(as_key(args.key), index))
             own = planned and (planned[0], self._share(planned[1], index))
-            places = own[1].places if own else source.draw(draw_key, self.windows, self.trained)
-            window = self._window(learner, source.tape, places, own)
-            if places.chance is not None:
+            starts = own[1].starts if own else source.draw(draw_key, self.windows, self.trained)
+            window = self._window(learner, source.tape, starts, own)
+            if starts.chance is not None:
                 # Every loss is a weighted mean, so the weights need no scale.
                 exponents = self.replay.importance, self.replay.final_importance
                 exponent = anneal(*exponents, "linear", args.progress)
-                importance = jnp.where(places.chance > 0, places.chance**-exponent, 0)
+                importance = jnp.where(starts.chance > 0, starts.chance**-exponent, 0)
                 window = updated(window, weights=window.weights * importance)
             learner, metrics, errors = learner.update(rewards(window), args.progress, update_key)
-            return (learner, self._prioritised(source, places, window, errors).priorities), metrics
+            return (learner, self._prioritised(source, starts, window, errors).priorities), metrics
 
         state, metrics = repeat(step, (learner, store.priorities), args.updates)
         return state[0], updated(store, priorities=state[1]), metrics
 
     def _share(self, plan: HindsightPlan, index: jax.Array) -> HindsightPlan:
-        def cut(tree: Any, axis: int) -> Any:
+        """Return the part of `plan` that belongs to the update with this `index`."""
+
+        def cut(tree: Tree, axis: int) -> Tree:
             size, slice_of = self.windows, jax.lax.dynamic_slice_in_dim
             return jax.tree.map(lambda x: slice_of(x, index * size, size, axis), tree)
 
-        return HindsightPlan(cut(plan.places, 0), *cut((plan.labels, plan.goal_rewards), 1))
+        return HindsightPlan(cut(plan.starts, 0), *cut((plan.labels, plan.goal_rewards), 1))
 
     def _window(
         self,
         learner: Learner,
         tape: Tape,
-        places: WindowStarts,
+        starts: WindowStarts,
         planned: tuple[Hindsight, HindsightPlan] | None,
     ) -> Window:
-        window = tape.window(places.positions, places.lanes, self.length)
+        window = tape.window(starts.positions, starts.lanes, self.length)
         window = updated(window, weights=window.weights[: self.trained])
         if planned:
             hindsight, (_, labels, goal_rewards) = planned
@@ -141,13 +153,13 @@ class ReplayUpdater(eqx.Module):
             window = hindsight.relabelled(window, labels, goal_rewards)
         if not self.burn_in:
             return window
-        lead, exists = tape.read(places.positions - self.burn_in, places.lanes, self.burn_in)
+        lead, exists = tape.read(starts.positions - self.burn_in, starts.lanes, self.burn_in)
         if planned:
             lead = hindsight.with_goals(lead, take(labels, slice(1)))
         return updated(window, rows=learner.burned_in(lead, exists[0], window.rows))
 
     def _prioritised(
-        self, store: Store, places: WindowStarts, window: Window, errors: jax.Array | None
+        self, store: Store, starts: WindowStarts, window: Window, errors: jax.Array | None
     ) -> Store:
         if store.priorities is None:
             return store
@@ -155,4 +167,4 @@ class ReplayUpdater(eqx.Module):
             problem = "this learner gives no TD errors to draw by. Use none."
             raise SettingError("replay.priority", problem)
         errors, valid = errors.reshape(self.trained, -1), window.valid[: self.trained]
-        return store.with_errors(places, errors, valid, self.replay.priority_exponent)
+        return store.with_errors(starts, errors, valid, self.replay.priority_exponent)

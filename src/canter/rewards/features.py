@@ -1,4 +1,4 @@
-"""How a learned reward sees observations: as the policy does, but with weights of its own."""
+"""The inputs of a learned reward's networks: read like the policy's, but by separate weights."""
 
 from typing import NamedTuple, Self
 
@@ -19,7 +19,7 @@ from canter.rewards.base import Context
 
 
 class Pairs(NamedTuple):
-    """Transitions along one axis."""
+    """One-step transitions along one `[sample]` axis. Padding has a weight of zero."""
 
     before: Observation
     action: Action
@@ -28,51 +28,52 @@ class Pairs(NamedTuple):
     weights: jax.Array
 
 
-class Eye(eqx.Module):
-    """Scales observations and actions. No gradient trains it."""
+class InputScaler(eqx.Module):
+    """Normalises observations and encodes actions for a learned reward. No gradient trains it."""
 
     preprocessor: Preprocessor = stored("normaliser")
     behaviour: Behaviour = static()
 
     def __call__(self, observation: Observation) -> Inputs:
-        """`[1, sample]` inputs from `[sample]` observations."""
+        """Return normalised inputs `[1, sample]` for `[sample]` observations."""
         count = len(next(iter(observation.values())))
         first = jnp.zeros((1, count), bool)
         return self.preprocessor(take(observation, None), jnp.zeros((1, count, 0)), first)
 
     def action(self, action: Action) -> jax.Array:
-        """As the environment took it, with its choices one-hot."""
+        """Return `[sample, size]` actions, clipped to their bounds and with one-hot choices."""
         codec = self.behaviour.codec
         taken = updated(action, continuous=jnp.clip(action.continuous, *codec.limits))
         return encode_action(taken, codec.branches)
 
     def including(self, pairs: Pairs) -> Self:
+        """Return the scaler with its statistics updated by the transitions' next observations."""
         is_stacked = self.preprocessor.plan[0].frames > 1
         newest = take(pairs.after, (slice(None), -1)) if is_stacked else pairs.after
         preprocessor = self.preprocessor.including(*take((newest, pairs.weights > 0), None))
         return updated(self, preprocessor=preprocessor)
 
 
-class Reader(eqx.Module):
-    """Encoders, attention and dense layers, with no memory."""
+class FeatureNetwork(eqx.Module):
+    """A learned reward's network body: encoders, attention and dense layers, with no memory."""
 
     encoders: Encoders = stored("encoder")
     trunk: Trunk = stored("trunk")
     body: MLP = stored("body")
 
     def __init__(self, context: Context, rng: Initialiser, beside: int = 0) -> None:
-        """The dense layers also read a vector of the width `beside`."""
+        """`beside` is the width of another vector for the dense layers, such as an action."""
         plan, network = context.plan, context.network
         self.encoders = Encoders(plan, rng)
         self.trunk = Trunk(plan, self.encoders, 0, network, rng)
         self.body = MLP(self.trunk.size + beside, network, rng)
 
     def __call__(self, inputs: Inputs, *beside: jax.Array) -> jax.Array:
-        """`[sample, body.size]`."""
+        """Return the features `[sample, body.size]`."""
         return self._from_encoded(self.encoders(inputs), *beside)
 
     def from_floats(self, leaves: dict[str, jax.Array], *beside: jax.Array) -> jax.Array:
-        """The same from `as_floats`, in which it can be differentiated."""
+        """Return the same features from the result of `as_floats`, which can be differentiated."""
         encoded = {name: encoder(leaves[name]) for name, encoder in self.encoders.by_leaf.items()}
         first = jnp.zeros((1, len(next(iter(leaves.values())))), bool)
         return self._from_encoded(Inputs(take(leaves | encoded, None), {}, first), *beside)
@@ -83,6 +84,6 @@ class Reader(eqx.Module):
 
 
 def as_floats(inputs: Inputs) -> dict[str, jax.Array]:
-    """Every leaf as `float32[sample, ...]`, images too."""
+    """Return every entry of `inputs` as `float32[sample, ...]`, also the images."""
     images = {name: leaf.prepared(merge_leading(leaf.raw)) for name, leaf in inputs.unread.items()}
     return merge_leading(inputs.leaves) | images
