@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from habit_tasks import Plain
 
-from canter.envs import copies
+from canter.envs.building import copies
 from canter.envs.factory import EnvFactory
 from canter.envs.settings import EnvSettings
 from canter.envs.workers.pool import pickled_factory

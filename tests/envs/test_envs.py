@@ -23,6 +23,7 @@ from canter.envs.jax.jax_envs import JaxEnvs
 from canter.envs.opening import useful_workers
 from canter.envs.settings import EnvSettings
 from canter.experience.tape import Tape, rows_of
+from canter.runs.migrations import migrated_settings
 
 
 def play(target, ticks, count=2, **settings):
@@ -197,6 +198,43 @@ def test_a_setting_that_cannot_reach_inside_a_vector_is_refused(name):
 
 
 @pytest.mark.parametrize(
+    ("target", "backend", "reason"),
+    [
+        ("canter/Point-v0", "gymnasium", "is a JAX environment"),
+        (JaxCounter(3), "gymnasium", "is a JAX environment"),
+        (SyncVectorEnv([Walk]), "gymnasium", "is a vector environment"),
+        ("canter/Mimic-v0", "gymnasium", "env.kwargs.threads"),
+        ("CartPole-v1", "envpool", "env.kwargs.num_threads"),
+    ],
+)
+def test_workers_are_refused_where_none_can_run(target, backend, reason):
+    with pytest.raises(canter.UsageError, match=f"env.workers: .*{reason}"):
+        opened(target, backend=backend, workers=2)
+
+
+@pytest.mark.parametrize(
+    ("env", "workers"),
+    [
+        ({"id": "canter/Point-v0"}, "auto"),
+        ({"id": "CartPole-v1", "backend": "envpool"}, "auto"),
+        ({"id": "canter/Point-v0", "wrappers": ["ClipAction"]}, 2),
+        ({"id": "CartPole-v1"}, 2),
+    ],
+)
+def test_an_old_run_loses_only_the_workers_that_it_never_had(env, workers):
+    stored = {"version": 1, "env": env | {"workers": 2}}
+    assert migrated_settings(stored)["env"]["workers"] == workers
+
+
+def test_a_type_error_inside_a_constructor_is_not_blamed_on_its_arguments():
+    def make(size=1, **others):
+        raise TypeError("got an unexpected keyword argument 'size'")
+
+    with pytest.raises(canter.RunError, match=r"(?s)Traceback.*in make"):
+        opened(make, kwargs={"size": 2})
+
+
+@pytest.mark.parametrize(
     ("target", "settings", "expected"),
     [
         ("CartPol-v1", {}, "Did you mean 'CartPole-v1'"),
@@ -209,6 +247,10 @@ def test_a_setting_that_cannot_reach_inside_a_vector_is_refused(name):
         (WALK, {"wrappers": ["ClipActon"]}, "Did you mean 'ClipAction'"),
         (WALK, {"kwargs": {"ofset": 1}}, "env.kwargs.ofset"),
         ("Pendulum-v1", {"kwargs": {"gravity": 1}}, "env.kwargs.gravity"),
+        ("canter/Point-v0", {"kwargs": {"sise": 1}}, "env.kwargs: .*'sise'"),
+        (lambda **kwargs: Walk(**kwargs), {"kwargs": {"ofset": 1}}, "env.kwargs: .*'ofset'"),
+        (lambda size: Walk(), {}, "env.kwargs: .*missing .*'size'"),
+        (WALK, {"wrappers": ["TimeLimit"]}, "env.wrappers.0: .*'max_episode_steps'"),
         (lambda: 5, {}, "gave int, which is not an environment"),
     ],
 )

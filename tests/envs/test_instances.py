@@ -18,7 +18,7 @@ from canter.config.layers import SettingLayers
 from canter.config.resolve import resolve
 from canter.envs.checks import independence, instances
 from canter.envs.checks.instances import check_instances, workers_agree
-from canter.envs.checks.probes import Findings
+from canter.envs.checks.trials import Findings
 from canter.envs.factory import EnvFactory
 from canter.envs.settings import EnvSettings
 from canter.training.build.findings import checked_factory

@@ -18,7 +18,7 @@ from canter.collect.acting_policy import ActingPolicy
 from canter.collect.host import HostCollector
 from canter.collect.jax import RolloutState
 from canter.envs.checks.instances import check_instances
-from canter.envs.checks.probes import step_seconds
+from canter.envs.checks.trials import step_seconds
 from canter.envs.factory import EnvFactory
 from canter.envs.opening import open_envs
 from canter.envs.settings import EnvSettings

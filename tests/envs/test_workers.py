@@ -13,6 +13,10 @@ from helpers import TASKS, WALK, checkpoint_steps, final_state, opened, timeless
 from tasks import Walk
 
 import canter
+from canter.envs.checks.instances import check_instances, needed_offsets
+from canter.envs.factory import EnvFactory
+from canter.envs.host.workers import WorkerEnvs
+from canter.envs.settings import EnvSettings
 
 pytestmark = pytest.mark.slow
 
@@ -32,6 +36,19 @@ def test_the_number_of_workers_changes_nothing(tmp_path):
     for other in ("3", "auto"):
         assert final_state(tmp_path / other) == final_state(tmp_path / "0")
         assert timeless(tmp_path / other) == timeless(tmp_path / "0")
+
+
+def test_the_trials_before_a_run_share_one_worker(monkeypatch):
+    sizes, start = [], WorkerEnvs.__init__
+
+    def counted(self, factory, lanes, workers):
+        sizes.append(workers)
+        start(self, factory, lanes, workers)
+
+    monkeypatch.setattr(WorkerEnvs, "__init__", counted)
+    factory = EnvFactory.find(EnvSettings(id=WALK, workers=2))
+    needed_offsets(check_instances(factory, 4))
+    assert sizes == [1]
 
 
 def test_auto_gives_slow_environments_to_workers(monkeypatch):

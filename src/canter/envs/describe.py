@@ -1,10 +1,11 @@
-"""From Gymnasium's spaces to Canter's own description of them."""
+"""Translating between Gymnasium's spaces and Canter's `Space` and `Behaviour`."""
 
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from numpy.typing import ArrayLike
 
 from canter.core.actions import ActionCodec
 from canter.core.behaviour import Behaviour
@@ -18,7 +19,10 @@ from canter.envs.settings import EnvSettings
 def describe(
     observation: spaces.Space, action: spaces.Space, settings: EnvSettings, *, masked: bool
 ) -> Behaviour:
-    """The behaviour of an environment. An `action_mask` entry is a mask, not an observation."""
+    """The `Behaviour` of an environment with these spaces.
+
+    If it is `masked`, an `action_mask` entry of the observation counts as the mask instead.
+    """
     action_space = action_codec(action).space
     masked = masked and has_choices(action)
     return Behaviour(
@@ -35,7 +39,7 @@ def describe(
 def describe_observation(
     observation: spaces.Space, settings: EnvSettings, *, masked: bool
 ) -> Space:
-    """Without the dropped entries, and if `masked` without the mask."""
+    """The space that the agent sees: without `env.drop`'s entries, nor the mask if `masked`."""
     dropped, known = _dropped(settings), [path for path, _ in _entries(observation, ())]
     for path in dropped:
         if path not in known:
@@ -47,6 +51,7 @@ def describe_observation(
 
 
 def with_offsets(space: Space, offsets: Offsets | None) -> Space:
+    """`space` with `env.offsets` applied. Raises a `SettingError` if they do not fit."""
     try:
         return space.with_offsets(offsets) if offsets else space
     except ValueError as error:
@@ -58,26 +63,31 @@ def _dropped(settings: EnvSettings) -> list[str]:
 
 
 def action_codec(action: spaces.Space) -> ActionCodec:
+    """The converter between a policy's actions and those of this action space."""
     return ActionCodec(_space("action", action, dropped=[], max_entities=0))
 
 
 def has_choices(action: spaces.Space) -> bool:
-    """Whether any part of it is discrete, so that a mask can apply."""
+    """Whether any part of an action space is discrete, so that a mask can apply."""
     is_discrete = isinstance(action, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary)
     return is_discrete or any(has_choices(child) for _, child in _children(action))
 
 
-def has_mask_entry(observation: spaces.Space) -> bool:
+def has_mask_entry(observation: object) -> bool:
+    """Whether an observation space is a Dict with an `action_mask` entry."""
     return isinstance(observation, spaces.Dict) and MASK_KEY in observation.spaces
 
 
 def paths_of_kind(space: spaces.Space, kind: type) -> tuple[str, ...]:
-    """The dotted paths of its entries of this kind."""
+    """The dotted paths of the nested spaces in `space` that are instances of `kind`."""
     return tuple(path for path, entry in _entries(space, ()) if isinstance(entry, kind))
 
 
 def as_gymnasium(node: Leaf | Nest) -> spaces.Space:
-    """The inverse of `describe`. A Sequence stays padded, and a tuple's gaps hold one value."""
+    """The Gymnasium space for a node of a `Space`.
+
+    A Sequence becomes its padded Box, and an entry dropped from a Tuple becomes `Discrete(1)`.
+    """
     if isinstance(node, Nest):
         children: dict[Any, Any] = {key: as_gymnasium(child) for key, child in node.children}
         if node.kind == "dict":
@@ -144,7 +154,8 @@ def _node(
         raise UsageError(f"{_dotted(path)} cannot be used: {error}") from None
 
 
-def _limits(source: spaces.Space) -> tuple[Any, Any] | None:
+def _limits(source: spaces.Space) -> tuple[ArrayLike, ArrayLike] | None:
+    """The lowest and highest values of a leaf space, or None if Canter cannot use its type."""
     match source:
         case spaces.Box():
             return source.low, source.high
@@ -157,7 +168,7 @@ def _limits(source: spaces.Space) -> tuple[Any, Any] | None:
     return None
 
 
-def _bounds(values: Any) -> Bounds:
+def _bounds(values: ArrayLike) -> Bounds:
     flat = np.ravel(values)
     flat = flat[:1] if (flat == flat[:1]).all() else flat
     return tuple(map(float if flat.dtype.kind == "f" else int, flat))

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 
 from canter.core.behaviour import Behaviour
-from canter.envs.errors import user_traceback as user_traceback
 from canter.envs.step_info import InfoLayout
 
 

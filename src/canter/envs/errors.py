@@ -42,6 +42,19 @@ def blamed_on(label: str) -> Iterator[None]:
         raise EnvError(f"{label} raised\n{user_traceback(error)}") from error
 
 
+@contextmanager
+def attempt(what: str) -> Iterator[None]:
+    """Run the user's code where its failure is acceptable. A failure is logged at debug level.
+
+    Such code may raise any error, or even exit, so no narrower catch is possible. Use this only
+    where the caller has a fallback, or where the run itself will report the same failure.
+    """
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        log.debug(f"{what} failed: {error!r}")
+
+
 def close_all(envs: Iterable[Closable]) -> None:
     """Close every environment. A failure is only logged, so as not to hide why a run is ending."""
     for env in envs:

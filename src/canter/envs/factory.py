@@ -1,26 +1,26 @@
-"""Building one environment from an id, a factory or an object."""
+"""Building one instance of an environment from an id, a function or a ready object."""
 
 import functools
 import weakref
 from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
-from canter.core.errors import (
-    SettingError,
-    UsageError,
-    suggest,
-)
+from canter.core.errors import SettingError, UsageError, suggest
+from canter.core.settings import Values
+from canter.core.spaces import Offsets
+from canter.envs.aliases import GymEnv
 from canter.envs.building import references
+from canter.envs.building.calls import call_with
 from canter.envs.building.configuration import Configuration
+from canter.envs.building.copies import copy_of, with_own_arguments
 from canter.envs.building.registries import look_up, make_registered, registered_game
-from canter.envs.copies import copy_of, own_copy, with_own_arguments
 from canter.envs.errors import blamed_on, refuse_old_gym
 from canter.envs.kinds import attribute_of, is_env_object, is_envpool, is_game, is_single
-from canter.envs.settings import EnvSettings
+from canter.envs.settings import EnvSettings, Placement
 from canter.envs.starts.episode_starts import EpisodeStarts, StateStarts, resettable
 from canter.envs.wrappers.action_repeat import ActionRepeat
 from canter.envs.wrappers.adjusted import adjusted, adjusted_vector
@@ -33,48 +33,41 @@ _PETTINGZOO = "pettingzoo:"
 
 @dataclass(frozen=True)
 class EnvFactory:
-    """A recipe for environments. It can be pickled, for a worker to follow."""
+    """Builds instances of one environment, with their wrappers. It can be pickled for a worker."""
 
     settings: EnvSettings
     given: Any = None
-    """A factory or an environment from Python, which takes the place of `settings.id`."""
+    """A function or an environment object from Python, which takes the place of `settings.id`."""
     spec: EnvSpec | None = None
-    """The registry's entry, carried along because a worker's registry may lack it."""
+    """The entry in Gymnasium's registry, carried along because a worker's registry may lack it."""
     info: tuple[str, ...] | None = None
-    """To keep the numeric entries of `info`: those that a first step may not have."""
+    """Unless None, the numeric entries of each step's `info` are stored, for hindsight. The tuple
+    names further entries to store, which the first step may lack."""
     episode_starts: EpisodeStarts | None = None
+    """How a curriculum's start vector is passed to the environment's `reset`."""
     spare: list[Any] = field(default_factory=list)
-    """What `peek` has built, until `build` hands it out."""
-    built: MutableMapping[int, Any] = field(default_factory=weakref.WeakValueDictionary)
-    """By `id`, to catch a factory that hands out one instance again and again."""
+    """Holds the instance that `peek` has built, until `build` hands it out."""
+    built: MutableMapping[int, object] = field(default_factory=weakref.WeakValueDictionary)
+    """The live instances by `id`, to catch a function that returns the same instance twice."""
     configuration: Configuration = field(default_factory=Configuration)
-    """The data that the factory refers to, which each call must find unchanged."""
-    placement: Literal["unchecked", "any", "unproven", "own process", "alone"] = "unchecked"
-    """Where instances may run, as `check_instances` has found.
+    """Undoes the changes that building an instance makes to the user's own data."""
+    placement: Placement = "unchecked"
+    measured_offsets: Offsets | None = None
+    """The offsets that the worker of `check_instances` measured, which saves starting another."""
 
-    - "unchecked": no two instances have been compared. They run where `env.workers` says.
-    - "any": they need no trial, or a factory varies them. They run where `env.workers` says.
-    - "unproven": they are alike and independent in this process. `env.workers: auto` uses workers
-      only after `workers_agree` has shown that a worker builds the same environment.
-    - "own process": they disturb each other, so each runs in a worker of its own.
-    - "alone": only one instance may be used.
-    """
-
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self.settings, self.given, self.spec, self.info, self.episode_starts)
 
     @classmethod
-    def find(cls, settings: EnvSettings, given: Any = None) -> "EnvFactory":
-        """Check every name in `settings`, so that a mistyped one fails before any work starts."""
-        source = cls(settings, given)
-        with blamed_on(source.label):
-            source._wrappers()
-            if given is not None or settings.backend != "gymnasium" or source.is_unity:
-                return source
-            if source.id.startswith(_PETTINGZOO):
-                return source
-            spec = look_up(source.id)
-        return cls(settings, None, spec)
+    def find(cls, settings: EnvSettings, given: object = None) -> "EnvFactory":
+        """Create a factory. A mistyped id or wrapper name fails here, before any work starts."""
+        factory = cls(settings, given)
+        with blamed_on(factory.label):
+            factory._wrappers()
+            is_foreign = given is not None or factory.backend != "gymnasium"
+            if is_foreign or factory.id.startswith((PREFIX, _PETTINGZOO)):
+                return factory
+            return cls(settings, None, look_up(factory.id))
 
     @property
     def id(self) -> str:
@@ -84,10 +77,17 @@ class EnvFactory:
 
     @property
     def label(self) -> str:
-        if self.given is not None:
-            return getattr(self.given, "__name__", None) or type(_unwrapped(self.given)).__name__
+        """The environment's name in messages."""
+        if (given := self.given) is not None:
+            env = given[0] if isinstance(given, tuple) else getattr(given, "unwrapped", given)
+            return getattr(given, "__name__", None) or type(env).__name__
         parts = references.split_file_reference(self.id)
         return f"{parts[0].name}:{parts[1]}" if parts else self.id
+
+    @property
+    def backend(self) -> str:
+        """`env.backend`, which does not apply to a function or an object from Python."""
+        return self.settings.backend if self.given is None else "gymnasium"
 
     @property
     def is_unity(self) -> bool:
@@ -96,30 +96,44 @@ class EnvFactory:
     @property
     def is_object(self) -> bool:
         """Whether the user gave a ready environment, which stays theirs to close."""
-        return self.given is not None and is_env_object(self.given)
+        return is_env_object(self.given)
+
+    @property
+    def builds_in_workers(self) -> bool:
+        """Whether `env.workers` asks that instances be built in workers, not in this process."""
+        return self.settings.asked_workers > 0 and not self.is_object
+
+    @property
+    def has_own_wrapper(self) -> bool:
+        """Whether `env.wrappers` names a wrapper that is not one of Gymnasium's."""
+        return any(":" in wrapper.id for wrapper in self.settings.wrappers)
 
     def peek(self) -> Any:
-        """An environment to look at, which is the one that `build` gives next.
+        """Build an instance to inspect, which the next call of `build` then returns.
 
-        None for a backend that builds its own.
+        Returns None for EnvPool and gymnax, whose adapters build their own.
         """
-        if not self.spare and (self.given is not None or self.settings.backend == "gymnasium"):
+        if not self.spare and self.backend == "gymnasium":
             self.spare.append(self.build(fresh=False))
         return self.spare[0] if self.spare else None
 
     @property
     def max_instances(self) -> int | None:
-        """How many can run at a time, if a check or the environment that `peek` built says so."""
+        """How many instances can run at a time, if a trial or the peeked instance sets a limit."""
         if self.placement == "alone":
             return 1
         most = attribute_of(self.spare[0], "max_instances") if self.spare else None
         return most if isinstance(most, int) else None
 
-    def with_settings(self, **changes: Any) -> "EnvFactory":
+    def with_settings(self, **changes: object) -> "EnvFactory":
+        """A factory with some `env` settings changed. It shares this one's `spare` instance."""
         return replace(self, settings=self.settings.model_copy(update=changes))
 
     def build(self, *, fresh: bool = True) -> Any:
-        """An environment of any kind. A ready object is copied if a `fresh` one is needed."""
+        """Return an instance, of whichever kind the user's code builds, with its wrappers.
+
+        For a ready object, that is a copy if `fresh` is true, and otherwise the object itself.
+        """
         is_copy = self.is_object and fresh
         if self.spare and not is_copy:
             env = self.spare.pop()
@@ -136,7 +150,7 @@ class EnvFactory:
         return resettable(env) if needs_states else env
 
     def _check_is_new(self, env: Any) -> None:
-        if isinstance(env, gymnasium.Env | gymnasium.vector.VectorEnv) or is_game(env):
+        if isinstance(env, GymEnv) or is_game(env):
             if id(env.unwrapped) in self.built:
                 raise UsageError(
                     f"{self.label} returned the same environment twice. Build a new one in each "
@@ -144,41 +158,40 @@ class EnvFactory:
                 )
             self.built[id(env.unwrapped)] = env.unwrapped
 
-    def _construct(self) -> Any:
+    def _construct(self) -> object:
         settings = self.settings
         if self.is_object:
             if settings.kwargs:
-                raise SettingError(
-                    "env.kwargs", "the environment is already built. Pass a factory."
-                )
+                problem = "the environment is already built. Pass a factory."
+                raise SettingError("env.kwargs", problem)
             return self.given
-        factory: Callable[..., Any]
+        function: Callable[..., object]
         if self.spec:
             # Canter checks every step itself, and `max_steps` replaces the registered limit.
             limit = {"max_episode_steps": -1} if settings.max_steps else {}
-            factory = functools.partial(
+            function = functools.partial(
                 make_registered, self.spec, disable_env_checker=True, **limit
             )
         elif self.given is None and self.id.startswith(_PETTINGZOO):
-            factory = registered_game(self.id.removeprefix(_PETTINGZOO))
+            function = registered_game(self.id.removeprefix(_PETTINGZOO))
         else:
-            factory = self.given or references.resolve(self.id, "env.id")
-        if not callable(factory):
+            function = self.given or references.resolve(self.id, "env.id")
+        if not callable(function):
             raise SettingError("env.id", f"{self.label} is not a function or a class.")
 
-        def build() -> Any:
+        def build() -> object:
             # Hardware may be handed its connection, which must not be copied.
-            own = with_own_arguments(factory, of_objects=settings.restore)
-            return call_with(own, settings.kwargs, "env.kwargs", of_objects=settings.restore)
+            own = with_own_arguments(function, copies_objects=settings.restore)
+            return call_with(own, settings.kwargs, "env.kwargs", copies_objects=settings.restore)
 
         if not settings.check_instances:
             return build()
-        return self.configuration.call(build, [self.spec or factory, settings.kwargs], self.label)
+        return self.configuration.call(build, [self.spec or function, settings.kwargs], self.label)
 
-    def _copy(self) -> Any:
+    def _copy(self) -> object:
         try:
             return copy_of(self.given)
-        except Exception as error:
+        except Exception as error:  # An attribute that cannot be copied may raise any error.
             raise UsageError(
                 f"these settings need several instances of {self.label}, and it cannot be copied "
                 f"({error}). Pass a function that builds one."
@@ -199,7 +212,8 @@ class EnvFactory:
             return env
         return ActionRepeat(env, settings.action_repeat, heeds_masks=settings.masks != "reset")
 
-    def _wrappers(self) -> list[tuple[Callable[..., gymnasium.Env], dict[str, Any]]]:
+    def _wrappers(self) -> list[tuple[Callable[..., gymnasium.Env], Values]]:
+        """The class and the arguments of each of `env.wrappers`, innermost first."""
         found = []
         for index, wrapper in enumerate(self.settings.wrappers):
             key, name = f"env.wrappers.{index}", wrapper.id.removeprefix("gymnasium.wrappers.")
@@ -209,22 +223,3 @@ class EnvFactory:
             reference = name if ":" in name else f"gymnasium.wrappers:{name}"
             found.append((references.resolve(reference, key), wrapper.kwargs))
         return found
-
-
-def call_with(
-    function: Callable[..., Any], kwargs: dict[str, Any], key: str, *, of_objects: bool = True
-) -> Any:
-    """Call `function` with its own copy of `kwargs`. Tells a mistake in those from its failure."""
-    try:
-        return function(**own_copy(kwargs, of_objects=of_objects))
-    except TypeError as error:
-        message = str(error).partition(" was raised from")[0]
-        unexpected = [name for name in kwargs if f"keyword argument '{name}'" in message]
-        missing = "required" in message and error.__traceback__.tb_next is None  # type: ignore[union-attr]
-        if unexpected or missing or (kwargs and "takes no arguments" in message):
-            raise SettingError(".".join([key, *unexpected]), message) from None
-        raise
-
-
-def _unwrapped(env: Any) -> Any:
-    return env[0] if isinstance(env, tuple) else getattr(env, "unwrapped", env)

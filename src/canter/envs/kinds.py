@@ -1,10 +1,13 @@
 """Telling the kinds of environment apart, without importing the optional libraries."""
 
 import inspect
-from typing import Any
+from typing import Any, TypeGuard
 
 import gymnasium
+from gymnasium import Space
 from gymnasium.vector import VectorEnv
+
+from canter.envs.aliases import GymEnv
 
 
 def is_env_object(value: object) -> bool:
@@ -14,7 +17,7 @@ def is_env_object(value: object) -> bool:
     return not inspect.isclass(value) and hasattr(value, "step") and hasattr(value, "reset")
 
 
-def is_single(env: object) -> bool:
+def is_single(env: object) -> TypeGuard[gymnasium.Env]:
     """Whether `env` is one Gymnasium environment, and not a vector of them."""
     return isinstance(env, gymnasium.Env) and not isinstance(env, VectorEnv)
 
@@ -34,8 +37,15 @@ def is_kind(value: object, *names: str) -> bool:
     return any(kind.__name__ in names for kind in type(value).__mro__)
 
 
+def lane_spaces(env: GymEnv) -> tuple[Space, Space]:
+    """The observation space and the action space of `env`, or of one lane if it is a vector."""
+    if isinstance(env, VectorEnv):
+        return env.single_observation_space, env.single_action_space
+    return env.observation_space, env.action_space
+
+
 def attribute_of(env: object, name: str) -> Any:
     """The attribute `name` of the outermost wrapper or environment that has it, or None."""
-    if isinstance(env, gymnasium.Env) and is_single(env):
+    if is_single(env):
         return env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
     return getattr(env, name, None) or getattr(getattr(env, "unwrapped", None), name, None)

@@ -1,17 +1,17 @@
-"""From a source to running environments: choosing the adapter, and where it runs."""
+"""Opening a single-agent environment: choosing its adapter, and where its instances run."""
 
 import inspect
 import logging
 from contextlib import closing
-from typing import Any
 
 import gymnasium
 
 from canter.core.errors import CanterError, SettingError, UsageError
 from canter.core.system.capacity import instances_that_fit
 from canter.core.system.machine import core_count
+from canter.envs.aliases import GymEnv
 from canter.envs.checks.instances import workers_agree
-from canter.envs.checks.probes import step_seconds
+from canter.envs.checks.trials import step_seconds
 from canter.envs.errors import blamed_on, close_all
 from canter.envs.factory import EnvFactory
 from canter.envs.host.base import HostEnvs
@@ -22,7 +22,7 @@ from canter.envs.host.vector import VectorEnvs
 from canter.envs.host.workers import WorkerEnvs
 from canter.envs.jax.gymnax import as_gymnax, make_gymnax
 from canter.envs.jax.jax_envs import JaxEnv, JaxEnvs
-from canter.envs.kinds import is_single
+from canter.envs.kinds import attribute_of, is_single
 from canter.envs.settings import EnvSettings
 from canter.envs.starts.episode_starts import ParameterStarts, SuppliedStarts
 from canter.tasks import is_batched, is_built_in
@@ -32,42 +32,45 @@ log = logging.getLogger(__name__)
 Envs = HostEnvs | JaxEnvs
 
 _WORTHWHILE_SECONDS = 200e-6
-"""The least work for each worker at each tick: a little more than handing a tick over costs."""
+"""The least work per tick that is worth a worker: a little more than messaging the worker costs."""
 
 
 def open_envs(factory: EnvFactory, count: int, *, fresh: bool = False) -> Envs:
-    """`count` lanes, or as many as a vector environment has.
+    """Open `count` lanes, or as many as a vector environment has. The caller closes them.
 
-    An environment object serves as the first lane itself, unless `fresh` ones are asked for.
+    A ready environment object itself serves as the first lane, unless `fresh` asks for copies.
     """
     settings = factory.settings
-    if factory.given is None and settings.backend == "envpool":
+    if factory.backend == "envpool":
         _check_takes_options(None, factory)
         refuse_settings(settings, "EnvPool", "wrappers", "action_repeat")
+        _refuse_workers(factory, "runs on EnvPool's threads, which env.kwargs.num_threads counts")
         return open_envpool(factory.id, settings, count)
-    if factory.given is None and settings.backend == "gymnax":
+    if factory.backend == "gymnax":
         with blamed_on(factory.label):
-            return _compiled(make_gymnax(factory.id, settings), factory, count)
+            return _open_jax(make_gymnax(factory.id, settings), factory, count)
     if is_batched(factory.spec) and not settings.wrappers and settings.action_repeat == 1:
+        _refuse_workers(factory, "runs as one batch on threads, which env.kwargs.threads counts")
         with closing(factory.build()) as single:
             return BatchedEnvs(single.unwrapped, factory, count)
     if factory.placement == "own process":
         return WorkerEnvs(factory, count, count)
-    if isinstance(settings.workers, int) and settings.workers > 0 and not _is_bare_task(factory):
-        return WorkerEnvs(factory, count, min(settings.workers, count))
+    may_be_single = is_single(factory.given) if factory.is_object else not _is_bare_task(factory)
+    if settings.asked_workers and may_be_single:  # The workers refuse any other kind.
+        return WorkerEnvs(factory, count, min(settings.asked_workers, count))
 
     built = factory.build(fresh=fresh)
     owned = fresh or not factory.is_object
-    if (compiled := as_jax_env(built, factory)) is not None:
-        return _compiled(compiled, factory, count)
+    if (jax_env := as_jax_env(built, factory)) is not None:
+        return _open_jax(jax_env, factory, count)
     if is_single(built):
-        return _singles(factory, built, count, owned=owned)
+        return _open_singles(factory, built, count, owned=owned)
     if isinstance(built, gymnasium.vector.VectorEnv):
         try:
             _check_takes_options(None, factory)
-            refuse_settings(
-                settings, "a vector environment", "wrappers", "action_repeat", "max_steps"
-            )
+            kind = "a vector environment"
+            refuse_settings(settings, kind, "wrappers", "action_repeat", "max_steps")
+            _refuse_workers(factory, f"is {kind}, which decides itself where its lanes run")
             return VectorEnvs(built, settings, factory.label, owned=owned, info=factory.info)
         except BaseException:
             close_all([built] if owned else [])
@@ -78,30 +81,34 @@ def open_envs(factory: EnvFactory, count: int, *, fresh: bool = False) -> Envs:
     )
 
 
-def as_jax_env(built: Any, factory: EnvFactory) -> JaxEnv | None:
-    """What `factory` has built, if it can be compiled with the learner."""
-    if isinstance(built, gymnasium.Env | gymnasium.vector.VectorEnv):
-        return built.unwrapped.task if _is_bare_task(factory) else None  # type: ignore[union-attr]
+def as_jax_env(built: object, factory: EnvFactory) -> JaxEnv | None:
+    """The pure-JAX environment in an instance that `factory` has built, or None if it has none."""
+    if isinstance(built, GymEnv):
+        return attribute_of(built.unwrapped, "task") if _is_bare_task(factory) else None
     env = as_gymnax(built, factory.settings) or built
-    is_pure = isinstance(env, JaxEnv) and len(inspect.signature(env.step).parameters) >= 3
-    return env if is_pure else None
+    if isinstance(env, JaxEnv) and len(inspect.signature(env.step).parameters) >= 3:
+        return env
+    return None
 
 
 def _is_bare_task(factory: EnvFactory) -> bool:
+    """Whether this is a built-in JAX task with no wrappers, which need not run on the host."""
     return is_built_in(factory.spec) and not factory.settings.wrappers
 
 
-def _singles(factory: EnvFactory, first: gymnasium.Env, count: int, *, owned: bool) -> HostEnvs:
+def _open_singles(
+    factory: EnvFactory, first: gymnasium.Env, count: int, *, owned: bool
+) -> HostEnvs:
+    """Open `count` Gymnasium environments: in workers if `auto` finds that faster, else here."""
     settings, envs = factory.settings, [first]
     try:
-        _check_takes_options(_reader_of_options(first, factory), factory)
+        # A built-in task's adapter passes no options on, but a user's own wrapper may read them.
+        reads_task = is_built_in(factory.spec) and not factory.has_own_wrapper
+        base = first.unwrapped
+        _check_takes_options(attribute_of(base, "task") if reads_task else base, factory)
         # Timing takes random actions, which `restore: false` rules out, and uses an instance up.
-        if (
-            settings.workers == "auto"
-            and settings.restore
-            and owned
-            and min(core_count(), count) > 1
-        ):
+        may_time = settings.workers == "auto" and settings.restore and owned
+        if may_time and min(core_count(), count) > 1:
             envs.append(factory.build())
             workers = useful_workers(step_seconds(envs[-1]), count, core_count())
             close_all([envs.pop()])
@@ -117,39 +124,44 @@ def _singles(factory: EnvFactory, first: gymnasium.Env, count: int, *, owned: bo
 
 
 def _try_workers(factory: EnvFactory, count: int, workers: int) -> WorkerEnvs | None:
+    """Start workers, or return None if they cannot build the environment that this process does."""
     try:
         is_same = factory.placement != "unproven" or workers_agree(factory)
         return WorkerEnvs(factory, count, workers) if is_same else None
     except CanterError as error:
-        reason = str(error).splitlines()[-1].removesuffix(" Set it to 0.")
+        log.debug(f"The workers failed: {error}")
+        reason = repr(error.__cause__) if error.__cause__ else str(error).splitlines()[-1]
         log.info(f"Stepping in process, because workers cannot build {factory.label}: {reason}")
         return None
 
 
 def useful_workers(seconds: float, count: int, cores: int) -> int:
-    """As many as can each be given a worthwhile share of steps of `seconds`; 0 if under two."""
+    """How many workers pay off for `count` instances whose step takes `seconds`. 0 means none."""
     workers = min(cores, count, int(seconds * count / _WORTHWHILE_SECONDS))
     return workers if workers > 1 else 0
 
 
-def _compiled(env: Any, factory: EnvFactory, count: int) -> JaxEnvs:
+def _open_jax(env: JaxEnv, factory: EnvFactory, count: int) -> JaxEnvs:
     _check_takes_options(env, factory)
     if isinstance(factory.episode_starts, SuppliedStarts):
         problem = f"{factory.label} is compiled, and can take only numbers at reset. Use lessons."
         raise SettingError("curriculum.kind", problem)
     refuse_settings(factory.settings, "a JAX environment", "wrappers")
+    _refuse_workers(factory, "is a JAX environment, which is compiled with the learner")
     return JaxEnvs(env, factory, count)
 
 
-def _reader_of_options(env: gymnasium.Env, factory: EnvFactory) -> Any:
-    """A built-in task's adapter passes none on, but a user's own wrapper may heed them."""
-    has_own_wrapper = any(":" in wrapper.id for wrapper in factory.settings.wrappers)
-    base: Any = env.unwrapped
-    return base.task if is_built_in(factory.spec) and not has_own_wrapper else base
+def _refuse_workers(factory: EnvFactory, reason: str) -> None:
+    if factory.settings.asked_workers:
+        problem = f"{factory.label} {reason}. It cannot use worker processes: set this to auto."
+        raise SettingError("env.workers", problem)
 
 
-def _check_takes_options(env: Any, factory: EnvFactory) -> None:
-    """None stands for a vector environment, which resets its lanes without them."""
+def _check_takes_options(env: JaxEnv | gymnasium.Env | None, factory: EnvFactory) -> None:
+    """Refuse a curriculum that passes `options` to a `reset` without that argument.
+
+    `env` is None for a vector environment, whose automatic resets never take options.
+    """
     if not isinstance(factory.episode_starts, ParameterStarts | SuppliedStarts):
         return
     accepted = inspect.signature(env.reset).parameters.values() if env else ()
@@ -162,6 +174,7 @@ def _check_takes_options(env: Any, factory: EnvFactory) -> None:
 
 
 def refuse_settings(settings: EnvSettings, kind: str, *names: str) -> None:
+    """Raise a `SettingError` if any named `env` setting is set. `kind` names the environment."""
     for name in names:
         if getattr(settings, name) != EnvSettings.model_fields[name].default:
             raise SettingError(

@@ -1,19 +1,32 @@
-"""The `env` section."""
+"""The `env` section of the settings."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, model_validator
 
-from canter.core.settings import Count, Number, Section, parse_count_or_auto, setting
+from canter.core.settings import Count, Number, Section, Values, parse_count_or_auto, setting
+
+Placement = Literal["unchecked", "any", "unproven", "own process", "alone"]
+"""Where the instances of an environment may run, as `check_instances` has found.
+
+- "unchecked": no two instances have been compared. They run where `env.workers` says.
+- "any": they need no trial, or a factory varies them. They run where `env.workers` says.
+- "unproven": they are alike and independent in this process. `env.workers: auto` uses workers
+  only after `workers_agree` has shown that a worker builds the same environment.
+- "own process": they disturb each other, so each runs in a worker of its own.
+- "alone": only one instance may be used.
+"""
 
 
 class WrapperSettings(Section):
+    """One entry of `env.wrappers`. A bare name stands for a wrapper without arguments."""
+
     id: str = setting(..., "A name in `gymnasium.wrappers`, `module:Name` or `file.py:Name`.")
-    kwargs: dict[str, Any] = setting({}, "Passed to the wrapper after the environment.")
+    kwargs: Values = setting({}, "Passed to the wrapper after the environment.")
 
     @model_validator(mode="before")
     @classmethod
-    def _from_name(cls, value: Any) -> Any:
+    def _from_name(cls, value: object) -> object:
         return {"id": value} if isinstance(value, str) else value
 
 
@@ -21,12 +34,16 @@ Label = Annotated[str, BeforeValidator(str)]
 
 
 class AgentSettings(Section):
+    """One entry of `env.agents`: how the PettingZoo agents that match a name are trained."""
+
     behaviour: Label | None = setting(None, "Agents with the same one share a policy.")
     team: Label | None = setting(None, "Teams play against each other.")
     group: Label | None = setting(None, "POCA trains the agents of a group to help each other.")
 
 
 class EnvSettings(Section):
+    """Which environment to build, how many instances of it, and how to wrap and check them."""
+
     id: str | None = setting(
         None, "A registered id, `file.py:make`, `module:make`, `pettingzoo:ID` or `unity:PLAYER`."
     )
@@ -37,7 +54,7 @@ class EnvSettings(Section):
     workers: Annotated[int | Literal["auto"], BeforeValidator(parse_count_or_auto)] = setting(
         "auto", "Processes that step them; 0 steps in process. It never changes the result."
     )
-    kwargs: dict[str, Any] = setting({}, "Passed to the environment's constructor or factory.")
+    kwargs: Values = setting({}, "Passed to the environment's constructor or factory.")
     wrappers: tuple[WrapperSettings, ...] = setting(
         (), "Gymnasium wrappers, innermost first: each a name, or `{id: NAME, kwargs: {...}}`."
     )
@@ -83,7 +100,7 @@ class EnvSettings(Section):
     check_instances: bool = setting(
         True, "Test at the start that instances are alike, and do not disturb each other."
     )
-    placement: Literal["unchecked", "any", "unproven", "own process", "alone"] | None = setting(
+    placement: Placement | None = setting(
         None, "Written by a run, for `resume`: what its test of instances found."
     )
     check_goal_rewards: bool = setting(
@@ -95,3 +112,8 @@ class EnvSettings(Section):
     timeout: Number = setting(
         60.0, "Seconds that a worker may take over a step; five times as long to start.", gt=0
     )
+
+    @property
+    def asked_workers(self) -> int:
+        """The number of worker processes that the user has asked for, which is 0 for `auto`."""
+        return 0 if self.workers == "auto" else self.workers

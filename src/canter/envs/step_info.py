@@ -1,10 +1,11 @@
 """The numeric entries of a step's `info`, which hindsight stores for `compute_reward`."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
+from canter.envs.aliases import Info
 from canter.envs.wrappers.own_reward import OWN_REWARD, VECTOR_REWARD
 
 MAX_VALUES = 256
@@ -12,18 +13,18 @@ MAX_VALUES = 256
 
 
 class InfoEntry(NamedTuple):
-    """It is stored as float32, and is zero at a step that lacks it."""
+    """One numeric entry of `info`. It is stored as float32, and as zero if a step lacks it."""
 
     shape: tuple[int, ...]
     kind: str
-    """NumPy's letter for the type in which it came."""
+    """NumPy's letter for the entry's original type: "f", "i", "u" or "b"."""
 
     @property
     def jax_type(self) -> type:
         return {"f": float, "b": bool}.get(self.kind, int)
 
     def restored(self, values: np.ndarray) -> np.ndarray:
-        """In that type again, unless later steps gave fractions."""
+        """Stored `values` in their original kind of type, or as floats if any is a fraction."""
         if self.kind == "f" or (values % 1).any():
             return values.astype(np.float64)
         return values.astype(bool if self.kind == "b" else np.int64)
@@ -32,8 +33,8 @@ class InfoEntry(NamedTuple):
 InfoLayout = dict[str, InfoEntry]
 
 
-def layout_of(info: Mapping[Any, Any], named: Iterable[str]) -> InfoLayout:
-    """The numeric entries of one step, and a number for each that is `named` and not among them."""
+def layout_of(info: Info, named: Iterable[str]) -> InfoLayout:
+    """The numeric entries of one `info`, plus a float for each `named` entry that it lacks."""
     layout = dict.fromkeys(named, InfoEntry((), "f"))
     for name, value in info.items():
         try:

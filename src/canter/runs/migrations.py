@@ -35,7 +35,19 @@ def migrated_settings(values: Values) -> Values:
     """The content of a run's `config.yaml`, in today's version."""
     if values.get("version") != 1:
         return values
-    return merge(_nested(ADDED_IN_VERSION_2), values, {"version": SETTINGS_VERSION})
+    changed: Values = {"version": SETTINGS_VERSION}
+    if _ignored_workers(env := values.get("env") or {}) and env.get("workers"):
+        changed["env"] = {"workers": "auto"}
+    return merge(_nested(ADDED_IN_VERSION_2), values, changed)
+
+
+def _ignored_workers(env: Values) -> bool:
+    """Whether version 1 ignored a number in `env.workers` for this `env`. It is refused today."""
+    name = str(env.get("id"))
+    is_built_in = name.startswith("canter/") and not name.startswith("canter/Torcs")
+    return env.get("backend", "gymnasium") != "gymnasium" or (
+        is_built_in and not env.get("wrappers")
+    )
 
 
 def migrated_body(format_name: str, version: int, body: Values) -> Values:

@@ -1,4 +1,4 @@
-"""Giving every call of a factory the configuration that its first call found.
+"""Making every call of a user's factory function find the data that its first call found.
 
 A constructor may pop keys from a dict that its factory refers to, convert units in place, or read
 an iterator to its end. Such changes are undone before each further call, which then makes them
@@ -14,32 +14,36 @@ from collections.abc import Callable, Iterator, Sized
 from dataclasses import dataclass
 from numbers import Integral, Real
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import psutil
 
 from canter.envs.checks.variables import ABSENT, Contents, Variable, variables_of
+from canter.envs.errors import attempt
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 @dataclass
 class _Change:
-    """What the first call did to a variable, and what the second call then showed."""
+    """A variable that the first call changed, with its values before and after that call."""
 
     variable: Variable
     before: Any
     after: Any
-    keys_left: set[Any]
+    keys_left: set[object]
     """If the variable was popped from a dict, the keys that remained."""
     is_argument: bool = False
-    """A constructor was handed the variable."""
+    """Whether the second call passed the variable to a constructor."""
     is_by_constructor: bool = False
+    """Whether the second call changed the variable while a constructor ran."""
 
     @property
     def began_blank(self) -> bool:
-        """As counters, logs, caches and flags do."""
+        """Whether the variable was empty, None or zero at first, as a log or a counter is."""
         before = self.before
         if isinstance(before, np.ndarray):
             return not before.any()
@@ -47,7 +51,11 @@ class _Change:
         return before is None or is_empty or (isinstance(before, Real) and before == 0)
 
     def spoils_later_calls(self, *, has_flag: bool) -> bool:
-        """Judged after the second call. `has_flag`: the code seems to note what it does once."""
+        """Whether this change has to be undone before each call. Ask after the second call.
+
+        `has_flag` says that another variable looks like an "already done" flag, by which the
+        user's code makes its change only once on purpose.
+        """
         if self.began_blank:
             return False
         if self.after is ABSENT:  # A dict that loses a key at each call is a pool to draw from.
@@ -68,7 +76,7 @@ class _Change:
     def _step(self) -> float | None:
         """How far each call moved a number or a collection's length, if both moved it equally."""
         values = self.before, self.after, self.variable.read()
-        sizes: list[Any] = [len(x) if isinstance(self.variable, Contents) else x for x in values]
+        sizes = [len(x) if isinstance(self.variable, Contents) else x for x in values]
         if not all(isinstance(size, Real) for size in sizes):
             return None
         first, second = np.diff(np.array(sizes, float))
@@ -76,16 +84,16 @@ class _Change:
 
 
 class Configuration:
-    """The data that one factory refers to, over all its calls in this process."""
+    """Watches the data that one factory function refers to, and undoes harmful changes to it."""
 
     def __init__(self) -> None:
         self._calls = 0
         self._changes: list[_Change] = []
-        self._used_up: list[tuple[Variable, list[Any]]] = []
+        self._used_up: list[tuple[Variable, list[object]]] = []
         """Variables with an iterator that the first call read to its end, and its items."""
 
-    def call(self, build: Callable[[], Any], roots: list[Any], label: str) -> Any:
-        """What `build` gives. `roots` are the factory and the arguments that `build` uses."""
+    def call(self, build: Callable[[], T], roots: list[object], label: str) -> T:
+        """Return `build()`. `roots` are the function and the arguments that `build` uses."""
         self._calls += 1
         if self._calls == 1:
             return self._first_call(build, roots)
@@ -102,7 +110,7 @@ class Configuration:
 
     @contextlib.contextmanager
     def rewound(self) -> Iterator[None]:
-        """With the data as the first call found it, for sending the factory to a worker."""
+        """Put the original data back for the time of a block, in which the factory is pickled."""
         present = [(change.variable, change.variable.read()) for change in self._changes]
         self._rewind()
         try:
@@ -112,7 +120,7 @@ class Configuration:
                 variable.write(value)
 
     def restore(self) -> None:
-        """Once the instances are closed, so that the factory can serve another run."""
+        """Put the original data back after a run, so that the factory can serve another."""
         if self._calls > 1:  # Until the second call, a change may be a counter's.
             self._rewind()
 
@@ -122,7 +130,8 @@ class Configuration:
         for variable, items in self._used_up:
             variable.write(iter(items))
 
-    def _first_call(self, build: Callable[[], Any], roots: list[Any]) -> Any:
+    def _first_call(self, build: Callable[[], T], roots: list[object]) -> T:
+        """Return `build()`, and record the variables that it changes or uses up."""
         variables = variables_of(roots, psutil.virtual_memory().available // 4).values()
         values = [(variable, variable.read()) for variable in variables]
         recorders = [(variable, _Recorder(x)) for variable, x in values if _is_plain_iterator(x)]
@@ -143,26 +152,27 @@ class Configuration:
         ]
         return env
 
-    def _second_call(self, build: Callable[[], Any]) -> Any:
-        """Keep only the changes that spoil later calls. Gives the instance if there are none."""
+    def _second_call(self, build: Callable[[], T]) -> T | None:
+        """Keep only the changes that spoil later calls. Returns the instance if there are none."""
         changes, self._changes, env = self._changes, [], None
         self._rewind()
         # A failure that rewinding does not cure is raised by the next call.
-        with contextlib.suppress(Exception), _constructors_watched(changes):
+        with attempt("Building a second instance"), _constructors_watched(changes):
             env = build()
         has_flag = any(x.began_blank and x.variable.holds(x.after) for x in changes)
         self._changes = [x for x in changes if x.spoils_later_calls(has_flag=has_flag)]
         if not self._changes:
             return env
-        with contextlib.suppress(Exception):
-            env.close()  # type: ignore[union-attr]
+        if close := getattr(env, "close", None):
+            with attempt("Closing the discarded instance"):
+                close()
         for change in changes:  # A counter is not to skip a value for the discarded instance.
             if not (change.began_blank and isinstance(change.variable, Contents)):
                 change.variable.write(change.after)
         return None
 
 
-def _keys_left(variable: Variable) -> set[Any]:
+def _keys_left(variable: Variable) -> set[object]:
     is_popped = isinstance(variable.owner, dict) and variable.key not in variable.owner
     return set(variable.owner) if is_popped else set()
 
@@ -171,9 +181,9 @@ def _keys_left(variable: Variable) -> set[Any]:
 def _constructors_watched(changes: list[_Change]) -> Iterator[None]:
     """Note which variables are handed to an `__init__`, and which change while one runs."""
     outermost: FrameType | None = None
-    on_entry: list[Any] = []
+    on_entry: list[object] = []
 
-    def on_event(frame: FrameType, event: str, _: Any) -> None:
+    def on_event(frame: FrameType, event: str, _: object) -> None:
         nonlocal outermost, on_entry
         if event == "call" and outermost is None and frame.f_code.co_name == "__init__":
             # Gymnasium's vector environments call factories from their constructors.
@@ -203,14 +213,14 @@ def _constructors_watched(changes: list[_Change]) -> Iterator[None]:
 class _Recorder:
     """Stands in for an iterator, and keeps the items that are taken from it until `stop`."""
 
-    def __init__(self, iterator: Iterator[Any]) -> None:
+    def __init__(self, iterator: Iterator[object]) -> None:
         self.iterator, self.has_ended = iterator, False
-        self._items: list[Any] | None = []
+        self._items: list[object] | None = []
 
     def __iter__(self) -> "_Recorder":
         return self
 
-    def __next__(self) -> Any:
+    def __next__(self) -> object:
         try:
             item = next(self.iterator)
         except StopIteration:
@@ -220,18 +230,15 @@ class _Recorder:
             self._items.append(item)
         return item
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(object.__getattribute__(self, "iterator"), name)
 
-    def stop(self) -> list[Any]:
+    def stop(self) -> list[object]:
         items, self._items = self._items or [], None
         return items
 
 
-def _is_plain_iterator(value: Any) -> bool:
-    """Such as a generator or a `map`. Files and the user's own classes do more than iterate."""
-    return isinstance(value, Iterator) and type(value).__module__ in (
-        "builtins",
-        "itertools",
-        "_csv",
-    )
+def _is_plain_iterator(value: object) -> bool:
+    """Whether `value` only iterates, as a generator does. Files and the user's classes do more."""
+    is_built_in = type(value).__module__ in ("builtins", "itertools", "_csv")
+    return is_built_in and isinstance(value, Iterator)

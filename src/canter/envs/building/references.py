@@ -19,8 +19,8 @@ def split_file_reference(reference: str) -> tuple[Path, str] | None:
     return (Path(file), name) if file.endswith(".py") else None
 
 
-def reference_to(target: Any) -> str | None:
-    """How another process could find this function or class, if it safely can."""
+def reference_to(target: object) -> str | None:
+    """The reference by which another process can import a function or a class, or None."""
     module = inspect.getmodule(target)
     name = getattr(target, "__qualname__", "")
     # Importing a script that has no `__main__` guard would run it again.
@@ -46,6 +46,7 @@ def resolve(reference: str, key: str) -> Any:
 
 
 def import_named(module: str, key: str) -> ModuleType:
+    """Import a module by its name. `key` is the setting to blame if there is no such module."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
@@ -57,7 +58,7 @@ def import_named(module: str, key: str) -> ModuleType:
 
 
 def load_file(path: Path, key: str) -> ModuleType:
-    """Import a Python file, unless it has been imported already."""
+    """Import a Python file, once. `key` is the setting to blame if there is no such file."""
     path = path.resolve()
     if not path.is_file():
         others = [other.name for other in path.parent.glob("*.py")]

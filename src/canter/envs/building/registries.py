@@ -1,26 +1,35 @@
-"""Looking an id up in Gymnasium's or PettingZoo's registry, and making what it names."""
+"""Looking an id up in Gymnasium's or PettingZoo's registry, and building its environment."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import gymnasium
-from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
+from gymnasium.envs.registration import (
+    EnvSpec,
+    find_highest_version,
+    get_env_id,
+    load_env_creator,
+    parse_env_id,
+)
 
 from canter.core.errors import SettingError, UsageError, import_extra, install_hint, nearest
 from canter.envs.building import references
+from canter.envs.building.calls import check_signature
 
+_ARGUMENTS_OF_MAKE = ("max_episode_steps", "disable_env_checker")
 _EXTRA_BY_PACKAGE = {"gymnasium.envs.box2d": "box2d", "gymnasium.envs.mujoco": "mujoco"}
 
 
 def unknown_id(name: str, known: list[str], registry: str) -> SettingError:
+    """The error for an id that a registry lacks. It suggests the nearest of the `known` ids."""
     match = nearest(name, known)
     hint = f"Did you mean '{match}'?" if match else "Your own is named as in `file.py:make`."
     return SettingError("env.id", f"{registry} has no environment '{name}'. {hint}")
 
 
 def look_up(name: str) -> EnvSpec | None:
-    """The registry's entry for `name`, or None if it names a factory."""
+    """The entry for `name` in Gymnasium's registry, or None if `name` refers to a function."""
     if name.endswith(".py"):
         raise SettingError("env.id", f"say what to call in that file, as in `{name}:make`.")
     if references.split_file_reference(name):
@@ -43,17 +52,28 @@ def look_up(name: str) -> EnvSpec | None:
     return gymnasium.registry[name]
 
 
-def registered_game(name: str) -> Callable[..., Any]:
-    """Its parallel form where it has one, in which all agents are asked at once."""
+def registered_game(name: str) -> Callable[..., object]:
+    """A function that builds a registered PettingZoo game, in its parallel form if it has one."""
     zoo = import_extra("pettingzoo", "multiagent")
     if name not in zoo.aec_registry and name not in zoo.parallel_registry:
         raise unknown_id(name, [*zoo.aec_registry, *zoo.parallel_registry], "PettingZoo")
     return functools.partial(zoo.make, "parallel" if name in zoo.parallel_registry else "aec", name)
 
 
+def creator_of(spec: EnvSpec) -> Callable[..., object]:
+    """The class or the function that a registry entry names, imported if need be."""
+    entry_point = spec.entry_point
+    return entry_point if callable(entry_point) else load_env_creator(str(entry_point))
+
+
 def make_registered(spec: EnvSpec, **kwargs: Any) -> gymnasium.Env:
+    """`gymnasium.make`, with errors that name a wrong argument or the extra to install."""
     try:
         return gymnasium.make(spec, **kwargs)
+    except TypeError:
+        own = {name: value for name, value in kwargs.items() if name not in _ARGUMENTS_OF_MAKE}
+        check_signature(creator_of(spec), spec.kwargs | own, "env.kwargs")
+        raise
     except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
         package = ".".join(str(spec.entry_point).partition(":")[0].split(".")[:3])
         extra = _EXTRA_BY_PACKAGE.get(package)

@@ -17,12 +17,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from canter.envs.building.copies import LARGE_BYTES
 from canter.envs.checks.variables import Contents, Variable, variables_of
-from canter.envs.copies import LARGE_BYTES
+from canter.envs.errors import attempt
 
 
 class Frame(NamedTuple):
-    """What an instance shows after a reset or a step."""
+    """Everything that an instance returns from one reset or step, as numbers to compare."""
 
     values: np.ndarray
     """`[n]`: its observations, rewards and flags. The size may change from step to step."""
@@ -35,14 +36,15 @@ Play = Callable[[int], Iterator[Frame]]
 from the seed. Each `next` makes one call to the instance."""
 
 _Trace = list[np.ndarray]
+"""The `values` of each frame of one run."""
 _Seeder = Callable[[int], None]
 
 _LEAST_FRAMES = 12
 _SHORT, _LONG = (300, 0.05), (5000, 0.5)
-"""The most frames and seconds of a run."""
+"""The most frames and the most seconds that a short and a long run may take."""
 _SECONDS_TO_CONFIRM = 3.0
 _NAN, _MISSING = 3.1e38, -3.1e38
-"""Stand-ins that can be compared and ordered."""
+"""Stand-ins for NaN and for an absent value, which can be compared and ordered."""
 _GENERATORS: dict[type, Callable[[int], object]] = {
     np.random.Generator: np.random.default_rng,
     np.random.RandomState: np.random.RandomState,
@@ -88,11 +90,12 @@ def _own_generators_seeded(play: Play, variables: Sequence[Variable]) -> Iterato
 
 def _is_disturbed(first: Play, second: Play, shared: Sequence[Variable]) -> bool:
     def accompanied(seed: int) -> Iterator[Frame]:
+        """The frames of `first`, with a step or a reset of `second` after each."""
         own, other = first(seed), second(seed)
         for index in itertools.count():
             frame = next(own)
-            # A failure of the second is not a disturbance of the first.
-            with contextlib.suppress(Exception, SystemExit):
+            # A failure of the second instance is not a disturbance of the first.
+            with attempt("Playing the second instance"):
                 if index + 1 in _RESTARTS:
                     next(other := second(seed + 1000 * (index + 1)))
                 next(other)
@@ -114,7 +117,7 @@ def _is_disturbed(first: Play, second: Play, shared: Sequence[Variable]) -> bool
 
 
 def behave_differently(first: Play, second: Play) -> bool:
-    """Whether the two give other results for the same seed and actions."""
+    """Whether two instances give different results for the same seed and actions."""
     with global_generators_kept():
         return _differ(first, second, _first_trace(first, *_SHORT)[0], test_is_steady=True)
 
@@ -139,7 +142,9 @@ def _differ(
 ) -> bool:
     """Whether some value always differs between runs of `control` and of `test`.
 
-    `like` is a run of `control`. It is empty if that failed, which the training run will report.
+    `like` is one run of `control`. It is empty if that run failed, which training will report.
+    With `test_is_steady`, a value counts only if it is also the same in every test run. With
+    `allows_noise`, a value may vary between control runs, if no test run falls within its range.
     """
     if not like or np.array_equal(_values(like, like), _values(_trace(test, len(like)), like)):
         return False
@@ -178,16 +183,15 @@ def _first_trace(play: Play, most_frames: int, seconds: float) -> tuple[_Trace, 
     """A run to the end of an episode if the limits allow, and whether an episode did end."""
     trace: _Trace = []
     has_ended, deadline = False, np.inf
-    try:
+    with attempt("A trial run"):
         for frame in itertools.islice(play(0), most_frames):
             trace.append(frame.values)
             has_ended |= frame.is_last
             deadline = min(deadline, time.perf_counter() + seconds)
             if len(trace) >= _LEAST_FRAMES and (has_ended or time.perf_counter() > deadline):
                 break
-    except (Exception, SystemExit):
-        return [], True
-    return trace, has_ended
+        return trace, has_ended
+    return [], True
 
 
 def _trace(play: Play, length: int, seeders: Sequence[_Seeder] = ()) -> _Trace:
@@ -196,7 +200,7 @@ def _trace(play: Play, length: int, seeders: Sequence[_Seeder] = ()) -> _Trace:
     Before each frame, the `seeders` seed their global generators with the frame's index.
     """
     trace: _Trace = []
-    with contextlib.suppress(Exception, SystemExit):
+    with attempt("A trial run"):
         frames = play(0)
         for index in range(length):
             for seed_with in seeders:

@@ -1,29 +1,30 @@
 """Making sure that every instance is the user's environment, before a run builds many.
 
-Users test one instance. Further ones may share a module's or a class's state with it, or lack what
-was changed in the object that they are copies of.
+Users test a single instance. Several instances may share the state of a module or a class, and a
+copy of an environment object may lack what the user changed in the original.
 """
 
 import dataclasses
+import functools
 import logging
 from contextlib import ExitStack, closing
-from typing import Any
 
 import gymnasium
 from gymnasium import wrappers
 
 from canter.core.errors import CanterError
 from canter.core.spaces import Offsets
+from canter.envs.aliases import GymEnv
+from canter.envs.building.copies import copies_exactly
 from canter.envs.checks.independence import behave_differently, disturb_each_other
 from canter.envs.checks.offsets import find_offsets
-from canter.envs.checks.probes import (
+from canter.envs.checks.trials import (
     Findings,
     examine,
     on_trial,
     random_play,
     trial_factory,
 )
-from canter.envs.copies import copies_exactly
 from canter.envs.errors import close_all
 from canter.envs.factory import EnvFactory
 from canter.envs.host.workers import WorkerEnvs
@@ -33,7 +34,7 @@ from canter.envs.wrappers.layers import is_users, layers_of
 log = logging.getLogger(__name__)
 
 _KNOWN_PACKAGES = ("gymnasium.", "canter.", "ale_py.", "gymnasium_robotics.")
-"""Their registered environments keep their state to themselves, and need no trial."""
+"""The registered environments of these packages share no state, and need no trial."""
 _TAKE_FUNCTIONS = (
     wrappers.TransformObservation,
     wrappers.TransformReward,
@@ -45,22 +46,22 @@ _MOST_PROCESSES = 64
 def check_instances(
     factory: EnvFactory, count: int, *, may_use_processes: bool = True
 ) -> EnvFactory:
-    """`factory` with what trials show: masks that appear late, and where instances can run.
+    """Try spare instances, and return `factory` with the findings: its `placement` and `env.masks`.
 
-    `count` instances would be in use at a time. Hardware is never tried: that is an environment
-    with `env.restore` off, or with `max_instances`.
+    `count` is the number of instances that would be in use at a time. Hardware is never tried:
+    that is an environment with `env.restore` off, or with `max_instances`.
     """
-    settings = factory.settings
-    is_other_backend = factory.given is None and settings.backend != "gymnasium"
-    if not settings.restore or is_other_backend or _is_known_id(factory):
+    settings, compares = factory.settings, needs_comparison(factory, count)
+    if not settings.restore or _needs_no_trial(factory):
         return factory
-    is_for_workers = isinstance(settings.workers, int) and settings.workers > 0
-    compares = needs_comparison(factory, count)
     if not (compares or settings.masks == "auto"):
         return factory
-    if is_for_workers and not factory.is_object:
+    if factory.builds_in_workers:
         with closing(WorkerEnvs(factory, 1, 1)) as worker:
-            findings = worker.examine(compares=compares)
+            if settings.offsets is None and not factory.spare:
+                offsets = worker.inspect(find_offsets)
+                factory = dataclasses.replace(factory, measured_offsets=offsets)
+            findings = worker.inspect(functools.partial(examine, compares=compares))
     else:
         findings = _examine_here(factory, compares=compares)
     if findings.has_late_masks:
@@ -69,7 +70,8 @@ def check_instances(
         return _alone(factory, "a copy of it behaves differently", "Pass a function that builds it")
     if findings.share_state:
         return _kept_apart(factory, count, findings, may_use_processes=may_use_processes)
-    if is_for_workers and factory.is_object and findings.are_alike and not workers_agree(factory):
+    is_copied_to_workers = settings.asked_workers and is_single(factory.given)
+    if is_copied_to_workers and findings.are_alike and not workers_agree(factory):
         factory = factory.with_settings(workers=0)
     if not compares:
         return factory
@@ -79,9 +81,8 @@ def check_instances(
 def needs_comparison(factory: EnvFactory, count: int) -> bool:
     """Whether the settings call for trying two of `count` instances side by side."""
     settings = factory.settings
-    workers = settings.workers if isinstance(settings.workers, int) else 0
-    # An environment that the user has given a process each may not allow two in one.
-    are_apart = workers >= settings.count and not factory.is_object
+    # If the user gives each instance its own process, two in one process may not work at all.
+    are_apart = factory.builds_in_workers and settings.asked_workers >= settings.count
     return settings.check_instances and count > 1 and not are_apart
 
 
@@ -91,23 +92,18 @@ def needed_offsets(factory: EnvFactory) -> Offsets:
     The result is empty for most environments. An instance is looked at where the run will build
     it: in a worker if `env.workers` gives a number, and otherwise in this process.
     """
-    settings = factory.settings
-    is_other_backend = factory.given is None and settings.backend != "gymnasium"
-    if is_other_backend or factory.is_unity or _is_known_id(factory):
+    if factory.is_unity or _needs_no_trial(factory):
         return {}
-    if (
-        isinstance(settings.workers, int)
-        and settings.workers > 0
-        and not factory.spare
-        and not factory.is_object
-    ):
-        with closing(WorkerEnvs(factory, 1, 1)) as worker:
-            return worker.find_offsets()
-    return find_offsets(factory.peek(), factory)
+    if factory.spare or not factory.builds_in_workers:
+        return find_offsets(factory.peek(), factory)
+    if factory.measured_offsets is not None:
+        return factory.measured_offsets
+    with closing(WorkerEnvs(factory, 1, 1)) as worker:
+        return worker.inspect(find_offsets)
 
 
 def workers_agree(factory: EnvFactory) -> bool:
-    """Whether a worker builds the environment that this process does. If not, it says so.
+    """Whether a worker builds the same environment as this process. A difference is logged.
 
     A worker imports modules afresh, without what the user's script has changed in them.
     """
@@ -122,13 +118,12 @@ def workers_agree(factory: EnvFactory) -> bool:
 
 def _examine_here(factory: EnvFactory, *, compares: bool) -> Findings:
     first = factory.peek()
-    is_vector = isinstance(first, gymnasium.vector.VectorEnv)
-    if not (is_vector or is_single(first)) or factory.max_instances or _is_known(first, factory):
+    if not isinstance(first, GymEnv) or factory.max_instances or _is_known(first, factory):
         return Findings()
     compares &= not isinstance(first.unwrapped, gymnasium.vector.AsyncVectorEnv)
     factory.spare.clear()  # So that the trial builds others.
     try:
-        findings = examine(factory, first, compares=compares)
+        findings = examine(first, factory, compares=compares)
     finally:
         factory.spare.append(first)
     if findings.share_state and not factory.is_object:
@@ -139,6 +134,7 @@ def _examine_here(factory: EnvFactory, *, compares: bool) -> Findings:
 def _kept_apart(
     factory: EnvFactory, count: int, findings: Findings, *, may_use_processes: bool
 ) -> EnvFactory:
+    """For instances that disturb each other: a process each if that helps, else one instance."""
     problem, fix = "its instances disturb each other", "Keep all state in `self`"
     if not may_use_processes or count > _MOST_PROCESSES:
         return _alone(factory, problem, fix)
@@ -162,13 +158,14 @@ def _alone(factory: EnvFactory, problem: str, fix: str) -> EnvFactory:
     return dataclasses.replace(factory, placement="alone")
 
 
-def _is_known_id(factory: EnvFactory) -> bool:
-    has_own_wrapper = any(":" in wrapper.id for wrapper in factory.settings.wrappers)
-    entry_point = factory.spec.entry_point if factory.spec else ""
-    return str(entry_point).startswith(_KNOWN_PACKAGES) and not has_own_wrapper
+def _needs_no_trial(factory: EnvFactory) -> bool:
+    """Whether the settings alone show that no code of the user's runs in the environment."""
+    entry_point = str(factory.spec.entry_point) if factory.spec else ""
+    is_known = entry_point.startswith(_KNOWN_PACKAGES) and not factory.has_own_wrapper
+    return is_known or factory.backend != "gymnasium"
 
 
-def _is_known(env: Any, factory: EnvFactory) -> bool:
+def _is_known(env: GymEnv, factory: EnvFactory) -> bool:
     """Whether `env` needs no trial.
 
     That is so if Gymnasium or Canter wrote the environment and all its wrappers and, where the

@@ -1,6 +1,5 @@
-"""Reading an environment's first observations at full precision, to find their offsets."""
+"""Measuring `env.offsets`: what to subtract from observations too far from zero for float32."""
 
-import contextlib
 import copy
 from itertools import islice
 from typing import Any
@@ -11,15 +10,18 @@ from gymnasium.vector import VectorEnv
 
 from canter.core.offsets import is_wide, offsets_for
 from canter.core.spaces import Offsets, Space
+from canter.envs.aliases import SpaceValue
 from canter.envs.checks.independence import global_generators_kept
-from canter.envs.checks.probes import on_trial, random_play
+from canter.envs.checks.trials import on_trial, random_play
 from canter.envs.describe import describe_observation
+from canter.envs.errors import attempt
 from canter.envs.factory import EnvFactory
-from canter.envs.kinds import attribute_of, is_game, is_single
+from canter.envs.kinds import attribute_of, is_game, is_single, lane_spaces
 from canter.envs.multiagent.pettingzoo.games import game_of
 from canter.envs.multiagent.pettingzoo.trials import RandomPlayer
 
 Samples = dict[str, np.ndarray]
+"""Observed values at full precision, by the name of the observation's leaf."""
 
 _RESETS, _STEPS = 3, 8
 _SUSPECT = 1e3
@@ -27,16 +29,18 @@ _SUSPECT = 1e3
 
 
 def find_offsets(env: Any, factory: EnvFactory) -> Offsets:
-    """From a few resets and steps. Only Gymnasium and PettingZoo environments give float64."""
+    """The offsets that a few resets and steps of `env` call for, by the name of the leaf.
+
+    Only Gymnasium and PettingZoo environments can give float64, so any other kind gets none.
+    """
     if not (is_single(env) or is_game(env) or isinstance(env, VectorEnv)):
         return {}
-    # The run itself will say how an environment fails.
-    with contextlib.suppress(Exception, SystemExit), global_generators_kept():
+    with attempt("Measuring offsets"), global_generators_kept():
         space = describe_observation(_observation_space(env), factory.settings, masked=False)
         is_declared = any(x.is_real and is_wide(np.dtype(x.dtype)) for x in space.leaves.values())
-        # Many a space says float32 of float64 values. Hardware is not reset just to find that out.
-        is_precious = factory.is_object or attribute_of(env, "max_instances")
-        if not is_declared and (is_precious or not factory.settings.restore):
+        # Values are often float64 where the space says float32. Hardware is not reset to check.
+        may_be_hardware = factory.is_object or attribute_of(env, "max_instances")
+        if not is_declared and (may_be_hardware or not factory.settings.restore):
             return {}
         seen = [space.split(_first_observation(env, seed)) for seed in range(_RESETS)]
         samples = _stacked(space, seen)
@@ -49,14 +53,14 @@ def find_offsets(env: Any, factory: EnvFactory) -> Offsets:
 
 def _observation_space(env: Any) -> gymnasium.Space:
     if not is_game(env):
-        return env.observation_space if is_single(env) else env.single_observation_space
+        return lane_spaces(env)[0]
     first, *others = map(env.observation_space, env.possible_agents)
     if any(other != first for other in others):
         raise ValueError("one set of offsets cannot serve agents with different spaces")
     return first
 
 
-def _first_observation(env: Any, seed: int) -> Any:
+def _first_observation(env: Any, seed: int) -> SpaceValue:
     if is_game(env):
         return game_of(env, late_rewards=False).start(seed, None)[0].observation
     return copy.deepcopy(env.reset(seed=seed)[0])
@@ -80,11 +84,11 @@ def _has_fixed_start(samples: Samples, least: float) -> bool:
 def _later_observations(
     env: Any, factory: EnvFactory, space: Space, firsts: Samples
 ) -> list[Samples]:
-    """Those of a few steps with random allowed actions."""
+    """The observations after each of a few steps with random allowed actions."""
     if is_game(env):
         steps = RandomPlayer(game_of(env, late_rewards=False), factory.settings).play(0)
         return [copy.deepcopy(space.split(x[0].observation)) for x in islice(steps, _STEPS)]
-    # Lanes hold float32, which is precise about the distance from the start.
+    # The step buffer holds float32, so it is given only the distance from the first observation.
     starts = {name: x[0].astype(np.float64) for name, x in firsts.items() if is_wide(x.dtype)}
     offsets = {name: tuple(start.ravel().tolist()) for name, start in starts.items()}
     lanes = on_trial(env, factory.with_settings(offsets=offsets))

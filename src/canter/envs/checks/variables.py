@@ -16,6 +16,10 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
+
+from canter.envs.building.registries import creator_of
+from canter.envs.errors import attempt
 
 ABSENT = object()
 """The value of a variable that has been deleted."""
@@ -29,7 +33,10 @@ _FRAMEWORKS = ("canter", "gymnasium", "pettingzoo", "builtins", "functools")
 
 @dataclass(frozen=True, eq=False)
 class Variable:
-    """An entry of a dict, an attribute, a closure's cell or a positional argument of a partial."""
+    """A place that holds one value of the user's, which can be read and written.
+
+    It is a dict's entry, an attribute, a closure's cell, or a positional argument of a partial.
+    """
 
     owner: Any
     key: Hashable
@@ -48,8 +55,8 @@ class Variable:
         entries = self.owner if isinstance(self.owner, dict) else vars(self.owner)
         return entries.get(self.key, ABSENT)
 
-    def write(self, value: Any) -> None:
-        owner: Any = self.owner
+    def write(self, value: object) -> None:
+        owner = self.owner
         if isinstance(owner, CellType):
             owner.cell_contents = value
         elif type(owner) is functools.partial:
@@ -64,7 +71,8 @@ class Variable:
         else:
             owner[self.key] = value
 
-    def holds(self, value: Any) -> bool:
+    def holds(self, value: object) -> bool:
+        """Whether the variable now has this `value`, from an earlier `read`."""
         return _is_same(self.read(), value)
 
 
@@ -97,7 +105,7 @@ class Contents(Variable):
         )
 
 
-def variables_of(roots: Iterable[Any], most_bytes: int) -> dict[Hashable, Variable]:
+def variables_of(roots: Iterable[object], most_bytes: int) -> dict[Hashable, Variable]:
     """The variables that these functions, classes, environments or data lead to, by identity.
 
     The search follows the names in the user's code, and stays out of libraries. It includes arrays
@@ -106,7 +114,7 @@ def variables_of(roots: Iterable[Any], most_bytes: int) -> dict[Hashable, Variab
     queue = deque(layer for root in roots for layer in _layers(root))
     packages = {_package_of(root) for root in queue}
     given = {id(root) for root in queue}
-    seen: dict[int, Any] = {}
+    seen: dict[int, object] = {}
     found: dict[Hashable, Variable] = {}
     while queue and len(seen) < _MOST_OBJECTS:
         value = queue.popleft()
@@ -128,7 +136,7 @@ def variables_of(roots: Iterable[Any], most_bytes: int) -> dict[Hashable, Variab
     return found
 
 
-def _parts(value: Any, packages: set[str]) -> Iterator[Any]:
+def _parts(value: object, packages: set[str]) -> Iterator[object]:
     """The variables in `value`, and the other objects that it leads to."""
     if isinstance(value, dict):
         yield from (Variable(value, key) for key in itertools.islice(value, _MOST_ITEMS))
@@ -142,7 +150,7 @@ def _parts(value: Any, packages: set[str]) -> Iterator[Any]:
         yield from (value.__func__, value.__self__)
     elif isinstance(value, staticmethod | classmethod | property):
         yield value.fget if isinstance(value, property) else value.__func__
-    elif isinstance(value, gymnasium.envs.registration.EnvSpec):
+    elif isinstance(value, EnvSpec):
         yield _entry_point(value)
     elif isinstance(value, FunctionType):
         yield vars(value).get("__wrapped__")
@@ -160,7 +168,8 @@ def _parts(value: Any, packages: set[str]) -> Iterator[Any]:
         yield from (type(value), getattr(value, "__dict__", None))
 
 
-def _named_by(function: FunctionType, packages: set[str]) -> Iterator[Any]:
+def _named_by(function: FunctionType, packages: set[str]) -> Iterator[object]:
+    """The defaults, closure cells, globals and registered ids that a function's code refers to."""
     names = list(dict.fromkeys(names_in(function.__code__)))
     yield from (function.__defaults__, function.__kwdefaults__)
     yield from (Variable(cell, None) for cell in function.__closure__ or ())
@@ -185,17 +194,15 @@ def names_in(code: CodeType) -> Iterator[str]:
             yield from (part for part in parts if isinstance(part, str))
 
 
-def _entry_point(spec: gymnasium.envs.registration.EnvSpec) -> Any:
-    if not isinstance(spec.entry_point, str):
-        return spec.entry_point
-    with contextlib.suppress(Exception):  # Building the environment will report it.
-        return gymnasium.envs.registration.load_env_creator(spec.entry_point)
+def _entry_point(spec: EnvSpec) -> object:
+    with attempt(f"Importing {spec.id}"):
+        return creator_of(spec)
     return None
 
 
-def _layers(root: Any) -> list[Any]:
-    """An environment with those inside it, for wrappers of any library. Else just the `root`."""
-    if isinstance(root, gymnasium.envs.registration.EnvSpec):
+def _layers(root: object) -> list[object]:
+    """`root`, and if it is a wrapper of any library, the environments inside it."""
+    if isinstance(root, EnvSpec):
         return [_entry_point(root)]
     own = getattr(root, "__dict__", {}) if _is_env(root) else {}
     lanes = own["envs"][:1] if isinstance(own.get("envs"), list) else []
@@ -203,35 +210,35 @@ def _layers(root: Any) -> list[Any]:
     return [root, *(layer for env in inner if env is not root for layer in _layers(env))]
 
 
-def _is_env(value: Any) -> bool:
+def _is_env(value: object) -> bool:
     return hasattr(type(value), "unwrapped")
 
 
-def _is_table(value: Any) -> bool:
+def _is_table(value: object) -> bool:
     return _package_of(type(value)) == "pandas" and type(value).__name__ in ("DataFrame", "Series")
 
 
 def _bytes_to_copy(data: Any) -> int | None:
-    """None for an array that is read-only, holds objects, or is a file."""
+    """The size of an array or a table. None for an array of objects, a read-only one or a file."""
     if not isinstance(data, np.ndarray):
         return int(data.size) * 8
     is_plain = not (data.dtype.hasobject or isinstance(data, np.memmap))
     return data.nbytes if is_plain and data.flags.writeable else None
 
 
-def _module_of(value: Any) -> str:
+def _module_of(value: object) -> str:
     if isinstance(value, ModuleType):
         return value.__name__
     is_code = isinstance(value, FunctionType | type)
     return str((value if is_code else type(value)).__module__)
 
 
-def _package_of(value: Any) -> str:
+def _package_of(value: object) -> str:
     return _module_of(value).partition(".")[0]
 
 
-def _is_own(value: Any, packages: set[str]) -> bool:
-    """Whether its code is the user's: not installed, or in one of the environment's `packages`."""
+def _is_own(value: object, packages: set[str]) -> bool:
+    """Whether `value` is the user's code: not installed, or in the environment's `packages`."""
     package = _package_of(value)
     if package in _FRAMEWORKS or package in sys.stdlib_module_names:
         return False
@@ -239,10 +246,11 @@ def _is_own(value: Any, packages: set[str]) -> bool:
     return package in packages or not file.startswith(_LIBRARY_FOLDERS)
 
 
-def _is_same(one: Any, other: Any) -> bool:
+def _is_same(one: object, other: object) -> bool:
     if one is other:
         return True
     if isinstance(one, _SCALARS) and isinstance(other, _SCALARS):
         return bool(one == other)
-    is_array = isinstance(one, np.ndarray) and isinstance(other, np.ndarray)
-    return is_array and not one.dtype.hasobject and np.array_equal(one, other)
+    if isinstance(one, np.ndarray) and isinstance(other, np.ndarray):
+        return not one.dtype.hasobject and np.array_equal(one, other)
+    return False

@@ -1,4 +1,4 @@
-"""A built-in simulator that steps all lanes in one call."""
+"""The adapter for a built-in `Simulator`, which steps all lanes in one call."""
 
 from typing import Any
 
@@ -10,11 +10,11 @@ from canter.core.seeds import SEED_RANGE
 from canter.envs.describe import describe
 from canter.envs.env_info import EnvInfo
 from canter.envs.factory import EnvFactory
-from canter.envs.host.step_buffer import StepBuffer, step_buffer_dtype
+from canter.envs.host.step_buffer import StepBuffer
 
 
 class BatchedEnvs:
-    """It plays the episodes that as many single environments would."""
+    """`HostEnvs` for a `Simulator`. Its episodes are those that single environments would play."""
 
     replayable = True
     placement = "in one batch"
@@ -31,8 +31,8 @@ class BatchedEnvs:
             own_limit=self._simulator.horizon,
             start_size=self._episode_starts.size if self._episode_starts else 0,
         )
-        self.records = np.zeros(lanes, step_buffer_dtype(self.env_info))
-        self._buffer = StepBuffer(self.records, self.env_info)
+        self._buffer = StepBuffer.allocate(self.env_info, lanes)
+        self.records = self._buffer.records
 
     def reset(self, seed: int) -> None:
         self._seed = seed
@@ -51,17 +51,17 @@ class BatchedEnvs:
             self._start(ended)
 
     def goal_reward_fn(self, goal_batch: GoalBatch) -> GoalRewards:
-        raise NotImplementedError("it has no goals")
+        raise NotImplementedError("a batched simulator has no goals")
 
     def close(self) -> None:
         self._simulator.close()
 
     def _start(self, lanes: np.ndarray) -> None:
         buffer, space = self._buffer, self.env_info.behaviour.observation
-        while len(lanes):  # Once for each distinct opening.
-            opening = buffer.episode_start[lanes[0]]
-            is_alike = (buffer.episode_start[lanes] == opening).all(1)
+        while len(lanes):  # Once for each distinct start vector.
+            start = buffer.episode_start[lanes[0]]
+            is_alike = (buffer.episode_start[lanes] == start).all(1)
             alike, lanes = lanes[is_alike], lanes[~is_alike]
-            options = self._episode_starts.options(opening) if self._episode_starts else {}
+            options = self._episode_starts.options(start) if self._episode_starts else {}
             seeds = (self._seed + buffer.episode[alike]) % SEED_RANGE
             buffer.write_starts(alike, space.split(self._simulator.start(alike, seeds, options)))

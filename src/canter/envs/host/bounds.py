@@ -1,4 +1,4 @@
-"""Noticing observations that leave their Box."""
+"""Warning about observations that lie outside the bounds of their Box space."""
 
 import logging
 
@@ -10,7 +10,7 @@ log = logging.getLogger(__name__)
 
 
 class BoundsWatch:
-    """Warns once for each Box that is overstepped. Many simulators do, and it does no harm."""
+    """Warns once for each Box whose bounds are exceeded. That is common, and does no harm."""
 
     def __init__(self, env_info: EnvInfo) -> None:
         self._label = env_info.label
@@ -21,7 +21,7 @@ class BoundsWatch:
         }
 
     def check(self, history: np.ndarray) -> None:
-        """Look through `[time, lane]` records of a board."""
+        """Check the observations in `[time, lane]` records of the step buffer."""
         kept = (history["decided"] & ~history["faulty"])[..., None]
         for name, leaf in list(self._watched.items()):
             values = history["outcome"][name].reshape(*history.shape, leaf.size)

@@ -13,6 +13,7 @@ from canter.envs.wrappers.limits import envpool_limit
 
 
 def open_envpool(name: str, settings: EnvSettings, count: int) -> VectorEnvs:
+    """Open a pool of `count` environments with the id `name`."""
     envpool = import_extra("envpool", "envpool")
     if name not in envpool.list_all_envs():
         raise unknown_id(name, envpool.list_all_envs(), "EnvPool")

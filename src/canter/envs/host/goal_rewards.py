@@ -1,30 +1,44 @@
-"""Asking a host environment what steps would have earned, had the goal been another."""
+"""Calling a host environment's `compute_reward` and `compute_terminated`, for hindsight."""
 
 import contextlib
+import logging
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from canter.core.errors import EnvError
 from canter.core.goals import GoalBatch, GoalRewards, Goals
 from canter.core.spaces import FINITE_LIMIT, Space
+from canter.envs.aliases import GymEnv
 from canter.envs.env_info import EnvInfo
 from canter.envs.errors import blamed_on
 from canter.envs.kinds import attribute_of
 
-_TRIAL_SIZE = 8
+log = logging.getLogger(__name__)
 
-Columns = dict[str, np.ndarray]
+_TRIAL_SIZE = 8
+_WRONG_FORM = (
+    *(TypeError, ValueError, LookupError, AttributeError),
+    *(AssertionError, ArithmeticError, RuntimeError),
+)
+"""What NumPy and the user's own checks raise for arguments in a form that they do not expect."""
+
+_Table = dict[str, np.ndarray]
+"""A batch of goals or of `info`s: one `[row, ...]` array for each name."""
+_Convention = Callable[[_Table, _Table, _Table], np.ndarray]
+"""One way to call the user's function on achieved goals, desired goals and `info`s."""
 
 
 class HostGoalRewardFn:
-    def __init__(self, env: Any, env_info: EnvInfo) -> None:
+    """The `GoalRewardFn` of a Gymnasium goal environment."""
+
+    def __init__(self, env: GymEnv, env_info: EnvInfo) -> None:
         self._env_info, self._goals = env_info, Goals.of(env_info.behaviour.observation)
         reward, terminated = (attribute_of(env, f"compute_{x}") for x in ("reward", "terminated"))
-        self._reward = _Rule(reward, self._goals.desired)
-        self._terminated = terminated and _Rule(terminated, self._goals.desired)
+        self._reward = _GoalFunction(reward, self._goals.desired)
+        self._terminated = terminated and _GoalFunction(terminated, self._goals.desired)
 
     def __call__(self, goal_batch: GoalBatch) -> GoalRewards:
         asked, leaves = goal_batch.asked, self._goals.desired.leaves
@@ -35,18 +49,15 @@ class HostGoalRewardFn:
             }
             for goal in (goal_batch.achieved, goal_batch.desired)
         )
-        info = {
-            name: x.restored(goal_batch.info[name][asked])
-            for name, x in self._env_info.info.items()
-        }
+        label, layout = self._env_info.label, self._env_info.info
+        info = {name: x.restored(goal_batch.info[name][asked]) for name, x in layout.items()}
         goal_rewards = GoalRewards(np.zeros(asked.shape, np.float32), None)
-        with blamed_on(f"{self._env_info.label}'s compute_reward"):
+        with blamed_on(f"{label}'s compute_reward"):
             goal_rewards.reward[asked] = self._reward(achieved, desired, info)
         if not (np.abs(goal_rewards.reward) < FINITE_LIMIT).all():
-            raise EnvError(f"{self._env_info.label}'s compute_reward gave NaN or infinity.")
+            raise EnvError(f"{label}'s compute_reward gave NaN or infinity.")
         # Gymnasium-Robotics' base class declares it, and may leave it unwritten.
-        blame = blamed_on(f"{self._env_info.label}'s compute_terminated")
-        with blame, contextlib.suppress(NotImplementedError):
+        with blamed_on(f"{label}'s compute_terminated"), contextlib.suppress(NotImplementedError):
             if self._terminated:
                 terminated = np.zeros(asked.shape, bool)
                 terminated[asked] = self._terminated(achieved, desired, info)
@@ -54,30 +65,35 @@ class HostGoalRewardFn:
         return goal_rewards
 
 
-class _Rule:
-    """One of the environment's functions, called on a whole batch if it can take one.
+class _GoalFunction:
+    """`compute_reward` or `compute_terminated`, called on a whole batch if it can take one.
 
-    Many take single goals only, and give a wrong answer for a batch instead of raising. So each
-    way of batching is tried against single calls: well at first, and then in each batch's last row.
+    Only trying can tell: every convention has the same three arguments, and many functions that
+    take single goals give a wrong answer for a batch instead of raising. So each convention is
+    compared with single calls: on a trial batch at first, and then on the last row of each batch.
     """
 
-    def __init__(self, function: Callable[..., Any], space: Space) -> None:
+    def __init__(self, function: Callable[..., ArrayLike], space: Space) -> None:
         self._function, self._space = function, space
-        self._call: Callable[..., np.ndarray] | None = None
+        self._call: _Convention | None = None
         self._is_checked = False
 
-    def __call__(self, *question: Columns) -> np.ndarray:
-        if not _count(question[0]):
+    def __call__(self, *arguments: _Table) -> np.ndarray:
+        if not _count(arguments[0]):
             return np.zeros(0)
-        self._call = self._call or self._quickest(*question)
-        answers = self._call(*question)
-        last = ({name: column[-1:] for name, column in part.items()} for part in question)
+        if self._call is None:
+            self._call = self._quickest(*arguments)
+            log.debug(f"{self._function} is called through {self._call.__name__}.")
+        answers = self._call(*arguments)
+        last = ({name: column[-1:] for name, column in part.items()} for part in arguments)
         if self._is_checked and not _agree(answers[-1:], self._singly(*last)):
+            log.debug(f"{self._function} got a batch wrong, and is now given single goals.")
             self._call, self._is_checked = self._singly, False
-            return self._singly(*question)
+            return self._singly(*arguments)
         return answers
 
-    def _quickest(self, achieved: Columns, desired: Columns, info: Columns) -> Any:
+    def _quickest(self, achieved: _Table, desired: _Table, info: _Table) -> _Convention:
+        """The quickest convention that gives the same answers as single calls."""
         # Each goal is also paired with itself, so that the answers are sure to differ.
         some = np.arange(_TRIAL_SIZE) % _count(achieved)
         trial = [
@@ -87,32 +103,35 @@ class _Rule:
         expected, failure = None, None
         try:
             expected = self._singly(*trial)
-        except Exception as error:
+        except _WRONG_FORM as error:
             failure = error
-        for way in (self._with_arrays, self._with_dicts, self._as_constant):
-            with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
-                answers = way(*trial)
+        for convention in (self._with_arrays, self._with_dicts, self._as_constant):
+            with contextlib.suppress(*_WRONG_FORM), warnings.catch_warnings(action="ignore"):
+                answers = convention(*trial)
                 if expected is None or _agree(answers, expected):
                     self._is_checked = expected is not None
-                    return way
+                    return convention
         if failure:
             raise failure
         return self._singly
 
-    def _as_constant(self, achieved: Columns, desired: Columns, info: Columns) -> np.ndarray:
+    def _as_constant(self, achieved: _Table, desired: _Table, info: _Table) -> np.ndarray:
         """One answer stands for a batch only if the function reads none of its arguments."""
         return np.full(_count(achieved), self._function(object(), object(), object()), np.float64)
 
-    def _with_arrays(self, achieved: Columns, desired: Columns, info: Any) -> np.ndarray:
+    def _with_arrays(
+        self, achieved: _Table, desired: _Table, info: _Table | np.ndarray
+    ) -> np.ndarray:
+        """Pass batched goals, and `info` as a dict of batches."""
         answers = self._function(self._space.join(achieved), self._space.join(desired), info)
         return np.asarray(answers, np.float64).reshape(_count(achieved))
 
-    def _with_dicts(self, achieved: Columns, desired: Columns, info: Columns) -> np.ndarray:
-        """As Stable-Baselines3 calls it."""
+    def _with_dicts(self, achieved: _Table, desired: _Table, info: _Table) -> np.ndarray:
+        """Pass batched goals, and `info` as an array of dicts, as Stable-Baselines3 does."""
         infos = np.array([_one(info, index) for index in range(_count(achieved))])
         return self._with_arrays(achieved, desired, infos)
 
-    def _singly(self, achieved: Columns, desired: Columns, info: Columns) -> np.ndarray:
+    def _singly(self, achieved: _Table, desired: _Table, info: _Table) -> np.ndarray:
         join = self._space.join
         answers = [
             self._function(join(_one(achieved, n)), join(_one(desired, n)), _one(info, n))
@@ -125,9 +144,9 @@ def _agree(answers: np.ndarray, expected: np.ndarray) -> bool:
     return np.allclose(answers, expected, rtol=1e-5, atol=1e-7)
 
 
-def _count(columns: Columns) -> int:
+def _count(columns: _Table) -> int:
     return len(next(iter(columns.values())))
 
 
-def _one(columns: Columns, index: int) -> dict[str, Any]:
+def _one(columns: _Table, index: int) -> _Table:
     return {name: column[index] for name, column in columns.items()}

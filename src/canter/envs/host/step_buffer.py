@@ -1,31 +1,36 @@
-"""The board: one record for each lane, through which host environments and a policy talk.
+"""The step buffer: one record per lane, in which host environments and a collector exchange a step.
 
 It is a single structured array, so that workers can share it in place and a collector can log a
-whole tick with one copy. `info` dicts and autoreset modes stop here.
+whole tick with one copy. `info` dicts and autoreset modes never get past it.
 """
 
 import logging
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from canter.core.errors import EnvError
 from canter.core.masks import MASK_KEY, as_mask, check_open, chosen_flags, most_preferred
 from canter.core.spaces import FINITE_LIMIT, as_stored
+from canter.envs.aliases import Info, SpaceValue
 from canter.envs.env_info import EnvInfo
 from canter.envs.multiagent.base import view_dtype
 
 log = logging.getLogger(__name__)
 
 Lanes = slice | np.ndarray
-Columns = Mapping[str, Any]
+Columns = Mapping[str, SpaceValue]
 """One batch for each observation leaf, and one under `MASK_KEY` if there are masks."""
+_Numbers = Sequence[object] | np.ndarray
+"""One value per lane, which should be a number but has not been checked yet."""
 
 ALL = slice(None)
 
 
 def step_buffer_dtype(env_info: EnvInfo) -> np.dtype:
+    """The type of one lane's record."""
     behaviour = env_info.behaviour
     view = view_dtype(behaviour)
     fields: list[Any] = [
@@ -53,9 +58,13 @@ def step_buffer_dtype(env_info: EnvInfo) -> np.dtype:
 
 
 class StepBuffer:
-    """Checked writes to some lanes' records. `first_lane` numbers them in error messages."""
+    """Reads actions from some lanes' `records`, and checks and writes the environments' results.
+
+    `first_lane` is the number of the first of these lanes, for error messages.
+    """
 
     def __init__(self, records: np.ndarray, env_info: EnvInfo, first_lane: int = 0) -> None:
+        self.records = records
         self.behaviour = behaviour = env_info.behaviour
         self._label, self._first_lane = env_info.label, first_lane
         self._info = {name: records["info"][name] for name in env_info.info}
@@ -79,6 +88,11 @@ class StepBuffer:
         split = behaviour.codec.continuous
         self._continuous, self._discrete = np.split(records["action"], [split], axis=1)
 
+    @classmethod
+    def allocate(cls, env_info: EnvInfo, lanes: int) -> Self:
+        """A buffer with new, zeroed records."""
+        return cls(np.zeros(lanes, step_buffer_dtype(env_info)), env_info)
+
     def actions(self) -> dict[str, np.ndarray]:
         """Every lane's action in the environment's units, by leaf."""
         discrete = self._discrete
@@ -89,8 +103,8 @@ class StepBuffer:
                 discrete[lane, ~is_allowed] = most_preferred(mask, branches)[~is_allowed]
         return self.behaviour.codec.decode(self._continuous, discrete)
 
-    def note_late_mask(self, lane: int, mask: Any) -> None:
-        """Take the mask, or None, of an environment that was thought to have none.
+    def note_late_mask(self, lane: int, mask: SpaceValue) -> None:
+        """Record the current mask, or None, of an environment that was thought to have no masks.
 
         The learner has no room for the mask. So `actions` replaces a forbidden choice by the first
         allowed one, which a policy in training experiences as a rule of the environment.
@@ -104,12 +118,12 @@ class StepBuffer:
         except ValueError as error:
             raise self.failure(lane, error) from None
 
-    def write_masks(self, lanes: np.ndarray, masks: Sequence[Any]) -> None:
+    def write_masks(self, lanes: np.ndarray, masks: Sequence[SpaceValue]) -> None:
         """Replace the masks under which `lanes` choose next."""
         self._write({MASK_KEY: self._current[MASK_KEY]}, lanes, {MASK_KEY: masks})
 
-    def choose(self, continuous: Any = 0, preferences: Any = 1) -> None:
-        """Set actions without a policy: each branch takes the allowed choice that it likes best.
+    def choose(self, continuous: ArrayLike = 0, preferences: np.ndarray | int = 1) -> None:
+        """Set every lane's action. Each branch takes its most preferred allowed choice.
 
         `preferences[lane, choice]` are positive. The defaults give the most neutral action.
         """
@@ -128,7 +142,8 @@ class StepBuffer:
             return False
         return True
 
-    def write_info(self, lane: int, info: Mapping[str, Any]) -> None:
+    def write_info(self, lane: int, info: Info) -> None:
+        """Store the entries of one lane's `info` that `EnvInfo.info` lists."""
         for name, column in self._info.items():
             try:
                 column[lane] = info.get(name, 0)
@@ -143,7 +158,12 @@ class StepBuffer:
                     )
 
     def write_outcomes(
-        self, lanes: Lanes, columns: Columns, rewards: Any, terminated: Any, truncated: Any
+        self,
+        lanes: Lanes,
+        columns: Columns,
+        rewards: _Numbers,
+        terminated: _Numbers,
+        truncated: _Numbers,
     ) -> None:
         """Record one decision of `lanes`. The other lanes are marked as not having decided."""
         if lanes is not ALL:
@@ -166,8 +186,8 @@ class StepBuffer:
         if self.behaviour.masked:
             self._check_masks(np.flatnonzero(self.decided & ~self.last & ~self.faulty))
 
-    def write_own_rewards(self, lanes: Lanes, rewards: Any) -> None:
-        """After `write_outcomes`, where wrappers may have changed the task's rewards."""
+    def write_own_rewards(self, lanes: Lanes, rewards: _Numbers) -> None:
+        """Record the task's own rewards, if wrappers change them. Call after `write_outcomes`."""
         own = self._own_reward
         self._write_numbers(own, lanes, rewards, "the reward")
         # An infinite penalty that a wrapper has clipped would make every return infinite.
@@ -183,7 +203,7 @@ class StepBuffer:
         return lanes[:0] if broken is None else lanes[broken]
 
     def failure(self, lane: int, problem: object) -> EnvError:
-        """An error that names the environment and its step."""
+        """An error that names the environment, the lane and the episode's step."""
         age = self.age[lane]
         moment = f"step {age} of its episode" if age else "reset"
         return EnvError(
@@ -202,12 +222,14 @@ class StepBuffer:
                     except ValueError as error:
                         raise self.failure(lane, error) from None
 
-    def _convert(self, name: str, values: Sequence[Any]) -> Any:
+    def _convert(
+        self, name: str, values: Sequence[SpaceValue]
+    ) -> Sequence[np.ndarray] | np.ndarray:
         if name == MASK_KEY:
             return [as_mask(value, self.behaviour.codec) for value in values]
         return as_stored(name, self._leaves[name], values)
 
-    def _write_numbers(self, target: np.ndarray, lanes: Lanes, values: Any, what: str) -> None:
+    def _write_numbers(self, target: np.ndarray, lanes: Lanes, values: _Numbers, what: str) -> None:
         try:
             target[lanes] = values
         except (ValueError, TypeError):
@@ -218,18 +240,19 @@ class StepBuffer:
                     problem = f"{what} should be one number, but is {value!r:.60}"
                     raise self.failure(lane, problem) from None
 
-    def _mark_faults(self, lanes: Lanes, broken: np.ndarray | None, rewards: Any) -> None:
-        """Blank the `lanes` whose observation is `broken`, or whose reward is not finite."""
+    def _mark_faults(self, lanes: Lanes, broken: np.ndarray | None, rewards: _Numbers) -> None:
+        """Flag and zero the `lanes` with a `broken` observation or a reward that is not finite."""
         self.faulty[lanes] = ~(np.abs(self.reward[lanes]) < FINITE_LIMIT)
         if broken is not None:
             self.faulty[lanes] |= broken
         if any(reward is None for reward in rewards):  # NumPy has read it as NaN.
             raise self.failure(int(self.faulty.argmax()), "the reward is None, not a number")
-        self._blank(self._outcome, self.faulty)
+        for name in self._floats:  # No NaN may reach a network, even with weight zero.
+            self._outcome[name][self.faulty] = 0
         self.reward[self.faulty], self.last[self.faulty] = 0, False
 
     def _not_finite(self, view: dict[str, np.ndarray], lanes: Lanes) -> np.ndarray | None:
-        """`bool[lanes]`, or None if there are none."""
+        """`bool[lanes]`: which observations hold NaN or infinity. None if none does."""
         broken = None
         for name in self._floats:
             if _is_surely_finite(values := view[name][lanes]):
@@ -238,11 +261,6 @@ class StepBuffer:
                 here = ~finite.reshape(len(finite), -1).all(axis=1)
                 broken = here if broken is None else broken | here
         return broken
-
-    def _blank(self, view: dict[str, np.ndarray], lanes: np.ndarray) -> None:
-        # No NaN may reach a network, even with weight zero: zero times NaN is NaN.
-        for name in self._floats:
-            view[name][lanes] = 0
 
     def _check_masks(self, lanes: np.ndarray) -> None:
         masks, branches = self._current[MASK_KEY], self.behaviour.codec.branches
@@ -257,11 +275,11 @@ class StepBuffer:
 
 
 def _is_surely_finite(values: np.ndarray) -> bool:
-    """One NumPy call, since this runs at every tick. False calls for a look at each value."""
+    """A test in one NumPy call, as it runs at every tick. False means: check each value."""
     return float(np.vdot(values, values)) < FINITE_LIMIT**2
 
 
-def success_of(info: Mapping[str, Any]) -> int:
-    """1 or 0 as an episode's last `info` reports it, or -1 if it does not."""
+def success_of(info: Info) -> int:
+    """The success that an episode's last `info` reports: 1 or 0, or -1 if it reports none."""
     reported = info.get("is_success", info.get("success"))
     return -1 if reported is None else int(np.all(reported))

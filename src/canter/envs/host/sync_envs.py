@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import gymnasium
 import numpy as np
@@ -12,6 +11,7 @@ from canter.core.goals import GoalBatch, GoalRewards
 from canter.core.masks import MASK_KEY
 from canter.core.seeds import SEED_RANGE
 from canter.core.spaces import Space
+from canter.envs.aliases import EnvResult, Info, SpaceValue
 from canter.envs.describe import describe, has_choices
 from canter.envs.env_info import EnvInfo
 from canter.envs.errors import blamed_on, close_all, user_traceback
@@ -27,15 +27,24 @@ from canter.envs.host.step_buffer import (
     success_of,
 )
 from canter.envs.masks.readers import MaskReader, MaskWatch
+from canter.envs.starts.episode_starts import EpisodeStarts
 from canter.envs.step_info import layout_of
 from canter.envs.wrappers.adjusted import adjustments_of
 from canter.envs.wrappers.endings import ending_of
 from canter.envs.wrappers.limits import in_decisions, own_limit, threshold_for
 from canter.envs.wrappers.own_reward import OWN_REWARD
 
+_RETURNED = {
+    "reset": ("observation", "info"),
+    "step": ("observation", "reward", "terminated", "truncated", "info"),
+}
+
 
 class SyncEnvs:
-    """Each episode is reset with its own seed, so a lane's future never depends on the others."""
+    """`HostEnvs` for a list of single Gymnasium environments, one for each lane.
+
+    Each episode is reset with its own seed, so a lane's future never depends on the other lanes.
+    """
 
     replayable = True
     placement = "in process"
@@ -48,12 +57,12 @@ class SyncEnvs:
         first, settings, label = envs[0], factory.settings, factory.label
         with blamed_on(label):
             spaces = first.observation_space, first.action_space
-            looks_on = settings.masks != "reset"
-            readers = [MaskReader(env, reads_attribute=looks_on) for env in envs]
+            looks_everywhere = settings.masks != "reset"
+            readers = [MaskReader(env, reads_attribute=looks_everywhere) for env in envs]
             is_discrete = has_choices(first.action_space)
             self.shows_masks_at_reset = is_discrete and _shows_masks(envs, readers[0])
         masked = self.shows_masks_at_reset or (is_discrete and settings.masks == "always")
-        self._mask_readers = readers if masked or (is_discrete and looks_on) else []
+        self._mask_readers = readers if masked or (is_discrete and looks_everywhere) else []
         self._mask_watch, self.has_seen_mask = MaskWatch(self._mask_readers), False
         self._has_meter = any(adjustments_of(env).meter for env in envs)
         adjustments = adjustments_of(first)
@@ -68,16 +77,14 @@ class SyncEnvs:
             own_limit=in_decisions(limit, settings.action_repeat),
             normalized=adjustments.normalized,
         )
-        self._seed, self._episode_starts = 0, None
+        self._seed = 0
+        self._episode_starts: EpisodeStarts | None = None
         if factory.info is not None:
-            self.env_info = dataclasses.replace(
-                self.env_info, info=layout_of(self._trial(), factory.info)
-            )
-        if factory.episode_starts:
-            self._episode_starts = factory.episode_starts
-            self.env_info = dataclasses.replace(
-                self.env_info, start_size=factory.episode_starts.size
-            )
+            layout = layout_of(self._sample_info(), factory.info)
+            self.env_info = dataclasses.replace(self.env_info, info=layout)
+        if starts := factory.episode_starts:
+            self._episode_starts = starts
+            self.env_info = dataclasses.replace(self.env_info, start_size=starts.size)
         self._attach_own()
 
     @property
@@ -85,7 +92,7 @@ class SyncEnvs:
         return len(self._envs)
 
     def attach(self, records: np.ndarray, first_lane: int, all_lanes: int) -> None:
-        """Work on `records`, which are lanes `first_lane` onwards of `all_lanes`."""
+        """Use `records` as the step buffer: lanes `first_lane` onwards, out of `all_lanes`."""
         self.records = records
         self.buffer = StepBuffer(records, self.env_info, first_lane)
         self._all_lanes = all_lanes
@@ -108,17 +115,13 @@ class SyncEnvs:
         except (Exception, SystemExit) as error:
             buffer.age[lane] += 1
             raise buffer.failure(lane, f"step() raised\n{user_traceback(error)}") from error
-        self._check_arity(
-            numbers, results, "step", "observation, reward, terminated, truncated, info"
-        )
+        self._check_arity(numbers, results, "step")
         observations, rewards, terminated, truncated, infos = zip(*results, strict=True)
         columns = self._columns(numbers, observations, infos)
         buffer.write_outcomes(lanes, columns, rewards, terminated, truncated)
         if self._has_meter:
-            pairs = zip(infos, rewards, strict=True)
-            buffer.write_own_rewards(
-                lanes, [(x or {}).get(OWN_REWARD, given) for x, given in pairs]
-            )
+            own = [(x or {}).get(OWN_REWARD, paid) for x, paid in zip(infos, rewards, strict=True)]
+            buffer.write_own_rewards(lanes, own)
         if self.env_info.info:
             for lane, info in zip(numbers, infos, strict=True):
                 buffer.write_info(lane, info or {})
@@ -149,8 +152,8 @@ class SyncEnvs:
     def _attach_own(self) -> None:
         self.attach(np.zeros(self.lanes, step_buffer_dtype(self.env_info)), 0, self.lanes)
 
-    def _trial(self) -> dict[str, Any]:
-        """The `info` of one neutral step. All take it, for the reason that all are reset."""
+    def _sample_info(self) -> Info:
+        """The `info` of one neutral step. All lanes step, so that workers change no result."""
         self._attach_own()
         self.reset(0)
         self.buffer.choose()
@@ -159,9 +162,10 @@ class SyncEnvs:
             return dict(results[0][-1] or {})
 
     def _restart(self, lanes: np.ndarray) -> None:
+        """Reset the lanes whose episodes have just ended."""
         self._start(lanes)
 
-    def _actions(self) -> Sequence[Any]:
+    def _actions(self) -> Sequence[SpaceValue]:
         return native_actions(self.env_info.behaviour.action, self.buffer.actions())
 
     def _start(self, lanes: np.ndarray) -> None:
@@ -169,14 +173,14 @@ class SyncEnvs:
         for _ in range(MAX_RESET_ATTEMPTS):
             numbers = lanes.tolist()
             results = [self._reset_one(lane) for lane in numbers]
-            self._check_arity(numbers, results, "reset", "observation, info")
+            self._check_arity(numbers, results, "reset")
             lanes = buffer.write_starts(lanes, self._columns(numbers, *zip(*results, strict=True)))
             if not len(lanes):
                 return
             buffer.episode[lanes] += self._all_lanes
         raise buffer.failure(lanes[0], f"NaN or infinity from {MAX_RESET_ATTEMPTS} resets in a row")
 
-    def _reset_one(self, lane: int) -> Any:
+    def _reset_one(self, lane: int) -> EnvResult:
         self.buffer.age[lane] = 0
         seed = (self._seed + int(self.buffer.episode[lane])) % SEED_RANGE
         try:
@@ -187,13 +191,16 @@ class SyncEnvs:
         except (Exception, SystemExit) as error:
             raise self.buffer.failure(lane, f"reset() raised\n{user_traceback(error)}") from error
 
-    def _check_arity(self, lanes: Sequence[int], results: list[Any], call: str, form: str) -> None:
-        size = form.count(",") + 1
+    def _check_arity(self, lanes: Sequence[int], results: list[EnvResult], call: str) -> None:
+        names = _RETURNED[call]
         for lane, result in zip(lanes, results, strict=True):
-            if not isinstance(result, tuple | list) or len(result) != size:
-                raise self.buffer.failure(lane, f"{call}() should return ({form})")
+            if not isinstance(result, tuple | list) or len(result) != len(names):
+                raise self.buffer.failure(lane, f"{call}() should return ({', '.join(names)})")
 
-    def _columns(self, lanes: Any, observations: Sequence[Any], infos: Sequence[Any]) -> Columns:
+    def _columns(
+        self, lanes: Sequence[int], observations: Sequence[SpaceValue], infos: Sequence[Info]
+    ) -> Columns:
+        """Regroup the observations and masks of `lanes` into one batch for each leaf."""
         space = self.env_info.behaviour.observation
         masked = self.env_info.behaviour.masked
         is_watching = self._mask_readers and not masked
@@ -214,7 +221,7 @@ class SyncEnvs:
                 rows[-1][MASK_KEY] = np.ones(size, bool) if mask is None else mask
         return {name: [row[name] for row in rows] for name in rows[0]}
 
-    def _mask(self, lane: int, observation: Any, info: dict[str, Any]) -> Any:
+    def _mask(self, lane: int, observation: SpaceValue, info: Info) -> SpaceValue:
         try:
             mask = self._mask_readers[lane](observation, info)
         except Exception as error:
@@ -224,8 +231,8 @@ class SyncEnvs:
         return mask
 
 
-def native_actions(space: Space, batches: Mapping[str, np.ndarray]) -> Sequence[Any]:
-    """From a batch for each leaf to a list of actions in the form that their space contains."""
+def native_actions(space: Space, batches: Mapping[str, np.ndarray]) -> Sequence[SpaceValue]:
+    """Turn one batch for each leaf of `space` into a list of actions in the environment's form."""
     parts = {}
     for name, leaf in space.leaves.items():
         batch = batches[name]

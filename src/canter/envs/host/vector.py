@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
@@ -12,13 +11,20 @@ from canter.core.errors import EnvError
 from canter.core.goals import GoalBatch, GoalRewards
 from canter.core.masks import MASK_KEY
 from canter.core.seeds import SEED_RANGE
+from canter.envs.aliases import GymEnv, Info, SpaceValue
 from canter.envs.describe import describe, has_choices, has_mask_entry
 from canter.envs.env_info import EnvInfo
 from canter.envs.errors import blamed_on, close_all
 from canter.envs.host.base import MAX_RESET_ATTEMPTS
 from canter.envs.host.goal_rewards import HostGoalRewardFn
-from canter.envs.host.step_buffer import ALL, StepBuffer, step_buffer_dtype, success_of
-from canter.envs.kinds import attribute_of, is_envpool
+from canter.envs.host.step_buffer import (
+    ALL,
+    Columns,
+    Lanes,
+    StepBuffer,
+    success_of,
+)
+from canter.envs.kinds import attribute_of, is_envpool, lane_spaces
 from canter.envs.masks.vector import VectorMasks, lane_info
 from canter.envs.settings import EnvSettings
 from canter.envs.step_info import layout_of
@@ -29,7 +35,11 @@ from canter.envs.wrappers.own_reward import OWN_REWARD, VECTOR_REWARD
 
 
 class VectorEnvs:
-    """Gives the same transitions in every mode, and none from a final observation to a first."""
+    """`HostEnvs` for a `VectorEnv`.
+
+    Every autoreset mode gives the same transitions, and none leads from an episode's final
+    observation to the next episode's first.
+    """
 
     replayable = False
     placement = "in a vector environment"
@@ -44,7 +54,10 @@ class VectorEnvs:
         reseed: Callable[[int], VectorEnv] | None = None,
         info: tuple[str, ...] | None = None,
     ) -> None:
-        """`reseed` builds a new environment, for one that takes its seed only when it is built."""
+        """Only an `owned` vector is closed. `info` is as in `EnvFactory`.
+
+        `reseed` builds a new vector from a seed, for EnvPool, which takes a seed only when built.
+        """
         self.env, self._owned, self._reseed = env, owned, reseed
         self.lanes = env.num_envs
         # The attribute comes first: Gymnasium keeps the mode in a dict that instances share.
@@ -54,16 +67,16 @@ class VectorEnvs:
         self._resets_single_lanes = self._mode is AutoresetMode.DISABLED or isinstance(
             given, SyncVectorEnv | AsyncVectorEnv
         )
-        spaces = env.single_observation_space, env.single_action_space
+        spaces = lane_spaces(env)
         self._mask_in_observation = has_mask_entry(spaces[0])
-        is_discrete, looks_on = has_choices(spaces[1]), settings.masks != "reset"
+        is_discrete = has_choices(spaces[1])
+        self._watches_masks, self.has_seen_mask = is_discrete and settings.masks != "reset", False
         with blamed_on(label):
             first_info = {} if self._mask_in_observation else env.reset()[1]
-            self._masks = VectorMasks(env, first_info, reads_attributes=is_discrete and looks_on)
+            self._masks = VectorMasks(env, first_info, reads_attributes=self._watches_masks)
             self.shows_masks_at_reset = self._mask_in_observation or (
                 is_discrete and any(mask is not None for mask in self._masks(None, first_info))
             )
-        self._watches_masks, self.has_seen_mask = is_discrete and looks_on, False
         masked = self.shows_masks_at_reset or settings.masks == "always"
         adjustments, (limit, threshold) = adjustments_of(env), vector_limits(env)
         self._reward_key = _own_reward_key(env, settings)
@@ -79,7 +92,8 @@ class VectorEnvs:
         """Lanes that will spend the next step on a reset, and ignore its action."""
         self._make_buffer()
         if info is not None:
-            self.env_info = dataclasses.replace(self.env_info, info=layout_of(self._trial(), info))
+            layout = layout_of(self._sample_info(), info)
+            self.env_info = dataclasses.replace(self.env_info, info=layout)
             self._make_buffer()
 
     def reset(self, seed: int) -> None:
@@ -109,10 +123,10 @@ class VectorEnvs:
         return HostGoalRewardFn(with_goal_rules(self.env), self.env_info)
 
     def _make_buffer(self) -> None:
-        self.records = np.zeros(self.lanes, step_buffer_dtype(self.env_info))
-        self._buffer = StepBuffer(self.records, self.env_info)
+        self._buffer = StepBuffer.allocate(self.env_info, self.lanes)
+        self.records = self._buffer.records
 
-    def _trial(self) -> dict[str, Any]:
+    def _sample_info(self) -> Info:
         """The first lane's `info` after one neutral step."""
         self.reset(self.lanes)
         self._buffer.choose()
@@ -142,10 +156,9 @@ class VectorEnvs:
         for lane in np.flatnonzero(ended).tolist():
             own_info = lane_info(final_info, lane, ("is_success", "success", ENDED_BY))
             buffer.success[lane], buffer.ended_by[lane] = success_of(own_info), ending_of(own_info)
-        for lane in range(self.lanes) if self.env_info.info else ():
-            buffer.write_info(
-                lane, lane_info(final_info if ended[lane] else info, lane, self.env_info.info)
-            )
+        kept = self.env_info.info
+        for lane in range(self.lanes) if kept else ():
+            buffer.write_info(lane, lane_info(final_info if ended[lane] else info, lane, kept))
 
         started, broken = self._resetting, buffer.faulty & ~ended
         if self._mode is AutoresetMode.NEXT_STEP:
@@ -159,13 +172,14 @@ class VectorEnvs:
             broken |= self._start(started, observations, info)
         self._restart(broken)
 
-    def _start(self, lanes: np.ndarray, observations: Any, info: dict[str, Any]) -> np.ndarray:
-        """Begin episodes in `bool[lane]`, and give those whose first observation is not finite."""
+    def _start(self, lanes: np.ndarray, observations: SpaceValue, info: Info) -> np.ndarray:
+        """Record new episodes in `lanes`. Returns `bool[lane]`: which are not finite."""
         numbers = np.flatnonzero(lanes)
         columns = {name: _pick(x, numbers) for name, x in self._columns(observations, info).items()}
         return np.isin(np.arange(self.lanes), self._buffer.write_starts(numbers, columns))
 
     def _restart(self, lanes: np.ndarray) -> None:
+        """Reset the `bool[lane]` lanes that the vector does not reset by itself."""
         for _ in range(MAX_RESET_ATTEMPTS):
             if not lanes.any():
                 return
@@ -180,7 +194,8 @@ class VectorEnvs:
         problem = f"NaN or infinity from {MAX_RESET_ATTEMPTS} resets in a row"
         raise self._buffer.failure(int(lanes.argmax()), problem)
 
-    def _columns(self, observations: Any, info: dict[str, Any]) -> dict[str, Any]:
+    def _columns(self, observations: SpaceValue, info: Info) -> Columns:
+        """Split batched observations into one batch for each leaf, and add the masks."""
         behaviour = self.env_info.behaviour
         try:
             columns = behaviour.observation.split(observations)
@@ -203,39 +218,34 @@ class VectorEnvs:
                 self._buffer.note_late_mask(lane, mask)
         return columns
 
-    def _with_finals(
-        self, columns: dict[str, Any], ended: np.ndarray, info: dict[str, Any]
-    ) -> dict[str, Any]:
+    def _with_finals(self, columns: Columns, ended: np.ndarray, info: Info) -> Columns:
         """`columns` with the final observations that same-step mode puts in `info`."""
+        behaviour, label = self.env_info.behaviour, self.env_info.label
         if "final_obs" not in info:
-            raise EnvError(
-                f"{self.env_info.label} resets in the same step, but gives no 'final_obs'"
-            )
+            raise EnvError(f"{label} resets in the same step, but gives no 'final_obs'")
         columns = {name: list(column) for name, column in columns.items()}
         for lane in np.flatnonzero(ended).tolist():
-            final = self.env_info.behaviour.observation.split(info["final_obs"][lane])
-            if self.env_info.behaviour.masked:
+            final = behaviour.observation.split(info["final_obs"][lane])
+            if behaviour.masked:
                 if self._mask_in_observation:
                     mask = info["final_obs"][lane].get(MASK_KEY)
                 else:
                     mask = self._masks.in_info(info.get("final_info", {}), lane)
-                final[MASK_KEY] = (
-                    np.ones(self.env_info.behaviour.mask_size) if mask is None else mask
-                )
+                final[MASK_KEY] = np.ones(behaviour.mask_size) if mask is None else mask
             for name, value in final.items():
                 columns[name][lane] = value
         return columns
 
 
-def with_goal_rules(env: VectorEnv) -> Any:
-    """What has this vector's `compute_reward`: the vector itself, or one of its environments."""
+def with_goal_rules(env: VectorEnv) -> GymEnv:
+    """The object with a vector's `compute_reward`: the vector, or one of its environments."""
     inner = env.unwrapped
     env = env.env if isinstance(env, AdjustedVector) else env
     if attribute_of(env, "compute_reward") is None:
         if isinstance(inner, SyncVectorEnv):
             return inner.envs[0]
         if isinstance(inner, AsyncVectorEnv):
-            # Its own are in other processes, which any error in a call would end.
+            # Its environments are in other processes, which any error in a call would end.
             close_all([spare := inner.env_fns[0]()])
             return spare
     return env
@@ -245,14 +255,13 @@ def _own_reward_key(env: VectorEnv, settings: EnvSettings) -> str | None:
     """The entry of `info` that may hold the task's own rewards, if they may differ."""
     if isinstance(env, AdjustedVector):
         return VECTOR_REWARD
-    is_clipped = is_envpool(env) and getattr(
-        getattr(env.spec, "config", None), "reward_clip", False
-    )
+    config = getattr(env.spec, "config", None) if is_envpool(env) else None
+    is_clipped = getattr(config, "reward_clip", False)
     return "reward" if is_clipped and settings.scored_reward == "task" else None
 
 
-def _pick(column: Any, lanes: Any) -> Any:
-    if lanes is ALL:
+def _pick(column: SpaceValue, lanes: Lanes) -> SpaceValue:
+    if isinstance(lanes, slice):
         return column
     if isinstance(column, list | tuple):
         return [column[lane] for lane in lanes]

@@ -3,21 +3,26 @@
 import contextlib
 import os
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
+import gymnasium
 import numpy as np
 
 from canter.core.goals import GoalBatch, GoalRewards
-from canter.core.spaces import Offsets
-from canter.envs.checks.probes import Findings
 from canter.envs.env_info import EnvInfo
 from canter.envs.factory import EnvFactory
 from canter.envs.host.step_buffer import step_buffer_dtype
 from canter.envs.host.worker import EnvWorker, map_records
 from canter.envs.workers.pool import WorkerPool, pickled_factory
 
+T = TypeVar("T")
+
 
 class WorkerEnvs:
+    """`HostEnvs` whose lanes are divided among `workers` processes that share one step buffer."""
+
     replayable = True
     records: np.ndarray
 
@@ -42,13 +47,9 @@ class WorkerEnvs:
     def goal_reward_fn(self, goal_batch: GoalBatch) -> GoalRewards:
         return self._pool.call_first("goal_reward_fn", goal_batch)
 
-    def examine(self, *, compares: bool) -> Findings:
-        """What `probes.examine` finds in the first worker."""
-        return self._pool.call_first("examine", compares)
-
-    def find_offsets(self) -> Offsets:
-        """What `offsets.find_offsets` gives in the first worker."""
-        return self._pool.call_first("find_offsets")
+    def inspect(self, function: Callable[[gymnasium.Env, EnvFactory], T]) -> T:
+        """Return `function(env, factory)` for the first instance, called in that one's worker."""
+        return self._pool.call_first("inspect", function)
 
     def close(self) -> None:
         self._pool.close()
@@ -60,7 +61,7 @@ class WorkerEnvs:
         self.env_info: EnvInfo = self._pool.call("build", builds)[0]
         dtype = step_buffer_dtype(self.env_info)
         # A plain file, because `multiprocessing.shared_memory` leaves a tracker process running.
-        descriptor, name = tempfile.mkstemp(prefix="canter-board-")
+        descriptor, name = tempfile.mkstemp(prefix="canter-steps-")
         self._file = Path(name)
         with os.fdopen(descriptor, "wb") as file:
             file.write(bytes(self.lanes * dtype.itemsize))

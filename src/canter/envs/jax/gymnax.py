@@ -8,13 +8,18 @@ import jax
 import numpy as np
 
 from canter.core.errors import SettingError, import_extra, suggest
+from canter.core.trees import PyTree
+from canter.envs.aliases import EnvResult, Info
+from canter.envs.building.calls import call_with
 from canter.envs.building.registries import unknown_id
-from canter.envs.factory import call_with
 from canter.envs.settings import EnvSettings
 
 
 class GymnaxEnv:
-    """Gives the true final observation in place of the one that gymnax resets to."""
+    """A gymnax environment as a `JaxEnv`, whose last step returns the true final observation.
+
+    Its state is gymnax's state together with the episode's changed parameters.
+    """
 
     def __init__(self, env: Any, params: Any, settings: EnvSettings) -> None:
         from gymnax.environments.spaces import gymnax_space_to_gym_space
@@ -29,7 +34,7 @@ class GymnaxEnv:
         self.observation_space = gymnax_space_to_gym_space(env.observation_space(params))
         self.action_space = gymnax_space_to_gym_space(env.action_space(params))
 
-    def reset(self, key: jax.Array, options: Any = None) -> tuple[Any, Any]:
+    def reset(self, key: jax.Array, options: Info | None = None) -> tuple[PyTree, PyTree]:
         """`options` replace some of the environment's parameters for this episode."""
         options, known = options or {}, [field.name for field in dataclasses.fields(self._params)]
         for name in options.keys() - known:
@@ -38,15 +43,15 @@ class GymnaxEnv:
         observation, state = self._env.reset(key, self._params.replace(**options))
         return (state, options), observation
 
-    def step(self, state: Any, action: Any, key: jax.Array) -> tuple[Any, ...]:
+    def step(self, state: PyTree, action: PyTree, key: jax.Array) -> EnvResult:
         state, options = state
         _, state, reward, terminated, truncated, info = self._env.step(
             key, state, action, self._params.replace(**options)
         )
         return (state, options), info["final_observation"], reward, terminated, truncated, info
 
-    def render(self, state: Any) -> np.ndarray | None:
-        """A few of gymnax's environments draw a figure."""
+    def render(self, state: PyTree) -> np.ndarray | None:
+        """An RGBA picture, or None. Only a few of gymnax's environments can draw one."""
         if not hasattr(self._env, "render"):
             return None
         from matplotlib import pyplot
@@ -58,15 +63,15 @@ class GymnaxEnv:
         return picture
 
 
-def as_gymnax(built: Any, settings: EnvSettings) -> GymnaxEnv | None:
-    """Adapt a gymnax environment, or the `(env, params)` pair that `gymnax.make` returns."""
+def as_gymnax(built: object, settings: EnvSettings) -> GymnaxEnv | None:
+    """Adapt a gymnax environment or an `(env, params)` pair. None for anything else."""
     env, params = built if isinstance(built, tuple) and len(built) == 2 else (built, None)
     is_gymnax = "gymnax" in sys.modules and hasattr(env, "default_params")
     return GymnaxEnv(env, params, settings) if is_gymnax else None
 
 
 def make_gymnax(name: str, settings: EnvSettings) -> GymnaxEnv:
-    """`env.kwargs` may name both the constructor's arguments and the environment's parameters."""
+    """Build a registered environment. `env.kwargs` holds constructor arguments and parameters."""
     gymnax = import_extra("gymnax", "gymnax")
     if name not in gymnax.registered_envs:
         raise unknown_id(name, gymnax.registered_envs, "gymnax")

@@ -16,7 +16,8 @@ from canter.core.masks import MASK_KEY, as_mask, chosen_flags, closed_branch
 from canter.core.records import Action, Observation
 from canter.core.spaces import FINITE_LIMIT
 from canter.core.tensors import stored
-from canter.core.trees import merge_leading, select, take
+from canter.core.trees import PyTree, merge_leading, select, take
+from canter.envs.aliases import Info
 from canter.envs.describe import describe, has_mask_entry
 from canter.envs.env_info import EnvInfo
 from canter.envs.errors import blamed_on
@@ -38,17 +39,17 @@ class JaxEnv(Protocol):
     observation_space: gymnasium.Space
     action_space: gymnasium.Space
 
-    def reset(self, key: jax.Array) -> tuple[Any, Any]:
-        """The state, which is any pytree, and the observation."""
+    def reset(self, key: jax.Array) -> tuple[PyTree, PyTree]:
+        """Return the state, which is any pytree, and the observation."""
 
-    def step(self, state: Any, action: Any, key: jax.Array) -> tuple[Any, ...]:
-        """The state, then Gymnasium's five: observation, reward, terminated, truncated, info."""
+    def step(self, state: PyTree, action: PyTree, key: jax.Array) -> tuple[PyTree, ...]:
+        """Return the next state, observation, reward, terminated, truncated and info."""
 
 
 class JaxEnvState(eqx.Module):
-    """Where one environment stands."""
+    """One environment between two decisions: its own state, and what the agent sees."""
 
-    state: Any = stored("state")
+    state: PyTree = stored("state")
     observation: Observation = stored("observation")
     mask: jax.Array = stored("mask")
     age: jax.Array = stored("age")
@@ -56,7 +57,7 @@ class JaxEnvState(eqx.Module):
 
 
 class JaxStepResult(NamedTuple):
-    """What one decision did. `Steps` explains each field."""
+    """The result of one decision. `Steps` explains each field."""
 
     observation: Observation
     mask: jax.Array
@@ -68,8 +69,15 @@ class JaxStepResult(NamedTuple):
     info: dict[str, jax.Array]
 
 
+_Stepped = tuple[PyTree, JaxStepResult]
+"""The environment's own state after a simulator step, and the result so far."""
+
+
 class JaxEnvs:
-    """A `JaxEnv` with Canter's action units, episode limit, action repeat and checks."""
+    """A batch of one `JaxEnv`, with Canter's action scaling, episode limit, repeat and checks.
+
+    It holds no state: the methods are pure, and take a `JaxEnvState` with a leading lane axis.
+    """
 
     placement = "compiled with the learner"
 
@@ -86,19 +94,14 @@ class JaxEnvs:
         behaviour = describe(*spaces, settings, masked=masked)
         own_limit = in_decisions(getattr(env, "max_steps", None), settings.action_repeat)
         threshold = getattr(env, "reward_threshold", None)
-        self.env_info = EnvInfo(
-            behaviour,
-            factory.label,
-            settings.max_steps or own_limit,
-            threshold,
-            own_limit=own_limit,
-        )
+        max_steps = settings.max_steps or own_limit
+        self.env_info = EnvInfo(behaviour, factory.label, max_steps, threshold, own_limit=own_limit)
         if ragged := [name for name, leaf in behaviour.observation.leaves.items() if leaf.ragged]:
             raise UsageError(
                 f"{factory.label}: {ragged[0]} is a Sequence, and JAX needs fixed shapes. Use a "
                 "Box with rows of zeros as padding, and mark it `entities` under network.inputs."
             )
-        info = self._trial()
+        info = self._trace_step()
         if any(key in info for key in self._mask_keys) or settings.masks == "always":
             behaviour = describe(*spaces, settings, masked=True)
             self.env_info = dataclasses.replace(self.env_info, behaviour=behaviour)
@@ -106,14 +109,14 @@ class JaxEnvs:
             self.env_info = dataclasses.replace(self.env_info, info=layout_of(info, factory.info))
 
     def reset(self, keys: jax.Array, episode_starts: jax.Array | None = None) -> JaxEnvState:
-        """New episodes, from `keys[lane]` and a curriculum's `episode_starts[lane, size]`."""
+        """Start episodes from `keys[lane]` and a curriculum's `episode_starts[lane, size]`."""
         with blamed_on(self.env_info.label):
             return jax.vmap(self._reset_one)(keys, episode_starts)
 
     def advance(
         self, lanes: JaxEnvState, actions: Action, keys: jax.Array
     ) -> tuple[JaxEnvState, JaxStepResult]:
-        """One decision in every lane, whatever has ended."""
+        """Take one decision in every lane, with `keys[lane]`. No lane is reset."""
         decoded = self.env_info.behaviour.codec.decode(actions.continuous, actions.discrete, jnp)
         with blamed_on(self.env_info.label):
             return jax.vmap(self._step_one)(lanes, decoded, actions.discrete, keys)
@@ -127,7 +130,7 @@ class JaxEnvs:
         *,
         restarts: bool = True,
     ) -> tuple[JaxEnvState, JaxStepResult]:
-        """The same from one key. A lane whose episode is over `restarts` at a new one."""
+        """Take one decision in every lane, and if `restarts`, reset those whose episode ends."""
         step_keys, reset_keys = jax.random.split(key, (2, len(lanes.age)))
         lanes, outcome = self.advance(lanes, actions, step_keys)
         if not restarts:
@@ -138,11 +141,12 @@ class JaxEnvs:
         return jax.lax.cond(over.any(), restart, lambda: lanes), outcome
 
     def goal_reward_fn(self, goal_batch: GoalBatch) -> GoalRewards:
+        """The results of the environment's `compute_reward` and `compute_terminated`."""
         space, shape = Goals.of(self.env_info.behaviour.observation).desired, goal_batch.asked.shape
         *goals, info = merge_leading(goal_batch[:3], len(shape))
         info = {name: info[name].astype(x.jax_type) for name, x in self.env_info.info.items()}
 
-        def answers(name: str, dtype: Any) -> jax.Array | None:
+        def answers(name: str, dtype: type) -> jax.Array | None:
             if not hasattr(self.env, name):
                 return None
             with blamed_on(f"{self.env_info.label}'s {name}"):
@@ -154,14 +158,14 @@ class JaxEnvs:
         )
 
     def open_branches(self, masks: jax.Array) -> jax.Array:
-        """`bool[..., branch]`: whether each has an allowed choice in `masks[..., choices]`."""
+        """`bool[..., branch]`: whether a branch has an allowed choice in `masks[..., choices]`."""
         if not masks.size:
             return masks
         branches = jax.lax.split(masks, self.env_info.behaviour.codec.branches, masks.ndim - 1)
         return jnp.stack([branch.any(-1) for branch in branches], axis=-1)
 
     def check_stayed_open(self, is_open: np.ndarray) -> None:
-        """Compiled code cannot raise, so it hands over `open_branches` as `[lane, branch]`."""
+        """Raise an `EnvError` if `open_branches` found a closed one. Compiled code cannot raise."""
         if not is_open.all():
             lane, branch = np.argwhere(~is_open)[0]
             raise EnvError(f"{self.env_info.label}, environment {lane}: {closed_branch(branch)}")
@@ -169,32 +173,30 @@ class JaxEnvs:
     def close(self) -> None:
         """There is nothing to release."""
 
-    def _begin(self, key: jax.Array, opening: jax.Array | None) -> tuple[Any, Any]:
-        if self._episode_starts is None or opening is None:
+    def _begin(self, key: jax.Array, start: jax.Array | None) -> tuple[PyTree, PyTree]:
+        if self._episode_starts is None or start is None:
             return self.env.reset(key)
         if isinstance(self._episode_starts, StateStarts):
-            return self.env.reset_to(opening, key)
-        return self.env.reset(key, options=self._episode_starts.options(opening))
+            return self.env.reset_to(start, key)
+        return self.env.reset(key, options=self._episode_starts.options(start))
 
-    def _reset_one(self, key: jax.Array, opening: jax.Array | None) -> JaxEnvState:
-        state, observation = self._begin(key, opening)
+    def _reset_one(self, key: jax.Array, start: jax.Array | None) -> JaxEnvState:
+        state, observation = self._begin(key, start)
         seen = self._read(state, observation, {}, "reset")
         return JaxEnvState(_strong(state), *seen, age=jnp.zeros((), jnp.int32))
 
     def _step_one(
-        self, lane: JaxEnvState, action: Any, choices: jax.Array, key: jax.Array
+        self, lane: JaxEnvState, action: PyTree, choices: jax.Array, key: jax.Array
     ) -> tuple[JaxEnvState, JaxStepResult]:
         behaviour = self.env_info.behaviour
         action = behaviour.action.join(action)
 
-        def simulate(state: Any, key: jax.Array) -> tuple[Any, JaxStepResult]:
-            state, observation, reward, terminated, truncated, info = self.env.step(
-                state, action, key
-            )
+        def simulate(state: PyTree, key: jax.Array) -> _Stepped:
+            state, raw, reward, terminated, truncated, info = self.env.step(state, action, key)
             reported = info.get("is_success", info.get("success"))
             terminal = jnp.asarray(terminated, bool).reshape(())
             return _strong(state), JaxStepResult(
-                *self._read(state, observation, info, "step"),
+                *self._read(state, raw, info, "step"),
                 reward=jnp.asarray(reward, jnp.float32).reshape(()),
                 faulty=jnp.zeros((), bool),
                 last=terminal | jnp.asarray(truncated, bool).reshape(()),
@@ -206,7 +208,7 @@ class JaxEnvs:
                 },
             )
 
-        def hold(count: jax.Array, held: tuple[Any, JaxStepResult]) -> tuple[Any, JaxStepResult]:
+        def hold(count: jax.Array, held: _Stepped) -> _Stepped:
             state, outcome = simulate(held[0], jax.random.fold_in(key, count))
             outcome = outcome._replace(reward=held[1].reward + outcome.reward)
             stops = held[1].last
@@ -231,8 +233,9 @@ class JaxEnvs:
         return JaxEnvState(state, outcome.observation, outcome.mask, age), outcome
 
     def _read(
-        self, state: Any, raw: Any, info: dict[str, Any], call: str
+        self, state: PyTree, raw: PyTree, info: Info, call: str
     ) -> tuple[Observation, jax.Array]:
+        """The observation by leaf, and the mask, from the results of `call`: reset or step."""
         behaviour = self.env_info.behaviour
         observation = {}
         for name, value in behaviour.observation.split(raw).items():
@@ -257,24 +260,21 @@ class JaxEnvs:
         except ValueError as error:
             raise EnvError(f"{self.env_info.label}, {call}: {error}") from None
 
-    def _trial(self) -> dict[str, Any]:
-        """Check that the state keeps its form, and give the shapes in a step's `info`.
+    def _trace_step(self) -> Info:
+        """Check that a step keeps the state's shapes and types, and return the shapes in `info`.
 
         JAX's own error for this is a page long, and would come only once the run has begun.
         """
 
-        def reset_and_step() -> tuple[Any, Any, Any]:
+        def reset_and_step() -> tuple[PyTree, PyTree, Info]:
             codec, key = self.env_info.behaviour.codec, jax.random.key(0)
             halves = jnp.zeros((1, codec.continuous)), jnp.zeros((1, len(codec.branches)), int)
             action = codec.space.join(take(codec.decode(*halves, jnp), 0))
-            opening = jnp.zeros(self._episode_starts.size) if self._episode_starts else None
-            state = _strong(self._begin(key, opening)[0])
+            start = jnp.zeros(self._episode_starts.size) if self._episode_starts else None
+            state = _strong(self._begin(key, start)[0])
             later, *_, info = self.env.step(state, action, key)
-            return (
-                state,
-                _strong(later),
-                {k: x for k, x in info.items() if eqx.is_array_like(x) or k in self._mask_keys},
-            )
+            info = {k: x for k, x in info.items() if eqx.is_array_like(x) or k in self._mask_keys}
+            return state, _strong(later), info
 
         with blamed_on(self.env_info.label):
             *states, info = jax.eval_shape(reset_and_step)
@@ -296,7 +296,7 @@ class JaxEnvs:
 
 
 def finite(observation: Observation) -> Observation:
-    """With zeros for NaN and infinity, which must not reach a network even with weight zero."""
+    """Replace NaN and infinity by zero, as they must not reach a network even with weight zero."""
     return jax.tree.map(lambda leaf: jnp.where(_is_sane(leaf), leaf, 0), observation)
 
 
@@ -304,6 +304,6 @@ def _is_sane(values: jax.Array) -> jax.Array:
     return jnp.abs(values.astype(jnp.float32)) < FINITE_LIMIT
 
 
-def _strong(state: Any) -> Any:
-    """Without weak types, so that a state read from a checkpoint runs the very same program."""
+def _strong(state: PyTree) -> PyTree:
+    """Remove weak types, so that a state read from a checkpoint runs the very same program."""
     return jax.tree.map(lambda leaf: jnp.asarray(leaf).astype(jnp.asarray(leaf).dtype), state)

@@ -6,31 +6,34 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from canter.core.masks import MASK_KEY
+from canter.envs.aliases import EnvResult, GymEnv, SpaceValue
 from canter.envs.describe import has_choices, has_mask_entry
 from canter.envs.wrappers.layers import Overrides
 
 
 class ObservationTap:
-    """Keeps a part of the latest observation that one layer gave, from `reset` or `step`."""
+    """Keeps `pick(observation)` of the latest `reset` or `step` of one layer, as `latest`."""
 
-    def __init__(self, layer: Any, overrides: Overrides, pick: Callable[[Any], Any]) -> None:
-        self.latest: Any = None
+    def __init__(
+        self, layer: object, overrides: Overrides, pick: Callable[[SpaceValue], object]
+    ) -> None:
+        self.latest: SpaceValue = None
         self._pick = pick
         for name in ("reset", "step"):
             overrides.set(layer, name, functools.partial(self._call, overrides.get(layer, name)))
 
-    def _call(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _call(self, method: Callable[..., EnvResult], *args: object, **kwargs: object) -> EnvResult:
         result = method(*args, **kwargs)
         self.latest = copy.deepcopy(self._pick(result[0]))  # A wrapper may change it in place.
         return result
 
 
 class HiddenMask(ObservationTap):
-    """Passes the mask of a single or a vector environment on in `info`."""
+    """Takes the mask from an inner layer's observation, and adds it to the outermost `info`."""
 
     @classmethod
-    def find(cls, layers: Sequence[Any], overrides: Overrides) -> Self | None:
-        """None unless an inner layer observes a mask, for the actions of the outermost layer."""
+    def find(cls, layers: Sequence[GymEnv], overrides: Overrides) -> Self | None:
+        """Tap the inner layer that observes a mask for the same action space. None if none does."""
         seen, actions = _spaces(layers[0])
         if has_mask_entry(seen) or not has_choices(actions):
             return None
@@ -40,11 +43,12 @@ class HiddenMask(ObservationTap):
                 return cls(layer, overrides, lambda observation: observation[MASK_KEY])
         return None
 
-    def added_to(self, result: Any) -> tuple[Any, ...]:
+    def added_to(self, result: EnvResult) -> EnvResult:
         """The result of a reset or a step, with the mask in its `info` unless one is there."""
         return *result[:-1], {MASK_KEY: self.latest, **(result[-1] or {})}
 
 
-def _spaces(layer: Any) -> list[Any]:
+def _spaces(layer: GymEnv) -> list[Any]:
+    """As `lane_spaces`, but None for a space that an inner layer leaves to its wrappers."""
     prefix = "single_" if hasattr(layer, "single_action_space") else ""
     return [getattr(layer, f"{prefix}{kind}_space", None) for kind in ("observation", "action")]

@@ -1,20 +1,21 @@
-"""Where a Gymnasium environment keeps its action mask, and keeping actions within that mask."""
+"""Finding and reading the action mask of one Gymnasium environment."""
 
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CodeType
-from typing import Any
 
-import gymnasium
 import numpy as np
 
 from canter.core.masks import MASK_KEY
+from canter.envs.aliases import GymEnv, Info, SpaceValue
 from canter.envs.checks.variables import names_in
+from canter.envs.describe import has_mask_entry
+from canter.envs.kinds import lane_spaces
 from canter.envs.wrappers.layers import is_users, layers_of
 
 METHOD = "action_masks"
-"""The name in sb3-contrib. An attribute called `MASK_KEY` is also read."""
+"""The name of the mask method in sb3-contrib. An attribute called `MASK_KEY` is also read."""
 
 
 def info_keys(*, looks_everywhere: bool) -> tuple[str, ...]:
@@ -22,8 +23,8 @@ def info_keys(*, looks_everywhere: bool) -> tuple[str, ...]:
     return (MASK_KEY, METHOD) if looks_everywhere else (MASK_KEY,)
 
 
-def mask_in(info: Mapping[str, Any], keys: Sequence[str]) -> Any:
-    """The first of these entries that holds a mask, or None."""
+def mask_in(info: Mapping[str, SpaceValue], keys: Sequence[str]) -> SpaceValue:
+    """The first mask that `info` holds under one of `keys`, or None."""
     for key in keys:
         mask = info.get(key)
         if mask is not None and (key == MASK_KEY or as_given_mask(mask) is not None):
@@ -38,31 +39,30 @@ class MaskReader:
     `action_mask`. Each of the two attributes may be an array or a method without arguments.
     """
 
-    def __init__(self, env: Any, *, reads_attribute: bool = True) -> None:
+    def __init__(self, env: GymEnv, *, reads_attribute: bool = True) -> None:
         layers = layers_of(env)
         self._info_keys = info_keys(looks_everywhere=reads_attribute)
         self._method = _Attribute(layers, METHOD)
         self._attribute = _Attribute(layers if reads_attribute else [], MASK_KEY)
-        space = getattr(env, "single_observation_space", None) or env.observation_space
-        self._is_observed = isinstance(space, gymnasium.spaces.Dict) and MASK_KEY in space.spaces
+        self._is_observed = has_mask_entry(lane_spaces(env)[0])
 
     @property
     def is_declared(self) -> bool:
         """Whether the environment shows that it has masks, before any reset."""
         return self._is_observed or self._method.exists
 
-    def from_method(self) -> Any:
+    def from_method(self) -> SpaceValue:
         """What `action_masks` gives now, or None."""
         return None if self._is_observed else self._method.read()
 
-    def __call__(self, observation: Any, info: Mapping[str, Any] | None) -> Any:
+    def __call__(self, observation: SpaceValue, info: Info | None) -> SpaceValue:
         """The mask in the environment's own form, or None if it gives none now."""
         if self._is_observed:
             return observation[MASK_KEY]
         return self.beside_observation(info)
 
-    def beside_observation(self, info: Mapping[str, Any] | None) -> Any:
-        """The same, from the places other than the observation."""
+    def beside_observation(self, info: Info | None) -> SpaceValue:
+        """The mask from an attribute or from `info`, or None. The observation is not consulted."""
         if (mask := self._method.read()) is None and info:
             mask = mask_in(info, self._info_keys)
         return self._attribute.read() if mask is None else mask
@@ -77,7 +77,8 @@ class MaskWatch:
         places = (own for attribute in attributes for _, own, _ in attribute.layers)
         self._places = list({id(own): own for own in places}.values())
 
-    def may_find(self, infos: Sequence[Mapping[str, Any] | None]) -> bool:
+    def may_find(self, infos: Sequence[Info | None]) -> bool:
+        """False if there is surely no mask, in these `infos` or in any reader's attributes."""
         for place in (*infos, *self._places):
             if place and (MASK_KEY in place or METHOD in place):
                 return True
@@ -87,10 +88,10 @@ class MaskWatch:
 class _Attribute:
     """A mask under one name, in the outermost layer that has it. It may be set at any step."""
 
-    def __init__(self, layers: list[Any], name: str) -> None:
+    def __init__(self, layers: list[GymEnv], name: str) -> None:
         self._name = name
-        self.layers: list[tuple[Any, dict[str, Any], bool]] = []
-        """Each layer that may have it, its `vars`, and whether it has the name outside those."""
+        self.layers: list[tuple[GymEnv, dict[str, object], bool]] = []
+        """Each layer that may have the mask, its `vars`, and whether its class has the name."""
         for layer in layers:
             own = getattr(layer, "__dict__", {})
             in_class = hasattr(type(layer), name) or (name not in own and hasattr(layer, name))
@@ -102,7 +103,7 @@ class _Attribute:
     def exists(self) -> bool:
         return any(in_class or self._name in own for _, own, in_class in self.layers)
 
-    def read(self) -> Any:
+    def read(self) -> SpaceValue:
         for layer, own, in_class in self.layers:
             if in_class or self._name in own:
                 value = getattr(layer, self._name, None)
@@ -114,12 +115,12 @@ class _Attribute:
         return None
 
 
-def as_given_mask(value: Any) -> Any:
-    """None for a lone flag under a mask's name, which is one of the environment's options."""
+def as_given_mask(value: object) -> SpaceValue:
+    """`value`, or None if it is a scalar: a flag with a mask's name is an option, not a mask."""
     return None if np.isscalar(value) else value
 
 
-def can_call(function: Callable[..., Any], arguments: int) -> bool:
+def can_call(function: Callable[..., object], arguments: int) -> bool:
     """Whether the function takes this many positional arguments."""
     try:
         inspect.signature(function).bind(*range(arguments))
@@ -130,7 +131,7 @@ def can_call(function: Callable[..., Any], arguments: int) -> bool:
     return True
 
 
-def mentions_masks(env: Any) -> bool:
+def mentions_masks(env: GymEnv) -> bool:
     """Whether the code of the user's classes names a mask, which may then appear at any step."""
     layers = layers_of(env)
     for lane in getattr(layers[-1], "envs", ())[:1] if hasattr(layers[-1], "env_fns") else ():
@@ -141,7 +142,7 @@ def mentions_masks(env: Any) -> bool:
 
 @functools.cache
 def attribute_names(kind: type) -> frozenset[str]:
-    """The attributes, among other names, that the methods of a class read or set."""
+    """Every attribute name and global name that the user's methods of a class mention."""
     return frozenset(name for code in _users_code(kind) for name in code.co_names)
 
 

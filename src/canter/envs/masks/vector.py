@@ -1,12 +1,12 @@
 """The action masks of a vector environment's lanes, wherever that vector keeps them."""
 
 from collections.abc import Iterable
-from typing import Any
 
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
 from canter.core.masks import MASK_KEY, unbatch
+from canter.envs.aliases import Info, SpaceValue
 from canter.envs.describe import has_mask_entry
 from canter.envs.masks.readers import (
     METHOD,
@@ -19,10 +19,13 @@ from canter.envs.masks.readers import (
 
 
 class VectorMasks:
-    """From the observation, an attribute of the vector or of its environments, or `info`."""
+    """Reads each lane's mask from the observation, from `info`, or from an attribute.
 
-    def __init__(self, env: VectorEnv, info: dict[str, Any], *, reads_attributes: bool) -> None:
-        """`env` has just been reset, and gave `info`."""
+    The attribute may belong to the vector or to its environments.
+    """
+
+    def __init__(self, env: VectorEnv, info: Info, *, reads_attributes: bool) -> None:
+        """`info` is from a reset of `env` that has just happened."""
         self._lanes, self._base = env.num_envs, env.unwrapped
         self._is_observed = has_mask_entry(env.single_observation_space)
         self._is_nested = isinstance(env.single_action_space, spaces.Tuple)
@@ -39,15 +42,15 @@ class VectorMasks:
             self._remote_name = next(found, None)
         self._watch = MaskWatch([*self._of_lanes, *filter(None, [self._of_vector])])
 
-    def may_exist(self, info: dict[str, Any]) -> bool:
+    def may_exist(self, info: Info) -> bool:
         """A quick test, which is false at every step of a vector that has no masks."""
         return bool(self._is_observed or self._remote_name) or self._watch.may_find([info])
 
-    def in_info(self, info: dict[str, Any], lane: int) -> Any:
+    def in_info(self, info: Info, lane: int) -> SpaceValue:
         """One lane's mask from a batched `info`, or None."""
         return mask_in(lane_info(info, lane, self._info_keys), self._info_keys)
 
-    def __call__(self, observations: Any, info: dict[str, Any]) -> list[Any]:
+    def __call__(self, observations: SpaceValue, info: Info) -> list[SpaceValue]:
         """For each lane its mask in the environment's own form, or None if it gives none now."""
         lanes = range(self._lanes)
         if self._is_observed:
@@ -67,8 +70,8 @@ class VectorMasks:
         return [unbatch(batch, lane) if masks[lane] is None else masks[lane] for lane in lanes]
 
 
-def lane_info(info: dict[str, Any], lane: int, keys: Iterable[str]) -> dict[str, Any]:
-    """One lane's entries of a batched dict, where `_KEY` says who has `KEY`."""
+def lane_info(info: Info, lane: int, keys: Iterable[str]) -> Info:
+    """One lane's entries of a vector's `info`, in which `_KEY` says which lanes have `KEY`."""
     return {
         key: unbatch(info[key], lane)
         for key in keys

@@ -1,75 +1,85 @@
-"""How a curriculum says where an episode begins: by one vector, called its opening."""
+"""Turning a curriculum's start vector into the arguments of an environment's `reset`.
 
-from collections.abc import Mapping
+A curriculum chooses each episode's start as one vector of `size` numbers, so that the choice fits
+in the step buffer or in a compiled rollout. Each class here gives that vector one meaning.
+"""
+
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gymnasium
 import numpy as np
 
 from canter.core.errors import CanterError, RunError, SettingError
 from canter.core.seeds import Purpose, generator
+from canter.envs.aliases import EnvResult, Info
 from canter.envs.building import references
 from canter.envs.errors import user_traceback
 
+if TYPE_CHECKING:  # Workers import this module, and must not load JAX.
+    import jax
+
 _STATE, _KEY = "canter.state", "curriculum.function"
 RESETTABLE = ("read_state", "reset_to")
-"""What an environment needs for a reverse curriculum."""
+"""The methods that an environment needs for a reverse curriculum."""
 
 
 @dataclass(frozen=True)
 class StateStarts:
-    """The vector is a state that the environment's `read_state` gave."""
+    """The start vector is a state that the environment's `read_state` has returned."""
 
     size: int
 
-    def options(self, opening: np.ndarray) -> dict[str, Any]:
-        return {_STATE: opening.copy()}
+    def options(self, start: np.ndarray) -> Info:
+        """The `options` from which the `Resettable` wrapper reads the state."""
+        return {_STATE: start.copy()}
 
 
 @dataclass(frozen=True)
 class ParameterStarts:
-    """The vector holds the `options` of the environment's `reset`."""
+    """The start vector holds one number for each of `names`, which are `options` of `reset`."""
 
     names: tuple[str, ...]
     whole: frozenset[str]
-    """Those that are only ever whole numbers, and are passed as such."""
+    """The names whose values are always whole numbers, and are passed as integers."""
 
     @property
     def size(self) -> int:
         return len(self.names)
 
-    def options(self, opening: Any) -> dict[str, Any]:
-        """Python's numbers from a NumPy vector, and JAX's from JAX's."""
+    def options(self, start: "np.ndarray | jax.Array") -> Info:
+        """The options by name: Python numbers for a NumPy vector, and JAX scalars for JAX's."""
         options = {
             name: value.astype(int) if name in self.whole else value
-            for name, value in zip(self.names, opening, strict=True)
+            for name, value in zip(self.names, start, strict=True)
         }
-        is_host = isinstance(opening, np.ndarray)
+        is_host = isinstance(start, np.ndarray)
         return {name: value.item() for name, value in options.items()} if is_host else options
 
 
 @dataclass(frozen=True)
 class SuppliedStarts:
-    """The vector is a step of the run, for which a user's function gives the `options`."""
+    """The start vector holds the run's step count, from which a user's function makes `options`."""
 
-    function: Any
-    """Or its name."""
+    function: Callable[[int, np.random.Generator], object] | str
+    """The function of the step and a generator, or a reference such as `file.py:name`."""
     seed: int
-    _latest: dict[int, dict[str, Any]] = field(default_factory=dict)
+    _latest: dict[int, Info] = field(default_factory=dict)
     size = 1
 
-    def options(self, opening: Any) -> dict[str, Any]:
-        if (step := int(opening[0])) not in self._latest:
+    def options(self, start: "np.ndarray | jax.Array") -> Info:
+        """The function's options for this step. It is called once while the step stays the same."""
+        if (step := int(start[0])) not in self._latest:
             options = self._supplied(step)
             self._latest.clear()
             self._latest[step] = options
         return self._latest[step]
 
-    def _supplied(self, step: int) -> dict[str, Any]:
-        function = self.function
+    def _supplied(self, step: int) -> Info:
+        given = self.function
         try:
-            function = references.resolve(function, _KEY) if isinstance(function, str) else function
+            function = references.resolve(given, _KEY) if isinstance(given, str) else given
             options = function(step, generator(self.seed, Purpose.OPENINGS, step))
         except CanterError:
             raise
@@ -85,7 +95,10 @@ EpisodeStarts = StateStarts | ParameterStarts | SuppliedStarts
 
 
 class Resettable(gymnasium.Wrapper):
-    """Begins an episode from the state in `reset`'s options. For MuJoCo it has the two methods."""
+    """Starts an episode from the state that `StateStarts` puts in the options of `reset`.
+
+    It calls the environment's `read_state` and `reset_to`, or does their work for a `MujocoEnv`.
+    """
 
     def read_state(self) -> np.ndarray:
         env: Any = self.env
@@ -93,8 +106,8 @@ class Resettable(gymnasium.Wrapper):
             return np.asarray(env.get_wrapper_attr("read_state")(), np.float64).ravel()
         return np.concatenate([env.data.qpos, env.data.qvel, env.data.act])
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        if _STATE not in (options or {}):
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> EnvResult:
+        if not options or _STATE not in options:
             return self.env.reset(seed=seed, options=options)
         env: Any = self.env
         _, info = env.reset(seed=seed)
@@ -107,7 +120,7 @@ class Resettable(gymnasium.Wrapper):
 
 
 def lacks_for_states(env: gymnasium.Env) -> list[str]:
-    """The methods that it would need to be reset to a state."""
+    """The methods that `env` lacks for being reset to a state. A `MujocoEnv` needs none."""
     base = env.unwrapped
     is_mujoco = all(hasattr(base, name) for name in ("model", "data", "set_state", "_get_obs"))
     lacking = [name for name in RESETTABLE if not env.has_wrapper_attr(name)]
@@ -115,7 +128,7 @@ def lacks_for_states(env: gymnasium.Env) -> list[str]:
 
 
 def resettable(env: gymnasium.Env) -> gymnasium.Env:
-    """With `Resettable` just above `reset_to`, so that wrappers see a start like any other."""
+    """Insert `Resettable` just outside the layer with `reset_to`. Wrappers see a usual reset."""
     if isinstance(env, Resettable):
         return env
     if hasattr(env, "reset_to") or not isinstance(env, gymnasium.Wrapper):

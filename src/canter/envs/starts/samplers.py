@@ -1,6 +1,6 @@
-"""What an environment's parameter is drawn from."""
+"""The distributions from which a curriculum draws an environment's parameters."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 import numpy as np
 from pydantic import Field, StrictInt, model_validator
@@ -9,7 +9,11 @@ from canter.core.settings import Number, Section
 
 
 class Sampler(Section):
-    """One of the four. A bare number is a constant."""
+    """The distribution of one parameter. Exactly one field is set; a bare number is a `constant`.
+
+    `uniform` is `[lowest, highest]`, `gaussian` is `[mean, deviation]`, and `ranges` is uniform
+    over several such intervals.
+    """
 
     constant: StrictInt | Number | None = None
     uniform: tuple[Number, Number] | None = None
@@ -18,7 +22,7 @@ class Sampler(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _from_number(cls, value: Any) -> Any:
+    def _from_number(cls, value: object) -> object:
         value = int(value) if isinstance(value, str) and value.lstrip("-").isdecimal() else value
         return {"constant": value} if isinstance(value, int | float | str) else value
 
@@ -32,9 +36,11 @@ class Sampler(Section):
 
     @property
     def intervals(self) -> tuple[tuple[float, float], ...]:
+        """The ranges of a uniform distribution. Other distributions have none."""
         return (self.uniform,) if self.uniform else self.ranges or ()
 
     def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Draw `[count]` values."""
         if self.gaussian:
             return rng.normal(*self.gaussian, count)
         if not self.intervals:

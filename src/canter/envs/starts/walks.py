@@ -1,19 +1,21 @@
-"""Random walks through an environment's states, which pass through its goal."""
+"""Random walks from given states, by which a reverse curriculum finds new start states."""
 
 import abc
 import dataclasses
 from contextlib import ExitStack
 from typing import Any
 
+import gymnasium
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from canter.core.errors import SettingError
 from canter.core.masks import most_preferred
 from canter.core.records import Action
 from canter.core.seeds import SEED_RANGE, draw_keys
-from canter.core.trees import as_key
+from canter.core.trees import PyTree, as_key
 from canter.envs.env_info import EnvInfo
 from canter.envs.errors import blamed_on, close_all
 from canter.envs.factory import EnvFactory
@@ -23,9 +25,19 @@ from canter.envs.kinds import attribute_of, is_single
 from canter.envs.opening import as_jax_env
 from canter.envs.starts.episode_starts import RESETTABLE, StateStarts, lacks_for_states, resettable
 
+_Actions = tuple[np.ndarray, np.ndarray]
+"""Continuous actions, and a positive preference for each choice. Both are `[step, walk, n]`."""
+_Walks = tuple[np.ndarray, np.ndarray, np.ndarray]
+"""For each `[step, walk]`: the state, whether the step terminated, and whether it failed."""
+
 
 class Walker(abc.ABC):
-    def __init__(self, env_info: EnvInfo, size: int, goal: Any) -> None:
+    """Takes random actions from given states. A walk continues where an episode would end.
+
+    `size` is the length of a state, and `goal` is the environment's `goal_state` if it has one.
+    """
+
+    def __init__(self, env_info: EnvInfo, size: int, goal: ArrayLike | None) -> None:
         self.label, self.size = env_info.label, size
         self.goal = None if goal is None else np.asarray(goal, np.float64).ravel()
         self._codec = env_info.behaviour.codec
@@ -33,56 +45,56 @@ class Walker(abc.ABC):
     def walk(
         self, origins: np.ndarray, steps: int, noise: float, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The states after each step, `[step, walk, size]`, and in which an episode would go on.
+        """Walk `steps` steps from each of `origins[walk, size]`.
 
-        Continuous actions have the deviation `noise`, and choices are even among those allowed.
-        A walk is over when it fails, and its later states are NaN.
+        Returns the states after each step, `[step, walk, size]`, and `bool[step, walk]`, which is
+        true where a state is valid and not terminal. Continuous actions have the deviation `noise`,
+        and discrete ones are uniform among those allowed. After a walk fails, its states are NaN.
         """
         shape = steps, len(origins)
         continuous = noise * rng.standard_normal((*shape, self._codec.continuous), np.float32)
         preferences = 1 - rng.random((*shape, sum(self._codec.branches)), np.float32)
-        states, terminal, failed = self._play(origins, continuous, preferences, rng)
+        states, terminal, failed = self._play(origins, (continuous, preferences), rng)
         is_over = np.logical_or.accumulate(failed | ~np.isfinite(states).all(-1))
         return np.where(is_over[..., None], np.nan, states.astype(np.float64)), ~is_over & ~terminal
 
     @abc.abstractmethod
-    def _play(
-        self, origins: np.ndarray, continuous: Any, preferences: Any, rng: np.random.Generator
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """For each `[step, walk]`: the state, and whether the step terminated, and failed."""
+    def _play(self, origins: np.ndarray, actions: _Actions, rng: np.random.Generator) -> _Walks:
+        """Take the `actions` from each origin."""
 
 
 class _Unending(SyncEnvs):
+    """Environments that are not reset when an episode ends."""
+
     def _restart(self, lanes: np.ndarray) -> None:
-        """A walk goes on where an episode would end."""
+        pass
 
 
 class HostWalker(Walker):
-    def __init__(self, env: Any, factory: EnvFactory) -> None:
+    """Walks in one Gymnasium environment, one walk after another."""
+
+    def __init__(self, env: gymnasium.Env, factory: EnvFactory) -> None:
         env = resettable(env)
         self._read = env.get_wrapper_attr("read_state")
         with blamed_on(factory.label):
             env.reset(seed=0)
             size = np.size(self._read())
-        self._group = _Unending(
-            [env], dataclasses.replace(factory, episode_starts=StateStarts(size))
-        )
-        super().__init__(self._group.env_info, size, attribute_of(env, "goal_state"))
+        factory = dataclasses.replace(factory, episode_starts=StateStarts(size))
+        self._envs = _Unending([env], factory)
+        super().__init__(self._envs.env_info, size, attribute_of(env, "goal_state"))
 
-    def _play(
-        self, origins: np.ndarray, continuous: Any, preferences: Any, rng: np.random.Generator
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        group, buffer = self._group, self._group.buffer
+    def _play(self, origins: np.ndarray, actions: _Actions, rng: np.random.Generator) -> _Walks:
+        envs, buffer, (continuous, preferences) = self._envs, self._envs.buffer, actions
         states = np.full((*continuous.shape[:2], self.size), np.nan)
         terminal, failed = np.zeros((2, *continuous.shape[:2]), bool)
         for walk, origin in enumerate(origins):
             buffer.episode_start[:], buffer.episode[:] = origin, 0
-            group.reset(int(rng.integers(SEED_RANGE)))
+            envs.reset(int(rng.integers(SEED_RANGE)))
             for place in ((step, walk) for step in range(len(states))):
                 if not buffer.has_choice():  # A mask may forbid everything once an episode is over.
                     break
                 buffer.choose(continuous[place], preferences[place])
-                group.step()
+                envs.step()
                 terminal[place] = buffer.terminal[0]
                 failed[place] = buffer.faulty[0] or (terminal[place] and buffer.success[0] == 0)
                 if failed[place]:
@@ -93,6 +105,8 @@ class HostWalker(Walker):
 
 
 class CompiledWalker(Walker):
+    """Walks in a JAX environment, all walks in one compiled call."""
+
     def __init__(self, env: Any, factory: EnvFactory) -> None:
         with blamed_on(factory.label):
             size = jax.eval_shape(lambda: env.read_state(env.reset(jax.random.key(0))[0])).size
@@ -100,16 +114,14 @@ class CompiledWalker(Walker):
         self._compiled = jax.jit(self._scan)
         super().__init__(self._envs.env_info, size, getattr(env, "goal_state", None))
 
-    def _play(
-        self, origins: np.ndarray, continuous: Any, preferences: Any, rng: np.random.Generator
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        keys = draw_keys(rng, len(continuous) + 1, len(origins))
-        return jax.device_get(self._compiled(origins, continuous, preferences, keys))
+    def _play(self, origins: np.ndarray, actions: _Actions, rng: np.random.Generator) -> _Walks:
+        keys = draw_keys(rng, len(actions[0]) + 1, len(origins))
+        return jax.device_get(self._compiled(origins, actions, keys))
 
-    def _scan(self, origins: jax.Array, continuous: Any, preferences: Any, keys: Any) -> Any:
+    def _scan(self, origins: jax.Array, actions: _Actions, keys: jax.Array) -> PyTree:
         envs, branches, keys = self._envs, self._codec.branches, as_key(keys)
 
-        def step(lanes: JaxEnvState, drawn: tuple[jax.Array, ...]) -> tuple[JaxEnvState, Any]:
+        def step(lanes: JaxEnvState, drawn: PyTree) -> tuple[JaxEnvState, PyTree]:
             continuous, liked, keys = drawn
             liked = liked * lanes.mask if lanes.mask.size else liked
             choices = most_preferred(liked, branches, jnp) if branches else liked.astype(int)
@@ -120,11 +132,14 @@ class CompiledWalker(Walker):
             return lanes, (states, outcome.terminal, failed)
 
         start = envs.reset(keys[0], origins)
-        return jax.lax.scan(step, start, (continuous, preferences, keys[1:]))[1]
+        return jax.lax.scan(step, start, (*actions, keys[1:]))[1]
 
 
 def open_walker(factory: EnvFactory, stack: ExitStack) -> Walker:
-    """On an instance of its own, which `stack` closes. Raises a `SettingError` if it cannot."""
+    """A walker with an instance of its own, which `stack` closes.
+
+    Raises a `SettingError` if the environment cannot be reset to a state.
+    """
     factory, built = dataclasses.replace(factory, info=None), factory.peek()
     compiled = None if built is None else as_jax_env(built, factory)
     if compiled is None and is_single(built):

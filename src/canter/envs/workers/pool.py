@@ -22,7 +22,8 @@ import gymnasium
 import psutil
 
 from canter.core.errors import EnvError, SettingError
-from canter.envs.copies import pickled
+from canter.envs.building.copies import pickled
+from canter.envs.errors import attempt
 from canter.envs.factory import EnvFactory
 from canter.envs.workers.process import CALL, DONE, FAILED, STEP, Worker
 
@@ -194,7 +195,7 @@ def _registrations() -> list[bytes]:
     pickles = []
     for spec in gymnasium.registry.values():
         if not _home_of(spec.entry_point).startswith("gymnasium.envs."):
-            with contextlib.suppress(Exception):  # Most entries have nothing to do with this run.
+            with attempt(f"Pickling {spec.id}"):  # Most entries have nothing to do with this run.
                 pickles.append(cloudpickle.dumps(spec))
     return pickles
 
@@ -208,6 +209,6 @@ def pickled_factory(factory: EnvFactory) -> bytes:
     try:
         with factory.configuration.rewound():
             return pickled(factory)
-    except Exception as error:
+    except Exception as error:  # An object that cannot be pickled may raise any error.
         problem = f"{factory.label} cannot be sent to a worker ({error}). Set it to 0."
-        raise SettingError("env.workers", problem) from None
+        raise SettingError("env.workers", problem) from error

@@ -19,8 +19,7 @@ import gymnasium
 import psutil
 
 from canter.core.errors import CanterError, EnvError
-from canter.envs.env_info import user_traceback
-from canter.envs.host.sync_envs import close_all
+from canter.envs.errors import attempt, close_all, user_traceback
 
 STEP, CALL = b"s", b"c"
 DONE, VALUE, FAILED = b"d", b"v", b"f"
@@ -40,7 +39,7 @@ class Worker:
         """Add the trainer's pickled entries to this process's Gymnasium registry."""
         warnings.filterwarnings("ignore", message=".*Overriding environment")
         for pickled in specs:
-            with contextlib.suppress(Exception):  # If the run needs it, building will say so.
+            with attempt("Registering an environment"):  # If it is needed, building will say so.
                 spec = pickle.loads(pickled)
                 gymnasium.registry.setdefault(spec.id, spec)
 

@@ -1,31 +1,34 @@
 """Holding each action of a Gymnasium environment for several steps."""
 
 import functools
-from typing import Any
 
 import gymnasium
 import numpy as np
 
 from canter.core.actions import ActionCodec
 from canter.core.masks import allows, as_mask
+from canter.envs.aliases import EnvResult, SpaceValue
 from canter.envs.describe import action_codec, has_choices
 from canter.envs.masks.readers import MaskReader
 from canter.envs.wrappers.own_reward import OWN_REWARD
 
 
 class ActionRepeat(gymnasium.Wrapper):
-    """Adds up the rewards. It stops early when the episode ends, or a mask forbids the action."""
+    """Repeats each action `times` times, and adds up the rewards.
+
+    It stops early when the episode ends or, if it `heeds_masks`, when a mask forbids the action.
+    """
 
     def __init__(self, env: gymnasium.Env, times: int, *, heeds_masks: bool = True) -> None:
         super().__init__(env)
         self.times, self.heeds_masks = times, heeds_masks
         self._read_mask = MaskReader(env) if heeds_masks and has_choices(env.action_space) else None
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        total: Any = 0.0
-        own_total: Any = 0.0
+    def step(self, action: SpaceValue) -> EnvResult:
+        total = own_total = 0.0
         for left in reversed(range(self.times)):
-            observation, reward, terminated, truncated, info = self.env.step(action)
+            result: EnvResult = self.env.step(action)
+            observation, reward, terminated, truncated, info = result
             total += reward
             if has_own := bool(info) and OWN_REWARD in info:
                 own_total += info[OWN_REWARD]
@@ -37,7 +40,7 @@ class ActionRepeat(gymnasium.Wrapper):
         info = {**info, OWN_REWARD: own_total} if has_own else info
         return observation, total, terminated, truncated, info
 
-    def _is_allowed(self, action: Any, mask: Any) -> bool:
+    def _is_allowed(self, action: SpaceValue, mask: SpaceValue) -> bool:
         codec = self._codec
         (stored,) = np.hstack(codec.encode(codec.space.split(action), 1))
         return bool(allows(as_mask(mask, codec), stored, codec))

@@ -1,4 +1,8 @@
-"""An environment with its normalisers switched off, and the task's own reward in its `info`."""
+"""Adjusting a user's wrapped environment for training, without changing the user's objects.
+
+Normalising wrappers are switched off. The task's own reward, a mask that a wrapper hides, and the
+cause of an episode's end are added to `info`. The changes hold only during Canter's own calls.
+"""
 
 import functools
 from collections.abc import Callable
@@ -11,6 +15,7 @@ from gymnasium import wrappers
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import batch_space
 
+from canter.envs.aliases import EnvResult, GymEnv, GymWrapper, SpaceValue
 from canter.envs.masks.hidden import HiddenMask
 from canter.envs.settings import EnvSettings
 from canter.envs.wrappers.async_vector import Diversion, in_each_process, marked_reset
@@ -35,7 +40,7 @@ _WIDE_OBSERVATION = "canter.observation"
 
 @dataclass
 class Adjustments:
-    """What Canter changes in one chain of wrappers."""
+    """What Canter changes in the wrappers of one environment, and the calls that apply it."""
 
     overrides: Overrides = field(default_factory=Overrides)
     meter: RewardMeter | None = None
@@ -56,17 +61,18 @@ class Adjustments:
         return bool(self.overrides) or self.has_other_units or self.may_skip_frames
 
     def plan(
-        self, env: Any, built: Any, settings: EnvSettings, *, holds_registered: bool = False
+        self, env: GymEnv, built: GymEnv, settings: EnvSettings, *, holds_registered: bool = False
     ) -> None:
-        """`built` is the layer of `env` that `env.wrappers` are put around.
+        """Inspect the wrappers of `env`, and set up the adjustments that they need.
 
-        `holds_registered` says that `env` is a vector of registered environments.
+        `built` is the layer of `env` that `env.wrappers` were put around. `holds_registered` says
+        that `env` is a vector of registered environments.
         """
         layers = layers_of(env)
-        idle: list[Any] = []
+        idle: list[GymWrapper] = []
         if not settings.keep_normalizers:
             self.switched_off, idle = switch_off_normalizers(
-                layers, self.overrides, self.switched_off, may_copy=settings.restore
+                env, self.overrides, self.switched_off, may_copy=settings.restore
             )
         if settings.scored_reward == "task":
             registered = len(layers) - 1 if holds_registered else registered_depth(layers)
@@ -82,7 +88,8 @@ class Adjustments:
             isinstance(x, _FRAME_SKIPS) or is_users(type(x).step) for x in layers[:-1]
         )
 
-    def reset(self, env: Any, **arguments: Any) -> Any:
+    def reset(self, env: GymEnv, **arguments: object) -> EnvResult:
+        """Reset `env` with the adjustments in place."""
         result = self.overrides.call(env, "reset", **arguments)
         if self.hidden_mask:
             result = self.hidden_mask.added_to(result)
@@ -90,7 +97,8 @@ class Adjustments:
             self.meter.take()  # Steps that a wrapper takes in its reset belong to no episode.
         return result
 
-    def step(self, env: Any, action: Any, key: str) -> Any:
+    def step(self, env: GymEnv, action: SpaceValue, key: str) -> EnvResult:
+        """Step `env` with the adjustments in place. `info[key]` gets the task's own reward."""
         result = self.overrides.call(env, "step", action)
         if self.hidden_mask:
             result = self.hidden_mask.added_to(result)
@@ -99,23 +107,25 @@ class Adjustments:
         return *result[:-1], {**(result[-1] or {}), key: self.meter.take()}
 
     def observation_space(self, space: gymnasium.Space) -> gymnasium.Space:
-        """Bounds that were declared for normalised values do not hold for raw ones."""
+        """`space`, but unbounded if its bounds were declared for normalised observations."""
         if "observation" in self.normalized and isinstance(space, gymnasium.spaces.Box):
-            dtype: Any = np.float64 if self.switched_off.is_wide else np.float32
+            dtype: type[np.floating] = np.float64 if self.switched_off.is_wide else np.float32
             return gymnasium.spaces.Box(-np.inf, np.inf, space.shape, dtype)
         return space
 
 
 class Adjusted(gymnasium.Wrapper):
+    """Applies `Adjustments` to a single environment, and says what ended each episode."""
+
     def __init__(self, env: gymnasium.Env, adjustments: Adjustments) -> None:
         super().__init__(env)
         self.adjustments = adjustments
         self.observation_space = adjustments.observation_space(env.observation_space)
 
-    def reset(self, **arguments: Any) -> Any:
+    def reset(self, **arguments: object) -> EnvResult:
         return self.adjustments.reset(self.env, **arguments)
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: SpaceValue) -> EnvResult:
         result = self.adjustments.step(self.env, action, OWN_REWARD)
         if len(result) == 5 and (np.count_nonzero(result[2]) or np.count_nonzero(result[3])):
             return *result[:-1], {**(result[-1] or {}), ENDED_BY: self._ended_by(result[2])}
@@ -132,20 +142,22 @@ class Adjusted(gymnasium.Wrapper):
 
 
 class _WideLane(gymnasium.Wrapper):
-    """Repeats each observation in `info`, where `_with_wide_observations` finds it."""
+    """Repeats each observation in `info` as float64, which a vector's buffer would round."""
 
-    def reset(self, **arguments: Any) -> Any:
+    def reset(self, **arguments: Any) -> EnvResult:
         return self._repeated(self.env.reset(**arguments))
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: SpaceValue) -> EnvResult:
         return self._repeated(self.env.step(action))
 
-    def _repeated(self, result: Any) -> Any:
+    def _repeated(self, result: EnvResult) -> EnvResult:
         return *result[:-1], {**result[-1], _WIDE_OBSERVATION: np.array(result[0], np.float64)}
 
 
-def _with_wide_observations(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Call the `reset` or the `step` of a vector that holds `_WideLane`s."""
+def _with_wide_observations(
+    method: Callable[..., EnvResult], *args: object, **kwargs: object
+) -> EnvResult:
+    """Call `reset` or `step` of a vector of `_WideLane`s, and return float64 observations."""
     observations, *rest = method(*args, **kwargs)
     observations, info = np.array(observations, np.float64), rest[-1]
     if _WIDE_OBSERVATION in info:
@@ -158,16 +170,18 @@ def _with_wide_observations(method: Callable[..., Any], *args: Any, **kwargs: An
 
 
 class AdjustedVector(VectorWrapper):
+    """Applies `Adjustments` to a vector, and says which episodes a wrapper has ended."""
+
     def __init__(self, env: VectorEnv, adjustments: Adjustments) -> None:
         super().__init__(env)
         self.adjustments = adjustments
         self.single_observation_space = adjustments.observation_space(env.single_observation_space)
         self.observation_space = batch_space(self.single_observation_space, env.num_envs)
 
-    def reset(self, **arguments: Any) -> Any:
+    def reset(self, **arguments: object) -> EnvResult:
         return self.adjustments.reset(self.env, **arguments)
 
-    def step(self, actions: Any) -> Any:
+    def step(self, actions: SpaceValue) -> EnvResult:
         result = self.adjustments.step(self.env, actions, VECTOR_REWARD)
         meter, ended = self.adjustments.meter, np.logical_or(result[2], result[3])
         if meter and (early := ended & ~np.logical_or(meter.terminated, meter.truncated)).any():
@@ -178,14 +192,14 @@ class AdjustedVector(VectorWrapper):
 
 
 def adjusted(env: gymnasium.Env, built: gymnasium.Env, settings: EnvSettings) -> gymnasium.Env:
-    """`env` itself if its wrappers need no change. `env.wrappers` were put around `built`."""
+    """`env` in an `Adjusted` wrapper if it needs one. `env.wrappers` were put around `built`."""
     adjustments = Adjustments()
     adjustments.plan(env, built, settings)
     return Adjusted(env, adjustments) if adjustments.are_needed else env
 
 
 def adjusted_vector(env: VectorEnv, settings: EnvSettings) -> VectorEnv:
-    """The same for a vector's wrappers, and for those of the environments in it."""
+    """`env` in an `AdjustedVector` if its own wrappers or those of its lanes need adjusting."""
     adjustments, base = Adjustments(), env.unwrapped
     overrides = adjustments.overrides
     reports: list[_LaneReport] = []
@@ -213,7 +227,8 @@ def adjusted_vector(env: VectorEnv, settings: EnvSettings) -> VectorEnv:
     return AdjustedVector(env, adjustments) if adjustments.are_needed else env
 
 
-def adjustments_of(env: Any) -> Adjustments:
+def adjustments_of(env: GymEnv) -> Adjustments:
+    """The adjustments that `env` was wrapped with, or empty ones."""
     found = (x.adjustments for x in layers_of(env) if isinstance(x, Adjusted | AdjustedVector))
     return next(found, Adjustments())
 

@@ -9,12 +9,13 @@ import gymnasium
 from gymnasium.vector import AsyncVectorEnv
 
 from canter.core.errors import CanterError, EnvError
+from canter.envs.aliases import EnvResult, Info, SpaceValue
 from canter.envs.errors import user_traceback
 
 T = TypeVar("T")
 
 _VISITOR, _DIVERSION = "canter_visitor", "canter_diversion"
-"""Attributes that an environment has in its process."""
+"""The names of the attributes that Canter sets on an environment in its own process."""
 _FROM_CANTER = "canter.reset"
 """The option that tells Canter's resets from the user's."""
 
@@ -31,6 +32,8 @@ def in_each_process(vector: AsyncVectorEnv, function: Callable[[gymnasium.Env], 
 
 @dataclass
 class _Visitor(Generic[T]):
+    """Set as an attribute of each environment, so that the vector's `call` runs `function`."""
+
     function: Callable[[gymnasium.Env], T]
 
     def __call__(self) -> T | CanterError:
@@ -69,6 +72,7 @@ class Diversion:
 
     @staticmethod
     def remove_from(env: gymnasium.Env) -> None:
+        """Give `env` its own `reset` and `step` back, if it has a diversion."""
         if diversion := vars(env).pop(_DIVERSION, None):
             del vars(env)["reset"], vars(env)["step"]
             vars(env).update(diversion._own)
@@ -76,7 +80,7 @@ class Diversion:
     def _install(self) -> None:
         vars(self._env).update({"reset": self._reset, "step": self._step, _DIVERSION: self})
 
-    def _reset(self, **arguments: Any) -> Any:
+    def _reset(self, **arguments: Any) -> EnvResult:
         if arguments:  # The worker's automatic resets have none.
             options = dict(arguments.get("options") or {})
             self._target = self._wrapper if options.pop(_FROM_CANTER, False) else self._env
@@ -84,10 +88,10 @@ class Diversion:
                 arguments["options"] = options or None
         return self._call("reset", **arguments)
 
-    def _step(self, action: Any) -> Any:
+    def _step(self, action: SpaceValue) -> EnvResult:
         return self._call("step", action)
 
-    def _call(self, method: str, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, method: str, *args: object, **kwargs: object) -> EnvResult:
         self.remove_from(self._env)
         try:
             return getattr(self._target, method)(*args, **kwargs)
@@ -95,8 +99,6 @@ class Diversion:
             self._install()
 
 
-def marked_reset(
-    reset: Callable[..., T], *, seed: Any = None, options: dict[str, Any] | None = None
-) -> T:
+def marked_reset(reset: Callable[..., T], *, seed: object = None, options: Info | None = None) -> T:
     """Call a vector's `reset` so that each `Diversion` in the vector takes effect."""
     return reset(seed=seed, options={**(options or {}), _FROM_CANTER: True})

@@ -11,6 +11,8 @@ ENDED_BY = "canter.ended_by"
 
 
 class EndedBy(enum.Enum):
+    """What ended an episode. `UNKNOWN` means that no wrapper of Canter's has said."""
+
     UNKNOWN = 0
     TASK = 1
     MAX_STEPS = 2

@@ -2,45 +2,53 @@
 
 from typing import Any
 
-import gymnasium
+from canter.envs.aliases import GymEnv, GymWrapper
 
 _ABSENT = object()
 
 
-def layers_of(env: Any) -> list[Any]:
-    """The wrappers of a single or a vector environment, outermost first, then the environment."""
-    layers = [env]
-    while isinstance(layers[-1], gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
-        layers.append(layers[-1].env)
-    return layers
+def wrappers_of(env: GymEnv) -> list[GymWrapper]:
+    """The wrappers of a single or a vector environment, outermost first."""
+    wrappers = []
+    while isinstance(env, GymWrapper):
+        wrappers.append(env)
+        env = env.env
+    return wrappers
 
 
-def is_users(code: Any) -> bool:
+def layers_of(env: GymEnv) -> list[GymEnv]:
+    """The layers of an environment: its wrappers, outermost first, then the environment itself."""
+    return [env, *(wrapper.env for wrapper in wrappers_of(env))]
+
+
+def is_users(code: object) -> bool:
     """Whether this class or function is neither Gymnasium's nor Canter's."""
     return not str(getattr(code, "__module__", "")).startswith(("gymnasium.", "canter."))
 
 
 class Overrides:
-    """Attributes that some objects have only while Canter calls them.
+    """Attributes, usually methods, that are replaced only for the duration of each `call`.
 
     So a user's own environment object is the same after a run as before, however the run ends.
     """
 
     def __init__(self) -> None:
-        self._entries: dict[tuple[int, str], tuple[dict[str, Any], str, Any, Any]] = {}
+        self._entries: dict[tuple[int, str], tuple[dict[str, object], str, object, object]] = {}
+        """By owner and name: the owner's `vars`, the name, the override and the original."""
 
     def __bool__(self) -> bool:
         return bool(self._entries)
 
     def get(self, owner: object, name: str) -> Any:
-        """The attribute as a `call` would find it."""
+        """The override of `owner`'s attribute if there is one, and otherwise the attribute."""
         entry = self._entries.get((id(owner), name))
         return entry[2] if entry else getattr(owner, name)
 
-    def set(self, owner: object, name: str, value: Any) -> None:
+    def set(self, owner: object, name: str, value: object) -> None:
+        """Override an attribute of `owner` in every later `call`."""
         self._entries[id(owner), name] = vars(owner), name, value, vars(owner).get(name, _ABSENT)
 
-    def call(self, owner: object, method: str, *args: Any, **kwargs: Any) -> Any:
+    def call(self, owner: object, method: str, *args: object, **kwargs: object) -> Any:
         """Call a method with all overrides in place."""
         entries = self._entries.values()
         for attributes, name, value, _ in entries:

@@ -12,11 +12,14 @@ from canter.tasks import is_built_in
 
 
 class StepLimit(gymnasium.wrappers.TimeLimit):
-    """The limit that `env.max_steps` sets. It has its own class to be told from the task's."""
+    """The limit that `env.max_steps` sets. Its class tells it from the environment's own."""
 
 
 def own_limit(env: gymnasium.Env, replaced: EnvSpec | None = None) -> int | None:
-    """In simulator steps. `replaced` is the entry whose limit `env.max_steps` has taken away."""
+    """The environment's own episode limit in simulator steps, or None.
+
+    `replaced` is the registry entry whose limit `env.max_steps` has replaced, if it has.
+    """
     limits: list[int | None] = [
         layer._max_episode_steps
         for layer in layers_of(env)
@@ -28,7 +31,7 @@ def own_limit(env: gymnasium.Env, replaced: EnvSpec | None = None) -> int | None
     return min(filter(None, limits), default=None)
 
 
-def reached_limits(env: gymnasium.Env) -> list[gymnasium.Env]:
+def reached_limits(env: gymnasium.Env) -> list[gymnasium.wrappers.TimeLimit]:
     """The `TimeLimit` wrappers whose limit the current episode has reached."""
     return [
         layer
@@ -38,7 +41,7 @@ def reached_limits(env: gymnasium.Env) -> list[gymnasium.Env]:
     ]
 
 
-def threshold_for(spec: Any, limit: int | None) -> float | None:
+def threshold_for(spec: object, limit: int | None) -> float | None:
     """The reward threshold in `spec`, unless it was registered for episodes of another length.
 
     `limit` is the environment's own, which `gymnasium.make(max_episode_steps=...)` can change.
@@ -66,7 +69,7 @@ def vector_limits(env: VectorEnv) -> tuple[int | None, float | None]:
 
 
 def envpool_limit(spec: Any) -> int | None:
-    """EnvPool writes the largest integer where there is no limit."""
+    """The episode limit in EnvPool's `spec`, which holds the largest integer if there is none."""
     limit = spec.config.max_episode_steps
     return limit if 0 < limit < 2**31 - 1 else None
 

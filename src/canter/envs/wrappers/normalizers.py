@@ -6,9 +6,8 @@ must be one that does the same to both.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import gymnasium
 import numpy as np
@@ -16,8 +15,9 @@ from gymnasium import vector, wrappers
 
 from canter.core.errors import UsageError
 from canter.core.offsets import is_wide
+from canter.envs.aliases import EnvResult, GymEnv, GymWrapper
 from canter.envs.wrappers import probes
-from canter.envs.wrappers.layers import Overrides, is_users
+from canter.envs.wrappers.layers import Overrides, is_users, wrappers_of
 from canter.envs.wrappers.own_reward import is_marker
 from canter.envs.wrappers.probes import Signal, flat
 
@@ -40,7 +40,7 @@ _KEEP_VALUES = (wrappers.TimeAwareObservation, wrappers.DelayObservation)
 
 @dataclass(frozen=True)
 class Normalized:
-    """What the normalisers that are switched off would have normalised."""
+    """The signals that the switched-off normalising wrappers would have normalised."""
 
     signals: frozenset[Signal] = frozenset()
     is_wide: bool = False
@@ -51,15 +51,15 @@ class Normalized:
 
 
 def switch_off_normalizers(
-    layers: Sequence[Any], overrides: Overrides, beneath: Normalized, *, may_copy: bool
-) -> tuple[Normalized, list[Any]]:
-    """Gives what `layers` would have normalised, and the layers that now do nothing.
+    env: GymEnv, overrides: Overrides, beneath: Normalized, *, may_copy: bool
+) -> tuple[Normalized, list[GymWrapper]]:
+    """Add `overrides` that switch off the normalising wrappers of `env`, and their clips.
 
-    `layers` are outermost first. `beneath` is what a vector's own environments normalised.
-    `may_copy` allows copies of the user's wrappers to be reset and stepped.
+    Returns what they would have normalised, and the wrappers that now do nothing. `beneath` is what
+    a vector's own environments normalised. `may_copy` allows stepping copies of user wrappers.
     """
     found, idle = beneath, []
-    for layer in reversed(layers[:-1]):
+    for layer in reversed(wrappers_of(env)):
         dtype = np.dtype(layer.env.observation_space.dtype or np.float32)
         for signal, kinds in _NORMALIZERS.items():
             if isinstance(layer, kinds):
@@ -77,7 +77,7 @@ def switch_off_normalizers(
     return found, idle
 
 
-def _switch_off(layer: Any, signal: Signal, overrides: Overrides) -> None:
+def _switch_off(layer: GymWrapper, signal: Signal, overrides: Overrides) -> None:
     if signal == "reward":
         overrides.set(layer, "step", lambda action: layer.env.step(action))
     else:
@@ -85,13 +85,13 @@ def _switch_off(layer: Any, signal: Signal, overrides: Overrides) -> None:
         overrides.set(layer, str(_method_of(layer, signal)), passed_on)
 
 
-def _as_floats(values: Any, shape: tuple[int, ...]) -> np.ndarray:
-    """A copy. Far readings need float64 until their offset is subtracted."""
+def _as_floats(values: np.ndarray, shape: tuple[int, ...] | None) -> np.ndarray:
+    """A copy as floats. Float64 values stay float64 until their offset is subtracted."""
     values = np.asarray(values)
     return values.astype(np.float64 if is_wide(values.dtype) else np.float32).reshape(shape)
 
 
-def _keep_precision(layer: Any, overrides: Overrides) -> None:
+def _keep_precision(layer: GymWrapper, overrides: Overrides) -> None:
     """Stop one of Gymnasium's wrappers from casting to the float32 that the normaliser declares."""
     if not isinstance(layer.observation_space, gymnasium.spaces.Box):
         return
@@ -105,11 +105,12 @@ def _keep_precision(layer: Any, overrides: Overrides) -> None:
             _switch_off(layer, "observation", overrides)
 
 
-def _method_of(layer: Any, signal: Signal) -> str | None:
+def _method_of(layer: GymWrapper, signal: Signal) -> str | None:
+    """The name of the method by which a wrapper transforms `signal`, if it has one."""
     return next((x for kind, x in _TRANSFORMS[signal].items() if isinstance(layer, kind)), None)
 
 
-def _is_normalizers_clip(layer: Any, signal: Signal) -> bool:
+def _is_normalizers_clip(layer: GymWrapper, signal: Signal) -> bool:
     """Whether a transforming wrapper only clips, which the agent's normalisers do too.
 
     Any other wrapper stays. It is refused if it would treat raw values wrongly.
@@ -127,7 +128,7 @@ def _is_normalizers_clip(layer: Any, signal: Signal) -> bool:
 
 
 def _adapt_users_wrapper(
-    layer: Any, signal: Signal, overrides: Overrides, *, may_copy: bool
+    layer: GymWrapper, signal: Signal, overrides: Overrides, *, may_copy: bool
 ) -> None:
     """Undo the wrapper's clip and keep the rest of its work, or refuse the wrapper."""
     if not (_method_of(layer, signal) or any(map(is_users, (type(layer).step, type(layer).reset)))):
@@ -149,10 +150,12 @@ def _adapt_users_wrapper(
         return
     if not all(map(probes.is_clip, changes)):
         raise _refusal(layer, signal)
-    _Watch(layer, signal, overrides, (changes[0][0], changes[0][-1]) if changes else None)
+    _PassThroughCheck(
+        layer, signal, overrides, (changes[0][0], changes[0][-1]) if changes else None
+    )
 
 
-def _reads_observations(layer: Any, responses: probes.Responses) -> bool:
+def _reads_observations(layer: GymWrapper, responses: probes.Responses) -> bool:
     """Whether the wrapper's reward or ending varies with the observation, and not by chance."""
     outcomes = np.nan_to_num(np.hstack([responses.reward, responses.ending]))
     if (outcomes == outcomes[0]).all():
@@ -163,29 +166,33 @@ def _reads_observations(layer: Any, responses: probes.Responses) -> bool:
     )
 
 
-class _Watch:
+class _PassThroughCheck:
     """Checks that a user's wrapper passes each real value on, since made-up ones may not show all.
 
     A wrapper that clips to `bounds` must do no more than that, and its clip is undone.
     """
 
     def __init__(
-        self, layer: Any, signal: Signal, overrides: Overrides, bounds: Bounds | None
+        self, layer: GymWrapper, signal: Signal, overrides: Overrides, bounds: Bounds | None
     ) -> None:
         self._layer, self._signal, self._bounds = layer, signal, bounds
         self._index, self._shape = int(signal == "reward"), layer.observation_space.shape
-        self._received: list[Any] = []
+        self._received: list[np.ndarray] = []
         for name in ("step",) if signal == "reward" else ("step", "reset"):
             for owner, hook in ((layer.env, self._receive), (layer, self._check)):
                 overrides.set(owner, name, functools.partial(hook, overrides.get(owner, name)))
 
-    def _receive(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _receive(
+        self, method: Callable[..., EnvResult], *args: object, **kwargs: object
+    ) -> EnvResult:
         result = method(*args, **kwargs)
         value = result[self._index]
         self._received.append(np.array(value) if self._bounds else flat(value))
         return result
 
-    def _check(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _check(
+        self, method: Callable[..., EnvResult], *args: object, **kwargs: object
+    ) -> EnvResult:
         self._received.clear()
         result = method(*args, **kwargs)
         if not self._received:
@@ -213,7 +220,7 @@ class _Watch:
         return np.array_equal(given, raw) or np.allclose(given, raw, equal_nan=True)
 
 
-def _refusal(layer: Any, signal: Signal, deed: str = "changes") -> UsageError:
+def _refusal(layer: GymWrapper, signal: Signal, deed: str = "changes") -> UsageError:
     name, normalizer = type(layer).__name__, f"Normalize{signal.capitalize()}"
     return UsageError(
         f"{name} {deed} the {signal}s that {normalizer} has normalised. Canter moves the "

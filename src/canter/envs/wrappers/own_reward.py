@@ -5,17 +5,18 @@ The learner trains on the reward that leaves the outermost wrapper. Returns add 
 
 import copy
 from collections.abc import Sequence
-from typing import Any
 
 import gymnasium
+import numpy as np
 from gymnasium import vector, wrappers
 
+from canter.envs.aliases import EnvResult, GymEnv, SpaceValue
+from canter.envs.kinds import is_kind
 from canter.envs.wrappers.layers import Overrides, is_users
 
 OWN_REWARD, VECTOR_REWARD = "canter.reward", "canter.vector_reward"
-"""The entries of `info` that carry it: from a single environment, and from a vector's wrappers."""
+"""The `info` keys of the task's own reward: in a single environment, and in a wrapped vector."""
 
-_MARKERS = ("RecordEpisodeStatistics", "Monitor")
 _CHECKS = (wrappers.OrderEnforcing, wrappers.PassiveEnvChecker)
 _REWARD_WRAPPERS = (
     *(gymnasium.RewardWrapper, wrappers.NormalizeReward),
@@ -23,8 +24,8 @@ _REWARD_WRAPPERS = (
 )
 
 
-def task_depth(layers: Sequence[Any], built: Any, registered: int | None) -> int:
-    """Which of `layers`, outermost first, gives the task's own reward.
+def task_depth(layers: Sequence[GymEnv], built: GymEnv, registered: int | None) -> int:
+    """The index in `layers`, outermost first, of the layer that gives the task's own reward.
 
     `built` is the layer that `env.wrappers` are put around. `registered` is `registered_depth`.
     """
@@ -38,8 +39,8 @@ def task_depth(layers: Sequence[Any], built: Any, registered: int | None) -> int
     return max([*beneath_rewards, *of_built, registered or 0])
 
 
-def registered_depth(layers: Sequence[Any]) -> int | None:
-    """Which of `layers` is the registered environment, if there is one.
+def registered_depth(layers: Sequence[GymEnv]) -> int | None:
+    """The index in `layers` of the registered environment, or None if it is not registered.
 
     Wrappers that the entry point applies are part of it. `gymnasium.make` puts its checks around.
     """
@@ -49,31 +50,33 @@ def registered_depth(layers: Sequence[Any]) -> int | None:
     return next(checks, len(layers) - 1)
 
 
-def is_marker(wrapper: Any) -> bool:
-    return any(kind.__name__ in _MARKERS for kind in type(wrapper).__mro__)
+def is_marker(wrapper: GymEnv) -> bool:
+    """Whether a wrapper records episode returns, and so marks the reward that the user reports."""
+    return is_kind(wrapper, "RecordEpisodeStatistics", "Monitor")
 
 
-def may_change_reward(wrapper: Any) -> bool:
+def may_change_reward(wrapper: GymEnv) -> bool:
+    """Whether a wrapper is one of Gymnasium's reward wrappers, or has the user's own `step`."""
     return isinstance(wrapper, _REWARD_WRAPPERS) or is_users(type(wrapper).step)
 
 
 class RewardMeter:
     """Adds up the rewards that one layer gives. A wrapper may step that layer many times."""
 
-    def __init__(self, layer: Any, overrides: Overrides) -> None:
+    def __init__(self, layer: GymEnv, overrides: Overrides) -> None:
         self._step = overrides.get(layer, "step")
-        self._total: Any = 0.0
-        self.terminated: Any = False
-        self.truncated: Any = False
-        """Like `terminated`, of the layer's latest step."""
+        self._total: float | np.ndarray = 0.0
+        self.terminated: bool | np.ndarray = False
+        self.truncated: bool | np.ndarray = False
+        """This flag and `terminated` are those of the layer's latest step."""
         overrides.set(layer, "step", self._measure)
 
-    def take(self) -> Any:
+    def take(self) -> float | np.ndarray:
         """The sum since the last call: a number, or `[lane]` for a vector environment."""
         total, self._total = self._total, 0.0
         return total
 
-    def _measure(self, action: Any) -> Any:
+    def _measure(self, action: SpaceValue) -> EnvResult:
         result = self._step(action)
         self._total = self._total + result[1]  # A new array: wrappers may clip theirs in place.
         self.terminated, self.truncated = copy.copy(result[2]), copy.copy(result[3])

@@ -2,18 +2,22 @@
 
 import copy
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 import gymnasium
 import numpy as np
 from gymnasium.vector import VectorEnv, VectorWrapper
 
+from canter.envs.aliases import EnvResult, GymWrapper, SpaceValue
+from canter.envs.errors import attempt
 from canter.envs.wrappers.layers import layers_of
 
 Signal = Literal["observation", "reward"]
+"""The two things that a normalising wrapper can normalise."""
 
 SAMPLES = np.array([-1e9, -3e3, -3, -0.25, 0, 0.25, 3, 3e3, 1e9])
+"""The made-up values. Each fills a whole observation, or is a reward."""
 _MAX_STEPS = 1000
 """Stops a wrapper that steps until something happens, which with made-up values never does."""
 
@@ -29,17 +33,15 @@ class Responses(NamedTuple):
     """`terminated` and `truncated`."""
 
 
-def method_responses(layer: Any, method: str, signal: Signal) -> np.ndarray | None:
+def method_responses(layer: GymWrapper, method: str, signal: Signal) -> np.ndarray | None:
     """`[sample, value]`: what one method makes of each of `SAMPLES`. None if the method fails."""
-    try:
-        with np.errstate(all="ignore"):
-            inputs = (np.full(_shape(layer, signal), x) for x in SAMPLES)
-            return np.array([flat(getattr(layer, method)(x)) for x in inputs])
-    except Exception:
-        return None
+    with attempt(f"Probing {type(layer).__name__}.{method}"), np.errstate(all="ignore"):
+        inputs = (np.full(_shape(layer, signal), x) for x in SAMPLES)
+        return np.array([flat(getattr(layer, method)(x)) for x in inputs])
+    return None
 
 
-def keeps_order(layer: Any, method: str) -> bool:
+def keeps_order(layer: GymWrapper, method: str) -> bool:
     """Whether this method gives small observations back as they are, but for shape and type."""
     shape = _shape(layer, "observation")
     ramp = np.linspace(0.01, 0.1, int(np.prod(shape)))
@@ -47,17 +49,15 @@ def keeps_order(layer: Any, method: str) -> bool:
     return given.shape == ramp.shape and np.allclose(given, ramp, rtol=1e-6)
 
 
-def step_responses(layer: Any, signal: Signal) -> Responses | None:
-    """From one reset and one step of copies of the wrapper. None if a copy cannot run."""
-    try:
-        with np.errstate(all="ignore"):
-            rows = [_play(layer, signal, x) for x in SAMPLES]
+def step_responses(layer: GymWrapper, signal: Signal) -> Responses | None:
+    """The results of one reset and one step of copies of a wrapper. None if a copy cannot run."""
+    with attempt(f"Probing a copy of {type(layer).__name__}"), np.errstate(all="ignore"):
+        rows = [_play(layer, signal, x) for x in SAMPLES]
         return Responses(*map(np.array, zip(*rows, strict=True)))
-    except Exception:
-        return None
+    return None
 
 
-def _play(layer: Any, signal: Signal, value: float) -> list[np.ndarray]:
+def _play(layer: GymWrapper, signal: Signal, value: float) -> list[np.ndarray]:
     observation, reward = (value, 0.0) if signal == "observation" else (0.0, value)
     shared = {id(inner): inner for inner in layers_of(layer.env)}
     twin = copy.deepcopy(layer, shared | {id(layer.env): _stand_in(layer, observation, reward)})
@@ -68,32 +68,35 @@ def _play(layer: Any, signal: Signal, value: float) -> list[np.ndarray]:
     return [first, flat(result[0]), flat(result[1]), flat(tuple(result[2:4]))]
 
 
-class _Info(dict[str, Any]):
+class _Info(dict[str, object]):
+    """An `info` with a zero under every key that a wrapper may ask for."""
+
     def __missing__(self, key: str) -> float:
         return 0.0
 
 
-def _stand_in(layer: Any, observation: float, reward: float) -> Any:
-    """Has the attributes of `layer.env`, but gives constant values and never calls `layer.env`."""
+def _stand_in(layer: GymWrapper, observation: float, reward: float) -> GymWrapper:
+    """A fake of `layer.env`: it has the same attributes, but returns constant values."""
     lanes, calls = _shape(layer, "reward"), itertools.count()
 
-    def reset(**arguments: Any) -> tuple[Any, ...]:
+    def reset(**arguments: object) -> EnvResult:
         if next(calls) > _MAX_STEPS:
             raise RuntimeError("the wrapper does not return")
         return np.full(_shape(layer, "observation"), observation), _Info()
 
-    def step(action: Any) -> tuple[Any, ...]:
+    def step(action: SpaceValue) -> EnvResult:
         seen, info = reset()
         return seen, np.full(lanes, reward)[()], *np.zeros((2, *lanes), bool), info
 
-    methods: dict[str, Callable[..., Any]] = {"reset": reset, "step": step}
-    methods |= dict.fromkeys(("render", "close"), lambda **arguments: None)
-    stand_in: Any = VectorWrapper(layer.env) if lanes else gymnasium.Wrapper(layer.env)
-    vars(stand_in).update(methods)
+    inner = layer.env
+    stand_in: GymWrapper
+    stand_in = VectorWrapper(inner) if isinstance(inner, VectorEnv) else gymnasium.Wrapper(inner)
+    vars(stand_in).update(dict.fromkeys(("render", "close"), lambda **arguments: None))
+    vars(stand_in).update(reset=reset, step=step)
     return stand_in
 
 
-def _shape(layer: Any, signal: Signal) -> Any:
+def _shape(layer: GymWrapper, signal: Signal) -> Any:
     if signal == "observation":
         return layer.env.observation_space.shape
     return (layer.num_envs,) if isinstance(layer, VectorEnv) else ()
@@ -109,11 +112,12 @@ def is_clip(results: np.ndarray) -> bool:
 
 
 def is_identity(results: np.ndarray) -> bool:
+    """Whether these `[sample, value]` responses are `SAMPLES`, unchanged."""
     return np.allclose(results, SAMPLES[:, None])
 
 
 def ignores_scale(results: np.ndarray, signal: Signal) -> bool:
-    """Whether normalising after this function comes to the same as normalising before it."""
+    """Whether a function with these responses gives the same, normalised before or after it."""
     zero, up, down = results[4], results[6], results[2]
     if signal == "observation":  # Any affine function.
         expected = zero + SAMPLES[:, None] * (results[7] - zero) / SAMPLES[7]
@@ -123,7 +127,7 @@ def ignores_scale(results: np.ndarray, signal: Signal) -> bool:
     return np.allclose(results, signs * sizes, rtol=1e-3) or np.allclose(results, signs)
 
 
-def flat(value: Any) -> np.ndarray:
+def flat(value: SpaceValue) -> np.ndarray:
     """A copy of all numbers in a nested value, as `float32[n]`."""
     if isinstance(value, Mapping | tuple):
         parts = value.values() if isinstance(value, Mapping) else value

@@ -3,8 +3,8 @@
 import logging
 
 from canter.core.system.capacity import instances_that_fit
+from canter.envs.building.copies import copies_exactly
 from canter.envs.checks.independence import behave_differently, disturb_each_other
-from canter.envs.copies import copies_exactly
 from canter.envs.errors import blamed_on, close_all
 from canter.envs.factory import EnvFactory
 from canter.envs.multiagent.pettingzoo.agent_mapping import AgentMapping

@@ -2,14 +2,11 @@
 
 from typing import Any
 
+from canter.envs.kinds import is_game, is_kind
+
 
 def is_parallel(env: Any) -> bool:
     return is_kind(env, "ParallelEnv")
-
-
-def is_kind(env: Any, name: str) -> bool:
-    """`isinstance` by a class's name, since PettingZoo need not be installed."""
-    return any(kind.__name__ == name for kind in type(env).__mro__)
 
 
 def game_layers(env: Any) -> list[Any]:
@@ -17,7 +14,7 @@ def game_layers(env: Any) -> list[Any]:
     layers = [env]
     while True:
         layer = layers[-1]
-        held = (x for x in vars(layer).values() if is_parallel(x) or is_kind(x, "AECEnv"))
+        held = (x for x in vars(layer).values() if is_game(x))
         inner = [x for x in held if _wraps(layer, x) and not any(x is y for y in layers)]
         if not inner:
             return layers

@@ -9,9 +9,10 @@ import numpy as np
 from canter.core.errors import UsageError
 from canter.core.masks import MASK_KEY
 from canter.envs.describe import action_codec, has_mask_entry
+from canter.envs.kinds import is_kind
 from canter.envs.masks.hidden import ObservationTap
 from canter.envs.masks.readers import METHOD, as_given_mask, attribute_names, can_call
-from canter.envs.multiagent.pettingzoo.layers import is_kind, is_parallel
+from canter.envs.multiagent.pettingzoo.layers import is_parallel
 from canter.envs.wrappers.layers import Overrides
 
 MaskOf = Callable[[Hashable], Any]

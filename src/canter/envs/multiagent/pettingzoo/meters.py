@@ -6,7 +6,8 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from canter.core.errors import UsageError, setting_hint
-from canter.envs.multiagent.pettingzoo.layers import is_kind, is_parallel
+from canter.envs.kinds import is_kind
+from canter.envs.multiagent.pettingzoo.layers import is_parallel
 from canter.envs.wrappers.layers import Overrides
 
 

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from canter.core.behaviour import Behaviour
-from canter.core.masks import MASK_KEY, as_mask, check_open, most_preferred
+from canter.core.masks import MASK_KEY
 from canter.envs.checks.independence import Frame, Play, global_generators_kept
+from canter.envs.checks.trials import allowed_action
 from canter.envs.describe import describe, has_mask_entry
-from canter.envs.host.sync_envs import native_actions
 from canter.envs.masks.readers import info_keys, mask_in
 from canter.envs.multiagent.pettingzoo.agent_mapping import AgentMapping
 from canter.envs.multiagent.pettingzoo.games import AgentEntry, Game
@@ -83,12 +83,4 @@ class RandomPlayer:
                 yield game.step([self._allowed_action(entry, rng) for entry in game.asking])
 
     def _allowed_action(self, entry: AgentEntry, rng: np.random.Generator) -> Any:
-        behaviour = self._behaviour_of(entry.agent)
-        codec, discrete = behaviour.codec, np.zeros((1, 0), int)
-        if branches := codec.branches:
-            allowed = np.ones(sum(branches), bool) if entry.mask is None else entry.mask
-            masks = as_mask(allowed, codec)[None]
-            check_open(masks, branches)
-            discrete = most_preferred(rng.random(masks.shape) + masks, branches)
-        continuous = rng.uniform(-1, 1, (1, codec.continuous))
-        return native_actions(behaviour.action, codec.decode(continuous, discrete))[0]
+        return allowed_action(self._behaviour_of(entry.agent).codec, entry.mask, rng)

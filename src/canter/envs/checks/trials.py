@@ -1,17 +1,18 @@
 """Short random trials of spare instances, which take only the actions that masks allow."""
 
-import contextlib
 import dataclasses
 import itertools
 import statistics
 import time
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import gymnasium
 import numpy as np
 
+from canter.core.actions import ActionCodec
 from canter.core.masks import as_mask, check_open, most_preferred
+from canter.envs.aliases import GymEnv, SpaceValue
 from canter.envs.checks.independence import (
     Frame,
     Play,
@@ -20,13 +21,13 @@ from canter.envs.checks.independence import (
     global_generators_kept,
 )
 from canter.envs.describe import action_codec, has_choices
-from canter.envs.errors import close_all
+from canter.envs.errors import attempt, close_all
 from canter.envs.factory import EnvFactory
 from canter.envs.host.base import HostEnvs
 from canter.envs.host.step_buffer import StepBuffer
 from canter.envs.host.sync_envs import SyncEnvs, native_actions
 from canter.envs.host.vector import VectorEnvs
-from canter.envs.kinds import is_single
+from canter.envs.kinds import attribute_of, is_single, lane_spaces
 from canter.envs.masks.readers import MaskReader, mentions_masks
 
 _TIMED_STEPS, _TIMED_SECONDS = 40, 0.05
@@ -34,6 +35,8 @@ _MASK_STEPS, _MASK_STEPS_IF_MENTIONED, _MASK_SECONDS = 32, 2000, 2.0
 
 
 class Findings(NamedTuple):
+    """What the trial of an environment has shown."""
+
     has_late_masks: bool = False
     """A mask appears after a step, and none at the first reset."""
     share_state: bool = False
@@ -44,16 +47,18 @@ class Findings(NamedTuple):
     """Two instances were compared, and no difference showed."""
 
 
-def examine(factory: EnvFactory, first: Any, *, compares: bool) -> Findings:
-    """Look for late masks, and if it `compares`, try two instances side by side.
+def examine(first: GymEnv, factory: EnvFactory, *, compares: bool) -> Findings:
+    """Look for masks that appear after a step, and if `compares`, try two instances side by side.
 
-    `first` has been built already. It takes steps only if it is the user's object, which its copy
-    has to match, or if there is to be no other instance.
+    `first` is an instance that `factory` has already built. It takes steps only if it is the user's
+    object, which its copy has to match, or if no other instance is built.
     """
+    if is_single(first) and attribute_of(first, "max_instances"):
+        return Findings()
     with global_generators_kept():
         if not compares:
             return Findings(_has_late_masks(first, factory, steps=0))
-        spares: list[Any] = []
+        spares: list[GymEnv] = []
         try:
             spares.extend(factory.build() for _ in range(1 if factory.is_object else 2))
             tried = first if factory.is_object else spares[1]
@@ -65,25 +70,26 @@ def examine(factory: EnvFactory, first: Any, *, compares: bool) -> Findings:
                 spares.clear()  # To close the copy could free what the original still needs.
         finally:
             close_all(spares)
-    # A factory may vary its instances on purpose, so a difference alone says nothing of one.
+    # A factory may vary its instances on purpose, so a difference alone is no fault.
     return Findings(has_late_masks, share_state, factory.is_object and not are_alike, are_alike)
 
 
 def trial_factory(factory: EnvFactory) -> EnvFactory:
-    """With no curriculum, and for lanes that obey a mask whenever it appears."""
+    """`factory` for trials: without a curriculum, and obeying a mask whenever one appears."""
     masks = "reset" if factory.settings.masks == "reset" else "always"
     return dataclasses.replace(factory, info=None, episode_starts=None).with_settings(masks=masks)
 
 
-def on_trial(env: Any, factory: EnvFactory) -> SyncEnvs | VectorEnvs:
-    """`env` as lanes for a trial. Closing `env` is left to the caller."""
+def on_trial(env: GymEnv, factory: EnvFactory) -> SyncEnvs | VectorEnvs:
+    """Put `env` behind its adapter for a trial. Closing `env` is left to the caller."""
     plain = trial_factory(factory)
-    if is_single(env):
-        return SyncEnvs([env], plain)
-    return VectorEnvs(env, plain.settings, plain.label, owned=False)
+    if isinstance(env, gymnasium.vector.VectorEnv):
+        return VectorEnvs(env, plain.settings, plain.label, owned=False)
+    return SyncEnvs([env], plain)
 
 
 def random_play(envs: HostEnvs) -> Play:
+    """A `Play` that steps all lanes of `envs` with random allowed actions."""
     behaviour, records = envs.env_info.behaviour, envs.records
     buffer, codec, lanes = StepBuffer(records, envs.env_info), behaviour.codec, envs.lanes
 
@@ -108,49 +114,49 @@ def random_play(envs: HostEnvs) -> Play:
 
 
 def step_seconds(env: gymnasium.Env) -> float:
-    """The median cost of a step. Zero if the environment fails: the run itself will say how.
+    """The median duration of a step. Zero if the environment fails, as the run will then report.
 
-    It uses no board, whose work between two steps would make a quick step seem twice as dear.
+    The environment is called directly. The step buffer's work between two steps would make a quick
+    step seem twice as slow.
     """
     costs: list[float] = []
-    try:
-        with global_generators_kept():
-            read_mask = MaskReader(env)
-            observation, info = env.reset(seed=0)
-            while len(costs) < _TIMED_STEPS and sum(costs) < _TIMED_SECONDS:
-                action = _allowed_sample(env.action_space, read_mask(observation, info))
-                began = time.perf_counter()
-                observation, _, terminated, truncated, info = env.step(action)
-                costs.append(time.perf_counter() - began)
-                if terminated or truncated:
-                    observation, info = env.reset()
-    except (Exception, SystemExit):
-        return 0.0
-    return statistics.median(costs)
+    with attempt("Timing the environment"), global_generators_kept():
+        read_mask, codec = MaskReader(env), action_codec(env.action_space)
+        rng, (observation, info) = np.random.default_rng(0), env.reset(seed=0)
+        while len(costs) < _TIMED_STEPS and sum(costs) < _TIMED_SECONDS:
+            action = allowed_action(codec, read_mask(observation, info), rng)
+            began = time.perf_counter()
+            observation, _, terminated, truncated, info = env.step(action)
+            costs.append(time.perf_counter() - began)
+            if terminated or truncated:
+                observation, info = env.reset()
+        return statistics.median(costs)
+    return 0.0
 
 
-def _allowed_sample(space: gymnasium.Space, mask: Any) -> Any:
-    """A random action. Raises a `ValueError` if `mask` allows none."""
-    if mask is None or not has_choices(space):
-        return space.sample()
-    codec, rng = action_codec(space), space.np_random
-    allowed = as_mask(mask, codec)[None]
-    check_open(allowed, codec.branches)
-    choices = most_preferred((1 - rng.random(allowed.shape)) * allowed, codec.branches)
-    batches = codec.decode(rng.uniform(-1, 1, (1, codec.continuous)), choices)
-    return native_actions(codec.space, batches)[0]
+def allowed_action(codec: ActionCodec, mask: SpaceValue, rng: np.random.Generator) -> SpaceValue:
+    """One random action that `mask` allows. Both are in the environment's own form.
+
+    A mask of None allows every action. Raises a `ValueError` if the mask allows none.
+    """
+    choices = np.zeros((1, 0), int)
+    if branches := codec.branches:
+        allowed = (np.ones(sum(branches), bool) if mask is None else as_mask(mask, codec))[None]
+        check_open(allowed, branches)
+        choices = most_preferred(rng.random(allowed.shape) + allowed, branches)
+    continuous = rng.uniform(-1, 1, (1, codec.continuous))
+    return native_actions(codec.space, codec.decode(continuous, choices))[0]
 
 
-def _has_late_masks(env: Any, factory: EnvFactory, steps: int) -> bool:
-    """Whether a mask appears within `steps`, or within many more if the code names one."""
-    space = env.action_space if is_single(env) else env.single_action_space
-    if factory.settings.masks != "auto" or not has_choices(space):
+def _has_late_masks(env: GymEnv, factory: EnvFactory, steps: int) -> bool:
+    """Whether a mask appears within `steps`, or within many more if the user's code names one."""
+    if factory.settings.masks != "auto" or not has_choices(lane_spaces(env)[1]):
         return False
     steps = _MASK_STEPS_IF_MENTIONED if mentions_masks(env) else steps
     if not steps or (envs := on_trial(env, factory)).shows_masks_at_reset:
         return False
     deadline = time.perf_counter() + _MASK_SECONDS
-    with contextlib.suppress(Exception, SystemExit):  # The run itself will say how it fails.
+    with attempt("Looking for masks"):
         for _ in itertools.islice(random_play(envs)(0), steps):
             if envs.has_seen_mask or time.perf_counter() > deadline:
                 break

@@ -1,17 +1,20 @@
 """Copying arguments and environment objects, so that each instance has its own."""
 
-import contextlib
 import copy
 import functools
 import inspect
 import io
 import random
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import cloudpickle
 import numpy as np
 from gymnasium.utils import EzPickle
+
+from canter.envs.errors import attempt
+
+T = TypeVar("T")
 
 LARGE_BYTES = 2**25
 """A larger array is a data set, of which a copy for each instance could fill the memory."""
@@ -19,13 +22,13 @@ _STREAMS = (Iterator, np.random.Generator, np.random.RandomState, random.Random)
 """Copies of these would give every instance the same sequence of values."""
 
 
-def own_copy(value: Any, *, of_objects: bool = True) -> Any:
-    """An argument for one instance, which that instance may change without harm to the others.
+def own_copy(value: Any, *, copies_objects: bool = True) -> Any:
+    """Copy an argument for one instance, so that the instance can change it and harm no other.
 
     Functions, random generators, iterators, environments and whatever cannot be copied are passed
-    as they are. So is a large array. Without `of_objects` only plain data is copied.
+    as they are. So is a large array. Without `copies_objects`, only plain data is copied.
     """
-    again = functools.partial(own_copy, of_objects=of_objects)
+    again = functools.partial(own_copy, copies_objects=copies_objects)
     if type(value) is dict:
         return {key: again(item) for key, item in value.items()}
     if type(value) in (list, tuple):
@@ -35,65 +38,65 @@ def own_copy(value: Any, *, of_objects: bool = True) -> Any:
     is_shared = (
         inspect.isroutine(value) or isinstance(value, _STREAMS) or hasattr(value, "unwrapped")
     )
-    if of_objects and not is_shared:
-        with contextlib.suppress(Exception):
+    if copies_objects and not is_shared:
+        with attempt(f"Copying a {type(value).__name__} argument"):
             return copy.deepcopy(value)
     return value
 
 
-def with_own_arguments(function: Callable[..., Any], *, of_objects: bool) -> Callable[..., Any]:
-    """A `functools.partial` with copies of the arguments in it. Other functions as given."""
+def with_own_arguments(function: Callable[..., T], *, copies_objects: bool) -> Callable[..., T]:
+    """Copy the arguments that a `functools.partial` holds. Other functions are returned as is."""
     if type(function) is not functools.partial:
         return function
-    args, keywords = own_copy((function.args, function.keywords), of_objects=of_objects)
+    args, keywords = own_copy((function.args, function.keywords), copies_objects=copies_objects)
     return functools.partial(function.func, *args, **keywords)
 
 
-def copy_of(env: Any) -> Any:
+def copy_of(env: T) -> T:
     """A deep copy of an environment object.
 
     Gymnasium copies a MuJoCo environment by running its constructor again, which loses whatever
     was changed since. Here its attributes are copied, unless one of them forbids that.
     """
     if _is_mujoco(base := getattr(env, "unwrapped", None)):
-        with contextlib.suppress(Exception):
-            clone = object.__new__(type(base))
+        with attempt("Copying a MuJoCo environment's attributes"):
+            clone: object = object.__new__(type(base))
             memo = {id(base): clone}
             vars(clone).update(copy.deepcopy(vars(base), memo))
             return copy.deepcopy(env, memo)
     return copy.deepcopy(env)
 
 
-def copies_exactly(base: Any) -> bool:
-    """Whether `copy_of` and `pickled` are known to keep all attributes of this bare environment."""
-    if not isinstance(base, EzPickle):
-        return True
-    try:
-        return _is_mujoco(base) and bool(copy.deepcopy(vars(base)))
-    except Exception:
-        return False
+def copies_exactly(base: object) -> bool:
+    """Whether `copy_of` and `pickled` are known to keep all attributes of an unwrapped `base`."""
+    if _is_mujoco(base):
+        with attempt("Copying a MuJoCo environment's attributes"):
+            return bool(copy.deepcopy(vars(base)))
+    return not isinstance(base, EzPickle)
 
 
-def pickled(value: Any) -> bytes:
-    """For a worker. A MuJoCo environment keeps its attributes, as in `copy_of`."""
-    with contextlib.suppress(Exception), io.BytesIO() as file:
+def pickled(value: object) -> bytes:
+    """Serialise `value` for a worker. MuJoCo environments keep their attributes: see `copy_of`."""
+    with attempt("Pickling with MuJoCo's attributes"), io.BytesIO() as file:
         _Pickler(file).dump(value)
         return file.getvalue()
     return cloudpickle.dumps(value)
 
 
 class _Pickler(cloudpickle.Pickler):
-    def reducer_override(self, obj: Any) -> Any:
+    """Pickles a MuJoCo environment by its attributes, and not by its constructor's arguments."""
+
+    def reducer_override(self, obj: object) -> object:
         if _is_mujoco(obj):
             return object.__new__, (type(obj),), vars(obj), None, None, _set_attributes
         return super().reducer_override(obj)
 
 
-def _set_attributes(env: Any, attributes: dict[str, Any]) -> None:
+def _set_attributes(env: object, attributes: dict[str, object]) -> None:
     vars(env).update(attributes)
 
 
-def _is_mujoco(env: Any) -> bool:
-    """Other simulators may hold a handle as a plain number, which a copy must not share."""
+def _is_mujoco(env: object) -> bool:
+    # Only MuJoCo's attributes are safe to copy: another simulator may hold a handle as a number.
     model = getattr(env, "model", None) if isinstance(env, EzPickle) else None
     return type(model).__name__ == "MjModel"

@@ -1,0 +1,17 @@
+"""Names for the values that pass between Canter and a user's environment."""
+
+from typing import Any, TypeAlias
+
+import gymnasium
+from gymnasium.vector import VectorEnv, VectorWrapper
+
+# An observation, an action or a mask in the environment's own form: a number, an array, or nested
+# dicts and tuples of those. Only the environment's spaces say which.
+SpaceValue: TypeAlias = Any
+# The `info` of a reset or a step, or the `options` of a reset.
+Info: TypeAlias = dict[str, Any]
+# What `reset` or `step` returns: the observation comes first, and `info` last.
+EnvResult: TypeAlias = tuple[Any, ...]
+
+GymEnv: TypeAlias = gymnasium.Env | VectorEnv
+GymWrapper: TypeAlias = gymnasium.Wrapper | VectorWrapper
