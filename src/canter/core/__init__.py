@@ -1,1 +1,1 @@
-"""What every layer shares: spaces, records, errors, seeds and means over devices."""
+"""Types and helpers that every layer shares: spaces, records, errors, seeds and device means."""

@@ -1,4 +1,4 @@
-"""Between a policy's actions and an environment's.
+"""Converts between a policy's actions and an environment's.
 
 Inside Canter every action is a pair: a continuous vector on which [-1, 1] spans each dimension's
 range, and one zero-based choice for each discrete branch. Either half may be empty.
@@ -7,16 +7,18 @@ range, and one zero-based choice for each discrete branch. Either half may be em
 from collections.abc import Mapping
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any
 
 import numpy as np
 
-from canter.core.spaces import FINITE_LIMIT, Leaf, Space
+from canter.core.spaces import FINITE_LIMIT, Array, Leaf, Space
 
 
 @dataclass(frozen=True)
 class ActionPart:
-    """One leaf's columns in its half of the action, where `value = offset + scale * column`."""
+    """The columns that one leaf of an action space takes in the continuous or the discrete half.
+
+    The environment's value is `offset + scale * column`, rounded to a whole number if `rounded`.
+    """
 
     leaf: Leaf
     columns: slice
@@ -26,39 +28,45 @@ class ActionPart:
 
 
 class ActionCodec:
-    """Converts batches of actions for one action space."""
+    """Converts batches of actions between a policy's form and one environment's action space."""
 
     def __init__(self, space: Space) -> None:
         self.space = space
         self.continuous = 0
+        """The number of continuous dimensions."""
         self.branches: tuple[int, ...] = ()
+        """The number of choices in each discrete branch."""
         self.unbounded: list[str] = []
         """The continuous dimensions that lack a bound, such as `action[2]`."""
         self.parts = {name: self._place(name, leaf) for name, leaf in space.leaves.items()}
 
     @property
     def width(self) -> int:
-        """Continuous dimensions plus branches."""
+        """The length of one flat action: continuous dimensions plus discrete branches."""
         return self.continuous + len(self.branches)
 
     @property
     def log_scale(self) -> float:
-        """What a log-density loses when it is stated in the environment's units."""
+        """The term to subtract from a policy's log-density to state it in environment units."""
         scales = (part.scale[part.scale > 0] for part in self.parts.values())
         return float(sum(np.log(scale).sum() for scale in scales))
 
     @property
     def limits(self) -> tuple[np.ndarray, np.ndarray]:
-        """`float32[continuous]`, to which an environment holds actions: -1 and 1, or infinite."""
+        """The lower and upper limits of a policy's continuous actions, as `float32[continuous]`.
+
+        They are -1 and 1, or infinite on a side where the space has no bound.
+        """
         boxes = [part.leaf.bounds for part in self.parts.values() if part.leaf.kind == "box"]
         bounds = np.concatenate([np.zeros((2, 0)), *map(np.array, boxes)], axis=1)
         low, high = np.where(np.abs(bounds) < FINITE_LIMIT, 1, np.inf).astype(np.float32)
         return -low, high
 
-    def decode(self, continuous: Any, discrete: Any, xp: ModuleType = np) -> dict[str, Any]:
-        """From `[batch, continuous]` and `[batch, branches]` to `[batch, *shape]` for each leaf.
+    def decode(self, continuous: Array, discrete: Array, xp: ModuleType = np) -> dict[str, Array]:
+        """Convert a policy's actions to the environment's, as `[batch, *shape]` by leaf name.
 
-        Every result lies within its leaf's bounds. `xp` is `numpy` or `jax.numpy`.
+        The arguments are `[batch, continuous]` and `[batch, branches]`. Every result lies within
+        its leaf's bounds. `xp` is `numpy` or `jax.numpy`.
         """
         values = {}
         for name, part in self.parts.items():
@@ -75,8 +83,11 @@ class ActionCodec:
             ).reshape(len(value), *leaf.shape)
         return values
 
-    def encode(self, values: Mapping[str, Any], batch: int) -> tuple[np.ndarray, np.ndarray]:
-        """The inverse of `decode`. Raises a `ValueError` for a wrong size or an unknown choice."""
+    def encode(self, values: Mapping[str, object], batch: int) -> tuple[np.ndarray, np.ndarray]:
+        """Convert an environment's actions to a policy's: the inverse of `decode`.
+
+        Raises a `ValueError` for a wrong size or an unknown choice.
+        """
         continuous = np.zeros((batch, self.continuous), np.float32)
         discrete = np.zeros((batch, len(self.branches)), np.int32)
         for name, part in self.parts.items():
@@ -115,5 +126,8 @@ class ActionCodec:
 
 
 def _at_most_32_bits(dtype: str) -> str:
-    """JAX narrows wider types in any case, but warns when it is asked for one."""
+    """The 32-bit type that JAX would use for `dtype`.
+
+    Asking JAX for a wider type gives a warning.
+    """
     return dtype.replace("64", "32")

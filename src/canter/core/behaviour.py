@@ -3,7 +3,6 @@
 from collections.abc import Container
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 from canter.core.actions import ActionCodec
 from canter.core.spaces import Leaf, Space
@@ -11,7 +10,11 @@ from canter.core.spaces import Leaf, Space
 
 @dataclass(frozen=True)
 class Behaviour:
-    """What a policy sees and does. A Gymnasium environment has exactly one."""
+    """The observation and action spaces of one policy, and the settings that define them.
+
+    A Gymnasium environment has exactly one behaviour. The field names are keys in the JSON of agent
+    files and checkpoints, so they must not change.
+    """
 
     observation: Space
     action: Space
@@ -25,9 +28,9 @@ class Behaviour:
     """Paths of the environment's observation that the policy does not see."""
     name: str = "agent"
     keeps_normalizers: bool = True
-    """Whether the policy reads what a `NormalizeObservation` wrapper gives, and not raw values.
+    """Whether the policy reads the output of a `NormalizeObservation` wrapper, or raw values.
 
-    True for the agents of 0.1.0, whose files do not say.
+    The default is for the agent files of 0.1.0, which lack this key.
     """
 
     @cached_property
@@ -40,8 +43,8 @@ class Behaviour:
         return sum(self.codec.branches) if self.masked else 0
 
     @property
-    def env_settings(self) -> dict[str, Any]:
-        """Those that are part of what a policy's observations and actions mean."""
+    def env_settings(self) -> dict[str, object]:
+        """The `env` settings that an environment needs for this policy to act in it."""
         rows = [leaf.shape[0] for leaf in self.observation.leaves.values() if leaf.ragged]
         return ({"max_entities": rows[0]} if rows else {}) | {
             "action_repeat": self.action_repeat,
@@ -54,18 +57,20 @@ class Behaviour:
     def conflict_with(self, other: "Behaviour", ignoring: Container[str] = ()) -> str | None:
         """Why a policy made for this behaviour cannot play `other`, or None if it can.
 
-        It is `ignoring` the observation leaves that it does not read.
+        `ignoring` names the observation leaves that the policy does not read, which may differ.
         """
-        if _layout(self.observation, ignoring) != _layout(other.observation, ignoring):
-            return _contrast(self.observation, other.observation)
+        if _comparable_leaves(self.observation, ignoring) != _comparable_leaves(
+            other.observation, ignoring
+        ):
+            return _describe_difference(self.observation, other.observation)
         if self.observation.offsets != other.observation.offsets:
             return f"it needs env.offsets to be {self.observation.offsets}."
         if self.action != other.action:
-            return _contrast(self.action, other.action)
+            return _describe_difference(self.action, other.action)
         return None
 
 
-def _layout(space: Space, ignoring: Container[str]) -> dict[str, Leaf | tuple[int, ...]]:
+def _comparable_leaves(space: Space, ignoring: Container[str]) -> dict[str, Leaf | tuple[int, ...]]:
     # A variant with other bounds may be playable. `Policy.conflict_with` decides.
     return {
         name: leaf.shape if leaf.kind == "box" else leaf
@@ -74,5 +79,5 @@ def _layout(space: Space, ignoring: Container[str]) -> dict[str, Leaf | tuple[in
     }
 
 
-def _contrast(ours: Space, theirs: Space) -> str:
+def _describe_difference(ours: Space, theirs: Space) -> str:
     return f"the {ours.name} spaces differ.\n  agent:       {ours}\n  environment: {theirs}"

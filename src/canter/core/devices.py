@@ -1,4 +1,4 @@
-"""Means that span devices.
+"""Sums and means across the devices of a data-parallel run.
 
 Every statistic that must agree on all replicas of a learner passes through here. Outside a
 `jax.shard_map` over `LANE_AXIS` these functions add nothing to the compiled program.
@@ -7,20 +7,19 @@ Every statistic that must agree on all replicas of a learner passes through here
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-Tree = TypeVar("Tree")
+from canter.core.trees import Tree
 
 LANE_AXIS = "lanes"
-_baton: ContextVar[Any] = ContextVar("baton", default=None)
+_order_token: "ContextVar[jax.Ref | None]" = ContextVar("token", default=None)
 
 
 def device_count() -> int:
-    """Of the program that is being traced."""
+    """The number of devices that the program being traced is sharded over, or 1."""
     mesh = jax.sharding.get_abstract_mesh()
     return mesh.shape[LANE_AXIS] if LANE_AXIS in mesh.manual_axes else 1
 
@@ -30,52 +29,56 @@ def _is_sharded() -> bool:
 
 
 def per_device(total: int) -> int:
-    """Each one's share of a batch."""
+    """Each device's share of a batch of `total` samples, rounded up."""
     return -(-total // device_count())
 
 
 @contextmanager
 def in_order() -> Iterator[None]:
-    """Make each message that is traced in here wait for the one before it.
+    """Make each all-reduce that is traced inside this block wait for the one before it.
 
-    XLA's CPU runtime starts a message while a loop that sends others is still running, and devices
-    then pair them up wrongly. So each carries one more number, which it takes from the last.
+    XLA's CPU runtime starts an all-reduce while a loop that holds others is still running, and
+    devices then pair the messages up wrongly. So each message carries one extra number, taken from
+    the previous result, and that data dependency fixes the order.
     """
-    outer = _baton.set(jax.new_ref(jnp.zeros(1)))
+    outer = _order_token.set(jax.new_ref(jnp.zeros(1)))
     try:
         yield
     finally:
-        _baton.reset(outer)
+        _order_token.reset(outer)
 
 
 def sum_over_devices(tree: Tree) -> Tree:
-    """A gradient through it is right once it has been averaged over devices."""
+    """Sum every leaf over devices.
+
+    A gradient taken through this sum is correct only after the gradient is averaged over devices.
+    """
     if not _is_sharded():
         return tree
     own, unravel = ravel_pytree(tree)
-    total = _exchanged(jax.lax.psum, held := jax.lax.stop_gradient(own))
+    total = _all_reduce(jax.lax.psum, held := jax.lax.stop_gradient(own))
     # All devices go on from the same sum, so its derivative needs no message of its own.
     return unravel(total + device_count() * (own - held))
 
 
 def max_over_devices(value: jax.Array) -> jax.Array:
-    return _exchanged(jax.lax.pmax, value) if _is_sharded() else value
+    return _all_reduce(jax.lax.pmax, value) if _is_sharded() else value
 
 
 def mean_over_devices(value: jax.Array) -> jax.Array:
-    return _exchanged(jax.lax.pmean, value) if _is_sharded() else value
+    return _all_reduce(jax.lax.pmean, value) if _is_sharded() else value
 
 
-def _exchanged(reduction: Callable[..., jax.Array], value: jax.Array) -> jax.Array:
-    if (baton := _baton.get()) is None:
+def _all_reduce(reduction: Callable[..., jax.Array], value: jax.Array) -> jax.Array:
+    if (token := _order_token.get()) is None:
         return reduction(value, LANE_AXIS)
-    message = reduction(jnp.concatenate([value.ravel(), baton[...]], dtype=jnp.float32), LANE_AXIS)
-    baton[...] = message[-1:]
+    message = reduction(jnp.concatenate([value.ravel(), token[...]], dtype=jnp.float32), LANE_AXIS)
+    token[...] = message[-1:]
     return message[:-1].reshape(value.shape).astype(value.dtype)
 
 
 def weighted_mean(values: jax.Array, weights: jax.Array) -> jax.Array:
-    """The mean over the axes that `weights` has, and over devices; zero if all weights are.
+    """The weighted mean over the axes of `weights` and over devices, or 0 if all weights are 0.
 
     `values` is `[*weights.shape, ...]`, and its trailing axes are kept.
     """

@@ -28,7 +28,7 @@ class EnvError(RunError):
 
 
 class SettingError(UsageError):
-    """One setting is at fault. Whoever knows where it was written adds the place."""
+    """The setting `key` has a bad value. The settings resolver adds where it was written."""
 
     def __init__(self, key: str, problem: str) -> None:
         super().__init__(key, problem)
@@ -51,23 +51,26 @@ def as_command() -> Iterator[None]:
 
 
 def for_caller(*, command: str, python: str) -> str:
-    """The wording that the user can type: `command` on the command line, and else `python`."""
+    """Return `command` when Canter runs from the command line, and `python` otherwise.
+
+    Messages use this to name a flag or an argument that the user can really type.
+    """
     return command if _in_command else python
 
 
 def resume_hint(run: str | os.PathLike[str]) -> str:
-    """The command or the call that continues the run in this folder."""
+    """The command or the Python call that resumes the run in the folder `run`."""
     return for_caller(command=f"canter resume {run}", python=f"canter.resume({os.fspath(run)!r})")
 
 
 def setting_hint(key: str, value: object) -> str:
-    """The flag or the argument that gives a setting this value."""
+    """The `--set` flag or the Python argument that gives the setting `key` this `value`."""
     text = value if isinstance(value, str) else json.dumps(value)
     return for_caller(command=f"--set {key}={text}", python=f"settings={{{key!r}: {value!r}}}")
 
 
 def canonical(name: str, options: Iterable[str]) -> str:
-    """The option that is `name` in any letter case, or `name` if no single option is."""
+    """The one option that equals `name` when letter case is ignored, or else `name` itself."""
     matches = {option for option in options if option.lower() == name.lower()}
     return matches.pop() if len(matches) == 1 else name
 
@@ -88,12 +91,12 @@ def suggest(name: str, options: Iterable[str]) -> str:
 
 
 def install_hint(extra: str) -> str:
-    """How to install one of Canter's extras."""
+    """A sentence that says how to install one of Canter's optional extras with pip."""
     return f'Install it with: pip install "canter[{extra}]"'
 
 
 def require_extra(module: str, extra: str) -> None:
-    """Refuse now for the lack of a module that would be slow to import."""
+    """Raise a `UsageError` if an optional `module` is missing, without importing the module."""
     if importlib.util.find_spec(module) is None:
         raise UsageError(f"{module} is not installed. {install_hint(extra)}")
 
@@ -107,7 +110,10 @@ def import_extra(module: str, extra: str) -> ModuleType:
 
 
 def exit_code(error: BaseException) -> int:
-    """2 for the user's mistake, 1 for a failure, and as a shell has it after a signal."""
+    """The exit status for `error`: 2 for a usage error, 130 for Ctrl-C, and 1 for a failure.
+
+    A `SystemExit` keeps its own status.
+    """
     if isinstance(error, SystemExit) and isinstance(error.code, int):
         return error.code
     return (

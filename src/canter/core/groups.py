@@ -1,6 +1,4 @@
-"""The columns in which a row holds its agent's groupmates, for a centralised critic."""
-
-from typing import Any
+"""The extra tape columns that describe an agent's groupmates, for POCA's centralised critic."""
 
 import jax
 import numpy as np
@@ -8,15 +6,16 @@ import numpy as np
 from canter.core.behaviour import Behaviour
 
 SEEN = "group.seen."
-"""Before the name of each leaf: `[mate, *leaf.shape]`, the latest that each has observed."""
+"""A prefix to each leaf's name: every mate's latest observation, `[mate, *leaf.shape]`."""
 MEMORY, PRESENT = "group.memory", "group.present"
 ACTION = "group.action"
-"""`[mate, continuous + branches]`: what the mates of the row before this one went on to do."""
+"""The actions that the previous row's mates took next, `[mate, continuous + branches]`."""
 HAS_LEFT = "group.has_left"
-"""The agent's own episode is over, and its group plays on."""
+"""True once the agent's own episode is over while its group plays on."""
 
 
-def group_columns(behaviour: Behaviour, memory: int, mates: int) -> dict[str, Any]:
+def group_columns(behaviour: Behaviour, memory: int, mates: int) -> dict[str, jax.ShapeDtypeStruct]:
+    """The shape and type of each group column, for `mates` groupmates with LSTM size `memory`."""
     column, leaves = jax.ShapeDtypeStruct, behaviour.observation.leaves.items()
     return {SEEN + name: column((mates, *x.shape), x.stored_dtype) for name, x in leaves} | {
         MEMORY: column((mates, memory), np.float32),

@@ -8,13 +8,17 @@ from typing import Any
 import numpy as np
 
 from canter.core.actions import ActionCodec
-from canter.core.spaces import Leaf, Nest
+from canter.core.spaces import Array, Leaf, Nest
 
 MASK_KEY = "action_mask"
 
 
-def as_mask(value: Any, codec: ActionCodec, xp: ModuleType = np) -> Any:
-    """One mask as `bool[choices]`: from a flat array, or from arrays nested like the actions."""
+def as_mask(value: object, codec: ActionCodec, xp: ModuleType = np) -> Any:
+    """Convert one of an environment's masks to `bool[choices]`.
+
+    `value` is a flat array, or arrays nested like the action space. `xp` is `numpy` or `jax.numpy`.
+    Raises a `ValueError` if the size is wrong.
+    """
     parts = [xp.ravel(xp.asarray(part)) for part in _parts(value, codec.space.root)]
     flags = xp.concatenate(parts) if parts else xp.zeros(0)
     if flags.size != sum(codec.branches):
@@ -26,14 +30,16 @@ def as_mask(value: Any, codec: ActionCodec, xp: ModuleType = np) -> Any:
 
 
 def check_open(masks: np.ndarray, branches: Sequence[int]) -> None:
-    """Raise a `ValueError` if any of `bool[batch, sum(branches)]` leaves a branch no choice."""
+    """Raise a `ValueError` if any mask in `bool[batch, sum(branches)]` forbids a whole branch."""
     starts = [0, *itertools.accumulate(branches[:-1])]
     is_open = np.logical_or.reduceat(masks, starts, axis=1)
     if not is_open.all():
         raise ValueError(closed_branch(np.argwhere(~is_open)[0, 1]))
 
 
-def chosen_flags(masks: Any, choices: Any, branches: Sequence[int], xp: ModuleType = np) -> Any:
+def chosen_flags(
+    masks: Array, choices: Array, branches: Sequence[int], xp: ModuleType = np
+) -> Array:
     """`bool[..., branch]`: whether `masks[..., sum(branches)]` allow `choices[..., branch]`."""
     return xp.take_along_axis(masks, np.cumsum([0, *branches[:-1]]) + choices, axis=-1)
 
@@ -41,17 +47,17 @@ def chosen_flags(masks: Any, choices: Any, branches: Sequence[int], xp: ModuleTy
 def allows(masks: np.ndarray, actions: np.ndarray, codec: ActionCodec) -> np.ndarray:
     """`bool[...]`: whether `masks[..., choices]` allow stored `actions[..., codec.width]`."""
     choices = actions[..., codec.continuous :].astype(int)
-    return chosen_flags(masks, choices, codec.branches).all(-1)
+    return np.asarray(chosen_flags(masks, choices, codec.branches).all(-1))
 
 
-def most_preferred(preferences: Any, branches: Sequence[int], xp: ModuleType = np) -> Any:
-    """From `[..., sum(branches)]` to each branch's choice with the highest, `[..., branch]`."""
+def most_preferred(preferences: Array, branches: Sequence[int], xp: ModuleType = np) -> Array:
+    """The argmax within each branch of `preferences[..., sum(branches)]`, as `[..., branch]`."""
     parts = xp.split(preferences, np.cumsum(branches[:-1], dtype=int), axis=-1)
     return xp.stack([part.argmax(-1) for part in parts], axis=-1)
 
 
 def closed_branch(branch: int) -> str:
-    """What is wrong with a mask that leaves a branch no choice."""
+    """The error message for a mask that forbids every choice of `branch`."""
     return (
         f"the action mask forbids every choice of branch {branch}; "
         "allow at least one, such as a 'do nothing' action, or end the episode"
@@ -59,7 +65,7 @@ def closed_branch(branch: int) -> str:
 
 
 def unbatch(masks: Any, index: int) -> Any:
-    """One mask from a batch, in which a vector environment keeps any nesting outermost."""
+    """One environment's mask from a vector environment's batch, which may be a dict or a tuple."""
     if isinstance(masks, Mapping):
         return {key: unbatch(part, index) for key, part in masks.items()}
     return (
@@ -67,8 +73,8 @@ def unbatch(masks: Any, index: int) -> Any:
     )
 
 
-def _parts(value: Any, node: Leaf | Nest) -> Iterator[Any]:
-    """In the order of the action space, which need not be that of a dict's own keys."""
+def _parts(value: object, node: Leaf | Nest) -> Iterator[object]:
+    """The arrays of a nested mask in the action space's order, which a dict's keys may not have."""
     children = node.children if isinstance(node, Nest) else ()
     if isinstance(value, Mapping):
         for key, child in children:

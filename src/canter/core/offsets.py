@@ -12,18 +12,18 @@ from canter.core.goals import ACHIEVED, DESIRED
 from canter.core.spaces import Offsets, Space
 
 _LARGE = 1e6
-"""From here on, an element gets an offset even if it has not been seen to vary."""
+"""An element of at least this magnitude gets an offset even if it has not been seen to vary."""
 NARROW = 1e-5
-"""An element that varies by less than this share of its size is coarse in float32."""
+"""An element whose spread is below this fraction of its magnitude loses too much in float32."""
 
 
 def is_wide(dtype: np.dtype) -> bool:
-    """Whether this type holds numbers that float32 cannot."""
+    """Whether `dtype` can hold numbers that float32 cannot."""
     return dtype.kind in "fiuO" and dtype.itemsize >= 4 and dtype != np.float32
 
 
 def offsets_for(space: Space, samples: Mapping[str, np.ndarray]) -> Offsets:
-    """For the leaves that need one. `samples` are raw observations, `[sample, *leaf.shape]`."""
+    """Choose an offset for each leaf that needs one, from raw `samples[sample, *leaf.shape]`."""
     offsets = {}
     for name, leaf in space.leaves.items():
         if leaf.is_real and not leaf.ragged and is_wide(samples[name].dtype):
@@ -37,7 +37,7 @@ def offsets_for(space: Space, samples: Mapping[str, np.ndarray]) -> Offsets:
 
 
 def _with_goals_alike(space: Space, offsets: Offsets) -> Offsets:
-    """Hindsight puts an achieved goal in the place of a desired one, so both need one offset."""
+    """Give achieved and desired goals the same offset, since hindsight swaps one for the other."""
     achieved, desired = (f"{space.name}.{key}" for key in (ACHIEVED, DESIRED))
     for name in (name for name in space.leaves if name.startswith(achieved)):
         twin = desired + name.removeprefix(achieved)

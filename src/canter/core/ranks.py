@@ -1,16 +1,17 @@
-"""What the processes of a distributed run tell each other. Alone, a process hears only itself.
+"""Collective calls between the processes (ranks) of a distributed run.
 
-All must make the same calls in the same order, and each call waits for them all.
+All ranks must make the same calls in the same order, and each call waits for every rank. With a
+single process the calls return at once.
 """
 
 import json
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-Tree = TypeVar("Tree")
+from canter.core.trees import Tree
 
 
 def rank() -> int:
@@ -22,18 +23,19 @@ def rank_count() -> int:
 
 
 def gather(value: Any) -> list[Any]:
-    """Each rank's plain data."""
+    """Every rank's `value`, in rank order. Values travel as JSON, so tuples arrive as lists."""
     if rank_count() == 1:
         return [value]
     text = json.dumps(value).encode()
-    # Each length is compiled, so there are few.
+    # Each message length needs its own compilation, so round up to a power of two.
     length = max(1 << greatest(len(text)).bit_length(), 256)
-    rows = _stacked(np.frombuffer(text.ljust(length), np.uint8))
+    rows = _all_gather(np.frombuffer(text.ljust(length), np.uint8))
     return [json.loads(row.tobytes()) for row in rows]
 
 
 def greatest(number: int) -> int:
-    return number if rank_count() == 1 else int(_stacked(np.array([number], np.int32)).max())
+    """The maximum of `number` over all ranks."""
+    return number if rank_count() == 1 else int(_all_gather(np.array([number], np.int32)).max())
 
 
 def wait_for_all() -> None:
@@ -41,19 +43,19 @@ def wait_for_all() -> None:
 
 
 def all_lanes(tree: Tree) -> Tree:
-    """Each rank's `[time, lane]` arrays, side by side. They travel as one message."""
+    """Join every rank's `[time, lane]` arrays along the lane axis, in one message."""
     if rank_count() == 1:
         return tree
     leaves, structure = jax.tree.flatten(tree)
-    records: Any = np.rec.fromarrays(leaves)
-    records = np.concatenate(_stacked(np.asarray(records).view(np.uint8)), 1).view(records.dtype)
-    return jax.tree.unflatten(structure, [records[name] for name in records.dtype.names])
+    own = np.asarray(np.rec.fromarrays(leaves))
+    records = np.concatenate(_all_gather(own.view(np.uint8)), 1).view(own.dtype)
+    return jax.tree.unflatten(structure, [records[name] for name in own.dtype.names or ()])
 
 
-def own_lanes(array: Any, axis: int = 1) -> Any:
-    """This rank's share of all lanes."""
-    return None if array is None else np.split(array, rank_count(), axis)[rank()]
+def own_lanes(array: Tree, axis: int = 1) -> Tree:
+    """This rank's equal share of `array` along its lane `axis`. None stays None."""
+    return jax.tree.map(lambda leaf: np.split(leaf, rank_count(), axis)[rank()], array)
 
 
-def _stacked(array: np.ndarray) -> Any:
+def _all_gather(array: np.ndarray) -> np.ndarray:
     return multihost_utils.process_allgather(array)

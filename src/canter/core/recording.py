@@ -1,9 +1,8 @@
-"""Demonstrations as a file holds them, before they meet an environment."""
+"""Recorded episodes in one common form, whichever file format they are read from or written to."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -17,14 +16,19 @@ _LFS_POINTER = b"version https://git-lfs"
 
 @dataclass(frozen=True)
 class Recording:
-    """Episodes end to end. As on a tape, a row holds the action and the reward that led to it."""
+    """Whole episodes, stored end to end as rows.
+
+    As on a tape, a row holds one observation with the action and the reward that led to it. So an
+    episode's `first` row has no real action or reward.
+    """
 
     label: str
     observation_space: Space
     action_space: Space
     observation: Columns
-    """By leaf name, each `[row, *leaf.shape]`, like `action`, which is in the world's units."""
+    """Arrays by leaf name, each `[row, *leaf.shape]`."""
     action: Columns
+    """Laid out like `observation`, and in the environment's units rather than the policy's."""
     reward: np.ndarray
     first: np.ndarray
     terminal: np.ndarray
@@ -32,29 +36,30 @@ class Recording:
     """`bool[row, choice]`, true where allowed."""
     info: Columns = field(default_factory=dict)
     action_repeat: int | None = None
-    """None if the file does not say."""
+    """Simulator steps for each recorded action, or None if the file does not say."""
     dropped: tuple[str, ...] = ()
-    """Paths of the environment's observation that it lacks."""
-    inputs: Mapping[str, Any] = field(default_factory=dict)
-    """What the file says that `network.inputs` would otherwise have to guess."""
+    """Paths of the environment's observation that the recording lacks."""
+    inputs: Mapping[str, object] = field(default_factory=dict)
+    """Values for `network.inputs` that the file states, and that would otherwise be guessed."""
     own_reward: np.ndarray | None = None
-    """The task's reward, if this was played under wrappers that may have changed `reward`."""
+    """The task's own reward, if wrappers may have changed `reward`."""
     ended_by: int = 0
-    """For an episode that was just played, the value of an `EndedBy`."""
+    """For a single episode that was just played, what ended it, as the value of an `EndedBy`."""
 
     @property
     def last(self) -> np.ndarray:
+        """`bool[row]`: true at the final row of each episode."""
         return np.append(self.first[1:], True)
 
     @property
     def returns(self) -> np.ndarray:
-        """`[episode]`."""
+        """Each episode's undiscounted return, in the task's own reward if that is known."""
         reward = self.reward if self.own_reward is None else self.own_reward
         return np.bincount(np.cumsum(self.first) - 1, reward * ~self.first)
 
 
 def refuse_lfs_pointer(file: Path) -> None:
-    """A clone without Git LFS holds a few lines of text in place of each large file."""
+    """Raise a `UsageError` if `file` is the stub that a clone without Git LFS leaves."""
     with file.open("rb") as stream:
         if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
             raise UsageError(

@@ -1,14 +1,20 @@
-"""The records that flow one way through an iteration: `Steps`, then `Rows`, then a `Batch`."""
+"""The records that carry experience through an iteration.
+
+A collector returns `Steps`, the tape stores them as `Rows`, a `Window` is cut from the tape, and
+the window with its rewards is the `Batch` that a learner reads.
+"""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from canter.core.behaviour import Behaviour
 from canter.core.tensors import stored
+from canter.core.trees import PyTree
 
 Observation = dict[str, jax.Array]
 """Raw values by leaf name, each `[..., *leaf.shape]` in the leaf's stored type.
@@ -18,19 +24,24 @@ In a window of stacked frames, a frame axis comes before the leaf's own.
 
 INFO = "info."
 UNKNOWABLE = -2
-"""The success of an agent that left its game early and without a verdict. No rate counts it."""
+"""The `success` of an agent that left its game early with no result. Success rates skip it."""
 
 Metrics = dict[str, jax.Array]
 """Scalars by name. NaN means that this update did not measure it."""
 
 
 def stream_values(values: jax.Array) -> Metrics:
-    """A critic's mean `values[stream]`. A pipeline puts names in place of the numbers."""
+    """Metrics for a critic's mean `values[stream]`: their sum and, if there are several, each one.
+
+    The keys hold stream numbers, which the pipeline replaces with the streams' names.
+    """
     each = {f"{index}/value": value for index, value in enumerate(values)}
     return {"critic/value": values.sum()} | (each if len(each) > 1 else {})
 
 
 class Action(eqx.Module):
+    """An action in a policy's form: a continuous vector, and a choice for each discrete branch."""
+
     continuous: jax.Array = stored("continuous")
     """`float32[..., dimensions]`, as the policy drew it: a Gaussian's tails are not clipped."""
     discrete: jax.Array = stored("discrete")
@@ -38,7 +49,7 @@ class Action(eqx.Module):
 
 
 class PolicyInput(eqx.Module):
-    """All that a policy is given for one decision. Unused columns have width zero."""
+    """Everything that a policy reads for one decision. An unused field has width zero."""
 
     observation: Observation = stored("observation")
     mask: jax.Array = stored("mask")
@@ -51,45 +62,46 @@ class PolicyInput(eqx.Module):
 
 
 class Steps(eqx.Module):
-    """What a collector saw, with every leaf `[time, lane, ...]`.
+    """A block of environment steps from a collector, with every array `[time, lane, ...]`.
 
-    A lane is one agent's own timeline. It need not decide at every tick.
+    A lane is one agent's own timeline. The agent need not act at every time index: see `decided`.
     """
 
     before: PolicyInput
+    """The policy's input when it chose `action`."""
     action: Action
     reward: jax.Array
     after: PolicyInput
-    """At an episode's end this is the final observation, never the next episode's first."""
+    """The next input. At an episode's end it is the final one, never the next episode's first."""
     first: jax.Array
-    """`before` opens an episode."""
+    """True where `before` is the first observation of an episode."""
     decided: jax.Array
-    """The action was applied. Where this is false, only `before` and `first` mean anything."""
+    """True where `action` was applied. Elsewhere only `before` and `first` mean anything."""
     faulty: jax.Array
-    """The result held a NaN or an infinity. It is dropped, and the episode is over."""
+    """True where the step gave a NaN or an infinity. The step is dropped, and ends the episode."""
     last: jax.Array
-    """`after` closes the episode, for whatever reason."""
+    """True where `after` is the final observation of an episode, terminated or truncated."""
     terminal: jax.Array
-    """It closed because the task ended, not because time ran out."""
+    """True where the episode terminated, rather than being truncated by a time limit."""
     success: jax.Array
-    """Where `last`: 1 or 0 as the environment reported it, or else -1 or `UNKNOWABLE`."""
+    """Where `last`: 1 or 0 as the environment reported, -1 for no report, or `UNKNOWABLE`."""
     extras: dict[str, jax.Array] = eqx.field(default_factory=dict)
-    """Columns that a part has asked for, about `after`. Entries of `info` start with `INFO`."""
+    """Extra columns that describe `after`. The keys of entries from `info` start with `INFO`."""
     opening_extras: dict[str, jax.Array] = eqx.field(default_factory=dict)
-    """Any of them about `before`, for a row that opens an episode. The others are zero there."""
+    """Values of `extras` for the first row of an episode. A column left out is zero there."""
     own_reward: jax.Array | None = None
     """The task's reward before any wrapper changed it, for returns. None if it is `reward`."""
     ended_by: jax.Array | None = None
-    """Where `last`: the value of an `EndedBy`. None where only the length can tell."""
+    """Where `last`: what ended the episode, as the value of an `EndedBy`. None if not reported."""
 
     @property
     def kept(self) -> jax.Array:
-        """Where there is a transition to learn from."""
+        """`bool[time, lane]`: true where there is a transition to learn from."""
         return self.decided & ~self.faulty
 
 
 class Rows(eqx.Module):
-    """The tape's unit: one observation, with the action and reward that led to it."""
+    """Rows of a tape. Each holds one observation, with the action and reward that led to it."""
 
     policy_input: PolicyInput = stored("situation")
     action: Action = stored("action")
@@ -98,9 +110,9 @@ class Rows(eqx.Module):
     last: jax.Array = stored("last")
     terminal: jax.Array = stored("terminal")
     critic_memory: jax.Array = stored("critic_memory")
-    """The memory of each critic, end to end, before it sees this observation."""
+    """The LSTM states of all critics, concatenated, before they see this observation."""
     extras: dict[str, jax.Array] = stored("extras", default_factory=dict)
-    """Those of the step that led here."""
+    """The `Steps.extras` of the step that led to this observation."""
 
     @classmethod
     def layout(
@@ -108,11 +120,11 @@ class Rows(eqx.Module):
         behaviour: Behaviour,
         memory_size: int,
         critic_memory_size: int,
-        extras: Mapping[str, Any] | None = None,
+        extras: Mapping[str, PyTree] | None = None,
     ) -> Self:
-        """One row, with a shape and a type in place of each array."""
+        """A template of one row, with a `jax.ShapeDtypeStruct` in place of each array."""
 
-        def column(dtype: Any, *shape: int) -> Any:
+        def column(dtype: DTypeLike, *shape: int) -> PyTree:
             return jax.ShapeDtypeStruct(shape, dtype)
 
         leaves, codec = behaviour.observation.leaves, behaviour.codec
@@ -135,29 +147,30 @@ class Rows(eqx.Module):
 
 
 class Window(eqx.Module):
-    """Consecutive rows of some lanes. It may run across the ends of episodes."""
+    """Consecutive rows cut from some lanes of a tape. A window may span the ends of episodes."""
 
     rows: Rows
-    """`[length + 1, batch, ...]`."""
+    """Every array is `[length + 1, batch, ...]`."""
     valid: jax.Array
-    """`bool[length, batch]`: rows t and t + 1 form a transition."""
+    """`bool[length, batch]`: true where rows t and t + 1 form a transition."""
     weights: jax.Array
-    """`float32[trained, batch]`: how much each transition counts, and zero if it is not `valid`.
+    """`float32[trained, batch]`: each transition's weight in the loss, and zero where not `valid`.
 
-    A replayed window is `n_step - 1` steps longer than `trained`, to hold their future.
+    In a window from a replay, `length` is `trained + n_step - 1`: the extra steps serve only the
+    n-step targets.
     """
     imitation: jax.Array | None = None
-    """Like `weights`: how strongly the policy is also drawn to the action that was taken."""
+    """Shaped like `weights`: the weight of a behaviour-cloning loss on each transition, if any."""
 
 
 class Batch(eqx.Module):
-    """A window with its rewards: what every learner reads."""
+    """The input of a learner's update: the fields of a `Window`, plus rewards and discounts."""
 
     rows: Rows
     valid: jax.Array
     rewards: jax.Array
-    """`float32[length, batch, stream]`, weighted."""
+    """`float32[length, batch, stream]`: each reward stream, already multiplied by its weight."""
     discounts: jax.Array
-    """`float32[length, batch, stream]`: each stream's gamma, or zero where it stops."""
+    """`float32[length, batch, stream]`: each stream's gamma, or zero where bootstrapping stops."""
     weights: jax.Array
     imitation: jax.Array | None = None

@@ -1,4 +1,4 @@
-"""Parts that settings name by `kind`: Canter's own, and those that users add."""
+"""Registries of the parts that settings name by `kind`, both built in and from plugins."""
 
 import functools
 import importlib.metadata
@@ -16,13 +16,18 @@ ENTRY_POINTS = "canter.plugins"
 
 
 class Registry(Mapping[str, Part]):
+    """Maps each `kind` to one family's part, such as a learner. Errors call the family `noun`."""
+
     def __init__(self, noun: str, built_in: Mapping[str, Part]) -> None:
         self.built_in = dict(built_in)
         self._noun = noun
         self._parts = dict(built_in)
 
     def add(self, kind: str, part: Part) -> None:
-        """A user's kind may be added again, as happens when a notebook's cell is run again."""
+        """Register a plugin's part.
+
+        A repeat replaces it, as when a notebook's cell is run again.
+        """
         if kind in self.built_in:
             raise UsageError(f"'{kind}' is one of Canter's own {self._noun}s. Pick another name.")
         self._parts[kind] = part
@@ -34,7 +39,7 @@ class Registry(Mapping[str, Part]):
         return canonical(kind, self._parts)
 
     def find(self, kind: str, key: str) -> Part:
-        """The part of this kind. `key` is the setting to blame if there is none."""
+        """The part registered as `kind`. If there is none, raises a `SettingError` for `key`."""
         if kind not in self._parts:
             _load_installed_plugins()
         if kind not in self._parts:
@@ -47,7 +52,7 @@ class Registry(Mapping[str, Part]):
         return self._parts[kind]
 
     def installed(self) -> list[Part]:
-        """All of them, with those that entry points add."""
+        """Every registered part, after loading the plugins that installed packages declare."""
         _load_installed_plugins()
         return list(self._parts.values())
 
@@ -63,7 +68,7 @@ class Registry(Mapping[str, Part]):
 
 @functools.cache
 def _load_installed_plugins() -> None:
-    """All of them, so that no file can choose what is imported."""
+    """Import every `canter.plugins` entry point, so that no file can choose what is imported."""
     for entry in importlib.metadata.entry_points(group=ENTRY_POINTS):
         try:
             entry.load()

@@ -1,13 +1,14 @@
-"""Many gradient steps in one compiled loop."""
+"""Compiled control flow for learners: loops of gradient steps, and updates that are periodic."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from canter.core.records import Metrics
+from canter.core.trees import PyTree
 
 State = TypeVar("State")
 
@@ -27,7 +28,7 @@ def repeat(
     start = jnp.zeros((), jnp.int32)
     names = sorted(jax.eval_shape(step, state, start)[1])
 
-    def advance(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+    def advance(carry: PyTree) -> PyTree:
         state, index, _, totals, counts = carry
         state, metrics = step(state, index)
         values = jnp.array([metrics[name] for name in names], jnp.float32)
@@ -46,7 +47,10 @@ def repeat(
 def once_in(
     period: int, counter: jax.Array, step: Callable[[State], tuple[State, Metrics]], state: State
 ) -> tuple[State, Metrics]:
-    """Run `step` when `counter` is a multiple of `period`. Otherwise its metrics are unmeasured."""
+    """Run `step` if `counter` is a multiple of `period`.
+
+    Otherwise return `state` and NaN metrics.
+    """
     if period == 1:
         return step(state)
     step = jax.jit(step)
@@ -55,7 +59,10 @@ def once_in(
 
 
 def trailed(target: State, online: State, tau: float, period: int, counter: jax.Array) -> State:
-    """A target network, moved a share `tau` of the way once in each `period` of updates."""
+    """The Polyak update of a target network: move `target` a fraction `tau` towards `online`.
+
+    The target moves only when `counter` is a multiple of `period`.
+    """
 
     def move(target: State) -> tuple[State, Metrics]:
         return optax.incremental_update(online, target, tau), {}

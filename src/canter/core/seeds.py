@@ -13,7 +13,11 @@ SEED_RANGE = 2**31
 
 
 class Purpose(IntEnum):
-    """The numbers are part of what a seed means, so they never change."""
+    """What a stream of random numbers is used for.
+
+    The values are part of what a seed means, so they never change. `OPENINGS` draws the starts of
+    episodes, and `WALKS` the random walks of a reverse curriculum.
+    """
 
     WEIGHTS = 0
     EPISODES = 1
@@ -26,7 +30,7 @@ class Purpose(IntEnum):
 
 
 def generator(seed: int, purpose: Purpose, counter: int = 0, rank: int = 0) -> np.random.Generator:
-    """A fresh NumPy generator for one use."""
+    """A fresh NumPy generator that depends only on the arguments."""
     use = (purpose, counter, rank) if rank else (purpose, counter)
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=use))
 

@@ -1,4 +1,7 @@
-"""The base of every settings section. Each section sits beside the part that it configures."""
+"""The base class of settings sections, and helpers that parse, merge and validate settings.
+
+Each section is defined beside the part that it configures.
+"""
 
 import functools
 import re
@@ -8,6 +11,7 @@ from typing import Annotated, Any, Literal, TypeAlias, TypeVar, get_args, get_or
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic.fields import FieldInfo
+from pydantic_core import ErrorDetails
 
 from canter.core.errors import SettingError, canonical, nearest, suggest
 
@@ -25,7 +29,7 @@ _WORDING = {
 
 
 class Section(BaseModel):
-    """An immutable group of settings that refuses unknown keys. A choice is taken in any case."""
+    """An immutable group of settings. Unknown keys are refused, and choices ignore letter case."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
@@ -73,8 +77,9 @@ def setting(
     traced: Tracing = False,
     **limits: Any,
 ) -> Any:
-    """Declare one setting. A `fixed` one shapes what a run stores, so `resume` cannot change it.
+    """Declare one field of a `Section`. `limits` are pydantic's, such as `gt=0`.
 
+    A `fixed` setting shapes what a run stores, so `resume` cannot change it.
     A `traced` number is an argument of the compiled update, so another value compiles nothing.
     `"unless zero"` is for a number whose zero switches code off. See `core.hyperparameters`.
     """
@@ -91,8 +96,11 @@ def tracing_of(field: FieldInfo) -> object:
 Model = TypeVar("Model", bound=BaseModel)
 
 
-def validated(model: type[Model], values: Any, key: str) -> Model:
-    """A section that stands by itself under `key`, such as an environment's own arguments."""
+def validated(model: type[Model], values: object, key: str) -> Model:
+    """Validate `values` as a `model` that is not part of `Settings`, such as `env.args`.
+
+    Raises a `SettingError` that names the first bad setting, as a dotted path below `key`.
+    """
     try:
         return model.model_validate(values)
     except ValidationError as error:
@@ -107,8 +115,8 @@ def validated(model: type[Model], values: Any, key: str) -> Model:
     raise SettingError(".".join([key, *path]), problem)
 
 
-def invalid(detail: Mapping[str, Any]) -> str:
-    """One of pydantic's errors as a sentence."""
+def invalid(detail: ErrorDetails) -> str:
+    """Word one of pydantic's error details as a sentence for the user."""
     message = detail["msg"].removeprefix("Value error, ").removeprefix("Input ")
     message = _WORDING.get(detail["type"], message)
     if detail["type"] == "missing":
@@ -121,9 +129,12 @@ def invalid(detail: Mapping[str, Any]) -> str:
     )
 
 
-def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
-    """Nested dicts joined key by key. A section left empty in a later layer changes nothing."""
-    merged: dict[str, Any] = {}
+def merge(*layers: Mapping[str, object]) -> Values:
+    """Merge nested dicts key by key, with later layers winning.
+
+    None does not replace a dict, so a section left empty in a later layer changes nothing.
+    """
+    merged: Values = {}
     for layer in layers:
         for key, value in layer.items():
             below = merged.get(key)
@@ -134,7 +145,7 @@ def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def parse_count(value: Any) -> int:
+def parse_count(value: object) -> int:
     """Read a whole number, also when it is written as `1e6`, `500k`, `2.5M` or `1_000_000`."""
     match = _COUNT.fullmatch(str(value).strip().replace("_", "").lower())
     if match:
@@ -144,7 +155,7 @@ def parse_count(value: Any) -> int:
     raise ValueError("should be a whole number, such as 1000, 500k or 1e6")
 
 
-def parse_count_or_auto(value: Any) -> int | str:
+def parse_count_or_auto(value: object) -> int | str:
     """Read the word `auto`, or a whole number from zero up."""
     if value == "auto":
         return "auto"
@@ -156,7 +167,7 @@ def parse_count_or_auto(value: Any) -> int | str:
     raise ValueError("should be 'auto' or a whole number from 0 up")
 
 
-def _refuse_truth_value(value: Any) -> Any:
+def _refuse_truth_value(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("should be a number")
     return value

@@ -1,13 +1,24 @@
-"""Observation and action spaces as plain data, so that an agent file needs no Gymnasium."""
+"""Observation and action spaces as plain data, so that an agent file needs no Gymnasium.
+
+The field names of `Leaf`, `Nest` and `Space` are keys in the JSON of agent files and checkpoints,
+so they must not change.
+"""
 
 import math
 from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
 
+if TYPE_CHECKING:
+    import jax
+
+Array = TypeVar("Array", np.ndarray, "jax.Array")
+"""For a function that works alike on NumPy's arrays and on JAX's."""
+SpaceValue: TypeAlias = Any
+"""An observation or action in an environment's own form, whose type depends on the space."""
 Key = str | int
 Bounds = tuple[int | float, ...]
 Offsets = dict[str, tuple[float, ...]]
@@ -15,7 +26,7 @@ Offsets = dict[str, tuple[float, ...]]
 
 MAX_VALUES = 2**24
 FINITE_LIMIT = 1e15
-"""A larger size counts as infinite: a sum of its squares would overflow float32."""
+"""A larger magnitude counts as infinite, because a sum of its squares would overflow float32."""
 _LEAF_DTYPES = {np.dtype(code).name for code in "?bBhHiIqQefdg"}
 
 
@@ -33,9 +44,12 @@ class Leaf:
     low: Bounds
     high: Bounds
     ragged: bool = False
-    """A Sequence of vectors, as rows. Each ends with an added 1, and rows of zeros pad the rest."""
+    """Whether the leaf is a Gymnasium `Sequence` of vectors, stored as a fixed number of rows.
+
+    Each real row ends with an added 1, and rows of zeros pad the rest.
+    """
     offset: tuple[float, ...] = ()
-    """One for each element, or none. Stored values are the environment's, less this."""
+    """Subtracted from the environment's values before they are stored: one per element, or none."""
 
     def __post_init__(self) -> None:
         if self.dtype not in _LEAF_DTYPES:
@@ -62,7 +76,7 @@ class Leaf:
         return np.broadcast_to(low, self.size), np.broadcast_to(high, self.size)
 
     def without_offset(self, values: np.ndarray) -> np.ndarray:
-        """From the environment's `[..., *shape]` to the values that are stored."""
+        """Subtract the offset from an environment's `values[..., *shape]`, giving stored values."""
         return values - self._shaped_offset if self.offset else values
 
     def with_offset(self, stored: np.ndarray) -> np.ndarray:
@@ -89,6 +103,7 @@ class Leaf:
 
     @cached_property
     def is_real(self) -> bool:
+        """Whether values are stored as float32, unlike bytes and discrete values."""
         return self.stored_dtype == np.float32
 
     def __str__(self) -> str:
@@ -100,7 +115,7 @@ class Leaf:
 
 @dataclass(frozen=True)
 class Nest:
-    """A Dict or Tuple. A tuple's keys are positions, with gaps where a child was dropped."""
+    """A Dict or Tuple space. A tuple's keys are positions, with gaps where a child was dropped."""
 
     kind: Literal["dict", "tuple"]
     children: "tuple[tuple[Key, Leaf | Nest], ...]"
@@ -108,7 +123,10 @@ class Nest:
 
 @dataclass(frozen=True)
 class Space:
-    """A tree of leaves. Each is named by its dotted path, such as `observation.arm.angle`."""
+    """An observation or action space: a tree of leaves.
+
+    Each leaf is named by its dotted path, such as `observation.arm.angle`.
+    """
 
     name: str
     root: Leaf | Nest
@@ -125,9 +143,10 @@ class Space:
 
     @cached_property
     def paths(self) -> dict[str, tuple[Key, ...]]:
+        """For each leaf's name, the keys that lead to the leaf in a nested value."""
         return {self._name_of(path): path for path, _ in _walk(self.root, ())}
 
-    def split(self, value: Any, ignoring: Container[str] = ()) -> dict[str, Any]:
+    def split(self, value: SpaceValue, ignoring: Container[str] = ()) -> dict[str, SpaceValue]:
         """Take a nested value, or a nested batch, apart into its named leaves."""
         parts = {}
         for name, path in self.paths.items():
@@ -142,32 +161,34 @@ class Space:
             parts[name] = part
         return parts
 
-    def join(self, parts: Mapping[str, Any], gap: Any = None) -> Any:
+    def join(self, parts: Mapping[str, object], gap: object = None) -> SpaceValue:
         """The inverse of `split`. `gap` stands in for each child that a tuple has dropped."""
         ordered = (parts[name] for name in self.paths)
         return _build(self.root, ordered, gap)
 
     def without(self, paths: Container[str]) -> "Space":
-        """Less the entries at these dotted paths, which leave the space's own name out."""
+        """A copy without the entries at `paths`, which are dotted and omit the space's own name."""
         return self._rebuilt(lambda path, node: None if path in paths else node)
 
     def with_ragged(self, names: Container[str]) -> "Space":
-        """With these leaves marked as the padded rows of a Sequence."""
+        """A copy in which the leaves in `names` are marked as the padded rows of a `Sequence`."""
 
-        def marked(path: str, node: Any) -> Any:
-            is_named = f"{self.name}.{path}".rstrip(".") in names and isinstance(node, Leaf)
-            return replace(node, ragged=True) if is_named else node
+        def marked(path: str, node: Leaf | Nest) -> Leaf | Nest:
+            is_named = f"{self.name}.{path}".rstrip(".") in names
+            return replace(node, ragged=True) if is_named and isinstance(node, Leaf) else node
 
         return self._rebuilt(marked)
 
     def with_offsets(self, offsets: Offsets) -> "Space":
-        """Raises a `ValueError` if an offset does not fit its leaf."""
+        """A copy whose leaves have these offsets. Raises a `ValueError` if one does not fit."""
         if unknown := offsets.keys() - self.leaves.keys():
             raise ValueError(f"there is no entry {min(unknown)}, only {', '.join(self.leaves)}")
 
-        def shifted(path: str, node: Any) -> Any:
+        def shifted(path: str, node: Leaf | Nest) -> Leaf | Nest:
             offset = offsets.get(f"{self.name}.{path}".rstrip("."))
-            return replace(node, offset=tuple(offset)) if offset else node
+            return (
+                replace(node, offset=tuple(offset)) if offset and isinstance(node, Leaf) else node
+            )
 
         return self._rebuilt(shifted)
 
@@ -200,7 +221,7 @@ def _walk(node: Leaf | Nest, path: tuple[Key, ...]) -> Iterator[tuple[tuple[Key,
             yield from _walk(child, (*path, key))
 
 
-def _build(node: Leaf | Nest, parts: Iterator[Any], gap: Any) -> Any:
+def _build(node: Leaf | Nest, parts: Iterator[object], gap: object) -> object:
     if isinstance(node, Leaf):
         return next(parts)
     children: dict[Any, Any] = {key: _build(child, parts, gap) for key, child in node.children}
@@ -210,11 +231,11 @@ def _build(node: Leaf | Nest, parts: Iterator[Any], gap: Any) -> Any:
     return tuple(children.get(place, gap) for place in places)
 
 
-def as_stored(name: str, leaf: Leaf, values: Any) -> np.ndarray:
-    """Check a batch of one observation leaf, and give it as `stored_dtype[batch, *shape]`.
+def as_stored(name: str, leaf: Leaf, values: SpaceValue) -> np.ndarray:
+    """Check a batch of one observation leaf, and return it as `stored_dtype[batch, *shape]`.
 
-    Raises a `ValueError` that says what does not fit. NaN and infinity in a float leaf pass, and
-    so does a float outside its Box: simulators often overstep the bounds that they declare.
+    Raises a `ValueError` that says what does not fit. NaN and infinity in a float leaf pass, and so
+    does a float outside its Box: simulators often overstep the bounds that they declare.
     """
     if leaf.ragged:
         return _padded(name, leaf, values)
@@ -228,7 +249,7 @@ def as_stored(name: str, leaf: Leaf, values: Any) -> np.ndarray:
     if batch.dtype == object:
         batch = _as_numbers(batch)
     if batch.dtype.kind not in "fiub":
-        raise ValueError(f"{name} holds {_glimpse(batch)}, but its space holds numbers")
+        raise ValueError(f"{name} holds {_first_value_text(batch)}, but its space holds numbers")
     if batch.shape[1:] != leaf.shape:
         # A lone number and a one-value array stand for each other.
         if leaf.size != 1 or batch.size != len(batch):
@@ -241,12 +262,17 @@ def as_stored(name: str, leaf: Leaf, values: Any) -> np.ndarray:
         if batch.dtype.kind == "f":
             fits &= flat == np.floor(flat)
         if not fits.all():
-            raise ValueError(f"{name} holds {_glimpse(flat[~fits])}, but its space is {leaf}")
+            raise ValueError(
+                f"{name} holds {_first_value_text(flat[~fits])}, but its space is {leaf}"
+            )
     return leaf.without_offset(batch).astype(leaf.stored_dtype, copy=False)
 
 
 def _as_numbers(batch: np.ndarray) -> np.ndarray:
-    """An array of objects as floats, such as a table's row. Else the first that is no number."""
+    """Convert an array of objects, such as a table's row, to floats.
+
+    If an item is not a number, returns the objects from that item on, for the error message.
+    """
     values = np.empty(batch.size)
     for index, item in enumerate(batch.flat):
         try:
@@ -258,7 +284,7 @@ def _as_numbers(batch: np.ndarray) -> np.ndarray:
     return values.reshape(batch.shape)
 
 
-def _padded(name: str, leaf: Leaf, sequences: Any) -> np.ndarray:
+def _padded(name: str, leaf: Leaf, sequences: SpaceValue) -> np.ndarray:
     batch = np.zeros((len(sequences), *leaf.shape), np.float32)
     most, width = leaf.shape[0], leaf.shape[1] - 1
     for rows, sequence in zip(batch, sequences, strict=True):
@@ -275,5 +301,5 @@ def _padded(name: str, leaf: Leaf, sequences: Any) -> np.ndarray:
     return batch
 
 
-def _glimpse(values: np.ndarray) -> str:
+def _first_value_text(values: np.ndarray) -> str:
     return repr(values.ravel()[:1].tolist())[1:-1][:40]

@@ -1,13 +1,15 @@
-"""Numbers that a game reports about itself."""
+"""Custom metrics that an environment reports, as Unity's `StatsRecorder` does."""
 
 from typing import Literal, NamedTuple, get_args
 
 Aggregation = Literal["mean", "latest", "sum", "histogram"]
 AGGREGATIONS: tuple[Aggregation, ...] = get_args(Aggregation)
-"""In the order of Unity's codes."""
+"""The ways to combine the values of one report period, in the order of Unity's codes."""
 
 
 class Statistic(NamedTuple):
+    """One value of a custom metric, and how to combine it with others of the same name."""
+
     name: str
     value: float
     aggregation: Aggregation = "mean"

@@ -7,16 +7,15 @@ such declarations and go by their own keys.
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax
 import numpy as np
 from jax.tree_util import DictKey, GetAttrKey, KeyPath, SequenceKey
 
-from canter.core.trees import is_key
+from canter.core.trees import PyTree, Tree, is_key
 
-Tree = TypeVar("Tree")
 Tensors = dict[str, np.ndarray]
 
 
@@ -30,14 +29,14 @@ def static() -> Any:
     return eqx.field(static=True)
 
 
-def named_leaves(tree: Any, prefix: str = "") -> dict[str, Any]:
+def named_leaves(tree: PyTree, prefix: str = "") -> dict[str, jax.Array]:
     """Every leaf of `tree` by its stored name, in flattening order."""
     leaves = jax.tree.leaves_with_path(tree)
     return {prefix + _stored_name(tree, path): leaf for path, leaf in leaves}
 
 
-def to_tensors(tree: Any, prefix: str = "") -> Tensors:
-    """The leaves as NumPy arrays. On the CPU these are views, so a replay is not copied."""
+def to_tensors(tree: PyTree, prefix: str = "") -> Tensors:
+    """The leaves as NumPy arrays by stored name. On a CPU they are views, so nothing is copied."""
     return {
         name: np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
         for name, leaf in named_leaves(tree, prefix).items()
@@ -45,8 +44,11 @@ def to_tensors(tree: Any, prefix: str = "") -> Tensors:
 
 
 def from_tensors(template: Tree, tensors: Mapping[str, np.ndarray], prefix: str = "") -> Tree:
-    """`template` with its leaves taken from `tensors`. Raises a `ValueError` if they differ."""
-    leaves: list[Any] = []
+    """`template` with its leaves taken from `tensors`: the inverse of `to_tensors`.
+
+    Raises a `ValueError` if a tensor is missing, or has another shape or type.
+    """
+    leaves = []
     for name, leaf in named_leaves(template, prefix).items():
         if name not in tensors:
             raise ValueError(f"tensor {name} is missing")
@@ -63,15 +65,15 @@ def from_tensors(template: Tree, tensors: Mapping[str, np.ndarray], prefix: str 
 
 
 def as_tensors(records: np.ndarray, prefix: str) -> Tensors:
-    """Each field of a structured array, however deeply nested, by its dotted name."""
+    """Each field of a NumPy structured array, however deeply nested, by its dotted name."""
     if records.dtype.names is None:
         return {prefix.removesuffix("."): records}
     fields = (as_tensors(records[name], f"{prefix}{name}.") for name in records.dtype.names)
     return {name: tensor for field in fields for name, tensor in field.items()}
 
 
-def as_records(tensors: Tensors, prefix: str, dtype: np.dtype) -> Any:
-    """The inverse of `as_tensors`, for records along one axis."""
+def as_records(tensors: Tensors, prefix: str, dtype: np.dtype) -> np.ndarray:
+    """Rebuild a one-dimensional structured array of `dtype`: the inverse of `as_tensors`."""
     records = np.zeros(len(next(iter(under(prefix, tensors).values()))), dtype)
     for name, field in as_tensors(records, prefix).items():
         field[...] = tensors[name]
@@ -79,11 +81,11 @@ def as_records(tensors: Tensors, prefix: str, dtype: np.dtype) -> Any:
 
 
 def under(prefix: str, tensors: Tensors) -> Tensors:
-    """Those whose names have this prefix, without it."""
+    """The tensors whose names start with `prefix`, with the prefix removed from each name."""
     return {name.removeprefix(prefix): x for name, x in tensors.items() if name.startswith(prefix)}
 
 
-def _stored_name(node: Any, path: KeyPath) -> str:
+def _stored_name(node: PyTree, path: KeyPath) -> str:
     parts = []
     for key in path:
         if isinstance(key, GetAttrKey):
@@ -97,7 +99,7 @@ def _stored_name(node: Any, path: KeyPath) -> str:
     return ".".join(parts)
 
 
-def _declared_name(node: Any, attribute: str) -> str:
+def _declared_name(node: object, attribute: str) -> str:
     fields = dataclasses.fields(node) if dataclasses.is_dataclass(node) else ()
     declared = {field.name: field.metadata.get("stored_as") for field in fields}
     return declared.get(attribute) or attribute

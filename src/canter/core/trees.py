@@ -5,6 +5,7 @@ from typing import Any, TypeAlias, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 # Any nesting of containers and modules with arrays as leaves. No static type describes that.
 PyTree: TypeAlias = Any
@@ -12,7 +13,7 @@ PyTree: TypeAlias = Any
 Tree = TypeVar("Tree")
 
 
-def filled(value: Any, *shape: int, dtype: Any = np.float32) -> Any:
+def filled(value: ArrayLike, *shape: int, dtype: DTypeLike = np.float32) -> PyTree:
     """A constant array for an initial state.
 
     It is made on the host, where `jnp.full` would compile a program for each new shape, and it
@@ -21,35 +22,36 @@ def filled(value: Any, *shape: int, dtype: Any = np.float32) -> Any:
     return np.broadcast_to(np.array(value, dtype), shape)
 
 
-def updated(module: Tree, **fields: Any) -> Tree:
+def updated(module: Tree, **fields: object) -> Tree:
     """A copy of a frozen module with some fields replaced. Its `__init__` does not run again."""
-    # Not `copy.copy`: Equinox keeps every module alive that it made but did not initialise.
-    result = object.__new__(type(module))
-    vars(result).update(vars(module))
-    for name, value in fields.items():
+    for name in fields:
         getattr(module, name)  # A misspelt field must raise, not add an attribute.
-        vars(result)[name] = value
-    return result
+    # Not `copy.copy`: Equinox keeps every module alive that it made but did not initialise.
+    return assembled(type(module), **(vars(module) | fields))
 
 
-def assembled(kind: type[Tree], **fields: Any) -> Tree:
-    """A record from all of its fields, without Equinox's checks, which cost more than a tick."""
+def assembled(kind: type[Tree], /, **fields: object) -> Tree:
+    """Build a module of class `kind` from all of its fields, without running `__init__`.
+
+    This skips Equinox's checks, which take longer than a step of a fast environment.
+    """
     record = object.__new__(kind)
     vars(record).update(fields)
     return record
 
 
-def take(tree: Tree, index: Any) -> Tree:
+def take(tree: Tree, index: object) -> Tree:
     """`leaf[index]` for every leaf."""
     return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
 def unstacked(tree: Tree, index: int) -> Tree:
-    """`take` on the host, where it compiles nothing and on a CPU copies nothing."""
+    """Like `take`, but with NumPy, so that it compiles nothing and on a CPU copies nothing."""
     return jax.tree.map(lambda x: x[index] if is_key(x) else np.asarray(x)[index, ...], tree)
 
 
-def is_key(leaf: Any) -> bool:
+def is_key(leaf: jax.Array | np.ndarray) -> bool:
+    """Whether `leaf` is an array of typed JAX random keys."""
     return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
@@ -68,15 +70,15 @@ def merge_leading(tree: Tree, axes: int = 2) -> Tree:
     return jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, axes), tree)
 
 
-def all_finite(tree: Any) -> jax.Array:
+def all_finite(tree: PyTree) -> jax.Array:
     """Whether no leaf holds a NaN or an infinity."""
     return jnp.all(jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]))
 
 
 def to_device(tree: Tree) -> Tree:
-    """A copy on the device that shares no buffer, with the original or between its leaves.
+    """Copy `tree` to the device, sharing no buffer with the original or between leaves.
 
-    So one of the two can be donated to a compiled call while the other is still in use.
+    So either tree can be donated to a compiled call while the other is still in use.
     """
     return jax.device_put(jax.tree.map(np.array, tree))
 

@@ -1,1 +1,1 @@
-"""The run folder and its files, as plain data."""
+"""Reads and writes the run folder and its files, as plain data."""

@@ -1,6 +1,7 @@
-"""A run's checkpoints: `checkpoints/STEP/state.safetensors`, each present only when whole.
+"""A run's checkpoints. Each is `checkpoints/STEP/state.safetensors`, and appears atomically.
 
-Beside that file, each further rank of a distributed run has a `rank-K.safetensors`.
+In a distributed run that file is rank 0's, and each other rank has a `rank-K.safetensors` beside
+it.
 """
 
 import contextlib
@@ -8,11 +9,11 @@ import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from canter.core.errors import UsageError, for_caller
+from canter.core.settings import Values
 from canter.runs.files import PARTIAL_PREFIX, remove_partial_files, replacing
 from canter.runs.tensor_files import DamagedFileError, TensorFormat
 
@@ -26,12 +27,16 @@ _PART = "rank-{}.safetensors"
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """The content of one checkpoint: its step, its tensors by name, and its JSON `body`."""
+
     step: int
     tensors: dict[str, np.ndarray]
-    body: dict[str, Any]
+    body: Values
 
 
 class Checkpoints:
+    """Saves, finds and prunes the checkpoints in a run's `checkpoints` folder."""
+
     def __init__(self, folder: Path) -> None:
         self.folder, self._staging = folder, folder / f"{PARTIAL_PREFIX}ranks"
 
@@ -40,17 +45,22 @@ class Checkpoints:
         return [step for step in self._folders() if self._file(step).exists()]
 
     def files(self) -> list[Path]:
-        """The files of all checkpoints, with damaged ones and without any of the user's."""
+        """Every checkpoint file that Canter wrote, including damaged ones."""
         return [file for step in self._folders() for file in self._files_of(step)]
 
     def stage(self, rank: int, tensors: Mapping[str, np.ndarray]) -> None:
-        """Write a further rank's part, where the next `save` will find it."""
+        """Write the tensors of a rank other than 0 to where rank 0's next `save` picks them up."""
         with replacing(self._staging / _PART.format(rank)) as scratch:
             FORMAT.write(scratch, tensors, {})
 
     def save(
-        self, step: int, tensors: Mapping[str, np.ndarray], body: Mapping[str, Any], ranks: int = 1
+        self,
+        step: int,
+        tensors: Mapping[str, np.ndarray],
+        body: Mapping[str, object],
+        ranks: int = 1,
     ) -> None:
+        """Write the checkpoint of `step`. All other `ranks` must have called `stage` first."""
         file = self._file(step)
         with replacing(file, with_folder=True) as scratch:
             FORMAT.write(scratch, tensors, {**body, "parts": ranks})
@@ -65,9 +75,10 @@ class Checkpoints:
         rank: int = 0,
         at_most: int | None = None,
     ) -> Checkpoint | None:
-        """The newest checkpoint that is whole, or None if the run never saved one.
+        """Read the newest undamaged checkpoint up to step `at_most`, or None if there is none.
 
-        Its tensors are this rank's, or the first one's if the run had no such rank.
+        Only tensors whose names are `wanted` are read. They are the tensors of `rank`, or of rank 0
+        if the run had no such rank. Raises a `UsageError` if every checkpoint is damaged.
         """
         damaged = []
         for step in (x for x in reversed(self._folders()) if at_most is None or x <= at_most):
@@ -87,15 +98,15 @@ class Checkpoints:
             )
         return None
 
-    def newest_body(self) -> dict[str, Any]:
-        """The body of the newest checkpoint whose header is whole, or {}. No tensor is read."""
+    def newest_body(self) -> Values:
+        """The JSON body of the newest checkpoint with a readable header, or {}. Reads no tensor."""
         for step in reversed(self.steps()):
             with contextlib.suppress(UsageError):
                 return FORMAT.read(self._file(step), lambda name: False)[1]
         return {}
 
     def set_aside_after(self, step: int) -> None:
-        """Rename the damaged checkpoints past `step`, so that they never displace whole ones."""
+        """Mark the checkpoints after `step` as damaged, so that `prune` does not count them."""
         for later in self.steps():
             if later > step:
                 self._file(later).replace(self._file(later).with_name(_DAMAGED))

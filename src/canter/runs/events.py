@@ -6,7 +6,6 @@ import os
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -18,14 +17,14 @@ _ROWS_AT_ONCE = 4096
 
 
 class EventFile:
-    """It is written in the caller's thread.
+    """Writes one TensorBoard event file, in the caller's thread.
 
     tensorboardX's own writer has a background thread that dies silently on a full disk, and then
     blocks the caller for good.
     """
 
     def __init__(self, folder: Path, pattern: str) -> None:
-        """The time takes the place of the `*` in `pattern`."""
+        """Create the file in `folder`, named by `pattern` with the Unix time in place of `*`."""
         paths = (folder / pattern.replace("*", str(n)) for n in itertools.count(int(time.time())))
         self._path = next(path for path in paths if not path.exists())
         with writing(self._path):
@@ -36,7 +35,7 @@ class EventFile:
         self.add_rows([(step, scalars)])
 
     def add_rows(self, rows: Iterable[tuple[int, Mapping[str, float]]]) -> None:
-        """The scalars of many steps, which are written far faster together than one by one."""
+        """Write the scalars of many steps, far faster than with `add_scalars` for each."""
         events = itertools.starmap(_scalar_event, rows)
         while some := list(itertools.islice(events, _ROWS_AT_ONCE)):
             self._append(some)
@@ -58,7 +57,7 @@ class EventFile:
         with contextlib.suppress(OSError):  # Any failure to write was raised when it happened.
             self._file.close()
 
-    def _write(self, **fields: Any) -> None:
+    def _write(self, **fields: object) -> None:
         from tensorboardX.proto.event_pb2 import Event
 
         self._append([Event(wall_time=time.time(), **fields).SerializeToString()])

@@ -1,4 +1,4 @@
-"""Writing files so that a kill, a power cut or a full disk leaves the old version whole."""
+"""Atomic writes: a kill, a power cut or a full disk leaves a file's old version intact."""
 
 import os
 import shutil
@@ -14,7 +14,7 @@ PARTIAL_PREFIX = ".canter-partial-"
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Turn a failed write into an error that names the file."""
+    """Turn an `OSError` inside this block into a `RunError` that names `path`."""
     try:
         yield
     except OSError as error:
@@ -26,9 +26,9 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def replacing(path: Path, *, with_folder: bool = False) -> Iterator[Path]:
-    """Give a scratch file to write, which becomes `path` only once it is whole and on disk.
+    """Yield a scratch path to write. After the block, the file is synced and renamed to `path`.
 
-    With `with_folder`, a parent folder that does not exist yet appears in the same instant.
+    With `with_folder`, a parent folder that does not exist yet appears in the same rename.
     """
     new_folder = with_folder and not path.parent.exists()
     target = path.parent if new_folder else path
@@ -50,7 +50,7 @@ def replacing(path: Path, *, with_folder: bool = False) -> Iterator[Path]:
 def replacing_folder(
     path: Path, is_own: Callable[[Path], bool] = lambda entry: True
 ) -> Iterator[Path]:
-    """Give a scratch folder to fill, which takes the place of `path` only once it is whole.
+    """Yield a scratch folder to fill. After the block, that folder replaces `path`.
 
     The entries of the old folder that `is_own` rejects are carried over into the new one.
     """

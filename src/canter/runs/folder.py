@@ -1,30 +1,36 @@
-"""The run folder: which files are Canter's, and who may write them."""
+"""The run folder: the paths of its files, its lock, and which files Canter may remove."""
 
 import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import filelock
 
 from canter.core.errors import RunError, UsageError, for_caller, resume_hint
+from canter.core.settings import Values
 from canter.runs.checkpoints import Checkpoints
 from canter.runs.files import remove_partial_files, replacing, writing
 from canter.runs.metrics import EVENT_FILES, METRICS_FILE, read_rows
 from canter.runs.yaml_files import read_yaml
 
 VERSION = 1
-"""Of the folder's layout and of `metrics.jsonl`. The other files carry their own."""
+"""The format version of the folder's layout and of `metrics.jsonl`. Other files have their own."""
 
 
 def folder_name(behaviour: str) -> str:
-    """A game chooses its behaviours' names, so none may lead out of the run."""
+    """A safe folder name for a behaviour, whose name comes from a game and may hold `/` or `..`."""
     return re.sub(r'[\x00-\x1f<>:"/\\|?*]|^\.|\.$', "_", behaviour) or "_"
 
 
 class RunFolder:
+    """The folder of one run. Creating this object does not touch the disk.
+
+    In a multi-agent run the first behaviour uses the folder itself, and each other behaviour has a
+    `RunFolder` of its own under `behaviours/`.
+    """
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.config = path / "config.yaml"
@@ -39,7 +45,7 @@ class RunFolder:
 
     @classmethod
     def existing(cls, path: Path) -> "RunFolder":
-        """The run at `path`, or an error that says what is there instead."""
+        """Open the run at `path`, or raise a `UsageError` that says what is there instead."""
         folder = cls(path)
         if not path.is_dir():
             problem = "is a file" if path.exists() else "does not exist"
@@ -58,19 +64,19 @@ class RunFolder:
         return folder
 
     def beside(self, behaviour: str) -> "RunFolder":
-        """Where a scene's further behaviour has a run of its own. The first has this one."""
+        """The sub-folder for `behaviour`, which is not the first behaviour of this run."""
         return RunFolder(self._behaviours / folder_name(behaviour))
 
     @property
     def root(self) -> Path:
-        """The run that it is, or that it is a further behaviour of."""
+        """The whole run's path: `path`, or for a behaviour's sub-folder the enclosing run's."""
         above = RunFolder(self.path.parent.parent)
         is_further = self.path.parent == above._behaviours and above.config.exists()
         return above.path if is_further else self.path
 
     @property
     def others(self) -> dict[str, "RunFolder"]:
-        """Those that there are, by the names of their folders."""
+        """The existing sub-folders of the behaviours after the first, by folder name."""
         found = sorted(self._behaviours.glob(f"*/{self.config.name}"))
         return {file.parent.name: RunFolder(file.parent) for file in found}
 
@@ -80,7 +86,7 @@ class RunFolder:
         return {int(file.stem): file for file in self._clip_files()}
 
     def claim_clip(self, name: str) -> Path:
-        """Note that the video of this name is the run's, and give its path."""
+        """Record that this run owns the video file `name`, and return the path to write."""
         file, names = self.videos / name, [clip.name for clip in self._clip_files()]
         if file.exists() and name not in names:
             raise RunError(f"{file} is in the way, and this run did not write it.")
@@ -93,7 +99,10 @@ class RunFolder:
         return bool(self._taken())
 
     def check_free(self, *, force: bool) -> None:
-        """Refuse to start a run here if that would overwrite something without leave."""
+        """Raise a `UsageError` if a new run here would overwrite files.
+
+        `force` allows an earlier run to be replaced, but never files that Canter did not write.
+        """
         if self.path.exists() and not self.path.is_dir():
             raise UsageError(f"{self.path} is a file. Choose a folder for the run.")
         taken = self._taken()
@@ -111,7 +120,7 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Be the run's only writer. The system frees the lock however this process ends."""
+        """Hold the folder's write lock. The system frees the lock however this process ends."""
         lock = filelock.FileLock(self._lock, blocking=False)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -136,7 +145,7 @@ class RunFolder:
         self._write_marker({"format": "run", "version": VERSION, "clips": []})
 
     def clear(self) -> None:
-        """Remove the files that the run wrote. Call this only on a folder that is a run's."""
+        """Remove the files that the run wrote. Call this only on a folder that holds a run."""
         for file in self._results_and_settings():
             with writing(file):
                 file.unlink(missing_ok=True)
@@ -172,7 +181,7 @@ class RunFolder:
         return [file for file in found if file.name in (names or ())]
 
     def _inferred_clip_names(self) -> list[str]:
-        """For a marker that lists none, as those of 0.1.0: one for each evaluation, if filmed."""
+        """Video names for a run of 0.1.0, whose marker lists none: one for each evaluation."""
         with suppress(UsageError, LookupError, TypeError):
             suffix = read_yaml(self.config)[0]["evaluation"]["video"]
             rows = read_rows(self.path)
@@ -180,6 +189,7 @@ class RunFolder:
         return []
 
     def is_run(self) -> bool:
+        """Whether Canter has started a run in this folder."""
         # Copying a folder with `*` leaves the hidden marker behind.
         return self._marker.exists() or any(self.path.glob(EVENT_FILES))
 
@@ -187,12 +197,12 @@ class RunFolder:
         version = self._read_marker().get("version")
         return version if isinstance(version, int) else VERSION
 
-    def _read_marker(self) -> dict[str, Any]:
+    def _read_marker(self) -> Values:
         try:
             return dict(json.loads(self._marker.read_bytes()))
         except (OSError, ValueError, TypeError):
             return {}
 
-    def _write_marker(self, content: dict[str, Any]) -> None:
+    def _write_marker(self, content: Values) -> None:
         with replacing(self._marker) as scratch:
             scratch.write_text(json.dumps(content))

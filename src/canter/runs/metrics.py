@@ -16,10 +16,11 @@ METRICS_FILE = "metrics.jsonl"
 EVENT_FILES = "events.out.tfevents.*.canter"
 
 Row = dict[str, Any]
+"""One line of `metrics.jsonl`: `step`, and metrics by name."""
 
 
 def read_rows(folder: Path) -> Iterator[Row]:
-    """The rows written so far. A line that a kill cut short is skipped."""
+    """The rows of the run's `metrics.jsonl`. A line that a kill cut short is skipped."""
     return (row for row, _ in _read_lines(folder))
 
 
@@ -37,7 +38,10 @@ def _read_lines(folder: Path) -> Iterator[tuple[Row, bytes]]:
 
 
 class MetricsWriter:
-    """Appends rows. It starts by dropping those past `step`, which the run will write again."""
+    """Appends rows to `metrics.jsonl` and, if `has_events`, to a TensorBoard event file.
+
+    On opening it drops the rows after `step`, which a resumed run will write again.
+    """
 
     def __init__(self, folder: Path, step: int, *, has_events: bool = True) -> None:
         self._path = folder / METRICS_FILE
@@ -45,15 +49,15 @@ class MetricsWriter:
         with replacing(self._path) as scratch:
             scratch.write_bytes(b"".join(line for _, line in kept))
         self._events = _fresh_events(folder) if has_events else None
-        self._chart(row for row, _ in kept)
+        self._write_events(row for row, _ in kept)
 
     def append(self, row: Row) -> None:
         with writing(self._path), self._path.open("ab") as file:
             file.write(json.dumps(row).encode() + b"\n")
-        self._chart([row])
+        self._write_events([row])
 
     def sync(self) -> None:
-        """Put the rows on disk, so that no checkpoint outlives the rows that came before it."""
+        """Flush the rows to disk. Call this before a checkpoint, so a crash loses no older row."""
         with writing(self._path), self._path.open("ab") as file:
             os.fsync(file.fileno())
 
@@ -61,7 +65,7 @@ class MetricsWriter:
         if self._events:
             self._events.close()
 
-    def _chart(self, rows: Iterable[Row]) -> None:
+    def _write_events(self, rows: Iterable[Row]) -> None:
         if self._events:
             self._events.add_rows((row["step"], _numbers(row)) for row in rows)
 
@@ -71,7 +75,7 @@ def _numbers(row: Row) -> dict[str, float]:
 
 
 def _fresh_events(folder: Path) -> EventFile:
-    """In place of any earlier file, so that TensorBoard sees no step twice."""
+    """Open a new event file and remove the earlier ones, so that TensorBoard sees no step twice."""
     for earlier in folder.glob(EVENT_FILES):
         # Windows refuses while TensorBoard has it open. The next resume tries again.
         with writing(earlier), contextlib.suppress(PermissionError):

@@ -1,16 +1,11 @@
-"""Bringing what earlier releases stored up to today's formats, as plain data.
+"""Migrates the settings and the JSON that earlier releases stored to the current formats.
 
-A run keeps the behaviour that it was started with. Its files list every setting, so a changed
-default needs nothing here. A setting that did not exist yet takes the value that gives the old
-behaviour.
+A resumed run must work as it did when it was started. Its files list every setting, so a changed
+default needs nothing here. A setting that did not exist yet takes the value that keeps the old way
+of working.
 """
 
-from collections.abc import Mapping
-from typing import Any
-
-from canter.core.settings import merge
-
-Values = dict[str, Any]
+from canter.core.settings import Values, merge
 
 SETTINGS_VERSION = 2
 
@@ -32,7 +27,7 @@ ADDED_IN_VERSION_2: Values = {
 
 
 def migrated_settings(values: Values) -> Values:
-    """The content of a run's `config.yaml`, in today's version."""
+    """Migrate the content of a run's `config.yaml` to the current version."""
     if values.get("version") != 1:
         return values
     changed: Values = {"version": SETTINGS_VERSION}
@@ -51,7 +46,7 @@ def _ignored_workers(env: Values) -> bool:
 
 
 def migrated_body(format_name: str, version: int, body: Values) -> Values:
-    """The JSON body of an `agent` or a `checkpoint` file of this `version`, in today's version."""
+    """Migrate the JSON body of an `agent` or `checkpoint` file that has this `version`."""
     if version != 1:
         return body
     if format_name == "agent":
@@ -68,7 +63,7 @@ def _migrated_agent(body: Values) -> Values:
     return merge(added, body) | {"parents": parents}
 
 
-def _nested(dotted: Mapping[str, Any]) -> Values:
+def _nested(dotted: Values) -> Values:
     layers = []
     for key, value in dotted.items():
         for name in reversed(key.split(".")):

@@ -1,7 +1,7 @@
-"""Replacing a run, or a folder of seeds, so that a kill leaves either the old or the new one.
+"""Replaces a run, or a folder of seeds, so that a kill leaves either the old one or the new one.
 
 The new run is written in a hidden folder inside the old one. The hidden folder's name tells how far
-the replacement has come, so a later process can finish it.
+the replacement has come, so a later process can finish the work.
 """
 
 import shutil
@@ -15,7 +15,10 @@ from canter.runs.seed_folder import SeedFolder
 
 
 class Replacement:
-    """The caller holds the lock of the folder at `path`."""
+    """Stages a new run inside the folder at `path`, and then swaps it for the old run.
+
+    The caller must hold that folder's lock.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -25,7 +28,10 @@ class Replacement:
         self._moving = path / ".canter-moving"
 
     def staged(self, folder: RunFolder) -> RunFolder:
-        """Where a run that will be at `folder`, in or below `path`, is written until `commit`."""
+        """The place to write, until `commit`, the run that will end up at `folder`.
+
+        `folder` is `path` or lies below it.
+        """
         return RunFolder(self.staging / folder.path.relative_to(self.path))
 
     def commit(self) -> None:
@@ -36,10 +42,12 @@ class Replacement:
         self.finish()
 
     def discard(self) -> None:
+        """Remove the staged run, and leave the old one as it is."""
         shutil.rmtree(self.staging, ignore_errors=True)
 
     @property
     def is_under_way(self) -> bool:
+        """Whether a `commit` has begun and not finished."""
         return self._clearing.exists() or self._moving.exists()
 
     def finish(self) -> None:
@@ -67,7 +75,10 @@ class Replacement:
 
 @contextmanager
 def replacing_run(path: Path) -> Iterator[Replacement]:
-    """Commit what the block has staged, unless it raises. The caller holds the lock of `path`."""
+    """Yield a `Replacement`, and commit it unless the block raises.
+
+    The caller must hold the lock of `path`.
+    """
     replacement = Replacement(path)
     try:
         yield replacement

@@ -1,10 +1,10 @@
-"""The parent of several seeds: `seed-K` is an ordinary run, and `summary.json` lists them."""
+"""The folder of a run with several seeds."""
 
 import json
 from pathlib import Path
-from typing import Any
 
 from canter.core.errors import UsageError
+from canter.core.settings import Values
 from canter.runs.files import replacing
 from canter.runs.folder import RunFolder
 
@@ -12,6 +12,8 @@ _FORMAT, _VERSION = "seeds", 1
 
 
 class SeedFolder:
+    """A folder in which each `seed-K` is an ordinary run, and `summary.json` lists the seeds."""
+
     def __init__(self, path: Path) -> None:
         self.path, self.summary = path, path / "summary.json"
 
@@ -21,6 +23,7 @@ class SeedFolder:
 
     @property
     def runs(self) -> dict[int, RunFolder]:
+        """The run folder of each seed that the summary lists."""
         content = self.content()
         if content["version"] > _VERSION:
             raise UsageError(f"{self.summary} is from a later Canter. Upgrade to open it.")
@@ -30,6 +33,10 @@ class SeedFolder:
         return RunFolder(self.path / f"seed-{seed}")
 
     def check_free(self, seeds: list[int], *, force: bool) -> None:
+        """Raise a `UsageError` if training `seeds` here would overwrite files.
+
+        `force` allows earlier seeds to be replaced, but never a single run or other files.
+        """
         own = RunFolder(self.path)
         if own.config.exists() or (self.summary.exists() and not self.exists):
             taken = own.config if own.config.exists() else self.summary
@@ -43,18 +50,20 @@ class SeedFolder:
             run.check_free(force=force)
 
     def clear(self) -> None:
-        """Remove the seeds' own files. The summary lists the seeds, so it goes last."""
+        """Remove the files that the seeds wrote. The summary lists the seeds, so it goes last."""
         if self.exists:
             for run in self.runs.values():
                 run.clear()
             self.summary.unlink()
 
-    def write(self, seeds: list[int], **results: Any) -> None:
+    def write(self, seeds: list[int], **results: object) -> None:
+        """Write `summary.json`, with `results` as further keys."""
         content = {"format": _FORMAT, "version": _VERSION, "seeds": seeds, **results}
         with replacing(self.summary) as scratch:
             scratch.write_text(json.dumps(content, indent=2) + "\n")
 
-    def content(self) -> dict[str, Any]:
+    def content(self) -> Values:
+        """The content of `summary.json`, or {} if the file is missing or unreadable."""
         try:
             return dict(json.loads(self.summary.read_bytes()))
         except (OSError, ValueError, TypeError):

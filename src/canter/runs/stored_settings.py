@@ -1,9 +1,9 @@
-"""Telling a run's `config.yaml`, which is migrated, from a user's own settings file."""
+"""Migrates a settings file if it is a run's stored `config.yaml`, and not a user's own file."""
 
 from pathlib import Path
 
-from canter.core.settings import merge
-from canter.runs.migrations import Values, migrated_settings
+from canter.core.settings import Values, merge
+from canter.runs.migrations import migrated_settings
 from canter.runs.yaml_files import read_yaml
 
 _FILES_OF_A_RUN = (".canter-run.json", "agent.safetensors", "checkpoints")
@@ -20,9 +20,10 @@ def stored_settings(path: Path, content: Values) -> Values:
 
 
 def _like_started_seeds(path: Path, content: Values) -> Values:
-    """Version 1 wrote out a seed's defaults only once that seed had started.
+    """Complete the settings of a seed that version 1 had not yet started.
 
-    All seeds of a run must have the same ones, so a waiting seed takes them from a started one.
+    Version 1 wrote out a seed's defaults only once that seed had started. All seeds of a run must
+    have the same defaults, so a waiting seed takes them from a started one.
     """
     for other in sorted(path.parent.parent.glob("seed-*/config.yaml")):
         settings = read_yaml(other)[0]

@@ -8,13 +8,13 @@ import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import safetensors
 import safetensors.numpy
 
 from canter.core.errors import UsageError
+from canter.core.settings import Values
 from canter.runs.migrations import migrated_body
 
 MAX_HEADER_BYTES = 16 * 2**20
@@ -23,16 +23,24 @@ _MAPPED_FROM_VALUES = 2**22
 
 
 class DamagedFileError(UsageError):
-    """The file is cut, altered, or was never one of Canter's."""
+    """A tensor file is cut short, was altered, or was not written by Canter."""
 
 
 @dataclass(frozen=True)
 class TensorFormat:
+    """Reads and writes one kind of tensor file: `name` is `agent` or `checkpoint`.
+
+    `version` is the version that is written. Older files are migrated as they are read.
+    """
+
     name: str
     version: int
     max_bytes: int | None = None
 
-    def write(self, path: Path, tensors: Mapping[str, np.ndarray], body: Mapping[str, Any]) -> None:
+    def write(
+        self, path: Path, tensors: Mapping[str, np.ndarray], body: Mapping[str, object]
+    ) -> None:
+        """Write `tensors` and the JSON `body`, with a checksum for each."""
         # safetensors reads memory as it lies, whatever an array's strides say.
         dense = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
         text = json.dumps(body)
@@ -52,8 +60,11 @@ class TensorFormat:
 
     def read(
         self, path: Path, wanted: Callable[[str], bool] = lambda name: True
-    ) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-        """The `wanted` tensors and the body, both checked against their checksums."""
+    ) -> tuple[dict[str, np.ndarray], Values]:
+        """Return the tensors whose names are `wanted`, and the JSON body.
+
+        Raises a `DamagedFileError` if the file cannot be parsed or a checksum does not match.
+        """
         try:
             self._check_size(path)
             with safetensors.safe_open(path, framework="numpy") as file:
@@ -76,6 +87,7 @@ class TensorFormat:
             raise self.damaged(path, "it is cut short, or is not a safetensors file") from None
 
     def damaged(self, path: Path, reason: object) -> DamagedFileError:
+        """The error to raise for a damaged file at `path`."""
         return DamagedFileError(f"{path} is not a whole Canter {self.name} file: {reason}")
 
     def _check_size(self, path: Path) -> None:
@@ -87,7 +99,7 @@ class TensorFormat:
         if MAX_HEADER_BYTES < header_bytes < size:
             raise ValueError(f"its header is over the {MAX_HEADER_BYTES >> 20} MB limit")
 
-    def _read_entry(self, path: Path, metadata: Mapping[str, str]) -> dict[str, Any]:
+    def _read_entry(self, path: Path, metadata: Mapping[str, str]) -> Values:
         if "canter" not in metadata:
             raise ValueError("another program wrote it")
         entry = _parse(metadata["canter"])
@@ -101,8 +113,11 @@ class TensorFormat:
         return entry
 
 
-def _load(path: Path, file: Any, name: str) -> np.ndarray:
-    """A large tensor is mapped instead of read, so that resuming never holds a replay twice."""
+def _load(path: Path, file: safetensors.safe_open, name: str) -> np.ndarray:
+    """Load one tensor.
+
+    A large one is memory-mapped, so that resuming never holds a replay twice.
+    """
     part = file.get_slice(name)
     shape = tuple(part.get_shape())
     if math.prod(shape) < _MAPPED_FROM_VALUES:
@@ -118,7 +133,7 @@ def _checksum(tensor: np.ndarray) -> int:
     return zlib.crc32(tensor.reshape(-1).view(np.uint8).data, zlib.crc32(description))
 
 
-def _parse(text: str) -> dict[str, Any]:
+def _parse(text: str) -> Values:
     outside_strings = re.sub(r'"(?:[^"\\]++|\\.)*+"?', "", text).encode()
     characters = np.frombuffer(outside_strings, np.uint8)
     opens, closes = (np.isin(characters, list(marks)).astype(np.int8) for marks in (b"[{", b"]}"))

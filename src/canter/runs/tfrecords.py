@@ -10,6 +10,7 @@ _MASK_OFFSET = 0xA282EAD8
 
 
 def framed(records: Sequence[bytes]) -> bytes:
+    """Join `records` into TFRecord bytes."""
     lengths = [struct.pack("<Q", len(record)) for record in records]
     parts = zip(lengths, _checksums(lengths), records, _checksums(records), strict=True)
     return b"".join(part for record in parts for part in record)

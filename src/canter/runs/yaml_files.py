@@ -9,7 +9,7 @@ from typing import Any
 
 from ruamel.yaml import YAML, events, nodes
 from ruamel.yaml.constructor import DuplicateKeyError
-from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.error import MarkedYAMLError, StreamMark, YAMLError
 from ruamel.yaml.reader import ReaderError
 
 from canter.core.errors import UsageError
@@ -17,13 +17,13 @@ from canter.core.errors import UsageError
 MAX_BYTES = 256 * 2**10
 MAX_DEPTH = 32
 MAX_VALUES = 20_000
-"""Counted with aliases expanded, so a few lines cannot stand for a billion values."""
+"""The most values in a file, with aliases expanded so that a few lines cannot make a billion."""
 
 KeyPath = tuple[str, ...]
 
 
 def read_yaml(path: Path) -> tuple[Any, dict[KeyPath, int]]:
-    """A file's content, and the line on which each nested key stands."""
+    """Return a YAML file's content, and the line number of each key by its path."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -39,7 +39,7 @@ def read_yaml(path: Path) -> tuple[Any, dict[KeyPath, int]]:
 
 
 def parse_yaml(text: str, source: str) -> Any:
-    """Plain data from `text`. Errors name `source` and the line."""
+    """Parse YAML `text` into plain data. Errors name `source` and the line."""
     try:
         with warnings.catch_warnings(action="ignore"):
             _check_limits(text, source)
@@ -59,7 +59,7 @@ def parse_yaml(text: str, source: str) -> Any:
         raise UsageError(f"{source}: not valid YAML: {error}") from None
 
 
-def format_yaml(content: Mapping[str, Any]) -> str:
+def format_yaml(content: Mapping[str, object]) -> str:
     """Block-style YAML with the keys in their given order."""
     yaml = _yaml()
     yaml.default_flow_style = False
@@ -73,20 +73,22 @@ def format_yaml(content: Mapping[str, Any]) -> str:
 def _yaml() -> YAML:
     yaml = YAML(typ="safe", pure=True)
 
-    class Constructor(yaml.Constructor):  # type: ignore[name-defined]
+    class _DatelessConstructor(yaml.Constructor):  # type: ignore[name-defined]
         """YAML 1.2 has no dates, and a settings file has no use for them."""
 
-    Constructor.add_constructor("tag:yaml.org,2002:timestamp", Constructor.construct_yaml_str)
-    yaml.Constructor = Constructor
+    _DatelessConstructor.add_constructor(
+        "tag:yaml.org,2002:timestamp", _DatelessConstructor.construct_yaml_str
+    )
+    yaml.Constructor = _DatelessConstructor
     return yaml
 
 
-def _place(source: str, mark: Any) -> str:
+def _place(source: str, mark: StreamMark | None) -> str:
     return f"{source}, line {mark.line + 1}" if mark else source
 
 
 def _hint(text: str, problem: str) -> str:
-    """Causes that cannot be seen in an editor."""
+    """A sentence about a tab or a no-break space, which cannot be seen in an editor, or ""."""
     if "'\\t'" in problem:
         return " Indent with spaces, not tabs."
     if (position := text.find("\N{NO-BREAK SPACE}")) >= 0:
@@ -99,7 +101,7 @@ def _line_at(text: str, position: int) -> int:
 
 
 def _check_limits(text: str, source: str) -> None:
-    """One pass over the parser's events, before anything is built from them."""
+    """Refuse YAML that is too deep or too large, from the parser's events and before loading it."""
     values = 0
     # For each open collection: its anchor, the values before it, and the deepest level inside.
     stack: list[list[Any]] = [[None, 0, 0]]

@@ -48,7 +48,7 @@ class Server:
         """A new process, since one without a display crashes when it is told to restart."""
         self.end()
         is_free = _is_free(self.port)
-        flags = "-r", self._race, "-t", str(_LOCKSTEP_MICROSECONDS), *self._settings.arguments
+        flags = "-r", str(self._race), "-t", str(_LOCKSTEP_MICROSECONDS), *self._settings.arguments
         with self._log.open("wb") as log:
             self._process = start_group(
                 [self._executable, *flags],

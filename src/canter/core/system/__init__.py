@@ -1,1 +1,1 @@
-"""What Canter asks of the machine: memory, cores, threads, processes, JAX and its cache."""
+"""Access to the machine: memory, cores, threads, processes, and JAX's configuration and cache."""

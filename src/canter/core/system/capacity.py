@@ -1,4 +1,4 @@
-"""How much memory is free, and refusing what cannot fit in it. Nothing here imports JAX."""
+"""Measures free memory, and refuses environments that would not fit. This never imports JAX."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,11 +11,14 @@ if TYPE_CHECKING:
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _FEWEST_TO_MEASURE, _LEAST_GROWTH = 4, 64 * 10**6
-"""With fewer instances or fewer bytes, a process's growth says little about one instance."""
+"""With fewer environments or bytes, the process's growth says little about one environment."""
 
 
 def available_bytes(device: "jax.Device | None" = None) -> int:
-    """Free memory on an accelerator. For a CPU or None, on this machine or in its container."""
+    """Free memory on `device`.
+
+    For a CPU or None, free memory on the machine or in its container.
+    """
     import psutil
 
     if device is not None and (stats := device.memory_stats()) and "bytes_limit" in stats:
@@ -32,9 +35,10 @@ def gigabytes(count: float) -> str:
 
 
 def instances_that_fit(count: int) -> Iterator[int]:
-    """`range(count)`, for a loop that builds one environment in each turn.
+    """Yield `range(count)` to a loop that builds one environment in each pass.
 
-    Raises a `SettingError` as soon as the first ones show that the rest cannot fit in memory.
+    Raises a `SettingError` as soon as the first environments show that the rest cannot fit in
+    memory.
     """
     start = 0
     for number in range(count):

@@ -1,4 +1,4 @@
-"""JAX's persistent compile cache, in a folder that Canter keeps within bounds."""
+"""JAX's persistent compile cache, in a folder whose size Canter limits."""
 
 import contextlib
 import functools
@@ -17,7 +17,7 @@ _SECONDS_BETWEEN_TRIMS = 24 * 60 * 60
 
 
 def enable_compile_cache() -> None:
-    """Use Canter's folder in the user's cache, unless JAX has been told to use another."""
+    """Turn the cache on, in the user's cache folder unless JAX has been given another folder."""
     with contextlib.suppress(AttributeError):  # JAX has no public hook, and may drop this one.
         read = functools.partial(_read_or_remove, cache_internals.get_executable_and_time)
         cache_internals.get_executable_and_time = read  # type: ignore[assignment]
@@ -30,10 +30,10 @@ def enable_compile_cache() -> None:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError:
         return  # A read-only home costs some speed, and nothing else.
-    with contextlib.suppress(OSError):  # Another process may be at it too.
+    with contextlib.suppress(OSError):  # Another process may be trimming too.
         trim(folder, _MAX_BYTES)
     jax.config.update("jax_compilation_cache_dir", str(folder))
-    # JAX decides at its first compilation whether there is a cache, which may be behind us.
+    # JAX decides at its first compilation whether there is a cache, and that may be past.
     compilation_cache.reset_cache()
 
 
@@ -55,7 +55,7 @@ def _read_or_remove(
 
 
 def trim(folder: Path, max_bytes: int) -> None:
-    """Once a day, remove the programs that have gone unread for longest, until the rest fit.
+    """At most once a day, remove the least recently read programs until the rest fit `max_bytes`.
 
     With JAX's own limit, each compilation would open every file in the folder.
     """

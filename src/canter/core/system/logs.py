@@ -5,7 +5,7 @@ import sys
 
 
 def pass_on_unless_console(record: logging.LogRecord) -> None:
-    """Give the record to the root logger's handlers, such as files, but for those that print."""
+    """Give `record` to each of the root logger's handlers that does not print to the console."""
     for handler in logging.getLogger().handlers:
         if record.levelno >= handler.level and not _prints(handler):
             handler.handle(record)

@@ -1,4 +1,4 @@
-"""What this process may use of its machine."""
+"""The CPU cores that this process may use, and how its threads are scheduled on them."""
 
 import os
 import sys
@@ -12,7 +12,10 @@ def core_count() -> int:
 
 @contextmanager
 def patient_threads() -> Iterator[None]:
-    """On Linux, a thread that is started in here never takes a core from another as it wakes."""
+    """On Linux, give threads started inside this block the `SCHED_BATCH` scheduling policy.
+
+    Such a thread does not preempt a running thread when it wakes.
+    """
     with ExitStack() as stack:
         with suppress(OSError):
             if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:

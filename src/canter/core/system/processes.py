@@ -1,4 +1,4 @@
-"""Other people's programs, started so that they can be ended with all that they start."""
+"""Starts and kills external programs, together with any processes that they start."""
 
 import contextlib
 import os
@@ -9,15 +9,16 @@ from collections.abc import Sequence
 from typing import Any
 
 _TETHERED = 'exec 3<&0; (read _ <&3; kill -9 0) >&- 2>&- & exec "$@" </dev/null 3<&-'
-"""It becomes the program, beside a shell that ends their group when standard input closes."""
+"""A script that execs the program, beside a shell that kills the group once stdin closes."""
 
 
 def start_group(
-    command: Sequence[Any], *, tethered: bool = False, **options: Any
+    command: Sequence[str | os.PathLike[str]], *, tethered: bool = False, **options: Any
 ) -> subprocess.Popen[bytes]:
-    """In a process group of its own, so that Ctrl-C reaches only the trainer, which saves first.
+    """Start `command` in a new process group. `options` go to `subprocess.Popen`.
 
-    Except on Windows, a `tethered` one ends with this process, even if that is killed.
+    Ctrl-C then reaches only the trainer, which saves before it ends the program. Except on Windows,
+    a `tethered` program also ends when this process does, even by being killed.
     """
     tethered &= sys.platform != "win32"
     return subprocess.Popen(
@@ -30,7 +31,7 @@ def start_group(
 
 
 def kill_group(process: subprocess.Popen[bytes]) -> None:
-    """With what it has started, since a program may be a script around the real one."""
+    """Kill `process` and its whole group, since a program may be a script around the real one."""
     if sys.platform != "win32":
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)

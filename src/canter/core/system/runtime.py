@@ -3,7 +3,6 @@
 import functools
 import logging
 import os
-from typing import Any
 
 import jax
 from jax._src import xla_bridge
@@ -17,7 +16,7 @@ _EXACT_GPU_FLAG = "--xla_gpu_deterministic_ops"
 
 
 def configure_jax() -> None:
-    """Called before each piece of work; only the first call changes anything."""
+    """Apply Canter's JAX options and refuse 64-bit mode. Only the first call changes anything."""
     if jax.config.values["jax_enable_x64"]:
         raise UsageError("Canter computes in float32. Turn off JAX's jax_enable_x64 option.")
     _configure_once()
@@ -28,10 +27,12 @@ def has_jax_started() -> bool:
     return xla_bridge.backends_are_initialized()  # JAX has no public way to ask.
 
 
-def find_devices(name: str) -> list[Any]:
-    """All of `auto`, `cpu`, `cuda` or another of JAX's platforms, or one of them, as in `cuda:1`.
+def find_devices(name: str) -> list[jax.Device]:
+    """The devices that a `device` setting names, on every rank.
 
-    They are those of every rank. Inside `jax.default_device`, that one stands for its platform.
+    `auto`, `cpu`, `cuda` or another JAX platform gives all of that platform's devices, and a name
+    such as `cuda:1` gives one for each rank. Inside `jax.default_device`, the name of the chosen
+    device's platform gives that device alone.
     """
     configure_jax()
     platform, _, number = name.lower().partition(":")
@@ -63,7 +64,10 @@ def _configure_once() -> None:
 
 
 def _make_gpu_deterministic() -> None:
-    """By default a GPU adds in any order, and picks kernels by timing. A user's own flag wins."""
+    """Set XLA's flag for deterministic GPU kernels, unless the user has set that flag.
+
+    Without the flag a GPU adds in any order, and picks kernels by timing them.
+    """
     flags = os.environ.get("XLA_FLAGS", "").strip()
     if _EXACT_GPU_FLAG in flags:
         return

@@ -16,18 +16,20 @@ from canter.core.system.machine import core_count
 from canter.core.system.runtime import configure_jax, has_jax_started
 
 _VARIABLE = "PJRT_NPROC"
-_MEETING_MILLISECONDS = 120_000
+_WAIT_FOR_RANK_0_MS = 120_000
 
 
 @dataclass
-class _Pool:
+class _ThreadPoolState:
+    """What Canter knows of XLA's thread pool, of which a process has one."""
+
     threads: int | None = None
-    """None until Canter has first asked."""
+    """The size of the pool, or None before the first call to `using_threads`."""
     runs: int = 0
     """How many runs are computing with the pool, which must not change under them."""
 
 
-_pool = _Pool()
+_pool = _ThreadPoolState()
 
 
 def default_thread_count() -> int:
@@ -47,8 +49,8 @@ def thread_count() -> int:
 def using_threads(count: int | None) -> Iterator[None]:
     """Compute with `count` threads, or with XLA's default for None. All ranks take rank 0's count.
 
-    If JAX has started with another count, its CPU backend is started again. Existing arrays stay
-    valid. Where a restart is unsafe the count stays as it is, and `thread_count` tells so.
+    If JAX has started with another count, its CPU backend is restarted. Existing arrays stay valid.
+    Where a restart is unsafe the count does not change, so read `thread_count` for the real one.
     """
     configure_jax()
     wanted = count or default_thread_count()
@@ -79,14 +81,21 @@ def _start(count: int) -> None:
 
 
 def _can_restart() -> bool:
-    """Ranks meet only once, a GPU's memory is taken once, and a chosen device would go stale."""
+    """Whether JAX's backends can safely be restarted.
+
+    They cannot during a run, after ranks have connected, once a GPU's memory is reserved, or while
+    the user holds a default device that would become invalid.
+    """
     has_chosen_device = isinstance(jax.config.values["jax_default_device"], jax.Device)
     is_busy = _pool.runs > 0 or jax.distributed.is_initialized() or has_chosen_device
     return not is_busy and set(jax.extend.backend.backends()) == {"cpu"}
 
 
 def _of_first_rank(count: int) -> int:
-    """Ranks that rounded differently would drift apart, and each holds a copy of the weights."""
+    """Rank 0's `count`.
+
+    With different counts, the ranks' copies of the weights would drift apart.
+    """
     if not jax.distributed.is_initialized():
         return count
     # Before the backends start, the coordinator's private store is the only link between ranks.
@@ -95,4 +104,4 @@ def _of_first_rank(count: int) -> int:
     assert global_state.client
     if global_state.process_id == 0:
         global_state.client.key_value_set("canter/threads", str(count))
-    return int(global_state.client.blocking_key_value_get("canter/threads", _MEETING_MILLISECONDS))
+    return int(global_state.client.blocking_key_value_get("canter/threads", _WAIT_FOR_RANK_0_MS))
