@@ -240,7 +240,7 @@ def test_the_check_sees_a_wrong_choice_and_a_memory_that_goes_wrong_later(monkey
     with monkeypatch.context() as patch, pytest.raises(canter.RunError, match="differs"):
         patch.setattr(rules, "_RULES", rules._RULES | forgetful)
         agent.export(tmp_path / "model.onnx")
-    monkeypatch.setattr("canter.export.decisions.FORBIDDEN", 0)
+    monkeypatch.setattr("canter.export.heads.FORBIDDEN", 0)
     with pytest.raises(canter.RunError, match="by 1 of the action range"):
         agent.export(tmp_path / "model.onnx")
     assert not list(tmp_path.iterdir())

@@ -1,4 +1,4 @@
-"""Users' own encoders and learners. The manual's examples are the plugins under test."""
+"""Users' own encoders, heads and learners. The manual's examples are the plugins under test."""
 
 import pytest
 from helpers import RIDDLE, WALK, tiny, write_settings

@@ -25,7 +25,7 @@ EVERYTHING = {"memory": 8, "previous_action": True, "sequence": 5, "burn_in": 2}
 
 def test_one_lstm_step_by_hand():
     lstm = LSTM(1, 1, None)
-    lstm = updated(lstm, drive=updated(lstm.drive, weight=np.float32([[0, -1, 1, 0]])))
+    lstm = updated(lstm, input_layer=updated(lstm.input_layer, weight=np.float32([[0, -1, 1, 0]])))
     state, first = np.float32([[0, 2], [0, 2]]), np.array([[False, True]])
     outputs, state = lstm(np.ones((1, 2, 1), np.float32), state, first)
     # Every gate is half open, and the second lane's cell starts again from zero.
@@ -41,7 +41,9 @@ def test_the_lstms_own_derivative_is_the_plain_one():
 
     def plain(lstm, inputs, state, first):
         halves = tuple(jnp.split(state, 2, axis=1))
-        end, outputs = scan_steps(lstm.recurrent, halves, lstm.drive(inputs), ~first[..., None])
+        end, outputs = scan_steps(
+            lstm.recurrent, halves, lstm.input_layer(inputs), ~first[..., None]
+        )
         return outputs, jnp.concatenate(end, axis=1)
 
     def gradients(run):

@@ -57,7 +57,7 @@ def behaviour_of(space, **env):
 def seen_by_the_encoder(space, value, **network):
     policy = new_policy(behaviour_of(space), normalize=False, **network)
     inputs = policy.preprocessor({"observation": value[None, None]}, None, None)
-    return np.array(inputs.unread["observation"].prepared(value[None])[0])
+    return np.array(inputs.unencoded["observation"].prepared(value[None])[0])
 
 
 PICTURE = np.random.default_rng(0).integers(256, size=(20, 24, 3), dtype=np.uint8)

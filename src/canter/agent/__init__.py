@@ -1,1 +1,1 @@
-"""A trained policy in a user's hands: load, act, evaluate, film, export."""
+"""A trained policy for users: acting with it, its file, a run's result, and checked export."""

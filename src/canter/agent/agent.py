@@ -1,4 +1,4 @@
-"""A trained policy that takes and gives values in the environment's own form."""
+"""`Agent`, the trained policy that users hold, and `load`, which reads one from a file or a run."""
 
 import logging
 import os
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from canter.agent.file import Provenance, find_behaviour, read_agent, write_agent
 from canter.agent.inputs import as_action, as_policy_input
@@ -30,7 +31,10 @@ log = logging.getLogger(__name__)
 
 
 class Agent:
-    """Get one from `canter.train`, `canter.resume` or `canter.load`."""
+    """A trained policy that takes observations and gives actions in the environment's own form.
+
+    Get one from `canter.train`, `canter.resume` or `canter.load`.
+    """
 
     def __init__(self, policy: Policy, provenance: Provenance) -> None:
         configure_jax()
@@ -48,7 +52,11 @@ class Agent:
         return self.policy.behaviour
 
     def act(
-        self, observation: Any, memory: Any = None, mask: Any = None, deterministic: bool = True
+        self,
+        observation: object,
+        memory: ArrayLike | None = None,
+        mask: object = None,
+        deterministic: bool = True,
     ) -> tuple[Any, np.ndarray | None]:
         """An action that the environment's space contains, and the memory for the next call.
 
@@ -71,7 +79,11 @@ class Agent:
         return self.behaviour.action.join(action), None if memories is None else memories[0]
 
     def act_batch(
-        self, observations: Any, memory: Any = None, mask: Any = None, deterministic: bool = True
+        self,
+        observations: object,
+        memory: ArrayLike | None = None,
+        mask: object = None,
+        deterministic: bool = True,
     ) -> tuple[Any, np.ndarray | None]:
         """`act` with a leading batch axis on every array, as a vector environment has."""
         policy_input = self._policy_input(observations, memory, mask, batched=True)
@@ -79,14 +91,20 @@ class Agent:
         return self.behaviour.action.join(actions), memories
 
     def log_prob(
-        self, observations: Any, actions: Any, memory: Any = None, mask: Any = None
+        self,
+        observations: object,
+        actions: object,
+        memory: ArrayLike | None = None,
+        mask: object = None,
     ) -> np.ndarray:
         """The log-probability of each action of a batch, `[batch]`.
 
         A continuous action's is the density in the environment's units, before any clipping.
         """
-        if self.policy.head_kind == "sampler":
-            raise UsageError("soft Q-learning's sampler has no density. Draw from it instead.")
+        if not self.policy.actor.head.has_density:
+            raise UsageError(
+                f"this agent's {self.policy.head_kind} head has no density. Draw from it instead."
+            )
         policy_input = self._policy_input(observations, memory, mask, batched=True)
         action = as_action(self.behaviour, actions, len(policy_input.memory))
         return (
@@ -95,7 +113,7 @@ class Agent:
         )
 
     def seed(self, seed: int) -> None:
-        """Make the draws that follow repeatable."""
+        """Seed the generator of sampled actions, which makes the following samples repeatable."""
         self._rng = np.random.default_rng(seed)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -105,15 +123,15 @@ class Agent:
     def export(self, path: str | os.PathLike[str], target: str = "any") -> "ExportAgreement":
         """Write the whole policy as ONNX, for `any` runtime or for `unity`.
 
-        The model is first run against this agent. If they disagree, it raises a `RunError` and
-        leaves no file. Otherwise it says how closely they agree.
+        The model is first run against this agent, and the result says how closely they agree. If
+        they disagree, a `RunError` is raised and no file is written.
         """
         from canter.agent.exporting import export_policy
 
         return export_policy(self.policy, self.provenance, Path(path), target)
 
     def _policy_input(
-        self, observation: Any, memory: Any, mask: Any, *, batched: bool
+        self, observation: object, memory: ArrayLike | None, mask: object, *, batched: bool
     ) -> PolicyInput:
         needed = self.provenance.trained_with_masks
         return as_policy_input(
@@ -132,7 +150,7 @@ class Agent:
         )
         return actions, chosen[:, codec.width :] if self.policy.memory.size else None
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type["Agent"], tuple[Policy, Provenance]]:
         return type(self), (jax.device_get(self.policy), self.provenance)
 
     def __repr__(self) -> str:

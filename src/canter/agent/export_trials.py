@@ -1,4 +1,4 @@
-"""Made-up observations like those that a policy was trained on, to try an export with."""
+"""Random observations and masks, like the ones seen in training, for checking an exported model."""
 
 import numpy as np
 
@@ -6,16 +6,16 @@ from canter.networks.inputs import InputSpec
 from canter.networks.policy import Policy
 
 _SPREAD = 1.5
-"""In deviations: somewhat wider than training was."""
+"""Trial values spread this many times as widely as the observations in training did."""
 
 
 def trial_observations(
     policy: Policy, lanes: int, rng: np.random.Generator
 ) -> dict[str, np.ndarray]:
-    """`[lane]` stored leaves. Those that the policy does not read are zeros."""
+    """A random observation for each lane, by leaf. Leaves that the actor ignores are zeros."""
     leaves = policy.behaviour.observation.leaves
     values = {name: np.zeros((lanes, *leaf.shape)) for name, leaf in leaves.items()}
-    values |= {each.name: _drawn(policy, each, lanes, rng) for each in policy.seen}
+    values |= {spec.name: _random_leaf(policy, spec, lanes, rng) for spec in policy.seen}
     values |= {x.name: values[x.name] + values[x.origin] for x in policy.seen if x.origin}
     for name, leaf in leaves.items():
         if leaf.offset and not policy.needs_float64(name):  # The model is given float32.
@@ -24,20 +24,22 @@ def trial_observations(
 
 
 def trial_masks(branches: tuple[int, ...], lanes: int, rng: np.random.Generator) -> np.ndarray:
-    """`bool[lane, choice]`, with a choice left in each branch."""
+    """Random action masks `bool[lane, choice]` that allow at least one choice in each branch."""
     draws = [rng.random((lanes, size)) for size in branches]
     return np.concatenate([(x > 0.3) | (x == x.max(1, keepdims=True)) for x in draws], axis=1)
 
 
-def _drawn(policy: Policy, each: InputSpec, lanes: int, rng: np.random.Generator) -> np.ndarray:
-    leaf, shape = each.leaf, (lanes, *each.leaf.shape)
+def _random_leaf(
+    policy: Policy, spec: InputSpec, lanes: int, rng: np.random.Generator
+) -> np.ndarray:
+    leaf, shape = spec.leaf, (lanes, *spec.leaf.shape)
     low, high = (bound.reshape(leaf.shape) for bound in leaf.bounds)
     if not leaf.is_real:
         return rng.integers(low.astype(int), high.astype(int), shape, endpoint=True)
-    moments = policy.preprocessor.moments.get(each.name)
-    if moments and each.form != "image":
+    moments = policy.preprocessor.moments.get(spec.name)
+    if moments and spec.form != "image":
         noise = _SPREAD * np.asarray(moments.deviation) * rng.standard_normal(shape)
-        values = each.scale * (np.asarray(moments.mean) + noise)
+        values = spec.scale * (np.asarray(moments.mean) + noise)
     else:
         # Between its bounds, if those are near enough to mean anything.
         is_bounded = high - low <= 255
@@ -45,7 +47,7 @@ def _drawn(policy: Policy, each: InputSpec, lanes: int, rng: np.random.Generator
         values = rng.uniform(
             np.where(is_bounded, low, centre - 1), np.where(is_bounded, high, centre + 1), shape
         )
-    if each.form == "entities" or leaf.ragged:
+    if spec.form == "entities" or leaf.ragged:
         if leaf.ragged:
             values[..., -1] = 1
         counts = rng.integers(leaf.shape[0], size=(lanes, 1, 1), endpoint=True)

@@ -1,10 +1,10 @@
-"""Writing a policy as ONNX, once the model has been seen to act as the agent does."""
+"""Writes a policy as an ONNX model, after checking that the model acts as the policy does."""
 
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -12,42 +12,46 @@ import numpy as np
 
 from canter.agent.export_trials import trial_masks, trial_observations
 from canter.agent.file import Provenance
-from canter.collect.acting_policy import ActingPolicy
 from canter.core.errors import RunError, UsageError, canonical, import_extra, suggest
-from canter.core.records import PolicyInput
+from canter.core.records import Action, PolicyInput
 from canter.core.spaces import FINITE_LIMIT, Leaf
 from canter.core.system.onnx_runtime import OnnxRunner
-from canter.core.trees import updated
+from canter.core.trees import assembled
 from canter.export.contracts import Arrays, Contract, ModelOutput
 from canter.export.plain import PlainContract
 from canter.export.unity import UnityContract
-from canter.maths.distributions import by_branch
 from canter.networks.policy import Policy
 from canter.runs.files import replacing
 
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
 VERSION = 1
-"""Of the model's metadata, and of the contracts that it describes."""
+"""The format version of a model's metadata, and of the contracts that the metadata describes."""
 CONTRACTS: dict[str, type[Contract]] = {each.name: each for each in (PlainContract, UnityContract)}
 TOLERANCE = 1e-4
-"""Of an action's range, and of the size of the memory. Rounding stays far below it."""
+"""The largest difference allowed, relative to an action's range or to a value in the memory.
 
-_STEPS, _LANES, _MOST_VALUES = 12, 64, 2**22
+Rounding errors stay far below this limit.
+"""
+
+_STEPS, _LANES, _MAX_VALUES = 12, 64, 2**22
 _TIE = 1e-5
-"""Two scores this near, against their size, may be ranked either way by rounding."""
-_NEAR, _MOST_TIES = (-_TIE, 0, _TIE), 0.25
+"""Rounding may rank two scores either way if their relative difference is below this."""
+_NEAR, _MAX_TIE_SHARE = (-_TIE, 0, _TIE), 0.25
 
 
 @dataclass(frozen=True)
 class ExportAgreement:
-    """How an exported model compared with its agent."""
+    """How closely an exported model matched its agent on the trial observations."""
 
     decisions: int
     action: float
     """The largest difference in a continuous action, as a share of its range."""
     memory: float
-    """The same in the memory, as a share of its value, or of 1 if that is more."""
+    """The largest difference in the memory, as a share of the value, or of 1 if that is larger."""
     ties: int
-    """Decisions that went another way between equally good actions. No other choice differed."""
+    """How many decisions differed between equally good actions. No other choice differed."""
 
     def __str__(self) -> str:
         ties = f"equal but for {self.ties} between equally good ones" if self.ties else "equal"
@@ -61,7 +65,10 @@ class ExportAgreement:
 def export_policy(
     policy: Policy, provenance: Provenance, path: Path, target: str
 ) -> ExportAgreement:
-    """No file is left unless the model agrees with the policy."""
+    """Write `policy` to `path` as ONNX for a `target` contract, and return how well they agree.
+
+    If the model disagrees with the policy, this raises a `RunError` and writes no file.
+    """
     target = canonical(str(target), CONTRACTS)
     if target not in CONTRACTS:
         raise UsageError(f"there is no export for '{target}'. {suggest(str(target), CONTRACTS)}")
@@ -87,7 +94,7 @@ def export_policy(
     return agreement
 
 
-def _metadata(contract: Contract, provenance: Provenance) -> dict[str, Any]:
+def _metadata(contract: Contract, provenance: Provenance) -> dict[str, object]:
     return {
         "version": VERSION,
         "for": contract.name,
@@ -97,102 +104,88 @@ def _metadata(contract: Contract, provenance: Provenance) -> dict[str, Any]:
     }
 
 
-def _compared(contract: Contract, model: Any) -> ExportAgreement:
-    """Over a lone episode and a batch of them, in which each side carries its own memory.
+def _compared(contract: Contract, model: "ModelProto") -> ExportAgreement:
+    """Run the model and the policy on the same trial episodes, alone and then in a batch.
 
-    Raises a `ValueError` that says how they differ.
+    Each side carries its own memory. Raises a `ValueError` that says how they differ, if they do.
     """
     policy, rng, run = contract.policy, np.random.default_rng(0), OnnxRunner(model)
     behaviour, found = policy.behaviour, []
     size = sum(leaf.size for leaf in behaviour.observation.leaves.values()) * behaviour.frame_stack
-    for lanes in (1, int(np.clip(_MOST_VALUES // size, 2, _LANES))):
-        ours = theirs = np.zeros((lanes, policy.memory.size), np.float32)
+    for lanes in (1, int(np.clip(_MAX_VALUES // size, 2, _LANES))):
+        agent_memory = model_memory = np.zeros((lanes, policy.memory.size), np.float32)
         for _ in range(_STEPS):
             observation = trial_observations(policy, lanes, rng)
             mask = (
                 trial_masks(behaviour.codec.branches, lanes, rng) if contract.takes_masks else None
             )
-            expected, slack = _expected(policy, observation, mask, ours)
-            answer = contract.answer(run(contract.feed(observation, mask, theirs)))
-            found.append(_differences(behaviour.action.leaves, expected, answer, slack))
-            if expected.memory is not None and answer.memory is not None:
-                ours = expected.memory
-                theirs = np.where(found[-1][2, :, None], ours, answer.memory)
+            expected, slack = _expected(policy, observation, mask, agent_memory)
+            actual = contract.parse(run(contract.feed(observation, mask, model_memory)))
+            found.append(_differences(behaviour.action.leaves, expected, actual, slack))
+            if expected.memory is not None and actual.memory is not None:
+                agent_memory = expected.memory
+                model_memory = np.where(found[-1][2, :, None], agent_memory, actual.memory)
     action, memory, ties = np.concatenate(found, axis=1)
     if not max(action.max(), memory.max()) <= TOLERANCE:
         raise ValueError(
             f"it differs from the agent by {action.max():.2g} of the action range, and by "
             f"{memory.max():.2g} in memory, where {TOLERANCE:g} is allowed"
         )
-    if ties.mean() > _MOST_TIES:
+    if ties.mean() > _MAX_TIE_SHARE:
         raise ValueError(f"it chooses otherwise than the agent in {ties.mean():.0%} of decisions")
     return ExportAgreement(len(action), float(action.max()), float(memory.max()), int(ties.sum()))
 
 
 def _expected(
-    policy: Policy, observation: Any, mask: np.ndarray | None, memory: Any
+    policy: Policy, observation: Arrays, mask: np.ndarray | None, memory: np.ndarray
 ) -> tuple[ModelOutput, Arrays]:
-    """What the agent does, and by how much rounding could change each value of its action."""
+    """The policy's output, and by how much rounding could change each value of its action."""
     codec, lanes = policy.behaviour.codec, len(memory)
-    masks: Any = np.zeros((lanes, 0), bool) if mask is None else mask
-    action, memory, is_tie = jax.device_get(
-        _decide(policy, PolicyInput(observation, masks, memory))
-    )
+    mask = np.zeros((lanes, 0), bool) if mask is None else mask
+    policy_input = assembled(PolicyInput, observation=observation, mask=mask, memory=memory)
+    action, memory, ties = jax.device_get(_decide(policy, policy_input))
     lower, values, upper = (
         {name: x.reshape(lanes, -1) for name, x in decoded.items() if x.size}
         for decoded in (codec.decode(action.continuous + x, action.discrete) for x in _NEAR)
     )
     slack = {}
     for name, part in ((name, codec.parts[name]) for name in values):
-        if policy.head_kind == "sampler":
-            slack[name] = np.where(is_tie, np.inf, 0)
-        elif part.leaf.kind == "discrete":
-            slack[name] = np.where(is_tie[:, part.columns], np.inf, 0)
-        else:  # A whole-number Box has its ties where it is rounded.
-            slack[name] = (lower[name] != upper[name]) * float(part.rounded)
+        is_tie = ties.discrete if part.leaf.kind == "discrete" else ties.continuous
+        # A whole-number Box also has ties where it is rounded.
+        rounding = (lower[name] != upper[name]) * float(part.rounded)
+        slack[name] = np.where(is_tie[:, part.columns], np.inf, rounding)
     return ModelOutput(values, memory if memory.size else None), slack
 
 
 @jax.jit
-def _decide(policy: Policy, policy_input: PolicyInput) -> tuple[Any, jax.Array, jax.Array]:
-    action, memory = ActingPolicy(policy, deterministic=True)(policy_input, None)  # type: ignore[arg-type]
-    head: Any = policy.actor.head
-    scores: Any
-    if policy.head_kind == "sampler":
-        implicit: Any = policy(policy_input)[0]
-        scores = implicit.values(implicit.candidates())[:, None]
-    else:
-        scorer = updated(policy.actor, head=lambda hidden, _: head.logits(hidden))
-        scores = updated(policy, actor=scorer)(policy_input)[0]
-        scores = (
-            jnp.where(policy_input.mask, scores, -jnp.inf) if policy_input.mask.size else scores
-        )
-        scores = by_branch(scores, head.branches, -jnp.inf)
-    best = scores.max(-1, keepdims=True)
-    size = jnp.abs(jnp.nan_to_num(scores, neginf=0)).max(-1, keepdims=True)
-    return action, memory, ((scores >= best - _TIE * size).sum(-1) > 1)
+def _decide(policy: Policy, policy_input: PolicyInput) -> tuple[Action, jax.Array, Action]:
+    """The most likely action, the next memory, and the flags of `Policy.ties` for that action."""
+    distribution, memory = policy(policy_input)
+    action, ties = distribution.mode(), policy.ties(policy_input, _TIE)
+    ties = jax.tree.map(lambda flags, half: jnp.broadcast_to(flags, half.shape), ties, action)
+    return action, policy.remember(memory, action), ties
 
 
 def _differences(
-    leaves: Mapping[str, Leaf], expected: ModelOutput, answer: ModelOutput, slack: Arrays
+    leaves: Mapping[str, Leaf], expected: ModelOutput, actual: ModelOutput, slack: Arrays
 ) -> np.ndarray:
-    """For each lane: that in the action, that in memory, and whether it broke a tie otherwise."""
+    """`[3, lane]`: the difference in the action, in the memory, and 1 where a tie was excused."""
     gaps, is_excused = [], []
     for name, values in expected.action.items():
-        distance = np.abs(values.astype(float) - answer.action[name])
+        distance = np.abs(values.astype(float) - actual.action[name])
         gap = _gap(leaves[name], values, distance)
         is_excused.append((gap > TOLERANCE) & (distance <= slack[name]))
         gaps.append(np.where(is_excused[-1], 0, gap))
     action, is_tie = np.hstack(gaps).max(1), np.hstack(is_excused).any(1)
     memory = np.zeros_like(action)
     if expected.memory is not None:
-        distance = np.abs(expected.memory - answer.memory) / np.maximum(np.abs(expected.memory), 1)
-        memory = np.where(is_tie, 0, distance.max(1))  # It may hold the action.
+        distance = np.abs(expected.memory - actual.memory) / np.maximum(np.abs(expected.memory), 1)
+        memory = np.where(is_tie, 0, distance.max(1))  # The memory may hold the action.
     return np.nan_to_num([action, memory, is_tie], nan=np.inf, posinf=np.inf)
 
 
 def _gap(leaf: Leaf, expected: np.ndarray, distance: np.ndarray) -> np.ndarray:
-    """As a share of the range."""
+    """`distance` from the `expected` action as a share of the leaf's range; 0 or 1 if discrete."""
     if leaf.kind == "discrete":
         return (distance != 0).astype(float)
     low, high = leaf.bounds

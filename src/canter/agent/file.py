@@ -2,16 +2,16 @@
 
 import json
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from canter.core.behaviour import Behaviour
 from canter.core.errors import RunError, SettingError, UsageError, for_caller, resume_hint
+from canter.core.settings import Values
 from canter.core.tensors import from_tensors, to_tensors
 from canter.networks.composed import ComposedPolicy
-from canter.networks.heads import HeadKind
 from canter.networks.policy import Policy
 from canter.networks.settings import NetworkSettings
 from canter.runs.files import replacing
@@ -22,26 +22,35 @@ FORMAT = TensorFormat("agent", version=2, max_bytes=2**31)
 
 
 class Provenance(BaseModel):
-    """Where a policy came from. It has no effect on which actions the policy takes."""
+    """Where a policy came from and how well it scored. None of this affects its actions.
+
+    The field names are JSON keys in agent files, checkpoints and exported models, so they must not
+    change.
+    """
 
     model_config = ConfigDict(frozen=True)
 
     learner: str
+    """The kind of the learner that trained the policy."""
     step: int
+    """The step of its run at which the policy was saved."""
     score: float | None = None
     """The mean return of an evaluation at this very step, if there was one."""
     rating: float | None = None
-    """Its Elo rating, under self-play."""
+    """The policy's Elo rating, if it was trained by self-play."""
     cut: int = 0
-    """How many episodes of that evaluation a limit ended before the task did."""
+    """How many episodes of that evaluation were cut short by a step limit."""
     faults: int = 0
-    """How many of them a NaN or an infinity ended."""
+    """How many episodes of that evaluation were ended by a NaN or an infinity."""
     trained_with_masks: bool = False
-    """Whether its environment gave action masks, so that it cannot act without one."""
+    """Whether the environment gave action masks. If so, the agent refuses to act without one."""
 
 
 class Parent(BaseModel):
-    """One of the soft Q-functions that a composed policy adds up."""
+    """One of the policies whose soft Q-functions a composed policy adds up, with its weight.
+
+    The field names are JSON keys in agent files, so they must not change.
+    """
 
     model_config = ConfigDict(frozen=True)
 
@@ -50,42 +59,52 @@ class Parent(BaseModel):
 
 
 class AgentMetadata(BaseModel):
-    """The body of an agent file."""
+    """The JSON body of an agent file: all that is needed to rebuild the policy, but no weights.
+
+    The field names are JSON keys in agent files and checkpoints, so they must not change.
+    """
 
     # Strict JSON has no infinity, and many a Box has no bounds.
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings")
 
     behaviour: Behaviour
     network: NetworkSettings
-    head: HeadKind
+    head: str
+    """The kind of the policy's head, built in or registered by a plugin."""
     provenance: Provenance
     parents: tuple[Parent, ...] = ()
+    """Empty unless the policy was composed."""
 
     @classmethod
     def of(cls, policy: Policy, provenance: Provenance) -> Self:
-        pairs: Any = ()
-        if isinstance(policy, ComposedPolicy):
-            pairs = zip(policy.parents, policy.shares, strict=True)
+        terms = policy.q_functions() if isinstance(policy, ComposedPolicy) else ()
         return cls(
             behaviour=policy.behaviour,
             network=policy.settings,
             head=policy.head_kind,
             provenance=provenance,
-            parents=tuple(Parent(network=each.settings, weight=share) for each, share in pairs),
+            parents=tuple(
+                Parent(network=each.settings, weight=weight) for each, _, weight in terms
+            ),
         )
 
     def template(self) -> Policy:
-        """It holds no memory, so a file cannot claim more than it really contains."""
+        """A policy of the described architecture, to load the file's tensors into.
+
+        Its arrays take no memory, so a file that claims huge layers cannot exhaust the machine.
+        """
         if not self.parents:
             return Policy(self.behaviour, self.network, None, self.head)
         parents = [Policy(self.behaviour, each.network, None, "sampler") for each in self.parents]
         return ComposedPolicy(parents, [each.weight for each in self.parents], None)
 
-    def plain(self) -> dict[str, Any]:
+    def plain(self) -> Values:
+        """The metadata as data for JSON."""
         return json.loads(self.model_dump_json())
 
 
 def write_agent(path: Path, policy: Policy, provenance: Provenance) -> None:
+    """Write an agent file atomically. Raises a `RunError` if a weight is not finite."""
     tensors = to_tensors(policy)
     if not all(np.isfinite(tensor).all() for tensor in tensors.values()):
         raise RunError(f"{path} was not written: the policy holds NaN or infinity.")
@@ -94,10 +113,11 @@ def write_agent(path: Path, policy: Policy, provenance: Provenance) -> None:
 
 
 def read_agent(path: Path) -> tuple[Policy, Provenance]:
+    """Read an agent file. Raises a `UsageError` if it is damaged or needs a missing plugin."""
     tensors, body = FORMAT.read(path)
     try:
-        card = AgentMetadata.model_validate(body)
-        policy = from_tensors(card.template(), tensors)
+        metadata = AgentMetadata.model_validate(body)
+        policy = from_tensors(metadata.template(), tensors)
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"][:3]))
@@ -106,11 +126,11 @@ def read_agent(path: Path) -> tuple[Policy, Provenance]:
         raise UsageError(f"{path} cannot be rebuilt: {error.problem}") from None
     except ValueError as error:
         raise FORMAT.damaged(path, error) from None
-    return policy, card.provenance
+    return policy, metadata.provenance
 
 
 def find_behaviour(path: Path, name: str | None) -> Path:
-    """The run of one of the behaviours in the run at `path`. A lone one needs no name."""
+    """The folder of the behaviour `name` in the run at `path`. A sole behaviour needs no name."""
     others = RunFolder(path).others
     if name is None and not others:
         return path
@@ -125,7 +145,7 @@ def find_behaviour(path: Path, name: str | None) -> Path:
 
 
 def find_agent(path: Path, *, best: bool = False) -> Path:
-    """The agent file that `path` is, or the latest or `best` one of the run at `path`."""
+    """`path` itself if it is a file, or else the latest or `best` agent file of the run there."""
     if path.is_file():
         if best:
             raise UsageError(f"{path} is one agent. Give its run folder to get the best one.")

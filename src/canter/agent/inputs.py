@@ -1,29 +1,35 @@
-"""Checking what a user hands to an agent, and putting it in the policy's form."""
+"""Checks the arguments that a user gives an agent, and converts them to the policy's form."""
 
 from collections.abc import Container, Mapping
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from canter.core.behaviour import Behaviour
 from canter.core.errors import UsageError
 from canter.core.masks import MASK_KEY, as_mask, check_open, unbatch
 from canter.core.records import Action, PolicyInput
 from canter.core.spaces import as_stored
+from canter.core.trees import assembled
 from canter.networks.policy import Policy
 
 
 def as_policy_input(
     policy: Policy,
-    observation: Any,
-    memory: Any,
-    mask: Any,
+    observation: object,
+    memory: ArrayLike | None,
+    mask: object,
     *,
     batched: bool,
     for_critic: bool = False,
     needs_mask: bool = False,
 ) -> PolicyInput:
-    """NumPy arrays with a batch axis, which is added unless the arguments are `batched`."""
+    """A user's observation, memory and mask as a `PolicyInput` of NumPy arrays.
+
+    A batch axis is added unless the arguments are `batched`. `for_critic` also requires the
+    `critic_only` leaves, and `needs_mask` refuses a missing mask. Raises a `UsageError` for any
+    value that does not fit.
+    """
     behaviour = policy.behaviour
     if mask is None and behaviour.masked and isinstance(observation, Mapping):
         mask = observation.get(MASK_KEY)
@@ -40,21 +46,21 @@ def as_policy_input(
         memories = _memories(policy.memory.size, memory, count)
     except ValueError as error:
         raise UsageError(str(error)) from None
-    return PolicyInput(leaves, masks, memories)
+    return assembled(PolicyInput, observation=leaves, mask=masks, memory=memories)
 
 
-def as_action(behaviour: Behaviour, actions: Any, count: int) -> Action:
-    """A batch of `count` actions in the environment's form, as the policy's pair."""
+def as_action(behaviour: Behaviour, actions: object, count: int) -> Action:
+    """Convert a batch of `count` actions in the environment's form to an `Action`."""
     try:
-        halves: Any = behaviour.codec.encode(behaviour.action.split(actions), count)
+        continuous, discrete = behaviour.codec.encode(behaviour.action.split(actions), count)
     except ValueError as error:
         raise UsageError(str(error)) from None
-    return Action(*halves)
+    return assembled(Action, continuous=continuous, discrete=discrete)
 
 
 def _observation(
-    behaviour: Behaviour, observation: Any, batched: bool, unseen: Container[str]
-) -> dict[str, Any]:
+    behaviour: Behaviour, observation: object, batched: bool, unseen: Container[str]
+) -> dict[str, np.ndarray]:
     space, leaves = behaviour.observation, {}
     for name, value in space.split(observation, ignoring=unseen).items():
         if batched and not isinstance(value, list | tuple) and np.ndim(value) == 0:
@@ -67,7 +73,7 @@ def _observation(
     return leaves
 
 
-def _masks(behaviour: Behaviour, masks: Any, count: int) -> Any:
+def _masks(behaviour: Behaviour, masks: object, count: int) -> np.ndarray:
     branches = behaviour.codec.branches
     if masks is None:
         return np.ones((count, behaviour.mask_size), bool)
@@ -81,7 +87,7 @@ def _masks(behaviour: Behaviour, masks: Any, count: int) -> Any:
     return flat
 
 
-def _memories(size: int, memory: Any, count: int) -> Any:
+def _memories(size: int, memory: ArrayLike | None, count: int) -> np.ndarray:
     if memory is None:
         return np.zeros((count, size), np.float32)
     if np.size(memory) != count * size:

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal, TypedDict
 
 from pydantic import BaseModel, ValidationError
 
@@ -16,10 +16,14 @@ from canter.runs.folder import RunFolder
 log = logging.getLogger(__name__)
 
 AgentChoice = Literal["result", "best", "latest"]
+"""Which of a run's agents to take. `result` is the winner of the comparison, or else the latest."""
 
 
 class Comparison(BaseModel):
-    """How the best and the latest agent did in the same fresh episodes."""
+    """The mean returns of a run's best and latest agents over the same fresh episodes.
+
+    The field names are JSON keys in the run's result file, so they must not change.
+    """
 
     winner: Literal["best", "latest"]
     episodes: int
@@ -36,10 +40,24 @@ class Comparison(BaseModel):
 
 
 class _ResultFile(BaseModel):
+    """The content of a run's result file. The field names are its JSON keys."""
+
     version: Literal[1] = 1
     comparison: Comparison
     sha256: list[str]
-    """Of the two agent files that were compared. Further training changes them."""
+    """The digests of the two agent files that were compared. Further training changes them."""
+
+
+class RunOutcome(TypedDict):
+    """What a run has achieved so far. The keys appear in commands' JSON output."""
+
+    step: int
+    score: float | None
+    """The mean return of the result agent, if it was evaluated."""
+    partial: bool
+    """Whether some episodes behind the score were cut short, or ended by a fault."""
+    result: Literal["best", "latest"]
+    result_step: int
 
 
 def write_comparison(folder: RunFolder, comparison: Comparison | None) -> None:
@@ -54,7 +72,7 @@ def write_comparison(folder: RunFolder, comparison: Comparison | None) -> None:
 
 
 def read_comparison(folder: RunFolder) -> Comparison | None:
-    """None unless the agents that the folder holds now are the ones that were compared."""
+    """The stored comparison, or None if there is none or the agent files have changed since."""
     try:
         content = _ResultFile.model_validate_json(folder.result.read_bytes())
         return content.comparison if content.sha256 == _digests(folder) else None
@@ -63,6 +81,7 @@ def read_comparison(folder: RunFolder) -> Comparison | None:
 
 
 def choice_of(*, best: bool, latest: bool) -> AgentChoice:
+    """The choice that the `best` and `latest` flags make. Raises a `UsageError` if both are set."""
     if best and latest:
         both = for_caller(command="--best or --latest", python="best=True or latest=True")
         raise UsageError(f"give {both}, not both. With neither, you get the run's result.")
@@ -70,7 +89,7 @@ def choice_of(*, best: bool, latest: bool) -> AgentChoice:
 
 
 def find_chosen(path: Path, choice: AgentChoice = "result") -> Path:
-    """The agent file that `path` is, or the chosen one of the run at `path`."""
+    """`path` itself if it is a file, or else the chosen agent file of the run at `path`."""
     if choice == "result" and (comparison := read_comparison(RunFolder(path))):
         choice = comparison.winner
     return find_agent(path, best=choice == "best")
@@ -79,9 +98,10 @@ def find_chosen(path: Path, choice: AgentChoice = "result") -> Path:
 def policies_in(
     run: Path, choice: AgentChoice = "result", without: str | None = None
 ) -> dict[str, Policy]:
-    """The chosen policy of each of a run's behaviours, by name; or the one in an agent file.
+    """The chosen policy of each behaviour of a run, or the policy in an agent file, by name.
 
-    A line is logged for each that says which agent it is. `without` names a behaviour to leave out.
+    For each behaviour, a log line says which agent was taken. `without` names a behaviour to leave
+    out.
     """
     others = [other.path for other in RunFolder(run).others.values() if other.agent.exists()]
     policies = {}
@@ -94,7 +114,7 @@ def policies_in(
     return policies
 
 
-def run_outcome(folder: RunFolder) -> dict[str, Any]:
+def run_outcome(folder: RunFolder) -> RunOutcome:
     """How many steps a run has taken, which agent its result is, and that agent's mean return.
 
     The return is from the final comparison, if there was one. The periodic evaluation that picked

@@ -34,6 +34,7 @@ from canter.maths.optimiser import Adam
 from canter.maths.schedules import anneal
 from canter.networks.composed import ComposedPolicy
 from canter.networks.policy import Policy
+from canter.networks.sampler import SamplerHead
 from canter.runs.folder import RunFolder
 from canter.runs.metrics import MetricsWriter
 from canter.runs.replacement import replacing_run
@@ -160,7 +161,7 @@ def _read_policy(path: Path) -> Policy:
         raise UsageError(
             f"{path} was composed, and kept no replay. Give the runs that it came from."
         )
-    if policy.head_kind != "sampler":
+    if not isinstance(policy.actor.head, SamplerHead):
         algo = for_caller(command="--algo softq", python="algo='softq'")
         raise UsageError(
             f"{path} was trained by {provenance.learner}, so it has no soft Q-function and "

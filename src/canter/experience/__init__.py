@@ -1,1 +1,1 @@
-"""The tape: the one layout in which experience is stored and read."""
+"""The tape, which stores rollouts, replays and demonstrations in one layout, and its indices."""

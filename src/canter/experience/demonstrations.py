@@ -1,4 +1,4 @@
-"""Demonstrations as learners and rewards read them: a tape of one lane that is never written."""
+"""Demonstrations as learners and rewards read them: a read-only tape with one lane."""
 
 from typing import Literal, Self
 
@@ -15,7 +15,7 @@ from canter.experience.tape import Tape
 
 
 class DemoSettings(Section):
-    """The start of each section that reads demonstrations."""
+    """The settings shared by every section that reads demonstrations."""
 
     demos: str | None = setting(
         None, "A Minari dataset's folder or id, a .demo file, or a folder of those."
@@ -29,13 +29,15 @@ class DemoSettings(Section):
 
 
 class Demonstrations(eqx.Module):
+    """Demonstrated episodes, end to end on a tape with one lane that is never written."""
+
     tape: Tape
     held_from: jax.Array
-    """The position of the first row that cloning holds out."""
+    """The position of the first row that behavioural cloning holds out for validation."""
 
     @classmethod
     def of(cls, rows: Rows, frames: int) -> Self:
-        """From `[row]` arrays, with nothing held out."""
+        """Demonstrations from `[row]` arrays, with none held out. Reading stacks `frames`."""
         count = len(rows.first)
         ring = Ring(jnp.zeros(1, jnp.int32), jnp.full(1, count, jnp.int32), count)
         return cls(Tape(jax.device_put(take(rows, np.s_[:, None])), ring, frames), jnp.int32(count))
@@ -47,11 +49,16 @@ class Demonstrations(eqx.Module):
         return counts + f", of which {held:,} steps are held out" * bool(held)
 
     def holding_out(self, share: float) -> Self:
+        """A copy that holds out about this `share` of the rows, taken from the end."""
         first = np.asarray(self.tape.rows.first)[:, 0]
         return updated(self, held_from=jnp.int32(held_out_from(first, share)))
 
     def as_steps(self, start: int, ticks: int, lanes: int) -> Steps:
-        """Some ticks of all steps, dealt to `lanes` in equal stretches. Those past the end idle."""
+        """The demonstrations as if a collector had played them: `[ticks, lanes]` steps.
+
+        The steps are split among the lanes in equal consecutive parts, and the result covers
+        `ticks` ticks of each part, from tick `start`. Steps past a part's end are not `decided`.
+        """
         rows, stretch = take(self.tape.rows, np.s_[:, 0]), self.stretch(lanes)
         times = start + jnp.arange(ticks)[:, None]
         places = times + stretch * jnp.arange(lanes)
@@ -72,14 +79,15 @@ class Demonstrations(eqx.Module):
         )
 
     def stretch(self, lanes: int) -> int:
-        """The ticks that `as_steps` has."""
+        """How many ticks `as_steps` needs to cover all steps with this many `lanes`."""
         return -(-(self.tape.ring.capacity - 1) // lanes)
 
 
 def held_out_from(first: np.ndarray, share: float) -> int:
-    """Where the last episodes begin, as near to this `share` of the rows as they come.
+    """The position from which to hold out about `share` of the rows, at an episode's start.
 
-    Neighbouring steps are nearly alike, so only a lone episode is cut in two.
+    `first` flags the rows that start an episode. Neighbouring steps are nearly alike, so an episode
+    is cut in two only if it is the only one.
     """
     wanted, episode_starts = round((1 - share) * len(first)), np.flatnonzero(first)
     before = np.cumsum(~first)[episode_starts]

@@ -1,4 +1,4 @@
-"""Finding where a row's episode begins and ends, in a time that no tape's size changes."""
+"""An index that finds the first and last row of any row's episode in constant time."""
 
 from typing import Self
 
@@ -11,19 +11,20 @@ from canter.experience.ring import Ring
 
 
 class EpisodeIndex(eqx.Module):
-    """Each lane numbers its episodes in a ring as long as the tape's, so none that is held clash.
+    """Records which episode each row of a tape belongs to, and where each episode ends.
 
-    All but `current` are `int32[capacity, lane]`.
+    Each lane numbers its episodes modulo the tape's capacity, so no two stored episodes share a
+    number. All arrays but `current` are `int32[capacity, lane]`.
     """
 
     numbers: jax.Array = stored("number")
-    """By slot: the row's episode."""
+    """By slot: the number of the row's episode."""
     newest: jax.Array = stored("newest")
-    """By episode: the slot of its latest row."""
+    """By episode number: the slot of the episode's latest row."""
     lengths: jax.Array = stored("length")
-    """By episode: its rows so far, counted up to the capacity."""
+    """By episode number: how many rows the episode has had so far, up to the capacity."""
     current: jax.Array = stored("current")
-    """`[lane]`."""
+    """`int32[lane]`: the number of each lane's latest episode."""
 
     @classmethod
     def empty(cls, capacity: int, lanes: int) -> Self:
@@ -31,7 +32,7 @@ class EpisodeIndex(eqx.Module):
         return cls(table, table, table, table[0])
 
     def append(self, ring: Ring, first: jax.Array, present: jax.Array) -> Self:
-        """For `[time, lane]` rows that are about to join `ring`."""
+        """The index after the `present[time, lane]` rows are added. `ring` is from before that."""
         capacity, lanes = ring.capacity, jnp.arange(len(self.current))
         opened = jnp.cumsum(first & present, axis=0, dtype=jnp.int32)
         numbers = self.numbers.at[ring.claim(present)[1], lanes]
@@ -52,7 +53,7 @@ class EpisodeIndex(eqx.Module):
     def extent(
         self, ring: Ring, positions: jax.Array, lanes: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        """The positions of the oldest and the newest row that each one's episode has in `ring`."""
+        """The positions of the oldest and newest stored rows of the episode of each given row."""
         episode = self.numbers[ring.locate(positions, lanes)[0], lanes], lanes
         end = ring.position_of(self.newest[episode], lanes)
         return jnp.maximum(end - self.lengths[episode] + 1, 0), end

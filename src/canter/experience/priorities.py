@@ -1,4 +1,4 @@
-"""Drawing items in proportion to their priority, at a cost that barely grows with their number."""
+"""A sum tree, which samples items in proportion to their priority in logarithmic time."""
 
 from collections.abc import Sequence
 from typing import Self
@@ -11,12 +11,14 @@ from canter.core.tensors import stored
 from canter.core.trees import updated
 
 FAN_OUT = 32
-"""A wide tree has few levels, and a level costs more to start than to add up."""
+"""Children of each node. A wide tree has few levels, and each level costs a kernel launch."""
 
 
 class SumTree(eqx.Module):
+    """The priorities of a fixed number of items, with their partial sums for sampling."""
+
     levels: Sequence[jax.Array] = stored("level")
-    """Each `[node, FAN_OUT]`, from the items up to one node. An entry sums a node below it."""
+    """Each is `[node, FAN_OUT]`, from the items up to the root. An entry sums one node below it."""
 
     @classmethod
     def empty(cls, items: int) -> Self:
@@ -27,10 +29,14 @@ class SumTree(eqx.Module):
         return cls(levels)
 
     def __getitem__(self, items: jax.Array) -> jax.Array:
+        """The priorities of `items`."""
         return self.levels[0][jnp.divmod(items, FAN_OUT)]
 
     def set(self, items: jax.Array, priorities: jax.Array, where: jax.Array) -> Self:
-        """All three are `[count]`. An item that is named twice gets the larger priority."""
+        """A copy in which the `items` selected by `where` have new `priorities`.
+
+        All three arrays are `[count]`. An item that occurs twice gets the larger priority.
+        """
         levels = []
         for level in self.levels:
             items, entries = jnp.divmod(items, FAN_OUT)
@@ -43,6 +49,7 @@ class SumTree(eqx.Module):
         return updated(self, levels=levels)
 
     def draw(self, key: jax.Array, count: int) -> jax.Array:
+        """Sample `count` item indices, with replacement, in proportion to their priorities."""
         items = jnp.zeros(count, jnp.int32)
         shares = jax.random.uniform(key, (len(self.levels), count, 1))
         for level, share in zip(reversed(self.levels), shares, strict=True):

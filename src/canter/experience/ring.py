@@ -11,10 +11,10 @@ from canter.core.trees import filled, updated
 
 
 class Ring(eqx.Module):
-    """Which slots of a `[capacity, lane]` array hold rows, with a cursor for each lane.
+    """Tracks which slots of a `[capacity, lane]` ring buffer hold rows, with a cursor per lane.
 
-    A row's *position* counts from the oldest row that its lane still holds. Nothing here grows
-    with the length of a run, so no counter can overflow.
+    A *slot* is an index into the buffer. A row's *position* counts from the oldest row that its
+    lane still holds. No counter grows with the length of a run, so none can overflow.
     """
 
     cursor: jax.Array = stored("cursor")
@@ -28,10 +28,10 @@ class Ring(eqx.Module):
         return cls(filled(0, lanes, dtype=jnp.int32), filled(0, lanes, dtype=jnp.int32), capacity)
 
     def claim(self, present: jax.Array) -> tuple[Self, jax.Array]:
-        """Make room for the rows that are `present`, `bool[time, lane]`, and give their slots.
+        """The ring after adding the rows that are `present[time, lane]`, and each row's slot.
 
-        A row that is absent, or that a later one would overwrite at once, gets the slot
-        `capacity`, which is out of range.
+        A row that is absent, or that a later row would overwrite at once, gets the slot `capacity`,
+        which is out of range.
         """
         rank = jnp.cumsum(present, axis=0, dtype=jnp.int32) - 1
         added = rank[-1] + 1
@@ -42,16 +42,16 @@ class Ring(eqx.Module):
         return updated(self, cursor=cursor, size=size), slots
 
     def locate(self, positions: jax.Array, lanes: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The slots of some positions, and whether each holds a row."""
+        """The slots of `positions` in `lanes`, and whether each position holds a row."""
         cursor, size = jnp.asarray(self.cursor)[lanes], jnp.asarray(self.size)[lanes]
         return (cursor - size + positions) % self.capacity, (positions >= 0) & (positions < size)
 
     def position_of(self, slots: jax.Array, lanes: jax.Array) -> jax.Array:
-        """The inverse of `locate`."""
+        """The positions of `slots` in `lanes`: the inverse of `locate`."""
         return (slots - jnp.asarray(self.cursor - self.size)[lanes]) % self.capacity
 
     def draw(self, key: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
-        """Positions and lanes, uniform over all rows that have a row after them."""
+        """Sample the positions and lanes of `count` rows, uniformly among rows with a successor."""
         starts = jnp.maximum(self.size - 1, 0)
         ends = jnp.cumsum(starts)
         drawn = jax.random.randint(key, (count,), 0, jnp.maximum(ends[-1], 1))

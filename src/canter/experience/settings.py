@@ -1,4 +1,4 @@
-"""The `replay` section."""
+"""The `replay` section of the settings."""
 
 from typing import Literal
 
@@ -7,7 +7,10 @@ from canter.experience.demonstrations import DemoSettings
 
 
 class ReplaySettings(DemoSettings):
-    """It starts with the steps of any `demos`, which are overwritten like any others."""
+    """The replay buffer's size and sampling.
+
+    If `demos` is set, the buffer starts with their steps, which are overwritten like any others.
+    """
 
     size: Count = setting(
         1_000_000, "Rows kept: one for each step, and one more for each episode.",

@@ -1,6 +1,6 @@
-"""What a learner keeps of its experience, and how windows are drawn from it."""
+"""A learner's stored experience: a tape, with the indices for sampling windows from it."""
 
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -9,41 +9,48 @@ import jax.numpy as jnp
 from canter.core.devices import mean_over_devices
 from canter.core.records import Rows
 from canter.core.tensors import Tensors, from_tensors, stored, to_tensors
-from canter.core.trees import to_device, updated
+from canter.core.trees import PyTree, to_device, updated
 from canter.experience.episodes import EpisodeIndex
 from canter.experience.priorities import SumTree
 from canter.experience.tape import Tape
 
+_PRIORITIES, _EPISODES = "priorities", "episodes"
+"""The names under which a checkpoint holds a store's two indices. They must never change."""
 _LEAST_ERROR = 1e-5
-"""So that a transition which is predicted perfectly can still be drawn."""
+"""Added to each TD error, so that a perfectly predicted transition can still be sampled."""
 
 
 class WindowStarts(NamedTuple):
-    """Where some windows start. All `[batch]`."""
+    """The position and the lane of the first row of each sampled window. All are `[batch]`."""
 
     positions: jax.Array
     lanes: jax.Array
     chance: jax.Array | None
-    """In proportion to each one's chance of being drawn, or None if all had the same."""
+    """Proportional to each window's probability of being sampled. None for uniform sampling."""
 
 
 class Priorities(eqx.Module):
-    """One for each transition, kept at the slot of the row that it leads to (Schaul et al. 2016).
+    """The priority of each transition, for prioritised replay (Schaul et al. 2016).
 
-    A row's arrival thus completes a transition and gives it its priority, in one write.
+    A priority is kept at the slot of the row that the transition leads to. So one write, when that
+    row arrives, completes the transition and sets its priority.
     """
 
     tree: SumTree = stored("tree")
     highest: jax.Array = stored("highest")
-    """Of all so far. A new transition gets it, so that it is soon drawn."""
+    """The highest priority so far. A new transition gets it, so that it is soon sampled."""
 
 
 class Store(eqx.Module):
-    """A replay; or for an on-policy learner, just the rows that its next rollout goes on from."""
+    """A replay buffer: a tape, with optional priorities and an optional index of episodes.
+
+    An on-policy learner's store holds only the last rows, which its next rollout continues from.
+    """
 
     tape: Tape
     priorities: Priorities | None
     episodes: EpisodeIndex | None
+    """Only hindsight needs this index."""
 
     @classmethod
     def empty(cls, tape: Tape, *, prioritised: bool, indexed: bool = False) -> Self:
@@ -55,6 +62,7 @@ class Store(eqx.Module):
         )
 
     def append(self, rows: Rows, present: jax.Array) -> Self:
+        """The store after adding the `rows[time, lane]` that are `present`."""
         ring = self.tape.ring
         episodes = self.episodes and self.episodes.append(ring, rows.first, present)
         store = updated(self, tape=self.tape.append(rows, present), episodes=episodes)
@@ -65,7 +73,7 @@ class Store(eqx.Module):
         return store._set(slots, jnp.arange(self.tape.lanes), priorities, slots < ring.capacity)
 
     def taking_over(self, narrower: Self) -> Self:
-        """This empty store with the rows of one that has fewer lanes, as far as they fit."""
+        """Fill this empty store with the rows of a store with fewer lanes, as far as they fit."""
         tape = updated(narrower.tape, frames=1)
         lanes, more = jnp.arange(tape.lanes), self.tape.lanes - tape.lanes
 
@@ -75,7 +83,10 @@ class Store(eqx.Module):
         return self.append(*jax.tree.map(widened, tape.read(0 * lanes, lanes, tape.ring.capacity)))
 
     def draw(self, key: jax.Array, count: int, length: int) -> WindowStarts:
-        """`count` windows of `length` transitions. Some of those may prove not to be valid."""
+        """Sample the starts of `count` windows, each of `length` transitions.
+
+        A window may cross the end of an episode, so some of its transitions may not be valid.
+        """
         ring = self.tape.ring
         if self.priorities is None:
             return WindowStarts(*ring.draw(key, count), chance=None)
@@ -93,25 +104,27 @@ class Store(eqx.Module):
         return WindowStarts(positions, lanes, chance)
 
     def with_errors(
-        self, places: WindowStarts, errors: jax.Array, valid: jax.Array, exponent: float
+        self, starts: WindowStarts, errors: jax.Array, valid: jax.Array, exponent: float
     ) -> Self:
-        """With new priorities for drawn windows, from their `errors[length, batch]`."""
-        positions = places.positions + 1 + jnp.arange(len(errors))[:, None]
-        slots, exists = self.tape.ring.locate(positions, places.lanes)
+        """A copy with new priorities for sampled windows, from their TD `errors[length, batch]`."""
+        positions = starts.positions + 1 + jnp.arange(len(errors))[:, None]
+        slots, exists = self.tape.ring.locate(positions, starts.lanes)
         priorities = jnp.where(valid, (jnp.abs(errors) + _LEAST_ERROR) ** exponent, 0)
-        return self._set(slots, places.lanes, priorities, exists)
+        return self._set(slots, starts.lanes, priorities, exists)
 
     def to_tensors(self, prefix: str) -> Tensors:
+        """The store's arrays for a checkpoint, by names that start with `prefix`."""
         return self.tape.to_tensors(prefix) | to_tensors(self._indices, prefix)
 
     def refilled(self, tensors: Tensors, prefix: str) -> Self:
-        """The inverse of `to_tensors`. It uses this empty store up."""
+        """The inverse of `to_tensors`. This empty store is overwritten and cannot be used again."""
         indices = to_device(from_tensors(self._indices, tensors, prefix))
-        return type(self)(self.tape.refilled(tensors, prefix), **indices)
+        tape = self.tape.refilled(tensors, prefix)
+        return type(self)(tape, indices[_PRIORITIES], indices[_EPISODES])
 
     @property
-    def _indices(self) -> dict[str, Any]:
-        return {"priorities": self.priorities, "episodes": self.episodes}
+    def _indices(self) -> PyTree:
+        return {_PRIORITIES: self.priorities, _EPISODES: self.episodes}
 
     def _set(self, slots: jax.Array, lanes: jax.Array, values: jax.Array, where: jax.Array) -> Self:
         assert self.priorities

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any, Self
+from typing import Self
 
 import equinox as eqx
 import jax
@@ -18,18 +18,21 @@ _PIECE_BYTES = 2**24
 
 
 class Tape(eqx.Module):
-    """Rows t and t + 1 of a lane are a transition when both exist and t + 1 is not `first`."""
+    """A ring buffer of rows, `[time, lane]`, that holds rollouts, replays and demonstrations.
+
+    Rows t and t + 1 of a lane are a transition when both exist and row t + 1 is not `first`.
+    """
 
     rows: Rows = stored("rows")
     ring: Ring = stored("ring")
     frames: int = static()
-    """How many observations are stacked when a row is read. Each is still stored once."""
+    """How many observations are stacked when a row is read. Each is stored only once."""
 
     @classmethod
     def empty(cls, layout: Rows, capacity: int, lanes: int, frames: int = 1) -> Self:
-        """`capacity` rows for each lane, laid out as `Rows.layout` says."""
+        """An empty tape with room for `capacity` rows in each lane. `layout` is a `Rows.layout`."""
 
-        def allocate(column: Any) -> jax.Array:
+        def allocate(column: jax.ShapeDtypeStruct) -> jax.Array:
             return jnp.zeros((capacity, lanes, *column.shape), column.dtype)
 
         return cls(jax.tree.map(allocate, layout), Ring.empty(capacity, lanes), frames)
@@ -39,7 +42,7 @@ class Tape(eqx.Module):
         return len(self.ring.size)
 
     def append(self, rows: Rows, present: jax.Array) -> Self:
-        """Write `[time, lane]` rows, each lane packing those that are `present` at its cursor."""
+        """The tape after adding the `rows[time, lane]` that are `present`, with no gaps between."""
         ring, slots = self.ring.claim(present)
         lanes = jnp.arange(self.lanes)
 
@@ -49,7 +52,10 @@ class Tape(eqx.Module):
         return updated(self, rows=jax.tree.map(write, self.rows, rows), ring=ring)
 
     def read(self, positions: jax.Array, lanes: jax.Array, count: int) -> tuple[Rows, jax.Array]:
-        """`count` rows from each of `positions[batch]` in `lanes[batch]`, and which ones exist."""
+        """Read `count` consecutive rows from each of `positions[batch]` in `lanes[batch]`.
+
+        Returns the rows `[count, batch]`, with their frames stacked, and whether each row exists.
+        """
         positions += jnp.arange(count)[:, None]
         slots, exists = self.ring.locate(positions, lanes)
         rows = take(self.rows, (slots, lanes))
@@ -65,17 +71,24 @@ class Tape(eqx.Module):
         return updated(rows, policy_input=policy_input), exists & (positions >= 0)
 
     def window(self, positions: jax.Array, lanes: jax.Array, length: int) -> Window:
-        """The `length + 1` rows from each of `positions[batch]` in `lanes[batch]`."""
+        """A window of `length` transitions from each of `positions[batch]` in `lanes[batch]`."""
         rows, exists = self.read(positions, lanes, length + 1)
         valid = exists[:-1] & exists[1:] & ~rows.first[1:]
         return Window(rows, valid, weights=valid.astype(jnp.float32))
 
     def newest(self, added: jax.Array, most: int) -> Window:
-        """The transitions that lead to each lane's `added[lane]` newest rows, `most` at most."""
+        """A window of the transitions that lead to the `added[lane]` newest rows of each lane.
+
+        The window's length is `most`, and a lane with fewer transitions is padded with invalid
+        ones.
+        """
         return self.window(self._before(added), jnp.arange(self.lanes), most)
 
     def with_critic_memory(self, added: jax.Array, memories: jax.Array) -> Self:
-        """With `memories[most, lane, size]` in all but the first row of `newest(added, most)`."""
+        """Store the critics' `memories[most, lane, size]` in the rows of `newest(added, most)`.
+
+        That window's first row keeps the memory that it has.
+        """
         lanes = jnp.arange(self.lanes)
         positions = self._before(added) + 1 + jnp.arange(len(memories))[:, None]
         slots, exists = self.ring.locate(positions, lanes)
@@ -94,17 +107,17 @@ class Tape(eqx.Module):
         return jnp.maximum(self.ring.size - added - 1, 0)
 
     def to_tensors(self, prefix: str) -> Tensors:
-        """For a checkpoint, without the slots that no lane has reached yet."""
+        """The tape's arrays for a checkpoint, without the slots that no lane has reached yet."""
         used = int(np.max(np.asarray(self.ring.size)))
         rows = jax.tree.map(lambda column: np.asarray(column)[:used], self.rows)
         return to_tensors(updated(self, rows=rows), prefix)
 
     def refilled(self, tensors: Tensors, prefix: str) -> Self:
-        """The inverse of `to_tensors`. It writes into this empty tape, and uses it up."""
+        """The inverse of `to_tensors`. This empty tape is overwritten and cannot be used again."""
         ring = from_tensors(self.ring, tensors, prefix + "ring.")
         used = int(np.max(ring.size))
 
-        def shorten(column: jax.Array) -> Any:
+        def shorten(column: jax.Array) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct((used, *column.shape[1:]), column.dtype)
 
         saved = from_tensors(jax.tree.map(shorten, self.rows), tensors, prefix + "rows.")
@@ -117,7 +130,7 @@ _write_from = jax.jit(
 
 
 def _refill(column: jax.Array, saved: np.ndarray) -> jax.Array:
-    """Piece by piece and in place, so that a replay as large as the memory can be restored."""
+    """Copy `saved` into `column` piece by piece, so that a large replay is never held twice."""
     if not saved.size:
         return column
     rows = max(_PIECE_BYTES // saved[0].nbytes, 1)
@@ -127,10 +140,10 @@ def _refill(column: jax.Array, saved: np.ndarray) -> jax.Array:
 
 
 def rows_of(steps: Steps, critic_memory_size: int = 0) -> tuple[Rows, jax.Array]:
-    """The rows that `[time, lane]` steps add to a tape, `[2 * time, lane]`, and which are present.
+    """The rows `[2 * time, lane]` that `steps[time, lane]` add to a tape, and which are present.
 
-    A step adds its outcome, and before that its starting point if it opens an episode. The
-    critics' memory is left at zero.
+    A step adds a row for its outcome, preceded by a row for its starting observation if the step
+    opens an episode. The critics' memory is left at zero.
     """
     never = jnp.zeros_like(steps.first)
     no_action, no_reward, no_extras = jax.tree.map(
@@ -150,6 +163,6 @@ def rows_of(steps: Steps, critic_memory_size: int = 0) -> tuple[Rows, jax.Array]
 
 
 def row_bytes(layout: Rows) -> int:
-    """The size of one row."""
+    """The bytes that one row of this `Rows.layout` takes."""
     columns = jax.tree.leaves(layout)
     return sum(math.prod(column.shape) * column.dtype.itemsize for column in columns)

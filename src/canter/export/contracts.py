@@ -1,13 +1,16 @@
-"""What it takes to be a way of naming and laying out a model's inputs and outputs."""
+"""The base class of contracts: conventions for the inputs and outputs of an exported model."""
 
 import abc
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from canter.export.graph import Graph
 from canter.networks.policy import Policy
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
 
 BATCH = "batch"
 
@@ -15,37 +18,51 @@ Arrays = dict[str, np.ndarray]
 
 
 class ModelOutput(NamedTuple):
-    """What a model gave for a batch, in the agent's own terms."""
+    """The actions and the next memory for one batch, in a form that all contracts share."""
 
     action: Arrays
-    """By leaf, each `[batch, size]` in the environment's units."""
+    """By action leaf, each `[batch, size]` in the environment's units."""
     memory: np.ndarray | None
 
 
 class Contract(abc.ABC):
-    """It builds a graph, and knows how to call it, so that the two can be checked together."""
+    """A convention for naming and laying out the inputs and outputs of a policy's ONNX model.
+
+    A contract builds the `graph`. It also converts data to and from its layout, so that one check
+    can compare the model of any contract with the policy.
+    """
 
     name: str
+    """The export target that selects this contract, as in `--for unity`."""
 
     def __init__(self, policy: Policy, *, needs_masks: bool = False) -> None:
-        """`needs_masks` is also true where masks first appeared during the policy's training."""
+        """`needs_masks` asks for a mask input even if the policy's behaviour is not `masked`.
+
+        That is the case when masks first appeared during training.
+        """
         self.policy, self.graph, self._needs_masks = policy, Graph(), needs_masks
         self._build()
 
     @property
     @abc.abstractmethod
-    def takes_masks(self) -> bool: ...
+    def takes_masks(self) -> bool:
+        """Whether the model has an input for action masks."""
 
     @abc.abstractmethod
     def feed(self, observation: Arrays, mask: np.ndarray | None, memory: np.ndarray) -> Arrays:
-        """The inputs, from a batch of stored leaves. It may hold more than the model reads."""
+        """The model's inputs by name, for a batch of observation leaves in their stored types.
+
+        The result may hold more inputs than the model reads.
+        """
 
     @abc.abstractmethod
-    def answer(self, outputs: Mapping[str, np.ndarray]) -> ModelOutput: ...
+    def parse(self, outputs: Mapping[str, np.ndarray]) -> ModelOutput:
+        """The actions and the next memory in the model's named `outputs`."""
 
-    def problems(self, model: object) -> list[str]:
-        """What would keep its consumer from loading the model."""
+    def problems(self, model: "ModelProto") -> list[str]:
+        """The reasons why the target runtime would refuse to load `model`, if there are any."""
         return []
 
     @abc.abstractmethod
-    def _build(self) -> None: ...
+    def _build(self) -> None:
+        """Add the inputs, the policy's decision and the outputs to `graph`."""

@@ -1,26 +1,35 @@
-"""Building an ONNX graph with NumPy's notation. Nothing here imports ONNX until it is finished."""
+"""Builds an ONNX graph in NumPy's notation. The `onnx` package is imported only to finish it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from canter.core.errors import import_extra
 
+if TYPE_CHECKING:
+    from onnx import ModelProto, NodeProto, ValueInfoProto
+
+Operand: TypeAlias = "Value | ArrayLike"
+"""An input of an operator: a graph value, or numbers that become a float32 constant."""
+
 OPSET = 9
-"""The one that every Unity release imports. Other runtimes take it too, so one rule serves all."""
+"""The ONNX opset that every Unity release imports. Other runtimes accept it too."""
 _IR_VERSION = 4
 
 
 class Node(NamedTuple):
+    """One operator call in a graph. Its inputs are given by their names."""
+
     operator: str
     inputs: tuple[str, ...]
-    attributes: dict[str, Any]
+    attributes: dict[str, object]
 
 
 class Port(NamedTuple):
-    """An input or an output. A side of its shape that is text is dynamic."""
+    """An input or an output of a model. A string in `shape` names a dynamic axis."""
 
     dtype: type
     shape: tuple[int | str, ...]
@@ -29,7 +38,10 @@ class Port(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """A tensor in a graph. Numbers and arrays that meet one become float32 constants."""
+    """A tensor in an ONNX graph under construction. Each operation on it adds a node.
+
+    Numbers and arrays that are combined with a `Value` become float32 constants.
+    """
 
     graph: "Graph"
     name: str
@@ -38,29 +50,31 @@ class Value:
     __array_priority__ = 1000  # So that `array * value` comes here.
 
     def op(
-        self, operator: str, *others: Any, rank: int | None = None, **attributes: Any
+        self, operator: str, *others: Operand, rank: int | None = None, **attributes: object
     ) -> "Value":
-        """Any operator of the opset that has one output, with this as its first input.
+        """Apply any single-output operator of the opset, with this value as its first input.
 
-        Give the result's `rank` unless it is that of the highest input.
+        Give the result's `rank` unless it equals the highest rank among the inputs.
         """
         return self.graph.op(operator, self, *others, rank=rank, **attributes)
 
     def reshape(self, *shape: int) -> "Value":
-        """-1 stands for the batch, or for whatever is left."""
+        """In `shape`, -1 stands for whatever size is left, and 0 keeps the size of that axis."""
         return self.op("Reshape", self.graph.constant(shape, np.int64), rank=len(shape))
 
     def transpose(self, *axes: int) -> "Value":
+        """Permute the axes. Two transpositions in a row become one node, or none."""
         source, order = self, list(axes)
         if (node := self.graph.nodes.get(self.name)) and node.operator == "Transpose":
             source = Value(self.graph, node.inputs[0], self.rank)
-            order = [node.attributes["perm"][axis] for axis in axes]
+            order = np.asarray(node.attributes["perm"])[order].tolist()
         return source if order == sorted(order) else source.op("Transpose", perm=order)
 
     def slice(self, start: int, stop: int, axis: int = -1) -> "Value":
         return self.op("Slice", starts=[start], ends=[stop], axes=[axis % self.rank])
 
     def split(self, sizes: Sequence[int], axis: int = -1) -> "list[Value]":
+        """Consecutive slices of these `sizes` along `axis`."""
         ends = np.cumsum(sizes).tolist()
         return [self.slice(end - size, end, axis) for size, end in zip(sizes, ends, strict=True)]
 
@@ -68,7 +82,7 @@ class Value:
         return self.op("Concat", *others, axis=axis % self.rank) if others else self
 
     def sum(self, axis: int = -1) -> "Value":
-        """Like `mean` and `argmax`, it keeps the axis."""
+        """The sum along `axis`. Like `mean` and `argmax`, it keeps the axis, with size 1."""
         return self.op("ReduceSum", axes=[axis % self.rank], keepdims=1)
 
     def mean(self, axis: int = -1) -> "Value":
@@ -78,7 +92,7 @@ class Value:
         return self.op("ArgMax", axis=axis % self.rank, keepdims=1)
 
     def softmax(self) -> "Value":
-        """Over the last axis, which is stated since runtimes differ in their default."""
+        """Softmax over the last axis. The node states the axis, as runtimes' defaults differ."""
         return self.op("Softmax", axis=self.rank - 1)
 
     def clip(self, low: float, high: float) -> "Value":
@@ -87,22 +101,22 @@ class Value:
     def astype(self, dtype: type) -> "Value":
         return self.op("Cast", to=np.dtype(dtype))
 
-    def __add__(self, other: Any) -> "Value":
+    def __add__(self, other: Operand) -> "Value":
         return self.op("Add", other)
 
-    def __sub__(self, other: Any) -> "Value":
+    def __sub__(self, other: Operand) -> "Value":
         return self.op("Sub", other)
 
-    def __rsub__(self, other: Any) -> "Value":
+    def __rsub__(self, other: Operand) -> "Value":
         return self.graph.op("Sub", other, self)
 
-    def __mul__(self, other: Any) -> "Value":
+    def __mul__(self, other: Operand) -> "Value":
         return self.op("Mul", other)
 
-    def __truediv__(self, other: Any) -> "Value":
+    def __truediv__(self, other: Operand) -> "Value":
         return self.op("Div", other)
 
-    def __matmul__(self, other: Any) -> "Value":
+    def __matmul__(self, other: Operand) -> "Value":
         return self.op("MatMul", other)
 
     __radd__, __rmul__ = __add__, __mul__
@@ -113,36 +127,41 @@ def concat(values: Sequence[Value], axis: int = -1) -> Value:
 
 
 class Graph:
+    """An ONNX graph under construction: its nodes, constants, inputs and outputs."""
+
     def __init__(self) -> None:
         self.nodes: dict[str, Node] = {}
-        """By the name of their output, each after those that it reads."""
+        """The nodes by the name of their output, in topological order."""
         self._constants: dict[str, np.ndarray] = {}
         self._inputs: dict[str, Port] = {}
         self._outputs: dict[str, Port] = {}
 
     def input(self, name: str, port: Port) -> Value:
-        """It is left out of the model if no output depends on it."""
+        """Declare an input. The model leaves the input out if no output depends on it."""
         self._inputs[name] = port
         return Value(self, name, len(port.shape))
 
     def output(self, name: str, value: Value, port: Port) -> None:
         self.nodes[name], self._outputs[name] = Node("Identity", (value.name,), {}), port
 
-    def constant(self, values: Any, dtype: type = np.float32) -> Value:
+    def constant(self, values: ArrayLike, dtype: type = np.float32) -> Value:
         name = f"constant_{len(self._constants)}"
         self._constants[name] = np.array(values, dtype)
         return Value(self, name, np.ndim(values))
 
-    def op(self, operator: str, *inputs: Any, rank: int | None = None, **attributes: Any) -> Value:
+    def op(
+        self, operator: str, *inputs: Operand, rank: int | None = None, **attributes: object
+    ) -> Value:
+        """Add a node, and return its output. See `Value.op`."""
         values = [each if isinstance(each, Value) else self.constant(each) for each in inputs]
         name = f"{operator}_{len(self.nodes)}"
         self.nodes[name] = Node(operator, tuple(value.name for value in values), attributes)
         return Value(self, name, max(value.rank for value in values) if rank is None else rank)
 
-    def description(self) -> dict[str, Any]:
-        """Of the inputs and outputs, as plain data."""
+    def description(self) -> dict[str, object]:
+        """The type, shape and meaning of each input and output, as data for JSON."""
 
-        def plain(ports: Mapping[str, Port]) -> dict[str, Any]:
+        def plain(ports: Mapping[str, Port]) -> dict[str, object]:
             return {
                 name: {"dtype": np.dtype(dtype).name, "shape": list(shape), "meaning": meaning}
                 for name, (dtype, shape, meaning) in ports.items()
@@ -152,19 +171,21 @@ class Graph:
         needed = self._needed()
         return {"inputs": plain(self._inputs), "outputs": plain(self._outputs)}
 
-    def model(self, metadata: dict[str, str]) -> Any:
-        """An `onnx.ModelProto` of all that the outputs need."""
+    def model(self, metadata: dict[str, str]) -> "ModelProto":
+        """The finished ONNX model, without the nodes and inputs that no output needs."""
         onnx, needed = import_extra("onnx", "export"), self._needed()
         helper, code_of = onnx.helper, onnx.helper.np_dtype_to_tensor_dtype
 
-        def ports(named: Mapping[str, Port]) -> list[Any]:
+        def ports(named: Mapping[str, Port]) -> "list[ValueInfoProto]":
             return [
                 helper.make_tensor_value_info(name, code_of(np.dtype(dtype)), shape, meaning)
                 for name, (dtype, shape, meaning) in named.items()
                 if name in needed
             ]
 
-        def node(name: str, operator: str, inputs: Sequence[str], attributes: Any) -> Any:
+        def node(
+            name: str, operator: str, inputs: Sequence[str], attributes: Mapping[str, object]
+        ) -> "NodeProto":
             coded = {k: code_of(x) if isinstance(x, np.dtype) else x for k, x in attributes.items()}
             return helper.make_node(operator, inputs, [name], f"node_{name}", **coded)
 

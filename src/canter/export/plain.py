@@ -7,12 +7,17 @@ import numpy as np
 from canter.core.masks import MASK_KEY
 from canter.core.spaces import Leaf
 from canter.export.contracts import BATCH, Arrays, Contract, ModelOutput
-from canter.export.decisions import decide, in_world_units
+from canter.export.decisions import decide, in_env_units
 from canter.export.graph import Port, Value
 from canter.export.preprocessing import without_offset
 
 
 class PlainContract(Contract):
+    """Names each input and output after its leaf, and gives the most likely action.
+
+    Observations and actions are in the environment's own units. docs/export.md lists the tensors.
+    """
+
     name = "any"
 
     @property
@@ -21,21 +26,21 @@ class PlainContract(Contract):
 
     def feed(self, observation: Arrays, mask: np.ndarray | None, memory: np.ndarray) -> Arrays:
         inputs = {"memory": memory} | ({} if mask is None else {MASK_KEY: mask.astype(np.float32)})
-        for each in self.policy.seen:
-            values = each.leaf.with_offset(observation[each.name])
-            if each.leaf.ragged:
+        for spec in self.policy.seen:
+            values = spec.leaf.with_offset(observation[spec.name])
+            if spec.leaf.ragged:
                 values = np.where(values[..., -1:] > 0, values[..., :-1], np.nan)
-            inputs[each.name] = values.astype(self._input_type(each.name, each.leaf))
+            inputs[spec.name] = values.astype(self._input_type(spec.name, spec.leaf))
         return inputs
 
-    def answer(self, outputs: Mapping[str, np.ndarray]) -> ModelOutput:
+    def parse(self, outputs: Mapping[str, np.ndarray]) -> ModelOutput:
         names = [name for name, leaf in self.policy.behaviour.action.leaves.items() if leaf.size]
         action = {name: outputs[name].reshape(len(outputs[name]), -1) for name in names}
         return ModelOutput(action, outputs.get("next_memory"))
 
     def _build(self) -> None:
         policy, graph, codec = self.policy, self.graph, self.policy.behaviour.codec
-        observation = {each.name: self._observation(each.name, each.leaf) for each in policy.seen}
+        observation = {spec.name: self._observation(spec.name, spec.leaf) for spec in policy.seen}
         mask = memory = None
         if self.takes_masks:
             meaning = f"1 for each allowed choice of the branches {list(codec.branches)}, else 0"
@@ -45,13 +50,13 @@ class PlainContract(Contract):
             memory = graph.input("memory", Port(np.float32, (BATCH, size), meaning))
         decision = decide(policy, observation, mask, memory)
         for name, part in ((name, part) for name, part in codec.parts.items() if part.leaf.size):
-            value = in_world_units(part, decision.likeliest).reshape(-1, *part.leaf.shape)
+            value = in_env_units(part, decision.mode).reshape(-1, *part.leaf.shape)
             dtype = np.int64 if part.rounded or part.leaf.kind == "discrete" else np.float32
             meaning = f"the most likely action, in the environment's units: {part.leaf}"
             graph.output(name, value, Port(dtype, (BATCH, *part.leaf.shape), meaning))
         if size:
             port = Port(np.float32, (BATCH, size), "the memory for the next decision")
-            graph.output("next_memory", decision.next_memory(decision.likeliest), port)
+            graph.output("next_memory", decision.next_memory(decision.mode), port)
 
     def _observation(self, name: str, leaf: Leaf) -> Value:
         meaning = f"the newest observation, as the environment gives it: {leaf}"

@@ -1,4 +1,4 @@
-"""One rule for each layer: what its `__call__` does, said in a graph."""
+"""Export rules: for each class of layer, a function that builds its `__call__` from ONNX nodes."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -7,24 +7,28 @@ from typing import Any, TypeVar
 import numpy as np
 
 from canter.core.errors import UsageError
-from canter.export.graph import Value, concat
-from canter.networks.attention import HEADS, Attention
+from canter.export.graph import Operand, Value, concat
+from canter.networks.attention import ATTENTION_HEADS, Attention
 from canter.networks.body import MLP, Hypernetwork
 from canter.networks.convolution import Convolution
 from canter.networks.encoders import ConvEncoder, ResNet
+from canter.networks.heads import Head
 from canter.networks.layers import EPSILON, Dense, LayerNorm
 from canter.networks.lstm import LSTM
 
-Rule = TypeVar("Rule", bound=Callable[..., Any])
+Rule = TypeVar("Rule", bound=Callable[..., object])
 
 FORBIDDEN = -1e9
 """A score that no softmax or argmax picks."""
 
-_RULES: dict[type, Callable[..., Any]] = {}
+_RULES: dict[type, Callable[..., object]] = {}
 
 
 def export_rule(layer: type) -> Callable[[Rule], Rule]:
-    """A decorator for a function that takes what the layer's `__call__` does, as `Value`s."""
+    """A decorator that registers a function as the export rule of a class of layer or head.
+
+    The function takes an instance and then the arguments of its `__call__`, as `Value`s.
+    """
 
     def add(rule: Rule) -> Rule:
         _RULES[layer] = rule
@@ -33,16 +37,21 @@ def export_rule(layer: type) -> Callable[[Rule], Rule]:
     return add
 
 
-def emit(layer: Any, *inputs: Any) -> Any:
-    """`layer(*inputs)`, in a graph. A subclass has its parent's rule until it changes the call."""
+def emit(layer: object, *inputs: object) -> Any:
+    """Add the nodes of `layer(*inputs)` to the graph, and return what the layer's rule returns.
+
+    A subclass uses its parent's rule unless it overrides `__call__`. Raises a `UsageError` if there
+    is no rule.
+    """
     for kind in type(layer).__mro__:
         if kind in _RULES:
             return _RULES[kind](layer, *inputs)
         if "__call__" in vars(kind):
             break
     name = type(layer).__name__
+    parameters = "head, features, mask" if isinstance(layer, Head) else "layer, values"
     raise UsageError(
-        f"the layer {name} has no export rule. Beside it, write a function `(layer, values)` that "
+        f"the layer {name} has no export rule. Beside it, write a function `({parameters})` that "
         f"does in ONNX what its __call__ does, decorated with @canter.extend.export_rule({name}). "
         "docs/extending.md has an example."
     )
@@ -57,8 +66,8 @@ def standardised(values: Value) -> Value:
     return centred / ((centred * centred).mean() + EPSILON).op("Sqrt")
 
 
-def where(flags: Value, values: Value, otherwise: Any) -> Value:
-    """For `flags` that are 0 or 1, and finite values, with which this is exact."""
+def where(flags: Value, values: Value, otherwise: Operand) -> Value:
+    """`values` where `flags` is 1 and `otherwise` where it is 0. Both must be finite."""
     return flags * values + (1 - flags) * otherwise
 
 
@@ -97,19 +106,19 @@ def _mlp(body: MLP, features: Value) -> Value:
 def _hypernetwork(network: Hypernetwork, goal: Value, inputs: Value) -> Value:
     for layer in network.layers:
         goal = swish(emit(layer, goal))
-    width, size = len(network.layers[-1].bias), len(network.maker.weight)
+    width, size = len(network.layers[-1].bias), len(network.output.weight)
     pairs = standardised(goal).reshape(-1, width, 1) * inputs.reshape(-1, 1, size // width)
-    return emit(network.maker, pairs.reshape(-1, size))
+    return emit(network.output, pairs.reshape(-1, size))
 
 
 @export_rule(LSTM)
 def _lstm(lstm: LSTM, inputs: Value, state: Value) -> tuple[Value, Value]:
-    """One step, from plain operators, whose order of gates no runtime can mistake."""
+    """One LSTM step. It uses basic operators, so that no runtime can confuse the gates' order."""
     output, cell = state.split([lstm.units] * 2)
-    gates = emit(lstm.drive, inputs) + output @ lstm.recurrent
-    admit, retain, news, show = gates.split([lstm.units] * 4)
-    cell = retain.op("Sigmoid") * cell + admit.op("Sigmoid") * news.op("Tanh")
-    output = show.op("Sigmoid") * cell.op("Tanh")
+    gates = emit(lstm.input_layer, inputs) + output @ lstm.recurrent
+    input_gate, forget_gate, candidate, output_gate = gates.split([lstm.units] * 4)
+    cell = forget_gate.op("Sigmoid") * cell + input_gate.op("Sigmoid") * candidate.op("Tanh")
+    output = output_gate.op("Sigmoid") * cell.op("Tanh")
     return output, output.concat(cell)
 
 
@@ -117,22 +126,22 @@ def _lstm(lstm: LSTM, inputs: Value, state: Value) -> tuple[Value, Value]:
 def _attention(
     attention: Attention, entities: Mapping[str, Value], context: Value | None, count: int
 ) -> Value:
-    """`count` is that of the rows in all sets together."""
+    """`count` is the total number of rows in all sets of entities."""
     width = len(attention.output.bias)
     sets = [(layer, entities[name]) for name, layer in sorted(attention.embeddings.items())]
-    parts: Any = [(layer, *rows.split([len(layer.weight), 1])) for layer, rows in sets]
-    real = concat([flags for _, _, flags in parts], axis=1)
-    embedded = concat([emit(layer, rows) for layer, rows, _ in parts], axis=1)
+    parts = [(layer, rows.split([len(layer.weight), 1])) for layer, rows in sets]
+    real = concat([flags for _, (_, flags) in parts], axis=1)
+    embedded = concat([emit(layer, rows) for layer, (rows, _) in parts], axis=1)
     own = emit(attention.context, context).reshape(-1, 1, width) if context else None
     rows = standardised(swish(embedded + (own or attention.context.bias)))
 
     queries, keys, values = (
-        part.reshape(-1, count, HEADS, width // HEADS).transpose(0, 2, 1, 3)
+        part.reshape(-1, count, ATTENTION_HEADS, width // ATTENTION_HEADS).transpose(0, 2, 1, 3)
         for part in emit(attention.projection, rows).split([width] * 3)
     )
-    scores = queries @ keys.transpose(0, 1, 3, 2) / math.sqrt(width // HEADS)
-    shares = where(real.reshape(-1, 1, 1, count), scores, FORBIDDEN).softmax()
-    attended = (shares @ values).transpose(0, 2, 1, 3).reshape(-1, count, width)
+    scores = queries @ keys.transpose(0, 1, 3, 2) / math.sqrt(width // ATTENTION_HEADS)
+    weights = where(real.reshape(-1, 1, 1, count), scores, FORBIDDEN).softmax()
+    attended = (weights @ values).transpose(0, 2, 1, 3).reshape(-1, count, width)
     rows = standardised(rows + emit(attention.output, attended))
     return ((rows * real).sum(1) / real.sum(1).clip(1, count)).reshape(-1, width)
 
@@ -142,8 +151,8 @@ def _attention(
 
 def _convolved(layer: Convolution, planes: Value) -> Value:
     weight = np.transpose(layer.weight, (3, 2, 0, 1))
-    sizes: dict[str, Any] = {"kernel_shape": weight.shape[2:], "strides": [layer.stride] * 2}
-    return planes.op("Conv", weight, layer.bias, pads=[layer.padding] * 4, **sizes)
+    kernel, strides, pads = weight.shape[2:], [layer.stride] * 2, [layer.padding] * 4
+    return planes.op("Conv", weight, layer.bias, kernel_shape=kernel, strides=strides, pads=pads)
 
 
 def _flattened(planes: Value) -> Value:
@@ -156,7 +165,7 @@ def _convolution(layer: Convolution, images: Value) -> Value:
 
 
 @export_rule(ConvEncoder)
-def _plain(encoder: ConvEncoder, images: Value) -> Value:
+def _conv_encoder(encoder: ConvEncoder, images: Value) -> Value:
     planes = images.transpose(0, 3, 1, 2)
     for layer in encoder.layers:
         planes = _convolved(layer, planes).op("LeakyRelu", alpha=0.01)

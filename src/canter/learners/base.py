@@ -15,7 +15,6 @@ from canter.core.settings import Values, merge
 from canter.core.trees import select, updated
 from canter.experience.demonstrations import Demonstrations
 from canter.learners.settings import LearnerSettings
-from canter.networks.heads import HeadKind
 from canter.networks.inputs import plan_inputs
 from canter.networks.layers import Initialiser
 from canter.networks.policy import Policy
@@ -77,8 +76,8 @@ class Learner(eqx.Module):
     """Defaults for the `learner` section that apply only after a warm start."""
     actions: ClassVar[tuple[str, ...]] = ("continuous", "discrete")
     """The kinds of action that the learner can learn."""
-    head: ClassVar[HeadKind] = "stochastic"
-    """The kind of output layer that the policy is built with."""
+    head: ClassVar[str] = "stochastic"
+    """The kind of the policy's head: one of Canter's own, or a registered `Head`."""
     refuses_cloning: ClassVar[str | None] = None
     """If the learner cannot be combined with a `cloning` section, the reason to give the user."""
 

@@ -1,25 +1,27 @@
-"""Solving a linear system whose matrix is known only by its products."""
+"""The conjugate gradient method, for a linear system whose matrix is known only by its products."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+_Carry = tuple[jax.Array, jax.Array, jax.Array, jax.Array, jax.Array]
+
 _TOLERANCE = 1e-10
-"""Of the squared residual, against that at the start."""
+"""The solver stops once the squared residual is this share of its initial value."""
 
 
 def conjugate_gradient(
     multiply: Callable[[jax.Array], jax.Array], target: jax.Array, steps: int
 ) -> tuple[jax.Array, jax.Array]:
-    """An `x` with `multiply(x)` near `target`, for a symmetric matrix that is not negative.
+    """Solve `multiply(x) = target` approximately, for a positive semi-definite matrix.
 
-    Also gives `x @ multiply(x)`, which comes free. Unlike JAX's own solver it stops, with the
-    solution so far, at a direction that has no curvature.
+    Returns `x` after at most `steps` iterations, and `x @ multiply(x)`, which costs no further
+    product. Unlike JAX's own solver, this one returns the solution so far when it meets a direction
+    with no curvature.
     """
 
-    def advance(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+    def advance(carry: _Carry) -> _Carry:
         count, solution, residual, direction, error = carry
         product = multiply(direction)
         curvature = direction @ product
@@ -33,6 +35,6 @@ def conjugate_gradient(
     _, solution, residual, _, _ = jax.lax.while_loop(
         lambda carry: (carry[0] < steps) & (carry[-1] > _TOLERANCE * initial),
         advance,
-        (0, jnp.zeros_like(target), target, target, initial),
+        (jnp.asarray(0), jnp.zeros_like(target), target, target, initial),
     )
     return solution, solution @ (target - residual)

@@ -1,4 +1,4 @@
-"""Distributions over actions. All take any leading axes."""
+"""Distributions over actions. Every array may have any leading axes, written `...`."""
 
 import math
 from collections.abc import Sequence
@@ -12,8 +12,8 @@ import numpy as np
 from canter.core.records import Action
 from canter.core.tensors import static
 
-MOST_CHANCE = 0.999
-"""Of a random choice in place of the best, so that the best is always the mode."""
+MAX_EPSILON = 0.999
+"""The cap on epsilon in epsilon-greedy, which keeps the best choice the distribution's mode."""
 
 _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 _INSIDE_ONE = 1 - 1e-6
@@ -32,7 +32,7 @@ class Gaussian(eqx.Module):
         return jnp.tanh(self.mean) if self.squashed else self.mean
 
     def sample(self, key: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """A differentiable draw, and its log-density `[...]`."""
+        """A reparameterised sample `[..., dimensions]`, and its log-density `[...]`."""
         noise = jax.random.normal(key, self.mean.shape, self.mean.dtype)
         raw = self.mean + jnp.exp(self.log_std) * noise
         return jnp.tanh(raw) if self.squashed else raw, self._log_densities(raw, noise).sum(-1)
@@ -41,28 +41,28 @@ class Gaussian(eqx.Module):
         return self.log_probs(value).sum(-1)
 
     def log_probs(self, value: jax.Array) -> jax.Array:
-        """`[..., dimensions]`."""
+        """The log-density of each dimension of `value`, `[..., dimensions]`."""
         raw = jnp.arctanh(jnp.clip(value, -_INSIDE_ONE, _INSIDE_ONE)) if self.squashed else value
         return self._log_densities(raw, (raw - self.mean) * jnp.exp(-self.log_std))
 
     def entropy(self) -> jax.Array:
-        each = jnp.broadcast_to(self.log_std + 0.5 + _HALF_LOG_TWO_PI, self.mean.shape)
+        entropies = jnp.broadcast_to(self.log_std + 0.5 + _HALF_LOG_TWO_PI, self.mean.shape)
         if self.squashed:
             # The change that tanh makes has no closed form; Gauss-Hermite quadrature gives it.
             points, weights = np.polynomial.hermite_e.hermegauss(12)
             raw = self.mean[..., None] + jnp.exp(self.log_std)[..., None] * points.astype("f")
-            each += log_tanh_slope(raw) @ (weights / weights.sum()).astype("f")
-        return each.sum(-1)
+            entropies += log_tanh_slope(raw) @ (weights / weights.sum()).astype("f")
+        return entropies.sum(-1)
 
     def kl(self, other: Self) -> jax.Array:
-        """KL(self || other), which tanh leaves as it is."""
+        """KL(self || other), `[...]`. Passing both through tanh does not change the divergence."""
         log_ratio = self.log_std - other.log_std
         distance = (self.mean - other.mean) * jnp.exp(-other.log_std)
         return ((jnp.expm1(2 * log_ratio) + jnp.square(distance)) / 2 - log_ratio).sum(-1)
 
     def _log_densities(self, raw: jax.Array, noise: jax.Array) -> jax.Array:
-        each = -0.5 * jnp.square(noise) - self.log_std - _HALF_LOG_TWO_PI
-        return each - log_tanh_slope(raw) if self.squashed else each
+        log_densities = -0.5 * jnp.square(noise) - self.log_std - _HALF_LOG_TWO_PI
+        return log_densities - log_tanh_slope(raw) if self.squashed else log_densities
 
 
 def log_tanh_slope(raw: jax.Array) -> jax.Array:
@@ -71,32 +71,36 @@ def log_tanh_slope(raw: jax.Array) -> jax.Array:
 
 
 class Branches(eqx.Module):
-    """Independent categorical choices, padded to the widest so that all are computed at once."""
+    """Independent categorical distributions, one for each branch of a discrete action.
+
+    Branches are padded to the size of the widest, so that all are computed at once.
+    """
 
     log_probs: jax.Array
-    """`[..., branch, choice]`."""
+    """`[..., branch, choice]`. Padding and forbidden choices have probability zero."""
     sizes: tuple[int, ...] = static()
+    """The number of choices in each branch."""
 
     @classmethod
     def from_logits(cls, logits: jax.Array, sizes: Sequence[int], mask: jax.Array) -> Self:
-        """From `[..., sum(sizes)]`. A `mask` of width zero allows everything."""
+        """From `logits` and `mask`, both `[..., sum(sizes)]`. A mask of width zero allows all."""
         return cls(jax.nn.log_softmax(_allowed_by_branch(logits, sizes, mask)), tuple(sizes))
 
     @classmethod
-    def nearly_greedy(
-        cls, values: jax.Array, sizes: Sequence[int], mask: jax.Array, chance: jax.Array
+    def epsilon_greedy(
+        cls, values: jax.Array, sizes: Sequence[int], mask: jax.Array, epsilon: jax.Array
     ) -> Self:
-        """Each branch takes its best allowed choice, or with this `chance` any allowed one."""
+        """Each branch takes its best allowed choice, or with chance `epsilon` a random one."""
         best = _is_choice(best_choices(values, sizes, mask), max(sizes, default=1))
         allowed = _allowed_by_branch(jnp.zeros_like(values), sizes, mask) == 0
-        chance = jnp.minimum(chance, MOST_CHANCE)
-        even = allowed / jnp.maximum(allowed.sum(-1, keepdims=True), 1)
-        probs = (1 - chance) * best + chance * even
+        epsilon = jnp.minimum(epsilon, MAX_EPSILON)
+        uniform = allowed / jnp.maximum(allowed.sum(-1, keepdims=True), 1)
+        probs = (1 - epsilon) * best + epsilon * uniform
         return cls(jnp.maximum(jnp.log(probs), _FORBIDDEN), tuple(sizes))
 
     @property
     def probs(self) -> jax.Array:
-        """`[..., sum(sizes)]`."""
+        """The probabilities of all branches' choices end to end, `[..., sum(sizes)]`."""
         padded = jnp.exp(self.log_probs)
         parts = [padded[..., branch, :size] for branch, size in enumerate(self.sizes)]
         return jnp.concatenate(parts, -1) if parts else jnp.zeros((*padded.shape[:-2], 0))
@@ -119,32 +123,39 @@ class Branches(eqx.Module):
         return -(jnp.exp(self.log_probs) * self.log_probs).sum((-2, -1))
 
     def entropies(self) -> jax.Array:
-        """`[..., branch]`."""
+        """The entropy of each branch, `[..., branch]`."""
         return -(jnp.exp(self.log_probs) * self.log_probs).sum(-1)
 
     def greatest_entropies(self) -> jax.Array:
-        """`[..., branch]`: those of an even choice among what is allowed."""
+        """The entropy of a uniform choice among each branch's allowed ones, `[..., branch]`."""
         return jnp.log((self.log_probs > _FORBIDDEN / 2).sum(-1))
 
     def kl(self, other: Self) -> jax.Array:
-        """KL(self || other), for two that allow the same choices."""
+        """KL(self || other), `[...]`. Both distributions must allow the same choices."""
         return (jnp.exp(self.log_probs) * (self.log_probs - other.log_probs)).sum((-2, -1))
 
 
 def best_choices(values: jax.Array, sizes: Sequence[int], mask: jax.Array) -> jax.Array:
-    """Each branch's allowed choice with the highest of `values[..., sum(sizes)]`.
+    """The allowed choice with the highest value in each branch, `int32[..., branch]`.
 
-    A mask that allows nothing, as one at a time limit may, says nothing.
+    `values` and `mask` are `[..., sum(sizes)]`. Where the mask forbids a whole branch, as it may at
+    a time limit, the mask is ignored.
     """
     allowed = _allowed_by_branch(values, sizes, mask, -jnp.inf)
     if mask.shape[-1]:
-        is_closed = (allowed == -jnp.inf).all(-1, keepdims=True)
-        allowed = jnp.where(is_closed, by_branch(values, sizes, -jnp.inf), allowed)
+        forbids_all = (allowed == -jnp.inf).all(-1, keepdims=True)
+        allowed = jnp.where(forbids_all, by_branch(values, sizes, -jnp.inf), allowed)
     return jnp.argmax(allowed, -1).astype(jnp.int32)
 
 
+def is_tied(scores: jax.Array, tolerance: float) -> jax.Array:
+    """Whether the best two along the last axis are within `tolerance` of the largest magnitude."""
+    magnitude = jnp.abs(jnp.nan_to_num(scores, neginf=0)).max(-1, keepdims=True)
+    return (scores >= scores.max(-1, keepdims=True) - tolerance * magnitude).sum(-1) > 1
+
+
 def one_hot(choices: jax.Array, sizes: Sequence[int]) -> jax.Array:
-    """From `int[..., len(sizes)]` to `float32[..., sum(sizes)]`, as one comparison."""
+    """The one-hot vectors of `choices[..., len(sizes)]` end to end, `float32[..., sum(sizes)]`."""
     branch = np.repeat(np.arange(len(sizes)), sizes)
     option = np.arange(len(branch)) - np.cumsum([0, *sizes])[branch]
     repeated = choices if len(sizes) <= 1 else choices[..., branch]
@@ -162,7 +173,7 @@ def _allowed_by_branch(
 
 
 def by_branch(flat: jax.Array, sizes: Sequence[int], padding: float) -> jax.Array:
-    """From `[..., sum(sizes)]` to `[..., len(sizes), max(sizes)]`."""
+    """Split `flat[..., sum(sizes)]` into padded branches, `[..., len(sizes), max(sizes)]`."""
     widest = max(sizes, default=1)
     if all(size == widest for size in sizes):
         return flat.reshape(*flat.shape[:-1], len(sizes), widest)
@@ -172,7 +183,7 @@ def by_branch(flat: jax.Array, sizes: Sequence[int], padding: float) -> jax.Arra
 
 
 class ActionDistribution(eqx.Module):
-    """The joint distribution of an action's two halves, which are independent."""
+    """The joint distribution of an action's independent continuous and discrete halves."""
 
     continuous: Gaussian
     discrete: Branches
@@ -191,7 +202,7 @@ class ActionDistribution(eqx.Module):
         return self.continuous.log_prob(action.continuous) + self.discrete.log_prob(action.discrete)
 
     def part_log_probs(self, action: Action) -> jax.Array:
-        """`[..., dimensions + branches]`."""
+        """The log-probability of each dimension and branch, `[..., dimensions + branches]`."""
         halves = self.continuous.log_probs(action.continuous), self.discrete.chosen(action.discrete)
         return jnp.concatenate(halves, axis=-1)
 
@@ -202,11 +213,11 @@ class ActionDistribution(eqx.Module):
         return self.continuous.kl(other.continuous) + self.discrete.kl(other.discrete)
 
     def distance_to(self, action: Action) -> jax.Array:
-        """The mode's mean squared error, plus the choices' cross-entropy."""
+        """The cloning loss `[...]`: the mode's mean squared error plus the cross-entropy."""
         error = mean_squared_error(self.continuous.mode(), action.continuous)
         return error - self.discrete.log_prob(action.discrete)
 
 
 def mean_squared_error(continuous: jax.Array, taken: jax.Array) -> jax.Array:
-    """Zero for no dimensions."""
+    """The mean over the last axis of the squared difference, or zero if that axis is empty."""
     return jnp.square(continuous - taken).sum(-1) / max(taken.shape[-1], 1)

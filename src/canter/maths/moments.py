@@ -18,16 +18,20 @@ _ROUNDING = 2.0**-24
 """Half the gap between neighbouring float32 values, as a share of their size."""
 _OUTLIER_GROWTH = 10.0
 _IGNORING = 1e30
-"""Any finite observation, divided by this, is nothing to a network."""
+"""The divisor for a constant element. Any finite value divided by it is negligible."""
 
 
 def mean_and_variance(values: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Over the axes that `weights` has. Two passes, so a large mean costs no precision."""
+    """The weighted mean and variance of `values` over the leading axes that `weights` has.
+
+    The variance is computed in a second pass, so a large mean costs no precision.
+    """
     mean = weighted_mean(values, weights)
     return mean, weighted_mean(jnp.square(values - mean), weights)
 
 
 def standardise(values: jax.Array, weights: jax.Array) -> jax.Array:
+    """`values`, shifted and scaled to a weighted mean of 0 and a weighted variance of 1."""
     mean, variance = mean_and_variance(values, weights)
     return (values - mean) / (jnp.sqrt(variance) + _EPSILON)
 
@@ -40,17 +44,17 @@ def explained_variance(predicted: jax.Array, actual: jax.Array, weights: jax.Arr
 
 
 class RunningMoments(eqx.Module):
-    """The mean and the variance of all values so far.
+    """The running mean and variance of each element, over all values seen so far.
 
-    Plain moments add 1e-8 to the variance, as Gymnasium's do, and so assume sizes near 1. Robust
-    moments work alike in any units, and limit outliers.
+    Plain moments add 1e-8 to the variance, as Gymnasium's do, and so assume values of size near 1.
+    Robust moments work alike in any units, and clip outliers before counting them.
     """
 
     count: jax.Array = stored("count")
     mean: jax.Array = stored("mean")
     variance: jax.Array = stored("variance")
     limit: OutlierLimit | None = stored("limit", default=None)
-    """On a value's distance from the mean."""
+    """For robust moments: the limit on a value's distance from the mean."""
     is_robust: bool = eqx.field(static=True, default=False)
     ignores_constants: bool = eqx.field(static=True, default=False)
     """Whether an element that has never varied is standardised to zero, whatever its value."""
@@ -59,41 +63,42 @@ class RunningMoments(eqx.Module):
     def empty(
         cls, *shape: int, normalizer: Normalizer = "plain", ignores_constants: bool = True
     ) -> Self:
-        """Mean 0 and variance 1, with no weight: the first batch replaces them."""
+        """Moments with mean 0, variance 1 and count 0, which the first batch replaces."""
         is_robust, moments = normalizer == "robust", (filled(0, *shape), filled(1, *shape))
         limit = OutlierLimit(*shape, growth=_OUTLIER_GROWTH) if is_robust else None
         return cls(filled(0), *moments, limit, is_robust, is_robust and ignores_constants)
 
     @property
     def deviation(self) -> jax.Array:
-        """Never zero."""
+        """The standard deviation, with a floor that keeps it above zero."""
         if not self.is_robust:
             return jnp.sqrt(self.variance + _EPSILON)
         return jnp.maximum(jnp.sqrt(self.variance), self._resolution)
 
     @property
     def divisor(self) -> jax.Array:
-        """What standardising divides by, after it has subtracted the mean."""
+        """What to divide `value - mean` by: the deviation, or a huge number for a constant."""
         if not self.ignores_constants:
             return self.deviation
         return jnp.where(self.deviation > self._resolution, self.deviation, _IGNORING)
 
     @property
     def _resolution(self) -> jax.Array:
-        """The least deviation that is more than rounding."""
+        """The smallest deviation that float32 rounding cannot explain."""
         return jnp.maximum(_ROUNDING * jnp.abs(self.mean), NEGLIGIBLE)
 
     def including(self, values: jax.Array, present: jax.Array) -> Self:
-        """Merge in the `values` that are `present` (Chan et al. 1979).
+        """A copy whose moments also cover the `values` where `present` is set (Chan et al. 1979).
 
-        Every term of the new variance is non-negative, so rounding cannot take it below zero.
+        `values` is `[*present.shape, *shape]`. Every term of the new variance is non-negative, so
+        rounding cannot take the variance below zero.
         """
         limit = self.limit
         if limit:
             limit, values = self._without_outliers(limit, values, present)
         mean = weighted_mean(values, present)
         if self.is_robust:
-            # A sum of values that lie far from zero is off by more than they may differ.
+            # For values far from zero, the first sum's rounding error can exceed their spread.
             mean += weighted_mean(values - mean, present)
         variance = weighted_mean(jnp.square(values - mean), present)
         added = sum_over_devices(present.sum(dtype=jnp.float32))
@@ -119,10 +124,13 @@ class RunningMoments(eqx.Module):
 def _nearer_extreme(values: jax.Array, present: jax.Array) -> jax.Array:
     """The least or the greatest of the `present` values, whichever is nearer to their mean.
 
-    It stands in for the first batch's mean, which an outlier would drag far from all other values.
+    This stands in for the first batch's mean, which an outlier would drag far from all other
+    values.
     """
-    counts = present.reshape(present.shape + (1,) * (values.ndim - present.ndim))
-    signed = [jnp.where(counts, x, -_IGNORING).max(range(present.ndim)) for x in (-values, values)]
+    is_counted = present.reshape(present.shape + (1,) * (values.ndim - present.ndim))
+    signed = [
+        jnp.where(is_counted, x, -_IGNORING).max(range(present.ndim)) for x in (-values, values)
+    ]
     negated_low, high = max_over_devices(jnp.stack(signed))
     mean = weighted_mean(values, present)
     nearer = jnp.where(high - mean < mean + negated_low, high, -negated_low)

@@ -1,6 +1,6 @@
 """Adam with gradient clipping, over one flat vector for each network."""
 
-from typing import Any, Self, TypeVar
+from typing import Self
 
 import equinox as eqx
 import jax
@@ -11,9 +11,7 @@ from canter.core.devices import mean_over_devices
 from canter.core.hyperparameters import traced
 from canter.core.settings import Section, setting
 from canter.core.tensors import named_leaves, stored
-from canter.core.trees import filled, updated
-
-Tree = TypeVar("Tree")
+from canter.core.trees import PyTree, Tree, filled, updated
 
 
 class _AdamSettings(Section):
@@ -24,10 +22,11 @@ class _AdamSettings(Section):
 
 
 class Adam(eqx.Module):
-    """The moments hold all weights end to end, in the order of their stored names.
+    """The Adam optimiser and its state, with optional clipping of the gradient's global norm.
 
-    For a small network, a kernel costs more to start than to run, and this needs far fewer than
-    one set for each array. It also makes the mean over devices a single message.
+    The moments are flat vectors over all weights, in the order of the weights' stored names. For a
+    small network a kernel costs more to launch than to run, and one flat vector needs far fewer
+    kernels than an update for each array. It also makes the mean over devices a single message.
     """
 
     count: jax.Array = stored("count")
@@ -35,13 +34,19 @@ class Adam(eqx.Module):
     second_moment: jax.Array = stored("second_moment")
     settings: _AdamSettings = traced()
 
-    def __init__(self, weights: Any, max_norm: float | None = None, epsilon: float = 1e-8) -> None:
+    def __init__(
+        self, weights: PyTree, max_norm: float | None = None, epsilon: float = 1e-8
+    ) -> None:
+        """An optimiser for a pytree of `weights`. A `max_norm` of None turns clipping off."""
         self.count = filled(0, dtype=jnp.int32)
         self.first_moment = self.second_moment = filled(0, size_of(weights))
         self.settings = _AdamSettings.model_construct(max_norm=max_norm, epsilon=epsilon)
 
     def step(self, weights: Tree, gradient: Tree, rate: jax.Array | float) -> tuple[Tree, Self]:
-        """The weights after one step downhill, and the optimiser for the next."""
+        """Take one step at the learning `rate`, and return the new weights and optimiser.
+
+        On several devices, the `gradient` is first averaged over them.
+        """
         flat = mean_over_devices(flatten(gradient))
         if (limit := self.settings.max_norm) is not None:
             flat *= limit / jnp.maximum(jnp.sqrt(flat @ flat), limit)
@@ -51,17 +56,18 @@ class Adam(eqx.Module):
         return moved(weights, -rate * direction), optimiser
 
 
-def size_of(tree: Any) -> int:
+def size_of(tree: PyTree) -> int:
+    """The total number of elements in the arrays of `tree`."""
     return sum(leaf.size for leaf in jax.tree.leaves(tree))
 
 
-def flatten(tree: Any) -> jax.Array:
-    """All leaves end to end, in the order of their stored names."""
+def flatten(tree: PyTree) -> jax.Array:
+    """All leaves of `tree` as one vector, in the order of their stored names."""
     return jnp.concatenate([leaf.ravel() for _, leaf in sorted(named_leaves(tree).items())])
 
 
 def moved(tree: Tree, change: jax.Array) -> Tree:
-    """`tree` plus a `change` that is laid out as `flatten` does it."""
+    """`tree` plus the vector `change`, which is laid out as `flatten(tree)` is."""
     leaves, start = named_leaves(tree), 0
     for name, leaf in sorted(leaves.items()):
         leaves[name] = leaf + change[start : start + leaf.size].reshape(leaf.shape)

@@ -1,4 +1,4 @@
-"""Telling a value that is rare and large from one that is a glitch."""
+"""A growing limit that clips one-off glitches but lets recurring large values through."""
 
 from typing import Self
 
@@ -11,16 +11,16 @@ from canter.core.tensors import static, stored
 from canter.core.trees import filled, updated
 
 NEGLIGIBLE = 1e-13
-"""A smaller size is taken for the rounding error of a simulator that computes in float64."""
+"""A smaller magnitude is taken for the rounding error of a simulator that computes in float64."""
 _ABSURD, _ABSURD_GROWTH = 1e6, 2.0
 """A value that is `_ABSURD` times the limit raises the limit only by `_ABSURD_GROWTH`."""
 
 
 class OutlierLimit(eqx.Module):
-    """The largest size that is believed so far, for each element. Larger values are clipped to it.
+    """The largest magnitude accepted so far for each element. Calling it clips values to that.
 
-    A real large value, such as a task's prize, comes again, and so soon lifts the limit to its
-    full size. A glitch does not come again, and never counts for much more than what came before.
+    A real large value, such as a task's prize, occurs again and again, and so soon raises the limit
+    to its full size. A glitch occurs once, and is clipped to little more than earlier values.
     """
 
     largest: jax.Array = stored("largest")
@@ -35,13 +35,13 @@ class OutlierLimit(eqx.Module):
         return jnp.clip(values, centre - self.largest, centre + self.largest)
 
     def including(self, values: jax.Array, present: jax.Array) -> Self:
-        """The limit after a batch of `values[*present.shape, *shape]`."""
-        counts = present.reshape(present.shape + (1,) * self.largest.ndim)
-        sizes = jnp.where(counts & (jnp.abs(values) > NEGLIGIBLE), jnp.abs(values), 0)
+        """The limit after the `values[*present.shape, *shape]` where `present` is set."""
+        is_counted = present.reshape(present.shape + (1,) * self.largest.ndim)
+        sizes = jnp.where(is_counted & (jnp.abs(values) > NEGLIGIBLE), jnp.abs(values), 0)
         known = jnp.where(self.largest > 0, self.largest, _typical(sizes, present))
         growth = jnp.where(sizes > _ABSURD * known, _ABSURD_GROWTH, self.growth)
-        believed = jnp.minimum(sizes, growth * known).max(range(present.ndim))
-        return updated(self, largest=jnp.maximum(self.largest, max_over_devices(believed)))
+        accepted = jnp.minimum(sizes, growth * known).max(range(present.ndim))
+        return updated(self, largest=jnp.maximum(self.largest, max_over_devices(accepted)))
 
 
 def _typical(sizes: jax.Array, present: jax.Array) -> jax.Array:

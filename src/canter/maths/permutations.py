@@ -7,10 +7,11 @@ _ROUNDS = 32
 
 
 def permutations(key: jax.Array, count: int, length: int, used: jax.Array) -> jax.Array:
-    """`int32[count, length]`. Each row begins with the numbers below `used`, in a random order.
+    """`count` random permutations of `range(used)`, as `int32[count, length]`.
 
-    The rest of it repeats one of them. This is the swap-or-not shuffle (Hoang et al. 2012): each
-    round pairs the numbers up, and each pair tosses a coin.
+    `used` may be traced. The rest of each row, up to `length`, repeats one of its numbers. This is
+    the swap-or-not shuffle (Hoang et al. 2012): each round pairs the numbers up, and a coin decides
+    whether each pair swaps.
     """
     used = jnp.maximum(used, 1)
     sums, salts = jax.random.bits(key, (2, _ROUNDS, count, 1), jnp.uint32)
@@ -26,6 +27,6 @@ def permutations(key: jax.Array, count: int, length: int, used: jax.Array) -> ja
 
 
 def _coin(bits: jax.Array) -> jax.Array:
-    """The top bit of MurmurHash3's finaliser."""
+    """A pseudo-random boolean from `bits`: the top bit of MurmurHash3's finaliser."""
     bits = (bits ^ (bits >> 16)) * jnp.uint32(0x85EBCA6B)
     return (bits ^ (bits >> 13)) * jnp.uint32(0xC2B2AE35) >> 31 == 1

@@ -5,14 +5,16 @@ Step t leads from row t to row t + 1. A termination is a zero in `discounts`. An
 it and bootstrap from the last row that they reached.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
 
 def generalised_advantages(
-    rewards: jax.Array, discounts: jax.Array, values: jax.Array, valid: jax.Array, trace: Any
+    rewards: jax.Array,
+    discounts: jax.Array,
+    values: jax.Array,
+    valid: jax.Array,
+    trace: jax.Array | float,
 ) -> jax.Array:
     """GAE (Schulman et al. 2016, eq. 16), with `trace` as its lambda. Zero where not `valid`.
 
@@ -22,8 +24,8 @@ def generalised_advantages(
     errors = rewards + discounts * values[1:] - values[:-1]
 
     def back(later: jax.Array, step: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
-        error, decay, counts = step
-        advantage = jnp.where(counts[..., None], error + decay * later, 0)
+        error, decay, is_valid = step
+        advantage = jnp.where(is_valid[..., None], error + decay * later, 0)
         return advantage, advantage
 
     steps = (errors, discounts * trace, valid)
@@ -31,7 +33,10 @@ def generalised_advantages(
 
 
 def piece_ends(valid: jax.Array, length: int) -> jax.Array:
-    """The steps that complete a piece of this `length`, counted from the latest boundary."""
+    """Cut each run of valid steps into pieces of `length`, and flag each piece's last step.
+
+    The result is `bool[time, batch]`. Steps that are not `valid` are flagged too.
+    """
     times = jnp.arange(len(valid))[:, None]
     return (times - jax.lax.cummax(jnp.where(valid, -1, times))) % length == 0
 
@@ -39,10 +44,11 @@ def piece_ends(valid: jax.Array, length: int) -> jax.Array:
 def n_step_sums(
     rewards: jax.Array, discounts: jax.Array, valid: jax.Array, length: int
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The parts of the target `total + discount * V(rows[t + reach])` for each t below `length`.
+    """The parts of the n-step target `total + discount * V(rows[t + reach])`, for t < `length`.
 
-    The steps after those serve only as their future, so n is `len(rewards) - length + 1`. Returns
-    `total` and `discount`, both `[length, batch, stream]`, and `reach`, `int32[length, batch]`.
+    The later steps only supply rewards to the earlier ones, so n is `len(rewards) - length + 1`.
+    Returns `total` and `discount`, both `[length, batch, stream]`, and `reach`,
+    `int32[length, batch]`, which is less than n where a boundary comes first.
     """
     total, discount = jnp.zeros_like(rewards[:length]), jnp.ones_like(rewards[:length])
     reach, unbroken = jnp.zeros_like(valid[:length], jnp.int32), jnp.ones_like(valid[:length])

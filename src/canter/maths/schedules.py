@@ -9,7 +9,7 @@ Shape = Literal["constant", "linear", "cosine"]
 
 
 def anneal(start: float, end: float | None, shape: Shape, progress: jax.Array) -> jax.Array | float:
-    """The value on the way from `start` to `end`. With no `end` it stays at `start`."""
+    """The value at `progress` of a schedule from `start` to `end`. No `end` means constant."""
     if end is None or shape == "constant":
         return start
     covered = progress if shape == "linear" else (1 - jnp.cos(jnp.pi * progress)) / 2

@@ -19,10 +19,10 @@ _LEAST_BANDWIDTH = 1e-3
 def stein_directions(
     moved: jax.Array, fixed: jax.Array, scores: jax.Array, kernel: Kernel
 ) -> jax.Array:
-    """Where each of `moved[batch, i, dimension]` should go, to be more like the target.
+    """The SVGD update direction for each particle of `moved[batch, i, dimension]`, in that shape.
 
-    `fixed[batch, j, dimension]` are other samples of the same distribution, at least two, and
-    `scores` are the gradients of the target's log-density at them.
+    `fixed[batch, j, dimension]` are at least two other samples of the same distribution, and
+    `scores` are the gradients of the target's log-density at those samples.
     """
     offsets = fixed[:, :, None] - moved[:, None]
     squared = jnp.square(offsets).sum(-1)
@@ -35,5 +35,5 @@ def stein_directions(
 
 
 def _median(values: jax.Array) -> jax.Array:
-    """The upper one along the last axis. On a CPU, sorting takes many times as long as this."""
+    """The upper median along the last axis. On a CPU, `top_k` is many times faster than a sort."""
     return jax.lax.top_k(values, -(-values.shape[-1] // 2))[0][..., -1]

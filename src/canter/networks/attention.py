@@ -10,11 +10,14 @@ import jax.numpy as jnp
 from canter.core.tensors import stored
 from canter.networks.layers import Dense, Initialiser, standardised
 
-HEADS = 4
+ATTENTION_HEADS = 4
 
 
 class Attention(eqx.Module):
-    """The result depends neither on the order of the rows nor on how many are padding."""
+    """One layer of multi-head self-attention over sets of entities, followed by their mean.
+
+    The result depends neither on the order of the rows nor on how many rows are padding.
+    """
 
     context: Dense = stored("context")
     embeddings: dict[str, Dense] = stored("embedding")
@@ -24,27 +27,30 @@ class Attention(eqx.Module):
     def __init__(
         self, features: Mapping[str, int], context: int, width: int, rng: Initialiser
     ) -> None:
-        """`features` gives the row width of each set of entities, without its last column."""
+        """`features` gives the row width of each named set, without the flag in its last column.
+
+        `context` is the width of the context vector, and `width` is the width of the output.
+        """
         self.context = Dense(context, width, rng)
         self.embeddings = {name: Dense(size, width, rng) for name, size in features.items()}
         self.projection = Dense(width, 3 * width, rng)
         self.output = Dense(width, width, rng)
 
     def __call__(self, entities: Mapping[str, jax.Array], context: jax.Array) -> jax.Array:
-        """From sets `[batch, row, feature]` to `[batch, width]`, which is zero if all are empty.
+        """Summarise sets `[batch, row, feature]` as `[batch, width]`; zero if all sets are empty.
 
-        A row's last column is 1 if it is real, and 0 if it is padding. Every row also sees
-        `context[batch, size]`, so that an entity can be judged by the agent's own state.
+        A row's last column is 1 if the row is real, and 0 if it is padding. Every row also sees
+        `context[batch, size]`, so that an entity's embedding can depend on the agent's own state.
         """
         sets = [(layer, entities[name]) for name, layer in sorted(self.embeddings.items())]
         real = jnp.concatenate([rows[..., -1] for _, rows in sets], axis=1)
         embedded = jnp.concatenate([layer(rows[..., :-1]) for layer, rows in sets], axis=1)
         rows = standardised(jax.nn.swish(embedded + self.context(context)[:, None]))
 
-        by_head = self.projection(rows).reshape(*real.shape, 3, HEADS, -1)
+        by_head = self.projection(rows).reshape(*real.shape, 3, ATTENTION_HEADS, -1)
         queries, keys, values = by_head.transpose(2, 0, 3, 1, 4)
         scores = queries @ keys.mT / math.sqrt(keys.shape[-1])
-        shares = jax.nn.softmax(jnp.where(real[:, None, None] > 0, scores, -1e9))
-        attended = (shares @ values).swapaxes(1, 2).reshape(rows.shape)
+        weights = jax.nn.softmax(jnp.where(real[:, None, None] > 0, scores, -1e9))
+        attended = (weights @ values).swapaxes(1, 2).reshape(rows.shape)
         rows = standardised(rows + self.output(attended))
         return (rows * real[..., None]).sum(1) / jnp.maximum(real.sum(1, keepdims=True), 1)

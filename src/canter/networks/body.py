@@ -13,7 +13,7 @@ from canter.networks.layers import Dense, Initialiser, LayerNorm, standardised
 from canter.networks.settings import Activation, NetworkSettings
 
 Dropout = Callable[[int, jax.Array], jax.Array]
-"""From a layer's number and its outputs to those outputs with some silenced."""
+"""A function that takes a layer's index and its outputs, and returns the outputs with dropout."""
 
 ACTIVATIONS: dict[Activation, Callable[[jax.Array], jax.Array]] = {
     "tanh": jnp.tanh,
@@ -24,21 +24,25 @@ ACTIVATIONS: dict[Activation, Callable[[jax.Array], jax.Array]] = {
 
 
 class Hypernetwork(eqx.Module):
-    """Makes a dense layer's weights from a goal (Ha et al. 2016), to add to the layer's own."""
+    """Generates a dense layer's weights from a goal (Ha et al. 2016)."""
 
     layers: Sequence[Dense] = stored("dense")
-    maker: Dense = stored("maker")
+    output: Dense = stored("maker")
 
     def __init__(self, goal: int, inputs: int, outputs: int, width: int, rng: Initialiser) -> None:
         self.layers = [Dense(size, width, rng, math.sqrt(2)) for size in (goal, width)]
-        self.maker = Dense(width * inputs, outputs, rng)
+        self.output = Dense(width * inputs, outputs, rng)
 
     def __call__(self, goal: jax.Array, inputs: jax.Array) -> jax.Array:
+        """Apply the weights generated for `goal[batch, size]` to `inputs[batch, inputs]`.
+
+        The MLP adds the result, `[batch, outputs]`, to the output of its own last layer.
+        """
         for layer in self.layers:
             goal = jax.nn.swish(layer(goal))
         # The same as making each sample's matrix and applying it, but as one large product.
         pairs = standardised(goal)[:, :, None] * inputs[:, None, :]
-        return self.maker(pairs.reshape(len(pairs), -1))
+        return self.output(pairs.reshape(len(pairs), -1))
 
 
 class MLP(eqx.Module):
@@ -50,6 +54,7 @@ class MLP(eqx.Module):
     activation: Activation = static()
     goal_size: int = static()
     size: int = static()
+    """The width of the output: the last layer's, or the input's if there are no layers."""
 
     def __init__(
         self, inputs: int, settings: NetworkSettings, rng: Initialiser, goal_size: int = 0
@@ -67,7 +72,7 @@ class MLP(eqx.Module):
         self.goal_size = goal_size
         self.size = widths[-1]
 
-    def __call__(self, features: jax.Array, thinned: Dropout | None = None) -> jax.Array:
+    def __call__(self, features: jax.Array, dropout: Dropout | None = None) -> jax.Array:
         """From `[batch, inputs]` to `[batch, size]`."""
         goal = features[:, : self.goal_size]
         for index, (layer, norm) in enumerate(zip(self.layers, self.norms, strict=True)):
@@ -75,5 +80,5 @@ class MLP(eqx.Module):
             if self.hypernetwork and layer is self.layers[-1]:
                 outputs += self.hypernetwork(goal, features)
             features = ACTIVATIONS[self.activation](norm(outputs) if norm else outputs)
-            features = thinned(index, features) if thinned else features
+            features = dropout(index, features) if dropout else features
         return features

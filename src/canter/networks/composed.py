@@ -1,47 +1,60 @@
 """A policy that follows the sum of other policies' soft Q-functions (Haarnoja et al. 2018)."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 
-from canter.core.records import PolicyInput, Rows
+from canter.core.records import Action, PolicyInput, Rows
 from canter.core.tensors import static, stored
 from canter.core.trees import updated
 from canter.networks.layers import Initialiser
 from canter.networks.policy import Policy
-from canter.networks.sampler import ImplicitDistribution
+from canter.networks.sampler import ImplicitDistribution, PairedMLP, QTerm, SamplerHead
 
 
 class ComposedPolicy(Policy):
-    """It keeps its parents whole, so each reads an observation as it was trained to."""
+    """A sampler for the weighted sum of the Q-functions of several soft Q-learning policies.
+
+    The parent policies are kept whole, so that each normalises and encodes an observation as it
+    did in training. The composed policy has no Q-function of its own.
+    """
 
     parents: Sequence[Policy] = stored("parent")
-    shares: tuple[float, ...] = static()
-    """The weight of each parent's Q-function."""
+    q_weights: tuple[float, ...] = static()
+    """The weight of each parent's Q-function in the sum."""
 
     def __init__(
-        self, parents: Sequence[Policy], shares: Sequence[float], rng: Initialiser
+        self, parents: Sequence[Policy], q_weights: Sequence[float], rng: Initialiser
     ) -> None:
-        super().__init__(parents[0].behaviour, parents[0].settings, rng, "sampler")
+        super().__init__(parents[0].behaviour, parents[0].settings, rng, parents[0].head_kind)
         self.actor = updated(self.actor, head=updated(self.actor.head, q=None))
-        self.parents, self.shares = list(parents), tuple(shares)
+        self.parents, self.q_weights = list(parents), tuple(q_weights)
 
     def __call__(self, policy_input: PolicyInput) -> tuple[Any, jax.Array]:
-        own, memory = super().__call__(policy_input)
-        return self._with_terms(own, lambda parent: parent(policy_input)[0]), memory
+        """As `Policy.__call__`, with an `ImplicitDistribution` as the distribution."""
+        return self._distribution_for(policy_input), self.features(policy_input)[1]
+
+    def ties(self, policy_input: PolicyInput, tolerance: float) -> Action:
+        return self._distribution_for(policy_input).ties(tolerance)
 
     def over(self, rows: Rows) -> ImplicitDistribution:
-        """`[time * batch]`, for a window's rows."""
+        """The action distribution for each of a window's rows, flattened to `[time * batch]`."""
+        memory = rows.policy_input.memory[0]
+        return self._distribution(lambda policy: policy.actor.trunk(policy.read(rows), memory)[0])
 
-        def distribution(policy: Policy) -> Any:
-            return policy.actor.over(policy.read(rows), rows)
+    def q_functions(self) -> Iterator[tuple[Policy, PairedMLP, float]]:
+        """Each parent, with its Q-network and that network's weight in the sum."""
+        for parent, weight in zip(self.parents, self.q_weights, strict=True):
+            head = parent.actor.head
+            assert isinstance(head, SamplerHead) and head.q
+            yield parent, head.q, weight
 
-        return self._with_terms(distribution(self), distribution)
+    def _distribution_for(self, policy_input: PolicyInput) -> ImplicitDistribution:
+        return self._distribution(lambda policy: policy.features(policy_input)[0])
 
-    def _with_terms(self, own: Any, distribution: Callable[[Policy], Any]) -> ImplicitDistribution:
-        terms = [
-            distribution(parent).terms[0]._replace(weight=share)
-            for parent, share in zip(self.parents, self.shares, strict=True)
-        ]
-        return own._replace(terms=terms)
+    def _distribution(self, features_of: Callable[[Policy], jax.Array]) -> ImplicitDistribution:
+        head, features = self.actor.head, features_of(self)
+        assert isinstance(head, SamplerHead)
+        terms = [QTerm(q, features_of(parent), weight) for parent, q, weight in self.q_functions()]
+        return ImplicitDistribution(head.sampler, features, head.fixed_noise, terms)

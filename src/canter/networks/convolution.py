@@ -13,6 +13,8 @@ from canter.networks.layers import Initialiser, orthogonal
 
 
 class Convolution(eqx.Module):
+    """A 2D convolution with a square kernel and no activation, on channels-last images."""
+
     weight: jax.Array = stored("weight")
     """`[kernel, kernel, inputs, outputs]`."""
     bias: jax.Array = stored("bias")
@@ -43,16 +45,17 @@ class Convolution(eqx.Module):
 
 
 def convolve_natively(images: jax.Array, weight: jax.Array, stride: int) -> jax.Array:
+    """Convolve without padding, with XLA's own operator, which is the fast way on accelerators."""
     return jax.lax.conv_general_dilated(
         images, weight, (stride, stride), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC")
     )
 
 
 def convolve_by_product(images: jax.Array, weight: jax.Array, stride: int) -> jax.Array:
-    """The same as one matrix product, whose gradient XLA computes many times faster on a CPU.
+    """`convolve_natively` as a matrix product, whose gradient is many times faster on a CPU.
 
-    Folding the stride into the channels first leaves a few dense slices to join, in place of
-    many strided ones.
+    Folding the stride into the channels first leaves a few dense slices to join, in place of many
+    strided ones.
     """
     kernel, outputs = len(weight), weight.shape[-1]
     rows, columns = ((side - kernel) // stride + 1 for side in images.shape[1:3])
@@ -65,7 +68,10 @@ def convolve_by_product(images: jax.Array, weight: jax.Array, stride: int) -> ja
 
 
 def _folded(images: jax.Array, rows: int, columns: int, stride: int) -> jax.Array:
-    """Cut or zero-padded to `rows` by `columns` squares of side `stride`, each as one pixel."""
+    """Fold each `stride` by `stride` square of pixels into the channels of one pixel.
+
+    The images are first cropped or zero-padded, so that the result is `rows` by `columns`.
+    """
     batch, height, width, channels = images.shape
     edges = [(0, 0, 0), (0, rows * stride - height, 0), (0, columns * stride - width, 0), (0, 0, 0)]
     images = jax.lax.pad(images, jnp.zeros((), images.dtype), edges)
@@ -74,7 +80,7 @@ def _folded(images: jax.Array, rows: int, columns: int, stride: int) -> jax.Arra
 
 
 def max_pool(images: jax.Array, window: int, stride: int) -> jax.Array:
-    """As maxima of slices, one axis after the other: XLA's own has a slow gradient on a CPU."""
+    """Max pooling without padding, from slices: XLA's own has a slow gradient on a CPU."""
     for axis in (1, 2):
         last = images.shape[axis] - window
         slices = (

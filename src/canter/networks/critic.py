@@ -16,9 +16,12 @@ from canter.networks.policy import Policy
 from canter.networks.preprocessing import Inputs
 from canter.networks.trunk import Trunk
 
+_OBSERVED, _ACTED = "seeing", "acting"
+"""The stored names of a group critic's two sets: members without actions, and with them."""
+
 
 class Critic(eqx.Module):
-    """The value of a state."""
+    """A state-value network V(s), with its own trunk and one output for each reward stream."""
 
     trunk: Trunk = stored("trunk")
     body: MLP = stored("body")
@@ -30,16 +33,22 @@ class Critic(eqx.Module):
         self.head = Dense(self.body.size, streams, rng)
 
     def __call__(self, features: jax.Array) -> jax.Array:
-        """From the trunk's `features[sample, size]` to `[sample, stream]`."""
+        """The values `[sample, stream]` for the trunk's `features[sample, size]`."""
         return self.head(self.body(features))
 
     def over(self, inputs: Inputs, rows: Rows) -> jax.Array:
-        """`[time * batch, stream]`, for a window's `rows` and their `inputs`."""
+        """The values `[time * batch, stream]` of a window's rows, from their stored memory.
+
+        `inputs` is `policy.read(rows)`.
+        """
         return self(self.trunk(inputs, rows.critic_memory[0])[0])
 
 
 class QCritic(eqx.Module):
-    """The value of an action: its continuous half is an input, and each choice is an output."""
+    """An action-value network Q(s, a), with its own trunk and a value for each reward stream.
+
+    The continuous half of the action is an input. Each discrete choice has an output of its own.
+    """
 
     trunk: Trunk = stored("trunk")
     body: MLP = stored("body")
@@ -57,7 +66,10 @@ class QCritic(eqx.Module):
         self.branches = len(codec.branches)
 
     def __call__(self, features: jax.Array, continuous: jax.Array, choices: jax.Array) -> jax.Array:
-        """`[sample, stream]`. See `over_choices` for `choices`."""
+        """The values `[sample, stream]` of actions, for the trunk's `features[sample, size]`.
+
+        `continuous` is `[sample, dimensions]`, and `choices` is as `over_choices` describes.
+        """
         outputs = self.head(self.body(jnp.concatenate([features, continuous], axis=-1)))
         if not self.branches:
             return outputs
@@ -65,17 +77,21 @@ class QCritic(eqx.Module):
 
 
 def over_choices(values: jax.Array, choices: jax.Array, branches: int) -> jax.Array:
-    """The mean over branches of `values[sample, stream, choice]`, weighted within each branch.
+    """Reduce `values[sample, stream, choice]` to the value of an action, `[sample, stream]`.
 
-    `choices[sample, choice]` is one-hot for an action, and holds probabilities for a policy's
-    expected value. A mean grows with the number of branches, where a table of joint actions would
-    grow exponentially.
+    `choices[sample, choice]` is one-hot in each branch for an action, or holds a policy's
+    probabilities for its expected value. The branches' values are averaged, because a table of
+    joint actions would grow exponentially with the number of branches.
     """
     return (values * choices[:, None]).sum(-1) / branches
 
 
 class GroupCritic(eqx.Module):
-    """It has no memory, but reads each member's newest frame and what its policy recalls."""
+    """POCA's centralised critic, which attends over a group's members (Cohen et al. 2022).
+
+    The critic has no LSTM. For each member it reads the newest frame and the state of the policy's
+    LSTM.
+    """
 
     trunk: Trunk = stored("trunk")
     attention: Attention = stored("attention")
@@ -84,16 +100,19 @@ class GroupCritic(eqx.Module):
 
     def __init__(self, policy: Policy, streams: int, rng: Initialiser) -> None:
         settings, codec = policy.settings, policy.behaviour.codec
-        forgetful = settings.model_copy(update={"memory": 0})
-        self.trunk = Trunk(policy.preprocessor.plan, policy.shared, 0, forgetful, rng)
+        without_memory = settings.model_copy(update={"memory": 0})
+        self.trunk = Trunk(policy.preprocessor.plan, policy.shared, 0, without_memory, rng)
         size = self.trunk.size + policy.memory.recurrent
-        widths = {"seeing": size, "acting": size + codec.continuous + sum(codec.branches)}
+        widths = {_OBSERVED: size, _ACTED: size + codec.continuous + sum(codec.branches)}
         self.attention = Attention(widths, 0, settings.attention, rng)
         self.body = MLP(settings.attention + 1, settings, rng)
         self.head = Dense(self.body.size, streams, rng)
 
     def members(self, policy: Policy, rows: Rows) -> jax.Array:
-        """`[time * batch, member, size + 1]`, its own agent first. A last 1 says it is there."""
+        """The features of each row's group, `[time * batch, member, size + 1]`.
+
+        The row's own agent is member 0. The last column is 1 for a member that is present.
+        """
         rows, frames = merge_leading(rows), policy.behaviour.frame_stack
 
         def joined(own: jax.Array, mates: jax.Array) -> jax.Array:
@@ -103,25 +122,28 @@ class GroupCritic(eqx.Module):
         for name, own in rows.policy_input.observation.items():
             seen = joined(own[:, -1] if frames > 1 else own, rows.extras[groups.SEEN + name])
             observation[name] = jnp.repeat(seen[:, :, None], frames, 2) if frames > 1 else seen
-        is_there = joined(~rows.extras[groups.HAS_LEFT], rows.extras[groups.PRESENT])
-        inputs = policy.preprocessor(observation, jnp.zeros((*is_there.shape, 0)), is_there)
-        features = self.trunk(policy.shared(inputs), jnp.zeros(0))[0].reshape(*is_there.shape, -1)
+        is_present = joined(~rows.extras[groups.HAS_LEFT], rows.extras[groups.PRESENT])
+        inputs = policy.preprocessor(observation, jnp.zeros((*is_present.shape, 0)), is_present)
+        features = self.trunk(policy.shared(inputs), jnp.zeros(0))[0].reshape(*is_present.shape, -1)
         memory = joined(rows.policy_input.memory, rows.extras[groups.MEMORY])
-        return jnp.concatenate([features, memory, is_there[..., None]], axis=-1)
+        return jnp.concatenate([features, memory, is_present[..., None]], axis=-1)
 
     def value(self, members: jax.Array) -> jax.Array:
-        """`[sample, stream]`: of the group, before any member has chosen."""
-        width = len(self.attention.embeddings["acting"].weight) + 1
-        return self._judged(members, jnp.zeros((len(members), 0, width)))
+        """The group's value `[sample, stream]`, from its `members` without their actions."""
+        width = len(self.attention.embeddings[_ACTED].weight) + 1
+        return self._evaluate(members, jnp.zeros((len(members), 0, width)))
 
     def baseline(self, members: jax.Array, mates: Action, branches: tuple[int, ...]) -> jax.Array:
-        """The same once all but the first have chosen: what it would earn in that one's place."""
-        acting = members[:, 1:, :-1], encode_action(mates, branches), members[:, 1:, -1:]
-        return self._judged(members[:, :1], jnp.concatenate(acting, axis=-1))
+        """The counterfactual baseline `[sample, stream]` of member 0.
 
-    def _judged(self, seeing: jax.Array, acting: jax.Array) -> jax.Array:
-        summary = self.attention({"seeing": seeing, "acting": acting}, seeing[:, 0, :0])
-        # Attention averages, which hides how many there are.
-        there = jnp.concatenate([seeing[..., -1], acting[..., -1]], axis=1)
-        share = 2 * there.mean(1, keepdims=True) - 1
+        This is the group's value given the actions of the `mates`, but not the action of member 0.
+        """
+        acted = members[:, 1:, :-1], encode_action(mates, branches), members[:, 1:, -1:]
+        return self._evaluate(members[:, :1], jnp.concatenate(acted, axis=-1))
+
+    def _evaluate(self, observed: jax.Array, acted: jax.Array) -> jax.Array:
+        summary = self.attention({_OBSERVED: observed, _ACTED: acted}, observed[:, 0, :0])
+        # Attention averages, which hides the number of members.
+        present = jnp.concatenate([observed[..., -1], acted[..., -1]], axis=1)
+        share = 2 * present.mean(1, keepdims=True) - 1
         return self.head(self.body(jnp.concatenate([summary, share], axis=-1)))

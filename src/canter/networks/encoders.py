@@ -14,11 +14,11 @@ from canter.networks.layers import Initialiser
 
 
 class Encoder(eqx.Module):
-    """Turns one leaf of the observation into a vector.
+    """Turns one leaf of the observation into a feature vector.
 
-    It is built as `Encoder(shape, rng, **options)`, from the shape of one preprocessed value and
-    an `Initialiser`. Its arrays are trained and saved, so they must be float32; every other
-    field must be `static`.
+    An encoder is built as `Encoder(shape, rng, **options)`, from the shape of one preprocessed
+    value and an `Initialiser`. Its arrays are trained and saved, so they must be float32; every
+    other field must be `static`.
     """
 
     @abc.abstractmethod
@@ -30,10 +30,11 @@ class ImageEncoder(Encoder):
     """An encoder that is given `[batch, height, width, channel]`, whatever the space's layout."""
 
     smallest_side: ClassVar[int] = 1
+    """The least height and width, in pixels, that the encoder accepts."""
 
 
 class ConvEncoder(ImageEncoder):
-    """Convolutions without padding, each followed by a leaky ReLU."""
+    """A stack of unpadded convolutions, each followed by a leaky ReLU, with flattened output."""
 
     design: ClassVar[Sequence[tuple[int, int, int]]]
     """Each layer's filters, kernel and stride."""
@@ -54,27 +55,27 @@ class ConvEncoder(ImageEncoder):
 
 
 class Flat(ConvEncoder):
-    """No convolution: the dense layers read the pixels."""
+    """An encoder that only flattens the image, so that the dense layers read the pixels."""
 
     design = ()
 
 
 class Simple(ConvEncoder):
-    """Mnih et al. 2013."""
+    """The two convolutions of the first DQN (Mnih et al. 2013)."""
 
     design = ((16, 8, 4), (32, 4, 2))
     smallest_side = 20
 
 
 class Nature(ConvEncoder):
-    """Mnih et al. 2015."""
+    """The three convolutions of the DQN in Nature (Mnih et al. 2015)."""
 
     design = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
     smallest_side = 36
 
 
 class Match3(ConvEncoder):
-    """For boards, on which every cell matters (Gudmundsson et al. 2018)."""
+    """Convolutions of stride 1, for boards where each cell matters (Gudmundsson et al. 2018)."""
 
     design = ((35, 3, 1), (144, 3, 1))
     smallest_side = 5
@@ -102,7 +103,7 @@ class ResidualStage(eqx.Module):
 
 
 class ResNet(ImageEncoder):
-    """Espeholt et al. 2018."""
+    """IMPALA's residual network of three stages, with flattened output (Espeholt et al. 2018)."""
 
     smallest_side = 15
 

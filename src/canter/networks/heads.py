@@ -1,28 +1,84 @@
-"""From features to a distribution over actions."""
+"""Policy heads: the base class, and the heads whose output is an `ActionDistribution`."""
 
-from typing import Literal
+import abc
+from typing import ClassVar, Generic, Self, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 
 from canter.core.actions import ActionCodec
+from canter.core.records import Action
 from canter.core.tensors import static, stored
 from canter.core.trees import filled
-from canter.maths.distributions import ActionDistribution, Branches, Gaussian
+from canter.maths.distributions import ActionDistribution, Branches, Gaussian, by_branch, is_tied
+from canter.networks.body import MLP
 from canter.networks.layers import Dense, Initialiser
 from canter.networks.settings import NetworkSettings
 
 LOG_STD_RANGE = (-10.0, 2.0)
 _GAIN = 0.01
-"""Small, so that a new policy is centred and uniform whatever it sees."""
+"""Small, so that a new policy has means near zero and nearly uniform choices in every state."""
 
 
-class StochasticHead(eqx.Module):
-    """A Gaussian for the continuous half and a categorical for each branch."""
+Distribution = TypeVar("Distribution")
+
+
+class Head(eqx.Module, Generic[Distribution]):
+    """The last part of a policy, which turns features into a distribution over actions.
+
+    A learner names its head's kind in `Learner.head`. A head's arrays are trained and saved, so
+    they must be float32; every other field must be `static`. To be exported, a head needs an
+    export rule, as `canter.export.heads` describes.
+    """
+
+    has_density: ClassVar[bool] = True
+    """Whether the distribution has `log_prob`, which `Agent.log_prob` needs."""
+    has_own_body: ClassVar[bool] = False
+    """Whether the head holds the hidden layers itself, so that the actor's body is empty."""
+
+    @abc.abstractmethod
+    def __init__(
+        self, features: int, codec: ActionCodec, settings: NetworkSettings, rng: Initialiser
+    ) -> None:
+        """`features` is the input width. `codec.continuous` and `.branches` size the action."""
+
+    @classmethod
+    def with_body(
+        cls,
+        features: int,
+        goal_size: int,
+        codec: ActionCodec,
+        settings: NetworkSettings,
+        rng: Initialiser,
+    ) -> tuple[MLP, Self]:
+        """New hidden layers for a trunk with this many `features`, and a new head after them."""
+        body = MLP(features, settings, rng, goal_size)
+        return body, cls(body.size, codec, settings, rng)
+
+    @abc.abstractmethod
+    def __call__(self, features: jax.Array, mask: jax.Array) -> Distribution:
+        """The action distribution for `features[sample, size]`, usually an `ActionDistribution`.
+
+        `mask` is `bool[sample, choices]`, or has width zero if every choice is allowed. Acting
+        needs only the distribution's `mode()` and `sample(key)`, which return an `Action`.
+        """
+
+    def ties(self, features: jax.Array, mask: jax.Array, tolerance: float) -> Action:
+        """Flags for the parts of the mode that won by a relative margin below `tolerance`.
+
+        An exported model rounds differently and may choose otherwise there, so the export check
+        excuses the flagged parts. The flags broadcast against the mode. By default none is set.
+        """
+        return Action(jnp.array(False), jnp.array(False))
+
+
+class StochasticHead(Head[ActionDistribution]):
+    """A Gaussian over the continuous action, and a categorical distribution for each branch."""
 
     mean: Dense = stored("mean")
     log_std: Dense | jax.Array = stored("log_std")
+    """A layer if the deviation depends on the state, and otherwise a vector."""
     logits: Dense = stored("logits")
     branches: tuple[int, ...] = static()
     squashed: bool = static()
@@ -50,15 +106,22 @@ class StochasticHead(eqx.Module):
             Branches.from_logits(self.logits(features), self.branches, mask),
         )
 
+    def ties(self, features: jax.Array, mask: jax.Array, tolerance: float) -> Action:
+        return _branch_ties(self.logits(features), self.branches, mask, tolerance)
 
-class GreedyHead(eqx.Module):
-    """One best action, and exploration around it that the learner sets and no gradient trains."""
+
+class GreedyHead(Head[ActionDistribution]):
+    """A deterministic action with exploration noise, for DQN, DDPG and TD3.
+
+    Continuous actions get Gaussian noise, and discrete branches are epsilon-greedy. The learner
+    sets the amount of noise with `Policy.with_noise`; no gradient trains it.
+    """
 
     mean: Dense = stored("mean")
     logits: Dense = stored("logits")
-    """Each choice's value."""
+    """Gives the Q-value of each discrete choice."""
     noise: jax.Array = stored("noise")
-    """The deviation of a continuous action, and the chance that a branch chooses at random."""
+    """A scalar: the Gaussian noise's deviation, and also each branch's epsilon."""
     branches: tuple[int, ...] = static()
 
     def __init__(
@@ -74,12 +137,15 @@ class GreedyHead(eqx.Module):
         log_std = jnp.maximum(jnp.log(noise), LOG_STD_RANGE[0])
         return ActionDistribution(
             Gaussian(jnp.tanh(self.mean(features)), log_std, squashed=False),
-            Branches.nearly_greedy(self.logits(features), self.branches, mask, noise),
+            Branches.epsilon_greedy(self.logits(features), self.branches, mask, noise),
         )
 
+    def ties(self, features: jax.Array, mask: jax.Array, tolerance: float) -> Action:
+        return _branch_ties(self.logits(features), self.branches, mask, tolerance)
 
-HeadKind = Literal["stochastic", "greedy", "sampler"]
-HEADS: dict[str, type[StochasticHead | GreedyHead]] = {
-    "stochastic": StochasticHead,
-    "greedy": GreedyHead,
-}
+
+def _branch_ties(
+    logits: jax.Array, branches: tuple[int, ...], mask: jax.Array, tolerance: float
+) -> Action:
+    logits = jnp.where(mask, logits, -jnp.inf) if mask.size else logits
+    return Action(jnp.array(False), is_tied(by_branch(logits, branches, -jnp.inf), tolerance))

@@ -1,4 +1,4 @@
-"""Deciding how each leaf of an observation is read: guessed from its space, or as settings say."""
+"""Decides how networks read each observation leaf, from its space and `network.inputs`."""
 
 import math
 from dataclasses import dataclass, replace
@@ -13,32 +13,41 @@ from canter.networks.kinds import ENCODERS
 from canter.networks.settings import InputSettings, NetworkSettings
 
 Form = Literal["vector", "image", "entities", "array"]
-"""`array` is for a user's encoder, which gets the leaf in its own shape."""
+"""How a leaf is laid out for a network. A plugin's encoder gets an `array` in the leaf's shape."""
 
 _FORMS: dict[str | None, Form] = {"vector": "vector", "image": "image", "entities": "entities"}
 RESERVED_KINDS = ("auto", *_FORMS)
+"""Values of an input's `kind` that name no encoder, so a plugin cannot register them."""
 _AUTO_VISION = ("simple", "match3", "flat")
 _SMALLEST_PICTURE = {2: 20, 3: 5, 4: 5}
-"""By the number of axes. A smaller Box is more likely a table of numbers."""
+"""The shortest side of a Box that is taken for an image, by its number of axes.
+
+A smaller Box is more likely a table of numbers.
+"""
 
 
 @dataclass(frozen=True)
 class InputSpec:
+    """How one observation leaf is preprocessed and encoded. A tuple of these is called a plan."""
+
     name: str
     leaf: Leaf
     frames: int
+    """How many frames are stacked."""
     form: Form
     encoder: str | None
+    """The kind of the leaf's encoder, or None if it needs no encoder."""
     channels_first: bool
     scale: float
+    """Raw values are divided by this number."""
     normalize: bool
     settings: InputSettings
     origin: str | None = None
-    """The leaf that is subtracted from this one."""
+    """The name of a leaf that is subtracted from this leaf first, as `relative_to` asks."""
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of one decision's value after preprocessing, with its stacked frames."""
+        """The shape of one preprocessed observation, with its stacked frames."""
         leaf, frames = self.leaf, self.frames
         if self.form == "image":
             height, width = _sides(leaf.shape, self.channels_first)
@@ -51,7 +60,7 @@ class InputSpec:
         return (frames * (leaf.size if leaf.kind == "box" else sum(leaf.choices)),)
 
     def would_misread(self, leaf: Leaf) -> bool:
-        """Whether a leaf of this shape, by its type and bounds, calls for another form or scale."""
+        """Whether the type and bounds of a same-shaped `leaf` call for another form or scale."""
         form = _form(leaf, self.settings, self.channels_first, "network.inputs")
         return (form, _scale(leaf, form, self.settings)) != (self.form, self.scale)
 
@@ -67,7 +76,7 @@ class InputSpec:
 
 
 def plan_inputs(behaviour: Behaviour, network: NetworkSettings) -> tuple[InputSpec, ...]:
-    """One spec for each leaf. Raises a `SettingError` for one that cannot be read as asked."""
+    """A spec for each non-empty leaf. Raises a `SettingError` if one cannot be read as asked."""
     space = behaviour.observation
     if network.vision != "auto":
         ENCODERS.find(network.vision, "network.vision")
@@ -77,46 +86,50 @@ def plan_inputs(behaviour: Behaviour, network: NetworkSettings) -> tuple[InputSp
         for name, leaf in space.leaves.items()
         if leaf.size
     )
-    if all(each.settings.critic_only for each in inputs):
+    if all(spec.settings.critic_only for spec in inputs):
         raise SettingError("network.inputs", "every entry is critic_only. Leave the policy one.")
-    if network.vision != "auto" and not any(each.form == "image" for each in inputs):
+    if network.vision != "auto" and not any(spec.form == "image" for spec in inputs):
         raise SettingError(
             "network.vision",
             f"nothing here is taken for an image ({space}). Mark one, as in "
             "`network.inputs: {observation: image}`, or leave this setting out.",
         )
-    if any(each.settings.goal for each in inputs) and not network.hidden:
+    if any(spec.settings.goal for spec in inputs) and not network.hidden:
         raise SettingError("network.hidden", "a goal sets the last dense layer, so give one.")
-    return tuple(replace(each, origin=_origin(each, inputs, keys)) for each in inputs)
+    return tuple(replace(spec, origin=_origin(spec, inputs, keys)) for spec in inputs)
 
 
 def _origin(
-    each: InputSpec, inputs: tuple[InputSpec, ...], keys: dict[str, list[str]]
+    spec: InputSpec, inputs: tuple[InputSpec, ...], keys: dict[str, list[str]]
 ) -> str | None:
-    if (path := each.settings.relative_to) is None:
+    if (path := spec.settings.relative_to) is None:
         return None
     fitting = {
         other.name.removeprefix("observation."): other.name
         for other in inputs
-        if other is not each and can_subtract(each, other)
+        if other is not spec and can_subtract(spec, other)
     }
     if path in fitting or path in fitting.values():
         return fitting.get(path, path)
     raise SettingError(
-        f"network.inputs.{keys[each.name][-1]}.relative_to",
-        f"'{path}' is not a real vector of the shape of {each.name} that the same networks see. "
+        f"network.inputs.{keys[spec.name][-1]}.relative_to",
+        f"'{path}' is not a real vector of the shape of {spec.name} that the same networks see. "
         + (suggest(path, fitting) if fitting else "No entry is."),
     )
 
 
-def can_subtract(each: InputSpec, other: InputSpec) -> bool:
-    are_alike = each.leaf.shape == other.leaf.shape and each.form == other.form == "vector"
-    is_seen = each.settings.critic_only or not other.settings.critic_only
-    return are_alike and is_seen and each.leaf.is_real and other.leaf.is_real
+def can_subtract(spec: InputSpec, other: InputSpec) -> bool:
+    """Whether `spec` can be made relative to `other`.
+
+    Both must be real vectors of one shape, and every network that sees `spec` must see `other`.
+    """
+    are_alike = spec.leaf.shape == other.leaf.shape and spec.form == other.form == "vector"
+    is_seen = spec.settings.critic_only or not other.settings.critic_only
+    return are_alike and is_seen and spec.leaf.is_real and other.leaf.is_real
 
 
 def _keys_by_leaf(space: Space, network: NetworkSettings) -> dict[str, list[str]]:
-    """The keys of `network.inputs` that apply to a leaf, ending with the closest."""
+    """For each leaf, the keys of `network.inputs` that apply to it, the most specific last."""
     keys: dict[str, list[str]] = {}
     for key in sorted(network.inputs, key=lambda key: len(key.removeprefix(space.name))):
         # An entry may itself be called `observation`, as in goal environments.
@@ -134,8 +147,8 @@ def _keys_by_leaf(space: Space, network: NetworkSettings) -> dict[str, list[str]
 def _plan(
     name: str, leaf: Leaf, frames: int, network: NetworkSettings, keys: list[str]
 ) -> InputSpec:
-    said = (network.inputs[key].model_dump(exclude_defaults=True) for key in keys)
-    settings = InputSettings(**merge(*said))
+    layers = (network.inputs[key].model_dump(exclude_defaults=True) for key in keys)
+    settings = InputSettings(**merge(*layers))
     key = f"network.inputs.{keys[-1] if keys else name.removeprefix('observation.')}"
     channels_first = _has_channels_first(leaf.shape, settings)
     form = _form(leaf, settings, channels_first, key)
@@ -143,8 +156,8 @@ def _plan(
     encoder = None if settings.kind in _FORMS else settings.kind
     if form == "image":
         sides = _sides(leaf.shape, channels_first)
-        blamed = f"{key}.kind" if encoder else "network.vision"
-        encoder = _image_encoder(encoder or network.vision, name, sides, blamed)
+        blamed_key = f"{key}.kind" if encoder else "network.vision"
+        encoder = _image_encoder(encoder or network.vision, name, sides, blamed_key)
     scale = _scale(leaf, form, settings)
     normalize = network.normalize if settings.normalize is None else settings.normalize
     normalize = normalize and leaf.kind == "box"
@@ -215,7 +228,7 @@ def _has_channels_first(shape: tuple[int, ...], settings: InputSettings) -> bool
         return False
     if settings.channels:
         return settings.channels == "first"
-    # Of two equal sides, neither is the channels; otherwise these are the shorter end.
+    # Two equal neighbouring axes are the sides. Otherwise the channels are the shorter end.
     first, middle, last = shape[-3:]
     return first != last and (middle == last or (middle != first and first < last))
 

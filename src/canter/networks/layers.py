@@ -1,4 +1,4 @@
-"""Dense layers. They take any leading axes, so one matrix product serves a whole batch."""
+"""Dense and normalisation layers, which take any leading axes, and weight initialisation."""
 
 import math
 from typing import Any
@@ -7,19 +7,24 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
-from canter.core.tensors import stored
+from canter.core.errors import UsageError
+from canter.core.tensors import named_leaves, stored
 from canter.core.trees import filled
 
 Initialiser = np.random.Generator | None
-"""Weights are drawn on the host, which compiles nothing. None builds shapes only, to load into."""
+"""The source of initial weights. NumPy draws them, so building a network compiles nothing.
+
+With None, a layer gets zeros that take no memory, as a template to load saved weights into.
+"""
 
 EPSILON = 1e-5
-"""Added to a variance."""
+"""Layer normalisation adds this to the variance."""
 
 
 def orthogonal(rng: Initialiser, rows: int, columns: int, gain: float) -> Any:
-    """A random matrix whose shorter side is orthogonal, with length `gain` (Saxe et al. 2014)."""
+    """A random matrix with orthogonal rows or columns of length `gain` (Saxe et al. 2014)."""
     if rng is None or not rows * columns:
         return filled(0, rows, columns)
     q, r = np.linalg.qr(rng.standard_normal((max(rows, columns), min(rows, columns))))
@@ -28,7 +33,7 @@ def orthogonal(rng: Initialiser, rows: int, columns: int, gain: float) -> Any:
 
 
 def product(inputs: jax.Array, weight: jax.Array) -> jax.Array:
-    """`inputs @ weight` with the leading axes as one, which keeps its gradient a plain product."""
+    """`inputs @ weight`, with the leading axes merged so that the gradient is one product too."""
     *leading, width = inputs.shape
     if not inputs.size:  # XLA's GPU compiler fails on some empty products.
         return jnp.zeros((*leading, weight.shape[1]))
@@ -36,18 +41,30 @@ def product(inputs: jax.Array, weight: jax.Array) -> jax.Array:
 
 
 def standardised(inputs: jax.Array) -> jax.Array:
-    """With mean 0 and variance 1 along the last axis."""
+    """`inputs`, shifted and scaled to mean 0 and variance 1 along the last axis."""
     centred = inputs - inputs.mean(-1, keepdims=True)
     return centred * jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + EPSILON)
 
 
+def check_float32(module: eqx.Module, description: str) -> None:
+    """Raise a `UsageError` if a plugin's module has a field that cannot be trained and saved."""
+    for name, leaf in named_leaves(module).items():
+        if getattr(leaf, "dtype", None) != jnp.float32:
+            raise UsageError(
+                f"{description}'s field {name} is not a float32 array. "
+                "Make it one, or declare it with `static()`."
+            )
+
+
 class Dense(eqx.Module):
+    """A fully connected layer with orthogonal initial weights, and no activation."""
+
     weight: jax.Array = stored("weight")
     """`[inputs, outputs]`."""
     bias: jax.Array = stored("bias")
 
     def __init__(
-        self, inputs: int, outputs: int, rng: Initialiser, gain: float = 1.0, bias: Any = 0.0
+        self, inputs: int, outputs: int, rng: Initialiser, gain: float = 1.0, bias: ArrayLike = 0.0
     ) -> None:
         self.weight = orthogonal(rng, inputs, outputs, gain)
         self.bias = filled(bias, outputs)
@@ -57,6 +74,8 @@ class Dense(eqx.Module):
 
 
 class LayerNorm(eqx.Module):
+    """Layer normalisation over the last axis, with a learned scale and offset (Ba et al. 2016)."""
+
     scale: jax.Array = stored("scale")
     offset: jax.Array = stored("offset")
 

@@ -1,7 +1,5 @@
 """Long short-term memory (Hochreiter and Schmidhuber 1997, with a forget gate)."""
 
-from typing import Any
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -12,9 +10,12 @@ from canter.networks.layers import Dense, Initialiser, orthogonal, product
 
 
 class LSTM(eqx.Module):
-    """Its state is the output and then the cell. Its gates are input, forget, cell and output."""
+    """An LSTM layer, whose state is one vector: the output and then the cell.
 
-    drive: Dense = stored("input")
+    Along the weights' last axis, the gates are input, forget, cell and output.
+    """
+
+    input_layer: Dense = stored("input")
     recurrent: jax.Array = stored("recurrent")
     """`[units, 4 * units]`."""
 
@@ -22,7 +23,7 @@ class LSTM(eqx.Module):
         # Each gate gets the gain that a dense layer would, and the forget gate starts open.
         gain = np.sqrt(4 * units / min(inputs, 4 * units))
         bias = np.repeat([0, 1, 0, 0], units)
-        self.drive = Dense(inputs, 4 * units, rng, gain, bias)
+        self.input_layer = Dense(inputs, 4 * units, rng, gain, bias)
         self.recurrent = orthogonal(rng, units, 4 * units, gain=1)
 
     @property
@@ -34,50 +35,68 @@ class LSTM(eqx.Module):
     ) -> tuple[jax.Array, jax.Array]:
         """The outputs `[time, batch, units]` for `inputs[time, batch, size]`, and the last state.
 
-        `state[batch, 2 * units]` goes back to zero before each step that is `first[time, batch]`.
+        `state[batch, 2 * units]` is reset to zero before each step where `first[time, batch]` is
+        set.
         """
         keep = 1 - first[..., None].astype(state.dtype)
-        drive, start = self.drive(inputs), (state[:, : self.units], state[:, self.units :])
+        projected, start = (
+            self.input_layer(inputs),
+            (state[:, : self.units], state[:, self.units :]),
+        )
         if len(inputs) == 1:  # Acting takes this path at every tick, and needs no loop.
-            end = _step(self.recurrent, start, drive[0], keep[0])
+            end = _step(self.recurrent, start, projected[0], keep[0])
             outputs = end[0][None]
         else:
-            end, outputs = _unroll(self.recurrent, start, drive, keep)
+            end, outputs = _unroll(self.recurrent, start, projected, keep)
         return outputs, jnp.concatenate(end, axis=-1)
 
 
-State = tuple[jax.Array, jax.Array]
+LSTMState = tuple[jax.Array, jax.Array]
 
 
-def _step(recurrent: jax.Array, state: State, drive: jax.Array, keep: jax.Array) -> State:
+def _step(
+    recurrent: jax.Array, state: LSTMState, projected: jax.Array, keep: jax.Array
+) -> LSTMState:
     output, cell = state
-    admit, retain, news, show = jnp.split(drive + (keep * output) @ recurrent, 4, axis=-1)
-    cell = jax.nn.sigmoid(retain) * keep * cell + jax.nn.sigmoid(admit) * jnp.tanh(news)
-    return jax.nn.sigmoid(show) * jnp.tanh(cell), cell
+    gates = projected + (keep * output) @ recurrent
+    input_gate, forget_gate, candidate, output_gate = jnp.split(gates, 4, axis=-1)
+    retained = jax.nn.sigmoid(forget_gate) * keep * cell
+    cell = retained + jax.nn.sigmoid(input_gate) * jnp.tanh(candidate)
+    return jax.nn.sigmoid(output_gate) * jnp.tanh(cell), cell
 
 
 def scan_steps(
-    recurrent: jax.Array, state: State, drive: jax.Array, keep: jax.Array
-) -> tuple[State, jax.Array]:
-    def step(state: State, inputs: tuple[jax.Array, jax.Array]) -> tuple[State, jax.Array]:
+    recurrent: jax.Array, state: LSTMState, projected: jax.Array, keep: jax.Array
+) -> tuple[LSTMState, jax.Array]:
+    """Run the recurrence over time, and return the last state and all outputs.
+
+    `projected[time, batch, 4 * units]` is the input layer's output. `keep[time, batch, 1]` is 0
+    where the state is reset, and 1 elsewhere.
+    """
+
+    def step(state: LSTMState, inputs: tuple[jax.Array, jax.Array]) -> tuple[LSTMState, jax.Array]:
         state = _step(recurrent, state, *inputs)
         return state, state[0]
 
-    return jax.lax.scan(step, state, (drive, keep))
+    return jax.lax.scan(step, state, (projected, keep))
 
 
 _unroll = jax.custom_jvp(scan_steps)
 
 
 @_unroll.defjvp
-def _unroll_derivative(primals: Any, tangents: Any) -> Any:
-    """Takes the recurrent weights' share out of the loop, as one product for all steps.
+def _unroll_derivative(
+    primals: tuple[jax.Array, LSTMState, jax.Array, jax.Array],
+    tangents: tuple[jax.Array, LSTMState, jax.Array, jax.Array],
+) -> tuple[tuple[LSTMState, jax.Array], tuple[LSTMState, jax.Array]]:
+    """The derivative of `scan_steps`, with the recurrent weights' term computed outside the loop.
 
-    Left to itself, the backward loop would add to their whole gradient at every step.
+    That term is then one matrix product for all steps. With automatic differentiation, the backward
+    loop would add to the weights' whole gradient at every step.
     """
-    (recurrent, state, drive, keep), (d_recurrent, d_state, d_drive, _) = primals, tangents
+    (recurrent, state, projected, keep), (d_recurrent, d_state, d_projected, _) = primals, tangents
     (end, outputs), linear = jax.linearize(
-        lambda state, drive: scan_steps(recurrent, state, drive, keep), state, drive
+        lambda state, projected: scan_steps(recurrent, state, projected, keep), state, projected
     )
     fed_back = keep * jnp.concatenate([state[0][None], outputs[:-1]])
-    return (end, outputs), linear(d_state, d_drive + product(fed_back, d_recurrent))
+    return (end, outputs), linear(d_state, d_projected + product(fed_back, d_recurrent))

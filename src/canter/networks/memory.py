@@ -13,16 +13,20 @@ from canter.networks.inputs import InputSpec
 
 @dataclass(frozen=True)
 class MemoryLayout:
-    """The LSTM's state, the previous action, a flag, and each leaf's earlier frames, oldest first.
+    """The layout of a policy's memory vector, which is all zeros when an episode starts.
 
-    All are zero at the start of an episode. The flag then says that there are no earlier frames,
-    and the first one stands in for them. A tape stores only the LSTM's state, since its rows hold
-    the rest already.
+    The parts are, in order: the LSTM's state, the previous action, a flag, and each leaf's earlier
+    frames, oldest first. While the flag is zero there are no earlier frames, and the episode's
+    first frame stands in for them. A tape stores only the LSTM's state, because its rows hold the
+    other parts already.
     """
 
     recurrent: int
+    """The width of the LSTM's state."""
     previous_action: int
+    """The width of the encoded previous action, or zero if it is not an input."""
     stacked: tuple[InputSpec, ...]
+    """The leaves whose frames are stacked."""
 
     @property
     def size(self) -> int:
@@ -30,34 +34,41 @@ class MemoryLayout:
 
     @property
     def sizes(self) -> list[int]:
-        """Of its parts, in their order."""
-        frames = [(each.frames - 1) * each.leaf.size for each in self.stacked]
+        """The width of each part, in order."""
+        frames = [(spec.frames - 1) * spec.leaf.size for spec in self.stacked]
         return [self.recurrent, self.previous_action, int(bool(frames)), *frames]
 
     def unpack(
         self, memory: jax.Array, observation: Observation
     ) -> tuple[jax.Array, jax.Array, Observation]:
-        """The LSTM's state, the previous action, and `observation[lane]` with its frames."""
+        """The LSTM's state, the previous action, and `observation` with its frames stacked.
+
+        `memory` is `[lane, size]`. A stacked leaf is returned as `[lane, frame, *leaf.shape]`.
+        """
         recurrent, previous_action, started, *frames = jax.lax.split(memory, self.sizes, axis=1)
         observation = dict(observation)
-        for each, flat in zip(self.stacked, frames, strict=True):
-            newest = observation[each.name][:, None]
-            earlier = flat.reshape(len(flat), each.frames - 1, *each.leaf.shape)
+        for spec, flat in zip(self.stacked, frames, strict=True):
+            newest = observation[spec.name][:, None]
+            earlier = flat.reshape(len(flat), spec.frames - 1, *spec.leaf.shape)
             earlier = select(started[:, 0] > 0, earlier.astype(newest.dtype), newest)
-            observation[each.name] = jnp.concatenate([earlier, newest], axis=1)
+            observation[spec.name] = jnp.concatenate([earlier, newest], axis=1)
         return recurrent, previous_action, observation
 
     def pack(self, recurrent: jax.Array, observation: Observation) -> jax.Array:
         """The next memory, with the previous action left at zero for `with_action` to fill in."""
         lanes = len(recurrent)
-        frames = [observation[each.name][:, 1:].reshape(lanes, -1) for each in self.stacked]
+        frames = [observation[spec.name][:, 1:].reshape(lanes, -1) for spec in self.stacked]
         blank, started = jnp.zeros((lanes, self.previous_action)), jnp.ones((lanes, self.sizes[2]))
         return jnp.concatenate([recurrent, blank, started, *frames], axis=1, dtype=jnp.float32)
 
     def with_action(self, memory: jax.Array, encoded: jax.Array) -> jax.Array:
+        """`memory` with the previous action set to `encoded`, as `encode_action` gives it."""
         return memory.at[:, self.recurrent : self.recurrent + self.previous_action].set(encoded)
 
 
 def encode_action(action: Action, branches: tuple[int, ...]) -> jax.Array:
-    """`float32[..., dimensions + sum(branches)]`: as it was drawn, with its choices one-hot."""
+    """An action as a network input, `float32[..., dimensions + sum(branches)]`.
+
+    The continuous half is left as it was sampled, unclipped, and the choices are one-hot.
+    """
     return jnp.concatenate([action.continuous, one_hot(action.discrete, branches)], axis=-1)

@@ -15,35 +15,42 @@ from canter.core.tensors import static, stored
 from canter.core.trees import filled, merge_leading, take, updated
 from canter.maths.distributions import ActionDistribution
 from canter.networks.body import MLP
-from canter.networks.heads import HEADS, GreedyHead, HeadKind, StochasticHead
+from canter.networks.heads import Head
 from canter.networks.inputs import InputSpec, plan_inputs
-from canter.networks.layers import Initialiser
+from canter.networks.kinds import HEADS
+from canter.networks.layers import Initialiser, check_float32
 from canter.networks.memory import MemoryLayout, encode_action
 from canter.networks.preprocessing import Inputs, Preprocessor
-from canter.networks.sampler import SamplerHead
 from canter.networks.settings import NetworkSettings
 from canter.networks.trunk import Encoders, Trunk
 
 
 class Actor(eqx.Module):
-    """The part of a policy that no critic reads."""
+    """The trunk, hidden layers and head of a policy: the weights that critics do not share."""
 
     trunk: Trunk = stored("trunk")
     body: MLP = stored("body")
-    head: StochasticHead | GreedyHead | SamplerHead = stored("head")
+    head: Head = stored("head")
 
     def __call__(self, features: jax.Array, mask: jax.Array) -> ActionDistribution:
-        """From the trunk's `features[sample, size]`."""
+        """The action distribution for the trunk's `features[sample, size]`."""
         return self.head(self.body(features), mask)
 
     def over(self, inputs: Inputs, rows: Rows) -> ActionDistribution:
-        """`[time * batch]`, for a window's `rows` and their `inputs`, from its stored memory."""
+        """The action distribution for each of a window's rows, flattened to `[time * batch]`.
+
+        `inputs` is `policy.read(rows)`. An LSTM starts from the state stored in the first row.
+        """
         features, _ = self.trunk(inputs, rows.policy_input.memory[0])
         return self(features, merge_leading(rows.policy_input.mask))
 
 
 class Policy(eqx.Module):
-    """Acting calls it. A learner takes the steps apart: `read`, then the trunk, then the actor."""
+    """A preprocessor, the encoders that critics share, and an actor.
+
+    To act, call the policy. A learner works on windows of rows instead: `read` gives the inputs for
+    the actor and for every critic, and `actor.over` gives the action distributions.
+    """
 
     preprocessor: Preprocessor = stored("normaliser")
     shared: Encoders = stored("shared")
@@ -51,7 +58,8 @@ class Policy(eqx.Module):
     actor: Actor = stored("actor")
     behaviour: Behaviour = static()
     settings: NetworkSettings = static()
-    head_kind: HeadKind = static()
+    head_kind: str = static()
+    """The name under which the actor's head is registered. The agent file stores it."""
     memory: MemoryLayout = static()
 
     def __init__(
@@ -59,7 +67,7 @@ class Policy(eqx.Module):
         behaviour: Behaviour,
         settings: NetworkSettings,
         rng: Initialiser,
-        head_kind: HeadKind = "stochastic",
+        head_kind: str = "stochastic",
     ) -> None:
         codec = behaviour.codec
         if settings.squash and codec.unbounded:
@@ -77,32 +85,30 @@ class Policy(eqx.Module):
         self.shared = Encoders(seen if settings.shared_encoder else (), rng)
         action_size = (codec.continuous + sum(codec.branches)) * settings.previous_action
         trunk = Trunk(seen, self.shared, action_size, settings, rng)
-        if head_kind == "sampler":
-            head = SamplerHead(trunk.size, trunk.goal_size, codec.continuous, settings, rng)
-            self.actor = Actor(trunk, MLP(trunk.size, NetworkSettings(hidden=()), rng), head)
-        else:
-            body = MLP(trunk.size, settings, rng, trunk.goal_size)
-            self.actor = Actor(trunk, body, HEADS[head_kind](body.size, codec, settings, rng))
+        head_class = HEADS.find(head_kind, "learner.kind")
+        body, head = head_class.with_body(trunk.size, trunk.goal_size, codec, settings, rng)
+        check_float32(head, f"the {head_kind} head")
+        self.actor = Actor(trunk, body, head)
         stacked = seen if behaviour.frame_stack > 1 else ()
         self.memory = MemoryLayout(trunk.memory_size, action_size, stacked)
 
     @property
     def seen(self) -> tuple[InputSpec, ...]:
-        """How it reads each leaf that acting needs."""
-        return tuple(each for each in self.preprocessor.plan if not each.settings.critic_only)
+        """The specs of the observation leaves that the actor reads."""
+        return tuple(spec for spec in self.preprocessor.plan if not spec.settings.critic_only)
 
     @property
     def unseen(self) -> frozenset[str]:
-        """The leaves that are for the critic only, which acting does not need."""
-        return frozenset(each.name for each in self.preprocessor.plan if each.settings.critic_only)
+        """The names of the `critic_only` leaves, which acting does not need."""
+        return frozenset(spec.name for spec in self.preprocessor.plan if spec.settings.critic_only)
 
     @property
     def weights(self) -> tuple[Encoders, Actor]:
-        """All that gradients train."""
+        """The arrays that gradients train: all but the preprocessor's statistics."""
         return self.shared, self.actor
 
     def needs_float64(self, name: str) -> bool:
-        """Whether a raw observation of this leaf loses what the policy reads, if made float32."""
+        """Whether this leaf varies so little around its offset that float32 would blur it."""
         leaf, moments = self.behaviour.observation.leaves[name], self.preprocessor.moments.get(name)
         if not (leaf.offset and moments):
             return False
@@ -110,47 +116,67 @@ class Policy(eqx.Module):
         return bool((np.ravel(divisor) < NARROW * np.abs(leaf.offset)).any())
 
     def conflict_with(self, other: Behaviour, *, acting_only: bool = False) -> str | None:
-        """Why these weights cannot serve in another environment, or None if they can."""
+        """Why this policy cannot be used with the `other` behaviour's spaces, or None if it can.
+
+        With `acting_only`, the leaves that only critics read are not compared.
+        """
         ignored = self.unseen if acting_only else frozenset()
         if conflict := self.behaviour.conflict_with(other, ignored):
             return conflict
-        for each in (each for each in self.preprocessor.plan if each.name not in ignored):
-            if each.would_misread(leaf := other.observation.leaves[each.name]):
+        for spec in (spec for spec in self.preprocessor.plan if spec.name not in ignored):
+            if spec.would_misread(leaf := other.observation.leaves[spec.name]):
                 return (
-                    f"{each.name} would be misread, as it is scaled or laid out by its bounds."
-                    f"\n  agent:       {each.leaf}\n  environment: {leaf}"
+                    f"{spec.name} would be misread, as it is scaled or laid out by its bounds."
+                    f"\n  agent:       {spec.leaf}\n  environment: {leaf}"
                 )
         return None
 
     def with_weights(self, weights: tuple[Encoders, Actor]) -> Self:
+        """A copy of the policy with new `weights`, laid out as that property gives them."""
         return updated(self, shared=weights[0], actor=weights[1])
 
     def with_noise(self, noise: jax.Array | float) -> Self:
-        """With this much exploration in its greedy head."""
+        """A copy of the policy with this much exploration noise. It needs the greedy head."""
         noise = noise if isinstance(noise, jax.Array) else filled(noise)
         return updated(self, actor=updated(self.actor, head=updated(self.actor.head, noise=noise)))
 
     def __call__(self, policy_input: PolicyInput) -> tuple[ActionDistribution, jax.Array]:
-        """What to do in `[lane]` situations, and a memory for `remember` to complete."""
+        """The action distribution for one decision of each lane, and the next memory.
+
+        The memory still lacks the action that will be taken; `remember` adds it.
+        """
+        features, memory = self.features(policy_input)
+        return self.actor(features, policy_input.mask), memory
+
+    def ties(self, policy_input: PolicyInput, tolerance: float) -> Action:
+        """Flags for the parts of each lane's most likely action that rounding could change."""
+        hidden = self.actor.body(self.features(policy_input)[0])
+        return self.actor.head.ties(hidden, policy_input.mask, tolerance)
+
+    def features(self, policy_input: PolicyInput) -> tuple[jax.Array, jax.Array]:
+        """The actor's trunk features `[lane, size]` for one decision, and the next memory."""
         seen = {name: x for name, x in policy_input.observation.items() if name not in self.unseen}
         recurrent, previous_action, observation = self.memory.unpack(policy_input.memory, seen)
         first = jnp.zeros(len(recurrent), bool)  # The memory of a new episode is zero already.
         inputs = self.shared(self.preprocessor(*take((observation, previous_action, first), None)))
         features, recurrent = self.actor.trunk(inputs, recurrent)
-        return self.actor(features, policy_input.mask), self.memory.pack(recurrent, observation)
+        return features, self.memory.pack(recurrent, observation)
 
     def remember(self, memory: jax.Array, action: Action) -> jax.Array:
-        """The memory for the next decision, once this one's action is known."""
+        """Complete the `memory` that calling the policy returned with the `action` taken."""
         return self.memory.with_action(memory, self._as_input(action))
 
     def read(self, rows: Rows) -> Inputs:
-        """What every trunk is given for a window's `[time, batch]` rows."""
+        """Preprocess a window's `[time, batch]` rows, and apply the shared encoders.
+
+        The result is the input of the actor's trunk and of every critic's trunk.
+        """
         previous_action = jnp.where(rows.first[..., None], 0, self._as_input(rows.action))
         observation = rows.policy_input.observation
         return self.shared(self.preprocessor(observation, previous_action, rows.first))
 
     def critic_trunk(self, rng: Initialiser) -> Trunk:
-        """A new trunk that reads every leaf, after the shared encoders."""
+        """A new trunk for a critic, which reads every leaf, the `critic_only` ones included."""
         plan, previous_action = self.preprocessor.plan, self.memory.previous_action
         return Trunk(plan, self.shared, previous_action, self.settings, rng)
 

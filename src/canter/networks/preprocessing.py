@@ -18,38 +18,43 @@ from canter.maths.moments import Normalizer, RunningMoments
 from canter.networks.inputs import InputSpec
 
 CLIP = 10.0
-"""A standardised value is kept within this many deviations of the mean."""
+"""A standardised value is clipped to this many deviations from the mean."""
 
 PREVIOUS_ACTION = "previous_action"
+"""The key of the previous action in `Inputs.leaves`."""
 
 
 class RawLeaf(eqx.Module):
-    """A leaf that waits for its encoder. It stays raw until then: as floats, images are large."""
+    """An observation leaf that is preprocessed only when its encoder reads it.
+
+    Images would take four times the memory as floats, so they stay bytes until then.
+    """
 
     raw: jax.Array
     moments: RunningMoments | None
-    input: InputSpec = static()
+    spec: InputSpec = static()
 
     def prepared(self, samples: jax.Array) -> jax.Array:
-        """Some of `raw`, along one axis, as `float32[sample, *input.shape]`."""
-        return _prepared(self.input, self.moments, samples[None])[0]
+        """Preprocess some `samples` of `raw`, giving `float32[sample, *spec.shape]`."""
+        return _prepared(self.spec, self.moments, samples[None])[0]
 
 
 class Inputs(NamedTuple):
-    """What the networks read, with the leading axes `[time, batch]`."""
+    """The preprocessed observations of a window, as trunks read them, each `[time, batch, ...]`."""
 
     leaves: dict[str, jax.Array]
-    """`float32`: vectors and entities in their `InputSpec.shape`, and what encoders have given."""
-    unread: dict[str, RawLeaf]
+    """By name, as float32: vectors and entities, the previous action, and encoders' features."""
+    unencoded: dict[str, RawLeaf]
+    """By name, the leaves that need an encoder."""
     first: jax.Array
-    """Where an episode opens, and memory starts from zero."""
+    """True where an episode starts, so that an LSTM's state goes back to zero."""
 
 
 class Preprocessor(eqx.Module):
-    """Scales and standardises each leaf, and lays it out as its `InputSpec` says.
+    """Scales and standardises each observation leaf, and lays it out as its `InputSpec` says.
 
-    A vector has statistics for each element, an image for each channel, and entities for each
-    feature. Stacked frames share theirs.
+    A vector has running statistics for each element, an image for each channel, and entities for
+    each feature. The stacked frames of a leaf share one set of statistics.
     """
 
     moments: dict[str, RunningMoments] = stored("moments")
@@ -60,48 +65,55 @@ class Preprocessor(eqx.Module):
     ) -> None:
         self.plan = plan
         self.moments = {
-            each.name: RunningMoments.empty(
-                *_statistics_shape(each), normalizer=normalizer, ignores_constants=ignores_constants
+            spec.name: RunningMoments.empty(
+                *_statistics_shape(spec), normalizer=normalizer, ignores_constants=ignores_constants
             )
-            for each in plan
-            if each.normalize
+            for spec in plan
+            if spec.normalize
         }
 
     def __call__(
         self, observation: Observation, previous_action: jax.Array, first: jax.Array
     ) -> Inputs:
-        """From `[time, batch, (frame,) *leaf.shape]`. Leaves that are absent stay absent."""
+        """Preprocess raw leaves, each `[time, batch, (frame,) *leaf.shape]`.
+
+        A leaf that `observation` lacks is left out of the result.
+        """
         inputs = Inputs({PREVIOUS_ACTION: previous_action}, {}, first)
-        for each in (each for each in self.plan if each.name in observation):
-            raw, moments = _relative(each, observation), self.moments.get(each.name)
-            if each.encoder:
-                inputs.unread[each.name] = RawLeaf(raw, moments, each)
+        for spec in (spec for spec in self.plan if spec.name in observation):
+            raw, moments = _relative(spec, observation), self.moments.get(spec.name)
+            if spec.encoder:
+                inputs.unencoded[spec.name] = RawLeaf(raw, moments, spec)
             else:
-                inputs.leaves[each.name] = _prepared(each, moments, raw)
+                inputs.leaves[spec.name] = _prepared(spec, moments, raw)
         return inputs
 
     def including(
         self, observation: Observation, present: jax.Array, only: Container[str] | None = None
     ) -> Self:
-        """With the statistics updated by the single frames that are `present`, `[time, lane]`."""
+        """A copy whose statistics also cover the observations where `present[time, lane]` is set.
+
+        `observation` holds single frames. If `only` is given, only the leaves named in it are
+        updated.
+        """
         moments = dict(self.moments)
-        for each in self.plan:
-            if not each.normalize or (only is not None and each.name not in only):
+        for spec in self.plan:
+            if not spec.normalize or (only is not None and spec.name not in only):
                 continue
-            frames = _relative(each, observation)[:, :, None]
-            values, counts = _scaled(each, frames), present[:, :, None]
-            if each.form == "entities":
-                counts = counts[..., None] & _is_real(frames)
-            elif each.form == "image":
+            frames = _relative(spec, observation)[:, :, None]
+            values, is_counted = _scaled(spec, frames), present[:, :, None]
+            if spec.form == "entities":
+                is_counted = is_counted[..., None] & _is_real(frames)
+            elif spec.form == "image":
                 # Neighbouring pixels say nearly the same, and a rollout has many millions.
                 step = max(min(values.shape[3:5]) // 16, 1)
                 values = values[:, :, :, ::step, ::step]
-                counts = jnp.broadcast_to(counts[..., None, None], values.shape[:-1])
-            moments[each.name] = self.moments[each.name].including(values, counts)
+                is_counted = jnp.broadcast_to(is_counted[..., None, None], values.shape[:-1])
+            moments[spec.name] = self.moments[spec.name].including(values, is_counted)
         return updated(self, moments=moments)
 
     def or_else(self, other: Self) -> Self:
-        """With the statistics of `other` for each robust leaf that has seen no observation yet."""
+        """A copy in which robust statistics that are still empty are replaced by `other`'s."""
         moments = {
             name: select(own.count > 0, own, other.moments[name]) if own.is_robust else own
             for name, own in self.moments.items()
@@ -109,54 +121,54 @@ class Preprocessor(eqx.Module):
         return updated(self, moments=moments)
 
     def raw_size(self, observation: Observation, present: jax.Array) -> jax.Array | None:
-        """The mean size of the largest Box element that reaches a network unnormalised.
+        """The largest mean magnitude among the Box elements that reach a network unnormalised.
 
         None if there is no such element. `observation` holds single frames, `[time, lane]`.
         """
         sizes = [
-            weighted_mean(jnp.abs(_relative(each, observation)), present).max() / each.scale
-            for each in self.plan
-            if each.leaf.is_real and each.form != "image" and not each.normalize
+            weighted_mean(jnp.abs(_relative(spec, observation)), present).max() / spec.scale
+            for spec in self.plan
+            if spec.leaf.is_real and spec.form != "image" and not spec.normalize
         ]
         return jnp.stack(sizes).max() if sizes else None
 
 
-def _relative(each: InputSpec, observation: Observation) -> jax.Array:
-    raw = observation[each.name]
-    return raw - observation[each.origin] if each.origin else raw
+def _relative(spec: InputSpec, observation: Observation) -> jax.Array:
+    raw = observation[spec.name]
+    return raw - observation[spec.origin] if spec.origin else raw
 
 
-def _prepared(each: InputSpec, moments: RunningMoments | None, raw: jax.Array) -> jax.Array:
-    frames = raw if each.frames > 1 else raw[:, :, None]
-    if each.form == "vector" and each.leaf.kind == "discrete":
-        values = _one_hot(each.leaf, frames.reshape(*frames.shape[:3], each.leaf.size))
+def _prepared(spec: InputSpec, moments: RunningMoments | None, raw: jax.Array) -> jax.Array:
+    frames = raw if spec.frames > 1 else raw[:, :, None]
+    if spec.form == "vector" and spec.leaf.kind == "discrete":
+        values = _one_hot(spec.leaf, frames.reshape(*frames.shape[:3], spec.leaf.size))
     else:
-        values = _scaled(each, frames)
+        values = _scaled(spec, frames)
     if moments:
         values = jnp.clip((values - moments.mean) / moments.divisor, -CLIP, CLIP)
-    if each.form == "image":
+    if spec.form == "image":
         values = jnp.moveaxis(values, 2, -2)
-    elif each.form == "entities":
+    elif spec.form == "entities":
         values = _tagged(values, _is_real(frames))
-    return values.reshape(*raw.shape[:2], *each.shape)
+    return values.reshape(*raw.shape[:2], *spec.shape)
 
 
-def _statistics_shape(each: InputSpec) -> tuple[int, ...]:
-    if each.form == "image":
-        return (each.shape[-1] // each.frames,)
-    return each.leaf.shape[-1:] if each.form == "entities" else each.leaf.shape
+def _statistics_shape(spec: InputSpec) -> tuple[int, ...]:
+    if spec.form == "image":
+        return (spec.shape[-1] // spec.frames,)
+    return spec.leaf.shape[-1:] if spec.form == "entities" else spec.leaf.shape
 
 
-def _scaled(each: InputSpec, frames: jax.Array) -> jax.Array:
-    """As floats. An image becomes `[time, batch, frame, height, width, channel]`."""
-    values = frames.astype(jnp.float32) / each.scale
-    if each.form != "image":
+def _scaled(spec: InputSpec, frames: jax.Array) -> jax.Array:
+    """`frames` as scaled floats. Images become `[time, batch, frame, height, width, channel]`."""
+    values = frames.astype(jnp.float32) / spec.scale
+    if spec.form != "image":
         return values
-    if len(each.leaf.shape) == 2:
+    if len(spec.leaf.shape) == 2:
         return values[..., None]
-    if each.channels_first:
+    if spec.channels_first:
         values = jnp.moveaxis(values, -3, -1)
-    if len(each.leaf.shape) == 4:  # The environment stacks frames of its own.
+    if len(spec.leaf.shape) == 4:  # The environment stacks frames of its own.
         values = jnp.moveaxis(values, 3, -2)
     return values.reshape(*values.shape[:5], -1)
 
@@ -166,7 +178,7 @@ def _is_real(entities: jax.Array) -> jax.Array:
 
 
 def _tagged(entities: jax.Array, real: jax.Array) -> jax.Array:
-    """`[time, batch, frame, row, feature]`, with each row's age and whether it is `real`."""
+    """Append to `entities[time, batch, frame, row, feature]` the frame's age and a `real` flag."""
     frames = entities.shape[2]
     age = np.linspace(1, 0, frames, dtype=np.float32)[:, None]
     tags = [jnp.broadcast_to(age, real.shape)] * (frames > 1) + [real]
@@ -174,5 +186,5 @@ def _tagged(entities: jax.Array, real: jax.Array) -> jax.Array:
 
 
 def _one_hot(leaf: Leaf, values: jax.Array) -> jax.Array:
-    """From `[..., size]` to `[..., sum(choices)]`."""
+    """One-hot encode a discrete leaf's `values[..., size]` as `[..., sum(choices)]`."""
     return one_hot(values - leaf.bounds[0].astype(np.int32), leaf.choices)

@@ -1,26 +1,29 @@
 """Soft Q-learning's head: a sampler with no density, and the Q-function that it follows."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from canter.core.actions import ActionCodec
 from canter.core.records import Action
 from canter.core.tensors import stored
 from canter.core.trees import filled
+from canter.maths.distributions import is_tied
 from canter.networks.body import MLP
+from canter.networks.heads import Head
 from canter.networks.layers import Dense, Initialiser
 from canter.networks.settings import NetworkSettings
 
 CANDIDATES = 32
-"""The fixed samples of which the deterministic action is the best."""
+"""How many fixed noise vectors there are. The deterministic action is the best of their actions."""
 
 
 class PairedMLP(eqx.Module):
-    """A network over a state's features, each paired with several vectors: actions, or noise."""
+    """An MLP over a state's features joined to each of several action or noise vectors."""
 
     body: MLP = stored("body")
     head: Dense = stored("head")
@@ -30,13 +33,14 @@ class PairedMLP(eqx.Module):
         return self.head(self.hidden(features, vectors))
 
     def hidden(self, features: jax.Array, vectors: jax.Array) -> jax.Array:
+        """The last hidden layer's output for each pair, `[sample, particle, units]`."""
         repeated = jnp.repeat(features, vectors.shape[1], axis=0)
         pairs = jnp.concatenate([repeated, vectors.reshape(len(repeated), -1)], axis=-1)
         return self.body(pairs).reshape(*vectors.shape[:2], -1)
 
 
 class QTerm(NamedTuple):
-    """One of the Q-functions whose weighted sum a sampler follows."""
+    """One Q-function in the weighted sum that a sampler follows, with its input features."""
 
     network: PairedMLP
     features: jax.Array
@@ -44,7 +48,10 @@ class QTerm(NamedTuple):
 
 
 class ImplicitDistribution(NamedTuple):
-    """A distribution over `[sample]` actions that can only be drawn from."""
+    """A distribution over continuous actions that can be sampled but has no density.
+
+    A sample is the sampler network's output for Gaussian noise, passed through tanh.
+    """
 
     sampler: PairedMLP
     features: jax.Array
@@ -52,12 +59,12 @@ class ImplicitDistribution(NamedTuple):
     terms: Sequence[QTerm]
 
     def particles(self, key: jax.Array, count: int) -> jax.Array:
-        """`[sample, count, dimension]`, before tanh."""
+        """`count` samples for each state, before tanh: `[sample, count, dimension]`."""
         shape = (len(self.features), count, self.fixed_noise.shape[-1])
         return self.sampler(self.features, jax.random.normal(key, shape))
 
     def values(self, actions: jax.Array) -> jax.Array:
-        """From `[sample, particle, dimension]` to `[sample, particle]`."""
+        """The Q-values `[sample, particle]` of `actions[sample, particle, dimension]`."""
         values = [weight * network(x, actions)[..., 0] for network, x, weight in self.terms]
         return jnp.stack(values).sum(0)
 
@@ -70,17 +77,29 @@ class ImplicitDistribution(NamedTuple):
         return jnp.tanh(self.sampler(self.features, noise))
 
     def mode(self) -> Action:
+        """The candidate action with the highest Q-value."""
         actions = self.candidates()
         return _action(actions[jnp.arange(len(actions)), self.values(actions).argmax(1)])
 
+    def ties(self, tolerance: float) -> Action:
+        """See `Head.ties`. A whole action is flagged where the best two candidates nearly tie."""
+        return Action(is_tied(self.values(self.candidates()), tolerance)[:, None], jnp.array(False))
 
-class SamplerHead(eqx.Module):
-    """Noise and actions must pass through every dense layer, so it holds those itself."""
+
+class SamplerHead(Head[ImplicitDistribution]):
+    """Soft Q-learning's head: a network that turns noise into actions, and a Q-network.
+
+    Noise and actions must pass through every hidden layer, so each network has its own layers.
+    """
+
+    has_density = False
+    has_own_body = True
 
     sampler: PairedMLP = stored("sampler")
     q: PairedMLP | None = stored("q")
-    """None in a composed policy, which follows those of its parents."""
+    """None in a composed policy, which follows the Q-networks of its parents."""
     fixed_noise: jax.Array = stored("fixed_noise")
+    """`[CANDIDATES, dimensions]`, drawn once, so that the deterministic action is repeatable."""
 
     def __init__(
         self,
@@ -99,10 +118,24 @@ class SamplerHead(eqx.Module):
         noise: Any = rng.standard_normal(shape, np.float32) if rng else filled(0, *shape)
         self.fixed_noise = noise
 
-    def __call__(self, features: jax.Array, mask: jax.Array) -> Any:
-        """An `ImplicitDistribution`, which has `mode` and `sample` but no density."""
+    @classmethod
+    def with_body(
+        cls,
+        features: int,
+        goal_size: int,
+        codec: ActionCodec,
+        settings: NetworkSettings,
+        rng: Initialiser,
+    ) -> tuple[MLP, Self]:
+        empty = MLP(features, NetworkSettings(hidden=()), rng)
+        return empty, cls(features, goal_size, codec.continuous, settings, rng)
+
+    def __call__(self, features: jax.Array, mask: jax.Array) -> ImplicitDistribution:
         terms = [QTerm(self.q, features)] if self.q else []
         return ImplicitDistribution(self.sampler, features, self.fixed_noise, terms)
+
+    def ties(self, features: jax.Array, mask: jax.Array, tolerance: float) -> Action:
+        return self(features, mask).ties(tolerance)
 
 
 def _action(continuous: jax.Array) -> Action:

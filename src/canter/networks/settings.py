@@ -1,6 +1,6 @@
-"""The `network` section."""
+"""The `network` section of the settings."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, JsonValue, field_validator, model_validator
 
@@ -12,7 +12,10 @@ Width = Annotated[Count, Field(ge=1, le=2**16)]
 
 
 class InputSettings(Section):
-    """How one entry of the observation is read, where Canter's guess will not do."""
+    """Overrides for how networks read one entry of the observation: an item of `network.inputs`.
+
+    The field names are keys in `config.yaml` and in agent files, so they must not change.
+    """
 
     kind: str | None = setting(None, "`vector`, `image`, `entities`, or an encoder's kind.")
     channels: Literal["first", "last"] | None = setting(None, "Where an image's channels are.")
@@ -25,7 +28,7 @@ class InputSettings(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _from_kind(cls, value: Any) -> Any:
+    def _from_kind(cls, value: object) -> object:
         return {"kind": value} if isinstance(value, str) else value
 
     @field_validator("kind")
@@ -35,6 +38,12 @@ class InputSettings(Section):
 
 
 class NetworkSettings(Section):
+    """The architecture of the policy and the critics, and how they read observations.
+
+    The field names are keys in `config.yaml`, in agent files and in checkpoints, so they must not
+    change.
+    """
+
     hidden: tuple[Width, ...] = setting(
         (64, 64), "Widths of the dense layers of the actor and of each critic.",
         fixed=True, max_length=64,
@@ -88,9 +97,9 @@ class NetworkSettings(Section):
 
     @property
     def window(self) -> tuple[int, int]:
-        """The decisions of burn-in, and those that are trained on. Without memory, 0 and 1."""
+        """The burn-in and trained decisions in a training window; (0, 1) without an LSTM."""
         return (self.burn_in, self.sequence) if self.memory else (0, 1)
 
     def __hash__(self) -> int:
-        # It is compiled into programs, so it needs a hash, which its dicts lack.
+        # A policy holds these settings as a static field, which needs a hash. Dicts have none.
         return hash((self.hidden, self.memory, frozenset(self.inputs)))

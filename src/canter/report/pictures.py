@@ -13,6 +13,7 @@ from canter.agent.file import read_agent
 from canter.core.errors import UsageError
 from canter.core.goals import Goals
 from canter.core.records import PolicyInput
+from canter.networks.sampler import SamplerHead
 from canter.report.charts import Picture, as_svg, data_url
 from canter.report.episodes import latest_episodes, stored
 from canter.report.histories import History
@@ -39,7 +40,7 @@ def _soft_q(run: History) -> Iterator[Picture]:
         policy = read_agent(run.folder.agent)[0]
     except UsageError:  # It has none yet, or needs a plugin.
         return
-    if policy.head_kind != "sampler" or policy.behaviour.codec.continuous != 2:
+    if not isinstance(policy.actor.head, SamplerHead) or policy.behaviour.codec.continuous != 2:
         return
     leaves = policy.behaviour.observation.leaves
     episodes = latest_episodes(run, leaves, 1)

@@ -85,5 +85,7 @@ class FeatureNetwork(eqx.Module):
 
 def as_floats(inputs: Inputs) -> dict[str, jax.Array]:
     """Return every entry of `inputs` as `float32[sample, ...]`, also the images."""
-    images = {name: leaf.prepared(merge_leading(leaf.raw)) for name, leaf in inputs.unread.items()}
+    images = {
+        name: leaf.prepared(merge_leading(leaf.raw)) for name, leaf in inputs.unencoded.items()
+    }
     return merge_leading(inputs.leaves) | images

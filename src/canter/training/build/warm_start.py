@@ -91,7 +91,7 @@ class WarmStart:
         ours, theirs = pipeline.policy, self.policy
         if conflict := theirs.conflict_with(ours.behaviour):
             raise SettingError("warm_start", f"{self.path} does not fit here: {conflict}")
-        if (ours.head_kind == "sampler") != (theirs.head_kind == "sampler"):
+        if ours.actor.head.has_own_body != theirs.actor.head.has_own_body:
             problem = f"{kind} and {self.learner} have no dense layers in common to carry over."
             raise SettingError("warm_start", problem)
         needed, found = _shaping(theirs), _shaping(ours)
