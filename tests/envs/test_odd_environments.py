@@ -9,6 +9,7 @@ from habit_tasks import ANY, Plain
 from helpers import collect, opened, restless_agent
 
 import canter
+from canter.envs.cameras import needing_opengl
 
 
 class Row(Plain):
@@ -39,6 +40,13 @@ def test_tiny_bounds_are_watched_like_any_others(caplog):
     with opened(lambda: Tiny(reading=5e-8)) as envs:
         collect(envs, 7)
     assert "outside its bounds" in caplog.text
+
+
+def test_a_render_error_is_put_down_to_opengl_by_where_it_arose_and_not_by_its_words():
+    with pytest.raises(canter.UsageError, match="needs OSMesa or EGL"), needing_opengl("it"):
+        exec("raise RuntimeError('no device')", {"__name__": "mujoco.egl"})
+    with pytest.raises(canter.UsageError, match=r"no GLOBAL_SKY$"), needing_opengl("it"):
+        raise ImportError("no GLOBAL_SKY")
 
 
 def test_an_environment_or_a_space_of_the_old_gym_package_is_named_as_such():

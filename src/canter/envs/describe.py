@@ -105,8 +105,8 @@ def as_gymnasium(node: Leaf | Nest) -> spaces.Space:
     return spaces.MultiDiscrete(np.reshape(node.choices, node.shape), dtype, start=low)
 
 
-def _space(name: str, source: spaces.Space, dropped: list[str], max_entities: int) -> Space:
-    root = _node(source, (name,), dropped, max_entities)
+def _space(name: str, space: spaces.Space, dropped: list[str], max_entities: int) -> Space:
+    root = _node(space, (name,), dropped, max_entities)
     try:
         return Space(name, root)
     except ValueError as error:
@@ -114,27 +114,27 @@ def _space(name: str, source: spaces.Space, dropped: list[str], max_entities: in
 
 
 def _node(
-    source: spaces.Space, path: tuple[Key, ...], dropped: list[str], max_entities: int
+    space: spaces.Space, path: tuple[Key, ...], dropped: list[str], max_entities: int
 ) -> Leaf | Nest:
-    if isinstance(source, spaces.Dict | spaces.Tuple):
-        if odd := [key for key, _ in _children(source) if type(key) not in (str, int)]:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        if odd := [key for key, _ in _children(space) if type(key) not in (str, int)]:
             raise UsageError(f"{_dotted(path)} has the key {odd[0]!r}. Use text or a plain int.")
         children = tuple(
             (key, _node(child, (*path, key), dropped, max_entities))
-            for key, child in _children(source)
+            for key, child in _children(space)
             if _dotted((*path[1:], key)) not in dropped
         )
-        return Nest("dict" if isinstance(source, spaces.Dict) else "tuple", children)
-    element = source.feature_space if isinstance(source, spaces.Sequence) else None
+        return Nest("dict" if isinstance(space, spaces.Dict) else "tuple", children)
+    element = space.feature_space if isinstance(space, spaces.Sequence) else None
     if max_entities and isinstance(element, spaces.Box):
         shape = (max_entities, element.low.size + 1)
         return Leaf("box", shape, "float32", (-np.inf,), (np.inf,), ragged=True)
-    limits = _limits(source)
+    limits = _limits(space)
     if limits is None:
-        refuse_old_space(source, _dotted(path))
+        refuse_old_space(space, _dotted(path))
         can_drop = path[0] == "observation" and len(path) > 1
         raise UsageError(
-            f"{_dotted(path)} is a {type(source).__name__} space, which Canter cannot use. "
+            f"{_dotted(path)} is a {type(space).__name__} space, which Canter cannot use. "
             + (
                 f"Leave it out with the setting env.drop=[{_dotted(path[1:])}], or convert it "
                 if can_drop
@@ -144,9 +144,9 @@ def _node(
         )
     try:
         return Leaf(
-            "box" if isinstance(source, spaces.Box) else "discrete",
-            tuple(map(int, source.shape or ())),
-            np.dtype(source.dtype).name,
+            "box" if isinstance(space, spaces.Box) else "discrete",
+            tuple(map(int, space.shape or ())),
+            np.dtype(space.dtype).name,
             _bounds(limits[0]),
             _bounds(limits[1]),
         )
@@ -154,15 +154,15 @@ def _node(
         raise UsageError(f"{_dotted(path)} cannot be used: {error}") from None
 
 
-def _limits(source: spaces.Space) -> tuple[ArrayLike, ArrayLike] | None:
+def _limits(space: spaces.Space) -> tuple[ArrayLike, ArrayLike] | None:
     """The lowest and highest values of a leaf space, or None if Canter cannot use its type."""
-    match source:
+    match space:
         case spaces.Box():
-            return source.low, source.high
+            return space.low, space.high
         case spaces.Discrete():
-            return source.start, int(source.start) + int(source.n) - 1
+            return space.start, int(space.start) + int(space.n) - 1
         case spaces.MultiDiscrete():
-            return source.start, source.start.astype(np.int64) + source.nvec.astype(np.int64) - 1
+            return space.start, space.start.astype(np.int64) + space.nvec.astype(np.int64) - 1
         case spaces.MultiBinary():
             return 0, 1
     return None
@@ -174,14 +174,14 @@ def _bounds(values: ArrayLike) -> Bounds:
     return tuple(map(float if flat.dtype.kind == "f" else int, flat))
 
 
-def _children(source: spaces.Space) -> Iterable[tuple[Key, spaces.Space]]:
-    if isinstance(source, spaces.Dict):
-        return source.spaces.items()
-    return enumerate(source.spaces) if isinstance(source, spaces.Tuple) else ()
+def _children(space: spaces.Space) -> Iterable[tuple[Key, spaces.Space]]:
+    if isinstance(space, spaces.Dict):
+        return space.spaces.items()
+    return enumerate(space.spaces) if isinstance(space, spaces.Tuple) else ()
 
 
-def _entries(source: spaces.Space, path: tuple[Key, ...]) -> Iterable[tuple[str, spaces.Space]]:
-    for key, child in _children(source):
+def _entries(space: spaces.Space, path: tuple[Key, ...]) -> Iterable[tuple[str, spaces.Space]]:
+    for key, child in _children(space):
         yield _dotted((*path, key)), child
         yield from _entries(child, (*path, key))
 

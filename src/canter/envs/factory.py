@@ -71,6 +71,7 @@ class EnvFactory:
 
     @property
     def id(self) -> str:
+        """`env.id`. Raises a `SettingError` if it is not set."""
         if self.settings.id is None:
             raise SettingError("env.id", "no environment is named. Give an id or `file.py:make`.")
         return self.settings.id

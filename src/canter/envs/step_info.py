@@ -21,6 +21,7 @@ class InfoEntry(NamedTuple):
 
     @property
     def jax_type(self) -> type:
+        """The Python type to which compiled code casts the stored values."""
         return {"f": float, "b": bool}.get(self.kind, int)
 
     def restored(self, values: np.ndarray) -> np.ndarray:

@@ -234,6 +234,7 @@ class _Recorder:
         return getattr(object.__getattribute__(self, "iterator"), name)
 
     def stop(self) -> list[object]:
+        """Stop recording, and return the items that have been taken."""
         items, self._items = self._items or [], None
         return items
 

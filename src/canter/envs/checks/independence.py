@@ -72,7 +72,7 @@ def disturb_each_other(first: Play, second: Play, envs: Sequence[object] = ()) -
 
 @contextlib.contextmanager
 def _own_generators_seeded(play: Play, variables: Sequence[Variable]) -> Iterator[Play]:
-    """`play` with seeded generators in `variables`, since unseeded noise can hide sharing."""
+    """Yield a `play` that seeds the generators in `variables`, whose noise could hide sharing."""
     found = [(each, each.read()) for each in variables if not isinstance(each, Contents)]
     generators = [(variable, value) for variable, value in found if type(value) in _GENERATORS]
 

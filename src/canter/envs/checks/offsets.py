@@ -76,7 +76,10 @@ def _stacked(space: Space, seen: list[Samples]) -> Samples:
 
 
 def _has_fixed_start(samples: Samples, least: float) -> bool:
-    """Whether an element starts at one value over `least`. Only steps show how far it moves."""
+    """Whether some float64 element has the same value, larger than `least`, at every reset.
+
+    Only steps can show how far such an element moves.
+    """
     wide = (values for values in samples.values() if is_wide(values.dtype))
     return any(((x == x[0]).all(0) & (np.abs(x[0]) > least)).any() for x in wide)
 

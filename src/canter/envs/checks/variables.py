@@ -43,6 +43,7 @@ class Variable:
 
     @property
     def identity(self) -> Hashable:
+        """Equal for two `Variable`s that stand for the same place."""
         return id(self.owner), self.key
 
     def read(self) -> Any:
@@ -106,8 +107,9 @@ class Contents(Variable):
 
 
 def variables_of(roots: Iterable[object], most_bytes: int) -> dict[Hashable, Variable]:
-    """The variables that these functions, classes, environments or data lead to, by identity.
+    """Every variable reachable from `roots`: functions, classes, environments or data.
 
+    The result is keyed by `Variable.identity`.
     The search follows the names in the user's code, and stays out of libraries. It includes arrays
     and tables up to `most_bytes` in all.
     """

@@ -116,7 +116,7 @@ class _GoalFunction:
         return self._singly
 
     def _as_constant(self, achieved: _Table, desired: _Table, info: _Table) -> np.ndarray:
-        """One answer stands for a batch only if the function reads none of its arguments."""
+        """Call once with dummy arguments, which succeeds only for a function that ignores them."""
         return np.full(_count(achieved), self._function(object(), object(), object()), np.float64)
 
     def _with_arrays(

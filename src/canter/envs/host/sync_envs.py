@@ -134,7 +134,7 @@ class SyncEnvs:
             self._restart(ended)
 
     def refresh_masks(self) -> None:
-        """Ask a mask method again, in case another instance has changed what it would say."""
+        """Call each lane's `action_masks` again, in case another instance has changed the mask."""
         for lane, reader in enumerate(self._mask_readers):
             if (mask := reader.from_method()) is not None:
                 self.buffer.write_masks(np.array([lane]), [mask])

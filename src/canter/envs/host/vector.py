@@ -252,7 +252,7 @@ def with_goal_rules(env: VectorEnv) -> GymEnv:
 
 
 def _own_reward_key(env: VectorEnv, settings: EnvSettings) -> str | None:
-    """The entry of `info` that may hold the task's own rewards, if they may differ."""
+    """The `info` key of the task's own rewards, or None if nothing changes the rewards."""
     if isinstance(env, AdjustedVector):
         return VECTOR_REWARD
     config = getattr(env.spec, "config", None) if is_envpool(env) else None

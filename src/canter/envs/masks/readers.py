@@ -42,8 +42,8 @@ class MaskReader:
     def __init__(self, env: GymEnv, *, reads_attribute: bool = True) -> None:
         layers = layers_of(env)
         self._info_keys = info_keys(looks_everywhere=reads_attribute)
-        self._method = _Attribute(layers, METHOD)
-        self._attribute = _Attribute(layers if reads_attribute else [], MASK_KEY)
+        self._method = _MaskAttribute(layers, METHOD)
+        self._attribute = _MaskAttribute(layers if reads_attribute else [], MASK_KEY)
         self._is_observed = has_mask_entry(lane_spaces(env)[0])
 
     @property
@@ -85,8 +85,11 @@ class MaskWatch:
         return self._is_certain
 
 
-class _Attribute:
-    """A mask under one name, in the outermost layer that has it. It may be set at any step."""
+class _MaskAttribute:
+    """Reads the attribute or method `name` from the outermost layer that has it.
+
+    An environment may create the attribute at any step, so every `read` looks for it again.
+    """
 
     def __init__(self, layers: list[GymEnv], name: str) -> None:
         self._name = name

@@ -43,7 +43,7 @@ class VectorMasks:
         self._watch = MaskWatch([*self._of_lanes, *filter(None, [self._of_vector])])
 
     def may_exist(self, info: Info) -> bool:
-        """A quick test, which is false at every step of a vector that has no masks."""
+        """A quick test for every step: False if the vector surely gives no mask now."""
         return bool(self._is_observed or self._remote_name) or self._watch.may_find([info])
 
     def in_info(self, info: Info, lane: int) -> SpaceValue:

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 import gymnasium
 import numpy as np
 
-from canter.core.errors import CanterError, RunError, SettingError
+from canter.core.errors import SettingError
 from canter.core.seeds import Purpose, generator
 from canter.envs.aliases import EnvResult, Info
 from canter.envs.building import references
-from canter.envs.errors import user_traceback
+from canter.envs.errors import blamed_on
 
 if TYPE_CHECKING:  # Workers import this module, and must not load JAX.
     import jax
@@ -78,13 +78,9 @@ class SuppliedStarts:
 
     def _supplied(self, step: int) -> Info:
         given = self.function
-        try:
+        with blamed_on(_KEY):
             function = references.resolve(given, _KEY) if isinstance(given, str) else given
             options = function(step, generator(self.seed, Purpose.OPENINGS, step))
-        except CanterError:
-            raise
-        except Exception as error:
-            raise RunError(f"{_KEY} raised\n{user_traceback(error)}") from error
         if not isinstance(options, Mapping):
             problem = f"it should return a dict of the options of `reset`, not {options!r:.60}."
             raise SettingError(_KEY, problem)
@@ -101,6 +97,7 @@ class Resettable(gymnasium.Wrapper):
     """
 
     def read_state(self) -> np.ndarray:
+        """The environment's state as `float64[size]`."""
         env: Any = self.env
         if env.has_wrapper_attr("read_state"):
             return np.asarray(env.get_wrapper_attr("read_state")(), np.float64).ravel()

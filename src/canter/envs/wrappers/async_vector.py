@@ -10,7 +10,7 @@ from gymnasium.vector import AsyncVectorEnv
 
 from canter.core.errors import CanterError, EnvError
 from canter.envs.aliases import EnvResult, Info, SpaceValue
-from canter.envs.errors import user_traceback
+from canter.envs.errors import blamed_on
 
 T = TypeVar("T")
 
@@ -37,7 +37,7 @@ class _Visitor(Generic[T]):
     function: Callable[[gymnasium.Env], T]
 
     def __call__(self) -> T | CanterError:
-        """Errors are returned, since raising one would end the process."""
+        """Run `function`. An error is returned, as raising ends the process."""
         # `call` passes no environment, so it is found among the variables of the calling worker.
         frame = inspect.currentframe()
         while frame := frame and frame.f_back:
@@ -52,11 +52,10 @@ class _Visitor(Generic[T]):
 
     def _visit(self, env: gymnasium.Env) -> T | CanterError:
         try:
-            return self.function(env)
+            with blamed_on("an environment in the AsyncVectorEnv"):
+                return self.function(env)
         except CanterError as error:
             return error
-        except Exception as error:
-            return EnvError(f"an environment in the AsyncVectorEnv raised\n{user_traceback(error)}")
 
 
 class Diversion:

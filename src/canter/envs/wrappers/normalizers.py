@@ -167,7 +167,7 @@ def _reads_observations(layer: GymWrapper, responses: probes.Responses) -> bool:
 
 
 class _PassThroughCheck:
-    """Checks that a user's wrapper passes each real value on, since made-up ones may not show all.
+    """Checks at every step that a user's wrapper passes the signal on, as probes can miss cases.
 
     A wrapper that clips to `bounds` must do no more than that, and its clip is undone.
     """

@@ -34,7 +34,7 @@ class Responses(NamedTuple):
 
 
 def method_responses(layer: GymWrapper, method: str, signal: Signal) -> np.ndarray | None:
-    """`[sample, value]`: what one method makes of each of `SAMPLES`. None if the method fails."""
+    """`[sample, value]`: the method's result for each of `SAMPLES`. None if the method fails."""
     with attempt(f"Probing {type(layer).__name__}.{method}"), np.errstate(all="ignore"):
         inputs = (np.full(_shape(layer, signal), x) for x in SAMPLES)
         return np.array([flat(getattr(layer, method)(x)) for x in inputs])
@@ -42,7 +42,7 @@ def method_responses(layer: GymWrapper, method: str, signal: Signal) -> np.ndarr
 
 
 def keeps_order(layer: GymWrapper, method: str) -> bool:
-    """Whether this method gives small observations back as they are, but for shape and type."""
+    """Whether a wrapper's `method` leaves small observations the same, but for shape and type."""
     shape = _shape(layer, "observation")
     ramp = np.linspace(0.01, 0.1, int(np.prod(shape)))
     given = flat(getattr(layer, method)(ramp.reshape(shape).copy()))
