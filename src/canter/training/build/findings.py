@@ -27,8 +27,7 @@ def checked_factory(layers: SettingLayers, settings: Settings, factory: EnvFacto
 
     The findings also go into `layers`. A resumed run keeps those of its start.
     """
-    is_for_workers = settings.env.workers not in (0, "auto")
-    if not is_for_workers:
+    if not settings.env.asked_workers:
         factory.peek()  # It may have `max_instances`.
     has_walker = isinstance(settings.curriculum, ReverseSettings)
     count = settings.env.count // rank_count() + bool(settings.evaluation.every) + has_walker
@@ -44,7 +43,7 @@ def checked_factory(layers: SettingLayers, settings: Settings, factory: EnvFacto
         if settings.evaluation.every:
             log.info("So there is no evaluation during training. Evaluate the agent afterwards.")
         layers.add({"evaluation.every": 0, "evaluation.video": None}, "")
-        if is_for_workers or not isinstance(factory.peek(), VectorEnv):
+        if settings.env.asked_workers or not isinstance(factory.peek(), VectorEnv):
             layers.add({"env.count": rank_count()}, "")
     return with_offsets(layers, settings, factory)
 
