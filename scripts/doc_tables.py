@@ -10,7 +10,7 @@ from canter.config.settings import default_settings, each_setting, is_fixed
 from canter.core.settings import Section
 from canter.curricula.settings import KINDS, CurriculumSettings
 from canter.learners.kinds import LEARNERS
-from canter.motion.settings import ClipSettings, MimicSettings, RewardSettings
+from canter.motion.settings import ClipSettings, ImitationRewardSettings, MimicSettings
 from canter.rewards.kinds import REWARDS
 from canter.torcs.settings import TorcsSettings
 from canter.unity.settings import PlayerSettings
@@ -110,7 +110,10 @@ def pages() -> dict[Path, str]:
     tables = {"settings.md": settings_table(), "learners.md": combinations_table()}
     tables["unity.md"] = kwargs_table({"": PlayerSettings()})
     tables["torcs.md"] = kwargs_table({"": TorcsSettings()})
-    parts = {"reward.": RewardSettings.model_validate({}), "clips.": ClipSettings(path="FILE")}
+    parts = {
+        "reward.": ImitationRewardSettings.model_validate({}),
+        "clips.": ClipSettings(path="FILE"),
+    }
     tables["motion.md"] = kwargs_table({"": MimicSettings(), **parts})
     schema = runpy.run_path(str(ROOT / "scripts" / "settings_schema.py"))["settings_schema"]()
     return {ROOT / "docs" / "settings.schema.json": schema} | {

@@ -20,9 +20,9 @@ import canter
 from canter.motion import Clip, body, generated_walk, load_clip
 from canter.motion.humanoid_batch import HumanoidBatch
 from canter.motion.kinematics import place
-from canter.motion.model import simulated
-from canter.motion.rewards import Gaps, Reward
-from canter.motion.settings import MimicSettings, RewardSettings
+from canter.motion.model import simulation_xml
+from canter.motion.rewards import ImitationReward, PoseDifferences
+from canter.motion.settings import ImitationRewardSettings, MimicSettings
 
 MIMIC, WALK = "canter/Mimic-v0", generated_walk()
 EXAMPLE = Path(__file__).parents[2] / "examples/mimic.yaml"
@@ -51,7 +51,7 @@ def test_it_follows_gymnasiums_rules():
 
 
 def test_the_kinematics_are_mujocos_and_links_collide():
-    model = mujoco.MjModel.from_xml_string(simulated())
+    model = mujoco.MjModel.from_xml_string(simulation_xml())
     data, rng = mujoco.MjData(model), np.random.default_rng(0)
     angles = rng.uniform(body.LOWEST, body.HIGHEST, (20, body.ANGLE_COUNT))
     poses = Clip(
@@ -117,11 +117,12 @@ def test_a_turn_from_the_clips_heading_is_seen_and_costs_but_the_heading_itself_
 )
 def test_the_reward_of_a_knee_that_is_off(settings, expected):
     knee = 1.0 * (body.NAMES.index("left_shin") == body.HINGE_LINKS)[None]
-    gaps = Gaps(
+    gaps = PoseDifferences(
         np.zeros(1), np.zeros((1, 3)), 0.2 * knee, np.pad(2 * knee, [(0, 0), (6, 0)]),
         np.zeros((1, len(body.LINKS), 3)), np.full(1, np.nan),
     )  # fmt: skip
-    assert Reward(RewardSettings.model_validate(settings))(gaps) == pytest.approx(expected)
+    reward = ImitationReward(ImitationRewardSettings.model_validate(settings))
+    assert reward(gaps) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("speed", [np.nan, 1e12, 5e3])

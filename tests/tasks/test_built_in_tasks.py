@@ -13,7 +13,7 @@ import canter
 from canter.tasks.drawing import AGENT, GOAL
 from canter.tasks.maze import Maze
 from canter.tasks.multigoal import MultiGoal
-from canter.tasks.point import FourRoom, State
+from canter.tasks.point import FourRoom, PointState
 
 KEY = jax.random.key(0)
 
@@ -62,7 +62,7 @@ def test_importing_canter_registers_them_without_jax(python):
 )
 def test_the_four_rooms_have_solid_walls(start, move, end):
     state, _, reward, terminated, *_ = step(
-        FourRoom(), State(jnp.array(start), jnp.zeros(2) + 4), move
+        FourRoom(), PointState(jnp.array(start), jnp.zeros(2) + 4), move
     )
     assert state.position == approx(end)
     assert (reward, terminated) == (0 if end == (4, 4) else -1, False)

@@ -1,1 +1,1 @@
-"""Choosing how each episode begins."""
+"""Curricula, which choose the start state or the reset options of each training episode."""

@@ -1,4 +1,7 @@
-"""Starts that grow outwards from the goal as the policy masters them (Florensa et al. 2017)."""
+"""Reverse curriculum generation (Florensa et al. 2017).
+
+Episodes start near the goal, and further from it as the policy improves.
+"""
 
 import math
 from dataclasses import dataclass, fields, replace
@@ -13,31 +16,43 @@ from canter.envs.starts.walks import Walker
 
 _NOISE_GAIN, _MAX_NOISE_STEP = 2.0, 0.5
 _WALK_ROUNDS = 10
-"""How often walks go on from their ends, while they have not left the goal."""
-_EDGE = 1 / 8
-"""How many easy starts, and how many hard ones, join the good ones, against a round's new ones."""
+"""How many times the random walks are extended, while none has found a usable new state."""
+_BORDER_FRACTION = 1 / 8
+"""How many easy starts, and how many hard ones, join the good ones, as a fraction of `starts`."""
 _MOST_HISTORY = 8192
 
 
 @dataclass(frozen=True)
 class Round:
-    """Some starts, the new ones first, and how they have fared."""
+    """The whole state of a reverse curriculum: this round's start states, and their results.
+
+    The field names are tensor names in checkpoints, so they must not change.
+    """
 
     number: np.ndarray
     starts: np.ndarray
+    """`[start, size]`: the new start states, and then those drawn from the archive."""
     tries: np.ndarray
+    """`[start]`: the episodes played from each start. `wins` counts the successful ones."""
     wins: np.ndarray
     decisions: np.ndarray
-    """In all the tries."""
+    """`[start]`: the total length of those episodes."""
     archive: np.ndarray
+    """`[state, size]`: the good starts of earlier rounds."""
     noise: np.ndarray
+    """The standard deviation of the random walks' actions."""
     walked: np.ndarray
-    """Simulator decisions that all walks so far have taken."""
+    """The environment steps that all random walks so far have taken."""
     history: np.ndarray
     """`[start, 4]`, for reports: a round, a success rate, and a state's first two numbers."""
 
 
 class Reverse:
+    """A curriculum that finds new start states by random walks from the good starts of a round.
+
+    A start is *good* if its success rate lies between `min_success` and `max_success`.
+    """
+
     def __init__(self, settings: ReverseSettings, walker: Walker) -> None:
         self._settings, self._walker = settings, walker
         goal = walker.goal if settings.goal is None else np.array(settings.goal)
@@ -66,8 +81,8 @@ class Reverse:
             rng.choice(archive if len(archive) else pool, settings.old_starts),
         ])  # fmt: skip
         zeros = np.zeros(len(starts), int)
-        books = old.walked + walked, self._history()
-        self._round = Round(old.number + 1, starts, zeros, zeros, zeros, archive, noise, *books)
+        totals = old.walked + walked, self._history()
+        self._round = Round(old.number + 1, starts, zeros, zeros, zeros, archive, noise, *totals)
 
     def draw(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         starts = self._round.starts
@@ -98,10 +113,11 @@ class Reverse:
         self._round = Round(*(np.array(tensors[field.name]) for field in fields(Round)))
 
     def _frontier(self) -> tuple[np.ndarray, np.ndarray]:
-        """The starts to archive, and some more that only walks are to set out from.
+        """Return the starts to archive, and further starts that serve only as origins of walks.
 
-        Good starts come and go by chance. So a few from either side of them join in: the easy
-        ones that took longest or lie furthest from the archive, and the hard ones nearest to it.
+        Good starts come and go by chance. So a few from either side are added: to the archive, the
+        easy starts that took longest or lie furthest from it, and as origins, the hard starts
+        nearest to it.
         """
         now, settings = self._round, self._settings
         starts, tries, wins, decisions = (
@@ -109,7 +125,10 @@ class Reverse:
         )
         is_hard = wins <= settings.min_success * tries
         is_easy = wins >= settings.max_success * tries
-        known, few = np.vstack([self._goal, now.archive]), math.ceil(_EDGE * settings.starts)
+        known, few = (
+            np.vstack([self._goal, now.archive]),
+            math.ceil(_BORDER_FRACTION * settings.starts),
+        )
         gaps = np.array([np.linalg.norm(known - start, axis=1).min() for start in starts])
 
         def least(measure: np.ndarray, among: np.ndarray) -> np.ndarray:
@@ -119,7 +138,7 @@ class Reverse:
         return np.vstack([starts[~is_hard & ~is_easy], *easy]), least(gaps, is_hard)
 
     def _history(self) -> np.ndarray:
-        """With this round. Past its limit, the rounds that have the most starts lose half."""
+        """The history with this round added. Past its limit, the largest rounds lose half."""
         now, tried = self._round, self._round.tries > 0
         rates = now.wins[tried] / now.tries[tried]
         places = np.pad(now.starts[tried], [(0, 0), (0, 1)])[:, :2]
@@ -131,6 +150,7 @@ class Reverse:
         return history[(counts[rounds] < counts.mean()) | (np.arange(len(history)) % 2 == 0)]
 
     def _archived(self, states: np.ndarray) -> np.ndarray:
+        """The archive with those of `states` added that are over `spacing` from every entry."""
         archive = self._round.archive
         for state in states:
             if (np.linalg.norm(archive - state, axis=1) > self._settings.spacing).all():
@@ -149,7 +169,7 @@ class Reverse:
     def _grown(
         self, seeds: np.ndarray, noise: float, rng: np.random.Generator
     ) -> tuple[np.ndarray, int]:
-        """The states that random walks from `seeds` pass, and the decisions that those took."""
+        """The states that random walks from `seeds` visit, and the number of steps walked."""
         settings, origins = self._settings, rng.choice(seeds, self._settings.walks)
         for attempt in range(1, _WALK_ROUNDS + 1):
             states, is_live = self._walker.walk(origins, settings.walk_steps, noise, rng)

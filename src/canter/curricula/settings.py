@@ -1,4 +1,4 @@
-"""The `curriculum` section."""
+"""The settings of the `curriculum` section, with a class for each kind."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -10,6 +10,8 @@ from canter.envs.starts.samplers import Sampler
 
 
 class CurriculumSettings(Section):
+    """The settings that every kind of curriculum has."""
+
     kind: Literal["reverse", "lessons", "supplied"] = setting(
         ..., "How episodes begin.", fixed=True
     )
@@ -18,28 +20,37 @@ class CurriculumSettings(Section):
     )
 
     def successes(self, returns: np.ndarray, reported: np.ndarray) -> np.ndarray:
-        """Of some episodes. `reported` is 1 or 0, or -1 where the environment did not say."""
+        """Which episodes succeeded. `reported` is 1, 0, or -1 if the environment did not say."""
         if self.success_return is not None:
             return returns >= self.success_return
         return np.where(reported < 0, returns > 0, reported > 0)
 
 
 class ReverseSettings(CurriculumSettings):
+    """The settings of a reverse curriculum, whose start states spread out from the goal."""
+
     goal: tuple[Number, ...] | None = setting(
         None, "A state at the goal. Null: the environment's `goal_state`.", fixed=True
     )
     starts: Count = setting(64, "New starts in each round.", fixed=True, ge=1, le=2**20)
-    old_starts: Count = setting(32, "Those from the archive.", fixed=True, ge=0, le=2**20)
+    old_starts: Count = setting(
+        32, "Starts from the archive in each round.", fixed=True, ge=0, le=2**20
+    )
     attempts: Number = setting(4.0, "A round's episodes for each of its starts.", ge=2)
     min_success: Number = setting(0.1, "A good start succeeds more often than this.", ge=0, le=1)
-    max_success: Number = setting(0.9, "And less often than this.", ge=0, le=1)
+    max_success: Number = setting(0.9, "A good start succeeds less often than this.", ge=0, le=1)
     walks: Count = setting(64, "Random walks from good starts in each round.", ge=1)
-    walk_steps: Count = setting(50, "The decisions in each.", ge=1)
-    noise: Number = setting(1.0, "The first deviation of their actions.", fixed=True, gt=0)
-    min_noise: Number = setting(0.1, "The least that it adapts to.", gt=0)
-    max_noise: Number = setting(1.0, "The most that it adapts to.", gt=0)
+    walk_steps: Count = setting(50, "Steps in each random walk.", ge=1)
+    noise: Number = setting(
+        1.0, "The initial standard deviation of the walks' actions.", fixed=True, gt=0
+    )
+    min_noise: Number = setting(0.1, "The lowest value that the noise adapts to.", gt=0)
+    max_noise: Number = setting(1.0, "The highest value that the noise adapts to.", gt=0)
     target_success: Number | None = setting(
-        0.5, "It rises when new starts succeed more often than this. Null holds it.", ge=0, le=1
+        0.5,
+        "The noise rises when new starts succeed more often than this. Null fixes the noise.",
+        ge=0,
+        le=1,
     )
     archive: Count = setting(10_000, "How many of the latest good starts are kept.", ge=1)
     spacing: Number = setting(0.0, "A start is kept only if no kept one is this near.", ge=0)
@@ -52,7 +63,7 @@ class ReverseSettings(CurriculumSettings):
 
 
 class Until(Section):
-    """A lesson ends when its one measure is above the number given."""
+    """When a lesson ends: once `reward`, `success` or `progress` exceeds the value given."""
 
     reward: Number | None = None
     success: Annotated[Number, Field(ge=0, lt=1)] | None = None
@@ -68,26 +79,30 @@ class Until(Section):
 
 
 class Lesson(Section):
+    """One stage of a parameter's curriculum: how its value is sampled, and when the stage ends."""
+
     name: Annotated[str, BeforeValidator(str)] = ""
     value: Sampler
     until: Until | None = None
 
 
-def _as_lessons(value: Any) -> Any:
+def _as_lessons(value: object) -> object:
     return value if isinstance(value, list | tuple) else [{"value": value}]
 
 
-Course = Annotated[tuple[Lesson, ...], BeforeValidator(_as_lessons), Field(min_length=1)]
+LessonList = Annotated[tuple[Lesson, ...], BeforeValidator(_as_lessons), Field(min_length=1)]
 
 
 class LessonSettings(CurriculumSettings):
-    parameters: dict[str, Course] = setting(
+    """The settings of a curriculum that samples `reset` options, lesson by lesson."""
+
+    parameters: dict[str, LessonList] = setting(
         {}, "By the name of an option of `reset`: a number, a sampler or a list of lessons."
     )
 
     @field_validator("parameters")
     @classmethod
-    def _can_advance(cls, parameters: dict[str, tuple[Lesson, ...]]) -> Any:
+    def _can_advance(cls, parameters: dict[str, tuple[Lesson, ...]]) -> object:
         for name, lessons in parameters.items():
             if any(lesson.until is None for lesson in lessons[:-1]):
                 raise ValueError(f"should have `until` in every lesson of {name} but the last")
@@ -95,6 +110,8 @@ class LessonSettings(CurriculumSettings):
 
 
 class SuppliedSettings(CurriculumSettings):
+    """The settings of a curriculum in which a user's function supplies the `reset` options."""
+
     function: Any = setting(
         None, "`file.py:name`. Given the step and a NumPy generator, it returns `reset`'s options."
     )

@@ -1,4 +1,4 @@
-"""A user's function that supplies the options of `reset` anew as a run goes on."""
+"""A curriculum in which a user's function supplies the options of `reset` as the run goes on."""
 
 import numpy as np
 
@@ -8,7 +8,11 @@ from canter.envs.starts.episode_starts import SuppliedStarts
 
 
 class Supplied:
-    """An opening is the step at which its options were supplied, so there is nothing to store."""
+    """Calls the user's function for new `reset` options once in `every` steps.
+
+    A drawn start is just the step at which its options were supplied, so there is no state to
+    store.
+    """
 
     def __init__(self, episode_starts: SuppliedStarts, every: int, total_steps: int) -> None:
         self._episode_starts, self._every, self._total_steps = episode_starts, every, total_steps
@@ -16,9 +20,8 @@ class Supplied:
 
     def prepare(self, progress: float, rng: np.random.Generator) -> None:
         self._step = round(progress * self._total_steps) // self._every * self._every
-        self._episode_starts.options(
-            np.array([self._step])
-        )  # Now, and not in the middle of a rollout.
+        # Call the user's function now, and not in the middle of a rollout.
+        self._episode_starts.options(np.array([self._step]))
 
     def draw(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         return np.full((count, 1), float(self._step)), np.zeros(count, int)
@@ -30,4 +33,4 @@ class Supplied:
         return {}
 
     def restore(self, tensors: Tensors) -> None:
-        """It has no state."""
+        """Do nothing, since there is no state."""

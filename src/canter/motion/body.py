@@ -1,7 +1,7 @@
-"""The humanoid: 45 kg and 1.62 m, with the measures and gains of Peng et al. 2018.
+"""The humanoid's body: 45 kg and 1.62 m, with the dimensions and gains of Peng et al. 2018.
 
 X is forward, Y left and Z up. A *pose* is 35 numbers: the pelvis's position, its quaternion with w
-first, and 28 angles. A ball joint is three hinges: flexion, abduction and twist.
+first, and 28 joint angles. A ball joint is three hinges: flexion, abduction and twist.
 """
 
 from typing import NamedTuple
@@ -12,27 +12,31 @@ Vector = tuple[float, float, float]
 
 SIDES = ("right", "left")
 AXES = ((0, -1, 0), (1, 0, 0), (0, 0, 1))
-"""Of flexion, abduction and twist, each turned by those before it."""
+"""The hinge axes for flexion, abduction and twist. Each is rotated by the hinges before it."""
 DAMPING_SECONDS = 0.1
 """Every joint's damping is its stiffness times this."""
 
 
 class Link(NamedTuple):
-    """Its shape is a box of these `half` sizes, grown by a `radius`: a sphere, capsule or box."""
+    """One rigid body part, and the joint that attaches it to its parent. Units are SI.
+
+    Its shape is a box with the half-sizes `half`, grown by `radius`: a sphere, a capsule or a box.
+    `stiffness` is the gain of the joint's PD controller, and `torque` is that controller's limit.
+    """
 
     name: str
     parent: str | None
     joint: Vector
-    """From the parent's joint."""
+    """The position of the link's joint, relative to the parent's joint."""
     centre: Vector
-    """From its own joint."""
+    """The centre of the link's shape, relative to the link's own joint."""
     half: Vector
     radius: float
     mass: float
     stiffness: float = 0
     torque: float = 0
     limits: tuple[tuple[float, float], ...] = ()
-    """One for each hinge."""
+    """The lowest and highest angle of each of the joint's hinges."""
 
 
 def _limbs(side: str) -> tuple[list[Link], list[Link]]:
@@ -72,7 +76,7 @@ LINKS = (
          (0, 0, 0), 0.1025, 2, 100, 50, ((-1, 1),) * 3),
     *(link for limb in (*_ARMS, *_LEGS) for link in limb),
 )  # fmt: skip
-"""Depth first, which is the order of the angles too."""
+"""All links in depth-first order, which is also the order of the angles in a pose."""
 
 NAMES = tuple(link.name for link in LINKS)
 PARENTS = tuple(NAMES.index(link.parent) if link.parent else -1 for link in LINKS)
@@ -90,4 +94,4 @@ POSE_SIZE = 7 + ANGLE_COUNT
 FEET = [NAMES.index(f"{side}_foot") for side in SIDES]
 HANDS = [NAMES.index(f"{side}_hand") for side in SIDES]
 THIGH, SHIN = (-link.joint[2] for link in _LEGS[0][1:])
-"""Their lengths."""
+"""The lengths of the thigh and the shin."""

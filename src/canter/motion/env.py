@@ -6,7 +6,7 @@ import gymnasium
 import numpy as np
 
 from canter.core.seeds import SEED_RANGE
-from canter.core.settings import validated
+from canter.core.settings import Values, validated
 from canter.motion import body
 from canter.motion.clips.clip import RATE
 from canter.motion.clips.loading import as_clips
@@ -14,40 +14,46 @@ from canter.motion.humanoid_batch import HumanoidBatch
 from canter.motion.renderer import CHARACTER, REFERENCE, Renderer
 from canter.motion.settings import MimicSettings
 
-_ONLY = np.zeros(1, int)
+_LANE_0 = np.zeros(1, int)
 
 
 class Mimic(gymnasium.Env):
-    """The options of `reset` are new `clips`, and the `clip` and `frame` to start at."""
+    """A simulated humanoid that is rewarded for imitating motion clips.
+
+    Keyword arguments are the fields of `MimicSettings`. The options of `reset` are `clips`, which
+    replaces the clips, and the `clip` and `frame` to start at.
+    """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": RATE}  # noqa: RUF012
 
-    def __init__(self, render_mode: str | None = None, **settings: Any) -> None:
+    def __init__(self, render_mode: str | None = None, **settings: object) -> None:
         self.render_mode = render_mode
         self.action_space = gymnasium.spaces.Box(-1, 1, (body.ANGLE_COUNT,))
         self._settings = validated(MimicSettings, settings, "env.kwargs")
         self._clips = as_clips(self._settings.clips, "env.kwargs.clips")
         self._humanoids = self.as_batch(1)
-        first = self._humanoids.start(_ONLY, _ONLY, {})[0]
+        first = self._humanoids.start(_LANE_0, _LANE_0, {})[0]
         self.observation_space = gymnasium.spaces.Box(-np.inf, np.inf, first.shape)
-        self._stage: Renderer | None = None
+        self._renderer: Renderer | None = None
 
     def as_batch(self, lanes: int) -> HumanoidBatch:
-        """What Canter trains on, unless this is wrapped."""
+        """A simulator of `lanes` humanoids. Canter trains on that unless this env is wrapped."""
         return HumanoidBatch(self._settings, self._clips, lanes)
 
     @property
     def pose(self) -> np.ndarray:
-        """The character's, like a row of a clip."""
+        """The character's current pose, laid out like a row of `Clip.poses`."""
         return self._humanoids.poses[0].copy()
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(
+        self, *, seed: int | None = None, options: Values | None = None
+    ) -> tuple[np.ndarray, dict[str, object]]:
         super().reset(seed=seed)
         seeds = np.array([self.np_random.integers(SEED_RANGE) if seed is None else seed])
-        return self._humanoids.start(_ONLY, seeds % SEED_RANGE, options or {})[0], {}
+        return self._humanoids.start(_LANE_0, seeds % SEED_RANGE, options or {})[0], {}
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        results = self._humanoids.step(_ONLY, np.reshape(action, (1, body.ANGLE_COUNT)))
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, object]]:
+        results = self._humanoids.step(_LANE_0, np.reshape(action, (1, body.ANGLE_COUNT)))
         reward, terminated, truncated = (each.item() for each in results[1:4])
         info = {name: values.item() for name, values in results.info.items()}
         return results.observations[0], reward, terminated, truncated, info
@@ -55,10 +61,10 @@ class Mimic(gymnasium.Env):
     def render(self) -> Any:
         if not self.render_mode:
             return None
-        self._stage = self._stage or Renderer(CHARACTER, REFERENCE)
-        return self._stage.picture(self.pose, self._humanoids.reference(_ONLY).poses[0])
+        self._renderer = self._renderer or Renderer(CHARACTER, REFERENCE)
+        return self._renderer.picture(self.pose, self._humanoids.reference(_LANE_0).poses[0])
 
     def close(self) -> None:
         self._humanoids.close()
-        if self._stage:
-            self._stage.close()
+        if self._renderer:
+            self._renderer.close()

@@ -1,4 +1,4 @@
-"""From the humanoid's angles to where its links are, and from rotations back to angles."""
+"""The humanoid's forward kinematics, and conversion from joint rotations to hinge angles."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -14,20 +14,21 @@ _JOINTS, _CENTRES, _HALVES, _RADII = (
 )
 _PARENTS = np.array(body.PARENTS)
 _TURNS = np.array([-2, 0, 2])[:, None, None] * np.pi
-_STEADINESS = 0.3
-"""What a radian between two frames costs, against one beyond a limit."""
+_JUMP_COST = 0.3
+"""The cost of a one-radian change between frames, where a radian beyond a joint limit costs 1."""
 
 
 class Placement(NamedTuple):
-    """Each is `[pose, link, ...]`."""
+    """Where the links are in a batch of poses. Each array is `[pose, link, ...]`."""
 
     centres: np.ndarray
-    """From the point on the ground below the pelvis."""
+    """Each link's centre, relative to the point on the ground below the pelvis."""
     clearances: np.ndarray
     """The height of each link's lowest point."""
 
 
 def _levels() -> list[np.ndarray]:
+    """The indices of the links at each depth below the pelvis."""
     levels = [np.flatnonzero(_PARENTS == 0)]
     while len(children := np.flatnonzero(np.isin(_PARENTS, levels[-1]))):
         levels.append(children)
@@ -38,21 +39,24 @@ _LEVELS = _levels()
 
 
 def root_rotations(poses: np.ndarray) -> Rotation:
+    """The pelvis's orientation in each of `poses`."""
     return Rotation.from_quat(poses[:, body.ROTATION], scalar_first=True)
 
 
 def poses_of(positions: np.ndarray, rotations: Rotation, angles: np.ndarray) -> np.ndarray:
+    """Assemble `[pose, 35]` from the pelvis's positions and rotations and the joint angles."""
     return np.concatenate([positions, rotations.as_quat(scalar_first=True), angles], axis=1)
 
 
 def about_z(angles: np.ndarray | float) -> Rotation:
+    """Rotations about the vertical axis by `angles`, in radians."""
     return Rotation.from_rotvec(np.multiply.outer(angles, [0, 0, 1]))
 
 
 def local_rotations(poses: np.ndarray) -> np.ndarray:
-    """`[row, column, link, pose]`: each link's matrix in its parent's frame.
+    """Each link's rotation matrix in its parent's frame, as `[row, column, link, pose]`.
 
-    Poses come last, so that NumPy's inner loops run over them and not over three numbers.
+    Poses come last, so that NumPy's inner loops run over poses and not over three numbers.
     """
     angles = np.zeros((3, len(body.LINKS), len(poses)), np.float32)
     angles[body.HINGE_AXES, body.HINGE_LINKS] = poses[:, body.ANGLES].T
@@ -66,7 +70,7 @@ def local_rotations(poses: np.ndarray) -> np.ndarray:
 
 
 def place(poses: np.ndarray) -> Placement:
-    """Forward kinematics of `[pose, 35]`."""
+    """Forward kinematics: where each link is in `poses[pose, 35]`."""
     matrices = local_rotations(poses)
     joints = np.zeros(matrices.shape[1:], np.float32)
     joints[2, 0] = poses[:, 2]
@@ -80,7 +84,10 @@ def place(poses: np.ndarray) -> Placement:
 
 
 def angles_of(rotations: Mapping[str, Rotation | np.ndarray]) -> np.ndarray:
-    """`[frame, 28]`, within the limits, from each ball joint's rotation and each hinge's angle."""
+    """The hinge angles `[frame, 28]` of a motion, clipped to the joint limits.
+
+    By link name, `rotations` holds a `Rotation` for a ball joint, and angles for a single hinge.
+    """
     columns = []
     for link in (link for link in body.LINKS if link.limits):
         own = rotations[link.name]
@@ -95,14 +102,18 @@ def _applied(matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:
 
 
 def _three_hinges(rotation: Rotation, limits: np.ndarray) -> np.ndarray:
-    """Each rotation has two sets of angles. It takes the path that best keeps the limits."""
+    """Split a ball joint's rotations into flexion, abduction and twist, as `[frame, 3]`.
+
+    Each rotation has two sets of Euler angles. Dynamic programming picks the sequence that best
+    keeps the joint limits and avoids jumps.
+    """
     first = rotation.as_euler("YXZ", suppress_warnings=True) * [-1, 1, 1]
     both = np.stack([first, first * [1, -1, 1] + np.pi], axis=1)
     turned = both[:, None] + _TURNS
     nearest = np.abs(turned - limits.mean(0)).argmin(1)[:, None]
     both = np.take_along_axis(turned, nearest, 1)[:, 0]
     costs = np.abs(both - both.clip(*limits)).sum(-1)
-    jumps = _STEADINESS * np.abs(both[1:, :, None] - both[:-1, None]).sum(-1)
+    jumps = _JUMP_COST * np.abs(both[1:, :, None] - both[:-1, None]).sum(-1)
     for frame, jump in enumerate(jumps):
         costs[frame + 1] += (costs[frame] + jump).min(1)
     picks = [costs[-1].argmin()]

@@ -1,14 +1,18 @@
-"""The humanoid as MuJoCo's XML."""
+"""The humanoid as MuJoCo XML, for simulating and for rendering."""
 
 from canter.motion import body
 from canter.motion.clips.clip import RATE
 
 SUBSTEPS = 4
-"""For each decision. With 2, the walk is not learned."""
+"""Physics steps for each action. With 2, the walk is not learned."""
 
 
-def simulated() -> str:
-    """Damping is the joints' own, which MuJoCo integrates implicitly and so stably."""
+def simulation_xml() -> str:
+    """The model of one humanoid on a plane, with a position motor on each hinge.
+
+    Damping is set on the joints and not on the motors, because MuJoCo integrates joint damping
+    implicitly, which is stable.
+    """
     motors = "".join(
         f'<position joint="{link.name}{axis}" kp="{link.stiffness}" '
         f'forcerange="{-link.torque} {link.torque}"/>'
@@ -25,9 +29,9 @@ def simulated() -> str:
     </mujoco>"""
 
 
-def staged(colours: list[str], width: int, height: int) -> str:
-    """A humanoid in each colour, on a chequered floor, to be posed and looked at."""
-    cast = "".join(_link(0, f"{n}_", f'rgba="{colour} 1"') for n, colour in enumerate(colours))
+def rendering_xml(colours: list[str], width: int, height: int) -> str:
+    """The model of one humanoid in each of `colours` on a chequered floor, with no motors."""
+    humanoids = "".join(_link(0, f"{n}_", f'rgba="{colour} 1"') for n, colour in enumerate(colours))
     return f"""
     <mujoco>
       <compiler angle="radian"/>
@@ -45,7 +49,7 @@ def staged(colours: list[str], width: int, height: int) -> str:
       </asset>
       <worldbody>
         <light directional="true" dir="-.3 .4 -1" diffuse=".5 .5 .5" specular="0 0 0"/>
-        <geom type="plane" size="0 0 1" material="floor"/>{cast}
+        <geom type="plane" size="0 0 1" material="floor"/>{humanoids}
       </worldbody>
     </mujoco>"""
 

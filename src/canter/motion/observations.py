@@ -1,4 +1,4 @@
-"""What a humanoid's policy is shown of its own state and of its clip."""
+"""The humanoid's observation: its own state, its difference from the clip, and the next frames."""
 
 from typing import NamedTuple
 
@@ -6,44 +6,53 @@ import numpy as np
 
 from canter.motion import body
 from canter.motion.kinematics import Placement, place
-from canter.motion.references import Frames, facing
-from canter.motion.rewards import Gaps
+from canter.motion.references import ReferenceFrames, in_heading_frame
+from canter.motion.rewards import PoseDifferences
 
-_WATCHED = [body.NAMES.index("head"), *body.HANDS, *body.FEET]
-_GOAL_SIGHT = 3.0
+_OBSERVED_LINKS = [body.NAMES.index("head"), *body.HANDS, *body.FEET]
+_MAX_GOAL_DISTANCE = 3.0
 
 
-class Openings(NamedTuple):
-    """How an episode begins at each row of a library. Some lane begins one at nearly every step."""
+class StartStates(NamedTuple):
+    """The first pose and observation of an episode that starts at each row of a `ClipLibrary`.
+
+    They are computed in advance, because some lane starts an episode at nearly every step.
+    """
 
     poses: np.ndarray
     observations: np.ndarray
 
     @classmethod
-    def of(cls, frames: Frames) -> "Openings":
+    def of(cls, frames: ReferenceFrames) -> "StartStates":
         poses = frames.poses.copy()
         poses[:, 2] -= np.minimum(frames.clearances.min(1), 0)
-        return cls(poses, sense(poses, frames.velocities, frames)[0])
+        return cls(poses, observe(poses, frames.velocities, frames)[0])
 
 
-def sense(
-    poses: np.ndarray, velocities: np.ndarray, wanted: Frames
-) -> tuple[np.ndarray, Placement, Gaps]:
-    """All is seen along the reference's heading, so a turn away from it shows."""
+def observe(
+    poses: np.ndarray, velocities: np.ndarray, reference: ReferenceFrames
+) -> tuple[np.ndarray, Placement, PoseDifferences]:
+    """Return the observations, with the link placement and differences that they are made from.
+
+    Vectors are given in the frame of the reference's heading, so a turn away from the reference
+    shows.
+    """
     placement = place(poses)
-    gaps = Gaps.of(poses, velocities, placement, wanted)
-    has_goal = ~np.isnan(gaps.shortfall)
-    way = np.zeros((len(poses), 3))
-    np.subtract(wanted.goals, poses[:, :2], out=way[:, :2], where=has_goal[:, None])
-    way /= np.maximum(np.hypot(way[:, :1], way[:, 1:2]), _GOAL_SIGHT)
-    vectors = [each[:, None] for each in (gaps.turn, velocities[:, :3], way)]
-    seen = facing(np.concatenate([*vectors, placement.centres[:, _WATCHED]], 1), wanted.headings)
+    differences = PoseDifferences.of(poses, velocities, placement, reference)
+    has_goal = ~np.isnan(differences.shortfall)
+    to_goal = np.zeros((len(poses), 3))
+    np.subtract(reference.goals, poses[:, :2], out=to_goal[:, :2], where=has_goal[:, None])
+    to_goal /= np.maximum(np.hypot(to_goal[:, :1], to_goal[:, 1:2]), _MAX_GOAL_DISTANCE)
+    vectors = [each[:, None] for each in (differences.turn, velocities[:, :3], to_goal)]
+    seen = in_heading_frame(
+        np.concatenate([*vectors, placement.centres[:, _OBSERVED_LINKS]], 1), reference.headings
+    )
     columns = [
-        np.column_stack([poses[:, 2], gaps.height, has_goal]),
+        np.column_stack([poses[:, 2], differences.height, has_goal]),
         seen.reshape(len(poses), -1),
         placement.clearances[:, body.FEET],
         velocities[:, 3:],
-        gaps.angles,
-        wanted.outlook,
+        differences.angles,
+        reference.outlook,
     ]
-    return np.concatenate(columns, axis=1, dtype=np.float32), placement, gaps
+    return np.concatenate(columns, axis=1, dtype=np.float32), placement, differences

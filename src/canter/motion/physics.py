@@ -5,18 +5,22 @@ import numpy as np
 from canter.core.errors import import_extra
 from canter.motion import body
 from canter.motion.clips.clip import RATE
-from canter.motion.model import SUBSTEPS, simulated
+from canter.motion.model import SUBSTEPS, simulation_xml
 
 _FASTEST = 1e3
-"""In metres or radians a second. Past it, a simulation has diverged."""
+"""A simulation has diverged once any velocity passes this, in metres or radians a second."""
 
 
 class Physics:
-    """It keeps no state, so a result depends neither on the threads nor on the other humanoids."""
+    """Steps a batch of humanoids in MuJoCo.
+
+    No state is kept between calls, so a result depends neither on the threads nor on the other
+    humanoids.
+    """
 
     def __init__(self, threads: int) -> None:
         mujoco = import_extra("mujoco", "mujoco")
-        self._model = mujoco.MjModel.from_xml_string(simulated())
+        self._model = mujoco.MjModel.from_xml_string(simulation_xml())
         self._data = [mujoco.MjData(self._model) for _ in range(threads)]
         pooled = threads if threads > 1 else 0
         self._pool = import_extra("mujoco.rollout", "mujoco").Rollout(nthread=pooled)
@@ -25,9 +29,10 @@ class Physics:
     def step(
         self, poses: np.ndarray, velocities: np.ndarray, targets: np.ndarray, rates: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Drive `[lane]` humanoids to target angles and rates, for one decision.
+        """Simulate one clip frame, with PD control towards the angles `targets` and their `rates`.
 
-        Gives their poses and velocities, and which diverged. Those stay as they were.
+        All arrays are `[lane, ...]`. Returns the new poses, the new velocities, and which lanes
+        diverged. A lane that diverged keeps its old state.
         """
         count = len(poses)
         before = np.column_stack([np.zeros(count), poses, velocities])

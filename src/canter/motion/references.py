@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from scipy import ndimage
@@ -17,67 +17,67 @@ _FASTEST_JOINT = 20.0
 """In radians a second. Near gimbal lock, a hinge may leap while its limb barely turns."""
 
 
-class Frames(NamedTuple):
-    """Each is `[row, ...]`."""
+class ReferenceFrames(NamedTuple):
+    """Everything that a step needs to know of clip frames. Each array is `[row, ...]`."""
 
     poses: np.ndarray
     velocities: np.ndarray
-    """As MuJoCo has them: the pelvis's in the world, its spin in its own frame, and the angles'."""
+    """MuJoCo's `qvel`: the pelvis's world velocity and local spin, then the joint speeds."""
     rates: np.ndarray
-    """Of the angles, on the way to the next row."""
+    """The joint speeds that lead from this row to the next."""
     centres: np.ndarray
     clearances: np.ndarray
     headings: np.ndarray
-    """The cosine and the sine of the direction in which it faces."""
+    """The cosine and the sine of the direction that the reference faces."""
     outlook: np.ndarray
-    """What the policy is shown of the motion to come."""
+    """The part of the observation that describes the next frames."""
     goals: np.ndarray
-    """NaN where there is none."""
+    """The clip's goal as (x, y), or NaN if the clip has none."""
     hops: np.ndarray
-    """To the next row: 1, or back to the start of a loop, or 0 at the end of any other clip."""
+    """The offset to the next row: 1, or negative at a loop's end, or 0 at another clip's end."""
 
 
-class Library:
-    """The frames of some clips, end to end."""
+class ClipLibrary:
+    """The `ReferenceFrames` of several clips, concatenated into one table."""
 
     def __init__(self, clips: Sequence[Clip]) -> None:
         self.clips = list(dict.fromkeys(clips))
         tables = [_frames(clip) for clip in self.clips]
-        self.frames = Frames(*map(np.concatenate, zip(*tables, strict=True)))
+        self.frames = ReferenceFrames(*map(np.concatenate, zip(*tables, strict=True)))
         self._edges = np.cumsum([0, *(len(table.hops) for table in tables)])
         self._numbers = {clip: number for number, clip in enumerate(self.clips)}
 
     def starts(self, clips: Sequence[Clip]) -> np.ndarray:
-        """The first row of each."""
+        """The first row of each of `clips`."""
         return self._edges[[self._numbers[clip] for clip in clips]]
 
-    def renewed(self, clips: Sequence[Clip], rows: np.ndarray) -> tuple["Library", np.ndarray]:
-        """One with `clips` and those that `rows` are playing, and where those rows are in it."""
+    def renewed(self, clips: Sequence[Clip], rows: np.ndarray) -> tuple["ClipLibrary", np.ndarray]:
+        """A library of `clips` plus the clips that `rows` are in, and the new indices of `rows`."""
         numbers = np.searchsorted(self._edges, rows, side="right") - 1
         playing = [self.clips[number] for number in numbers]
-        library = Library([*clips, *playing])
+        library = ClipLibrary([*clips, *playing])
         return library, library.starts(playing) + rows - self._edges[numbers]
 
 
-def facing(vectors: np.ndarray, headings: np.ndarray) -> np.ndarray:
-    """`[row, vector, 3]` as seen by one who has each row's heading."""
+def in_heading_frame(vectors: np.ndarray, headings: np.ndarray) -> np.ndarray:
+    """Rotate world `vectors[row, vector, 3]` about Z, so that each row's heading becomes +X."""
     cos, sin, (x, y, z) = headings[:, :1], headings[:, 1:], np.moveaxis(vectors, -1, 0)
     return np.stack([cos * x + sin * y, cos * y - sin * x, z], axis=-1)
 
 
 @functools.lru_cache(maxsize=256)
-def _frames(clip: Clip) -> Frames:
+def _frames(clip: Clip) -> ReferenceFrames:
     poses, rotations = clip.poses, root_rotations(clip.poses)
     changes, spins = np.diff(poses, axis=0), (rotations[:-1].inv() * rotations[1:]).as_rotvec()
     moves = RATE * np.column_stack([changes[:, body.POSITION], spins, changes[:, body.ANGLES]])
     moves[:, 6:] = moves[:, 6:].clip(-_FASTEST_JOINT, _FASTEST_JOINT)
     count = len(moves) if clip.loops else len(poses)
     rows = np.arange(count)
-    mode: Any = "wrap" if clip.loops else "clip"
+    mode: Literal["wrap", "clip"] = "wrap" if clip.loops else "clip"
     before, after = (moves.take(rows + shift, axis=0, mode=mode) for shift in (-1, 0))
     poses, rotations, velocities = poses[:count], rotations[:count], (before + after) / 2
 
-    # By the line of the hips, which a somersault leaves level.
+    # The heading comes from the line of the hips, which a somersault leaves level.
     across = ndimage.gaussian_filter1d(
         rotations.apply([0, 1, 0]), _HEADING_SECONDS * RATE, 0, mode=mode.replace("clip", "nearest")
     )
@@ -87,7 +87,7 @@ def _frames(clip: Clip) -> Frames:
     vectors = [about_z(-yaws).apply(velocities[ahead[0], :3]), velocities[ahead[0], 3:6]]
     vectors += [rotations[ahead[0]].apply([0, 0, 1], inverse=True)]
     shapes = [np.column_stack([poses[later, 2], poses[later, body.ANGLES]]) for later in ahead]
-    return Frames(
+    return ReferenceFrames(
         poses,
         velocities,
         after[:, 6:],

@@ -1,22 +1,24 @@
-"""Pictures of the humanoid, alone or beside its reference."""
+"""Renders the humanoid, alone or beside its reference."""
 
 import numpy as np
 
 from canter.core.errors import import_extra
-from canter.motion.model import staged
+from canter.motion.model import rendering_xml
 
 CHARACTER, REFERENCE = ".85 .45 .2", ".35 .55 .8"
 _WIDTH, _HEIGHT = 480, 320
 _LIGHT_DISTANCE = 3
-"""Only what lies beyond a light casts a shadow."""
+"""How far the light is moved back, since only what lies in front of it casts a shadow."""
 _BESIDE = np.array([0.9, 0.7])
 """Where each further humanoid stands, so that the camera sees both from the side."""
 
 
 class Renderer:
+    """Draws one humanoid for each of `colours`, which are MuJoCo RGB strings."""
+
     def __init__(self, *colours: str) -> None:
         self._mujoco = mujoco = import_extra("mujoco", "mujoco")
-        self._model = mujoco.MjModel.from_xml_string(staged(list(colours), _WIDTH, _HEIGHT))
+        self._model = mujoco.MjModel.from_xml_string(rendering_xml(list(colours), _WIDTH, _HEIGHT))
         self._data, self._camera = mujoco.MjData(self._model), mujoco.MjvCamera()
         self._camera.distance, self._camera.azimuth, self._camera.elevation = 3.3, 105, -10
         if not hasattr(mujoco, "Renderer"):  # It hides the error from its own import.
@@ -24,7 +26,7 @@ class Renderer:
         self._renderer = mujoco.Renderer(self._model, _HEIGHT, _WIDTH)
 
     def picture(self, *poses: np.ndarray) -> np.ndarray:
-        """Of a pose for each colour. The camera and the others follow the first."""
+        """An RGB image of one pose for each colour. The camera and other poses follow the first."""
         placed = np.array(poses)
         placed[:, :2] = placed[0, :2] + np.outer(np.arange(len(placed)), _BESIDE)
         self._data.qpos[:] = placed.ravel()

@@ -1,66 +1,76 @@
-"""How far characters are from their clips, and what that earns."""
+"""The imitation reward, and the differences from the reference that it is computed from."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from canter.motion import body
 from canter.motion.kinematics import Placement, root_rotations
-from canter.motion.references import Frames
-from canter.motion.settings import RewardSettings
+from canter.motion.references import ReferenceFrames
+from canter.motion.settings import ImitationRewardSettings
 
-_SHARES = (body.MASSES / body.MASSES.sum()).astype(np.float32)
-_PARTS: list[Any] = [name.rpartition("_")[2] for name in body.NAMES]
+_MASS_FRACTIONS = (body.MASSES / body.MASSES.sum()).astype(np.float32)
+_PARTS = [name.rpartition("_")[2] for name in body.NAMES]
 
 
-class Gaps(NamedTuple):
-    """Characters less their references, which keep level with them along the ground."""
+class PoseDifferences(NamedTuple):
+    """Each character's state minus its reference's, with arrays `[lane, ...]`.
+
+    Position along the ground is left out: the reference moves along with the character.
+    """
 
     height: np.ndarray
     turn: np.ndarray
-    """The pelvis's, as a rotation vector in the world."""
+    """The difference in the pelvis's orientation, as a rotation vector in the world."""
     angles: np.ndarray
     velocities: np.ndarray
     centres: np.ndarray
     shortfall: np.ndarray
-    """Of the speed towards the goal. NaN where there is none."""
+    """How much slower than the clip the character nears its goal, or NaN without a goal."""
 
     @classmethod
     def of(
-        cls, poses: np.ndarray, velocities: np.ndarray, placement: Placement, wanted: Frames
-    ) -> "Gaps":
-        way = wanted.goals - poses[:, :2]
-        speed = (velocities[:, :2] * way).sum(1) / np.maximum(np.hypot(*way.T), 1e-6)
+        cls,
+        poses: np.ndarray,
+        velocities: np.ndarray,
+        placement: Placement,
+        reference: ReferenceFrames,
+    ) -> "PoseDifferences":
+        to_goal = reference.goals - poses[:, :2]
+        speed = (velocities[:, :2] * to_goal).sum(1) / np.maximum(np.hypot(*to_goal.T), 1e-6)
         return cls(
-            poses[:, 2] - wanted.poses[:, 2],
-            (root_rotations(poses) * root_rotations(wanted.poses).inv()).as_rotvec(),
-            poses[:, body.ANGLES] - wanted.poses[:, body.ANGLES],
-            velocities - wanted.velocities,
-            placement.centres - wanted.centres,
-            np.maximum(np.hypot(*wanted.velocities[:, :2].T) - speed, 0),
+            poses[:, 2] - reference.poses[:, 2],
+            (root_rotations(poses) * root_rotations(reference.poses).inv()).as_rotvec(),
+            poses[:, body.ANGLES] - reference.poses[:, body.ANGLES],
+            velocities - reference.velocities,
+            placement.centres - reference.centres,
+            np.maximum(np.hypot(*reference.velocities[:, :2].T) - speed, 0),
         )
 
 
-class Reward:
-    def __init__(self, settings: RewardSettings) -> None:
+class ImitationReward:
+    """DeepMimic's reward: a weighted mean of terms `exp(-sharpness * squared error)`."""
+
+    def __init__(self, settings: ImitationRewardSettings) -> None:
         self._terms = {name: term for name, term in settings.terms.items() if term.weight}
-        weights = np.array([settings.joints.get(part, 0.0) for part in _PARTS])
+        by_part = {str(part): weight for part, weight in settings.joints.items()}
+        weights = np.array([by_part.get(part, 0.0) for part in _PARTS])
         self._pelvis, self._hinges = weights[0], weights[body.HINGE_LINKS]
         self._ends = np.isin(_PARTS, settings.end_links).astype(np.float32)
 
-    def __call__(self, gaps: Gaps) -> np.ndarray:
-        """`[lane]`, from 0 to 1."""
-        speeds, turn = np.square(gaps.velocities), np.square(gaps.turn).sum(1)
+    def __call__(self, differences: PoseDifferences) -> np.ndarray:
+        """Each lane's reward, from 0 to 1. The goal term is left out where there is no goal."""
+        speeds, turn = np.square(differences.velocities), np.square(differences.turn).sum(1)
         spin = speeds[:, 3:6].sum(1)
         errors = {
-            "pose": np.square(gaps.angles) @ self._hinges + self._pelvis * turn,
+            "pose": np.square(differences.angles) @ self._hinges + self._pelvis * turn,
             "velocity": speeds[:, 6:] @ self._hinges + self._pelvis * spin,
-            "root": np.square(gaps.height) + 0.1 * turn,
+            "root": np.square(differences.height) + 0.1 * turn,
             "root_velocity": speeds[:, :3].sum(1) + 0.1 * spin,
-            "ends": (np.square(gaps.centres).sum(-1) * self._ends).sum(1),
-            "centre": np.square((gaps.centres * _SHARES[:, None]).sum(1)).sum(1),
-            "goal": np.square(gaps.shortfall),
+            "ends": (np.square(differences.centres).sum(-1) * self._ends).sum(1),
+            "centre": np.square((differences.centres * _MASS_FRACTIONS[:, None]).sum(1)).sum(1),
+            "goal": np.square(differences.shortfall),
         }
-        paid = np.array([np.exp(-x.sharpness * errors[name]) for name, x in self._terms.items()])
-        weights = np.array([[term.weight] for term in self._terms.values()]) * ~np.isnan(paid)
-        return np.nansum(weights * paid, axis=0) / weights.sum(0)
+        rewards = np.array([np.exp(-x.sharpness * errors[name]) for name, x in self._terms.items()])
+        weights = np.array([[term.weight] for term in self._terms.values()]) * ~np.isnan(rewards)
+        return np.nansum(weights * rewards, axis=0) / weights.sum(0)

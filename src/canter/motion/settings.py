@@ -1,11 +1,11 @@
-"""What `env.kwargs` holds for `canter/Mimic-v0`."""
+"""The settings of `canter/Mimic-v0`, which are given as `env.kwargs`."""
 
 import os
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from canter.core.settings import Count, Number, Section, merge, setting
+from canter.core.settings import Count, Number, Section, Values, merge, setting
 
 Axis = Literal["x", "y", "z", "-x", "-y", "-z"]
 Frame = Annotated[Count, Field(ge=0)]
@@ -13,47 +13,55 @@ Part = Literal["pelvis", "chest", "head", "arm", "forearm", "hand", "thigh", "sh
 
 
 class ClipSettings(Section):
-    """Null leaves each to be worked out from the file."""
+    """How to read one clip. A setting that is null is worked out from the file."""
 
     path: Annotated[str, BeforeValidator(lambda x: str(x) if isinstance(x, os.PathLike) else x)] = (
         setting(..., "A .bvh file, or one of DeepMimic's .txt files.")
     )
-    frames: tuple[Frame, Frame] | None = setting(None, "The first and last to use, from 0.")
-    loop: bool | None = setting(None, "Cut it into a cycle. Null: if two frames are alike.")
-    goal: tuple[Number, Number] | None = setting(None, "Turn it to this (x, y), to be reached.")
+    frames: tuple[Frame, Frame] | None = setting(None, "The first and last frame to use, from 0.")
+    loop: bool | None = setting(
+        None, "Cut the clip into a cycle. Null: do so if two frames are alike."
+    )
+    goal: tuple[Number, Number] | None = setting(
+        None, "An (x, y) to reach. The clip is turned towards it."
+    )
     up: Axis | None = setting(None, "BVH: the axis that points up.")
-    facing: Axis | None = setting(None, "BVH: the axis that becomes +X. Null: where it travels.")
+    facing: Axis | None = setting(
+        None, "BVH: the axis that becomes +X. Null: the direction of travel."
+    )
     scale: Number | None = setting(
-        None, "BVH: metres for each unit. Null: by the length of its legs.", gt=0, le=1e6
+        None, "BVH: metres for each unit. Null: from the length of the legs.", gt=0, le=1e6
     )
     t_pose: bool | None = setting(None, "BVH: the first frame is a rest pose, to be dropped.")
-    joints: dict[str, str] = setting({}, "BVH: its joints by their roles, as `left_shin: LKnee`.")
+    joints: dict[str, str] = setting(
+        {}, "BVH: the file's joint for each role, as in `left_shin: LKnee`."
+    )
 
     @model_validator(mode="before")
     @classmethod
-    def _from_path(cls, value: Any) -> Any:
+    def _from_path(cls, value: object) -> object:
         return {"path": value} if isinstance(value, str | os.PathLike) else value
 
     @field_validator("up", "facing", mode="before")
     @classmethod
-    def _in_any_case(cls, value: Any) -> Any:
+    def _in_any_case(cls, value: object) -> object:
         return value.lower().removeprefix("+") if isinstance(value, str) else value
 
 
-class Term(Section):
-    """It pays `weight * exp(-sharpness * error)`."""
+class RewardTerm(Section):
+    """One term of the imitation reward, which pays `weight * exp(-sharpness * error)`."""
 
     weight: Number = Field(default=0.0, ge=0)
     sharpness: Number = Field(default=1.0, ge=0)
 
 
-def _terms(**terms: tuple[float, float]) -> dict[str, Any]:
+def _terms(**terms: tuple[float, float]) -> Values:
     return {name: {"weight": weight, "sharpness": k} for name, (weight, k) in terms.items()}
 
 
 # Beside a goal, imitation has the paper's 0.7 of the reward.
 _GOAL = 0.43, 2.5
-PRESETS: dict[str, dict[str, Any]] = {
+PRESETS: dict[str, Values] = {
     "mimickit": {
         **_terms(pose=(0.5, 0.25), velocity=(0.1, 0.01), root=(0.15, 5), root_velocity=(0.1, 1)),
         **_terms(ends=(0.15, 10), goal=_GOAL),
@@ -71,25 +79,31 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
-class RewardSettings(Section):
-    """Each error is a sum of squares. The weights in play are scaled to add up to 1."""
+class ImitationRewardSettings(Section):
+    """The imitation reward's terms. Each error is a sum of squares, and weights are normalised."""
 
-    preset: Literal["mimickit", "deepmimic"] = setting("mimickit", "The defaults of the rest.")
-    pose: Term = setting(Term(), "The angles of the `joints`.")
-    velocity: Term = setting(Term(), "Their speeds.")
-    root: Term = setting(Term(), "The pelvis's height, and a tenth of its angle.")
-    root_velocity: Term = setting(Term(), "Its velocity, and a tenth of its angular one.")
-    ends: Term = setting(Term(), "The positions of the `end_links`.")
-    centre: Term = setting(Term(), "The position of the centre of mass.")
-    goal: Term = setting(Term(), "How much slower than the clip it nears a goal, if there is one.")
-    joints: dict[Part, Annotated[Number, Field(ge=0)]] = setting(
-        {}, "Each one's weight, by the link that it turns."
+    preset: Literal["mimickit", "deepmimic"] = setting(
+        "mimickit", "Supplies the defaults of the other reward settings."
     )
-    end_links: tuple[Part, ...] = setting((), "On both sides.")
+    pose: RewardTerm = setting(RewardTerm(), "The angles of the `joints`.")
+    velocity: RewardTerm = setting(RewardTerm(), "The speeds of the `joints`.")
+    root: RewardTerm = setting(RewardTerm(), "The pelvis's height, and a tenth of its angle.")
+    root_velocity: RewardTerm = setting(
+        RewardTerm(), "The pelvis's velocity, and a tenth of its spin."
+    )
+    ends: RewardTerm = setting(RewardTerm(), "The positions of the `end_links`.")
+    centre: RewardTerm = setting(RewardTerm(), "The position of the centre of mass.")
+    goal: RewardTerm = setting(
+        RewardTerm(), "How much slower than the clip the character nears its goal, if any."
+    )
+    joints: dict[Part, Annotated[Number, Field(ge=0)]] = setting(
+        {}, "Each joint's weight, by the link that the joint turns."
+    )
+    end_links: tuple[Part, ...] = setting((), "The links that `ends` tracks, on both sides.")
 
     @model_validator(mode="before")
     @classmethod
-    def _over_preset(cls, value: Any) -> Any:
+    def _over_preset(cls, value: object) -> object:
         value = {"preset": value} if isinstance(value, str) else value
         if not isinstance(value, dict):
             return value
@@ -102,18 +116,24 @@ class RewardSettings(Section):
         return self
 
     @property
-    def terms(self) -> dict[str, Term]:
-        return {name: term for name, term in self if isinstance(term, Term)}
+    def terms(self) -> dict[str, RewardTerm]:
+        return {name: term for name, term in self if isinstance(term, RewardTerm)}
 
 
 class MimicSettings(Section):
-    clips: Any = setting(
+    """The keyword arguments of `canter/Mimic-v0`."""
+
+    clips: object = setting(
         None, "A clip or a list: each a path or a section. Null: a walk that Canter generates."
     )
-    reward: RewardSettings = setting(RewardSettings(), "A preset's name, or a section.")
+    reward: ImitationRewardSettings = setting(
+        ImitationRewardSettings(), "A preset's name, or a section."
+    )
     horizon: Number = setting(10.0, "Seconds after which an episode has succeeded.", ge=0.1, le=1e6)
     action_scale: Number = setting(0.3, "Radians by which an action of 1 moves a target.", gt=0)
-    tolerance: Number = setting(0.4, "Metres from the clip at which any link fails it.", gt=0)
+    tolerance: Number = setting(
+        0.4, "An episode fails once any link is this many metres from the clip.", gt=0
+    )
     threads: Count | None = setting(
-        None, "For the physics. Null: one for each core.", ge=1, le=4096
+        None, "Threads for the physics. Null: one for each core.", ge=1, le=4096
     )

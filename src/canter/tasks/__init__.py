@@ -1,4 +1,8 @@
-"""Built-in tasks. Those in this package are written once in JAX, and are Gymnasium's too."""
+"""Registers Canter's built-in tasks with Gymnasium.
+
+The tasks in this package are written once in JAX, and `adapter` makes each a Gymnasium environment.
+Recorded datasets store the entry points below, so these modules and classes cannot move.
+"""
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
@@ -15,12 +19,12 @@ _SIMULATORS = {
     "canter/Mimic-v0": (_MIMIC, "clips"),
     "canter/Torcs-v0": ("canter.torcs.env:Torcs", "executable"),
 }
-"""Each with its argument that names files."""
+"""By id: the entry point, and the keyword argument that holds file paths."""
 CLIP_SUFFIXES = (".bvh", ".txt", ".json")
 
 
 def register_tasks() -> None:
-    """By name, so that nothing imports JAX until a task is made."""
+    """Register the tasks by entry point, so that nothing imports JAX until a task is made."""
     for name, (task, limit) in _TASKS.items():
         if f"canter/{name}" not in gymnasium.registry:
             gymnasium.register(
@@ -34,19 +38,21 @@ def register_tasks() -> None:
 
 
 def file_argument(name: object) -> str | None:
-    """Which of the `kwargs` of the environment with this id names files, if that is known."""
+    """The keyword argument that holds file paths, for a built-in environment's id. Else None."""
     found = (key for known, (_, key) in _SIMULATORS.items() if name in (known, known[:-3]))
     return next(found, None)
 
 
 def is_batched(spec: EnvSpec | None) -> bool:
-    """Whether it has `as_batch`, which gives a `Simulator`."""
+    """Whether the environment has `as_batch`, which returns a `Simulator`."""
     return spec is not None and spec.entry_point == _MIMIC
 
 
 def has_registered_limit(task: str) -> bool:
+    """Whether the JAX task `module:Class` is registered with a `max_episode_steps`."""
     return dict(_TASKS.values()).get(task) is not None
 
 
 def is_built_in(spec: EnvSpec | None) -> bool:
+    """Whether `spec` is one of the built-in JAX tasks."""
     return spec is not None and spec.entry_point == _ENTRY_POINT

@@ -7,8 +7,10 @@ from typing import Any
 import gymnasium
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
-from canter.core.trees import as_key
+from canter.core.spaces import SpaceValue
+from canter.core.trees import PyTree, as_key
 from canter.tasks import has_registered_limit
 from canter.tasks.drawing import FPS
 
@@ -17,13 +19,16 @@ _FOR_CURRICULA = ("goal_state", "read_state", "reset_to")
 
 
 class GymnasiumTask(gymnasium.Env):
-    """Canter trains on `task` itself, unless it is wrapped."""
+    """Wraps the built-in JAX task `module:Class` in Gymnasium's interface.
+
+    Unless this environment is wrapped, Canter trains on the JAX `task` directly.
+    """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": FPS}  # noqa: RUF012
-    _state: Any
+    _state: PyTree
     _age: int
 
-    def __init__(self, task: str, render_mode: str | None = None, **kwargs: Any) -> None:
+    def __init__(self, task: str, render_mode: str | None = None, **kwargs: object) -> None:
         module, _, name = task.partition(":")
         self.task = getattr(importlib.import_module(f"canter.tasks.{module}"), name)(**kwargs)
         self.observation_space = self.task.observation_space
@@ -34,11 +39,13 @@ class GymnasiumTask(gymnasium.Env):
             if hasattr(self.task, name):
                 setattr(self, name, getattr(self, f"_{name}"))
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(
+        self, *, seed: int | None = None, options: object = None
+    ) -> tuple[SpaceValue, dict[str, object]]:
         super().reset(seed=seed)
         return self._begin(_call(self.task, "reset", self._key()))
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def step(self, action: ArrayLike) -> tuple[SpaceValue, float, bool, bool, dict[str, object]]:
         action = np.asarray(action, np.float32)
         self._state, *results = _call(self.task, "step", self._key(), self._state, action)
         observation, reward, terminated, _, info = jax.tree.map(np.array, results)
@@ -50,7 +57,9 @@ class GymnasiumTask(gymnasium.Env):
     def render(self) -> Any:
         return self.task.render(jax.device_get(self._state)) if self.render_mode else None
 
-    def _compute_reward(self, achieved_goal: Any, desired_goal: Any, info: Any) -> Any:
+    def _compute_reward(
+        self, achieved_goal: ArrayLike, desired_goal: ArrayLike, info: object
+    ) -> np.ndarray:
         return self.task.compute_reward(np.asarray(achieved_goal), np.asarray(desired_goal), info)
 
     @property
@@ -60,10 +69,10 @@ class GymnasiumTask(gymnasium.Env):
     def _read_state(self) -> np.ndarray:
         return np.array(self.task.read_state(self._state))
 
-    def _reset_to(self, state: Any) -> tuple[Any, dict[str, Any]]:
+    def _reset_to(self, state: ArrayLike) -> tuple[SpaceValue, dict[str, object]]:
         return self._begin(_call(self.task, "reset_to", self._key(), np.asarray(state, np.float32)))
 
-    def _begin(self, start: tuple[Any, Any]) -> tuple[Any, dict[str, Any]]:
+    def _begin(self, start: tuple[PyTree, PyTree]) -> tuple[SpaceValue, dict[str, object]]:
         self._state, self._age = start[0], 0
         return jax.tree.map(np.array, start[1]), {}
 
@@ -72,6 +81,6 @@ class GymnasiumTask(gymnasium.Env):
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _call(task: Any, method: str, key: Any, *arguments: Any) -> Any:
-    """Tasks with the same arguments are equal, so all their instances share one program."""
+def _call(task: object, method: str, key: np.ndarray, *arguments: PyTree) -> PyTree:
+    """Call a task's method, compiled. Tasks with equal arguments share one compiled program."""
     return getattr(task, method)(*arguments, as_key(key))

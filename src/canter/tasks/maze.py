@@ -1,7 +1,7 @@
 """A point mass in a maze, with a reward only at the goal (Florensa et al. 2017)."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,20 +9,24 @@ import numpy as np
 from gymnasium import spaces
 
 from canter.core.errors import SettingError, suggest
-from canter.tasks.drawing import AGENT, GOAL, WALL, Picture
+from canter.core.trees import PyTree
+from canter.tasks.drawing import AGENT, GOAL, WALL, Canvas
 
 CELL = 2.0
 _RADIUS, _FORCE, _ACCELERATION, _SECONDS = 0.3, 2.0, 4.8, 0.02
 
 
-class Layout(NamedTuple):
-    """`#` is solid. The start `S` is at the origin, and rows go up in y."""
+class MazeLayout(NamedTuple):
+    """A maze's grid and time limit. `#` is a wall, `G` the goal, and `S` the start, at the origin.
+
+    Later rows have a larger y.
+    """
 
     rows: tuple[str, ...]
     max_steps: int
 
     def cell_of(self, mark: str) -> np.ndarray:
-        """As (column, row)."""
+        """The (column, row) of the first cell that holds `mark`."""
         return np.argwhere(self.marks == mark)[0, ::-1]
 
     @property
@@ -31,16 +35,19 @@ class Layout(NamedTuple):
 
 
 LAYOUTS = {
-    "spiral": Layout(
+    "spiral": MazeLayout(
         ("#######", "#.....#", "#.###.#", "#.#S..#", "#.#####", "#....G#", "#######"), 500
     ),
-    "u": Layout(("#####", "#S..#", "###.#", "#G..#", "#####"), 200),
+    "u": MazeLayout(("#####", "#S..#", "###.#", "#G..#", "#####"), 200),
 }
 
 
 @dataclass(frozen=True)
 class Maze:
-    """The state is the position and the velocity. Every episode starts at rest."""
+    """A JAX environment: a point mass that is pushed through a maze, and earns 1 at the goal.
+
+    The state and the observation are its position and velocity. Every episode starts at rest.
+    """
 
     layout: str = "spiral"
 
@@ -75,7 +82,7 @@ class Maze:
     def read_state(self, state: jax.Array) -> jax.Array:
         return state[:2]
 
-    def step(self, state: jax.Array, action: jax.Array, key: jax.Array) -> tuple[Any, ...]:
+    def step(self, state: jax.Array, action: jax.Array, key: jax.Array) -> tuple[PyTree, ...]:
         velocity = state[2:] + _ACCELERATION * _SECONDS * jnp.clip(action, -_FORCE, _FORCE)
         position = state[:2] + _SECONDS * velocity
         position = jnp.where(self.is_in_wall(position), state[:2], position)
@@ -85,17 +92,17 @@ class Maze:
 
     def render(self, state: np.ndarray) -> np.ndarray:
         low = -CELL * (self._plan.cell_of("S")[0] + 0.5)
-        picture = Picture(low, low + CELL * len(self._plan.rows))
-        picture.fill(self.is_in_wall(picture.points), WALL)
-        picture.disc(self.goal_state, _RADIUS, GOAL)
-        picture.disc(state[:2], 0.2, AGENT)
-        return picture.pixels
+        canvas = Canvas(low, low + CELL * len(self._plan.rows))
+        canvas.fill(self.is_in_wall(canvas.points), WALL)
+        canvas.disc(self.goal_state, _RADIUS, GOAL)
+        canvas.disc(state[:2], 0.2, AGENT)
+        return canvas.pixels
 
-    def is_in_wall(self, points: Any) -> jax.Array:
+    def is_in_wall(self, points: jax.Array | np.ndarray) -> jax.Array:
         cells = jnp.round(points / CELL).astype(int) + self._plan.cell_of("S")
         column, row = jnp.unstack(jnp.clip(cells, 0, len(self._plan.rows) - 1), axis=-1)
         return jnp.asarray(self._plan.marks == "#")[row, column]
 
     @property
-    def _plan(self) -> Layout:
+    def _plan(self) -> MazeLayout:
         return LAYOUTS[self.layout.lower()]

@@ -1,14 +1,15 @@
-"""Four goals that are equally good, to see whether a policy keeps all (Haarnoja et al. 2017)."""
+"""A task with four equally good goals, to test multimodal policies (Haarnoja et al. 2017)."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
-from canter.tasks.drawing import AGENT, GOAL, Picture
+from canter.core.trees import PyTree
+from canter.tasks.drawing import AGENT, GOAL, Canvas
 
 EDGE = 7.0
 GOALS = np.array([(5, 0), (0, 5), (-5, 0), (0, -5)], np.float32)
@@ -17,7 +18,10 @@ _RADIUS, _EFFORT_COST, _BONUS = 1.0, 30.0, 10.0
 
 @dataclass(frozen=True)
 class MultiGoal:
-    """The state is the position. `info["goal"]` is the number of the nearest goal."""
+    """A JAX environment: a point that starts near the origin, and may go to any of four goals.
+
+    The state is the position. `info["goal"]` is the index of the nearest goal.
+    """
 
     max_steps: ClassVar = 30
 
@@ -33,7 +37,7 @@ class MultiGoal:
         position = 0.1 * jax.random.normal(key, (2,))
         return position, position
 
-    def step(self, position: jax.Array, action: jax.Array, key: jax.Array) -> tuple[Any, ...]:
+    def step(self, position: jax.Array, action: jax.Array, key: jax.Array) -> tuple[PyTree, ...]:
         action = jnp.clip(action, -1, 1)
         position = jnp.clip(position + action, -EDGE, EDGE)
         squared = jnp.square(position - GOALS).sum(-1)
@@ -43,8 +47,8 @@ class MultiGoal:
         return position, position, reward, arrived, False, info
 
     def render(self, position: np.ndarray) -> np.ndarray:
-        picture = Picture(-EDGE, EDGE)
+        canvas = Canvas(-EDGE, EDGE)
         for goal in GOALS:
-            picture.disc(goal, _RADIUS, GOAL)
-        picture.disc(position, 0.3, AGENT)
-        return picture.pixels
+            canvas.disc(goal, _RADIUS, GOAL)
+        canvas.disc(position, 0.3, AGENT)
+        return canvas.pixels

@@ -8,22 +8,33 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
-from canter.tasks.drawing import AGENT, GOAL, WALL, Picture
+from canter.core.spaces import Array
+from canter.core.trees import PyTree
+from canter.tasks.drawing import AGENT, GOAL, WALL, Canvas
 
 EDGE = 4.0
 _CLEARANCE = 0.01
 _CANDIDATES = 16
-"""Drawn for each start and goal. That all lie in walls is less likely than one in 10^11."""
+"""Points drawn for each start and goal. The chance that all lie in walls is below 1e-11."""
 
 
-class State(NamedTuple):
+class PointState(NamedTuple):
+    """The state of a `Point`.
+
+    The field names are tensor names in checkpoints, so they must stay.
+    """
+
     position: jax.Array
     goal: jax.Array
 
 
 @dataclass(frozen=True)
 class Point:
-    """Each step pays 0 within `radius` of the goal, and -1 elsewhere. Success ends nothing."""
+    """A goal-conditioned JAX environment: a point that moves by its action, towards a random goal.
+
+    Each step pays 0 within `radius` of the goal, and -1 elsewhere. Success does not end the
+    episode.
+    """
 
     radius: float = 1.0
 
@@ -40,26 +51,26 @@ class Point:
     def action_space(self) -> spaces.Box:
         return spaces.Box(-1, 1, (2,))
 
-    def reset(self, key: jax.Array) -> tuple[State, dict[str, jax.Array]]:
+    def reset(self, key: jax.Array) -> tuple[PointState, dict[str, jax.Array]]:
         candidates = jax.random.uniform(key, (2, _CANDIDATES, 2), minval=-EDGE, maxval=EDGE)
-        state = State(*candidates[jnp.arange(2), self.is_in_wall(candidates).argmin(1)])
+        state = PointState(*candidates[jnp.arange(2), self.is_in_wall(candidates).argmin(1)])
         return state, _observe(state)
 
-    def step(self, state: State, action: jax.Array, key: jax.Array) -> tuple[Any, ...]:
+    def step(self, state: PointState, action: jax.Array, key: jax.Array) -> tuple[PyTree, ...]:
         state = state._replace(position=self._moved(state.position, jnp.clip(action, -1, 1)))
         reward = self.compute_reward(state.position, state.goal, {})
         return state, _observe(state), reward, False, False, {"is_success": reward == 0}
 
-    def compute_reward(self, achieved_goal: Any, desired_goal: Any, info: Any) -> Any:
-        """For NumPy or JAX arrays with any leading axes."""
+    def compute_reward(self, achieved_goal: Array, desired_goal: Array, info: object) -> Array:
+        """The reward for goals `[..., 2]`, which may be NumPy's arrays or JAX's."""
         return (((achieved_goal - desired_goal) ** 2).sum(-1) <= self.radius**2) - 1.0
 
-    def render(self, state: State) -> np.ndarray:
-        picture = Picture(-EDGE, EDGE)
-        picture.disc(state.goal, self.radius, GOAL)
-        picture.fill(self.is_in_wall(picture.points), WALL)
-        picture.disc(state.position, 0.2, AGENT)
-        return picture.pixels
+    def render(self, state: PointState) -> np.ndarray:
+        canvas = Canvas(-EDGE, EDGE)
+        canvas.disc(state.goal, self.radius, GOAL)
+        canvas.fill(self.is_in_wall(canvas.points), WALL)
+        canvas.disc(state.position, 0.2, AGENT)
+        return canvas.pixels
 
     def is_in_wall(self, points: Any) -> Any:
         points = points[..., None, :]
@@ -79,7 +90,7 @@ _THICKNESS = (-0.8, 0.8)
 
 
 class FourRoom(Point):
-    """A cross of walls with four doors."""
+    """`Point` in four rooms, which a cross of walls with four doors divides."""
 
     walls = np.array(
         [(span, _THICKNESS) for span in _SPANS] + [(_THICKNESS, span) for span in _SPANS[::-1]],
@@ -87,13 +98,13 @@ class FourRoom(Point):
     )
 
 
-def _observe(state: State) -> dict[str, jax.Array]:
+def _observe(state: PointState) -> dict[str, jax.Array]:
     position, goal = state
     return {"observation": position, "achieved_goal": position, "desired_goal": goal}
 
 
 def _stopped(start: jax.Array, end: jax.Array, walls: np.ndarray) -> jax.Array:
-    """`end`, held just outside each face that the move meets, along which it then slides."""
+    """Where a move from `start` to `end` finishes, if it slides along each wall that it hits."""
 
     def meet(end: jax.Array, wall: jax.Array) -> tuple[jax.Array, None]:
         for axis in (0, 1):

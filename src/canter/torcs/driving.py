@@ -1,4 +1,4 @@
-"""What the driver sees of the car's sensors, how gears are shifted, and what counts as failure."""
+"""The car's observation, its automatic gearbox, and the rules that end an episode in failure."""
 
 import math
 
@@ -13,7 +13,10 @@ _STALLED_KMH, _GRACE_TICKS = 5, 500
 
 
 def observation(now: Sensors, before: Sensors) -> np.ndarray:
-    """The central beams stand in for the focus sensor, which reads only once a second."""
+    """The scaled sensor values, and three changes since the state `before`.
+
+    The five central range beams stand in for the focus sensor, which reads only once a second.
+    """
     beams = [-1 if x < 0 else x / _RANGE for x in now.several("track", len(BEAMS))]
     changes = {"speedX": 1, "angle": 10, "trackPos": 10}
     values = [
@@ -30,13 +33,14 @@ def observation(now: Sensors, before: Sensors) -> np.ndarray:
 
 
 def next_gear(gear: int, rpm: float, rpm_before: float) -> int:
+    """Shift up at high rising revs, and down at low falling revs."""
     if rpm > rpm_before:
         return min(gear + (rpm > _SHIFT_UP), _TOP_GEAR)
     return max(gear - (rpm < _SHIFT_DOWN), 1)
 
 
 def failure(sensors: Sensors, ticks: int) -> str | None:
-    """Why the episode is lost, so many ticks after the countdown."""
+    """Why the episode has failed, or None. `ticks` are counted from the end of the countdown."""
     if abs(sensors.one("trackPos")) > 1:
         return "off the track"
     if (alignment := math.cos(sensors.one("angle"))) < 0:

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import gymnasium
 import numpy as np
@@ -11,9 +10,9 @@ import numpy as np
 from canter.core.errors import EnvError
 from canter.core.settings import validated
 from canter.torcs import driving
-from canter.torcs.client import Client, SilenceError
+from canter.torcs.client import ScrClient, ServerSilentError
 from canter.torcs.protocol import Sensors
-from canter.torcs.server import Server, find_executable
+from canter.torcs.server import TorcsServer, find_executable
 from canter.torcs.settings import DRIVERS, TorcsSettings
 
 log = logging.getLogger(__name__)
@@ -24,24 +23,30 @@ _MISSED_SECONDS = 0.2
 
 
 class Torcs(gymnasium.Env):
-    """An action is the steering, positive to the left, and a pedal that brakes when negative."""
+    """Drives one car in TORCS. The reward is the distance raced, in metres.
+
+    An action is the steering, positive to the left, and a pedal that brakes when negative. Keyword
+    arguments are the fields of `TorcsSettings`.
+    """
 
     sensors: Sensors
     """The latest state, with every field that the server sent."""
 
-    def __init__(self, **settings: Any) -> None:
+    def __init__(self, **settings: object) -> None:
         self.observation_space = gymnasium.spaces.Box(-np.inf, np.inf, (driving.OBSERVATION_SIZE,))
         self.action_space = gymnasium.spaces.Box(-1, 1, (2,))
         self._settings = own = validated(TorcsSettings, settings, "env.kwargs")
         self._executable = own.executable and find_executable(own.executable)
         self.max_instances = DRIVERS if own.executable else 1
-        self._server: Server | None = None
-        self._client: Client | None = None
+        self._server: TorcsServer | None = None
+        self._client: ScrClient | None = None
         self._is_racing = self._has_warned_of_lag = False
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(
+        self, *, seed: int | None = None, options: object = None
+    ) -> tuple[np.ndarray, dict[str, object]]:
         super().reset(seed=seed)
-        with self._watched():
+        with self._explaining_silence():
             self._join()
             while self._is_racing and self.sensors.one("curLapTime") < 0:
                 self._tick(0, 0)
@@ -51,13 +56,13 @@ class Torcs(gymnasium.Env):
             while self._is_racing and self._ticks < ticks and self._is_well_inside:
                 self._tick(steer, 1)
             if not self._is_racing:
-                raise SilenceError("ended the race before it began")
+                raise ServerSilentError("ended the race before it began")
         return driving.observation(self.sensors, self.sensors), {}
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, object]]:
         settings, before = self._settings, self.sensors
         steer, pedal = np.clip(action, -1, 1).tolist()
-        with self._watched():
+        with self._explaining_silence():
             for _ in range(settings.hold):
                 self._tick(steer, pedal)
                 failure = driving.failure(self.sensors, self._ticks)
@@ -65,7 +70,7 @@ class Torcs(gymnasium.Env):
                     break
         now, has_finished = self.sensors, self._laps >= settings.laps and not failure
         reward = now.one("distRaced") - before.one("distRaced") - settings.penalty * bool(failure)
-        info: dict[str, Any] = {"is_success": has_finished, "laps": self._laps}
+        info: dict[str, object] = {"is_success": has_finished, "laps": self._laps}
         info["lap_time"] = now.one("lastLapTime")
         info |= {"failure": failure} if failure else {}
         truncated = not failure and (has_finished or not self._is_racing)
@@ -87,15 +92,15 @@ class Torcs(gymnasium.Env):
         settings = self._settings
         if self._executable:
             self._leave()
-            self._server = server = self._server or Server(self._executable, settings)
+            self._server = server = self._server or TorcsServer(self._executable, settings)
             server.launch()
-            self._client = Client(settings.host, server.port, settings.timeout, server.has_ended)
+            self._client = ScrClient(settings.host, server.port, settings.timeout, server.has_ended)
         elif self._client and self._is_racing:
             self._client.restart()
         else:
             self._leave()
             log.info(f"Waiting for a race with scr_server at {settings.host}:{settings.port}.")
-            self._client = Client(settings.host, settings.port, settings.timeout)
+            self._client = ScrClient(settings.host, settings.port, settings.timeout)
         self._gear, self._rpm, self._laps, self._ticks = 1, 0.0, 0, 0
         first = self._client.join()
         self._is_racing = first is not None
@@ -126,10 +131,10 @@ class Torcs(gymnasium.Env):
         self._client, self._is_racing = None, False
 
     @contextmanager
-    def _watched(self) -> Iterator[None]:
+    def _explaining_silence(self) -> Iterator[None]:
         try:
             yield
-        except SilenceError as error:
+        except ServerSilentError as error:
             self._leave()
             if self._server:
                 raise self._server.failure(str(error)) from None

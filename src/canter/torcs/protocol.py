@@ -1,11 +1,11 @@
-"""SCR's datagrams: groups such as `(speedX 81.5)`, end to end."""
+"""The messages of the SCR protocol. Each is a run of groups such as `(speedX 81.5)`."""
 
 from collections.abc import Iterator, Mapping
 
 from canter.core.errors import EnvError
 
 BEAMS = (-90, -75, -60, -45, -30, -20, -15, -10, -5, 0, 5, 10, 15, 20, 30, 45, 60, 75, 90)
-"""Degrees to the right of straight ahead."""
+"""The angles of the range sensors, in degrees to the right of straight ahead."""
 
 INIT = f"SCR(init {' '.join(map(str, BEAMS))})".encode()
 IDENTIFIED, RESTARTED, SHUT_DOWN = b"***identified***", b"***restart***", b"***shutdown***"
@@ -13,7 +13,7 @@ RESTART = b"(meta 1)"
 
 
 def controls(steer: float, pedal: float, gear: int) -> bytes:
-    """Steering is positive to the left, and a negative pedal is the brake."""
+    """The message for one action. Steering is positive to the left, and a negative pedal brakes."""
     return b"(accel %.4g)(brake %.4g)(gear %d)(steer %.4g)(clutch 0)(focus 360)(meta 0)" % (
         max(pedal, 0),
         max(-pedal, 0),
@@ -23,7 +23,7 @@ def controls(steer: float, pedal: float, gear: int) -> bytes:
 
 
 class Sensors(Mapping[str, list[float]]):
-    """One state, by SCR's names. Most ticks need few of them, so each is parsed when it is read."""
+    """One state message, as values by SCR's sensor names. Each is parsed only when it is read."""
 
     def __init__(self, message: bytes) -> None:
         self._text = message.decode("ascii", "replace").strip()
@@ -40,6 +40,7 @@ class Sensors(Mapping[str, list[float]]):
         return len(self._values)
 
     def several(self, name: str, count: int) -> list[float]:
+        """The `count` values of the sensor `name`. Raises an `EnvError` if they are not there."""
         try:
             if len(values := self[name]) == count:
                 return values
@@ -51,4 +52,5 @@ class Sensors(Mapping[str, list[float]]):
         )
 
     def one(self, name: str) -> float:
+        """The value of a sensor that has only one."""
         return self.several(name, 1)[0]

@@ -1,20 +1,20 @@
 """The XML file that tells TORCS which race to run."""
 
 from collections import Counter
-from typing import Any
 from xml.etree import ElementTree
 
+from canter.core.settings import Values
 from canter.torcs.settings import TorcsSettings
 
 _NAME, _MODULE = "Quick Race", "scr_server"
 _COUNT_FROM_ZERO = ("bt", "damned", "olethros")
-"""The other robots count from 1, and are silently left out as number 0."""
+"""Robots whose cars are numbered from 0. TORCS silently drops car 0 of any other robot."""
 
 
 def race_file(settings: TorcsSettings, driver: int) -> bytes:
-    """With the SCR module's `driver` first on the grid."""
+    """The race's XML, with the SCR module's car number `driver` first on the grid."""
     category, track = settings.track.split("/")
-    cars: list[dict[str, Any]] = [{"module": _MODULE, "idx": driver}]
+    cars: list[Values] = [{"module": _MODULE, "idx": driver}]
     entered: Counter[str] = Counter()
     for robot in settings.opponents:
         cars.append({"module": robot, "idx": entered[robot] + (robot not in _COUNT_FROM_ZERO)})
@@ -47,7 +47,7 @@ def race_file(settings: TorcsSettings, driver: int) -> bytes:
     return ElementTree.tostring(root)
 
 
-def _element(tag: str, name: str, content: dict[str, Any]) -> ElementTree.Element:
+def _element(tag: str, name: str, content: Values) -> ElementTree.Element:
     element = ElementTree.Element(tag, name=name)
     for key, value in content.items():
         if isinstance(value, dict):

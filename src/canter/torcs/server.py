@@ -1,4 +1,4 @@
-"""A TORCS of one environment's own: its port, its home folder, and a process for each race."""
+"""Launches TORCS for one environment, with its own port and home folder."""
 
 import contextlib
 import itertools
@@ -19,11 +19,12 @@ from canter.torcs.race import race_file
 from canter.torcs.settings import DRIVERS, TorcsSettings
 
 _LOCKSTEP_MICROSECONDS = 2 * 10**9
-"""How long it waits for an action. That must outlast any update, and fit in 31 bits."""
-_LAST_WORDS_SECONDS, _LAST_BYTES = 1.0, 2000
+"""How long TORCS waits for an action. That must outlast any update, and fit in 31 bits."""
+_EXIT_SECONDS, _LAST_BYTES = 1.0, 2000
 
 
 def find_executable(name: str) -> str:
+    """The absolute path of the TORCS program `name`, which may be on the PATH."""
     if found := shutil.which(Path(name).expanduser() if name.startswith("~") else name):
         return str(Path(found).absolute())
     problem = "is not executable" if Path(name).is_file() else "was not found"
@@ -32,8 +33,8 @@ def find_executable(name: str) -> str:
     )
 
 
-class Server:
-    """Its driver, and so its port, stay its own until it is closed."""
+class TorcsServer:
+    """Runs a TORCS process for each race. It holds one SCR driver's port until it is closed."""
 
     def __init__(self, executable: str, settings: TorcsSettings) -> None:
         self._executable, self._settings = executable, settings
@@ -45,7 +46,7 @@ class Server:
         self._process: subprocess.Popen[bytes] | None = None
 
     def launch(self) -> None:
-        """A new process, since one without a display crashes when it is told to restart."""
+        """Start a race in a new process, since TORCS without a display crashes on a restart."""
         self.end()
         is_free = _is_free(self.port)
         flags = "-r", str(self._race), "-t", str(_LOCKSTEP_MICROSECONDS), *self._settings.arguments
@@ -64,10 +65,13 @@ class Server:
         return self._process is None or self._process.poll() is not None
 
     def failure(self, problem: str) -> EnvError:
-        """End it. The error has its output, because it exits with 0 whatever has happened."""
+        """Kill the process, and return an error that states `problem` and quotes TORCS's output.
+
+        The exit status is no help: TORCS exits with 0 whatever has happened.
+        """
         if self._process:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(_LAST_WORDS_SECONDS)
+                self._process.wait(_EXIT_SECONDS)
         self.end()
         said = self._log.read_bytes()[-_LAST_BYTES:].decode(errors="replace").strip()
         said = f"Its output ends:\n{said}" if said else "It printed nothing."
@@ -76,11 +80,12 @@ class Server:
         )
 
     def end(self) -> None:
+        """Kill the current race's process, and wait briefly for its port to be free."""
         if process := self._process:
             self._process, was_running = None, not self.has_ended()
             kill_group(process)
             # The script's child is not ours to wait for, and holds the port a moment longer.
-            deadline = time.monotonic() + _LAST_WORDS_SECONDS
+            deadline = time.monotonic() + _EXIT_SECONDS
             while was_running and not _is_free(self.port) and time.monotonic() < deadline:
                 time.sleep(0.001)
 
@@ -91,7 +96,10 @@ class Server:
 
 
 def _claim_driver(first_port: int) -> tuple[int, filelock.BaseFileLock]:
-    """A port is free between two races, so a lock tells other environments that it is taken."""
+    """Lock the first available SCR driver, and return its number and the lock.
+
+    A port is unbound between two races, so only the lock tells other environments that it is taken.
+    """
     folder = platformdirs.user_cache_path("canter", ensure_exists=True)
     for needs_free_port, driver in itertools.product((True, False), range(DRIVERS)):
         file = folder / f"torcs-{first_port + driver}.lock"
@@ -108,7 +116,10 @@ def _claim_driver(first_port: int) -> tuple[int, filelock.BaseFileLock]:
 
 
 def _is_free(port: int) -> bool:
-    """Only for whoever has the port's lock: the probe could get in a starting server's way."""
+    """Whether `port` can be bound.
+
+    Hold its lock first: this probe could block a starting server.
+    """
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         try:
             probe.bind(("127.0.0.1", port))

@@ -1,14 +1,14 @@
-"""What `env.kwargs` holds for `canter/Torcs-v0`."""
+"""The settings of `canter/Torcs-v0`, which are given as `env.kwargs`."""
 
 import os
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 from pydantic import BeforeValidator, field_validator, model_validator
 
 from canter.core.settings import Count, Number, Section, setting
 
 DRIVERS = 10
-"""The SCR module has so many, each on the port after the one before."""
+"""The number of cars in the SCR module. They listen on consecutive ports."""
 
 _Name = Annotated[str, BeforeValidator(lambda x: str(x) if isinstance(x, os.PathLike) else x)]
 _Argument = Annotated[str, BeforeValidator(lambda x: str(x) if type(x) in (int, float) else x)]
@@ -16,19 +16,24 @@ _LAUNCHED = ("track", "opponents", "arguments")
 
 
 class TorcsSettings(Section):
+    """The keyword arguments of `canter/Torcs-v0`."""
+
     executable: _Name | None = setting(
         None, "TORCS, to be launched for each episode. Null attaches to one that is running."
     )
-    host: str = setting("127.0.0.1", "Of a running server.")
+    host: str = setting("127.0.0.1", "The address of a running server.")
     port: Count = setting(
-        3001, "Of a running server, or else of SCR's first driver.", ge=1, le=65535 - DRIVERS
+        3001,
+        "The port of a running server, or else of SCR's first driver.",
+        ge=1,
+        le=65535 - DRIVERS,
     )
-    track: str = setting("road/g-track-1", "Its category and name.")
+    track: str = setting("road/g-track-1", "The track's category and name.")
     opponents: tuple[str, ...] = setting((), "Robots, such as `[bt, berniw]`.", max_length=39)
     arguments: tuple[_Argument, ...] = setting(
-        ("-nofuel", "-nodamage", "-nolaptime"), "For the executable, after `-r` and `-t`."
+        ("-nofuel", "-nodamage", "-nolaptime"), "Arguments for the executable, after `-r` and `-t`."
     )
-    laps: Count = setting(1, "After which an episode has succeeded.", ge=1)
+    laps: Count = setting(1, "Laps after which an episode has succeeded.", ge=1)
     hold: Count = setting(4, "Ticks of about 20 ms for which each action is held.", ge=1)
     penalty: Number = setting(20.0, "Metres taken from the reward of a failure.", ge=0)
     scatter: Number = setting(
@@ -38,7 +43,7 @@ class TorcsSettings(Section):
 
     @field_validator("opponents", mode="before")
     @classmethod
-    def _one_or_several(cls, value: Any) -> Any:
+    def _one_or_several(cls, value: object) -> object:
         return [value] if isinstance(value, str) else value
 
     @field_validator("track")

@@ -1,4 +1,4 @@
-"""Reading BVH files as they are written: in their own units, axes and names."""
+"""Reads BVH motion-capture files, keeping their own units, axes and joint names."""
 
 import logging
 import re
@@ -23,25 +23,29 @@ _NAME = re.compile(r"[^\n{]*")
 
 @dataclass
 class Joint:
+    """A joint or an end site of a BVH skeleton. `parent` is an index, and -1 for the root."""
+
     name: str
     parent: int
     is_site: bool = False
     offset: list[float] = field(default_factory=list)
     channels: dict[str, int] = field(default_factory=dict)
-    """Each one's column, in the order in which they are listed."""
+    """Each channel's column in the motion data, in the order that the file lists them."""
 
 
 @dataclass(frozen=True)
-class Take:
+class BvhMotion:
+    """The content of a BVH file: a skeleton, and its channel values for each frame."""
+
     file: Path
     joints: list[Joint]
-    """Depth first, with the end sites."""
+    """Joints and end sites, in depth-first order."""
     frame_seconds: float
     values: np.ndarray
     """`[frame, channel]`."""
 
     def chain(self, joint: int) -> list[int]:
-        """From the root to `joint`."""
+        """The indices of the joints from the root down to `joint`."""
         parent = self.joints[joint].parent
         return [joint] if parent < 0 else [*self.chain(parent), joint]
 
@@ -49,7 +53,10 @@ class Take:
         return [index for index, each in enumerate(self.joints) if each.parent == joint]
 
     def posed(self, wanted: Iterable[int]) -> tuple[dict[int, np.ndarray], dict[int, Rotation]]:
-        """The positions and rotations in the world of some joints and those above, by frame."""
+        """World positions `[frame, 3]` and rotations of the `wanted` joints and their ancestors.
+
+        Both results are keyed by joint index.
+        """
         count = len(self.values)
         positions, rotations = {-1: np.zeros((count, 3))}, {-1: Rotation.identity(count)}
         for index in sorted({each for joint in wanted for each in self.chain(joint)}):
@@ -66,8 +73,9 @@ class Take:
         return positions, rotations
 
 
-def read_bvh(file: Path) -> Take:
-    words = _Words(file, read_text(file))
+def read_bvh(file: Path) -> BvhMotion:
+    """Parse a BVH file. Raises a `UsageError` that gives the line of any mistake."""
+    words = _HeaderReader(file, read_text(file))
     words.expect("hierarchy")
     joints = _hierarchy(words)
     words.expect("motion", "frames", ":")
@@ -81,11 +89,11 @@ def read_bvh(file: Path) -> Take:
         raise words.fault(f"a clip needs at least 2 frames, and {len(rows)} follow")
     if len(rows) != declared:
         log.warning(f"{file} says that it has {declared:,.0f} frames, but has {len(rows):,}.")
-    return Take(file, joints, seconds, np.array(rows))
+    return BvhMotion(file, joints, seconds, np.array(rows))
 
 
-class _Words:
-    """A file's header, word by word and without regard to case."""
+class _HeaderReader:
+    """Reads a BVH header word by word, ignoring letter case."""
 
     def __init__(self, file: Path, text: str) -> None:
         self.file, self.text, self.place = file, text, 0
@@ -126,7 +134,7 @@ class _Words:
         return match[0].strip()
 
 
-def _hierarchy(words: _Words) -> list[Joint]:
+def _hierarchy(words: _HeaderReader) -> list[Joint]:
     joints: list[Joint] = []
     above: list[int] = []
     columns = 0
@@ -155,7 +163,7 @@ def _hierarchy(words: _Words) -> list[Joint]:
     return joints
 
 
-def _rows(words: _Words, width: int) -> Iterator[np.ndarray]:
+def _rows(words: _HeaderReader, width: int) -> Iterator[np.ndarray]:
     count = 0
     for line, text in enumerate(words.text[words.place :].split("\n"), words.line):
         if not (cells := text.split(maxsplit=width)):

@@ -13,7 +13,7 @@ from canter.motion.kinematics import local_rotations
 from canter.runs.files import replacing
 
 _ORDER = [1, 2, 0]
-"""The file's axes are our left, up and forward."""
+"""The file's X, Y and Z are the humanoid's left, up and forward."""
 _CENTIMETRES = 100
 _NAMES = {
     "pelvis": "Hips", "chest": "Spine", "head": "Neck", "arm": "Arm", "forearm": "ForeArm",
@@ -23,7 +23,7 @@ _TIPS = {"head": (0, 0, 0.2775), "hand": (0, 0, -0.04), "foot": (0.1335, 0, -0.0
 
 
 def write_bvh(clip: Clip, path: str | os.PathLike[str]) -> None:
-    """On the humanoid's own skeleton, whose arms hang down at rest."""
+    """Write `clip` as a BVH file of the humanoid's own skeleton, whose arms hang down at rest."""
     count = len(clip.poses)
     matrices = local_rotations(clip.poses)[_ORDER][:, _ORDER].transpose(3, 2, 0, 1)
     turns = Rotation.from_matrix(matrices.reshape(-1, 3, 3)).as_euler("ZXY", suppress_warnings=True)

@@ -1,8 +1,8 @@
-"""A motion of the humanoid, at the rate at which it is controlled."""
+"""`Clip`: a motion of the humanoid, sampled at the rate at which the humanoid is controlled."""
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self, TypeVar
 
 import numpy as np
 from scipy.interpolate import make_interp_spline
@@ -13,16 +13,20 @@ from canter.motion import body
 from canter.motion.kinematics import about_z, poses_of, root_rotations
 
 RATE = 30
-"""Frames of a clip, and decisions, in a second."""
+"""Clip frames in a second, which is also the number of actions in a second."""
 FEWEST_FRAMES = 3
+
+Track = TypeVar("Track", np.ndarray, Rotation)
 
 
 @dataclass(frozen=True, eq=False)
 class Clip:
+    """A reference motion for the humanoid: one pose for each thirtieth of a second."""
+
     poses: np.ndarray
     """`[frame, 35]`, 30 a second: the pelvis's position and quaternion, w first, and 28 angles."""
     loops: bool = False
-    """Its last pose is then its first again, one cycle further along the ground."""
+    """Whether the clip is a cycle: its last pose repeats its first, further along the ground."""
     goal: tuple[float, float] | None = None
     """A place on the ground that the character is to reach."""
 
@@ -46,28 +50,29 @@ class Clip:
 
     @property
     def seconds(self) -> float:
+        """The clip's duration."""
         return (len(self.poses) - 1) / RATE
 
     @property
     def travel(self) -> np.ndarray:
-        """Along the ground, from its first frame to its last: `[2]`."""
+        """The pelvis's (x, y) displacement from the first frame to the last."""
         return self.poses[-1, :2] - self.poses[0, :2]
 
     def turned(self, angle: float) -> Self:
-        """Starting at the origin, and turned to the left by so many radians. It has no goal."""
+        """A copy that starts at the origin, is turned left by `angle` radians, and has no goal."""
         turn, positions = about_z(angle), self.poses[:, body.POSITION]
         positions = turn.apply(positions - positions[0] * [1, 1, 0])
         poses = poses_of(positions, turn * root_rotations(self.poses), self.poses[:, body.ANGLES])
         return replace(self, poses=poses, goal=None)
 
     def towards(self, x: float, y: float) -> Self:
-        """Starting at the origin, and turned so that it travels to this goal."""
+        """A copy that starts at the origin, has the goal (x, y), and is turned to travel there."""
         angle = math.atan2(y, x) - math.atan2(*self.travel[::-1])
         return replace(self.turned(angle), goal=(x, y))
 
 
-def resampled(values: Any, times: np.ndarray) -> Any:
-    """Arrays or rotations at these `times`, at `RATE` instead. Both ends are kept."""
+def resampled(values: Track, times: np.ndarray) -> Track:
+    """Resample arrays or rotations, given at `times`, to `RATE`. Both end points are kept."""
     count = max(round((times[-1] - times[0]) * RATE) + 1, FEWEST_FRAMES)
     wanted = np.linspace(times[0], times[-1], count)
     if isinstance(values, Rotation):

@@ -4,7 +4,7 @@ import itertools
 import json
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy.spatial.transform import Rotation
@@ -23,16 +23,20 @@ _EDGES = np.cumsum(list(_WIDTHS.values()))
 _QUATERNION_ENDS = _EDGES[np.diff(_EDGES, prepend=0) == 4].tolist()
 
 
-class Rows(NamedTuple):
+class DeepMimicMotion(NamedTuple):
+    """The content of a DeepMimic file."""
+
     values: np.ndarray
-    """`[frame, 44]`."""
+    """`[frame, 44]`: the frame's duration, the pelvis's position, and each joint's rotation."""
     loops: bool
 
     @property
     def times(self) -> np.ndarray:
+        """The time of each frame, in seconds from the first."""
         return np.append(0, np.cumsum(self.values[:-1, 0]))
 
     def as_clip(self) -> Clip:
+        """Convert to the humanoid's axes, hinge angles and frame rate."""
         columns, times = _columns(self.values), self.times
         joints = {
             name: Rotation.from_quat(np.column_stack([_z_up(x[:, 1:]), x[:, 0]]))
@@ -45,7 +49,8 @@ class Rows(NamedTuple):
         return Clip(poses_of(positions, joints["pelvis"], angles_of(joints)))
 
 
-def read_deepmimic(file: Path) -> Rows:
+def read_deepmimic(file: Path) -> DeepMimicMotion:
+    """Parse a DeepMimic file. Raises a `UsageError` that gives the line of any mistake."""
     text = read_text(file)
     try:
         content = json.loads(text, parse_int=float)
@@ -62,10 +67,10 @@ def read_deepmimic(file: Path) -> Rows:
     for index, row in enumerate(frames):
         if flaw := _problem(row, is_last=index == len(frames) - 1):
             raise fault(file, _line(text, "Frames", index + 2), f"frame {index} {flaw}")
-    return Rows(np.array(frames), loop == "wrap")
+    return DeepMimicMotion(np.array(frames), loop == "wrap")
 
 
-def _problem(row: Any, *, is_last: bool) -> str | None:
+def _problem(row: object, *, is_last: bool) -> str | None:
     if not isinstance(row, list) or len(row) != _EDGES[-1]:
         return f"should have the {_EDGES[-1]} numbers of DeepMimic's humanoid"
     if not all(type(x) is float and abs(x) <= MAX_NUMBER for x in row):
@@ -78,7 +83,7 @@ def _problem(row: Any, *, is_last: bool) -> str | None:
 
 
 def _line(text: str, key: str, brackets: int) -> int:
-    """Of that many opening brackets after a key."""
+    """The line number of the `brackets`-th `[` after `key`, or of `key` itself for 0."""
     place = max(text.find(f'"{key}"'), 0)
     for match in itertools.islice(re.compile(r"\[").finditer(text, place), brackets):
         place = match.start()

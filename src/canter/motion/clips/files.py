@@ -13,7 +13,7 @@ SHORTEST_FRAME, LONGEST_FRAME = 1e-4, 1.0
 
 
 def read_text(file: Path) -> str:
-    """With every line ending as a newline. Names may be in any encoding."""
+    """A clip file's text with `\\n` line endings. Bytes that do not decode are replaced."""
     try:
         refuse_lfs_pointer(file)
         with file.open("rb") as stream:
@@ -28,6 +28,7 @@ def read_text(file: Path) -> str:
 
 
 def fault(file: Path, line: int, problem: str) -> UsageError:
+    """The error to raise for a `problem` on one line of a clip file."""
     return UsageError(f"{file}, line {line}: {problem}.")
 
 

@@ -1,4 +1,4 @@
-"""Making any clip fit to imitate: closed into a loop, and standing on the ground."""
+"""Prepares a clip for imitation: closes it into a loop, and puts its feet on the ground."""
 
 from dataclasses import replace
 
@@ -12,18 +12,21 @@ from canter.motion.clips.clip import FEWEST_FRAMES, RATE, Clip
 from canter.motion.kinematics import place, poses_of, root_rotations
 
 NEAR = 0.06
-"""Metres, as a root mean square over the links, within which two frames make a loop unasked."""
+"""A clip loops by default if two frames are within this RMS distance of links, in metres."""
 _AHEAD = 0.1
-"""Seconds of velocity that count in that distance."""
+"""Velocities count in that distance as the way that they cover in this many seconds."""
 _WASTE = 0.04
-"""What throwing the whole clip away would add to it."""
+"""The penalty, in metres, for cutting the whole clip away. Cutting less costs in proportion."""
 _MOST_CANDIDATES = 10 * RATE
 _FLOOR_WINDOW, _FLOOR_PERCENTILE = 2 * RATE + 1, 15
 _LONGEST_FLIGHT = RATE + 1
 
 
 def best_cycle(clip: Clip) -> tuple[slice, float]:
-    """The frames, at least half of all, whose ends are most alike; and how far apart those are."""
+    """The span of frames whose first and last are most alike, and the distance between those two.
+
+    The span covers at least half of the clip.
+    """
     centres = place(clip.poses).centres
     ground = clip.poses[:, None, body.POSITION] * [1, 1, 0]
     moves = _AHEAD * RATE * np.gradient(centres + ground, axis=0)
@@ -37,7 +40,7 @@ def best_cycle(clip: Clip) -> tuple[slice, float]:
 
 
 def closed(clip: Clip) -> Clip:
-    """As a loop, with the gap between its ends spread over the cycle."""
+    """Make `clip` a loop, by spreading the difference between its ends over the cycle."""
     poses, shares = clip.poses, np.linspace(0, 1, len(clip.poses))[:, None]
     rotations, even = root_rotations(poses), poses + shares * (poses[0] - poses[-1])
     mend = Rotation.from_rotvec(shares * (rotations[0] * rotations[-1].inv()).as_rotvec())
@@ -47,10 +50,10 @@ def closed(clip: Clip) -> Clip:
 
 
 def grounded(clip: Clip) -> Clip:
-    """With nothing below the ground, and on it wherever it stands.
+    """Shift each frame vertically, so that nothing is below the ground and a stance touches it.
 
-    A capture's floor is rarely level, so it is found anew for each two seconds. It also rises
-    under anything that stays aloft for longer than a jump can.
+    A capture's floor is rarely level, so the floor is estimated over a moving window of two
+    seconds. The estimate also rises under a body that stays in the air for longer than a jump can.
     """
     lowest, mode = place(clip.poses).clearances.min(1), "wrap" if clip.loops else "reflect"
     cycle = lowest[:-1] if clip.loops else lowest

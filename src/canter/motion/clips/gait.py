@@ -1,6 +1,4 @@
-"""A walk that needs no file: the feet follow planned paths, and the legs reach for them."""
-
-from typing import Any
+"""Generates a walk that needs no file, from planned foot paths and inverse kinematics."""
 
 import numpy as np
 from scipy.interpolate import CubicHermiteSpline
@@ -15,14 +13,14 @@ from canter.motion.kinematics import angles_of, poses_of
 _FRAMES = 34
 _SLOWEST, _FASTEST = 0.2, 1.4
 _FLAT, _HEEL_OFF, _TOE_OFF = 0.1, 0.35, 0.6
-"""Shares of the cycle, from the heel's strike."""
+"""Fractions of the gait cycle, counted from the heel strike."""
 _FOOT = body.LINKS[body.FEET[0]]
 _HEEL, _TOE = (np.add(_FOOT.centre, np.multiply(_FOOT.half, [end, 0, -1])) for end in (-1, 1))
 _LONGEST = 0.995 * (body.THIGH + body.SHIN)
 
 
 def generated_walk(speed: float = 1.0) -> Clip:
-    """One cycle along +X, at so many metres a second."""
+    """One looping cycle of a walk along +X, at `speed` metres a second."""
     if not _SLOWEST <= speed <= _FASTEST:
         raise UsageError(f"a walk's speed is from {_SLOWEST} to {_FASTEST} m/s, not {speed}.")
     stride, phase = speed * _FRAMES / RATE, np.linspace(0, 1, _FRAMES + 1)
@@ -31,7 +29,7 @@ def generated_walk(speed: float = 1.0) -> Clip:
     bob = 0.016 * stride**2 * np.cos(4 * np.pi * (phase - 0.28))
     height = bob + min((z + np.sqrt(_LONGEST**2 - x**2) - bob).min() for x, z, _ in ankles)
     sway, still = -0.02 * np.sin(2 * np.pi * phase), 0 * phase
-    joints: dict[str, Any] = {"chest": _turn(still - 0.05), "head": _turn(still)}
+    joints: dict[str, Rotation | np.ndarray] = {"chest": _turn(still - 0.05), "head": _turn(still)}
     for side, out, (ahead, z, pitch) in zip(body.SIDES, (-1, 1), ankles, strict=True):
         flexion, knee = _leg(ahead, height - z)
         lean, swing = -sway / height, out * stride * np.cos(2 * np.pi * phase)
@@ -47,7 +45,7 @@ def generated_walk(speed: float = 1.0) -> Clip:
 
 
 def _ankle(phase: np.ndarray, stride: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """How far it is ahead of the hips, its height, and how far the toes point up."""
+    """At each `phase`: the ankle's distance ahead of the hips, its height, and the foot's pitch."""
 
     def standing(phase: np.ndarray) -> np.ndarray:
         """The foot rolls about its heel, lies flat, and then rolls about its toe."""
@@ -67,7 +65,7 @@ def _ankle(phase: np.ndarray, stride: float) -> tuple[np.ndarray, np.ndarray, np
 
 
 def _leg(ahead: np.ndarray, below: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The hip's flexion and the knee's, by the law of cosines."""
+    """The hip's and the knee's flexion that put the ankle `ahead` of and `below` the hip."""
     squared, thigh, shin = ahead**2 + below**2, body.THIGH, body.SHIN
     opening = np.arccos((squared + thigh**2 - shin**2) / (2 * thigh * np.sqrt(squared)))
     bend = np.arccos((squared - thigh**2 - shin**2) / (2 * thigh * shin))

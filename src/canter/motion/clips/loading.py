@@ -1,16 +1,16 @@
-"""From a file and its settings to a clip."""
+"""Loads a clip from a BVH or DeepMimic file."""
 
 import dataclasses
 import functools
 import logging
 import os
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from canter.core.errors import SettingError, UsageError
-from canter.core.settings import validated
+from canter.core.settings import Values, validated
 from canter.motion.clips.bvh import read_bvh
 from canter.motion.clips.clip import Clip
 from canter.motion.clips.deepmimic import read_deepmimic
@@ -27,19 +27,24 @@ _SHORT_SECONDS = 1
 _FOR_BVH = ("up", "facing", "scale", "t_pose", "joints")
 
 
-class Loaded(NamedTuple):
+class LoadedClip(NamedTuple):
+    """A clip, with a description of the file that it came from."""
+
     clip: Clip
-    facts: dict[str, Any]
-    """What the file holds, and how it was understood."""
+    facts: Values
+    """The file's format and length, and how its skeleton was read, for `canter inspect`."""
 
 
-def load_clip(path: str | os.PathLike[str], **settings: Any) -> Clip:
-    """A BVH or DeepMimic file as a motion of the humanoid. `settings` are those of a clip."""
+def load_clip(path: str | os.PathLike[str], **settings: object) -> Clip:
+    """Load a BVH or DeepMimic file as a `Clip`. `settings` are the fields of `ClipSettings`."""
     return load(validated(ClipSettings, settings | {"path": path}, "clip")).clip
 
 
-def as_clips(given: Any, key: str) -> list[Clip]:
-    """One or a list of clips, paths and sections. None stands for the generated walk."""
+def as_clips(given: object, key: str) -> list[Clip]:
+    """Load the value of a `clips` setting: a `Clip`, a path, a section, or a list of those.
+
+    None gives the generated walk. Errors name the setting as `key`.
+    """
     if given is None:
         return [generated_walk()]
     if not (clips := list(given) if isinstance(given, list | tuple) else [given]):
@@ -47,8 +52,8 @@ def as_clips(given: Any, key: str) -> list[Clip]:
     return [x if isinstance(x, Clip) else load(validated(ClipSettings, x, key)).clip for x in clips]
 
 
-def load(settings: ClipSettings) -> Loaded:
-    """Training, evaluation and filming each ask for it, and it is read once."""
+def load(settings: ClipSettings) -> LoadedClip:
+    """Load a clip. The result is cached, since training, evaluation and videos each need it."""
     file = Path(settings.path).expanduser().absolute()
     if file.suffix.lower() not in CLIP_SUFFIXES:
         raise UsageError(f"{file} is not a clip: those are .bvh files, or DeepMimic's .txt.")
@@ -57,7 +62,7 @@ def load(settings: ClipSettings) -> Loaded:
 
 
 @functools.lru_cache(maxsize=64)
-def _load(file: Path, version: Any, dumped: str) -> Loaded:
+def _load(file: Path, version: object, dumped: str) -> LoadedClip:
     settings = ClipSettings.model_validate_json(dumped)
     clip, facts = (_from_bvh if file.suffix.lower() == ".bvh" else _from_deepmimic)(file, settings)
     clip = grounded(clip)
@@ -66,20 +71,20 @@ def _load(file: Path, version: Any, dumped: str) -> Loaded:
             f"{file.name} lasts {clip.seconds:.1f} s and does not seem to loop, so every episode "
             "will be as short. If it is one cycle, give it `loop: true`."
         )
-    return Loaded(clip.towards(*settings.goal) if settings.goal else clip, facts)
+    return LoadedClip(clip.towards(*settings.goal) if settings.goal else clip, facts)
 
 
-def _from_bvh(file: Path, settings: ClipSettings) -> Loaded:
-    take = read_bvh(file)
-    count = len(take.values)
-    facts = {"format": "bvh", "frames": count, "seconds": (count - 1) * take.frame_seconds}
-    take = dataclasses.replace(take, values=_chosen(take.values, settings))
-    check_length(file, (len(take.values) - 1) * take.frame_seconds)
-    clip, skeleton = retarget(take, settings)
-    return Loaded(_looped(clip, settings.loop), facts | {"skeleton": skeleton})
+def _from_bvh(file: Path, settings: ClipSettings) -> LoadedClip:
+    motion = read_bvh(file)
+    count = len(motion.values)
+    facts = {"format": "bvh", "frames": count, "seconds": (count - 1) * motion.frame_seconds}
+    motion = dataclasses.replace(motion, values=_chosen(motion.values, settings))
+    check_length(file, (len(motion.values) - 1) * motion.frame_seconds)
+    clip, skeleton = retarget(motion, settings)
+    return LoadedClip(_looped(clip, settings.loop), facts | {"skeleton": skeleton})
 
 
-def _from_deepmimic(file: Path, settings: ClipSettings) -> Loaded:
+def _from_deepmimic(file: Path, settings: ClipSettings) -> LoadedClip:
     if given := [name for name in _FOR_BVH if getattr(settings, name) not in (None, {})]:
         raise UsageError(f"{file} is already of the humanoid, and `{given[0]}` is only for BVH.")
     rows = read_deepmimic(file)
@@ -88,8 +93,8 @@ def _from_deepmimic(file: Path, settings: ClipSettings) -> Loaded:
     check_length(file, rows.times[-1])
     clip, loop = rows.as_clip(), settings.loop
     if rows.loops and not settings.frames and loop is not False:
-        return Loaded(closed(clip), facts)
-    return Loaded(_looped(clip, loop if rows.loops else bool(loop)), facts)
+        return LoadedClip(closed(clip), facts)
+    return LoadedClip(_looped(clip, loop if rows.loops else bool(loop)), facts)
 
 
 def _chosen(values: np.ndarray, settings: ClipSettings) -> np.ndarray:

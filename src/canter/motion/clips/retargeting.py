@@ -1,4 +1,4 @@
-"""From any human skeleton's motion to the humanoid's.
+"""Retargets the motion of any human BVH skeleton to the humanoid.
 
 Rest poses differ, so no angle carries over. Bones are aimed by where the joints are, and a joint's
 own rotation is used only through a fixed offset that is measured from the clip.
@@ -6,15 +6,15 @@ own rotation is used only through a fixed offset that is measured from the clip.
 
 import dataclasses
 import math
-from typing import Any
 
 import numpy as np
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
 from canter.core.errors import UsageError
+from canter.core.settings import Values
 from canter.motion import body
-from canter.motion.clips.bvh import Take
+from canter.motion.clips.bvh import BvhMotion
 from canter.motion.clips.clip import RATE, Clip, resampled
 from canter.motion.clips.skeletons import match_joints
 from canter.motion.kinematics import about_z, angles_of, poses_of
@@ -23,10 +23,11 @@ from canter.motion.settings import ClipSettings
 _SMOOTHING_SECONDS = 0.017
 """The deviation of a Gaussian filter that halves the power at 8 Hz."""
 _REST_JUMP = 5
+"""The first frame is a rest pose if the move out of it is this many times a usual frame's."""
 _WAIST = 0.45
 """The share of the way from the hips to the shoulders at which the humanoid bends."""
 _STRAIGHT = 0.3
-"""The sine of a limb's bend below which its plane says less than its usual hinge does."""
+"""Below this sine of its bend, a limb's hinge axis comes mostly from its average over the clip."""
 _FLATTEST = 0.15
 """The share of frames in which a foot is taken to stand flat."""
 _LEAST_TRAVEL = 0.5
@@ -37,30 +38,32 @@ _AXES = {
 }
 _UP = _AXES["z"]
 _SHOULDERS = np.multiply(body.LINKS[body.NAMES.index("left_arm")].joint, [1, 0, 1])
-"""The humanoid's are a little behind its waist."""
+"""The midpoint of the humanoid's shoulders, which is a little behind its waist."""
 _THIGH, _SHIN = ("thigh", "shin"), ("shin", "foot")
 
 Points = dict[str, np.ndarray]
 
 
-def retarget(take: Take, settings: ClipSettings) -> tuple[Clip, dict[str, Any]]:
-    """With how the skeleton was understood, as plain data."""
-    joints = match_joints(take, settings.joints)
-    has_rest = _opens_at_rest(take, joints) if settings.t_pose is None else settings.t_pose
-    if has_rest and len(take.values) > 2:
-        take = dataclasses.replace(take, values=take.values[1:])
-    points, rotations = _tracks(take, joints)
+def retarget(motion: BvhMotion, settings: ClipSettings) -> tuple[Clip, Values]:
+    """Return the humanoid's clip, and the axes, scale and joint roles that were inferred."""
+    joints = match_joints(motion, settings.joints)
+    has_rest = (
+        _starts_with_rest_pose(motion, joints) if settings.t_pose is None else settings.t_pose
+    )
+    if has_rest and len(motion.values) > 2:
+        motion = dataclasses.replace(motion, values=motion.values[1:])
+    points, rotations = _tracks(motion, joints)
     rise = (_between(points, "arm") - _between(points, "foot")).mean(0)
     up: str = settings.up or max(_AXES, key=lambda name: _AXES[name] @ rise)
     leg = sum(_length(points, f"left_{a}", f"left_{b}") for a, b in (_THIGH, _SHIN))
-    _check_bones(take, points, leg)
+    _check_bones(motion, points, leg)
     scale = settings.scale or (body.THIGH + body.SHIN) / leg
     upright = Rotation.align_vectors([_UP], [_AXES[up]])[0]
     points = {role: scale * upright.apply(track) for role, track in points.items()}
     clip = _posed(points, {role: upright * track for role, track in rotations.items()})
 
     if settings.facing and _AXES[settings.facing] @ _AXES[up]:
-        raise UsageError(f"{take.file}: it cannot face {settings.facing} while {up} is up.")
+        raise UsageError(f"{motion.file}: it cannot face {settings.facing} while {up} is up.")
     forward = np.cross(_across(points, "thigh").mean(0), _UP)
     forward = clip.travel if np.hypot(*clip.travel) > _LEAST_TRAVEL else forward
     forward = upright.apply(_AXES[settings.facing]) if settings.facing else forward
@@ -71,32 +74,35 @@ def retarget(take: Take, settings: ClipSettings) -> tuple[Clip, dict[str, Any]]:
         "facing": max(_AXES, key=lambda name: _AXES[name] @ ahead),
         "scale": float(f"{scale:.4g}"),
         "t_pose": has_rest,
-        "joints": {role: take.joints[index].name for role, index in joints.items()},
+        "joints": {role: motion.joints[index].name for role, index in joints.items()},
     }
 
 
-def _opens_at_rest(take: Take, joints: dict[str, int]) -> bool:
-    """Whether its first step dwarfs those that follow."""
-    positions, _ = dataclasses.replace(take, values=take.values[:20]).posed(joints.values())
+def _starts_with_rest_pose(motion: BvhMotion, joints: dict[str, int]) -> bool:
+    """Whether the move from the first frame to the second is far larger than the later moves."""
+    positions, _ = dataclasses.replace(motion, values=motion.values[:20]).posed(joints.values())
     moves = np.linalg.norm(np.diff([positions[x] for x in joints.values()], axis=1), axis=-1)
     first, *later = moves.mean(0)
     size = np.ptp([positions[x][0] for x in joints.values()], axis=0).max()
     return bool(later and first > max(_REST_JUMP * np.median(later), size / 50))
 
 
-def _tracks(take: Take, joints: dict[str, int]) -> tuple[Points, dict[str, Rotation]]:
-    """By role, at `RATE`. The points include a `waist`."""
-    positions, rotations = take.posed(joints.values())
-    times = take.frame_seconds * np.arange(len(take.values))
+def _tracks(motion: BvhMotion, joints: dict[str, int]) -> tuple[Points, dict[str, Rotation]]:
+    """Smoothed joint positions, and joint rotations, by role and at `RATE`.
+
+    Adds a `waist` point.
+    """
+    positions, rotations = motion.posed(joints.values())
+    times = motion.frame_seconds * np.arange(len(motion.values))
     points = {role: positions[index] for role, index in joints.items()}
     hips, shoulders = _between(points, "thigh"), _between(points, "arm")
     middle = hips + _WAIST * (shoulders - hips)
-    arms = [take.chain(joints[f"{side}_arm"]) for side in body.SIDES]
+    arms = [motion.chain(joints[f"{side}_arm"]) for side in body.SIDES]
     spine = [positions[index] for index in arms[0] if index in arms[1]]
     nearest = min(spine, key=lambda track: np.square(track - middle).sum())
     is_near = np.square(nearest - middle).sum() < np.square(hips - middle).sum() / 2
     points["waist"] = nearest if is_near else middle
-    width = _SMOOTHING_SECONDS / take.frame_seconds
+    width = _SMOOTHING_SECONDS / motion.frame_seconds
 
     def smoothed(track: np.ndarray) -> np.ndarray:
         # Continued straight past its ends, so that it keeps its speed there.
@@ -110,13 +116,13 @@ def _tracks(take: Take, joints: dict[str, int]) -> tuple[Points, dict[str, Rotat
     )
 
 
-def _check_bones(take: Take, points: Points, leg: float) -> None:
+def _check_bones(motion: BvhMotion, points: Points, leg: float) -> None:
     limbs = _THIGH, _SHIN, ("arm", "forearm"), ("forearm", "hand")
     bones = [(f"{side}_{a}", f"{side}_{b}") for side in body.SIDES for a, b in limbs]
     for ends in (*bones, ("left_thigh", "right_thigh"), ("left_arm", "right_arm")):
         if _length(points, *ends) <= 1e-3 * leg + 1e-9:
             raise UsageError(
-                f"{take.file}: its {ends[0]} and its {ends[1]} are in the same place. "
+                f"{motion.file}: its {ends[0]} and its {ends[1]} are in the same place. "
                 "`canter inspect` shows what `joints` would map otherwise."
             )
 
@@ -127,7 +133,10 @@ def _posed(points: Points, rotations: dict[str, Rotation]) -> Clip:
     chest = _frame(_between(points, "arm") - waist, _across(points, "arm"))
     chest *= _frame(_SHOULDERS, _AXES["y"]).inv()
     head = _following(rotations["head"], chest) if "head" in rotations else chest
-    local: dict[str, Any] = {"chest": pelvis.inv() * chest, "head": chest.inv() * head}
+    local: dict[str, Rotation | np.ndarray] = {
+        "chest": pelvis.inv() * chest,
+        "head": chest.inv() * head,
+    }
     for side in body.SIDES:
         arm, forearm, hand, thigh, shin, foot = (
             f"{side}_{part}" for part in ("arm", "forearm", "hand", "thigh", "shin", "foot")
@@ -144,7 +153,7 @@ def _posed(points: Points, rotations: dict[str, Rotation]) -> Clip:
 def _limb(
     joints: list[np.ndarray], rotation: Rotation, trunk: Rotation, flexion: int
 ) -> tuple[Rotation, np.ndarray]:
-    """The upper link's rotation and the hinge's angle, which has the sign of `flexion`."""
+    """The upper link's rotation, and the elbow or knee angle, whose sign is `flexion`."""
     upper, lower = _unit(joints[1] - joints[0]), _unit(joints[2] - joints[1])
     normal = -flexion * np.cross(upper, lower)
     # The trunk's left decides for a limb that never bends.
@@ -157,7 +166,7 @@ def _limb(
 def _sole(
     ankle: np.ndarray, toe: np.ndarray | None, rotation: Rotation, pelvis: Rotation
 ) -> Rotation:
-    """It is level, and points at the toe, where the foot is lowest and slowest."""
+    """The foot's rotation: level and pointing at the toe when the foot is lowest and slowest."""
     toe = ankle if toe is None else toe
     speed = RATE * np.linalg.norm(np.gradient(ankle + toe, axis=0), axis=1)
     unrest = (ankle + toe)[:, 2] + 0.05 * speed
@@ -168,12 +177,12 @@ def _sole(
 
 
 def _following(rotation: Rotation, frame: Rotation) -> Rotation:
-    """What turns as `rotation` does, and is `frame` on average."""
+    """`rotation` with the fixed offset that makes it match `frame` on average."""
     return rotation * (rotation.inv() * frame).mean()
 
 
 def _frame(up: np.ndarray, left: np.ndarray) -> Rotation:
-    """With its Z along `up`, and its Y as near to `left` as that allows."""
+    """The rotation with its Z along `up`, and its Y as near to `left` as that allows."""
     # The small parts settle vectors that are zero or parallel.
     z = _unit(up + 1e-9 * np.array([1, 2, 5]))
     x = _unit(np.cross(left + 1e-9 * np.array([3, 7, 1]), z))

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from canter.core.errors import UsageError, suggest
 from canter.motion.body import SIDES
-from canter.motion.clips.bvh import Take
+from canter.motion.clips.bvh import BvhMotion
 
 _LIMBS = {
     "thigh": ("upleg", "upperleg", "thigh", "femur", "hip"),
@@ -20,37 +20,42 @@ _LIMBS = {
 }
 _SUFFIX = re.compile(r"(bend|[_ ](jnt|joint|bone)|\.\d{3})$", re.IGNORECASE)
 _TIPS = {"toe": "foot", "hand": "forearm"}
-"""Where one of these is lacking, whatever comes next below the other serves."""
+"""If a toe or a hand is not recognised, the first child of the foot or forearm is used."""
 _CHAINS = (("thigh", "shin", "foot", "toe"), ("arm", "forearm", "hand"))
 ROLES = ("head", *(f"{side}_{part}" for side in SIDES for part in _LIMBS))
 _REQUIRED = [role for role in ROLES if role.rpartition("_")[2] not in ("head", "toe")]
 
 
-def match_joints(take: Take, given: Mapping[str, str]) -> dict[str, int]:
-    """Joints by role. There may be no head and no toes."""
-    names = {x.name: i for i, x in reversed(list(enumerate(take.joints))) if not x.is_site}
-    found = _recognised(take)
+def match_joints(motion: BvhMotion, given: Mapping[str, str]) -> dict[str, int]:
+    """The index of the joint for each role, from `given` names or else by recognising names.
+
+    The head and the toes may be missing. Raises a `UsageError` if any other role is.
+    """
+    names = {x.name: i for i, x in reversed(list(enumerate(motion.joints))) if not x.is_site}
+    found = _recognised(motion)
     for role, name in given.items():
         if role not in ROLES:
-            raise UsageError(f"{take.file}: `joints` has no role '{role}'. {suggest(role, ROLES)}")
+            raise UsageError(
+                f"{motion.file}: `joints` has no role '{role}'. {suggest(role, ROLES)}"
+            )
         if name not in names:
-            raise UsageError(f"{take.file} has no joint '{name}'. {suggest(name, names)}")
+            raise UsageError(f"{motion.file} has no joint '{name}'. {suggest(name, names)}")
         found[role] = names[name]
     for side, (tip, base) in ((side, pair) for side in SIDES for pair in _TIPS.items()):
-        if f"{side}_{base}" in found and (below := take.children(found[f"{side}_{base}"])):
+        if f"{side}_{base}" in found and (below := motion.children(found[f"{side}_{base}"])):
             found.setdefault(f"{side}_{tip}", below[0])
-    if problem := _problem(take, found):
+    if problem := _problem(motion, found):
         raise UsageError(
-            f"{take.file}: {problem}. Its joints are {', '.join(reversed(names))}. Map them in "
+            f"{motion.file}: {problem}. Its joints are {', '.join(reversed(names))}. Map them in "
             f"the clip's settings, as in `joints: {{left_thigh: NAME}}`, or try that out with "
             f"`canter inspect --set joints.left_thigh=NAME`. The roles are {', '.join(ROLES)}."
         )
     return {role: found[role] for role in ROLES if role in found}
 
 
-def _recognised(take: Take) -> dict[str, int]:
+def _recognised(motion: BvhMotion) -> dict[str, int]:
     known: dict[str, int] = {}
-    for index, joint in enumerate(take.joints):
+    for index, joint in enumerate(motion.joints):
         for spelling in () if joint.is_site else _spellings(joint.name):
             known.setdefault(spelling, index)
     wanted = {"head": ["head", "neck"]} | {
@@ -68,19 +73,19 @@ def _recognised(take: Take) -> dict[str, int]:
 
 
 def _spellings(name: str) -> list[str]:
-    """In lower case and run together, with and without prefixes such as `mixamorig:`."""
+    """`name` in lower case and run together, with and without prefixes like `mixamorig:`."""
     name = _SUFFIX.sub("", name)
     words = re.findall(r"[a-z0-9]+", re.sub("(?<=[a-z0-9])(?=Left|Right)", " ", name).lower())[-6:]
     return ["".join(words[start:]) for start in range(len(words))]
 
 
-def _problem(take: Take, found: dict[str, int]) -> str | None:
+def _problem(motion: BvhMotion, found: dict[str, int]) -> str | None:
     if lacking := [role for role in _REQUIRED if role not in found]:
         return f"no joint was recognised as {', '.join(lacking)}"
     for side, chain in ((side, chain) for side in SIDES for chain in _CHAINS):
         roles = [role for part in chain if (role := f"{side}_{part}") in found]
         for upper, lower in itertools.pairwise(roles):
-            if found[upper] not in take.chain(found[lower])[:-1]:
-                names = (take.joints[found[role]].name for role in (lower, upper))
+            if found[upper] not in motion.chain(found[lower])[:-1]:
+                names = (motion.joints[found[role]].name for role in (lower, upper))
                 return "{} was taken for {}, but is not below {}".format(next(names), lower, *names)
     return None
