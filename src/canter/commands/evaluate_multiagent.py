@@ -55,7 +55,8 @@ def score_in_scene(
         factory = rendering(factory, PICTURES)
     with ExitStack() as stack:
         is_contest = cast.opponents is not None
-        scene = open_scene(factory.with_settings(count=1), settings.seed, is_contest=is_contest)
+        in_process = factory.with_settings(count=1, workers=0)
+        scene = open_scene(in_process, settings.seed, is_contest=is_contest)
         stack.enter_context(closing(scene))
         if cast.opponents is None:
             scorer = SceneEvaluator(scene, evaluation.max_steps, lambda: cast.companions)

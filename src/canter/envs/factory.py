@@ -9,7 +9,7 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
-from canter.core.errors import SettingError, UsageError, suggest
+from canter.core.errors import SettingError, UsageError
 from canter.core.settings import Values
 from canter.core.spaces import Offsets
 from canter.envs.aliases import GymEnv
@@ -20,6 +20,8 @@ from canter.envs.building.copies import copy_of, with_own_arguments
 from canter.envs.building.registries import look_up, make_registered, registered_game
 from canter.envs.errors import blamed_on, refuse_old_gym
 from canter.envs.kinds import attribute_of, is_env_object, is_envpool, is_game, is_single
+from canter.envs.multiagent.pettingzoo.layers import GameEnv
+from canter.envs.multiagent.pettingzoo.wrappers import check_wrapper_fits, pettingzoo_wrapper
 from canter.envs.settings import EnvSettings, Placement
 from canter.envs.starts.episode_starts import EpisodeStarts, StateStarts, resettable
 from canter.envs.wrappers.action_repeat import ActionRepeat
@@ -95,6 +97,10 @@ class EnvFactory:
         return self.given is None and self.id.startswith(PREFIX)
 
     @property
+    def is_pettingzoo_id(self) -> bool:
+        return self.given is None and self.id.startswith(_PETTINGZOO)
+
+    @property
     def is_object(self) -> bool:
         """Whether the user gave a ready environment, which stays theirs to close."""
         return is_env_object(self.given)
@@ -145,6 +151,8 @@ class EnvFactory:
                 self._check_is_new(env)
                 if is_single(env):
                     env = self._wrap(env)
+                elif is_game(env):
+                    env = self._with_wrappers(env)
                 elif isinstance(env, gymnasium.vector.VectorEnv) and not is_envpool(env):
                     env = adjusted_vector(env, self.settings)
         needs_states = is_single(env) and isinstance(self.episode_starts, StateStarts)
@@ -173,7 +181,7 @@ class EnvFactory:
             function = functools.partial(
                 make_registered, self.spec, disable_env_checker=True, **limit
             )
-        elif self.given is None and self.id.startswith(_PETTINGZOO):
+        elif self.is_pettingzoo_id:
             function = registered_game(self.id.removeprefix(_PETTINGZOO))
         else:
             function = self.given or references.resolve(self.id, "env.id")
@@ -205,13 +213,17 @@ class EnvFactory:
                 env.set_wrapper_attr("max_steps", None)
             # Innermost, where a registered limit is, so that wrappers see the episode end.
             env = StepLimit(env, settings.max_steps * settings.action_repeat)
-        built = env
-        for index, (wrapper, kwargs) in enumerate(self._wrappers()):
-            env = call_with(functools.partial(wrapper, env), kwargs, f"env.wrappers.{index}")
-        env = adjusted(env, built, settings)
+        env = adjusted(self._with_wrappers(env), env, settings)
         if settings.action_repeat == 1:
             return env
         return ActionRepeat(env, settings.action_repeat, heeds_masks=settings.masks != "reset")
+
+    def _with_wrappers(self, env: "gymnasium.Env | GameEnv") -> "gymnasium.Env | GameEnv":
+        """A Gymnasium environment or a PettingZoo game, inside the wrappers of `env.wrappers`."""
+        for index, (wrapper, kwargs) in enumerate(self._wrappers()):
+            check_wrapper_fits(wrapper, env, key := f"env.wrappers.{index}")
+            env = call_with(functools.partial(wrapper, env), kwargs, key)
+        return env
 
     def _wrappers(self) -> list[tuple[Callable[..., gymnasium.Env], Values]]:
         """The class and the arguments of each of `env.wrappers`, innermost first."""
@@ -219,8 +231,7 @@ class EnvFactory:
         for index, wrapper in enumerate(self.settings.wrappers):
             key, name = f"env.wrappers.{index}", wrapper.id.removeprefix("gymnasium.wrappers.")
             if ":" not in name and name not in gymnasium.wrappers.__all__:
-                hint = suggest(name, gymnasium.wrappers.__all__)
-                raise SettingError(key, f"Gymnasium has no wrapper '{name}'. {hint}")
+                name = pettingzoo_wrapper(name, key)
             reference = name if ":" in name else f"gymnasium.wrappers:{name}"
             found.append((references.resolve(reference, key), wrapper.kwargs))
         return found

@@ -96,7 +96,7 @@ def test_pettingzoos_standard_wrappers_are_part_of_the_game():
     first, second = (pettingzoo.make("aec", "classic/tictactoe-v3") for _ in range(2))
     plain, halved = game_of(first), game_of(HalvedInPlace(second))
     for game in (plain, halved):
-        game.look_inside(EnvSettings())
+        game.configure(EnvSettings())
     assert plain.meter is None
     halved.start(0, None)
     halved.step([0])

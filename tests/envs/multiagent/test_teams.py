@@ -103,7 +103,7 @@ def test_agents_are_cast_by_their_spaces_unless_they_are_mapped():
         (NIM, {"env.agents": {"playr_0": {}}}, "no agent has this name.*'player_0'"),
         (NIM, {"env.agents": {"*": {"teem": 1}}}, "Did you mean 'team'"),
         (WALK, {"env.agents": {"*": {}}}, "env.agents: it is for PettingZoo"),
-        (NIM, {"env.action_repeat": 2}, "cannot apply this inside a PettingZoo"),
+        (NIM, {"env.action_repeat": 2}, "env.action_repeat: Nim is played in turns"),
         (NIM, {"self_play.windw": 1}, "Did you mean 'self_play.window'"),
         ("pettingzoo:classic/conect_four-v3", {}, "Did you mean 'classic/connect_four-v3'"),
     ],
@@ -254,10 +254,10 @@ def test_opponents_are_drawn_from_the_window_and_the_latest_by_their_shares():
 
 def test_in_unity_a_result_waits_for_the_whole_group():
     outcome_rule = OutcomeRule()
-    outcome_rule.goal_reward_fn([as_entries({"agent": 1}, {"agent": 2})], ())
-    assert outcome_rule.goal_reward_fn([as_entries({"agent": 1, "done": True})], ()) == ()
+    outcome_rule.results([as_entries({"agent": 1}, {"agent": 2})], ())
+    assert outcome_rule.results([as_entries({"agent": 1, "done": True})], ()) == ()
     final = as_entries({"agent": 2, "done": True, "group_reward": -3}, {"agent": 1}, {"agent": 2})
-    assert outcome_rule.goal_reward_fn([final], ()) == (TeamResult(0, 0),)
+    assert outcome_rule.results([final], ()) == (TeamResult(0, 0),)
 
 
 def test_an_agent_that_leaves_is_credited_with_what_its_group_next_sees_and_earns():

@@ -1,15 +1,20 @@
-"""Scenes: environments in which many agents come, go, and decide when they please."""
+"""The interface to a scene: an environment in which many agents come, go and decide at any time.
+
+A scene runs several copies of a game or a Unity player. Each step of the scene brings *entries*:
+one record for each agent that must act or has ended, with its observation and its reward.
+"""
 
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from canter.core.behaviour import Behaviour
 from canter.core.errors import EnvError
 from canter.core.masks import MASK_KEY
+from canter.core.settings import Values
 from canter.core.spaces import FINITE_LIMIT
 from canter.core.statistics import Statistic
 from canter.envs.env_info import EnvInfo
@@ -17,9 +22,11 @@ from canter.envs.starts.samplers import Sampler
 
 NOT_REPEATED = "the environment did not repeat itself from the same seed and actions"
 
+_Copies = TypeVar("_Copies", int, np.ndarray)
+
 
 class SceneClosedError(EnvError):
-    """The user has ended the scene, as by leaving the Editor's Play mode."""
+    """The user has ended the scene, as by leaving the Unity Editor's Play mode."""
 
 
 class TeamResult(NamedTuple):
@@ -29,19 +36,25 @@ class TeamResult(NamedTuple):
     points: float
     """1 for a win, 0.5 for a draw and 0 for a loss."""
     is_rated: bool = True
+    """Whether the result should move Elo ratings."""
 
 
 class MultiAgentStep(NamedTuple):
-    """What the copies of a scene that are waiting have to say."""
+    """One step of a scene: the news from every copy that is waiting for actions."""
 
     arrivals: dict[str, np.ndarray]
-    """By behaviour, `[entry]` of `arrival_dtype`. An agent may end and start again in one."""
+    """The entries by behaviour, each `[entry]` of `arrival_dtype`.
+
+    An agent has two entries if it ends one episode and starts the next in the same step.
+    """
     restarted: tuple[int, ...] = ()
-    """Copies whose earlier episodes will never end."""
+    """The copies that were reset from outside. Their unfinished episodes will never end."""
     statistics: tuple[Statistic, ...] = ()
+    """Values that the environment has reported for the metrics."""
     has_crashed: bool = False
+    """Whether a Unity player was lost in this step, and has been started again."""
     results: tuple[TeamResult, ...] = ()
-    """Only in a scene that was opened as a contest."""
+    """Who won the games that ended. Empty unless the scene was opened with `is_contest`."""
     ended_games: tuple[int, ...] = ()
     """The copies whose game came to its end in this step. Empty for Unity, which has no games.
 
@@ -51,16 +64,17 @@ class MultiAgentStep(NamedTuple):
 
 @dataclass(frozen=True)
 class BehaviourInfo:
-    """One of a scene's behaviours."""
+    """What is known about one behaviour of a scene, and about the agents that have it."""
 
     env_info: EnvInfo
     lanes: int
-    """How many of its agents are expected at once, in all copies."""
+    """How many of the behaviour's agents are expected to play at once, in all copies together."""
     placement: str
-    inputs: Mapping[str, Any]
-    """What the scene says that `network.inputs` would otherwise have to guess."""
+    """Where the agents play, in a few words for the user."""
+    inputs: Values
+    """Defaults for `network.inputs`, where the environment says what kind of input each one is."""
     group_size: int = 0
-    """Of its largest group so far."""
+    """The number of agents in the behaviour's largest group so far."""
 
     @property
     def name(self) -> str:
@@ -68,51 +82,78 @@ class BehaviourInfo:
 
 
 class MultiAgentEnv(Protocol):
+    """A scene. The caller alternates `receive` and `answer`, beginning with `receive`."""
+
     label: str
+    """The environment's name, for messages."""
     roles: dict[str, BehaviourInfo]
-    """By name. One may join at any tick."""
+    """The behaviours by name. A new behaviour may be added at any step."""
     teams: dict[int, set[str]]
-    """Those that have played so far, each with the behaviours that have."""
+    """For each team that has played so far, the names of the behaviours that played in it."""
 
     def receive(self) -> MultiAgentStep:
-        """Wait until some copy asks."""
+        """Run the scene until some copy needs actions, and return that step."""
 
     def answer(self, actions: Mapping[str, np.ndarray]) -> None:
-        """By behaviour, `[continuous + branches]` for each entry of the tick that is not done."""
+        """Give the actions for the latest step, by behaviour.
+
+        Each array is `[entry, continuous + branches]`, with a row for each entry that is not done.
+        """
 
     def reset(self, seed: int | None = None) -> None:
-        """Restart every copy in place of its next step; if it can, with episodes from `seed` on."""
+        """Restart every copy in place of its next step.
 
-    def set_parameter(self, name: str, sampler: Sampler, seed: int) -> None: ...
+        With a `seed`, a scene that can be seeded plays the sequence of games that the seed fixes.
+        """
+
+    def set_parameter(self, name: str, sampler: Sampler, seed: int) -> None:
+        """Have later episodes draw the environment parameter `name` from `sampler`."""
 
     def held_rewards(self) -> dict[int, float]:
-        """By agent, the last reward of each that has left and whose final entry is held back."""
+        """By agent id, the last reward of each agent that has left a game which still goes on.
+
+        The final entry of such an agent is held back, because the game may yet pay the agent.
+        """
 
     def bookmark(self) -> Callable[[], dict[str, np.ndarray]]:
-        """Between a tick and its answer. It is cheap, and its result works out the tensors."""
+        """Mark the present state, which must be between a `receive` and its `answer`.
+
+        Marking is cheap. Calling the result, at any later time, gives the tensors for `restore`.
+        """
 
     def restore(self, tensors: dict[str, np.ndarray], *, replays: bool) -> MultiAgentStep | str:
-        """The tick that awaited its answer at a bookmark, or else why episodes restart."""
+        """Go back to a bookmark, by replaying the logged actions if `replays` allows that.
 
-    def close(self) -> None: ...
+        Returns the step that awaited its answer there, or else the reason why episodes restart.
+        """
+
+    def close(self) -> None:
+        """Close the environments, and end any processes that the scene started."""
+
+
+def unique_id(copy: _Copies, number: _Copies) -> _Copies:
+    """Turn the number of an agent or a group within one copy into an id among all copies."""
+    return copy * 2**32 + number
 
 
 @functools.cache
 def view_dtype(behaviour: Behaviour) -> np.dtype:
-    """What an agent sees: each leaf of the observation, and the mask."""
+    """The record of what an agent sees: a field for each leaf of the observation, and the mask."""
     leaves = behaviour.observation.leaves.items()
-    fields: list[Any] = [(name, leaf.stored_dtype, leaf.shape) for name, leaf in leaves]
+    fields = [(name, leaf.stored_dtype, leaf.shape) for name, leaf in leaves]
     return np.dtype([*fields, (MASK_KEY, bool, (behaviour.mask_size,))], align=True)
 
 
 @functools.cache
 def arrival_dtype(behaviour: Behaviour) -> np.dtype:
-    fields: list[Any] = [
+    """The record of one entry. Checkpoints store the names of its fields."""
+    fields = [
         ("seen", view_dtype(behaviour)),
         # `agent` and `group` are unique among all copies. Group 0 is none.
         *[(name, np.int64) for name in ("copy", "agent", "team", "group")],
         # Both pay for the agent's previous action.
         *[(name, np.float64) for name in ("reward", "group_reward")],
+        # `interrupted` is a `done` by truncation. `faulty` marks a NaN or an infinity.
         *[(flag, bool) for flag in ("done", "interrupted", "faulty")],
         ("success", np.int8),
         # If `is_wrapped`, then `reward` is the game's own, and its wrappers gave `wrapped_reward`.
@@ -122,17 +163,17 @@ def arrival_dtype(behaviour: Behaviour) -> np.dtype:
     return np.dtype(fields, align=True)
 
 
-def training_reward(arrivals: np.ndarray) -> np.ndarray:
-    """The reward that a learner trains on, in the shape of `arrivals`."""
-    return np.where(arrivals["is_wrapped"], arrivals["wrapped_reward"], arrivals["reward"])
+def training_reward(entries: np.ndarray) -> np.ndarray:
+    """The reward that a learner trains on, for each record of `arrival_dtype`."""
+    return np.where(entries["is_wrapped"], entries["wrapped_reward"], entries["reward"])
 
 
-def blank_faults(arrivals: np.ndarray, behaviour: Behaviour) -> None:
-    """Mark the entries that hold NaN or infinity, and zero them, since no network may see one."""
+def blank_faults(entries: np.ndarray, behaviour: Behaviour) -> None:
+    """Mark the entries that hold NaN or infinity as faulty, and zero those values in place."""
     reals = (name for name, leaf in behaviour.observation.leaves.items() if leaf.is_real)
-    columns = [arrivals["reward"], arrivals["group_reward"], *(arrivals["seen"][x] for x in reals)]
+    columns = [entries["reward"], entries["group_reward"], *(entries["seen"][x] for x in reals)]
     for column in columns:
-        is_sane = np.abs(column) < FINITE_LIMIT
-        if np.count_nonzero(is_sane) < is_sane.size:
-            arrivals["faulty"] |= ~is_sane.reshape(len(arrivals), -1).all(1)
-            column[~is_sane] = 0
+        is_finite = np.abs(column) < FINITE_LIMIT
+        if np.count_nonzero(is_finite) < is_finite.size:
+            entries["faulty"] |= ~is_finite.reshape(len(entries), -1).all(1)
+            column[~is_finite] = 0

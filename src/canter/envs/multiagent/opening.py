@@ -1,28 +1,45 @@
 """Telling a scene from other environments, and opening it."""
 
-from typing import Any
+import functools
+import inspect
+
+import gymnasium
 
 from canter.core.errors import SettingError, import_extra
+from canter.core.settings import Values
+from canter.envs.building import references
 from canter.envs.factory import EnvFactory
 from canter.envs.kinds import is_game
 from canter.envs.multiagent.base import MultiAgentEnv
 from canter.envs.multiagent.pettingzoo.env import PettingZooEnv
-from canter.envs.opening import refuse_settings
+from canter.envs.multiagent.pettingzoo.stepping import builds_game_in_worker
+from canter.envs.settings import EnvSettings
+
+_NOT_FOR_UNITY = {
+    "wrappers": "a Unity game runs in a process of its own, and is no Python object that a wrapper "
+    "could go around. Change the agent's sensors or rewards in Unity, or use env.drop and "
+    "env.frame_stack.",
+    "action_repeat": "in Unity the game says when each agent decides, and an exported model is "
+    "asked at that pace. Raise the Decision Period of the agent's Decision Requester.",
+    "max_steps": "Unity's protocol can reset only a whole player, and cannot end one agent's "
+    "episode. Set the Max Step of the Agent in Unity.",
+}
+"""Why Unity takes none of these settings of `env`, and what to do instead."""
 
 
 def is_scene(factory: EnvFactory) -> bool:
-    """A factory has to be called to tell, unless that is for workers alone to do."""
-    workers = factory.settings.workers
-    is_for_workers = isinstance(workers, int) and workers > 0
-    is_known_not = factory.spec is not None or (is_for_workers and not factory.is_object)
-    is_own = factory.is_unity or (not is_known_not and is_game(factory.peek()))
-    if factory.settings.agents and (factory.is_unity or not is_own):
+    """Whether `factory` gives a multi-agent environment: Unity, or a PettingZoo game."""
+    has_game = not factory.is_unity and _builds_game(factory)
+    if factory.settings.agents and not has_game:
         raise SettingError("env.agents", "it is for PettingZoo's environments. Remove it.")
-    return is_own
+    return has_game or factory.is_unity
 
 
-def scene_defaults(factory: EnvFactory) -> dict[str, Any]:
-    """A player is dear and an object is not copied unasked: there is one, and no evaluation."""
+def scene_defaults(factory: EnvFactory) -> Values:
+    """Default to one environment and no evaluation, for Unity and for a user's own object.
+
+    A Unity player is costly to start, and an object is not copied unless the user asks for that.
+    """
     is_single = factory.is_unity or factory.is_object
     return {"env": {"count": 1}, "evaluation": {"every": 0}} if is_single else {}
 
@@ -30,12 +47,38 @@ def scene_defaults(factory: EnvFactory) -> dict[str, Any]:
 def open_scene(
     factory: EnvFactory, seed: int, beside: MultiAgentEnv | None = None, *, is_contest: bool = False
 ) -> MultiAgentEnv:
-    """With `factory.settings.count` copies. One for evaluation is `beside` that for training."""
-    kind = "Unity" if factory.is_unity else "a PettingZoo environment"
-    refuse_settings(factory.settings, kind, "wrappers", "action_repeat", "max_steps")
+    """Open a scene with `env.count` copies.
+
+    A scene for evaluation is opened `beside` the scene for training. With `is_contest`, which is
+    for self-play and matches, the scene reports who wins each game.
+    """
     if not factory.is_unity:
         assert beside is None or isinstance(beside, PettingZooEnv)
         return PettingZooEnv(factory, seed, is_contest=is_contest, beside=beside)
+    for name, reason in _NOT_FOR_UNITY.items():
+        if getattr(factory.settings, name) != EnvSettings.model_fields[name].default:
+            raise SettingError(f"env.{name}", reason)
     unity = import_extra("canter.envs.multiagent.unity", "unity")
-    ports_taken = beside.player_count if isinstance(beside, unity.UnityScene) else 0
-    return unity.UnityScene(factory.settings, seed, ports_taken, is_contest=is_contest)
+    ports_taken = beside.player_count if isinstance(beside, unity.UnityEnv) else 0
+    return unity.UnityEnv(factory.settings, seed, ports_taken, is_contest=is_contest)
+
+
+def _builds_game(factory: EnvFactory) -> bool:
+    if factory.spec is not None:
+        return False
+    # With a number of workers, a Gymnasium environment is never built in this process.
+    is_for_workers = factory.settings.workers not in (0, "auto") and not factory.is_object
+    return not (is_for_workers and _is_known_not_a_game(factory)) and is_game(factory.peek())
+
+
+def _is_known_not_a_game(factory: EnvFactory) -> bool:
+    """A class shows its kind. What a function returns is found by calling it in a worker."""
+    target = factory.given
+    if target is None:
+        if factory.settings.backend != "gymnasium" or factory.is_pettingzoo_id:
+            return not factory.is_pettingzoo_id
+        target = references.resolve(factory.id, "env.id")
+    target = target.func if isinstance(target, functools.partial) else target
+    if inspect.isclass(target):
+        return issubclass(target, gymnasium.Env)
+    return not builds_game_in_worker(factory)

@@ -1,4 +1,4 @@
-"""Who has won in a Unity scene, which never says where one game ends and the next begins."""
+"""Deciding who has won in a Unity scene, which never says where one game ends."""
 
 from collections.abc import Collection, Iterable
 
@@ -8,22 +8,24 @@ from canter.envs.multiagent.base import TeamResult
 
 
 class OutcomeRule:
-    """As in ML-Agents, each agent that ends with all of its group gives a result.
+    """ML-Agents' rule for wins and losses: an agent's last reward decides by its sign.
 
-    That is the sign of its last reward. A time limit or a NaN is a draw, which moves no rating.
+    An agent gives a result when it ends and no agent of its group plays on. An end by a time limit
+    or a NaN is a draw, which moves no rating.
     """
 
     def __init__(self) -> None:
         self._playing: dict[int, tuple[int, int]] = {}
-        """The copy and the group of each agent that has one."""
+        """The copy and the group of each agent that is playing in a group, by agent id."""
 
-    def goal_reward_fn(
-        self, tick: Iterable[np.ndarray], restarted: Collection[int]
+    def results(
+        self, step: Iterable[np.ndarray], restarted: Collection[int]
     ) -> tuple[TeamResult, ...]:
+        """Take in each behaviour's entries of one step, and return the results that they decide."""
         if restarted:
             self._playing = {k: x for k, x in self._playing.items() if x[0] not in restarted}
         entries = [
-            (each[each["done"]], each[~each["done"] & (each["group"] != 0)]) for each in tick
+            (each[each["done"]], each[~each["done"] & (each["group"] != 0)]) for each in step
         ]
         ends = [end for done, _ in entries for end in done]
         for end in ends:

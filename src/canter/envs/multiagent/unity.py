@@ -1,13 +1,13 @@
-"""Unity's players, or its Editor, as one scene. Each player steps at its own pace."""
+"""Unity's players, or its Editor, as one `MultiAgentEnv`. Each player steps at its own pace."""
 
 import contextlib
 import logging
 import queue
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -24,7 +24,7 @@ from canter.envs.multiagent.unity_behaviours import UnityBehaviour, split_name
 from canter.envs.settings import EnvSettings
 from canter.envs.starts.samplers import Sampler
 from canter.unity.launching import find_player
-from canter.unity.messages_pb2 import Report
+from canter.unity.messages_pb2 import AgentInfo, Report
 from canter.unity.player import Player, PlayerLostError, PlayerQuitError
 from canter.unity.settings import EDITOR, PREFIX, PlayerSettings
 
@@ -37,15 +37,22 @@ class _Asking(NamedTuple):
     """Some agents of one player that await their actions."""
 
     key: str
+    """Unity's name for the behaviour and the team, as in `NAME?team=N`."""
     name: str
     agents: int
 
 
 class UnityEnv:
+    """The `MultiAgentEnv` of `env.count` Unity players, or of the Editor.
+
+    A step holds the entries of every player that is waiting. A player that crashes is started
+    again, within the limits in its settings. The players' ports lie `first_port` above the ports
+    that the settings give, so that a scene for evaluation can run beside the scene for training.
+    """
+
     def __init__(
         self, settings: EnvSettings, seed: int, first_port: int, *, is_contest: bool
     ) -> None:
-        """Its players' ports lie `first_port` above those that the settings give."""
         self._env, self._seed, self.player_count = settings, seed, settings.count
         own = validated(PlayerSettings, settings.kwargs, "env.kwargs")
         self._settings = own.model_copy(update={"port": own.port + first_port})
@@ -73,7 +80,7 @@ class UnityEnv:
             raise
 
     def receive(self) -> MultiAgentStep:
-        arrivals: dict[str, list[np.ndarray]] = defaultdict(list)
+        entries: dict[str, list[np.ndarray]] = defaultdict(list)
         has_crashed = False
         while not (self._waiting or has_crashed):
             for player, data in self._next_calls():
@@ -81,18 +88,15 @@ class UnityEnv:
                     if data is None:
                         player.check()
                     elif (report := player.take(data)) is not None:
-                        self._waiting[player] = self._read(player, report, arrivals)
+                        self._waiting[player] = self._read(player, report, entries)
                 except PlayerLostError as error:
                     self._replace(player, error)
                     has_crashed = True
         restarted = self._restarted.intersection(player.number for player in self._waiting)
         self._restarted -= restarted
-        joined = {k: x[0] if len(x) == 1 else np.concatenate(x) for k, x in arrivals.items()}
-        results = (
-            self._outcome_rule.goal_reward_fn(joined.values(), restarted)
-            if self._outcome_rule
-            else ()
-        )
+        joined = {k: x[0] if len(x) == 1 else np.concatenate(x) for k, x in entries.items()}
+        rule = self._outcome_rule
+        results = rule.results(joined.values(), restarted) if rule else ()
         return MultiAgentStep(joined, tuple(restarted), self._statistics(), has_crashed, results)
 
     def answer(self, actions: Mapping[str, np.ndarray]) -> None:
@@ -117,7 +121,7 @@ class UnityEnv:
     def set_parameter(self, name: str, sampler: Sampler, seed: int) -> None:
         self._parameters[name] = sampler, seed
         for player in self._players:
-            _tell(player, name, sampler, seed)
+            _send_parameter(player, name, sampler, seed)
 
     def held_rewards(self) -> dict[int, float]:
         return {}
@@ -152,11 +156,11 @@ class UnityEnv:
                 self._calls.put,
             )
         for name, (sampler, own_seed) in self._parameters.items():
-            _tell(player, name, sampler, own_seed)
+            _send_parameter(player, name, sampler, own_seed)
         return player
 
     def _next_calls(self) -> list[tuple[Player, bytes | None]]:
-        """All that have come. Now and then, each silent player too, with None, to be checked."""
+        """Every player's pending message. At intervals, each silent player is listed with None."""
         calls: dict[Player, bytes | None] = {}
         with contextlib.suppress(queue.Empty):
             while not (calls and self._calls.empty()):
@@ -167,6 +171,7 @@ class UnityEnv:
         return [(player, data) for player, data in calls.items() if player in self._players]
 
     def _replace(self, player: Player, error: PlayerLostError) -> None:
+        """Start a lost player again, or raise an `EnvError` if its limits do not allow that."""
         if not self._executable and isinstance(error, PlayerQuitError):
             raise SceneClosedError("The Editor has left Play mode.")
         settings, times, now = self._settings, self._restart_times[player.number], time.monotonic()
@@ -183,15 +188,18 @@ class UnityEnv:
         self._players[player.number] = self._start(player.number)
         self._restarted.add(player.number)
 
-    def _read(self, player: Player, report: Report, arrivals: dict[str, Any]) -> list[_Asking]:
+    def _read(
+        self, player: Player, report: Report, entries: dict[str, list[np.ndarray]]
+    ) -> list[_Asking]:
+        """Add the report's records to `entries`, and return the agents that await actions."""
         askings = []
         try:
             # A map's order changes from one process to the next.
             for key in sorted(report.agents):
                 if infos := report.agents[key].infos:
                     name, team = split_name(key)
-                    behaviour = self._behaviours.get(key) or self._enrol(player, key, infos)
-                    arrivals[name].append(own := behaviour.read(infos, player.number, team))
+                    behaviour = self._behaviours.get(key) or self._add_behaviour(player, key, infos)
+                    entries[name].append(own := behaviour.read(infos, player.number, team))
                     askings.append(_Asking(key, name, int(np.count_nonzero(~own["done"]))))
         except CanterError:
             raise
@@ -199,7 +207,10 @@ class UnityEnv:
             raise player.malformed(error) from None
         return [asking for asking in askings if asking.agents]
 
-    def _enrol(self, player: Player, key: str, infos: Any) -> UnityBehaviour:
+    def _add_behaviour(
+        self, player: Player, key: str, infos: Sequence[AgentInfo]
+    ) -> UnityBehaviour:
+        """Register a behaviour and team that has not played before, from its first agents."""
         if key not in player.specs:
             raise ValueError(f"it has agents of '{key}', which was never announced")
         package, interleaved = player.package or (), self._settings.interleaved
@@ -207,9 +218,9 @@ class UnityEnv:
         name = own.behaviour.name
         members = Counter(group for group, _ in {(x.group, x.id) for x in infos} if group)
         lanes, largest = len(infos) * self._env.count, max(members.values(), default=0)
-        role = BehaviourInfo(EnvInfo(own.behaviour, name), lanes, "in Unity", own.inputs, largest)
+        info = BehaviourInfo(EnvInfo(own.behaviour, name), lanes, "in Unity", own.inputs, largest)
         self.teams.setdefault(split_name(key)[1], set()).add(name)
-        if (known := self.roles.setdefault(name, role).env_info.behaviour) != own.behaviour:
+        if (known := self.roles.setdefault(name, info).env_info.behaviour) != own.behaviour:
             raise UsageError(
                 f"the teams of {name} share a policy, but {known.conflict_with(own.behaviour)}\n"
                 "Give them different behaviour names."
@@ -220,12 +231,12 @@ class UnityEnv:
     def _statistics(self) -> tuple[Statistic, ...]:
         found: list[Statistic] = []
         for player in self._waiting:
-            heard, player.statistics.heard = player.statistics.heard, []
-            found += (x for x in heard if x.aggregation != "latest" or player.number == 0)
+            reported, player.statistics.heard = player.statistics.heard, []
+            found += (x for x in reported if x.aggregation != "latest" or player.number == 0)
         return tuple(found)
 
 
-def _tell(player: Player, name: str, sampler: Sampler, seed: int) -> None:
+def _send_parameter(player: Player, name: str, sampler: Sampler, seed: int) -> None:
     kind, numbers = next((kind, numbers) for kind, numbers in sampler if numbers is not None)
     if kind == "constant":
         player.parameters.set_constant(name, numbers)

@@ -1,13 +1,13 @@
-"""One of a Unity scene's behaviours, and how its agents' entries are read."""
+"""Reading the messages of one Unity behaviour's agents into records."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from canter.core.behaviour import Behaviour
 from canter.core.errors import SettingError, suggest
 from canter.core.masks import MASK_KEY, check_open
+from canter.core.settings import Values
 from canter.envs.multiagent.base import arrival_dtype, blank_faults
 from canter.envs.settings import EnvSettings
 from canter.unity.actions import Actions
@@ -16,17 +16,21 @@ from canter.unity.sensors import Sensor, observation_space
 
 _CHANNELS_FIRST_SINCE = (3,)
 _INTERLEAVED = ((3,), (4, 0, 0))
-"""The first and the last package that declare channels first, and send them last."""
+"""The first and the last package that declare images channels first, but send channels last."""
 
 
 def split_name(key: str) -> tuple[str, int]:
-    """The name and the team in `NAME?team=N`."""
+    """The behaviour's name and the team in `NAME?team=N`."""
     name, _, team = key.partition("?team=")
     return name, int(team or 0)
 
 
 class UnityBehaviour:
-    """Its methods raise a `ValueError` that says what is wrong with a message."""
+    """The spaces, sensors and actions of one Unity behaviour, taken from its `first` agent.
+
+    `package` is the version of the game's ML-Agents package, which decides the layout of images.
+    The methods raise a `ValueError` that says what is wrong with a malformed message.
+    """
 
     def __init__(
         self,
@@ -58,15 +62,16 @@ class UnityBehaviour:
         self._dtype = arrival_dtype(self.behaviour)
 
     @property
-    def inputs(self) -> dict[str, Any]:
+    def inputs(self) -> Values:
+        """Defaults for `network.inputs`, from what Unity says about each sensor."""
         leaves = self.behaviour.observation.leaves
         pairs = zip(self._names, self._sensors, strict=True)
         return {name: x.input_settings for name, x in pairs if name in leaves and leaves[name].size}
 
     def read(self, infos: Sequence[AgentInfo], copy: int, team: int) -> np.ndarray:
-        """`[entry]` of `arrival_dtype`."""
-        arrivals, leaves = np.zeros(len(infos), self._dtype), self.behaviour.observation.leaves
-        seen, sent = arrivals["seen"], [info.observations for info in infos]
+        """The agents' messages from player number `copy`, as `[entry]` of `arrival_dtype`."""
+        entries, leaves = np.zeros(len(infos), self._dtype), self.behaviour.observation.leaves
+        seen, sent = entries["seen"], [info.observations for info in infos]
         if odd := {len(each) for each in sent} - {len(self._sensors)}:
             raise ValueError(f"an agent has {odd.pop()} observations, not {len(self._sensors)}")
         for index, name in enumerate(self._names):
@@ -75,18 +80,18 @@ class UnityBehaviour:
         ids, groups, *others = np.array(
             [(x.id, x.group, x.reward, x.group_reward, x.done, x.interrupted) for x in infos]
         ).T
-        arrivals["copy"], arrivals["team"], arrivals["success"] = copy, team, -1
-        arrivals["agent"] = ids + copy * 2**32
-        arrivals["group"] = (groups + copy * 2**32) * (groups != 0)
+        entries["copy"], entries["team"], entries["success"] = copy, team, -1
+        entries["agent"] = ids + copy * 2**32
+        entries["group"] = (groups + copy * 2**32) * (groups != 0)
         for name, column in zip(
             ("reward", "group_reward", "done", "interrupted"), others, strict=True
         ):
-            arrivals[name] = column
+            entries[name] = column
         if self.actions.branches:
             seen[MASK_KEY] = self.actions.allowed(infos)
-            check_open(seen[MASK_KEY][~arrivals["done"]], self.actions.branches)
-        blank_faults(arrivals, self.behaviour)
-        return arrivals
+            check_open(seen[MASK_KEY][~entries["done"]], self.actions.branches)
+        blank_faults(entries, self.behaviour)
+        return entries
 
     def _fill(self, column: np.ndarray, sensor: Sensor, messages: Sequence[Observation]) -> None:
         values = sensor.read_all(messages, interleaved=self._interleaved)

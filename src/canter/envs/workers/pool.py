@@ -134,7 +134,7 @@ class _Process:
 
     def receive(self, timeout: float) -> Any:
         self._patience = timeout
-        kind = self._replies.read(1)
+        kind = b"" if self._replies.closed else self._replies.read(1)
         self._patience = None
         if kind == DONE:
             return None

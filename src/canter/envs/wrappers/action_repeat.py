@@ -35,16 +35,17 @@ class ActionRepeat(gymnasium.Wrapper):
             if terminated or truncated or not left:
                 break
             mask = self._read_mask(observation, info) if self._read_mask else None
-            if mask is not None and not self._is_allowed(action, mask):
+            if mask is not None and not is_allowed(action, mask, self._codec):
                 break
         info = {**info, OWN_REWARD: own_total} if has_own else info
         return observation, total, terminated, truncated, info
 
-    def _is_allowed(self, action: SpaceValue, mask: SpaceValue) -> bool:
-        codec = self._codec
-        (stored,) = np.hstack(codec.encode(codec.space.split(action), 1))
-        return bool(allows(as_mask(mask, codec), stored, codec))
-
     @functools.cached_property
     def _codec(self) -> ActionCodec:
         return action_codec(self.action_space)
+
+
+def is_allowed(action: object, mask: object, codec: ActionCodec) -> bool:
+    """Whether `mask` allows `action`. Both are in the form that the environment uses."""
+    (stored,) = np.hstack(codec.encode(codec.space.split(action), 1))
+    return bool(allows(as_mask(mask, codec), stored, codec))

@@ -61,7 +61,7 @@ def _tested_once(factory: EnvFactory, count: int) -> EnvFactory:
 def store_game_placement(layers: SettingLayers, scene: MultiAgentEnv, count: int) -> None:
     """Record whether a PettingZoo scene could open all `count` games, or only one."""
     if isinstance(scene, PettingZooEnv) and count > 1:
-        layers.add({"env.placement": "alone" if len(scene.games) == 1 else "any"}, "")
+        layers.add({"env.placement": "alone" if scene.game_count == 1 else "any"}, "")
 
 
 def with_offsets(layers: SettingLayers, settings: Settings, factory: EnvFactory) -> EnvFactory:

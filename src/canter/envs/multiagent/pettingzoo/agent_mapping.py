@@ -5,7 +5,9 @@ import fnmatch
 import re
 from collections import Counter
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
+
+import gymnasium
 
 from canter.core.behaviour import Behaviour
 from canter.core.errors import SettingError, suggest
@@ -13,87 +15,101 @@ from canter.core.settings import merge
 from canter.envs.describe import describe, has_mask_entry
 from canter.envs.env_info import EnvInfo
 from canter.envs.multiagent.base import BehaviourInfo
+from canter.envs.multiagent.pettingzoo.layers import GameEnv
 from canter.envs.settings import AgentSettings, EnvSettings
+
+AgentSpaces: TypeAlias = tuple[gymnasium.Space, gymnasium.Space]
+"""An agent's observation space and its action space."""
+
+
+def spaces_in(env: GameEnv, agent: Hashable) -> AgentSpaces:
+    """The spaces that `env` declares for one agent."""
+    return env.observation_space(agent), env.action_space(agent)
 
 
 class AgentSlot(NamedTuple):
+    """Where one named agent belongs. The slot is the same in every copy of the game."""
+
     number: int
+    """Counts the agents in the order in which they became known."""
     behaviour: str
     team: int
     group: int
-    """0 is none."""
+    """0 for an agent that is in no group."""
 
 
 class AgentMapping:
-    """By default agents with equal spaces share a behaviour, and all are one team in no group.
+    """Gives each agent an `AgentSlot`, following the patterns in `env.agents`.
 
-    In a contest, an agent whose team is not given is a team by itself.
+    By default, agents with equal spaces share a behaviour, and all are one team in no group. In a
+    contest, which is self-play or a match, an agent whose team is not given is a team by itself.
     """
 
-    def __init__(self, env: Any, settings: EnvSettings, has_masks: bool, is_contest: bool) -> None:
-        self._env, self._settings = env, settings
-        self._has_masks, self._is_contest = has_masks, is_contest
+    def __init__(
+        self, env: GameEnv, settings: EnvSettings, has_masks: bool, is_contest: bool
+    ) -> None:
+        self._settings, self._has_masks, self._is_contest = settings, has_masks, is_contest
         self.behaviours: dict[str, Behaviour] = {}
-        self.seats: dict[Hashable, AgentSlot] = {}
+        self.slots: dict[Hashable, AgentSlot] = {}
+        self.listed_count = len(getattr(env, "possible_agents", ()))
+        """How many agents the game lists in `possible_agents`."""
         self._teams: dict[Hashable, int] = {}
         self._groups: dict[tuple[str, int, str], int] = {}
-        self._unnamed: dict[Behaviour, str] = {}
+        self._default_names: dict[Behaviour, str] = {}
         agents = list(getattr(env, "possible_agents", None) or env.agents)
         names = list(map(str, agents))
         for pattern in settings.agents:
             if hasattr(env, "possible_agents") and not fnmatch.filter(names, pattern):
                 problem = f"no agent has this name. {suggest(pattern, names)}"
                 raise SettingError(f"env.agents.{pattern}", problem)
-        unnamed = {self._spaces_of(x) for x in agents if self._wishes(x).behaviour is None}
-        self._is_uniform = len(unnamed) == 1 and not any(
-            x.behaviour for x in settings.agents.values()
-        )
-        for agent in agents:
-            self.seat(agent)
+        spaces = {agent: spaces_in(env, agent) for agent in agents}
+        unnamed = (x for agent, x in spaces.items() if self._settings_of(agent).behaviour is None)
+        has_names = any(x.behaviour for x in settings.agents.values())
+        self._is_uniform = len(set(map(self._describe, unnamed))) == 1 and not has_names
+        for agent, own in spaces.items():
+            self.add(agent, own)
 
     @property
     def team_count(self) -> int:
         return len(self._teams)
 
-    def seat(self, agent: Hashable) -> AgentSlot:
-        """An agent that the environment did not list gets one when it appears."""
-        if agent not in self.seats:
-            wishes, name = self._wishes(agent), self._behaviour_of(agent)
-            label = (agent,) if wishes.team is None and self._is_contest else wishes.team
-            team = self._teams.setdefault(label, len(self._teams))
-            group = 0
-            if wishes.group is not None:
-                group = self._groups.setdefault((name, team, wishes.group), len(self._groups) + 1)
-            self.seats[agent] = AgentSlot(len(self.seats), name, team, group)
-        return self.seats[agent]
+    def add(self, agent: Hashable, spaces: AgentSpaces) -> AgentSlot:
+        """Give a slot to a new agent. One that the game did not list is added when it appears."""
+        wanted, name = self._settings_of(agent), self._behaviour_name(agent, spaces)
+        label = (agent,) if wanted.team is None and self._is_contest else wanted.team
+        team = self._teams.setdefault(label, len(self._teams))
+        group = 0
+        if wanted.group is not None:
+            group = self._groups.setdefault((name, team, wanted.group), len(self._groups) + 1)
+        self.slots[agent] = slot = AgentSlot(len(self.slots), name, team, group)
+        return slot
 
-    def role(self, name: str, label: str, count: int) -> BehaviourInfo:
-        """A behaviour, in a scene of `count` copies of the game."""
-        seats = [seat for seat in self.seats.values() if seat.behaviour == name]
-        sizes = Counter(seat.group for seat in seats if seat.group).values()
-        env_info = EnvInfo(self.behaviours[name], label if self._is_uniform else f"{label}, {name}")
-        placement = f"in {count} game{'s' * (count > 1)}"
-        return BehaviourInfo(env_info, len(seats) * count, placement, {}, max(sizes, default=0))
+    def behaviour_info(self, name: str, label: str, count: int, placement: str) -> BehaviourInfo:
+        """Describe the behaviour `name`, in a scene that has `count` copies of the game `label`."""
+        slots = [slot for slot in self.slots.values() if slot.behaviour == name]
+        sizes = Counter(slot.group for slot in slots if slot.group).values()
+        label = label if self._is_uniform else f"{label}, {name}"
+        env_info = EnvInfo(self.behaviours[name], label, self._settings.max_steps)
+        return BehaviourInfo(env_info, len(slots) * count, placement, {}, max(sizes, default=0))
 
-    def _wishes(self, agent: Hashable) -> AgentSettings:
-        """Later patterns win."""
+    def _settings_of(self, agent: Hashable) -> AgentSettings:
+        """The entries of `env.agents` that match the agent's name, with later ones winning."""
         rules = self._settings.agents.items()
         fitting = (x for pattern, x in rules if fnmatch.fnmatchcase(str(agent), pattern))
         return AgentSettings(**merge(*(each.model_dump(exclude_none=True) for each in fitting)))
 
-    def _spaces_of(self, agent: Hashable) -> Behaviour:
-        seen, actions = self._env.observation_space(agent), self._env.action_space(agent)
-        return describe(
-            seen, actions, self._settings, masked=self._has_masks or has_mask_entry(seen)
-        )
+    def _describe(self, spaces: AgentSpaces) -> Behaviour:
+        masked = self._has_masks or has_mask_entry(spaces[0])
+        return describe(*spaces, self._settings, masked=masked)
 
-    def _behaviour_of(self, agent: Hashable) -> str:
-        spaces, name = self._spaces_of(agent), self._wishes(agent).behaviour
+    def _behaviour_name(self, agent: Hashable, spaces: AgentSpaces) -> str:
+        """The name of the agent's behaviour, which is added to `behaviours` if it is new."""
+        described, name = self._describe(spaces), self._settings_of(agent).behaviour
         if name is None:
-            name = self._unnamed.setdefault(spaces, self._free_name(agent))
-        own = dataclasses.replace(spaces, name=name)
+            name = self._default_names.setdefault(described, self._free_name(agent))
+        own = dataclasses.replace(described, name=name)
         if (known := self.behaviours.setdefault(name, own)) != own:
-            other = next(key for key, seat in self.seats.items() if seat.behaviour == name)
+            other = next(key for key, slot in self.slots.items() if slot.behaviour == name)
             raise SettingError(
                 "env.agents",
                 f"{other} and {agent} both have the behaviour '{name}', but their spaces differ. "
@@ -106,6 +122,7 @@ class AgentMapping:
         return name
 
     def _free_name(self, agent: Hashable) -> str:
+        """An unused name for a behaviour: if possible, the agent's own without its number."""
         given = {each.behaviour for each in self._settings.agents.values()}
         usual = [Behaviour.name] * self._is_uniform
         options = *usual, re.sub(r"[_ -]?\d+$", "", str(agent)), str(agent)

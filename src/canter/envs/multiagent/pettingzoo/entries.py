@@ -1,7 +1,8 @@
-"""Checking the entries of PettingZoo games, and packing them into a scene's arrays."""
+"""What a PettingZoo game tells one agent, and packing such entries into a scene's records."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections import deque
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -10,58 +11,126 @@ from canter.core.masks import MASK_KEY, as_mask, check_open
 from canter.core.records import UNKNOWABLE
 from canter.core.spaces import FINITE_LIMIT, as_stored
 from canter.envs.host.step_buffer import success_of
-from canter.envs.multiagent.base import arrival_dtype, blank_faults
+from canter.envs.masks.readers import METHOD, mask_in
+from canter.envs.multiagent.base import arrival_dtype, blank_faults, unique_id
 from canter.envs.multiagent.pettingzoo.agent_mapping import AgentSlot
-from canter.envs.multiagent.pettingzoo.games import AgentEntry
-from canter.envs.multiagent.pettingzoo.meters import RewardPair
+from canter.envs.multiagent.pettingzoo.meters import Reward, RewardPair
 
-Heard = list[tuple[int, AgentSlot, AgentEntry]]
-"""Entries, each with the number of its copy and its agent's seat."""
-
-
-def unique_id(copy: Any, number: Any) -> Any:
-    """For an agent's or a group's number, one that no other copy of the game has."""
-    return copy * 2**32 + number
+_MASK_KEYS = (MASK_KEY, METHOD)
+_INFO_KEYS = frozenset([*_MASK_KEYS, "is_success", "success"])
+_NUMBERS = (int, float, np.generic)
 
 
-def as_arrivals(heard: Heard, behaviour: Behaviour, *, is_metered: bool = False) -> np.ndarray:
-    """`[entry]` of `arrival_dtype`. If `is_metered`, a reward may be a `RewardPair`."""
-    copies, seats, entries = zip(*heard, strict=True)
-    arrivals: Any = np.zeros(len(heard), arrival_dtype(behaviour))
-    numbers, _, teams, groups = zip(*seats, strict=True)
+class AgentEntry(NamedTuple):
+    """What a game tells one agent after a reset or a step. It shares no array with the game."""
+
+    agent: Hashable
+    observation: object
+    """None in an entry that only pays an agent which is not in the game."""
+    reward: Reward
+    """All that the agent has earned since its last entry, on any agent's turn."""
+    terminated: bool
+    truncated: bool
+    info: dict[str, object] | None
+    """Only the success flag and the mask. A mask that `find_masks` read is under `METHOD`."""
+    is_last: bool = False
+    """Whether the game is over for all agents."""
+
+    @property
+    def mask(self) -> object:
+        """The action mask in the observation, or else in the info. None if neither has one."""
+        if isinstance(self.observation, dict) and MASK_KEY in self.observation:
+            return self.observation[MASK_KEY]
+        return mask_in(self.info, _MASK_KEYS) if self.info else None
+
+
+PlacedEntry: TypeAlias = tuple[int, AgentSlot, AgentEntry]
+"""An entry, after the number of its game among the scene's copies and its agent's slot."""
+
+
+def new_entry(
+    agent: Hashable,
+    observation: object,
+    reward: Reward,
+    terminated: bool,
+    truncated: bool,
+    info: Mapping[str, object] | None,
+) -> AgentEntry:
+    """An entry with copies of the values, since the game may reuse its arrays at the next call."""
+    kept = None
+    if info and not _INFO_KEYS.isdisjoint(info):
+        kept = {key: copied(info[key]) for key in _INFO_KEYS if key in info}
+    seen = observation.copy() if type(observation) is np.ndarray else copied(observation)
+    reward = reward.copy() if isinstance(reward, np.ndarray) else reward
+    # Twice as quick as the constructor, which counts in a game whose step takes microseconds.
+    return tuple.__new__(AgentEntry, (agent, seen, reward, terminated, truncated, kept, False))
+
+
+def late_reward(agent: Hashable, reward: Reward) -> AgentEntry:
+    """An entry that only pays an agent which is not in the game."""
+    return new_entry(agent, None, reward, True, False, None)
+
+
+def copied(value: object) -> object:
+    """A copy of nested arrays, several times quicker than `deepcopy`. Other objects are shared."""
+    if type(value) is dict:
+        return {k: x.copy() if type(x) is np.ndarray else copied(x) for k, x in value.items()}
+    if isinstance(value, _NUMBERS):
+        return value
+    if type(value) is np.ndarray:
+        return value.copy()
+    if isinstance(value, Mapping):
+        return copied(dict(value))
+    if isinstance(value, list | tuple | deque):
+        return [copied(part) for part in value]
+    return np.asarray(value).copy() if hasattr(value, "__array__") else value
+
+
+def as_records(
+    placed: Sequence[PlacedEntry], behaviour: Behaviour, *, is_metered: bool
+) -> np.ndarray:
+    """One behaviour's entries as `[entry]` records of `arrival_dtype`.
+
+    If `is_metered`, a reward may be a `RewardPair`. Raises a `ValueError` or a `TypeError` for an
+    observation or a mask that does not fit the behaviour.
+    """
+    copies, slots, entries = zip(*placed, strict=True)
+    records: Any = np.zeros(len(placed), arrival_dtype(behaviour))
+    numbers, _, teams, groups = zip(*slots, strict=True)
     _, observations, rewards, terminated, truncated, infos, _ = zip(*entries, strict=True)
-    arrivals["copy"], arrivals["team"] = copies, teams
-    arrivals["reward"] = _with_wrapped_rewards(arrivals, rewards) if is_metered else rewards
-    arrivals["agent"] = unique_id(arrivals["copy"], numbers)
+    records["copy"], records["team"] = copies, teams
+    records["reward"] = _with_wrapped_rewards(records, rewards) if is_metered else rewards
+    records["agent"] = unique_id(records["copy"], np.array(numbers))
     if any(groups):
-        arrivals["group"] = unique_id(arrivals["copy"], groups) * np.sign(groups)
-    has_ended = np.array(terminated, bool)
-    arrivals["done"] = is_done = has_ended | np.array(truncated, bool)
-    arrivals["interrupted"], arrivals["success"] = is_done & ~has_ended, -1
+        records["group"] = unique_id(records["copy"], np.array(groups)) * np.sign(groups)
+    is_terminal = np.array(terminated, bool)
+    records["done"] = is_done = is_terminal | np.array(truncated, bool)
+    records["interrupted"], records["success"] = is_done & ~is_terminal, -1
     if ended := is_done.nonzero()[0].tolist():
         reported = [(success_of(infos[n] or {}), entries[n].is_last) for n in ended]
-        arrivals["success"][ended] = [x if x >= 0 or last else UNKNOWABLE for x, last in reported]
-    space, seen = behaviour.observation, arrivals["seen"]
+        records["success"][ended] = [x if x >= 0 or last else UNKNOWABLE for x, last in reported]
+    space, seen = behaviour.observation, records["seen"]
     parts = None if space.name in space.leaves else [space.split(x) for x in observations]
     for name, leaf in space.leaves.items():
         seen[name] = as_stored(name, leaf, [x[name] for x in parts] if parts else observations)
     if behaviour.masked:
-        seen[MASK_KEY] = _masks([entry.mask for entry in entries], behaviour)
+        seen[MASK_KEY] = _flat_masks([entry.mask for entry in entries], behaviour)
         check_open(seen[MASK_KEY][~is_done], behaviour.codec.branches)
-    blank_faults(arrivals, behaviour)
-    return arrivals
+    blank_faults(records, behaviour)
+    return records
 
 
-def _with_wrapped_rewards(arrivals: np.ndarray, rewards: Sequence[Any]) -> np.ndarray:
-    """Write the wrapped half of each `RewardPair`, and give the rewards that are scored."""
+def _with_wrapped_rewards(records: np.ndarray, rewards: Sequence[Reward]) -> np.ndarray:
+    """Write the wrapped half of each `RewardPair`, and return the rewards that are scored."""
     own, wrapped = np.array([RewardPair.of(reward) for reward in rewards], np.float64).T
-    is_sane = np.abs(wrapped) < FINITE_LIMIT
-    arrivals["is_wrapped"], arrivals["wrapped_reward"] = True, np.where(is_sane, wrapped, 0)
+    is_finite = np.abs(wrapped) < FINITE_LIMIT
+    records["is_wrapped"], records["wrapped_reward"] = True, np.where(is_finite, wrapped, 0)
     # Only the wrapped reward makes a fault: a wrapper may be there to clip an infinite penalty.
-    return np.where(is_sane & (np.abs(own) < FINITE_LIMIT), own, wrapped)
+    return np.where(is_finite & (np.abs(own) < FINITE_LIMIT), own, wrapped)
 
 
-def _masks(masks: Sequence[Any], behaviour: Behaviour) -> Any:
+def _flat_masks(masks: Sequence[object], behaviour: Behaviour) -> Sequence[object]:
+    """Each mask as a flat array. An agent without a mask may take every action."""
     size = behaviour.mask_size
     if all(isinstance(mask, np.ndarray) and mask.shape == (size,) for mask in masks):
         return masks

@@ -1,50 +1,68 @@
-"""Copies of a PettingZoo environment as one scene, stepped together in this process."""
+"""Copies of a PettingZoo game as one `MultiAgentEnv`, stepped together."""
 
 import json
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 
 from canter.core.behaviour import Behaviour
 from canter.core.errors import EnvError, setting_hint
 from canter.core.masks import allows, as_mask
-from canter.core.seeds import SEED_RANGE, Purpose, generator
+from canter.core.seeds import SEED_RANGE
+from canter.core.settings import Values
 from canter.envs.errors import blamed_on
 from canter.envs.factory import EnvFactory
 from canter.envs.host.sync_envs import native_actions
-from canter.envs.multiagent.base import NOT_REPEATED, BehaviourInfo, MultiAgentStep, TeamResult
-from canter.envs.multiagent.pettingzoo.entries import Heard, as_arrivals, unique_id
-from canter.envs.multiagent.pettingzoo.games import AgentEntry
+from canter.envs.multiagent.base import (
+    NOT_REPEATED,
+    BehaviourInfo,
+    MultiAgentStep,
+    TeamResult,
+    unique_id,
+)
+from canter.envs.multiagent.pettingzoo.agent_mapping import AgentSlot
+from canter.envs.multiagent.pettingzoo.entries import AgentEntry, PlacedEntry, as_records
 from canter.envs.multiagent.pettingzoo.instances import GameInstances
 from canter.envs.multiagent.pettingzoo.rewards import EpisodeRewards
+from canter.envs.multiagent.pettingzoo.stepping import GameReply, GameRequest, WorkerGames
 from canter.envs.multiagent.pettingzoo.trials import values_of
 from canter.envs.starts.samplers import Sampler
 
 log = logging.getLogger(__name__)
 
-_LONGEST_TRAIL = 100_000
+_MAX_LOGGED_ACTIONS = 100_000
+"""A longer game is not replayed, so that one which never ends cannot fill the memory."""
 _MOST_HELD = 32
 """How many agents that have left can still be paid, in a game that lists fewer agents."""
 
-Actions = Mapping[str, Iterator[tuple[np.ndarray, Any]]]
-"""By behaviour, each action as it is stored and as the environment takes it."""
+_ActionPairs: TypeAlias = Iterator[tuple[np.ndarray, object]]
+"""Each action twice: as the row that is stored, and as the value that the game takes."""
 
 
 @dataclass
 class _Episode:
+    """The game that one copy is playing."""
+
     number: int
-    options: dict[str, Any]
+    options: Values
     rewards: EpisodeRewards = field(default_factory=lambda: EpisodeRewards(0, 0, ()))
-    trail: list[np.ndarray] = field(default_factory=list)
-    """The actions so far, from which a resume rebuilds the episode."""
+    asking: list[AgentEntry] = field(default_factory=list)
+    """The entries that await an action."""
+    action_log: list[np.ndarray] = field(default_factory=list)
+    """All agents' actions so far, from which a resume rebuilds the game."""
 
 
 class PettingZooEnv:
-    """Episode `n` is reset with the seed plus `n`. Copy `c` plays `c`, `c + count` and so on."""
+    """The `MultiAgentEnv` of `env.count` copies of a game. Each copy steps once in each `receive`.
+
+    Game `n` is reset with `seed + n`, and copy `c` plays the games `c`, `c + count` and so on.
+    A scene for evaluation is opened `beside` the scene for training, which then closes both. The
+    evaluation scene always runs in this process.
+    """
 
     _wants_reset: bool
     _episodes: list[_Episode]
@@ -57,60 +75,71 @@ class PettingZooEnv:
         is_contest: bool,
         beside: "PettingZooEnv | None" = None,
     ) -> None:
-        """A scene for evaluation is opened `beside` that for training, which closes both."""
         self.label, self._seed, self._is_contest = factory.label, seed, is_contest
-        self._settings, self._beside, self._is_disturbed = factory.settings, beside, False
+        self._settings, self._beside = factory.settings, beside
+        self._is_disturbed = False
+        """Whether another scene may have played the instance of the first copy."""
         self._instances: GameInstances = (
             beside._instances if beside else GameInstances(factory, is_contest=is_contest)
         )
         try:
-            self.games = self._instances.take(factory.settings.count)
-            with blamed_on(self.label):
-                for game in self.games:
-                    game.look_inside(factory.settings)
-            self._agent_mapping = self._instances.cast(self.games[0])
+            self._copies, self._mapping = self._instances.open(
+                factory.settings.count, may_use_workers=beside is None
+            )
         except BaseException:
             self.close()
             raise
-        self._is_metered = any(game.meter for game in self.games)
         if beside:
             beside._is_disturbed = True  # A new instance is tried against the first.
+        self.games = self._copies.local
+        """The copies of the game, for rendering. Empty if they are in worker processes."""
+        self.game_count = self._copies.count
         self.roles: dict[str, BehaviourInfo] = {}
         self.teams: dict[int, set[str]] = {}
-        self.team_count = self._agent_mapping.team_count
-        """With those that have not played."""
+        self.team_count = self._mapping.team_count
+        """How many teams the game's agents form, including teams that have not yet played."""
         self.pooled: set[str] = set()
         """The behaviours whose learner pays each agent its groupmates' rewards too."""
-        most_held = max(len(getattr(self.games[0].env, "possible_agents", ())), _MOST_HELD)
+        most_held = max(self._mapping.listed_count, _MOST_HELD)
         self._most_held = most_held if factory.settings.late_rewards else 0
         self._warnings: set[str] = beside._warnings if beside else set()
-        self._list_roles()
+        self._list_behaviours()
         self._parameters: dict[str, Sampler] = {}
         self._actions: Mapping[str, np.ndarray] = {}
         self.reset(seed)
 
     def receive(self) -> MultiAgentStep:
-        heard: Heard = []
-        results: list[TeamResult] = []
-        ended: list[int] = []
         if self._beside and self._instances.is_single:
             self._beside._is_disturbed = True
         if self._is_disturbed:
             self._wants_reset, self._is_disturbed = self._wants_reset or not self._rewind(), False
-        restarted = tuple(range(len(self.games))) if self._wants_reset else ()
-        self._wants_reset, seat_of = False, self._agent_mapping.seat
+        count, episodes = self.game_count, self._episodes
+        restarted = tuple(range(count)) if self._wants_reset else ()
+        self._wants_reset = False
+        placed: list[PlacedEntry] = []
+        results: list[TeamResult] = []
+        ended: list[int] = []
         with blamed_on(self.label):
             chosen = {name: self._pairs(name, rows) for name, rows in self._actions.items()}
-            for copy, game in enumerate(self.games):
-                if not restarted:
-                    pairs = [next(chosen[seat_of(x.agent).behaviour]) for x in game.asking]
-                    heard += self._step(copy, pairs, results)
-                    if not game.asking:
-                        ended.append(copy)
-                if restarted or not game.asking:
-                    heard += self._start(copy, self._episodes[copy].number + len(self.games))
+            requests: list[GameRequest] = [
+                (
+                    copy,
+                    None if restarted else self._take_actions(episode, chosen),
+                    (self._seed + episode.number + count) % SEED_RANGE,
+                    None,
+                )
+                for copy, episode in enumerate(episodes)
+            ]
+            for reply in self._copies.play(requests):
+                copy, _, asking, options = reply
+                if options is not None:
+                    episodes[copy] = self._new_episode(copy, episodes[copy].number + count, options)
+                placed += self._credit(reply)
+                if not asking:
+                    ended.append(copy)
+                    results += episodes[copy].rewards.results() if self._is_contest else ()
         return MultiAgentStep(
-            self._arrivals(heard), restarted, results=tuple(results), ended_games=tuple(ended)
+            self._records(placed), restarted, results=tuple(results), ended_games=tuple(ended)
         )
 
     def answer(self, actions: Mapping[str, np.ndarray]) -> None:
@@ -119,38 +148,37 @@ class PettingZooEnv:
     def reset(self, seed: int | None = None) -> None:
         self._wants_reset = True
         if seed is not None:
-            self._seed, count = seed, len(self.games)
+            self._seed, count = seed, self.game_count
             self._episodes = [_Episode(copy - count, {}) for copy in range(count)]
 
     def set_parameter(self, name: str, sampler: Sampler, seed: int) -> None:
-        self._parameters[name] = sampler
+        if self._parameters.get(name) is not sampler:
+            self._parameters[name] = sampler
+            self._copies.set_parameters(self._parameters)
 
     def held_rewards(self) -> dict[int, float]:
         return {
-            unique_id(copy, seat.number): float(entry.reward)
+            unique_id(copy, slot.number): float(entry.reward)
             for copy, episode in enumerate(self._episodes)
-            for seat, entry in episode.rewards.held.items()
+            for slot, entry in episode.rewards.held.items()
         }
 
     def bookmark(self) -> Callable[[], dict[str, np.ndarray]]:
-        marks, wants_reset = [(x, len(x.trail)) for x in self._episodes], self._wants_reset
-
+        marks, wants_reset = [(x, len(x.action_log)) for x in self._episodes], self._wants_reset
         teams = [[team, sorted(names)] for team, names in self.teams.items()]
 
         def tensors() -> dict[str, np.ndarray]:
-            action_log = [row for episode, length in marks for row in episode.trail[:length]]
-            notes = [[episode.number, episode.options, length] for episode, length in marks]
-            text = json.dumps(
-                {"episodes": notes, "wants_reset": wants_reset, "teams": teams}
-            ).encode()
-            actions = np.concatenate([np.zeros(0, np.float32), *action_log])
-            return {"notes": np.frombuffer(text, np.uint8), "actions": actions}
+            rows = [row for episode, length in marks for row in episode.action_log[:length]]
+            episodes = [[episode.number, episode.options, length] for episode, length in marks]
+            notes = json.dumps({"episodes": episodes, "wants_reset": wants_reset, "teams": teams})
+            actions = np.concatenate([np.zeros(0, np.float32), *rows])
+            return {"notes": np.frombuffer(notes.encode(), np.uint8), "actions": actions}
 
         return tensors
 
     def restore(self, tensors: dict[str, np.ndarray], *, replays: bool) -> MultiAgentStep | str:
         notes = json.loads(tensors["notes"].tobytes())
-        if len(notes["episodes"]) != len(self.games):
+        if len(notes["episodes"]) != self.game_count:
             return "the number of games has changed"
         self._is_disturbed = False
         self._episodes = [_Episode(number, options) for number, options, _ in notes["episodes"]]
@@ -158,96 +186,54 @@ class PettingZooEnv:
         if notes["wants_reset"]:
             return MultiAgentStep({})
         lengths = [length for _, _, length in notes["episodes"]]
-        if not replays or max(lengths) >= _LONGEST_TRAIL:
+        if not replays or max(lengths) >= _MAX_LOGGED_ACTIONS:
             return "their actions are not replayed"
         (name,) = self.roles
-        rows = np.array(tensors["actions"]).reshape(
-            -1, self.roles[name].env_info.behaviour.codec.width
-        )
-        chosen, heard = {name: self._pairs(name, rows)}, []
+        width = self._mapping.behaviours[name].codec.width
+        chosen = {name: self._pairs(name, np.array(tensors["actions"]).reshape(-1, width))}
+        placed = []
         for copy, length in enumerate(lengths):
             if isinstance(asking := self._replay(copy, length, chosen), str):
                 return asking
-            heard += asking
+            placed += asking
         self._wants_reset = False
-        return MultiAgentStep(self._arrivals(heard))
+        return MultiAgentStep(self._records(placed))
 
     def close(self) -> None:
         if not self._beside:
             self._instances.close()
 
-    def _rewind(self) -> bool:
-        """Put the first game back where it was, after another scene has played it."""
-        game, trail = self.games[0], self._episodes[0].trail
-        if not self._settings.restore or len(trail) >= _LONGEST_TRAIL:
-            return False
-        rows, expected = iter(trail), values_of(game.asking)
-
-        def actions(name: str) -> Iterator[tuple[np.ndarray, Any]]:
-            return (next(self._pairs(name, row[None])) for row in rows)
-
-        outcome = self._replay(0, len(trail), {name: actions(name) for name in self.roles})
-        return not isinstance(outcome, str) and np.array_equal(values_of(game.asking), expected)
-
-    def _pairs(self, name: str, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Any]]:
-        """Each action as it is stored, and as the environment takes it."""
-        behaviour = self._agent_mapping.behaviours[name]
+    def _pairs(self, name: str, rows: np.ndarray) -> _ActionPairs:
+        behaviour = self._mapping.behaviours[name]
         split = behaviour.codec.continuous
         decoded = behaviour.codec.decode(rows[:, :split], rows[:, split:])
         return zip(rows, native_actions(behaviour.action, decoded), strict=True)
 
-    def _replay(self, copy: int, length: int, chosen: Actions) -> Heard | str:
-        """Play a copy's episode again for `length` actions. Gives who then asks, or why not."""
-        game, old, agent_mapping = self.games[copy], self._episodes[copy], self._agent_mapping
-        try:
-            with blamed_on(self.label):
-                last = self._start(copy, old.number, old.options)
-                while len(self._episodes[copy].trail) < length and game.asking:
-                    names = [agent_mapping.seat(entry.agent).behaviour for entry in game.asking]
-                    pairs = [next(chosen[name]) for name in names]
-                    # A game that does not repeat itself may now forbid what it once allowed.
-                    for entry, name, (row, _) in zip(game.asking, names, pairs, strict=True):
-                        behaviour = self._behaviour_for(name, [entry])
-                        codec, mask = behaviour.codec, entry.mask if behaviour.masked else None
-                        if mask is not None and not allows(as_mask(mask, codec), row, codec):
-                            return NOT_REPEATED
-                    last = self._step(copy, pairs, [])
-        except EnvError as error:
-            return f"replaying their actions failed ({str(error).splitlines()[-1]})"
-        asking = [x for x in last if not (x[2].terminated or x[2].truncated)]
-        return asking or NOT_REPEATED
-
-    def _start(self, copy: int, number: int, options: dict[str, Any] | None = None) -> Heard:
-        seed = (self._seed + number) % SEED_RANGE
-        options = self._draw_parameters(seed) if options is None else options
-        rewards = EpisodeRewards(copy, self._most_held, self.pooled)
-        self._episodes[copy] = _Episode(number, options, rewards)
-        entries = self.games[copy].start(seed, options)
-        if not self.games[copy].asking:
-            raise EnvError(f"{self.label} has no agent that is to act after a reset.")
-        heard = [(copy, self._agent_mapping.seat(entry.agent), entry) for entry in entries]
-        return rewards.credit(heard, is_over=False)
-
-    def _draw_parameters(self, seed: int) -> dict[str, Any]:
-        if not self._parameters:
-            return {}
-        # A game makes its own generator with `default_rng(seed)`, and would draw the same numbers.
-        is_separate = self._settings.parameter_seed == "separate"
-        rng = generator(seed, Purpose.OPENINGS) if is_separate else np.random.default_rng(seed)
-        return {name: x.draw(1, rng).item() for name, x in sorted(self._parameters.items())}
-
-    def _step(
-        self, copy: int, pairs: list[tuple[np.ndarray, Any]], results: list[TeamResult]
-    ) -> Heard:
-        game, episode, seat_of = self.games[copy], self._episodes[copy], self._agent_mapping.seat
+    def _take_actions(
+        self, episode: _Episode, chosen: Mapping[str, _ActionPairs]
+    ) -> tuple[object, ...]:
+        """Take an action from `chosen`, by behaviour, for each asking agent, and log them."""
+        slots = self._mapping.slots
+        pairs = [next(chosen[slots[entry.agent].behaviour]) for entry in episode.asking]
         rows, actions = zip(*pairs, strict=True)
-        if len(episode.trail) < _LONGEST_TRAIL:
-            episode.trail += rows
-        heard = [(copy, seat_of(entry.agent), entry) for entry in game.step(actions)]
-        ready = episode.rewards.credit(heard, is_over=not game.asking)
-        if self._is_contest:
+        if len(episode.action_log) < _MAX_LOGGED_ACTIONS:
+            episode.action_log += rows
+        return actions
+
+    def _new_episode(self, copy: int, number: int, options: Values) -> _Episode:
+        return _Episode(number, options, EpisodeRewards(copy, self._most_held, self.pooled))
+
+    def _credit(self, reply: GameReply) -> list[PlacedEntry]:
+        """Take in a step or a reset, and return the entries that are ready to be learned from."""
+        copy, entries, asking, options = reply
+        if options is not None and not asking:
+            raise EnvError(f"{self.label} has no agent that is to act after a reset.")
+        episode, slot_of = self._episodes[copy], self._mapping.slots.get
+        episode.asking = asking
+        placed = [(copy, slot_of(x.agent) or self._add_agent(copy, x), x) for x in entries]
+        ready = episode.rewards.credit(placed, is_over=not asking)
+        if self._is_contest and options is None:
             episode.rewards.add_to_returns(ready)
-            results += () if game.asking else episode.rewards.results()
         if episode.rewards.has_lost_reward:
             self._warn_once(
                 f"{self.label} paid an agent after {self._most_held} others had left since, which "
@@ -255,26 +241,72 @@ class PettingZooEnv:
             )
         return ready
 
-    def _arrivals(self, heard: Heard) -> dict[str, np.ndarray]:
-        self._list_roles()
-        by_behaviour: dict[str, Heard] = defaultdict(list)
-        for each in heard:
-            by_behaviour[each[1].behaviour].append(each)
-        for seat in {seat for _, seat, _ in heard}:
-            self.teams.setdefault(seat.team, set()).add(seat.behaviour)
+    def _add_agent(self, copy: int, entry: AgentEntry) -> AgentSlot:
+        return self._mapping.add(entry.agent, self._copies.spaces_of(copy, entry.agent))
+
+    def _rewind(self) -> bool:
+        """Replay the first copy to where it was, and return whether that succeeded."""
+        old = self._episodes[0]
+        if not self._settings.restore or len(old.action_log) >= _MAX_LOGGED_ACTIONS:
+            return False
+        rows = iter(old.action_log)  # Shared, since the behaviours' rows are interleaved.
+
+        def pairs(name: str) -> _ActionPairs:
+            return (next(self._pairs(name, row[None])) for row in rows)
+
+        outcome = self._replay(0, len(old.action_log), {name: pairs(name) for name in self.roles})
+        if isinstance(outcome, str):
+            return False
+        return np.array_equal(values_of(self._episodes[0].asking), values_of(old.asking))
+
+    def _replay(
+        self, copy: int, length: int, chosen: Mapping[str, _ActionPairs]
+    ) -> list[PlacedEntry] | str:
+        """Play a copy's game again from its reset, for `length` actions.
+
+        Returns the entries that then await an action, or else the reason for failing.
+        """
+        old = self._episodes[copy]
+        episode = self._episodes[copy] = self._new_episode(copy, old.number, old.options)
+        seed = (self._seed + old.number) % SEED_RANGE
         try:
-            return {
-                k: as_arrivals(
-                    x, self._behaviour_for(k, (y[2] for y in x)), is_metered=self._is_metered
-                )
-                for k, x in by_behaviour.items()
-            }
-        except (ValueError, TypeError) as error:
-            raise EnvError(f"{self.label}: {error}.") from None
+            with blamed_on(self.label):
+                last = self._credit(next(self._copies.play([(copy, None, seed, old.options)])))
+                while (taken := len(episode.action_log)) < length and episode.asking:
+                    actions = self._take_actions(episode, chosen)
+                    # A game that does not repeat itself may now forbid what it once allowed.
+                    if not all(map(self._allows, episode.asking, episode.action_log[taken:])):
+                        return NOT_REPEATED
+                    last = self._credit(next(self._copies.play([(copy, actions, None, None)])))
+        except EnvError as error:
+            return f"replaying their actions failed ({str(error).splitlines()[-1]})"
+        return [x for x in last if not (x[2].terminated or x[2].truncated)] or NOT_REPEATED
+
+    def _allows(self, entry: AgentEntry, action: np.ndarray) -> bool:
+        behaviour = self._behaviour_for(self._mapping.slots[entry.agent].behaviour, [entry])
+        codec, mask = behaviour.codec, entry.mask if behaviour.masked else None
+        return mask is None or bool(allows(as_mask(mask, codec), action, codec))
+
+    def _records(self, placed: list[PlacedEntry]) -> dict[str, np.ndarray]:
+        """The entries as records by behaviour. New behaviours and teams are noted on the way."""
+        self._list_behaviours()
+        by_behaviour: dict[str, list[PlacedEntry]] = defaultdict(list)
+        for each in placed:
+            by_behaviour[each[1].behaviour].append(each)
+        for slot in {slot for _, slot, _ in placed}:
+            self.teams.setdefault(slot.team, set()).add(slot.behaviour)
+        records = {}
+        for name, own in by_behaviour.items():
+            try:
+                behaviour = self._behaviour_for(name, (entry for _, _, entry in own))
+                records[name] = as_records(own, behaviour, is_metered=self._copies.is_metered)
+            except (ValueError, TypeError) as error:
+                raise EnvError(f"{self.label}: {error}.") from None
+        return records
 
     def _behaviour_for(self, name: str, entries: Iterable[AgentEntry]) -> Behaviour:
-        """With masks if these entries have one that the game had not shown at the start."""
-        behaviour = self._agent_mapping.behaviours[name]
+        """The behaviour `name`, made masked if an entry has a mask that the start did not show."""
+        behaviour = self._mapping.behaviours[name]
         is_settled = behaviour.masked or self._settings.masks == "reset"
         if is_settled or not behaviour.codec.branches or all(x.mask is None for x in entries):
             return behaviour
@@ -289,6 +321,10 @@ class PettingZooEnv:
             self._warnings.add(message)
             log.warning(message)
 
-    def _list_roles(self) -> None:
-        for name in list(self._agent_mapping.behaviours)[len(self.roles) :]:
-            self.roles[name] = self._agent_mapping.role(name, self.label, len(self.games))
+    def _list_behaviours(self) -> None:
+        count = self.game_count
+        for name in list(self._mapping.behaviours)[len(self.roles) :]:
+            placement = f"in {count} game{'s' * (count > 1)}"
+            if isinstance(self._copies, WorkerGames):
+                placement += f" {self._copies.placement}"
+            self.roles[name] = self._mapping.behaviour_info(name, self.label, count, placement)

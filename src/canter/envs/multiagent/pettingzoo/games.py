@@ -1,127 +1,159 @@
-"""One PettingZoo environment, parallel or turn-based, as a stream of its agents' entries."""
+"""One interface to a PettingZoo environment, whether that is parallel or turn-based."""
 
 import abc
 import functools
-from collections import deque
+from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
 
-import numpy as np
-
-from canter.core.masks import MASK_KEY
-from canter.envs.masks.readers import METHOD, mask_in
-from canter.envs.multiagent.pettingzoo.layers import game_layers, is_parallel
+from canter.core.errors import SettingError
+from canter.core.settings import Values
+from canter.envs.describe import action_codec
+from canter.envs.masks.readers import METHOD
+from canter.envs.multiagent.pettingzoo.entries import AgentEntry, copied, late_reward, new_entry
+from canter.envs.multiagent.pettingzoo.layers import GameEnv, game_layers, is_parallel
 from canter.envs.multiagent.pettingzoo.masks import MaskOf, find_masks
-from canter.envs.multiagent.pettingzoo.meters import GameMeter, RewardPair, find_meter
+from canter.envs.multiagent.pettingzoo.meters import GameMeter, Reward, find_meter
 from canter.envs.settings import EnvSettings
+from canter.envs.wrappers.action_repeat import is_allowed
 from canter.envs.wrappers.layers import Overrides
-
-_MASK_KEYS = (MASK_KEY, METHOD)
-_INFO_KEYS = frozenset([*_MASK_KEYS, "is_success", "success"])
-_NUMBERS = (int, float, np.generic)
-
-
-class AgentEntry(NamedTuple):
-    """What a game tells one agent. An entry shares no array with the game."""
-
-    agent: Hashable
-    observation: Any
-    """None for a reward to an agent that is not in the game."""
-    reward: Any
-    """All that the agent has earned since its last entry, on whoever's turn.
-
-    In a game with a meter this is a `RewardPair`.
-    """
-    terminated: bool
-    truncated: bool
-    info: Any
-    """Only the success flag and the mask. A mask that `find_masks` read is under `METHOD`."""
-    is_last: bool = False
-    """The game is over for all agents."""
-
-    @property
-    def mask(self) -> Any:
-        """From the observation or else the info, or None if neither has one."""
-        if isinstance(self.observation, dict) and MASK_KEY in self.observation:
-            return self.observation[MASK_KEY]
-        return mask_in(self.info, _MASK_KEYS) if self.info else None
 
 
 class Game(abc.ABC):
-    """An episode is over when no agent is `asking` for an action.
+    """A PettingZoo environment whose resets and steps return a list of `AgentEntry`.
 
     With `late_rewards`, an agent that is paid while it is not in the game gets an entry too.
     """
 
-    def __init__(self, env: Any, *, late_rewards: bool) -> None:
+    def __init__(self, env: GameEnv, *, late_rewards: bool) -> None:
         self.env, self._late_rewards = env, late_rewards
         self.asking: list[AgentEntry] = []
+        """The latest entries of the agents that must act next. Empty once the game is over."""
         self.starts = 0
+        """How many times the game has been reset."""
         self.on_step: Callable[[], None] | None = None
+        """Called after each step of `env`, which is the moment to render a frame."""
         self.meter: GameMeter | None = None
         self._mask_of: MaskOf | None = None
+        self._max_steps: int | None = None
+        self._action_repeat = 1
+        self.codec_of = functools.cache(lambda agent: action_codec(env.action_space(agent)))
+        """Gives the `ActionCodec` of an agent's action space."""
         self._reset_env, self._step_env = env.reset, env.step
 
-    def look_inside(self, settings: EnvSettings) -> None:
-        """From the next reset on, read the masks and own rewards that entries would not show."""
+    def configure(self, settings: EnvSettings) -> None:
+        """From the next reset on, apply the settings for masks, scores, limits and repeats."""
+        self._max_steps, self._action_repeat = settings.max_steps, settings.action_repeat
         layers, overrides = game_layers(self.env), Overrides()
-        if settings.masks != "reset":
-            self._mask_of = find_masks(layers, overrides)
+        self._mask_of = None if settings.masks == "reset" else find_masks(layers, overrides)
         if settings.scored_reward == "task":
             self.meter = find_meter(layers, overrides)
         if overrides:
             self._reset_env = functools.partial(overrides.call, self.env, "reset")
             self._step_env = functools.partial(overrides.call, self.env, "step")
 
-    def start(self, seed: int, options: dict[str, Any] | None) -> list[AgentEntry]:
+    def start(self, seed: int, options: Values | None) -> list[AgentEntry]:
+        """Reset the environment, and return the first entries."""
         self.starts += 1
         # A copy, because a game may pop its options, and a resume needs them again.
         given = {"options": dict(options)} if options else {}
         entries = self._start({"seed": seed} | given)
         if self.meter:
             self.meter.restart()
-            entries = self._with_own_rewards(entries, self.meter)
-        return self._noted(entries)
+        return self._finish(self._with_own_rewards(entries))
 
-    def step(self, actions: Sequence[Any]) -> list[AgentEntry]:
-        """Takes one action for each agent that is `asking`."""
+    def step(self, actions: Sequence[object]) -> list[AgentEntry]:
+        """Apply one action for each entry in `asking`, and return the entries that follow."""
+        decided = self.asking
+        entries = self._step_once(actions) if self._action_repeat == 1 else self._repeat(actions)
+        if self._max_steps and self.asking and self._count(decided) >= self._max_steps:
+            return self._truncate(entries)
+        return entries
+
+    def _step_once(self, actions: Sequence[object]) -> list[AgentEntry]:
         if not self.meter:
-            return self._noted(self._step(actions))
-        entries = self._noted(self._with_own_rewards(self._step(actions), self.meter))
+            return self._finish(self._step(actions))
+        entries = self._finish(self._with_own_rewards(self._step(actions)))
         self.meter.check(is_over=not self.asking)
         return entries
 
-    def _noted(self, entries: list[AgentEntry]) -> list[AgentEntry]:
+    def _repeat(self, actions: Sequence[object]) -> list[AgentEntry]:
+        """Hold the actions for `action_repeat` steps, and add up each agent's rewards.
+
+        An agent that ends drops out while the others go on. All agents decide again as soon as a
+        new agent joins, or a mask forbids an action that is being held.
+        """
+        held = {entry.agent: action for entry, action in zip(self.asking, actions, strict=True)}
+        ended: list[AgentEntry] = []
+        earned: dict[Hashable, Reward] = {}
+        for steps_left in reversed(range(self._action_repeat)):
+            entries = [
+                x._replace(reward=earned.pop(x.agent, 0.0) + x.reward)
+                for x in self._step_once([held[x.agent] for x in self.asking])
+            ]
+            held = {x.agent: held[x.agent] for x in self.asking if self._may_repeat(x, held)}
+            if not (steps_left and held and len(held) == len(self.asking)):
+                break
+            ended += [x for x in entries if x.agent not in held]
+            earned = {x.agent: x.reward for x in entries if x.agent in held}
+        return ended + entries
+
+    def _may_repeat(self, entry: AgentEntry, held: Mapping[Hashable, object]) -> bool:
+        if entry.agent not in held or (mask := entry.mask) is None:
+            return entry.agent in held
+        codec = self.codec_of(entry.agent)
+        return not codec.branches or is_allowed(held[entry.agent], mask, codec)
+
+    def _truncate(self, entries: list[AgentEntry]) -> list[AgentEntry]:
+        """End the game for all agents, as its own time limit would."""
+        entries = entries + self._with_own_rewards(self._waiting_entries())
+        return self._finish([x if x.terminated else x._replace(truncated=True) for x in entries])
+
+    def _finish(self, entries: list[AgentEntry]) -> list[AgentEntry]:
+        """Add masks to the entries, note who is `asking`, and mark the game's last entries."""
         if self._mask_of:
             entries = [_with_mask(entry, self._mask_of) for entry in entries]
         self.asking = [entry for entry in entries if not (entry.terminated or entry.truncated)]
         return entries if self.asking else [AgentEntry._make((*x[:-1], True)) for x in entries]
 
-    def _with_own_rewards(self, entries: list[AgentEntry], meter: GameMeter) -> list[AgentEntry]:
-        entries = [x._replace(reward=RewardPair(meter.take(x.agent), x.reward)) for x in entries]
+    def _with_own_rewards(self, entries: list[AgentEntry]) -> list[AgentEntry]:
+        """Pair each reward with the game's own, if a meter reads those beneath the wrappers."""
+        if not (meter := self.meter):
+            return entries
+        entries = [x._replace(reward=meter.pair(x.agent, x.reward)) for x in entries]
         # A wrapper may have dropped a late reward.
         owed = meter.owed_beside(self.env.agents) if self._late_rewards else ()
-        return entries + [_payment(agent, RewardPair(meter.take(agent), 0)) for agent in owed]
+        return entries + [late_reward(agent, meter.pair(agent, 0)) for agent in owed]
 
     @abc.abstractmethod
-    def _start(self, arguments: dict[str, Any]) -> list[AgentEntry]: ...
+    def _start(self, arguments: Values) -> list[AgentEntry]: ...
 
     @abc.abstractmethod
-    def _step(self, actions: Sequence[Any]) -> list[AgentEntry]: ...
+    def _step(self, actions: Sequence[object]) -> list[AgentEntry]: ...
+
+    @abc.abstractmethod
+    def _count(self, decided: list[AgentEntry]) -> int:
+        """Count the decisions of these agents, and return the number that `max_steps` limits."""
+
+    @abc.abstractmethod
+    def _waiting_entries(self) -> list[AgentEntry]:
+        """An entry for each agent that is in the game and is not `asking`."""
 
 
 class ParallelGame(Game):
-    def _start(self, arguments: dict[str, Any]) -> list[AgentEntry]:
-        seen, infos = self._reset_env(**arguments)
-        return [_entry(x, seen[x], 0, False, False, infos.get(x)) for x in self.env.agents]
+    """A `ParallelEnv`: every agent acts at every step, and `max_steps` limits those steps."""
 
-    def _step(self, actions: Sequence[Any]) -> list[AgentEntry]:
+    def _start(self, arguments: Values) -> list[AgentEntry]:
+        self._decisions = 0
+        seen, infos = self._reset_env(**arguments)
+        return [new_entry(x, seen[x], 0, False, False, infos.get(x)) for x in self.env.agents]
+
+    def _step(self, actions: Sequence[object]) -> list[AgentEntry]:
         before = {entry.agent: entry.observation for entry in self.asking}
         seen, rewards, ended, cut, infos = self._step_env(dict(zip(before, actions, strict=True)))
         present = dict.fromkeys(self.env.agents)
         agents = before | present
         entries = [
-            _entry(
+            new_entry(
                 agent,
                 seen[agent] if agent in seen or agent in present else before[agent],
                 rewards.get(agent, 0),
@@ -133,21 +165,41 @@ class ParallelGame(Game):
             for agent in agents
         ]
         if self._late_rewards and not rewards.keys() <= agents.keys():
-            entries += [_payment(k, x) for k, x in rewards.items() if k not in agents and x]
+            entries += [late_reward(k, x) for k, x in rewards.items() if k not in agents and x]
         if self.on_step:
             self.on_step()
         return entries
 
+    def _count(self, decided: list[AgentEntry]) -> int:
+        self._decisions += 1
+        return self._decisions
+
+    def _waiting_entries(self) -> list[AgentEntry]:
+        return []
+
 
 class TurnGame(Game):
-    def _start(self, arguments: dict[str, Any]) -> list[AgentEntry]:
+    """An `AECEnv`: one agent acts at a time, and `max_steps` limits the moves of each agent."""
+
+    def configure(self, settings: EnvSettings) -> None:
+        if settings.action_repeat > 1:
+            raise SettingError(
+                "env.action_repeat",
+                f"{type(self.env.unwrapped).__name__} is played in turns, and the other agents' "
+                "moves change what a repeated move would mean. Remove this setting, or give the "
+                "game's parallel form if all its agents really act at once.",
+            )
+        super().configure(settings)
+
+    def _start(self, arguments: Values) -> list[AgentEntry]:
         self._reset_env(**arguments)
         self._latest: dict[Hashable, AgentEntry] = {}
         """The latest entry of each agent that has had a turn and has not ended."""
         self._gone: dict[Hashable, None] = {}
+        self._moves: Counter[Hashable] = Counter()
         return self._until_a_turn([])
 
-    def _step(self, actions: Sequence[Any]) -> list[AgentEntry]:
+    def _step(self, actions: Sequence[object]) -> list[AgentEntry]:
         if self._gone and self._late_rewards:
             payments = self._move(actions[0])
         else:
@@ -157,10 +209,24 @@ class TurnGame(Game):
             self.on_step()
         return self._until_a_turn(payments)
 
+    def _count(self, decided: list[AgentEntry]) -> int:
+        self._moves[decided[0].agent] += 1
+        return self._moves[self.asking[0].agent]
+
+    def _waiting_entries(self) -> list[AgentEntry]:
+        env = self.env
+        totals, ended = env._cumulative_rewards, env.terminations
+        return [
+            new_entry(x, env.observe(x), totals[x], ended[x], False, env.infos.get(x))
+            for x in env.agents
+            if x != self.asking[0].agent
+        ]
+
     def _until_a_turn(self, entries: list[AgentEntry]) -> list[AgentEntry]:
+        """Step past the agents that have ended, adding their entries, until an agent must act."""
         env, ended = self.env, set()
         while agents := env.agents:
-            entry = _entry(env.agent_selection, *env.last())
+            entry = new_entry(env.agent_selection, *env.last())
             if not (entry.terminated or entry.truncated):
                 self._latest[entry.agent] = entry
                 for agent in self._latest:
@@ -183,12 +249,12 @@ class TurnGame(Game):
             is_cut = self.env.truncations.get(agent) and not self.env.terminations.get(agent)
             reward, info = self.env._cumulative_rewards.get(agent, 0), self.env.infos.get(agent)
             seen = self._latest.pop(agent).observation
-            entries.append(_entry(agent, seen, reward, not is_cut, bool(is_cut), info))
+            entries.append(new_entry(agent, seen, reward, not is_cut, bool(is_cut), info))
             self._gone[agent] = None
         return entries
 
-    def _move(self, action: Any) -> list[AgentEntry]:
-        """Make a move, and give what the move pays to agents that have left.
+    def _move(self, action: object) -> list[AgentEntry]:
+        """Make a move, and return entries for what the move pays to agents that have left.
 
         `last()` never shows such a reward, so it is read from the game's two tables of rewards.
         """
@@ -200,31 +266,20 @@ class TurnGame(Game):
             # A value that merely stays in a table is left over from an earlier step.
             if agent in before and (is_rebuilt or (reward, total) != before[agent]):
                 paid = reward or (total - before[agent][1] if total else 0)
-                payments += [_payment(agent, paid)] if paid else []
+                payments += [late_reward(agent, paid)] if paid else []
         return payments
 
     def _rewards_of_gone(self) -> dict[Hashable, tuple[float, float]]:
-        """For each agent that has left, its latest reward and its cumulative one."""
+        """For each agent that has left, its latest reward and its cumulative reward."""
         env = self.env
         rewards, totals = getattr(env, "rewards", {}), getattr(env, "_cumulative_rewards", {})
         gone = (agent for agent in self._gone if agent not in env.agents)
         return {x: (float(rewards.get(x, 0)), float(totals.get(x, 0))) for x in gone}
 
 
-def game_of(env: Any, *, late_rewards: bool = True) -> Game:
+def game_of(env: GameEnv, *, late_rewards: bool = True) -> Game:
+    """The kind of `Game` that suits `env`."""
     return (ParallelGame if is_parallel(env) else TurnGame)(env, late_rewards=late_rewards)
-
-
-def _entry(
-    agent: Hashable, observation: Any, reward: Any, terminated: bool, truncated: bool, info: Any
-) -> AgentEntry:
-    """Copied at once, because the game may write into the same arrays at its next call."""
-    is_plain = not info or _INFO_KEYS.isdisjoint(info)
-    kept = None if is_plain else {key: _copied(info[key]) for key in _INFO_KEYS if key in info}
-    seen = observation.copy() if type(observation) is np.ndarray else _copied(observation)
-    reward = reward.copy() if type(reward) is np.ndarray else reward
-    # Twice as quick as `Entry(...)`, which counts in a game whose step takes a few microseconds.
-    return tuple.__new__(AgentEntry, (agent, seen, reward, terminated, truncated, kept, False))
 
 
 def _with_mask(entry: AgentEntry, mask_of: MaskOf) -> AgentEntry:
@@ -232,23 +287,4 @@ def _with_mask(entry: AgentEntry, mask_of: MaskOf) -> AgentEntry:
         return entry
     if (mask := mask_of(entry.agent)) is None:
         return entry
-    return entry._replace(info={**(entry.info or {}), METHOD: _copied(mask)})
-
-
-def _payment(agent: Hashable, reward: Any) -> AgentEntry:
-    return _entry(agent, None, reward, True, False, None)
-
-
-def _copied(value: Any) -> Any:
-    """Several times quicker than `copy.deepcopy`, and it leaves objects of other types alone."""
-    if type(value) is dict:
-        return {k: x.copy() if type(x) is np.ndarray else _copied(x) for k, x in value.items()}
-    if isinstance(value, _NUMBERS):
-        return value
-    if type(value) is np.ndarray:
-        return value.copy()
-    if isinstance(value, Mapping):
-        return _copied(dict(value))
-    if isinstance(value, list | tuple | deque):
-        return [_copied(part) for part in value]
-    return np.asarray(value).copy() if hasattr(value, "__array__") else value
+    return entry._replace(info={**(entry.info or {}), METHOD: copied(mask)})

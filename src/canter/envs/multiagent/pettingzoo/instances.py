@@ -1,30 +1,73 @@
-"""Building the instances of a PettingZoo game: all that are asked for, or else only one."""
+"""Building the instances of a PettingZoo game, and deciding how many can run and where."""
 
 import logging
 
+from canter.core.errors import CanterError, SettingError
 from canter.core.system.capacity import instances_that_fit
+from canter.core.system.machine import core_count
 from canter.envs.building.copies import copies_exactly
-from canter.envs.checks.independence import behave_differently, disturb_each_other
-from canter.envs.errors import blamed_on, close_all
+from canter.envs.checks.independence import (
+    behave_differently,
+    disturb_each_other,
+    global_generators_kept,
+)
+from canter.envs.errors import Closable, blamed_on, close_all
 from canter.envs.factory import EnvFactory
 from canter.envs.multiagent.pettingzoo.agent_mapping import AgentMapping
 from canter.envs.multiagent.pettingzoo.games import Game, game_of
-from canter.envs.multiagent.pettingzoo.trials import cast_agents, trial_play
+from canter.envs.multiagent.pettingzoo.layers import GameEnv
+from canter.envs.multiagent.pettingzoo.stepping import SyncGames, WorkerGames
+from canter.envs.multiagent.pettingzoo.trials import map_agents, seconds_to_gain, trial_play
+from canter.envs.opening import useful_workers
 
 log = logging.getLogger(__name__)
 
 
 class GameInstances:
-    """The instances of one run. The second to be built is tried against the first."""
+    """Builds and owns all instances of a game in one run, for training and for evaluation.
+
+    The second instance to be built is played beside the first. If the two disturb each other, or
+    a copy of the user's object differs from the object, only the first instance is ever used.
+    """
 
     def __init__(self, factory: EnvFactory, *, is_contest: bool) -> None:
-        self._factory, self._is_contest = factory, is_contest
+        self._factory, self._settings, self._is_contest = factory, factory.settings, is_contest
         self._games: list[Game] = []
+        self._workers: list[Closable] = []
+        self._needs_trial = self._settings.check_instances and factory.placement == "unchecked"
         self.is_single = factory.placement == "alone"
-        """The instances would differ or disturb each other, so only the first is played."""
+        """Whether only the first instance may be played."""
 
-    def take(self, count: int) -> list[Game]:
-        """`count` new games, or else one game that shares the first instance with any others."""
+    def open(
+        self, count: int, *, may_use_workers: bool
+    ) -> tuple[SyncGames | WorkerGames, AgentMapping]:
+        """`count` new copies of the game, and the mapping of their agents to behaviours.
+
+        Once `is_single`, the result is one copy, which shares the first instance with any others.
+        """
+        settings, workers = self._settings, self._settings.workers if may_use_workers else 0
+        is_compared = self._factory.is_object or (self._needs_trial and settings.restore)
+        if workers and workers != "auto" and not (is_compared or self.is_single):
+            # Such a game may allow no second instance, so none stays open in this process.
+            mapping = self._describe(self._take(1))[1]
+            close_all([self._games.pop().env])
+            return self._start_workers(count, workers), mapping
+        local = self._take(min(count, 2))
+        if workers == "auto":
+            remote = self._workers_if_faster(count)
+        else:
+            remote = self._workers_if_possible(count, workers, local[-1]) if workers else None
+        if not (remote or self.is_single):
+            local += self._take(count - len(local))
+        games, mapping = self._describe(local)
+        return remote or games, mapping
+
+    def close(self) -> None:
+        """End the workers, and close every instance but an object that the user gave."""
+        own = [game.env for game in self._games[self._factory.is_object :]]
+        close_all([*self._workers, *own])
+
+    def _take(self, count: int) -> list[Game]:
         taken: list[Game] = []
         for _ in instances_that_fit(count):
             if not (self.is_single and self._games):
@@ -34,26 +77,17 @@ class GameInstances:
             taken.append(self._games[-1])
         return taken
 
-    def cast(self, game: Game) -> AgentMapping:
-        with blamed_on(self._factory.label):
-            return cast_agents(game, self._factory.settings, is_contest=self._is_contest)
-
-    def close(self) -> None:
-        """All but an object that the user gave."""
-        close_all([game.env for game in self._games[self._factory.is_object :]])
-
-    def _build(self) -> None:
+    def _build(self) -> Game:
         # One that proves unusable stays open, since closing it could free what the first needs.
         self._games.append(self._as_game(self._factory.build(fresh=bool(self._games))))
-        if len(self._games) == 2 and (problem := self._problem(*self._games)):
+        if len(self._games) == 2 and self._needs_trial and (problem := self._trial(*self._games)):
             self.is_single = True
             log.warning(f"{problem}, so one instance is used, for evaluation too.")
+        return self._games[-1]
 
-    def _problem(self, first: Game, second: Game) -> str | None:
-        label, is_object = self._factory.label, self._factory.is_object
-        settings = self._factory.settings
-        if not settings.check_instances or self._factory.placement != "unchecked":
-            return None
+    def _trial(self, first: Game, second: Game) -> str | None:
+        """Why the two instances cannot both be used, or None if they can."""
+        label, is_object, settings = self._factory.label, self._factory.is_object, self._settings
         if is_object and not copies_exactly(first.env.unwrapped):
             return f"A copy of {label} runs its constructor again, and loses any later change"
         if not settings.restore:  # Hardware takes no actions but those of the run.
@@ -67,5 +101,65 @@ class GameInstances:
             return f"A copy of {label} behaves differently from the original"
         return None
 
-    def _as_game(self, env: object) -> Game:
-        return game_of(env, late_rewards=self._factory.settings.late_rewards)
+    def _workers_if_possible(self, count: int, workers: int, sample: Game) -> WorkerGames | None:
+        """The workers that `env.workers` asks for, unless they would not play the user's game."""
+        label, is_checked = self._factory.label, self._settings.check_instances
+        is_copied = self._factory.is_object and is_checked
+        if self.is_single:
+            problem = f"{label} can have only one instance, which evaluation may need too"
+        elif is_copied and not copies_exactly(sample.env.unwrapped):
+            problem = f"a copy of {label} would lose changes. Pass a function that builds the game"
+        else:
+            remote = self._start_workers(count, workers)
+            if not is_copied or self._plays_alike(sample, remote):
+                return remote
+            problem = f"{label} behaves differently in a worker process"
+        log.warning(f"No workers are used, because {problem}.")
+        return None
+
+    def _workers_if_faster(self, count: int) -> WorkerGames | None:
+        """The workers of `env.workers: auto`, or None if stepping in process is as good."""
+        factory, cores = self._factory, core_count()
+        # Timing takes random actions, which `restore: false` rules out, and uses an instance up.
+        if self.is_single or factory.is_object or not self._settings.restore:
+            return None
+        if min(cores, count) < 2:
+            return None
+        with global_generators_kept():
+            spare = self._build()
+            workers = useful_workers(seconds_to_gain(spare, self._settings), count, cores)
+        if not workers:
+            return None
+        try:
+            if self._plays_alike(spare, remote := self._start_workers(count, workers)):
+                return remote
+            log.info(f"{factory.label} behaves differently in a worker process, so none is used.")
+        except CanterError as error:
+            reason = error.problem if isinstance(error, SettingError) else str(error)
+            log.info(f"Stepping in process, because workers cannot build {factory.label}: {reason}")
+        return None
+
+    def _start_workers(self, count: int, workers: int) -> WorkerGames:
+        self._workers.append(remote := WorkerGames(self._factory, count, min(workers, count)))
+        return remote
+
+    def _plays_alike(self, sample: Game, remote: WorkerGames) -> bool:
+        """Whether a worker builds the same game as this process. If not, the workers are ended.
+
+        A worker imports modules afresh, without what the user's script has changed in them.
+        """
+        settings = self._settings
+        is_tried = settings.check_instances and settings.restore
+        if is_tried and behave_differently(trial_play(sample, settings), remote.trial_play):
+            self._workers.pop().close()
+            return False
+        return True
+
+    def _describe(self, local: list[Game]) -> tuple[SyncGames, AgentMapping]:
+        """Configure the games of this process, and read the agents' spaces from the first."""
+        with blamed_on(self._factory.label):
+            games = SyncGames(local, self._settings)
+            return games, map_agents(local[0], self._settings, is_contest=self._is_contest)
+
+    def _as_game(self, env: GameEnv) -> Game:
+        return game_of(env, late_rewards=self._settings.late_rewards)

@@ -12,15 +12,18 @@ from canter.envs.describe import action_codec, has_mask_entry
 from canter.envs.kinds import is_kind
 from canter.envs.masks.hidden import ObservationTap
 from canter.envs.masks.readers import METHOD, as_given_mask, attribute_names, can_call
-from canter.envs.multiagent.pettingzoo.layers import is_parallel
+from canter.envs.multiagent.pettingzoo.layers import GameEnv, is_parallel
 from canter.envs.wrappers.layers import Overrides
 
-MaskOf = Callable[[Hashable], Any]
-"""Gives an agent's mask as it is now, in the game's own form, or None."""
+MaskOf = Callable[[Hashable], object]
+"""Returns an agent's current mask, in the game's own form, or None if it has no mask."""
 
 
-def find_masks(layers: Sequence[Any], overrides: Overrides) -> MaskOf | None:
-    """From a method or an attribute, or else from an observation that a wrapper hides."""
+def find_masks(layers: Sequence[GameEnv], overrides: Overrides) -> MaskOf | None:
+    """A function that reads masks from these `game_layers`, or None if there are none to read.
+
+    A mask comes from a method or an attribute, or else from an observation that a wrapper hides.
+    """
     agents = list(getattr(layers[0], "possible_agents", ()))
     if agents and all(has_mask_entry(layers[0].observation_space(x)) for x in agents):
         return None
@@ -38,15 +41,15 @@ def find_masks(layers: Sequence[Any], overrides: Overrides) -> MaskOf | None:
 
 
 class _Attribute:
-    """`action_masks` or `action_mask` of one layer: a value, or a method that may take an agent."""
+    """A `MaskOf` that reads one layer's attribute `name`, which is a value or a method."""
 
-    def __init__(self, layer: Any, name: str, acts_at_once: bool) -> None:
+    def __init__(self, layer: GameEnv, name: str, acts_at_once: bool) -> None:
         self._layer, self._name, self._acts_at_once = layer, name, acts_at_once
         self._is_parallel = is_parallel(layer)
         self._arguments: int | None = None
         self._choices = functools.cache(lambda x: sum(action_codec(layer.action_space(x)).branches))
 
-    def __call__(self, agent: Hashable) -> Any:
+    def __call__(self, agent: Hashable) -> object:
         layer, name = self._layer, self._name
         value = getattr(layer, name, None) if _has_own(layer, name) else None
         if callable(value):
@@ -57,8 +60,8 @@ class _Attribute:
             value = value()
         return None if as_given_mask(value) is None else self._share_of(agent, value)
 
-    def _share_of(self, agent: Hashable, value: Any) -> Any:
-        """`value` is a dict by agent, has a row for each agent, or is for whoever is to act."""
+    def _share_of(self, agent: Hashable, value: Any) -> object:
+        """The agent's mask in `value`: a dict by agent, a row for each agent, or a single mask."""
         layer = self._layer
         everyone = list(getattr(layer, "possible_agents", None) or layer.agents)
         if isinstance(value, Mapping):
@@ -79,12 +82,12 @@ class _Attribute:
         return None
 
 
-def _has_own(layer: Any, name: str) -> bool:
-    """`hasattr` would also find the attribute of an inner layer."""
+def _has_own(layer: GameEnv, name: str) -> bool:
+    """Whether this layer itself has the attribute. `hasattr` would also search inner layers."""
     return name in vars(layer) or hasattr(type(layer), name)
 
 
-def _observes_mask(layer: Any, outermost: Any, agent: Hashable) -> bool:
+def _observes_mask(layer: GameEnv, outermost: GameEnv, agent: Hashable) -> bool:
     return (
         agent in getattr(layer, "possible_agents", ())
         and has_mask_entry(layer.observation_space(agent))
@@ -92,16 +95,17 @@ def _observes_mask(layer: Any, outermost: Any, agent: Hashable) -> bool:
     )
 
 
-def _observed(layer: Any, overrides: Overrides) -> MaskOf:
+def _observed(layer: GameEnv, overrides: Overrides) -> MaskOf:
+    """A `MaskOf` that reads the mask in the observations of an inner layer."""
     if not is_parallel(layer):
         return lambda agent: _mask_entry(layer.observe(agent))
     tap = ObservationTap(layer, overrides, lambda x: {k: _mask_entry(x[k]) for k in x})
     return lambda agent: (tap.latest or {}).get(agent)
 
 
-def _mask_entry(observation: Any) -> Any:
+def _mask_entry(observation: object) -> object:
     return observation.get(MASK_KEY) if isinstance(observation, Mapping) else None
 
 
-def _first_mask(sources: Sequence[MaskOf], agent: Hashable) -> Any:
+def _first_mask(sources: Sequence[MaskOf], agent: Hashable) -> object:
     return next((mask for source in sources if (mask := source(agent)) is not None), None)

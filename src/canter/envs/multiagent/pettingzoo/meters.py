@@ -3,29 +3,32 @@
 import abc
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from canter.core.errors import UsageError, setting_hint
 from canter.envs.kinds import is_kind
-from canter.envs.multiagent.pettingzoo.layers import is_parallel
+from canter.envs.multiagent.pettingzoo.layers import GameEnv, is_parallel
 from canter.envs.wrappers.layers import Overrides
 
 
 class RewardPair(NamedTuple):
-    """A reward of a metered game. Pairs add up like numbers, and `float` gives the game's own."""
+    """One reward as the game paid it, and as it left the game's outermost wrapper.
+
+    Pairs add up like numbers, and `float(pair)` is the game's own reward.
+    """
 
     own: float
-    wrapped: Any
+    wrapped: float
 
     @classmethod
-    def of(cls, reward: Any) -> "RewardPair":
-        return reward if isinstance(reward, cls) else cls(reward, reward)
+    def of(cls, reward: "Reward") -> "RewardPair":
+        return reward if isinstance(reward, RewardPair) else cls(reward, reward)
 
-    def __add__(self, other: Any) -> "RewardPair":
+    def __add__(self, other: "Reward") -> "RewardPair":  # type: ignore[override]
         own, wrapped = self.of(other)
         return RewardPair(self.own + own, self.wrapped + wrapped)
 
-    def __radd__(self, other: Any) -> "RewardPair":
+    def __radd__(self, other: "Reward") -> "RewardPair":
         return self + other
 
     def __bool__(self) -> bool:
@@ -35,10 +38,17 @@ class RewardPair(NamedTuple):
         return float(self.own)
 
 
-class GameMeter(abc.ABC):
-    """Adds up what one layer pays each agent. A wrapper may step that layer many times."""
+Reward: TypeAlias = float | RewardPair
+"""An entry's reward, which is a pair in a game that has a `GameMeter`."""
 
-    def __init__(self, layers: Sequence[Any], depth: int, overrides: Overrides) -> None:
+
+class GameMeter(abc.ABC):
+    """Adds up each agent's rewards at `layers[depth]`, beneath the wrappers that may change them.
+
+    The meter takes the place of that layer's `step`, which a wrapper may call many times a step.
+    """
+
+    def __init__(self, layers: Sequence[GameEnv], depth: int, overrides: Overrides) -> None:
         self._outermost, self._layer = layers[0], layers[depth]
         self._shares_turns = not any(map(is_parallel, layers[: depth + 1]))
         self._step, self._has_stepped = overrides.get(self._layer, "step"), False
@@ -47,26 +57,27 @@ class GameMeter(abc.ABC):
         overrides.set(self._layer, "step", self._measure)
 
     def restart(self) -> None:
-        """After a reset. Steps that a wrapper takes in its reset belong to no episode."""
+        """Start counting after a reset. Steps that a wrapper took in its reset are not counted."""
         self._unpaid.clear()
         self._known.clear()
         self._has_stepped = False
 
-    def take(self, agent: Hashable) -> float:
-        """What the agent has earned since the last call."""
+    def pair(self, agent: Hashable, wrapped: Reward) -> RewardPair:
+        """Pair the agent's `wrapped` reward with what the game has paid it since the last call."""
+        assert not isinstance(wrapped, RewardPair)
         if agent not in self._known:
             layer = self._layer
             if agent not in getattr(layer, "possible_agents", (agent,)):
                 raise self._refusal(f"a wrapper adds or renames the agent {agent}")
             self._known.add(agent)
-        return self._unpaid.pop(agent, 0.0)
+        return RewardPair(self._unpaid.pop(agent, 0.0), wrapped)
 
     def owed_beside(self, playing: Iterable[Hashable]) -> list[Hashable]:
-        """The agents that have played, are not among these, and have earned something since."""
+        """The agents that have played, are no longer `playing`, and have an unpaid reward."""
         return [k for k, x in self._unpaid.items() if x and k in self._known and k not in playing]
 
     def check(self, *, is_over: bool) -> None:
-        """After a step: refuse wrappers beneath which rewards cannot be told to their agents."""
+        """After a step, raise a `UsageError` if the wrappers hide which agent earned a reward."""
         if is_over and not self._has_stepped:
             raise self._refusal("a wrapper does not call the `step` of the game that it wraps")
         has_turn = self._shares_turns and not is_over
@@ -81,12 +92,14 @@ class GameMeter(abc.ABC):
         )
 
     @abc.abstractmethod
-    def _measure(self, action: Any) -> Any:
-        """Stands in for the layer's `step`."""
+    def _measure(self, action: object) -> object:
+        """Call the layer's real `step`, add up the rewards, and return its result."""
 
 
 class _ParallelMeter(GameMeter):
-    def _measure(self, action: Any) -> Any:
+    """Reads the rewards that a parallel game's `step` returns."""
+
+    def _measure(self, action: object) -> object:
         result, self._has_stepped = self._step(action), True
         for agent, reward in result[1].items():
             self._unpaid[agent] += float(reward)
@@ -94,21 +107,18 @@ class _ParallelMeter(GameMeter):
 
 
 class _TurnMeter(GameMeter):
-    """Compares the game's tables before and after a move, since a wrapper may write into them."""
+    """Reads a turn-based game's tables of rewards at each move, before a wrapper edits them."""
 
     def restart(self) -> None:
         super().restart()
         self._unpaid.update(self._tables()[1])
 
-    def _measure(self, action: Any) -> Any:
+    def _measure(self, action: object) -> object:
         layer = self._layer
         if action is None:  # It only removes an agent that has ended.
             return self._step(action)
-        mover, table, (old_rewards, old_totals) = (
-            layer.agent_selection,
-            layer.rewards,
-            self._tables(),
-        )
+        mover, table = layer.agent_selection, layer.rewards
+        old_rewards, old_totals = self._tables()
         result, self._has_stepped = self._step(action), True
         rewards, totals = self._tables()
         for agent in rewards | totals:
@@ -122,13 +132,13 @@ class _TurnMeter(GameMeter):
         return result
 
     def _tables(self) -> list[dict[Hashable, float]]:
-        """By agent, the latest reward and the cumulative one."""
+        """Two tables by agent: the latest rewards, and the cumulative rewards."""
         tables = self._layer.rewards, self._layer._cumulative_rewards
         return [{agent: float(x) for agent, x in table.items()} for table in tables]
 
 
-def find_meter(layers: Sequence[Any], overrides: Overrides) -> GameMeter | None:
-    """None unless one of the wrappers, which come outermost first, may change rewards."""
+def find_meter(layers: Sequence[GameEnv], overrides: Overrides) -> GameMeter | None:
+    """A meter for these `game_layers`, or None if none of the wrappers may change rewards."""
     changing = [n for n, layer in enumerate(layers[:-1]) if _may_change_rewards(layer)]
     if not changing:
         return None
@@ -143,7 +153,7 @@ def find_meter(layers: Sequence[Any], overrides: Overrides) -> GameMeter | None:
     return _TurnMeter(layers, depth, overrides)
 
 
-def _may_change_rewards(wrapper: Any) -> bool:
-    """PettingZoo's own wrappers and conversions do not, but for those that are made for it."""
+def _may_change_rewards(wrapper: GameEnv) -> bool:
+    """True for any wrapper from outside PettingZoo, and for PettingZoo's reward wrappers."""
     module = type(wrapper).__module__
     return not module.startswith("pettingzoo.") or "reward" in module

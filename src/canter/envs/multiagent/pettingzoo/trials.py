@@ -1,37 +1,62 @@
-"""Short random play of a PettingZoo game before a run: to find its masks, and to try its copies."""
+"""Short random play of a PettingZoo game before a run, to find masks and to compare instances."""
 
-import functools
 import itertools
+import pickle
+import statistics
+import time
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
-from canter.core.behaviour import Behaviour
+from canter.core.errors import CanterError
 from canter.core.masks import MASK_KEY
 from canter.envs.checks.independence import Frame, Play, global_generators_kept
 from canter.envs.checks.trials import allowed_action
-from canter.envs.describe import describe, has_mask_entry
+from canter.envs.describe import has_mask_entry
+from canter.envs.errors import blamed_on
 from canter.envs.masks.readers import info_keys, mask_in
 from canter.envs.multiagent.pettingzoo.agent_mapping import AgentMapping
-from canter.envs.multiagent.pettingzoo.games import AgentEntry, Game
+from canter.envs.multiagent.pettingzoo.entries import AgentEntry
+from canter.envs.multiagent.pettingzoo.games import Game
 from canter.envs.settings import EnvSettings
 
 _MASK_STEPS = 64
+_TIMED_STEPS, _TIMED_SECONDS = 12, 0.05
 
 
-def cast_agents(game: Game, settings: EnvSettings, *, is_contest: bool) -> AgentMapping:
-    """The game's behaviours, which are masked if a mask shows after a reset or in a few steps."""
+class RandomPlayer:
+    """Plays a game with random actions, among those that its masks allow."""
+
+    def __init__(self, game: Game, settings: EnvSettings) -> None:
+        game.configure(settings)
+        self._game = game
+
+    def play(self, seed: int) -> Iterator[list[AgentEntry]]:
+        """The entries of each reset and step, without end. The seed decides the actions too."""
+        game, rng = self._game, np.random.default_rng([seed, 1])
+        for number in itertools.count():
+            yield game.start(seed + number, None)
+            while game.asking:
+                yield game.step(self.actions(rng))
+
+    def actions(self, rng: np.random.Generator) -> list[object]:
+        """One allowed action for each agent that the game is waiting for."""
+        game = self._game
+        return [allowed_action(game.codec_of(x.agent), x.mask, rng) for x in game.asking]
+
+
+def map_agents(game: Game, settings: EnvSettings, *, is_contest: bool) -> AgentMapping:
+    """Map the game's agents to behaviours, which are masked if a few steps show any mask."""
     env, entries = game.env, game.start(0, None)
     keys = info_keys(looks_everywhere=settings.masks != "reset")
     infos = [entry.info for entry in entries if entry.info]
     has_masks = settings.masks == "always" or any(
         MASK_KEY in info or mask_in(info, keys) is not None for info in infos
     )
-    agent_mapping = AgentMapping(env, settings, has_masks, is_contest)
-    is_settled = all(x.masked or not x.codec.branches for x in agent_mapping.behaviours.values())
+    mapping = AgentMapping(env, settings, has_masks, is_contest)
+    is_settled = all(x.masked or not x.codec.branches for x in mapping.behaviours.values())
     if is_settled or settings.masks == "reset" or not settings.restore:
-        return agent_mapping
+        return mapping
     with global_generators_kept():
         steps = itertools.islice(RandomPlayer(game, settings).play(0), _MASK_STEPS)
         has_masks = any(
@@ -40,10 +65,35 @@ def cast_agents(game: Game, settings: EnvSettings, *, is_contest: bool) -> Agent
         )
         if has_masks:
             game.start(0, None)  # A game may list only the agents that it has at present.
-    return AgentMapping(env, settings, True, is_contest) if has_masks else agent_mapping
+    return AgentMapping(env, settings, True, is_contest) if has_masks else mapping
+
+
+def seconds_to_gain(game: Game, settings: EnvSettings) -> float:
+    """The median cost of a step, less the cost of sending its actions and entries both ways.
+
+    The result is zero for a game that fails here, because the run itself will report the failure.
+    """
+    gains: list[float] = []
+    rng, deadline = np.random.default_rng(0), time.perf_counter() + _TIMED_SECONDS
+    try:
+        with blamed_on("the game"):
+            # Masks are obeyed wherever they are, so that timing takes no forbidden action.
+            player = RandomPlayer(game, settings.model_copy(update={"masks": "always"}))
+            while len(gains) < _TIMED_STEPS and (len(gains) < 2 or time.perf_counter() < deadline):
+                if not game.asking:
+                    game.start(len(gains), None)
+                actions, began = player.actions(rng), time.perf_counter()
+                entries, stepped = game.step(actions), time.perf_counter()
+                pickle.loads(pickle.dumps((actions, entries)))
+                # Two workers save half of the step, and the trainer waits for all of the transfer.
+                gains.append(stepped - began - 2 * (time.perf_counter() - stepped))
+    except CanterError:
+        return 0.0
+    return max(statistics.median_low(gains), 0.0)
 
 
 def trial_play(game: Game, settings: EnvSettings) -> Play:
+    """Random play of `game`, in the form in which `checks.independence` compares instances."""
     player = RandomPlayer(game, settings)
     return lambda seed: (Frame(values_of(x), not game.asking) for x in player.play(seed))
 
@@ -54,33 +104,9 @@ def values_of(entries: list[AgentEntry]) -> np.ndarray:
     return np.concatenate([np.zeros(0, np.float32), *numbers])
 
 
-def _numbers(value: Any) -> Iterator[np.ndarray]:
+def _numbers(value: object) -> Iterator[np.ndarray]:
     if isinstance(value, dict | list | tuple):
         for part in value.values() if isinstance(value, dict) else value:
             yield from _numbers(part)
     elif (array := np.asarray(value)).dtype.kind in "fiub":
         yield array.ravel()
-
-
-class RandomPlayer:
-    """Plays a game with random actions, among those that its masks allow."""
-
-    def __init__(self, game: Game, settings: EnvSettings) -> None:
-        @functools.cache
-        def behaviour_of(agent: Any) -> Behaviour:
-            spaces = game.env.observation_space(agent), game.env.action_space(agent)
-            return describe(*spaces, settings, masked=has_mask_entry(spaces[0]))
-
-        game.look_inside(settings)
-        self._game, self._behaviour_of = game, behaviour_of
-
-    def play(self, seed: int) -> Iterator[list[AgentEntry]]:
-        """The entries of each reset and step, without end. The seed decides the actions too."""
-        game, rng = self._game, np.random.default_rng([seed, 1])
-        for number in itertools.count():
-            yield game.start(seed + number, None)
-            while game.asking:
-                yield game.step([self._allowed_action(entry, rng) for entry in game.asking])
-
-    def _allowed_action(self, entry: AgentEntry, rng: np.random.Generator) -> Any:
-        return allowed_action(self._behaviour_of(entry.agent).codec, entry.mask, rng)
