@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from canter.training.loop import Loop
 from helpers import final_state, rows
 from players import base_port, build_player
 from public_interface import interface, still_takes
@@ -13,7 +14,6 @@ from pytest import approx
 from releases import RELEASED, probe
 
 import canter
-from canter.training.loop import Loop
 
 
 @pytest.fixture(params=sorted(RELEASED.glob("[0-9]*")), ids=lambda folder: folder.name)

@@ -7,13 +7,13 @@ import sys
 import gymnasium
 import numpy as np
 import pytest
+from canter.training.host_engine import HostEngine
 from helpers import TASKS, WALK, checkpoint_steps, rows, tiny, weights
 from safetensors.numpy import load_file
 from tasks import UNIT, Quiz, Walk
 from tensorboardX.proto.event_pb2 import Event
 
 import canter
-from canter.training.host_engine import HostEngine
 
 
 def read_events(run):

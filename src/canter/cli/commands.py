@@ -95,9 +95,11 @@ def train(
     timeout: Timeout = 120,
 ) -> None:
     """Train an agent. Without --steps, until the environment's reward threshold or 1M steps."""
-    from canter.commands.train import start_run
+    from canter.commands.start import Caller, train_run
     from canter.config.layers import SettingLayers
     from canter.config.targets import add_target
+    from canter.runs.folder import RunFolder
+    from canter.runs.seed_folder import SeedFolder
 
     layers = SettingLayers()
     add_target(layers, target)
@@ -118,13 +120,13 @@ def train(
     ):
         if not seeds:
             with results_only():
-                start_run(layers, None, folder, force=force)
+                train_run(layers, RunFolder(folder), Caller(), force=force)
             return _print_outcome(folder)
-        from canter.commands.seeds import start_seeds
+        from canter.commands.seeds import start_seeds, summarise
 
         with results_only():
-            summary = start_seeds(layers, seeds, folder, force=force)
-        return print(outcomes.of_seeds(folder, summary))
+            start_seeds(layers, seeds, folder, None, force=force)
+        return print(outcomes.of_seeds(folder, summarise(SeedFolder(folder))))
 
 
 @app.command(cls=PlainHelp)
@@ -140,8 +142,8 @@ def resume(
     timeout: Timeout = 120,
 ) -> None:
     """Continue a run exactly, from its newest checkpoint."""
-    from canter.commands.seeds import resume_seeds
-    from canter.commands.train import resume_run
+    from canter.commands.seeds import resume_seeds, summarise
+    from canter.commands.start import Caller, train_run
     from canter.config.layers import SettingLayers
     from canter.runs.folder import RunFolder
     from canter.runs.replacement import finish_replacement
@@ -155,11 +157,11 @@ def resume(
     with among_ranks(distributed, coordinator, rank, size, timeout):
         if not has_seeds:
             with results_only():
-                resume_run(RunFolder(run), layers, None)
+                train_run(layers, RunFolder(run), Caller(), resumes=True)
             return _print_outcome(run)
         with results_only():
-            summary = resume_seeds(SeedFolder(run), layers)
-        return print(outcomes.of_seeds(run, summary))
+            resume_seeds(SeedFolder(run), layers, None)
+        return print(outcomes.of_seeds(run, summarise(SeedFolder(run))))
 
 
 @app.command("eval", cls=PlainHelp)

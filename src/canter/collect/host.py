@@ -2,22 +2,26 @@
 
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 
 from canter.collect.acting_policy import ActingPolicy, HostPolicy
 from canter.collect.action_log import ActionLog
-from canter.collect.episodes import Episodes, was_shortened
+from canter.collect.base import PREFIX, Block, Collector, Interruptible
+from canter.collect.episodes import Episodes, StepOutcomes, was_shortened
 from canter.core.errors import EnvError
 from canter.core.masks import MASK_KEY, allows
+from canter.core.ranks import rank
 from canter.core.records import INFO, Action, PolicyInput, Steps
-from canter.core.seeds import draw_keys
-from canter.core.tensors import Tensors
+from canter.core.seeds import Purpose, draw_keys, episode_seed, generator
+from canter.core.tensors import Tensors, to_tensors, under
 from canter.core.trees import assembled
 from canter.envs.host.base import HostEnvs
 from canter.envs.host.bounds import BoundsWatch
 from canter.envs.multiagent.base import NOT_REPEATED
+from canter.networks.policy import Policy
 
 
 class _Player:
@@ -51,85 +55,89 @@ class _Player:
         return memory
 
 
-class HostCollector:
-    """Collects blocks of steps. A block that is never committed leaves no mark on a snapshot."""
+class HostCollector(Collector):
+    """Collects steps from environments that run in Python: in this process or in workers."""
 
     def __init__(
-        self, envs: HostEnvs, seed: int, memory_size: int, *, replay_actions: bool
+        self, envs: HostEnvs, seed: int, memory_size: int, *, replay_actions: bool = True
     ) -> None:
+        """`seed` is the run's. With `replay_actions`, `restore` rebuilds unfinished episodes."""
         self.envs = envs
-        self.acting_seconds = 0.0
-        """The policy's share of the time that the latest block took."""
-        self.has_late_masks = False
-        """Whether the latest block had a mask, though the behaviour has none."""
-        self._seed = seed
+        self._seed, self._episode_seed = seed, episode_seed(seed, Purpose.EPISODES, rank())
         self._logs_actions = replay_actions and envs.replayable
         self._memory = np.zeros((envs.lanes, memory_size), np.float32)
         self._action_log = ActionLog(envs.lanes, envs.env_info.behaviour.codec.width)
         self._bounds = BoundsWatch(envs.env_info)
 
-    def start(self, episode_starts: Any = None, episodes: np.ndarray | None = None) -> None:
-        """Begin a new episode in every lane, with a curriculum's `episode_starts[lane, size]`."""
+    def start(self, policy: Policy, episode_starts: np.ndarray | None = None) -> None:
+        self.reset(self._episode_seed, np.arange(self.envs.lanes), episode_starts)
+
+    def reset(
+        self, seed: int, episodes: np.ndarray, episode_starts: np.ndarray | None = None
+    ) -> None:
+        """Begin the episodes with these `[lane]` numbers, each from `seed` plus its number."""
         records = self.envs.records
-        records["idle"] = False
-        records["episode_start"] = 0 if episode_starts is None else episode_starts
-        records["episode"] = np.arange(len(records)) if episodes is None else episodes
-        self.envs.reset(self._seed)
+        records["idle"], records["episode"] = False, episodes
+        records["opening"] = 0 if episode_starts is None else episode_starts
+        self.envs.reset(seed)
         self._settled = records.copy()
 
-    def collect(
-        self,
-        acting_policy: ActingPolicy,
-        ticks: int,
-        rng: np.random.Generator,
-        episode_starts: Any = None,
-    ) -> Steps:
-        """An episode that begins after a tick uses `episode_starts[tick, lane, size]`."""
-        records = self.envs.records
+    def collect(self, interruptible: Interruptible = nullcontext) -> Block:
+        began, request, records = time.perf_counter(), self._request, self.envs.records
+        ticks, rng = (
+            request.rollout,
+            generator(self._seed, Purpose.ACTING, request.iteration, rank()),
+        )
         history = np.empty((ticks + 1, len(records)), records.dtype)
         # As bytes, a tick is logged with one plain copy instead of one for each field.
         history_bytes, buffer_bytes = history.view(np.uint8), records.view(np.uint8)
         history_bytes[0] = buffer_bytes
-        kept = acting_policy.policy.memory.recurrent
+        kept = request.policy.policy.memory.recurrent
         memory_before, memory_after = np.empty((2, ticks, len(records), kept), np.float32)
-        player = _Player(self.envs, acting_policy, self._memory)
-        for tick, key in enumerate(draw_keys(rng, ticks)):
-            if episode_starts is not None:
-                records["episode_start"] = episode_starts[tick]
-            memory_before[tick] = player.memory[:, :kept]
-            memory_after[tick] = player.tick(key)[:, :kept]
-            history_bytes[tick + 1] = buffer_bytes
-        self.acting_seconds = player.acting_seconds
-        self.has_late_masks = bool(history["has_late_mask"].any())
+        player = _Player(self.envs, request.policy, self._memory)
+        with interruptible():
+            for tick, key in enumerate(draw_keys(rng, ticks)):
+                if request.episode_starts is not None:
+                    records["opening"] = request.episode_starts[tick]
+                memory_before[tick] = player.memory[:, :kept]
+                memory_after[tick] = player.tick(key)[:, :kept]
+                history_bytes[tick + 1] = buffer_bytes
         self._pending = history, player.memory
         self._bounds.check(history[1:])
-        return self._as_steps(history, memory_before, memory_after)
+        steps, acting = self._as_steps(history, memory_before, memory_after), player.acting_seconds
+        return Block(
+            steps,
+            StepOutcomes.of(steps),
+            seconds={"environment": time.perf_counter() - began - acting, "acting": acting},
+            has_masks=bool(history["has_late_mask"].any()),
+            has_wrapped_rewards=bool(np.any(steps.reward != steps.own_reward)),
+        )
 
-    def commit(self) -> None:
-        """The latest block has been learned from, so a snapshot now starts after it."""
+    def commit(self, get_policy: Callable[[], Policy]) -> dict[str, float]:
         history, self._memory = self._pending
         self._settled = history[-1].copy()
         if self._logs_actions:
             self._action_log.extend(history[1:]["action"], self._settled["age"])
+        return {}
 
-    def snapshot(self) -> Tensors:
-        return _standing(self._settled) | {
-            "actions": self._action_log.pack(),
-            "memory": self._memory,
-        }
+    def state(self) -> Tensors:
+        logged = {"actions": self._action_log.pack(), "memory": self._memory}
+        return to_tensors(_standing(self._settled) | logged, PREFIX)
 
-    def restore(self, snapshot: Tensors, episode_starts: Any = None) -> str | None:
-        """Return to a snapshot. If its episodes have to restart, say why."""
+    def restore(
+        self, tensors: Tensors, policy: Policy, episode_starts: np.ndarray | None = None
+    ) -> str | None:
+        tensors = under(PREFIX, tensors)
         try:
-            problem = self._replay(snapshot, episode_starts)
+            problem = self._replay(tensors, episode_starts)
         except EnvError as error:
             problem = f"replaying their actions failed ({str(error).splitlines()[-1]})"
         self.envs.records["idle"] = False
         if problem is None:
-            self._memory = snapshot["memory"]
+            self._memory = tensors["memory"]
             self._settled = self.envs.records.copy()
         else:
-            self.start(episode_starts, snapshot["episode"] + self.envs.lanes)
+            self.reset(self._episode_seed, tensors["episode"] + self.envs.lanes, episode_starts)
         return problem
 
     def _replay(self, snapshot: Tensors, episode_starts: Any) -> str | None:
@@ -141,7 +149,7 @@ class HostCollector:
         actions = ActionLog.unpack(snapshot["actions"], ages)
         if actions is None:
             return "their actions were not all recorded"
-        self.start(episode_starts, snapshot["episode"])
+        self.reset(self._episode_seed, snapshot["episode"], episode_starts)
         masks, codec = records["current"][MASK_KEY], self.envs.env_info.behaviour.codec
         for tick, action in enumerate(actions):
             records["idle"], records["action"] = ages < len(actions) - tick, action

@@ -1,17 +1,32 @@
 """Playing a policy in JAX environments, as pure functions."""
 
+import functools
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from canter.collect.acting_policy import ActingPolicy
-from canter.collect.episodes import Episodes, was_shortened
+from canter.collect.base import PREFIX, Block, Collector, Interruptible
+from canter.collect.episodes import Episodes, StepOutcomes, was_shortened
+from canter.core.ranks import own_lanes, rank_count
 from canter.core.records import INFO, PolicyInput, Steps
-from canter.core.tensors import stored
-from canter.core.trees import select, updated
+from canter.core.seeds import SEED_RANGE, Purpose, episode_seed, generator
+from canter.core.tensors import Tensors, from_tensors, stored, to_tensors
+from canter.core.trees import as_key, select, updated
+from canter.distributed.layouts import merged, separated
+from canter.distributed.shards import Shards
 from canter.envs.jax.jax_envs import JaxEnvs, JaxEnvState, finite
+from canter.networks.policy import Policy
+
+RolloutInputs = tuple[np.ndarray, np.ndarray | None]
+"""A raw key, and a curriculum's `episode_starts[tick, lane, size]` if there is one."""
+RolloutSummary = tuple[StepOutcomes, jax.Array]
+"""A rollout's outcomes, and `bool[lane, branch]`: whether the mask always allowed some choice."""
 
 
 class RolloutState(eqx.Module):
@@ -72,6 +87,80 @@ class RolloutState(eqx.Module):
             return lanes.tick(envs, acting_policy, *given)
 
         return jax.lax.scan(tick, self, (jax.random.split(key, ticks), episode_starts))
+
+
+class JaxCollector(Collector):
+    """Collects steps from environments that are written in JAX.
+
+    Training does not call `collect`. It compiles `rollout` together with the learner's update,
+    because two separate calls would be slower.
+    """
+
+    rollout_state: RolloutState
+    """Joined over the devices, as `Shards` describes."""
+
+    def __init__(self, envs: JaxEnvs, seed: int, memory_size: int, shards: Shards) -> None:
+        """`seed` is the run's, and `envs` has this rank's lanes."""
+        self.envs, self.shards = envs, shards
+        self._seed, self._memory_size = seed, memory_size
+
+    def start(self, policy: Policy, episode_starts: np.ndarray | None = None) -> None:
+        first = episode_seed(self._seed, Purpose.EPISODES)
+        seeds = ((first + np.arange(self.envs.lanes * rank_count())) % SEED_RANGE).astype(np.int32)
+        parts = self.shards.deal((own_lanes(seeds, 0), episode_starts), axis=0)
+        start = jax.jit(functools.partial(RolloutState.start, self.envs, self._memory_size))
+        self.rollout_state = self.shards.build(lambda number: start(*parts[number]))
+
+    def rollout_inputs(self, iteration: int, episode_starts: np.ndarray | None) -> RolloutInputs:
+        """The `inputs` of `rollout` for one iteration, joined over the devices."""
+        keys = self.shards.keys(generator(self._seed, Purpose.ACTING, iteration))
+        return self.shards.join(list(zip(keys, self.shards.deal(episode_starts), strict=True)))
+
+    def rollout(
+        self, state: RolloutState, policy: ActingPolicy, inputs: RolloutInputs, ticks: int
+    ) -> tuple[RolloutState, Steps, RolloutSummary]:
+        """Take `ticks` steps in one device's lanes. This is a pure function."""
+        key, episode_starts = inputs
+        state, steps = state.collect(self.envs, policy, ticks, as_key(key), episode_starts)
+        has_choices = self.envs.open_branches(steps.before.mask).all(0)
+        return state, steps, (StepOutcomes.of(steps), has_choices)
+
+    def outcomes(self, summary: RolloutSummary) -> StepOutcomes:
+        """This rank's outcomes from a joined `summary`. Raises if a mask left an agent no action."""
+        outcomes, has_choices = zip(*self.shards.split(summary), strict=True)
+        self.envs.check_stayed_open(np.concatenate(has_choices))
+        return self.shards.collect(outcomes)
+
+    def collect(self, interruptible: Interruptible = nullcontext) -> Block:
+        request, shards = self._request, self.shards
+        rollout = shards.compile(functools.partial(self.rollout, ticks=request.rollout))
+        inputs = self.rollout_inputs(request.iteration, request.episode_starts)
+        self._pending, steps, summary = rollout(
+            self.rollout_state, shards.copies(request.policy), inputs
+        )
+        parts = jax.device_get(shards.split(steps))
+        return Block(parts[0] if len(parts) == 1 else shards.collect(parts), self.outcomes(summary))
+
+    def commit(self, get_policy: Callable[[], Policy]) -> dict[str, float]:
+        self.rollout_state = self._pending
+        return {}
+
+    def state(self) -> Tensors:
+        return merged([to_tensors(part, PREFIX) for part in self.shards.split(self.rollout_state)])
+
+    def restore(
+        self, tensors: Tensors, policy: Policy, episode_starts: np.ndarray | None = None
+    ) -> str | None:
+        self.start(policy, episode_starts)
+        fresh = self.shards.split(self.rollout_state)[0]
+        try:
+            parts = [
+                from_tensors(fresh, x, PREFIX) for x in separated(tensors, len(self.shards.own))
+            ]
+        except ValueError:
+            return "the environment's state has changed its form"
+        self.rollout_state = self.shards.build(lambda number: jax.device_put(parts[number]))
+        return None
 
 
 def play_compiled(

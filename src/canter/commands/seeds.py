@@ -2,22 +2,24 @@
 
 import contextlib
 import copy
+import dataclasses
 import logging
 import statistics
 import sys
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 import jax
 
+from canter.agent.agent import Agent
 from canter.agent.file import read_agent
 from canter.agent.result import run_outcome
 from canter.commands.processes import run_side_by_side
-from canter.commands.train import load_plugins, resumed, start_run
+from canter.commands.start import Caller, load_plugins, open_run, train_run
 from canter.config.file import layers_text
 from canter.config.layers import SettingLayers, Values
-from canter.core.errors import RunError, SettingError, UsageError
+from canter.core.errors import RunError, SettingError, UsageError, resume_hint
 from canter.core.system.machine import core_count
 from canter.envs.jax.jax_envs import JaxEnvs
 from canter.envs.multiagent.opening import is_scene
@@ -28,48 +30,83 @@ from canter.training.build.parts import assemble, find_factory
 from canter.training.build.placement import devices_of, shards_for
 from canter.training.build.threads import run_threads
 from canter.training.build.warm_start import WarmStart
-from canter.training.cohort import Cohort
 from canter.training.display import Display
-from canter.training.launch import Launcher, check_changes, check_same_learner, read_warm_start
-from canter.training.loop import Loop
+from canter.training.executors.fused import FusedExecutor
+from canter.training.job import Job
+from canter.training.job_builder import JobBuilder, read_warm_start
+from canter.training.resume_checks import check_changes, check_same_learner
+from canter.training.run import run
 from canter.training.run_writer import Manifest, read_config
-from canter.training.scene_runs import SceneRun
+from canter.training.scene_jobs import SceneJobs
 from canter.unity.settings import PREFIX as UNITY
 
 log = logging.getLogger(__name__)
 
 
-def start_seeds(layers: SettingLayers, count: int, out: Path, *, force: bool) -> dict[str, Any]:
-    """From the draft's own seed upwards. Gives the summary.
+_FUSED = 0
+"""In place of a number of processes: one compiled program trains all seeds."""
 
-    Every seed's settings are written first, so starting them is the same as resuming them.
+
+def start_seeds(
+    layers: SettingLayers, count: int, out: Path | None, caller: Caller | None, *, force: bool
+) -> list[Agent]:
+    """Train `count` seeds, from the settings' own seed upwards, and return their results.
+
+    `caller` is None for the command line. Seeds may then train in processes of their own, which
+    leave their results in `out` and return none.
     """
+    env = caller.env if caller else None
     with run_threads(layers, {}):
-        parent, at_once = SeedFolder(out), _processes_for(layers)
+        processes = _processes_for(layers, env)
         first = layers.provisional(read_warm_start(layers)[1]).seed
         seeds = list(range(first, first + count))
+        if out is None:
+            runs = [(_with(layers, {"seed": seed}), None) for seed in seeds]
+            return _train_here(runs, caller or Caller(), is_fused=processes == _FUSED)
         finish_replacement(out)
-        parent.check_free(seeds, force=force)
+        (parent := SeedFolder(out)).check_free(seeds, force=force)
         if (warm := layers.get("warm_start")) and Path(warm).is_relative_to(out.resolve()):
             raise UsageError(
-                f"every seed starts from {warm}, so it cannot be in {out}. Choose another --out."
+                f"every seed starts from {warm}, so it cannot be in {out}. Choose another folder."
             )
         with RunFolder(out).locked():
-            _write_seeds(parent, layers, seeds, on_one_device=not at_once)
-            return _train(parent, at_once)
+            # Every seed's settings are written first, so starting them is the same as resuming.
+            _write_seeds(parent, layers, seeds, env, is_fused=processes == _FUSED)
+            return _train_stored(parent, processes, caller)
+
+
+def resume_seeds(parent: SeedFolder, changes: SettingLayers, caller: Caller | None) -> list[Agent]:
+    """Continue all seeds. The `changes` are checked and stored for every seed before any trains."""
+    with RunFolder(parent.path).locked():
+        runs = [RunFolder.existing(run.path) for run in parent.runs.values()]
+        folders = [folder for run in runs for folder in (run, *run.others.values())]
+        changed = {folder.path: changes.over(folder.config) for folder in folders}
+        first = changed[runs[0].path]
+        with run_threads(first, runs[0].checkpoints.newest_body()):
+            for folder in folders:
+                _check_seed_changes(folder, changed[folder.path])
+            texts = {path: layers_text(layers.values, path) for path, layers in changed.items()}
+            processes = _processes_for(first, caller.env if caller else None, runs[0])
+            for folder in folders:
+                with folder.locked():
+                    folder.write_config(texts[folder.path])
+            return _train_stored(parent, processes, caller)
 
 
 def _write_seeds(
-    parent: SeedFolder, layers: SettingLayers, seeds: list[int], *, on_one_device: bool
+    parent: SeedFolder, layers: SettingLayers, seeds: list[int], env: object, *, is_fused: bool
 ) -> None:
     """Write each seed's settings. Older runs give way only if these settings prove to train."""
     runs = {seed: parent.run(seed) for seed in seeds} | (parent.runs if parent.exists else {})
     old = [run for run in runs.values() if run.holds_run]
-    with ExitStack() as locks:
-        for run in old:
-            locks.enter_context(run.locked())
+    with ExitStack() as stack:
+        for folder in old:
+            stack.enter_context(folder.locked())
         if old:
-            _try_first_update(layers, on_one_device=on_one_device)
+            trial = _with(layers, {"evaluation.every": 0, "evaluation.video": None})
+            if is_fused:
+                _use_one_device(trial, stack)
+            train_run(trial, None, Caller(env, progress=False), until_first_update=True)
         with replacing_run(parent.path) as replacement:
             for seed in seeds:
                 (staged := replacement.staged(runs[seed])).begin()
@@ -77,32 +114,11 @@ def _write_seeds(
             SeedFolder(replacement.staging).write(seeds)
 
 
-def _try_first_update(layers: SettingLayers, *, on_one_device: bool) -> None:
-    """Train the first seed until its first update, writing nothing, to show that it can."""
-    trial = copy.deepcopy(layers)
-    trial.add({"evaluation.every": 0, "evaluation.video": None}, "")
-    with ExitStack() as stack:
-        if on_one_device:
-            _use_one_device(trial, stack)
-        start_run(trial, None, None, progress=False, until_first_update=True)
-
-
-def resume_seeds(parent: SeedFolder, changes: SettingLayers) -> dict[str, Any]:
-    """The `changes` are checked for every seed, and stored for every seed, before any trains."""
-    with RunFolder(parent.path).locked():
-        runs = [RunFolder.existing(run.path) for run in parent.runs.values()]
-        folders = [folder for run in runs for folder in (run, *run.others.values())]
-        drafts = {folder.path: changes.over(folder.config) for folder in folders}
-        first = drafts[runs[0].path]
-        with run_threads(first, runs[0].checkpoints.newest_body()):
-            for folder in folders:
-                _check_seed_changes(folder, drafts[folder.path])
-            texts = {path: layers_text(layers.values, path) for path, layers in drafts.items()}
-            at_once = _processes_for(first, runs[0])
-            for folder in folders:
-                with folder.locked():
-                    folder.write_config(texts[folder.path])
-            return _train(parent, at_once)
+def _with(layers: SettingLayers, values: Values) -> SettingLayers:
+    """A copy of `layers` with these settings on top."""
+    layers = copy.deepcopy(layers)
+    layers.add(values, "")
+    return layers
 
 
 def _check_seed_changes(run: RunFolder, layers: SettingLayers) -> None:
@@ -113,24 +129,24 @@ def _check_seed_changes(run: RunFolder, layers: SettingLayers) -> None:
             check_changes(layers, Manifest.model_validate(body), run)
 
 
-def _processes_for(layers: SettingLayers, resumed_run: RunFolder | None = None) -> int:
-    """How many seeds can run side by side, or 0 if one compiled program can train them all.
+def _processes_for(layers: SettingLayers, env: object, resumed_run: RunFolder | None = None) -> int:
+    """How many seeds can run side by side, or `_FUSED`.
 
-    The run is assembled once to find out, which also finds any mistake before it costs anything.
+    The run is built once to find out, which also finds any mistake before it costs anything.
     """
     with ExitStack() as stack, layers.locating():
-        launcher = Launcher(stack, stack.enter_context(Display(quiet=True)))
+        builder = JobBuilder(stack, stack.enter_context(Display(quiet=True)))
         load_plugins(layers)
         warm, inherited = _warm_start(layers)
-        source = find_factory(layers, None, inherited, stack)
+        factory = find_factory(layers, env, inherited, stack)
         if str(layers.get("env.id")).startswith(UNITY):  # Its players would ask for the same ports.
             return 1
-        if source and is_scene(source):
-            SceneRun(launcher, layers, source, inherited, None)
+        if factory and is_scene(factory):
+            SceneJobs(builder, layers, factory, inherited, None)
             return core_count()
         with ExitStack() as alone:
             _use_one_device(layers, alone)
-            parts = assemble(layers, source, inherited, stack)
+            parts = assemble(layers, factory, inherited, stack)
         if resumed_run and resumed_run.agent.exists():
             stored = read_agent(resumed_run.agent)[0]
             if conflict := stored.conflict_with(parts.env_info.behaviour):
@@ -138,9 +154,9 @@ def _processes_for(layers: SettingLayers, resumed_run: RunFolder | None = None) 
         if warm:
             warm.apply(parts.pipeline, parts.settings.learner.kind)
         if isinstance(parts.envs, JaxEnvs):
-            return 0
+            return _FUSED
         shards_for(parts.settings, splits_lanes=parts.envs is not None)
-        return 1 if source and source.max_instances else core_count()
+        return 1 if factory and factory.max_instances else core_count()
 
 
 def _warm_start(layers: SettingLayers) -> tuple[WarmStart | None, Values]:
@@ -154,56 +170,81 @@ def _use_one_device(layers: SettingLayers, stack: ExitStack) -> None:
     )
 
 
-def _train(parent: SeedFolder, at_once: int) -> dict[str, Any]:
-    runs = {run.path.name: RunFolder.existing(run.path) for run in parent.runs.values()}
+def _train_stored(parent: SeedFolder, processes: int, caller: Caller | None) -> list[Agent]:
+    """Resume every seed in `parent`, and write their summary however that ends."""
+    folders = [RunFolder.existing(run.path) for run in parent.runs.values()]
     try:
-        if at_once:
-            resume = [sys.executable, "-m", "canter", "resume"]
-            commands = {name: [*resume, str(run.path)] for name, run in runs.items()}
-            failed = run_side_by_side(commands, at_once)
-        else:
-            failed = _train_together(runs)
+        # A new process would lack the caller's callback, objects and registered environments.
+        if caller or processes == _FUSED:
+            runs = [(read_config(folder), folder) for folder in folders]
+            return _train_here(runs, caller or Caller(), is_fused=processes == _FUSED)
+        resume = [sys.executable, "-m", "canter", "resume"]
+        commands = {folder.path.name: [*resume, str(folder.path)] for folder in folders}
+        _raise_for_failed(run_side_by_side(commands, processes), folders[0])
+        return []
     finally:
-        summary = _summary(parent)
         with contextlib.suppress(RunError):
-            parent.write(list(parent.runs), **summary)
-    if failed:
-        raise RunError(
-            f"{', '.join(failed)} failed, as said above. Once the cause is mended, continue with: "
-            f"canter resume {parent.path}"
-        )
-    return summary
+            parent.write(list(parent.runs), **summarise(parent))
 
 
-def _train_together(runs: dict[str, RunFolder]) -> list[str]:
+def _train_here(
+    runs: Sequence[tuple[SettingLayers, RunFolder | None]], caller: Caller, *, is_fused: bool
+) -> list[Agent]:
+    """Train the seeds in this process: all at once if they are fused, and otherwise in turn."""
+    results: list[Agent | None] = []
+    if is_fused:
+        results += (job.result for job in _train_fused(runs, caller))
+    for layers, folder in () if is_fused else runs:
+        try:
+            results.append(train_run(layers, folder, caller, resumes=folder is not None))
+        except RunError as error:
+            log.warning(f"seed-{layers.get('seed')} has failed: {error}")
+            results.append(None)
+    failed = [f"seed-{x.get('seed')}" for (x, _), y in zip(runs, results, strict=True) if not y]
+    _raise_for_failed(failed, runs[0][1])
+    return list(filter(None, results))
+
+
+def _train_fused(
+    runs: Sequence[tuple[SettingLayers, RunFolder | None]], caller: Caller
+) -> list[Job]:
     with ExitStack() as stack:
-        launcher = Launcher(stack, stack.enter_context(Display()))
-        loops: dict[str, Loop] = {}
-        for name, run in runs.items():
-            layers = read_config(run)
+        display = stack.enter_context(Display(quiet=not caller.progress))
+        builder = JobBuilder(stack, display, caller.callback)
+        jobs: list[Job] = []
+        for layers, folder in runs:
             with layers.locating():
                 _use_one_device(layers, stack)
-                loop = resumed(launcher, run, layers, None)
-            assert isinstance(loop, Loop)
-            loops[name] = loop
-        first, *others = loops.values()
-        for name, loop in zip(list(loops)[1:], others, strict=True):
-            if loop.settings.model_copy(update={"seed": first.settings.seed}) != first.settings:
+                flags = {"resumes": folder is not None, "shows_progress": not jobs}
+                jobs += open_run(builder, layers, caller.env, folder, **flags).jobs
+        first, *others = jobs
+        for job in others:
+            if job.settings.model_copy(update={"seed": first.settings.seed}) != first.settings:
                 raise UsageError(
-                    f"the settings of {name} differ from the first seed's, so one program cannot "
-                    "train both. Give all the same with --set, or resume each in its own folder."
+                    f"the settings of seed-{job.settings.seed} differ from the first seed's, so "
+                    "one program cannot train both. Give all the same with --set, or resume each "
+                    "in its own folder."
                 )
-            loop.evaluator, loop.display = first.evaluator, Display(quiet=True)
-        log.info(f"One program trains all {len(loops)} seeds. The progress is the first one's.")
-        return Cohort(loops).run()
+            # One evaluator for all seeds compiles only once.
+            job.parts = dataclasses.replace(job.parts, evaluator=first.parts.evaluator)
+        log.info(f"One program trains all {len(jobs)} seeds. The progress is the first one's.")
+        run(FusedExecutor(jobs, are_seeds=True), builder.interrupts)
+        return jobs
 
 
-def _summary(parent: SeedFolder) -> dict[str, Any]:
-    """A seed has a score if its result was evaluated, as it is when the seed ends."""
+def _raise_for_failed(names: list[str], some_seed: RunFolder | None) -> None:
+    if names:
+        hint = some_seed and resume_hint(some_seed.path.parent)
+        fix = f" Once the cause is mended, continue with: {hint}" if hint else ""
+        raise RunError(f"{', '.join(names)} failed, as said above.{fix}")
+
+
+def summarise(parent: SeedFolder) -> Values:
+    """Each seed's outcome under `runs`, and the `mean` and `std` of the seeds that have a score."""
     runs = {}
-    for run in parent.runs.values():
+    for folder in parent.runs.values():
         with contextlib.suppress(UsageError):
-            runs[run.path.name] = run_outcome(run)
+            runs[folder.path.name] = run_outcome(folder)
     scores = [run["score"] for run in runs.values() if run["score"] is not None]
     spread = {"mean": statistics.fmean(scores), "std": statistics.pstdev(scores)} if scores else {}
     return {"runs": runs, **spread}

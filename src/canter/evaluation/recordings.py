@@ -1,6 +1,7 @@
 """Playing whole episodes and keeping every step, as demonstrations."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -8,6 +9,7 @@ import jax
 import numpy as np
 
 from canter.collect.acting_policy import ActingPolicy
+from canter.collect.base import Request
 from canter.collect.host import HostCollector
 from canter.collect.jax import RolloutState
 from canter.core.recording import Recording
@@ -42,15 +44,20 @@ def record_episodes(
 def _on_host(
     envs: HostEnvs, acting_policy: ActingPolicy, seed: int, rng: np.random.Generator
 ) -> Blocks:
+    counter = itertools.count()
+
     def blocks(numbers: np.ndarray) -> Iterator[Steps]:
         collector = HostCollector(
             envs, seed, acting_policy.policy.memory.size, replay_actions=False
         )
-        collector.start(episodes=numbers)
+        collector.reset(seed, numbers)
         while True:
             # A lone environment may be a robot, which must take no step past its episode.
-            yield collector.collect(acting_policy, _TICKS if envs.lanes > 1 else 1, rng)
-            collector.commit()
+            collector.begin(Request(acting_policy, _TICKS if envs.lanes > 1 else 1, next(counter)))
+            steps = collector.collect().steps
+            assert steps
+            yield steps
+            collector.commit(lambda: acting_policy.policy)
 
     return blocks
 

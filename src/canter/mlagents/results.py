@@ -4,24 +4,15 @@ import importlib.metadata
 import json
 import logging
 import re
-import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from canter.agent.exporting import export_policy
-from canter.agent.file import Provenance, read_agent
-from canter.config.settings import Settings
 from canter.core.errors import UsageError
-from canter.core.tensors import Tensors
-from canter.distributed.layouts import DeviceLayout
-from canter.networks.policy import Policy
 from canter.runs.events import EventFile
-from canter.runs.files import replacing, writing
+from canter.runs.files import replacing
 from canter.runs.folder import RunFolder, folder_name
-from canter.training.counters import Counters
-from canter.training.run_writer import RunWriter
 
 log = logging.getLogger(__name__)
 
@@ -112,7 +103,7 @@ class ResultsFolder:
         final = entry | {"file_path": str(final_model(run))}
         own |= notes | {"checkpoints": [*earlier, entry], "final_checkpoint": final}
 
-    def write_status(self, lessons: dict[str, int]) -> None:
+    def write_status(self, lessons: Mapping[str, int]) -> None:
         for name, number in lessons.items():
             self._status.setdefault(name, {})["lesson_num"] = number
         self._status["metadata"] = {
@@ -142,54 +133,3 @@ def models_in(run: RunFolder) -> dict[int, Path]:
     pattern = re.compile(rf"{re.escape(run.path.name)}-(\d+)\.onnx")
     matches = ((pattern.fullmatch(file.name), file) for file in run.path.glob("*.onnx"))
     return {int(match[1]): file for match, file in matches if match}
-
-
-class ModelWriter(RunWriter):
-    """It writes a model for Unity with each checkpoint, and tells `on_model` of its step."""
-
-    has_events = False
-    resume_command = "the same command, and --resume"
-
-    def __init__(
-        self,
-        on_model: Callable[[int], None],
-        folder: RunFolder,
-        settings: Settings,
-        checksums: dict[str, int],
-        reported_step: int,
-    ) -> None:
-        super().__init__(folder, settings, checksums, reported_step)
-        self._on_model = on_model
-        self._exported: int | None = None
-        self._own_steps = set(folder.checkpoints.steps())
-        """The steps whose models are Canter's. A user's file may have a name of the same form."""
-
-    def save(
-        self,
-        policy: Policy,
-        provenance: Provenance,
-        tensors: Tensors,
-        ledger: Counters,
-        layout: DeviceLayout,
-    ) -> None:
-        super().save(policy, provenance, tensors, ledger, layout)
-        if ledger.step:
-            self.export()
-
-    def export(self) -> None:
-        """The latest saved agent, unless that is done."""
-        run, (policy, provenance) = self._folder, read_agent(self._folder.agent)
-        if self._exported == provenance.step:
-            return
-        self._exported = provenance.step
-        model = run.path / f"{run.path.name}-{provenance.step}.onnx"
-        log.debug(export_policy(policy, provenance, model, "unity"))
-        with replacing(final_model(run)) as scratch:
-            shutil.copyfile(model, scratch)
-        pruned = self._own_steps - {*run.checkpoints.steps(), provenance.step}
-        self._own_steps = (self._own_steps - pruned) | {provenance.step}
-        for file in (x for step, x in models_in(run).items() if step in pruned):
-            with writing(file):
-                file.unlink()
-        self._on_model(provenance.step)
-        log.info(f"Exported {final_model(run)} at step {provenance.step:,}.")

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from canter.collect.multiagent.scene_runner import SceneRunner
 from canter.config.layers import SettingLayers
 from canter.core.errors import UsageError, require_extra
 from canter.core.system.runtime import find_devices
@@ -21,11 +22,11 @@ from canter.mlagents.inference import act_only
 from canter.mlagents.layers import behaviour_layers, env_section
 from canter.mlagents.replacement import keeping_old_results, settle_old_results
 from canter.mlagents.results import ResultsFolder
-from canter.mlagents.training import UnityTraining, weights_to_start_from
+from canter.mlagents.training import UnityJobs, weights_to_start_from
 from canter.runs.folder import RunFolder
 from canter.training.build.threads import run_threads
 from canter.training.display import Display
-from canter.training.launch import Launcher
+from canter.training.job_builder import JobBuilder
 from canter.unity.launching import find_player
 
 
@@ -54,18 +55,18 @@ def run_unity(flags: Flags) -> None:
         seed = config.file.env_settings.seed
         seed = seed if seed >= 0 else secrets.randbelow(10_000)
         scene = stack.enter_context(closing(_open(config, flags, results, seed)))
-        syllabus = MLAgentsCurriculum(
+        curriculum = MLAgentsCurriculum(
             config.file.environment_parameters, results.lessons if resume else {}, seed
         )
-        syllabus.announce(scene)
-        # The behaviours print their own summaries, so their loops show no progress.
-        launcher, is_sure = Launcher(stack, Display(quiet=True)), flags.others.deterministic
+        curriculum.announce(scene)
+        # The behaviours print their own summaries, so their jobs show no progress.
+        builder, deterministic = JobBuilder(stack, Display(quiet=True)), flags.others.deterministic
         if saving.inference:
             resumed = results if resume else None
-            act_only(config, resumed, scene, launcher.interrupts, seed, deterministic=is_sure)
+            act_only(config, resumed, scene, builder.interrupts, seed, deterministic=deterministic)
             return
-        parts = config, results, syllabus, scene, launcher, seed
-        UnityTraining(*parts, resume=resume, deterministic=is_sure).run()
+        runner = SceneRunner(scene)
+        UnityJobs(config, results, curriculum, builder, runner, seed, resume, deterministic).train()
 
 
 def _checked_results(config: Config, *, resume: bool) -> ResultsFolder:

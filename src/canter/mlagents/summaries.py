@@ -55,6 +55,11 @@ class Summaries:
         self._name, self._every, self._began, self._lessons = name, every, began, lessons
         self._values: dict[tuple[str, Aggregation], list[float]] = defaultdict(list)
 
+    def start_training(self, step: int, events: EventFile) -> None:
+        """Count on from `step`, and write to TensorBoard too. Without this, the agents only act."""
+        self.step = self._reported = step
+        self.events, self.is_training = events, True
+
     def add(self, transitions: AgentTransitions) -> None:
         if len(ended := transitions.ended.before):
             self._values[_REWARD, "histogram"] += ended["return"].tolist()
@@ -65,8 +70,9 @@ class Summaries:
         if self.step // self._every > before // self._every:
             self._write(self.step - self.step % self._every)
 
-    def hear(self, heard: Iterable[Statistic]) -> None:
-        for name, value, aggregation in heard:
+    def add_statistics(self, reported: Iterable[Statistic]) -> None:
+        """Keep the numbers that the game has sent through its `StatsRecorder`."""
+        for name, value, aggregation in reported:
             if math.isfinite(value):
                 self._values[name, aggregation].append(value)
 

@@ -1,34 +1,35 @@
-"""Training a scene's behaviours as a trainer file says, into a results folder."""
+"""Turning a trainer file into the settings and hooks of one job for each behaviour."""
 
 import functools
 import json
 import logging
 import time
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import closing, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from canter.collect.multiagent.agent_table import AgentTransitions
+from canter.collect.multiagent.scene_runner import SceneRunner
 from canter.config.layers import SettingLayers
 from canter.core.errors import CanterError, UsageError
-from canter.envs.multiagent.base import BehaviourInfo, MultiAgentEnv, MultiAgentStep
+from canter.envs.multiagent.base import BehaviourInfo, MultiAgentStep
 from canter.mlagents.config import Config
 from canter.mlagents.curriculum import MLAgentsCurriculum
+from canter.mlagents.hooks import ModelHook, SummaryHook
 from canter.mlagents.layers import behaviour_layers
-from canter.mlagents.results import ModelWriter, ResultsFolder
+from canter.mlagents.results import ResultsFolder
 from canter.mlagents.summaries import Summaries
 from canter.mlagents.translation import idle_keys
-from canter.runs.folder import RunFolder
 from canter.runs.migrations import ADDED_IN_VERSION_2
 from canter.runs.yaml_files import format_yaml
-from canter.selfplay.league import League
 from canter.training.build.parts import assemble_role
-from canter.training.director import Director
-from canter.training.launch import Launcher, check_same_learner, read_warm_start
-from canter.training.loop import Loop
+from canter.training.executors.multiagent import MultiAgentExecutor
+from canter.training.job import Job, JobOptions
+from canter.training.job_builder import JobBuilder, read_warm_start
+from canter.training.resume_checks import check_same_learner
+from canter.training.run import run
 from canter.training.run_writer import read_config
-from canter.training.scene_engine import SceneEngine
-from canter.training.stage import Stage
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +38,7 @@ _OF_THE_START = ("seed", "learner.initial_temperature", "learner.group_size")
 
 
 def weights_to_start_from(config: Config, name: str) -> Path | None:
+    """The run or agent file that `init_path` or `--initialize-from` names for this behaviour."""
     saving, own = config.file.checkpoint_settings, config.trainer(name).init_path
     other = saving.initialize_from and ResultsFolder(
         Path(saving.results_dir, saving.initialize_from)
@@ -51,134 +53,111 @@ def weights_to_start_from(config: Config, name: str) -> Path | None:
     return other.behaviour(name).path / (own or "") if other else None
 
 
-class UnityTraining:
-    def __init__(
-        self,
-        config: Config,
-        results: ResultsFolder,
-        syllabus: MLAgentsCurriculum,
-        scene: MultiAgentEnv,
-        launcher: Launcher,
-        seed: int,
-        *,
-        resume: bool,
-        deterministic: bool,
-    ) -> None:
-        self._config, self._results, self._syllabus, self._scene = config, results, syllabus, scene
-        self._launcher, self._seed, self._began = launcher, seed, time.monotonic()
-        self._is_resumed, self._is_deterministic = resume, deterministic
-        self._summaries: dict[str, Summaries] = {}
-        self._stage = Stage(scene, League(scene))
-        self._director = Director(
-            scene, self._enrol, self._stage.league, launcher.interrupts, self._watch
-        )
+@dataclass
+class UnityJobs:
+    """Builds the job of each behaviour that a game shows, and keeps the results folder current."""
 
-    def run(self) -> None:
-        if self._is_resumed:
-            file, runs = self._config.file, self._results.runs
+    config: Config
+    results: ResultsFolder
+    curriculum: MLAgentsCurriculum
+    builder: JobBuilder
+    runner: SceneRunner
+    seed: int
+    resumes: bool
+    deterministic: bool
+
+    def train(self) -> None:
+        self._began = time.monotonic()
+        self._summaries: dict[str, Summaries] = {}
+        self._executor = MultiAgentExecutor(self.runner, self._make_job, self.builder.interrupts)
+        self.runner.observers.insert(0, self._observe)
+        if self.resumes:
+            file = self.config.file
             usual = file.default_settings.max_steps if file.default_settings else 0
             totals = {name: trainer.max_steps for name, trainer in file.behaviors.items()}
-            self._director.wait_for(runs, lambda name: totals.get(name, usual))
+            self._executor.wait_for(self.results.runs, lambda name: totals.get(name, usual))
         try:
-            self._director.run()
+            run(self._executor, self.builder.interrupts)
         except BaseException:
-            try:
-                self._finish()
-            except CanterError as error:  # It must not hide why the run has ended.
-                log.warning(str(error))
+            with suppress(CanterError):  # It must not hide why the run has ended.
+                self._write_status_and_timers()
             raise
-        self._finish()
+        self._write_status_and_timers()
 
-    def _enrol(self, role: BehaviourInfo) -> Loop:
-        name, config = role.name, self._config
-        trainer, folder = config.trainer(name), self._results.behaviour(name)
-        layers = behaviour_layers(config, name, role.inputs)
-        self._launcher.open_archive = functools.partial(
-            ModelWriter, functools.partial(self._record_model, name)
+    def _make_job(self, info: BehaviourInfo) -> Job:
+        name, lessons = info.name, self.curriculum.numbers
+        trainer = self.config.trainer(name)
+        summaries = Summaries(name, trainer.summary_freq, 0, self._began, lessons)
+        options = JobOptions(
+            self.runner,
+            deterministic=self.deterministic or trainer.network_settings.deterministic,
+            hooks=[SummaryHook(summaries), ModelHook(self.results, summaries, lessons)],
+            writes_events=False,
+            resume_command="the same command, and --resume",
         )
+        layers = behaviour_layers(self.config, name, info.inputs)
         with layers.locating():
-            is_known = self._is_resumed and folder.config.exists()
-            loop = (self._take_up if is_known else self._begin)(layers, role, folder)
+            job = self._new_or_resumed_job(layers, info, options)
         if idle := idle_keys(trainer):
             log.warning(f"{name}: these have no effect in Canter: {', '.join(idle)}.")
-        assert isinstance(loop.engine, SceneEngine)
-        loop.engine.is_deterministic = (
-            self._is_deterministic or trainer.network_settings.deterministic
-        )
-        lessons, step = self._syllabus.numbers, loop.ledger.step
-        summaries = Summaries(name, trainer.summary_freq, step, self._began, lessons)
-        summaries.events = self._launcher.stack.enter_context(
-            closing(self._results.open_events(name))
-        )
+        events = self.builder.stack.enter_context(closing(self.results.open_events(name)))
         text = "    " + format_yaml(trainer.model_dump(mode="json")).replace("\n", "\n    ")
-        summaries.events.add_text(step, "Hyperparameters", text)
-        summaries.is_training, self._summaries[name] = True, summaries
-        is_continuous = bool(role.env_info.behaviour.codec.continuous)
-        loop.callback = functools.partial(summaries.report, loop.settings, is_continuous)
+        events.add_text(job.counters.step, "Hyperparameters", text)
+        summaries.start_training(job.counters.step, events)
+        self._summaries[name] = summaries
         self._write_configuration()
-        return loop
+        return job
 
-    def _begin(self, layers: SettingLayers, role: BehaviourInfo, folder: RunFolder) -> Loop:
-        start = None if self._is_resumed else weights_to_start_from(self._config, role.name)
-        has_own = self._config.trainer(role.name).init_path
-        place = self._config.origin(role.name, "init_path") if has_own else "--initialize-from"
-        layers.add_given({"seed": self._seed, "warm_start": start}, place)
-        parts, warm = assemble_role(layers, role, self._stage, {}), read_warm_start(layers)[0]
-        return self._launcher.begin(parts, warm, folder, force=False)
+    def _new_or_resumed_job(
+        self, layers: SettingLayers, info: BehaviourInfo, options: JobOptions
+    ) -> Job:
+        config, builder, folder = self.config, self.builder, self.results.behaviour(info.name)
+        build_parts = functools.partial(assemble_role, layers, info, self.runner.env, {})
+        if self.resumes and folder.config.exists():
+            builder.stack.enter_context(folder.locked())
+            check_same_learner(layers, folder)
+            stored, kept = read_config(folder), (*_OF_THE_START, "warm_start", *ADDED_IN_VERSION_2)
+            layers.add_given({key: stored.get(key) for key in kept})
+            return builder.resumed_job(layers, build_parts, options, folder)
+        start = None if self.resumes else weights_to_start_from(config, info.name)
+        has_own = config.trainer(info.name).init_path
+        place = config.origin(info.name, "init_path") if has_own else "--initialize-from"
+        layers.add_given({"seed": self.seed, "warm_start": start}, place)
+        return builder.new_job(build_parts(), options, read_warm_start(layers)[0], folder)
 
-    def _take_up(self, layers: SettingLayers, role: BehaviourInfo, folder: RunFolder) -> Loop:
-        self._launcher.stack.enter_context(folder.locked())
-        check_same_learner(layers, folder)
-        stored = read_config(folder)
-        kept = *_OF_THE_START, "warm_start", *ADDED_IN_VERSION_2
-        layers.add_given({key: stored.get(key) for key in kept})
-        return self._launcher.take_up(
-            layers, lambda: assemble_role(layers, role, self._stage, {}), folder
-        )
-
-    def _watch(self, tick: MultiAgentStep, heard: Mapping[str, AgentTransitions]) -> None:
-        for summaries in self._summaries.values() if tick.statistics else ():
-            summaries.hear(tick.statistics)
-        for name, transitions in heard.items():
-            if pool := self._stage.league.pools.get(name):
+    def _observe(self, step: MultiAgentStep, observed: Mapping[str, AgentTransitions]) -> None:
+        """ML-Agents writes summaries and ends lessons at any step, and not only after updates."""
+        for summaries in self._summaries.values() if step.statistics else ():
+            summaries.add_statistics(step.statistics)
+        for name, transitions in observed.items():
+            if pool := self.runner.league.pools.get(name):
                 self._summaries[name].rating = pool.latest.rating
             self._summaries[name].add(transitions)
-        if self._syllabus.numbers:
-            for name, transitions in heard.items():
-                self._syllabus.record(name, transitions.ended.before["return"].tolist())
-            loops = self._director.loops
+        if self.curriculum.numbers:
+            for name, transitions in observed.items():
+                self.curriculum.record(name, transitions.ended.before["return"].tolist())
             progress = {
-                k: x.step / loops[k].settings.total_steps for k, x in self._summaries.items()
+                job.behaviour: self._summaries[job.behaviour].step / job.settings.total_steps
+                for job in self._executor.jobs
             }
-            self._syllabus.review(progress, self._scene)
-
-    def _record_model(self, name: str, step: int) -> None:
-        pool = self._stage.league.pools.get(name)
-        notes = {"reward": self._summaries[name].mean_reward}
-        self._results.record_model(
-            name, step, notes | ({"elo": pool.latest.rating} if pool else {})
-        )
-        self._results.write_status(self._syllabus.numbers)
+            self.curriculum.review(progress, self.runner.env)
 
     def _write_configuration(self) -> None:
-        values = self._config.file.model_dump(mode="json", exclude_none=True)
+        values = self.config.file.model_dump(mode="json", exclude_none=True)
         for name in self._summaries:
-            values["behaviors"][name] = self._config.trainer(name).model_dump(
-                mode="json", exclude_none=True
-            )
-        self._results.write(self._results.configuration, format_yaml(values))
+            trainer = self.config.trainer(name)
+            values["behaviors"][name] = trainer.model_dump(mode="json", exclude_none=True)
+        self.results.write(self.results.configuration, format_yaml(values))
 
-    def _finish(self) -> None:
-        if not (loops := self._director.loops):
+    def _write_status_and_timers(self) -> None:
+        if not self._executor.jobs:
             return
-        for loop in loops.values():
-            assert isinstance(loop.archive, ModelWriter)
-            if loop.archive.newest_checkpoint() is not None:
-                loop.archive.export()
-        self._results.write_status(self._syllabus.numbers)
+        self.results.write_status(self.curriculum.numbers)
         children = {
-            name: {"children": {k: {"total": x} for k, x in loop.ledger.seconds_by_phase.items()}}
-            for name, loop in loops.items()
+            job.behaviour: {
+                "children": {k: {"total": x} for k, x in job.counters.seconds_by_phase.items()}
+            }
+            for job in self._executor.jobs
         }
         timers = {"name": "root", "total": time.monotonic() - self._began, "children": children}
-        self._results.write(self._results.timers, json.dumps(timers, indent=2))
+        self.results.write(self.results.timers, json.dumps(timers, indent=2))

@@ -9,6 +9,9 @@ from canter.core.tensors import Tensors
 from canter.envs.multiagent.base import MultiAgentEnv, TeamResult
 from canter.selfplay.pool import SnapshotPool
 
+RATING = "self_play/rating"
+"""The metric that holds the Elo rating of the policy that is being trained."""
+
 
 def rating_change(rating: float, opponent: float, points: float, step: float) -> float:
     """Elo's."""

@@ -1,1 +1,1 @@
-"""Assembles the parts from settings and drives the loop."""
+"""Running training jobs: one loop, one trainer, and the executors and hooks around them."""

@@ -1,23 +1,28 @@
-"""A run's books: its counters, and what has been measured since the last row of metrics."""
+"""A job's counters, and the sums from which its next row of metrics is made."""
 
 import math
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
 from pydantic import BaseModel
 
+from canter.collect.base import Block
 from canter.collect.episodes import Episodes, EpisodeTracker, StepOutcomes
 from canter.core.records import UNKNOWABLE
 from canter.core.statistics import Statistic
 from canter.envs.env_info import EnvInfo
+from canter.selfplay.league import RATING
 
 PHASES = ("environment", "acting", "updating", "evaluating", "saving")
-
-RATING = "self_play/rating"
+"""What time is spent on. Each is the metric `time/PHASE`."""
 
 
 class Counters(BaseModel):
-    """Saved with every checkpoint, so a resumed run writes the rows that an unbroken one would."""
+    """How far a job has come, and what it has measured since its last row of metrics.
+
+    Every checkpoint stores the counters, so a resumed run writes the rows that an unbroken one
+    would. The names of the fields are the keys in that file, and must not change.
+    """
 
     step: int = 0
     iterations: int = 0
@@ -27,6 +32,7 @@ class Counters(BaseModel):
     seconds: float = 0.0
     seconds_by_phase: dict[str, float] = dict.fromkeys(PHASES, 0.0)
     reported_step: int = 0
+    """The step of the last row of metrics."""
     reported_seconds: float = 0.0
     evaluated_step: int = 0
     score: float | None = None
@@ -34,40 +40,35 @@ class Counters(BaseModel):
     score_cut: int = 0
     """How many of that evaluation's episodes a limit ended before the task did."""
     score_faults: int = 0
-    """How many of them a NaN or an infinity ended."""
+    """How many of that evaluation's episodes a NaN or an infinity ended."""
     trained_with_masks: bool = False
     rating: float | None = None
-    """Under self-play."""
+    """The policy's Elo rating, under self-play."""
     sums: dict[str, tuple[float, float]] = {}
     """For each metric, its total and its weight since `reported_step`."""
     tells_success: bool = False
+    """Whether any episode so far has said if it succeeded."""
     open_returns: list[float] = []
+    """For each lane, the return of its unfinished episode."""
     open_lengths: list[int] = []
 
-    def add_steps(self, outcomes: StepOutcomes | int, env_info: EnvInfo) -> None:
-        """Count an iteration's steps, or with no environment, their number."""
-        self.iterations += 1
-        if isinstance(outcomes, int):
-            self.step += outcomes
-            return
-        lanes = outcomes.first.shape[1]
-        new = lanes - len(self.open_returns)
-        tracker = EpisodeTracker(
-            np.array(self.open_returns + [0.0] * new), np.array(self.open_lengths + [0] * new)
-        )
-        has_wrappers = env_info.reward_threshold is not None and bool(np.any(outcomes.ended_by))
-        self._add_episodes(
-            tracker.add(outcomes, env_info), may_be_cut=env_info.is_shortened or has_wrappers
-        )
-        self.open_returns, self.open_lengths = tracker.returns.tolist(), tracker.lengths.tolist()
-        if len(rewards := outcomes.reward[outcomes.decided]):
-            self.add_metric(
-                "reward/nonzero_share", np.count_nonzero(rewards) / len(rewards), len(rewards)
-            )
-        self.step += len(rewards)
-        self.faults += int(outcomes.faulty.sum())
+    def add_iteration(
+        self, steps: int, block: Block, metrics: Mapping[str, float], env_info: EnvInfo
+    ) -> None:
+        """Count one iteration: its steps, finished episodes, metrics and time."""
+        self.iterations, self.step = self.iterations + 1, self.step + steps
+        if block.outcomes:
+            self._add_outcomes(block.outcomes, env_info)
+        for statistic in block.statistics:
+            self.add_statistic(statistic)
+        self.rating = metrics.get(RATING)
+        for name in (name for name in metrics if name != RATING):
+            self.add_metric(name, metrics[name])
+        for phase, seconds in block.seconds.items():
+            self.seconds_by_phase[phase] += seconds
 
     def add_metric(self, name: str, mean: float, weight: float = 1) -> None:
+        """Add a value to the weighted mean that the next row gives under `name`. NaN is ignored."""
         if math.isfinite(mean):
             total, so_far = self.sums.get(name, (0.0, 0.0))
             self.sums[name] = (total + mean * weight, so_far + weight)
@@ -84,7 +85,7 @@ class Counters(BaseModel):
             earlier = self.sums.get(name, (0.0, 0.0))[0] if statistic.aggregation == "sum" else 0.0
             self.sums[name] = (earlier + value, 1.0)
 
-    def row(self) -> dict[str, Any]:
+    def row(self) -> dict[str, float]:
         """The next row of metrics."""
         elapsed = max(self.seconds - self.reported_seconds, 1e-9)
         return {
@@ -99,8 +100,28 @@ class Counters(BaseModel):
             **{f"time/{phase}": round(spent, 3) for phase, spent in self.seconds_by_phase.items()},
         }
 
-    def close_row(self) -> None:
+    def close_row(self, measured: Mapping[str, float]) -> None:
+        """Begin the next row. `measured` holds the written row's evaluation, if it had one."""
         self.reported_step, self.reported_seconds, self.sums = self.step, self.seconds, {}
+        if "eval/mean_return" in measured:
+            self.evaluated_step, self.score = self.step, measured["eval/mean_return"]
+            self.score_cut = int(measured.get("eval/cut", 0))
+            self.score_faults = int(measured.get("eval/faults", 0))
+
+    def _add_outcomes(self, outcomes: StepOutcomes, env_info: EnvInfo) -> None:
+        new = outcomes.first.shape[1] - len(self.open_returns)  # A scene's lanes can grow.
+        tracker = EpisodeTracker(
+            np.array(self.open_returns + [0.0] * new), np.array(self.open_lengths + [0] * new)
+        )
+        has_wrappers = env_info.reward_threshold is not None and bool(np.any(outcomes.ended_by))
+        self._add_episodes(
+            tracker.add(outcomes, env_info), may_be_cut=env_info.is_shortened or has_wrappers
+        )
+        self.open_returns, self.open_lengths = tracker.returns.tolist(), tracker.lengths.tolist()
+        if len(rewards := outcomes.reward[outcomes.decided]):
+            share = np.count_nonzero(rewards) / len(rewards)
+            self.add_metric("reward/nonzero_share", share, len(rewards))
+        self.faults += int(outcomes.faulty.sum())
 
     def _add_episodes(self, episodes: Episodes, *, may_be_cut: bool) -> None:
         if count := len(episodes.returns):

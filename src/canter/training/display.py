@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from canter.core.system.logs import pass_on_unless_console
-from canter.training.counters import RATING
+from canter.selfplay.league import RATING
 
 _SECONDS_BETWEEN_LINES = 5.0
 _SHOWN = (

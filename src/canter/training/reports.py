@@ -4,26 +4,31 @@ import math
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from types import MappingProxyType
-from typing import Any
 
 from canter.agent.agent import Agent
 from canter.core.errors import UsageError
 
 
 class Report:
-    """One row of metrics, just before it is written."""
+    """One row of a run's metrics, which a callback is given just before the row is written."""
 
-    def __init__(self, row: dict[str, Any], make_agent: Callable[[], Agent]) -> None:
+    def __init__(
+        self, row: dict[str, float], make_agent: Callable[[], Agent], seed: int, behaviour: str
+    ) -> None:
         self._row, self._own_names = row, set(row)
         self._make_agent = make_agent
+        self.seed = seed
+        """The seed that the row belongs to, for a run of several."""
+        self.behaviour = behaviour
+        """The name of the behaviour that the row belongs to, for a scene that has several."""
         self.stop_requested = False
 
     @property
     def step(self) -> int:
-        return self._row["step"]
+        return int(self._row["step"])
 
     @property
-    def metrics(self) -> Mapping[str, Any]:
+    def metrics(self) -> Mapping[str, float]:
         """The row, as in `metrics.jsonl`."""
         return MappingProxyType(self._row)
 
@@ -40,7 +45,7 @@ class Report:
             self._row[str(name)] = float(value)
 
     def stop(self) -> None:
-        """Save and end the run after this row. `resume` can continue it."""
+        """Save and end the run after this row; of several seeds, only this one. It can resume."""
         self.stop_requested = True
 
 

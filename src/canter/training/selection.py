@@ -9,7 +9,7 @@ import numpy as np
 
 from canter.agent.agent import Agent
 from canter.agent.file import Provenance
-from canter.agent.result import Comparison
+from canter.agent.result import Comparison, read_comparison, write_comparison
 from canter.collect.episodes import Episodes
 from canter.config.settings import Settings
 from canter.core.ranks import gather, rank
@@ -47,10 +47,10 @@ class Selection:
         self,
         settings: Settings,
         env_info: EnvInfo,
-        ledger: Counters,
+        counters: Counters,
         best: tuple[Policy, Provenance] | None,
     ) -> None:
-        self._settings, self._env_info, self._ledger = settings, env_info, ledger
+        self._settings, self._env_info, self._counters = settings, env_info, counters
         self.best = best
         self._replayed: set[int] = set()
         """The steps of the agents that `with_whole_score` has played again."""
@@ -89,20 +89,20 @@ class Selection:
         self,
         latest: Agent,
         evaluator: Scorer | None,
-        archive: RunWriter | None,
+        writer: RunWriter | None,
         evaluating: Callable[[], AbstractContextManager[None]],
         afresh: bool,
     ) -> Agent:
         """Rank 0 compares the two agents, inside `evaluating`, and tells the others who won."""
         comparison = None
         if rank() == 0:
-            if archive and not afresh and self._settings.evaluation.result == "better":
-                comparison = archive.read_comparison()
+            if writer and not afresh and self._settings.evaluation.result == "better":
+                comparison = read_comparison(writer.folder)
             if not comparison and evaluator and self._has_choice(latest.provenance):
                 with evaluating():
                     comparison = self.compare(evaluator, latest)
-            if archive:
-                archive.write_comparison(comparison)
+            if writer:
+                write_comparison(writer.folder, comparison)
         best_won = gather(comparison is not None and comparison.winner == "best")[0]
         agent = Agent(*self.best) if self.best and best_won else latest
         if comparison:
@@ -164,7 +164,7 @@ class Selection:
         """Whether no episode has ended: in training, in this evaluation or in the best agent's."""
         if (
             self._env_info.max_steps
-            or self._ledger.episodes
+            or self._counters.episodes
             or is_offline(self._settings.learner.kind)
         ):
             return False

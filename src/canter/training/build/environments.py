@@ -33,6 +33,7 @@ from canter.envs.multiagent.base import BehaviourInfo, MultiAgentEnv
 from canter.envs.opening import Envs, open_envs
 from canter.evaluation.scores import evaluation_lanes
 from canter.learners.kinds import LEARNERS, is_offline
+from canter.training.build.curriculum import open_curriculum
 from canter.training.build.findings import (
     checked_factory,
     store_game_placement,
@@ -40,7 +41,6 @@ from canter.training.build.findings import (
     with_offsets,
 )
 from canter.training.build.placement import check_divides, devices_of
-from canter.training.coach import open_curriculum
 
 
 class OpenedEnv(NamedTuple):

@@ -13,11 +13,12 @@ from canter.config.settings import Settings
 from canter.core.errors import SettingError
 from canter.core.recording import Recording
 from canter.core.settings import Values
+from canter.curricula.base import Curriculum
 from canter.distributed.shards import Shards
 from canter.envs.env_info import EnvInfo
 from canter.envs.factory import EnvFactory
 from canter.envs.jax.jax_envs import JaxEnvs
-from canter.envs.multiagent.base import BehaviourInfo
+from canter.envs.multiagent.base import BehaviourInfo, MultiAgentEnv
 from canter.envs.opening import Envs
 from canter.evaluation.scores import Scorer
 from canter.evaluation.video import VideoRecorder
@@ -37,9 +38,7 @@ from canter.training.build.environments import (
 from canter.training.build.evaluators import open_evaluator, open_video_recorder
 from canter.training.build.memory import check_memory
 from canter.training.build.placement import acting_device, shards_for
-from canter.training.coach import Coach
 from canter.training.pipeline import Pipeline
-from canter.training.stage import Stage
 
 __all__ = ["JobParts", "assemble", "assemble_role", "find_factory"]
 
@@ -59,8 +58,8 @@ class JobParts:
     """With freshly drawn weights."""
     shown: DemoData
     video_recorder: VideoRecorder | None
-    coach: Coach | None = None
-    stage: Stage | None = None
+    curriculum: Curriculum | None
+    """A single-agent job's. A scene's lessons are shared by its jobs."""
 
     @property
     def actor(self) -> jax.Device | None:
@@ -91,14 +90,13 @@ def assemble(
 
 
 def assemble_role(
-    layers: SettingLayers, role: BehaviourInfo, stage: Stage, inherited: Values
+    layers: SettingLayers, role: BehaviourInfo, scene: MultiAgentEnv, inherited: Values
 ) -> JobParts:
     """Build the parts of the job that trains one behaviour of an open scene."""
     traits = EnvTraits(is_multiagent=True)
     settings = resolve(layers, traits, inherited)
-    opened = describe_behaviour(layers, settings, stage.scene, role, traits)
-    parts = _build(layers, opened, inherited, read_recordings(settings), ExitStack())
-    return dataclasses.replace(parts, stage=stage)
+    opened = describe_behaviour(layers, settings, scene, role, traits)
+    return _build(layers, opened, inherited, read_recordings(settings), ExitStack())
 
 
 def _build(
@@ -130,9 +128,16 @@ def _build(
         if opened.factory and opened.envs:
             evaluator = open_evaluator(settings, opened.factory, opened.envs, stack)
         video_recorder = open_video_recorder(settings, opened.factory, stack)
-    coach = Coach(opened.curriculum, settings) if opened.curriculum else None
     return JobParts(
-        settings, env_info, envs, shards, evaluator, pipeline, demonstrations, video_recorder, coach
+        settings,
+        env_info,
+        envs,
+        shards,
+        evaluator,
+        pipeline,
+        demonstrations,
+        video_recorder,
+        opened.curriculum,
     )
 
 

@@ -1,0 +1,150 @@
+"""Starting or resuming one run, from its settings to its result."""
+
+import functools
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from canter.agent.agent import Agent
+from canter.agent.file import read_agent
+from canter.collect.jax import JaxCollector
+from canter.config.layers import SettingLayers
+from canter.core.errors import UsageError, for_caller, setting_hint
+from canter.core.ranks import rank, rank_count
+from canter.core.system.runtime import configure_jax
+from canter.envs.cameras import choose_opengl
+from canter.envs.multiagent.opening import is_scene
+from canter.learners.kinds import is_offline
+from canter.runs.folder import RunFolder
+from canter.runs.replacement import finish_replacement
+from canter.runs.seed_folder import SeedFolder
+from canter.training.agreement import check_same_machines
+from canter.training.build.parts import assemble, find_factory
+from canter.training.build.threads import run_threads
+from canter.training.display import Display
+from canter.training.executors.base import Executor
+from canter.training.executors.fused import FusedExecutor
+from canter.training.executors.sequential import SequentialExecutor
+from canter.training.job import JobOptions
+from canter.training.job_builder import JobBuilder, read_warm_start
+from canter.training.reports import Callback
+from canter.training.resume_checks import check_same_learner
+from canter.training.run import run
+from canter.training.run_writer import COMPOSED
+from canter.training.scene_jobs import SceneJobs
+
+
+@dataclass(frozen=True)
+class Caller:
+    """The arguments that only a Python caller can give, because no settings file holds them."""
+
+    env: object = None
+    """A factory or an environment, in place of `env.id`."""
+    callback: Callback | None = None
+    progress: bool = True
+
+
+def train_run(
+    layers: SettingLayers,
+    folder: RunFolder | None,
+    caller: Caller,
+    *,
+    resumes: bool = False,
+    force: bool = False,
+    until_first_update: bool = False,
+) -> Agent:
+    """Train the run that `layers` describe, and return its result.
+
+    Args:
+        resumes: Continue the run in `folder`. `layers` are then its settings, with any changes.
+        force: Replace a run that is already in `folder`.
+        until_first_update: Stop there, which shows that the settings can train.
+    """
+    manifest = folder.checkpoints.newest_body() if folder and resumes else {}
+    with ExitStack() as stack, layers.locating():
+        stack.enter_context(run_threads(layers, manifest))
+        configure_jax()
+        if rank_count() > 1:
+            check_same_machines(folder.path if folder else None)
+        display = stack.enter_context(Display(quiet=not caller.progress or rank() > 0))
+        builder = JobBuilder(stack, display, caller.callback)
+        if until_first_update:
+            builder.first_update.actions.append(builder.first_update.stop_jobs)
+        executor = open_run(builder, layers, caller.env, folder, resumes=resumes, force=force)
+        run(executor, builder.interrupts)
+    # The result of a scene is that of its first behaviour, whose job stores the scene.
+    result = max(executor.jobs, key=lambda job: job.options.stores_scene).result
+    assert result
+    return result
+
+
+def open_run(
+    builder: JobBuilder,
+    layers: SettingLayers,
+    env: object,
+    folder: RunFolder | None,
+    *,
+    resumes: bool,
+    force: bool = False,
+    shows_progress: bool = True,
+) -> Executor:
+    """Open the run's environments, and return the executor for that kind of environment."""
+    stack, stored = builder.stack, folder if resumes else None
+    if stored and rank() == 0:
+        stack.enter_context(stored.locked())
+    if not stored and layers.get("env.placement"):  # From another run's settings file.
+        layers.add({"env.placement": None}, "")
+    load_plugins(layers)
+    if stored:
+        _check_can_go_on(stored, layers, env)
+    has_begun = stored and stored.checkpoints.steps()
+    warm, inherited = (None, {}) if has_begun else read_warm_start(layers)
+    if folder and not stored:
+        layers.provisional(inherited)  # A mistake in the settings is reported first.
+        if rank() == 0:
+            finish_replacement(folder.path)
+        _check_holds_no_seeds(folder)
+        folder.check_free(force=force)
+    factory = find_factory(layers, env, inherited, stack)
+    if factory and is_scene(factory):
+        jobs = SceneJobs(builder, layers, factory, inherited, folder, resumes=resumes, force=force)
+        return jobs.executor
+    build_parts = functools.partial(assemble, layers, factory, inherited, stack)
+    options = JobOptions(shows_progress=shows_progress)
+    if stored:
+        job = builder.resumed_job(layers, build_parts, options, stored)
+    else:
+        job = builder.new_job(build_parts(), options, warm, folder, force=force)
+    return (FusedExecutor if isinstance(job.collector, JaxCollector) else SequentialExecutor)([job])
+
+
+def _check_holds_no_seeds(folder: RunFolder) -> None:
+    if SeedFolder(folder.path).exists:
+        fix = for_caller(command="Give --seeds, or another folder.", python="Choose another one.")
+        raise UsageError(f"{folder.path} holds several seeds. {fix}")
+
+
+def _check_can_go_on(folder: RunFolder, layers: SettingLayers, given: object) -> None:
+    if folder.root != folder.path:
+        raise UsageError(f"{folder.path} is one behaviour of a run. Resume {folder.root}.")
+    if folder.checkpoints.steps():
+        check_same_learner(layers, folder)
+    elif folder.agent.exists() and read_agent(folder.agent)[1].learner == COMPOSED:
+        fix = for_caller(
+            command="Compose again with more --updates, or train a new run --from it.",
+            python="Compose again with more updates=, or train a new run with warm_start=.",
+        )
+        raise UsageError(f"{folder.path} was composed, and has no training to continue. {fix}")
+    is_named = given is not None or layers.get("env.id") is not None
+    if not (is_named or is_offline(layers.resolve().learner.kind)):
+        raise UsageError(
+            f"{folder.path} began from a Python object. Pass it again, as in "
+            "canter.resume(run, env=make), or name a factory with "
+            f"{setting_hint('env.id', 'file.py:make')}."
+        )
+
+
+def load_plugins(layers: SettingLayers) -> None:
+    """Run the settings' plugins. OpenGL is chosen first, since a plugin may import MuJoCo."""
+    if layers.get("evaluation.video"):
+        choose_opengl()
+    layers.load_plugins()

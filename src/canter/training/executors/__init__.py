@@ -1,0 +1,1 @@
+"""Executors, which decide how collecting and learning are scheduled."""

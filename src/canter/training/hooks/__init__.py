@@ -1,0 +1,1 @@
+"""Hooks, which do everything between iterations: lessons, evaluation, reports and saving."""

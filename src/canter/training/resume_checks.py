@@ -1,0 +1,46 @@
+"""Refusing changes of settings with which a stored run cannot go on."""
+
+import json
+from collections.abc import Mapping
+
+from canter.config.layers import SettingLayers
+from canter.core.errors import SettingError, for_caller
+from canter.runs.folder import RunFolder
+from canter.training.run_writer import Manifest, fixed_settings, read_config
+
+
+def check_same_learner(layers: SettingLayers, folder: RunFolder) -> None:
+    """Refuse another learner before validation, to which its settings would be many mistakes."""
+    stored = {"learner.kind": read_config(folder).get("learner.kind")}
+    _refuse_changed(stored, {"learner.kind": layers.get("learner.kind")})
+
+
+def _refuse_changed(stored: Mapping[str, object], now: Mapping[str, object]) -> None:
+    for key, before in stored.items():
+        if now.get(key, before) != before:
+            raise SettingError(
+                key,
+                f"this cannot change on resume, because the stored run was made with "
+                f"{json.dumps(before)}. To change it, start a new run, perhaps with "
+                f"{for_caller(command='--from', python='warm_start=')}.",
+            )
+
+
+def check_changes(layers: SettingLayers, manifest: Manifest, folder: RunFolder) -> None:
+    """Raise a `SettingError` for a setting that no longer fits the checkpoint's `manifest`."""
+    settings = layers.resolve()
+    if manifest.fixed["rewards"] != list(settings.streams):
+        raise SettingError(
+            "rewards",
+            f"the stored run has a value head for each of {', '.join(manifest.fixed['rewards'])}, "
+            "so no stream can come or go. Beside others, extrinsic goes at weight 0: give it a "
+            "tiny one instead.",
+        )
+    _refuse_changed(manifest.fixed, fixed_settings(settings))
+    if settings.total_steps < manifest.counters.step and settings.steps != read_config(folder).get(
+        "steps"
+    ):
+        raise SettingError(
+            "steps",
+            f"this is the run's total, and it has taken {manifest.counters.step:,} already.",
+        )

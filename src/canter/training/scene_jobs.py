@@ -1,0 +1,174 @@
+"""Building the jobs of a scene that `canter train` or `canter resume` is given."""
+
+import copy
+import dataclasses
+import functools
+from contextlib import closing
+
+from canter.agent.file import read_agent
+from canter.collect.multiagent.scene_runner import SceneRunner
+from canter.config.layers import SettingLayers, Values
+from canter.config.settings import Settings
+from canter.core.errors import SettingError, UsageError, for_caller
+from canter.core.ranks import rank_count
+from canter.core.seeds import Purpose, episode_seed
+from canter.core.settings import merge
+from canter.curricula.lessons import Lessons
+from canter.curricula.settings import LessonSettings
+from canter.envs.factory import EnvFactory
+from canter.envs.multiagent.base import BehaviourInfo, MultiAgentEnv
+from canter.envs.multiagent.opening import open_scene, scene_defaults
+from canter.envs.multiagent.pettingzoo.env import PettingZooEnv
+from canter.evaluation.multiagent import SceneEvaluator
+from canter.learners.kinds import LEARNERS, is_offline
+from canter.networks.policy import Policy
+from canter.runs.folder import RunFolder
+from canter.training.build.findings import with_offsets
+from canter.training.build.parts import JobParts, assemble_role
+from canter.training.executors.multiagent import MultiAgentExecutor
+from canter.training.hooks.curriculum import CurriculumHook, SamplerSender
+from canter.training.job import Job, JobOptions
+from canter.training.job_builder import JobBuilder, read_warm_start
+
+
+class SceneJobs:
+    """Opens a scene, and builds a job for each of its behaviours when `executor` asks for one.
+
+    The first behaviour has the run's folder, and each other one a folder inside it.
+    """
+
+    def __init__(
+        self,
+        builder: JobBuilder,
+        layers: SettingLayers,
+        factory: EnvFactory,
+        inherited: Values,
+        folder: RunFolder | None,
+        *,
+        resumes: bool = False,
+        force: bool = False,
+    ) -> None:
+        """`inherited` holds the default settings that a warm start hands down."""
+        self._builder, self._layers, self._folder = builder, layers, folder
+        self._resumes, self._force = resumes, force
+        self._defaults, self._inherited = scene_defaults(factory), inherited
+        if layers.get("self_play") is not None:  # Against itself, a policy's return says nothing.
+            self._defaults["evaluation"] = {"every": 0}
+        self._settings = settings = layers.resolve(merge(self._defaults, inherited))
+        _check_fits_a_scene(settings, factory)
+        factory = with_offsets(layers, settings, factory)
+        self._factory = factory.with_settings(count=settings.env.count)
+        self._scene = self._open(self._factory, episode_seed(settings.seed, Purpose.EPISODES))
+        _check_teams_and_groups(settings, self._scene)
+        self._runner, self._lessons = SceneRunner(self._scene), None
+        if isinstance(settings.curriculum, LessonSettings):
+            lessons = Lessons(settings.curriculum)
+            sender = SamplerSender(lessons, self._scene, settings.seed)
+            self._lessons = CurriculumHook(lessons, sender)
+        self.executor = MultiAgentExecutor(self._runner, self._make_job, builder.interrupts)
+        self._first = self._stored_first_behaviour()
+        if resumes and folder:
+            runs = folder, *folder.others.values()
+            self.executor.wait_for(runs, lambda name: settings.total_steps)
+
+    def _stored_first_behaviour(self) -> str | None:
+        if not (self._resumes and self._folder and self._folder.agent.exists()):
+            return None
+        name = read_agent(self._folder.agent)[0].behaviour.name
+        if (behaviours := self._scene.roles) and name not in behaviours:
+            raise SettingError(
+                "env.agents",
+                f"the run has the behaviour '{name}', and the environment now has "
+                f"{', '.join(behaviours)}. This cannot change on resume.",
+            )
+        return name
+
+    def _make_job(self, info: BehaviourInfo) -> Job:
+        builder, layers, folder = self._builder, self._layers, self._folder
+        self._first = self._first or info.name
+        is_first = info.name == self._first
+        lessons = self._lessons if is_first else None
+        options = JobOptions(self._runner, is_first, lessons, shows_progress=is_first)
+        if folder and not is_first:
+            folder = folder.beside(info.name)
+        if not (self._resumes and folder and folder.config.exists()):
+            warm, inherited = read_warm_start(layers, info.name)
+            layers = layers if is_first else _for_another(layers, info.name)
+            parts = self._build_parts(layers, info, inherited)
+            return builder.new_job(parts, options, warm, folder, force=self._force)
+        if not is_first:
+            builder.stack.enter_context(folder.locked())
+            layers = layers.over(folder.config)
+        build_parts = functools.partial(self._build_parts, layers, info, self._inherited)
+        with layers.locating():
+            return builder.resumed_job(layers, build_parts, options, folder)
+
+    def _build_parts(
+        self, layers: SettingLayers, info: BehaviourInfo, inherited: Values
+    ) -> JobParts:
+        parts = assemble_role(layers, info, self._scene, merge(self._defaults, inherited))
+        evaluation, evaluator = parts.settings.evaluation, None
+        if evaluation.every:
+            evaluator = SceneEvaluator(self._evaluation_scene, evaluation.max_steps, self._policies)
+        return dataclasses.replace(parts, evaluator=evaluator)
+
+    def _policies(self) -> dict[str, Policy]:
+        """By behaviour, the job's result once that is chosen, and until then its latest policy."""
+        return {job.behaviour: (job.result or job.trainer).policy for job in self.executor.jobs}
+
+    @functools.cached_property
+    def _evaluation_scene(self) -> MultiAgentEnv:
+        """A second instance of the scene, in which all behaviours are evaluated."""
+        seed = episode_seed(self._settings.seed, Purpose.EVALUATION)
+        return self._open(self._factory.with_settings(count=1), seed, self._scene)
+
+    def _open(
+        self, factory: EnvFactory, seed: int, beside: MultiAgentEnv | None = None
+    ) -> MultiAgentEnv:
+        scene = open_scene(factory, seed, beside, is_contest=self._settings.self_play is not None)
+        return self._builder.stack.enter_context(closing(scene))
+
+
+def _for_another(layers: SettingLayers, behaviour: str) -> SettingLayers:
+    """The layers for a behaviour that is not the first, if they come from a run's `config.yaml`.
+
+    That file describes the sensors of the run's first behaviour, which may not be this one's.
+    """
+    if not (layers.file and (run := RunFolder(layers.file.parent)).agent.exists()):
+        return layers
+    if (file := run.beside(behaviour).config).exists():
+        return layers.over(file)
+    own = copy.deepcopy(layers)
+    own.values.get("network", {}).pop("inputs", None)
+    return own
+
+
+def _check_fits_a_scene(settings: Settings, factory: EnvFactory) -> None:
+    if rank_count() > 1:
+        fix = for_caller(command="Drop --distributed.", python="Do not initialise jax.distributed.")
+        raise UsageError(f"{factory.label} is a scene, which one process trains. {fix}")
+    if is_offline(settings.learner.kind):
+        problem = "bc needs no scene. Give the demonstrations as the target."
+        raise SettingError("learner.kind", problem)
+    if settings.relabels:
+        raise SettingError("hindsight", f"{factory.label} has no compute_reward. Remove this.")
+    if settings.curriculum and not isinstance(settings.curriculum, LessonSettings):
+        problem = f"{factory.label} cannot be reset to a state. Use lessons."
+        raise SettingError("curriculum.kind", problem)
+    if settings.evaluation.video:
+        way = for_caller(command="`canter eval --video`", python="canter.evaluate(..., video=)")
+        raise SettingError("evaluation.video", f"a scene is filmed only by {way}.")
+
+
+def _check_teams_and_groups(settings: Settings, scene: MultiAgentEnv) -> None:
+    """Refuse self-play without teams and POCA without groups, where the scene tells them early."""
+    kind, roles = settings.learner.kind, scene.roles.values()
+    if settings.self_play and isinstance(scene, PettingZooEnv) and scene.team_count == 1:
+        problem = f"it needs two teams, and {scene.label} has one. Part its agents in env.agents."
+        raise SettingError("self_play", problem)
+    if LEARNERS[kind].reads_groups and roles and max(role.group_size for role in roles) < 2:
+        raise SettingError(
+            "env.agents",
+            f"{kind} needs groups, and no two agents of one behaviour and team are in one. "
+            "Say which are, as in `env: {agents: {'*': {group: all}}}`, or use ppo.",
+        )
