@@ -94,3 +94,42 @@ class Penalties(ParallelEnv):
         is_over, known = self.age == 3, self.possible_agents
         self.agents = [] if is_over else list(known)
         return self.show(known), rewards, {}, dict.fromkeys(known, is_over), {}
+
+
+class Relay(AECEnv):
+    """Three agents take turns to name the side shown, and each agent leaves after its last turn.
+
+    The bystander has several turns after `runner_0` leaves. So when the two runners form a group,
+    `runner_0` has left well before its groupmate next observes anything.
+    """
+
+    metadata, possible_agents = {}, ["runner_0", "bystander", "runner_1"]
+
+    def observation_space(self, agent):
+        return spaces.Box(-1, 1, (1,))
+
+    def action_space(self, agent):
+        return spaces.Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        rng = np.random.default_rng(seed)
+        self.side = rng.choice([-1.0, 1.0])
+        self.order = ["runner_1", "runner_0", *["bystander"] * int(rng.integers(3, 7)), "runner_1"]
+        self.agents, self.agent_selection = list(self.possible_agents), self.order[0]
+        self.rewards, self._cumulative_rewards = (dict.fromkeys(self.agents, 0) for _ in range(2))
+        self.terminations, self.truncations = (dict.fromkeys(self.agents, False) for _ in range(2))
+        self.infos = {agent: {} for agent in self.agents}
+
+    def observe(self, agent):
+        return np.float32([self.side])
+
+    def step(self, action):
+        mover = self.agent_selection
+        if self.terminations[mover]:
+            self.agents.remove(mover)
+        else:
+            self._cumulative_rewards[mover] = float(action == (self.side > 0))
+            self.order.pop(0)
+            self.terminations[mover] = mover not in self.order
+        if self.order and not (self.terminations[mover] and mover in self.agents):
+            self.agent_selection = self.order[0]

@@ -1,0 +1,1 @@
+"""The parts of `compare_commits.py`: what is trained, how, and how two results are compared."""
