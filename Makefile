@@ -31,6 +31,7 @@ docs: .venv/.base  ## Rewrite the generated tables in docs/.
 
 release: .venv/.dev  ## Store this version's names and runs, which the tests then hold later ones to.
 	PYTHONPATH=tests/support $(BIN)/python tests/releases.py
+	PYTHONPATH=tests/support $(BIN)/python tests/release_layouts.py
 
 proto: .venv/.dev  ## Regenerate the module of Unity's messages.
 	$(BIN)/python -m grpc_tools.protoc -Isrc --python_out=src --pyi_out=src src/canter/unity/messages.proto
