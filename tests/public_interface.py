@@ -25,6 +25,45 @@ BUILT_BY_USERS = (
     extend.QCritic,
 )
 
+DOCUMENTED_MEMBERS = {
+    "Adam": "__init__ count step",
+    "Agent": "act act_batch export log_prob save",
+    "Batch": "",
+    "Clip": "__init__ towards",
+    "Context": "",
+    "Convolution": "__call__ __init__",
+    "Critic": "__init__ over trunk",
+    "Dense": "__call__ __init__",
+    "Encoder": "__call__",
+    "ImageEncoder": "__call__",
+    "Learner": "Settings create critic_trunks defaults policy update updates values",
+    "Policy": "actor read weights with_weights",
+    "Problem": "streams",
+    "QCritic": "",
+    "Report": "agent log metrics step stop",
+    "Reward": "__call__ create including settings trained",
+    "Rollout": "of whole",
+    "Score": (
+        "by_team draws episodes faults losses mean_return returns std_return success_rate wins"
+    ),
+    "SideChannel": "id receive send",
+    "Steps": "",
+    "Transitions": "of",
+    "Update": "errors learner metrics",
+    "Value": "clip concat mean op reshape slice split sum transpose",
+    "Window": "rows",
+}
+"""The members that the user docs show, of each public class that also has undocumented ones."""
+
+
+def is_promised(name):
+    """Whether a name of `interface` must be kept: any but an undocumented member of a class.
+
+    A release's `program.py` also holds later versions to each member that the program uses.
+    """
+    owner, _, member = name.partition(".")
+    return owner not in DOCUMENTED_MEMBERS or member in DOCUMENTED_MEMBERS[owner].split()
+
 
 def interface():
     """Each callable's parameters, and every other name that a program may use."""

@@ -9,7 +9,7 @@ import pytest
 from canter.training.loop import Loop
 from helpers import final_state, rows
 from players import base_port, build_player
-from public_interface import interface, still_takes
+from public_interface import DOCUMENTED_MEMBERS, interface, is_promised, still_takes
 from pytest import approx
 from releases import RELEASED, probe
 
@@ -24,11 +24,19 @@ def release(request, tmp_path, monkeypatch):
     return request.param
 
 
-def test_no_name_has_gone_and_every_call_still_fits(release):
+def test_no_documented_name_has_gone_and_every_call_still_fits(release):
     then, now = json.loads((release / "interface.json").read_text()), interface()
-    assert not set(then["names"]) - set(now["names"])
-    for name, parameters in then["calls"].items():
-        assert still_takes(parameters, now["calls"][name]), name
+    assert not set(filter(is_promised, then["names"])) - set(now["names"])
+    for name in filter(is_promised, then["calls"]):
+        assert still_takes(then["calls"][name], now["calls"][name]), name
+
+
+def test_only_undocumented_members_are_free_to_change():
+    listed = {f"{kind}.{x}" for kind, names in DOCUMENTED_MEMBERS.items() for x in names.split()}
+    assert not listed - set(interface()["names"])
+    kept = "Agent.act", "canter.extend.Steps", "canter train --seeds", "settings.env.id"
+    assert all(map(is_promised, kept))
+    assert not any(map(is_promised, ("Steps.kept", "Policy.unseen")))
 
 
 @pytest.mark.parametrize(
