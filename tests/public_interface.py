@@ -36,7 +36,6 @@ DOCUMENTED_MEMBERS = {
     "Dense": "__call__ __init__",
     "Encoder": "__call__",
     "ImageEncoder": "__call__",
-    "Learner": "Settings create critic_trunks defaults policy update updates values",
     "Policy": "actor read weights with_weights",
     "Problem": "streams",
     "QCritic": "",

@@ -94,7 +94,7 @@ def last_checkpoints(run):
 
 def store_runs():
     """Trains into the working folder. Each run's last checkpoint comes from a resume."""
-    shutil.copy(HERE / "games.py", ".")
+    shutil.copy(HERE / "support/games.py", ".")
     for name, settings in RUNS.items():
         Path("settings.yaml").write_text(json.dumps(COMMON | settings))
         run_canter(name, "train", "settings.yaml", "--out", name)

@@ -1,12 +1,10 @@
 """What was written against a release, or stored by one, still works."""
 
-import functools
 import json
 import shutil
 from pathlib import Path
 
 import pytest
-from canter.training.loop import Loop
 from helpers import final_state, rows
 from players import base_port, build_player
 from public_interface import DOCUMENTED_MEMBERS, interface, is_promised, still_takes
@@ -14,6 +12,7 @@ from pytest import approx
 from releases import RELEASED, probe
 
 import canter
+from canter.training.job import Job
 
 
 @pytest.fixture(params=sorted(RELEASED.glob("[0-9]*")), ids=lambda folder: folder.name)
@@ -69,7 +68,9 @@ def test_its_agents_act_as_they_did(release):
 @pytest.mark.slow
 def test_its_checkpoints_and_metrics_are_read_whole(release, monkeypatch, cli):
     """A finished run is resumed, and made to save what it has read."""
-    monkeypatch.setattr(Loop, "save", functools.partialmethod(Loop.save, anyway=True))
+    monkeypatch.setattr(
+        Job, "save", lambda job, always=False, save=Job.save: save(job, always=True)
+    )
     for run in sorted(folder.parent for folder in Path("runs").rglob("checkpoints")):
         stored, (file,) = (final_state(run), rows(run)), run.glob("checkpoints/*/*")
         written = file.stat().st_mtime_ns

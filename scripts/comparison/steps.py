@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 ROOT = Path(__file__).resolve().parents[2]
-TEST_SUPPORT = ROOT / "tests"
+TEST_SUPPORT = ROOT / "tests/support"
 """The folder that holds the tests' environments and the stand-in Unity player."""
 
 ENVIRONMENT_FILES = (

@@ -16,7 +16,7 @@ from helpers import JAX_TASKS, WALK, checkpoint_steps, final_state, timeless, ti
 import canter
 from canter.agent.result import run_outcome
 from canter.runs.folder import RunFolder
-from canter.training import cohort, cohort_programs
+from canter.training.executors import fused
 
 JAX_WALK = f"{JAX_TASKS}:JaxWalk"
 
@@ -48,7 +48,7 @@ def lose_last_checkpoint(run):
 def test_a_vectorised_program_trains_every_seed_and_resumes_them_from_different_steps(
     cli, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(cohort, "program_for", cohort_programs.Vectorised)
+    monkeypatch.setattr(fused, "ThreadedProgram", fused.VmappedProgram)
     schedule = {"checkpoint": {"every": 2048}, "evaluation": {"every": 3072, "episodes": 20}}
     file = write_settings(tmp_path / "a.yaml", tiny(env={"id": JAX_WALK}, steps=6144, **schedule))
     result = cli("train", file, "--seeds=3", "--seed=4", "--out=runs")
@@ -83,7 +83,7 @@ def test_a_vectorised_program_trains_every_seed_and_resumes_them_from_different_
 
 @pytest.mark.slow
 def test_a_seed_in_a_thread_keeps_a_replay_and_is_an_ordinary_run(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(cohort, "program_for", cohort_programs.Threaded)
+    monkeypatch.setattr(fused, "VmappedProgram", fused.ThreadedProgram)
     settings = tiny("td3", env={"id": "canter/Point-v0"}, steps=384, checkpoint={"every": 256})
     assert cli("train", write_settings(tmp_path / "a.yaml", settings), "--seeds=2").code == 0
     unbroken = states(parent := tmp_path / "runs/a")

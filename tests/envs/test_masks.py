@@ -15,6 +15,7 @@ from helpers import collect, new_policy, opened
 from tasks import Doors
 
 from canter.collect.acting_policy import ActingPolicy
+from canter.collect.base import Request
 from canter.collect.host import HostCollector
 from canter.collect.jax import RolloutState
 from canter.envs.checks.instances import check_instances
@@ -94,13 +95,12 @@ def test_a_replay_stops_before_an_action_that_is_now_forbidden():
 
     with opened(lambda: Turnstile(since=np.inf), masks="always") as envs:
         first = collector(envs)
-        first.start()
-        first.collect(
-            ActingPolicy(new_policy(envs.env_info.behaviour)), 6, np.random.default_rng(0)
-        )
-        first.commit()
+        first.start(policy := new_policy(envs.env_info.behaviour))
+        first.begin(Request(ActingPolicy(policy), 6))
+        first.collect()
+        first.commit(lambda: policy)
     with opened(Turnstile, masks="always") as envs:
-        assert "did not repeat itself" in collector(envs).restore(first.snapshot())
+        assert "did not repeat itself" in collector(envs).restore(first.state(), policy)
 
 
 class JaxTurnstile:

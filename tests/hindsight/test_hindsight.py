@@ -325,7 +325,7 @@ def test_a_wrapper_that_changes_most_rewards_stops_the_run_unless_allowed(monkey
     def train(**env):
         return canter.train(lambda: Scaled(Corridor()), steps=64, settings=tiny("dqn", env=env))
 
-    monkeypatch.setattr("canter.training.watches.GoalRewardWatch.WINDOW", 32)
+    monkeypatch.setattr("canter.training.hooks.watches.GoalRewardWatch.WINDOW", 32)
     with pytest.raises(canter.RunError, match="two different rewards"):
         train()
     assert train(check_goal_rewards=False).provenance.step == 64

@@ -73,15 +73,15 @@ def test_after_a_kill_one_whole_run_is_left_and_all_of_the_users_files(updates, 
 
 
 def test_a_games_statistics_are_combined_as_it_asks():
-    ledger = Counters()
+    counters = Counters()
     for kind in ("mean", "latest", "sum", "histogram"):
         for value in (1, 6, 2, float("nan")):
-            ledger.add_statistic(Statistic(kind, value, kind))
-    found = {name: x for name, x in ledger.row().items() if name.startswith("game/")}
+            counters.add_statistic(Statistic(kind, value, kind))
+    found = {name: x for name, x in counters.row().items() if name.startswith("game/")}
     assert found == {"game/mean": 3, "game/latest": 2, "game/sum": 9, "game/histogram": 3}
-    ledger.close_row()
-    ledger.add_statistic(Statistic("sum", 4, "sum"))
-    assert ledger.row()["game/sum"] == 4
+    counters.close_row({})
+    counters.add_statistic(Statistic("sum", 4, "sum"))
+    assert counters.row()["game/sum"] == 4
 
 
 @pytest.mark.parametrize("kind", ["ppo", "sac", "poca"])

@@ -17,6 +17,7 @@ from safetensors.numpy import load_file
 import canter
 from canter.agent.file import Provenance
 from canter.collect.acting_policy import ActingPolicy
+from canter.collect.base import Request
 from canter.collect.host import HostCollector
 from canter.config.layers import SettingLayers
 from canter.core.settings import merge
@@ -142,8 +143,9 @@ def collect(envs, ticks, policy=None):
     """The steps of a policy, by default an untrained one, in host environments."""
     policy = policy or jax.device_put(new_policy(envs.env_info.behaviour))
     collector = HostCollector(envs, seed=0, memory_size=policy.memory.size, replay_actions=False)
-    collector.start()
-    return collector.collect(ActingPolicy(policy), ticks, np.random.default_rng(0))
+    collector.reset(0, np.arange(envs.lanes))
+    collector.begin(Request(ActingPolicy(policy), ticks))
+    return collector.collect().steps
 
 
 def demonstrate(folder, env, expert, episodes=10, **storage):

@@ -9,8 +9,8 @@ from helpers import JAX_TASKS, WALK, tiny
 import canter
 from canter.core.errors import SettingError
 from canter.core.system import capacity
-from canter.training import launch
 from canter.training.build import memory
+from canter.training.job_builder import JobBuilder
 
 GAME = f"{JAX_TASKS.with_name('games.py')}:Penalties"
 JAX_WALK = f"{JAX_TASKS}:JaxWalk"
@@ -27,7 +27,7 @@ def eight_gigabytes(monkeypatch):
         raise FitsError
 
     monkeypatch.setattr(memory, "available_bytes", lambda device: 8 * 10**9)
-    monkeypatch.setattr(launch.Launcher, "begin", stop)
+    monkeypatch.setattr(JobBuilder, "new_job", stop)
 
 
 @pytest.mark.parametrize(

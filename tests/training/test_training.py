@@ -7,13 +7,13 @@ import sys
 import gymnasium
 import numpy as np
 import pytest
-from canter.training.host_engine import HostEngine
 from helpers import TASKS, WALK, checkpoint_steps, rows, tiny, weights
 from safetensors.numpy import load_file
 from tasks import UNIT, Quiz, Walk
 from tensorboardX.proto.event_pb2 import Event
 
 import canter
+from canter.training.trainer import Trainer
 
 
 def read_events(run):
@@ -133,13 +133,13 @@ def test_weights_that_diverge_are_never_saved(tmp_path):
 
 
 def test_the_replay_is_never_copied_not_even_by_a_checkpoint(tmp_path, monkeypatch):
-    def iterate(engine, *arguments):
-        result = original(engine, *arguments)
-        addresses.add(engine.store.tape.rows.reward.unsafe_buffer_pointer())
+    def learn(trainer, *arguments):
+        result = original(trainer, *arguments)
+        addresses.add(trainer.store.tape.rows.reward.unsafe_buffer_pointer())
         return result
 
-    addresses, original = set(), HostEngine.iterate
-    monkeypatch.setattr(HostEngine, "iterate", iterate)
+    addresses, original = set(), Trainer.learn
+    monkeypatch.setattr(Trainer, "learn", learn)
     canter.train(WALK, steps=320, out=tmp_path, settings=tiny("sac", checkpoint={"every": 64}))
     assert len(addresses) == 1
 

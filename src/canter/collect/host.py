@@ -78,7 +78,7 @@ class HostCollector(Collector):
         """Begin the episodes with these `[lane]` numbers, each from `seed` plus its number."""
         records = self.envs.records
         records["idle"], records["episode"] = False, episodes
-        records["opening"] = 0 if episode_starts is None else episode_starts
+        records["episode_start"] = 0 if episode_starts is None else episode_starts
         self.envs.reset(seed)
         self._settled = records.copy()
 
@@ -98,7 +98,7 @@ class HostCollector(Collector):
         with interruptible():
             for tick, key in enumerate(draw_keys(rng, ticks)):
                 if request.episode_starts is not None:
-                    records["opening"] = request.episode_starts[tick]
+                    records["episode_start"] = request.episode_starts[tick]
                 memory_before[tick] = player.memory[:, :kept]
                 memory_after[tick] = player.tick(key)[:, :kept]
                 history_bytes[tick + 1] = buffer_bytes

@@ -126,7 +126,7 @@ class JaxCollector(Collector):
         return state, steps, (StepOutcomes.of(steps), has_choices)
 
     def outcomes(self, summary: RolloutSummary) -> StepOutcomes:
-        """This rank's outcomes from a joined `summary`. Raises if a mask left an agent no action."""
+        """This rank's outcomes from a joined `summary`. Raises if a mask allowed no action."""
         outcomes, has_choices = zip(*self.shards.split(summary), strict=True)
         self.envs.check_stayed_open(np.concatenate(has_choices))
         return self.shards.collect(outcomes)

@@ -101,7 +101,7 @@ def train(
     layers.add_given(named | {"warm_start": warm_start})
     folder, caller = None if out is None else Path(out), Caller(given, callback, progress)
     if seeds is None:
-        return train_run(layers, folder and RunFolder(folder), caller, force=force)
+        return train_run(layers, RunFolder(folder) if folder else None, caller, force=force)
     if isinstance(seeds, bool) or not isinstance(seeds, numbers.Integral) or seeds < 1:
         raise UsageError(f"`seeds` is how many runs to train, such as 3, and not {seeds!r}.")
     return start_seeds(layers, int(seeds), folder, caller, force=force)
