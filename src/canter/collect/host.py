@@ -84,10 +84,8 @@ class HostCollector(Collector):
 
     def collect(self, interruptible: Interruptible = nullcontext) -> Block:
         began, request, records = time.perf_counter(), self._request, self.envs.records
-        ticks, rng = (
-            request.rollout,
-            generator(self._seed, Purpose.ACTING, request.iteration, rank()),
-        )
+        ticks = request.rollout
+        rng = request.rng or generator(self._seed, Purpose.ACTING, request.iteration, rank())
         history = np.empty((ticks + 1, len(records)), records.dtype)
         # As bytes, a tick is logged with one plain copy instead of one for each field.
         history_bytes, buffer_bytes = history.view(np.uint8), records.view(np.uint8)

@@ -1,7 +1,6 @@
 """Playing whole episodes and keeping every step, as demonstrations."""
 
 import functools
-import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -44,7 +43,6 @@ def record_episodes(
 def _on_host(
     envs: HostEnvs, acting_policy: ActingPolicy, seed: int, rng: np.random.Generator
 ) -> Blocks:
-    counter = itertools.count()
 
     def blocks(numbers: np.ndarray) -> Iterator[Steps]:
         collector = HostCollector(
@@ -53,7 +51,7 @@ def _on_host(
         collector.reset(seed, numbers)
         while True:
             # A lone environment may be a robot, which must take no step past its episode.
-            collector.begin(Request(acting_policy, _TICKS if envs.lanes > 1 else 1, next(counter)))
+            collector.begin(Request(acting_policy, _TICKS if envs.lanes > 1 else 1, rng=rng))
             steps = collector.collect().steps
             assert steps
             yield steps
