@@ -67,8 +67,9 @@ def _builds_game(factory: EnvFactory) -> bool:
     if factory.spec is not None:
         return False
     # With a number of workers, a Gymnasium environment is never built in this process.
-    is_for_workers = factory.settings.workers not in (0, "auto") and not factory.is_object
-    return not (is_for_workers and _is_known_not_a_game(factory)) and is_game(factory.peek())
+    return not (factory.builds_in_workers and _is_known_not_a_game(factory)) and is_game(
+        factory.peek()
+    )
 
 
 def _is_known_not_a_game(factory: EnvFactory) -> bool:
