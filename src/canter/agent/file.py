@@ -77,6 +77,7 @@ class AgentMetadata(BaseModel):
 
     @classmethod
     def of(cls, policy: Policy, provenance: Provenance) -> Self:
+        """The metadata that describes `policy`."""
         terms = policy.q_functions() if isinstance(policy, ComposedPolicy) else ()
         return cls(
             behaviour=policy.behaviour,

@@ -54,6 +54,7 @@ class Store(eqx.Module):
 
     @classmethod
     def empty(cls, tape: Tape, *, prioritised: bool, indexed: bool = False) -> Self:
+        """A store around an empty `tape`. `indexed` adds the index of episodes."""
         items = tape.ring.capacity * tape.lanes
         return cls(
             tape,

@@ -1,1 +1,1 @@
-"""Turning a policy into ONNX."""
+"""Converts a policy to an ONNX model, with one export rule for each class of layer."""

@@ -142,6 +142,7 @@ class Graph:
         return Value(self, name, len(port.shape))
 
     def output(self, name: str, value: Value, port: Port) -> None:
+        """Declare `value` as an output of the model, under `name`."""
         self.nodes[name], self._outputs[name] = Node("Identity", (value.name,), {}), port
 
     def constant(self, values: ArrayLike, dtype: type = np.float32) -> Value:

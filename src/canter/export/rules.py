@@ -19,7 +19,7 @@ from canter.networks.lstm import LSTM
 Rule = TypeVar("Rule", bound=Callable[..., object])
 
 FORBIDDEN = -1e9
-"""A score that no softmax or argmax picks."""
+"""The score of a masked choice or a padding row, so low that no softmax or argmax picks it."""
 
 _RULES: dict[type, Callable[..., object]] = {}
 
@@ -62,6 +62,7 @@ def swish(values: Value) -> Value:
 
 
 def standardised(values: Value) -> Value:
+    """`values` with mean 0 and variance 1 along the last axis, as in layer normalisation."""
     centred = values - values.mean()
     return centred / ((centred * centred).mean() + EPSILON).op("Sqrt")
 

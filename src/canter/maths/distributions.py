@@ -38,6 +38,7 @@ class Gaussian(eqx.Module):
         return jnp.tanh(raw) if self.squashed else raw, self._log_densities(raw, noise).sum(-1)
 
     def log_prob(self, value: jax.Array) -> jax.Array:
+        """The log-density `[...]` of `value[..., dimensions]`."""
         return self.log_probs(value).sum(-1)
 
     def log_probs(self, value: jax.Array) -> jax.Array:
@@ -46,6 +47,7 @@ class Gaussian(eqx.Module):
         return self._log_densities(raw, (raw - self.mean) * jnp.exp(-self.log_std))
 
     def entropy(self) -> jax.Array:
+        """The entropy `[...]`, summed over the dimensions."""
         entropies = jnp.broadcast_to(self.log_std + 0.5 + _HALF_LOG_TWO_PI, self.mean.shape)
         if self.squashed:
             # The change that tanh makes has no closed form; Gauss-Hermite quadrature gives it.
@@ -112,6 +114,7 @@ class Branches(eqx.Module):
         return jax.random.categorical(key, self.log_probs).astype(jnp.int32)
 
     def log_prob(self, choices: jax.Array) -> jax.Array:
+        """The joint log-probability `[...]` of `choices[..., branch]`."""
         return self.chosen(choices).sum(-1)
 
     def chosen(self, choices: jax.Array) -> jax.Array:
@@ -120,6 +123,7 @@ class Branches(eqx.Module):
         return jnp.where(_is_choice(choices, self.log_probs.shape[-1]), self.log_probs, 0).sum(-1)
 
     def entropy(self) -> jax.Array:
+        """The entropy `[...]`, summed over the branches."""
         return -(jnp.exp(self.log_probs) * self.log_probs).sum((-2, -1))
 
     def entropies(self) -> jax.Array:

@@ -37,7 +37,11 @@ def standardise(values: jax.Array, weights: jax.Array) -> jax.Array:
 
 
 def explained_variance(predicted: jax.Array, actual: jax.Array, weights: jax.Array) -> jax.Array:
-    """1 for a perfect prediction, 0 for one no better than the mean; NaN if nothing varies."""
+    """The share of the variance of `actual` that `predicted` explains.
+
+    It is 1 for a perfect prediction, 0 for one no better than the mean, and NaN if `actual` is
+    constant.
+    """
     _, residual = mean_and_variance(actual - predicted, weights)
     _, total = mean_and_variance(actual, weights)
     return jnp.where(total > 0, 1 - residual / total, jnp.nan)

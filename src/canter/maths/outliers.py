@@ -24,7 +24,7 @@ class OutlierLimit(eqx.Module):
     """
 
     largest: jax.Array = stored("largest")
-    """Zero until the first nonzero value."""
+    """The limit of each element. It is zero until that element's first nonzero value."""
     growth: float = static()
     """One batch raises the limit by at most this factor."""
 

@@ -1,4 +1,4 @@
-"""Random permutations without sorting, which on a CPU takes a fifth of a small PPO update."""
+"""Random permutations without a sort. On a CPU, sorting takes a fifth of a small PPO update."""
 
 import jax
 import jax.numpy as jnp

@@ -1,1 +1,1 @@
-"""From a raw observation to a distribution over actions, or to a value."""
+"""Policies, critics and their layers: from a raw observation to actions or to a value."""

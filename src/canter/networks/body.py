@@ -59,7 +59,7 @@ class MLP(eqx.Module):
     def __init__(
         self, inputs: int, settings: NetworkSettings, rng: Initialiser, goal_size: int = 0
     ) -> None:
-        """The first `goal_size` inputs are a goal, on which the last layer's weights depend."""
+        """The first `goal_size` inputs are a goal, which generates weights for the last layer."""
         widths = (inputs, *settings.hidden)
         self.layers = [Dense(a, b, rng, math.sqrt(2)) for a, b in itertools.pairwise(widths)]
         self.norms = [LayerNorm(width) if settings.layer_norm else None for width in widths[1:]]
@@ -73,7 +73,7 @@ class MLP(eqx.Module):
         self.size = widths[-1]
 
     def __call__(self, features: jax.Array, dropout: Dropout | None = None) -> jax.Array:
-        """From `[batch, inputs]` to `[batch, size]`."""
+        """The last hidden layer's output `[batch, size]` for `features[batch, inputs]`."""
         goal = features[:, : self.goal_size]
         for index, (layer, norm) in enumerate(zip(self.layers, self.norms, strict=True)):
             outputs = layer(features)

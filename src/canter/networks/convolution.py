@@ -16,7 +16,7 @@ class Convolution(eqx.Module):
     """A 2D convolution with a square kernel and no activation, on channels-last images."""
 
     weight: jax.Array = stored("weight")
-    """`[kernel, kernel, inputs, outputs]`."""
+    """The filters, `[kernel, kernel, inputs, outputs]`."""
     bias: jax.Array = stored("bias")
     stride: int = static()
     padding: int = static()

@@ -23,7 +23,7 @@ class Encoder(eqx.Module):
 
     @abc.abstractmethod
     def __call__(self, values: jax.Array) -> jax.Array:
-        """From `float32[batch, *shape]` to `[batch, features]`."""
+        """The features `[batch, features]` of preprocessed values `float32[batch, *shape]`."""
 
 
 class ImageEncoder(Encoder):

@@ -60,7 +60,7 @@ class Dense(eqx.Module):
     """A fully connected layer with orthogonal initial weights, and no activation."""
 
     weight: jax.Array = stored("weight")
-    """`[inputs, outputs]`."""
+    """The weight matrix, `[inputs, outputs]`."""
     bias: jax.Array = stored("bias")
 
     def __init__(

@@ -17,7 +17,7 @@ class LSTM(eqx.Module):
 
     input_layer: Dense = stored("input")
     recurrent: jax.Array = stored("recurrent")
-    """`[units, 4 * units]`."""
+    """The weights from the previous output to the gates, `[units, 4 * units]`."""
 
     def __init__(self, inputs: int, units: int, rng: Initialiser) -> None:
         # Each gate gets the gain that a dense layer would, and the forget gate starts open.

@@ -29,7 +29,10 @@ class PairedMLP(eqx.Module):
     head: Dense = stored("head")
 
     def __call__(self, features: jax.Array, vectors: jax.Array) -> jax.Array:
-        """From `[sample, size]` and `[sample, particle, width]` to `[sample, particle, output]`."""
+        """The outputs `[sample, particle, output]` for each pair of a state and a vector.
+
+        `features` is `[sample, size]`, and `vectors` is `[sample, particle, width]`.
+        """
         return self.head(self.hidden(features, vectors))
 
     def hidden(self, features: jax.Array, vectors: jax.Array) -> jax.Array:
