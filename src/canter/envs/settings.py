@@ -21,7 +21,9 @@ Placement = Literal["unchecked", "any", "unproven", "own process", "alone"]
 class WrapperSettings(Section):
     """One entry of `env.wrappers`. A bare name stands for a wrapper without arguments."""
 
-    id: str = setting(..., "A name in `gymnasium.wrappers`, `module:Name` or `file.py:Name`.")
+    id: str = setting(
+        ..., "A Gymnasium or PettingZoo wrapper's name, `module:Name` or `file.py:Name`."
+    )
     kwargs: Values = setting({}, "Passed to the wrapper after the environment.")
 
     @model_validator(mode="before")
@@ -56,7 +58,7 @@ class EnvSettings(Section):
     )
     kwargs: Values = setting({}, "Passed to the environment's constructor or factory.")
     wrappers: tuple[WrapperSettings, ...] = setting(
-        (), "Gymnasium wrappers, innermost first: each a name, or `{id: NAME, kwargs: {...}}`."
+        (), "Wrappers, innermost first: each a name, or `{id: NAME, kwargs: {...}}`."
     )
     max_steps: Count | None = setting(
         None, "Cut episodes after this many decisions, in place of the registered limit.", ge=1

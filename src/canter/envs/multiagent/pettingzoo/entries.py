@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -95,7 +95,7 @@ def as_records(
     observation or a mask that does not fit the behaviour.
     """
     copies, slots, entries = zip(*placed, strict=True)
-    records: Any = np.zeros(len(placed), arrival_dtype(behaviour))
+    records: np.ndarray = np.zeros(len(placed), arrival_dtype(behaviour))
     numbers, _, teams, groups = zip(*slots, strict=True)
     _, observations, rewards, terminated, truncated, infos, _ = zip(*entries, strict=True)
     records["copy"], records["team"] = copies, teams

@@ -2,12 +2,12 @@
 
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
 from canter.core.errors import UsageError
 from canter.core.masks import MASK_KEY
+from canter.envs.aliases import SpaceValue
 from canter.envs.describe import action_codec, has_mask_entry
 from canter.envs.kinds import is_kind
 from canter.envs.masks.hidden import ObservationTap
@@ -60,7 +60,7 @@ class _Attribute:
             value = value()
         return None if as_given_mask(value) is None else self._share_of(agent, value)
 
-    def _share_of(self, agent: Hashable, value: Any) -> object:
+    def _share_of(self, agent: Hashable, value: SpaceValue) -> object:
         """The agent's mask in `value`: a dict by agent, a row for each agent, or a single mask."""
         layer = self._layer
         everyone = list(getattr(layer, "possible_agents", None) or layer.agents)
