@@ -159,7 +159,7 @@ BREAKS = {
 def test_the_rules_reject_a_model_that_breaks_one(problem, exported):
     model, agent = (
         onnx.load(exported[1]),
-        model_rules.Agent({"obs_0": (3, 6, 8), "obs_1": (2,)}, 2, (3, 2)),
+        model_rules.AgentSpec({"obs_0": (3, 6, 8), "obs_1": (2,)}, 2, (3, 2)),
     )
     assert model_rules.problems(model, agent) == []
     BREAKS[problem](model)
@@ -167,5 +167,5 @@ def test_the_rules_reject_a_model_that_breaks_one(problem, exported):
 
 
 def test_the_rules_compare_sensors(exported):
-    agent = model_rules.Agent({"obs_0": (6, 8, 3)}, 2, (3, 2))
+    agent = model_rules.AgentSpec({"obs_0": (6, 8, 3)}, 2, (3, 2))
     assert len(model_rules.problems(onnx.load(exported[1]), agent)) == 2

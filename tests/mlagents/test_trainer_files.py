@@ -14,7 +14,13 @@ from canter.mlagents.curriculum import MLAgentsCurriculum
 from canter.mlagents.flags import parse_flags
 from canter.mlagents.inspection import inspect_trainer_file
 from canter.mlagents.layers import behaviour_layers
-from canter.mlagents.schema import Cloning, Memory, Network, SelfPlay, TrainerSection
+from canter.mlagents.schema import (
+    CloningSection,
+    MemorySection,
+    NetworkSection,
+    SelfPlaySection,
+    TrainerSection,
+)
 from canter.mlagents.translation import idle_keys, translate
 
 VECTOR = {"observation": {"kind": "vector", "goal": False}}
@@ -75,10 +81,10 @@ def test_no_key_is_silently_ignored(kind):
     trainer = TrainerSection(
         trainer_type=kind,
         hyperparameters={"buffer_init_steps": 1000} if kind == "sac" else {},
-        network_settings=Network(memory=Memory()),
+        network_settings=NetworkSection(memory=MemorySection()),
         reward_signals=signals,
-        behavioral_cloning=Cloning(demo_path="a"),
-        self_play=SelfPlay(),
+        behavioral_cloning=CloningSection(demo_path="a"),
+        self_play=SelfPlaySection(),
     )
 
     def outcome(trainer):

@@ -41,7 +41,7 @@ def test_each_is_a_gymnasium_environment_that_renders(name, kwargs, limit):
     truncations = [env.step(np.float32([0, 0]))[3] for _ in range(limit)]
     assert truncations == [False] * (limit - 1) + [True]
     with opened(f"canter/{name}-v0", kwargs=kwargs) as envs:
-        assert (envs.placement, envs.task.max_steps) == ("compiled with the learner", limit)
+        assert (envs.placement, envs.env_info.max_steps) == ("compiled with the learner", limit)
 
 
 def test_importing_canter_registers_them_without_jax(python):

@@ -37,9 +37,9 @@ def _follows_interrupt(error: BaseException | None) -> bool:
 
 
 def _exit_on_stray_interrupts() -> None:
-    """Python prints a Ctrl-C that it cannot raise, as in an exit handler, and then carries on.
+    """Exit on a Ctrl-C that Python cannot raise, as in an exit handler, and would only print.
 
-    While a run is under way, `Interrupts` remembers the signal and the run saves first.
+    This does nothing during a run, which has its own signal handler and saves before it stops.
     """
     usual = sys.unraisablehook
 

@@ -42,7 +42,7 @@ app = typer.Typer(
     help="Train reinforcement-learning agents: fast, from one command, and never losing a run.",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
-    rich_markup_mode=None,  # Its tables show a switch as if it took a value.
+    rich_markup_mode=None,  # Rich's tables show a switch as if it took a value.
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
@@ -76,8 +76,8 @@ def train(
         option("--algo", "KIND", "The learner: ppo, trpo, sac, td3, ddpg, dqn, softq, poca or bc."),
     ] = None,
     steps: Steps = None,
-    seed: Annotated[int | None, option("--seed", "S", "All randomness derives from it.")] = None,
-    envs: Annotated[int | None, option("--envs", "N", "Environments side by side.")] = None,
+    seed: Annotated[int | None, option("--seed", "S", "The seed of all randomness.")] = None,
+    envs: Annotated[int | None, option("--envs", "N", "The number of environments.")] = None,
     out: Annotated[Path | None, option("--out", "RUN", "By default a new folder in runs/.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace the run in --out.")] = False,
     warm_start: Annotated[
@@ -86,7 +86,7 @@ def train(
     assignments: Assignments = None,
     plugins: Plugins = None,
     seeds: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="So many runs, in RUN/seed-K.")
+        int | None, typer.Option(metavar="N", min=1, help="Train N seeds, in RUN/seed-K.")
     ] = None,
     distributed: Distributed = False,
     coordinator: Coordinator = None,
@@ -179,8 +179,8 @@ def evaluate(
     against: Annotated[
         str | None, option("--against", "RUN|random", "Count wins against this opponent.")
     ] = None,
-    video: Annotated[Path | None, option("--video", "FILE", "Film it, as .mp4 or .gif.")] = None,
-    render: Annotated[bool, typer.Option("--render", help="Show it in a window.")] = False,
+    video: Annotated[Path | None, option("--video", "FILE", "Write an .mp4 or .gif video.")] = None,
+    render: Annotated[bool, typer.Option("--render", help="Show episodes in a window.")] = False,
     shown: Annotated[int, typer.Option(metavar="N", min=1, help="Episodes to film or show.")] = 1,
     bvh: Annotated[Path | None, option("--bvh", "FILE", "Write a character's motion.")] = None,
 ) -> None:
@@ -262,11 +262,11 @@ def compose(
         str | None, option("--weights", "W,W...", "One for each run's Q-function; by default 1.")
     ] = None,
     updates: Annotated[str, typer.Option(metavar="N", help="Steps of the new sampler.")] = "5000",
-    seed: Annotated[int, typer.Option(metavar="S", help="All randomness derives from it.")] = 0,
+    seed: Annotated[int, typer.Option(metavar="S", help="The seed of all randomness.")] = 0,
     force: Annotated[bool, typer.Option("--force", help="Replace the run in --out.")] = False,
     plugins: Plugins = None,
 ) -> None:
-    """Add soft Q-functions up. A policy for their sum is trained on the runs' replays."""
+    """Sum the runs' soft Q-functions, and train a policy for the sum on their replays."""
     from canter.config.layers import SettingLayers
 
     load_plugins(SettingLayers(), plugins)

@@ -7,7 +7,7 @@ from typer.core import TyperCommand
 
 
 class PlainHelp(TyperCommand):
-    """Leaves out the Python types and the formulas that Typer shows beside parameters."""
+    """A command whose help leaves out the Python types and range formulas that Typer shows."""
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         return [re.sub(r"[{}]", "", piece) for piece in super().collect_usage_pieces(ctx)]

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 
 def option(name: str, metavar: str, description: str) -> Any:
+    """A Typer option whose help does not show its default."""
     return typer.Option(name, metavar=metavar, help=description, show_default=False)
 
 
@@ -31,13 +33,13 @@ Plugins = Annotated[
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 RunOrAgent = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder or an agent file.")]
 Episodes = Annotated[int, typer.Option(metavar="N", min=1, help="Episodes to play.")]
-FirstSeed = Annotated[int, typer.Option(metavar="S", min=0, help="Of the first episode.")]
+FirstSeed = Annotated[int, typer.Option(metavar="S", min=0, help="The first episode's seed.")]
 Best = Annotated[bool, typer.Option("--best", help="Take the best evaluated agent.")]
 Latest = Annotated[
-    bool, typer.Option("--latest", help="Take the latest. With neither: the run's result.")
+    bool, typer.Option("--latest", help="Take the latest agent. With neither: the run's result.")
 ]
 BehaviourName = Annotated[
-    str | None, option("--behaviour", "NAME", "Which one, if the run has several.")
+    str | None, option("--behaviour", "NAME", "The behaviour, if the run has several.")
 ]
 Sample = Annotated[bool, typer.Option("--sample", help="Draw actions at random.")]
 EnvAssignments = Annotated[
@@ -56,6 +58,7 @@ Timeout = Annotated[int, typer.Option(metavar="S", min=1, help="Seconds to wait 
 def among_ranks(
     distributed: bool, coordinator: str | None, rank: int | None, size: int | None, timeout: int
 ) -> contextlib.AbstractContextManager[None]:
+    """A context that joins the cluster if `--distributed` was given, and else does nothing."""
     from canter.distributed.cluster import Cluster
 
     if distributed:
@@ -69,8 +72,12 @@ def add_flags(
     layers: "SettingLayers",
     assignments: list[str] | None,
     plugins: list[Path] | None,
-    flags: dict[str, tuple[str, Any]],
+    flags: Mapping[str, tuple[str, object]],
 ) -> None:
+    """Add `--set` assignments, `--plugin` files and other flags to `layers`.
+
+    `flags` maps each flag to the dotted key that it sets and its value, which is None if not given.
+    """
     for text in assignments or []:
         layers.add_assignment(text)
     if plugins:
@@ -80,6 +87,7 @@ def add_flags(
 
 
 def load_plugins(layers: "SettingLayers", plugins: list[Path] | None) -> None:
+    """Import the `--plugin` files, and any plugins that `layers` already names."""
     add_flags(layers, None, plugins, {})
     with results_only():
         layers.load_plugins()
@@ -95,7 +103,10 @@ def agent_to_play(
     assignments: list[str] | None,
     plugins: list[Path] | None,
 ) -> tuple["canter.Agent", "SettingLayers"]:
-    """With the settings of the run that it is, or that its file lies in."""
+    """Load the agent for `eval` or `record`, and its run's settings with the flags applied.
+
+    `run` is a run folder, or an agent file, whose settings are read from the folder that it is in.
+    """
     from canter.config.layers import SettingLayers
     from canter.training.display import Display
 
@@ -118,9 +129,10 @@ def agent_to_play(
 def cast_of(
     run: Path, behaviour: str | None, against: str | None, *, latest: bool
 ) -> "OtherPolicies":
-    """The companions of one `behaviour` of `run`, and the opponents that `--against` names.
+    """Load the policies of the other agents in a multi-agent evaluation.
 
-    Each is its behaviour's result, except that `--latest` holds for the companions too.
+    Those are the other behaviours of `run`, and the opponents that `--against` names. Each is its
+    run's result, except that `--latest` also applies to the other behaviours of `run`.
     """
     from canter.agent.result import policies_in
     from canter.commands.evaluate_multiagent import OtherPolicies

@@ -1,4 +1,4 @@
-"""What the commands print when they are done."""
+"""Formats the results that the commands print when they are done."""
 
 import statistics
 from collections.abc import Mapping
@@ -6,14 +6,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from canter.agent.result import RunOutcome
     from canter.evaluation.scores import Score
 
 
 _PARTIAL = " (some episodes were cut short)"
 
 
-def of_run(folder: Path, outcome: Mapping[str, Any]) -> str:
-    """`outcome` is what `run_outcome` gives."""
+def of_run(folder: Path, outcome: "RunOutcome") -> str:
+    """One line on a finished run, from the `outcome` that `run_outcome` returns."""
     line = f"{folder}: {outcome['step']:,} steps"
     if outcome["score"] is not None:
         line += f", evaluation return {outcome['score']:.5g}{_PARTIAL * outcome['partial']}"
@@ -22,6 +23,7 @@ def of_run(folder: Path, outcome: Mapping[str, Any]) -> str:
 
 
 def of_seeds(folder: Path, summary: Mapping[str, Any]) -> str:
+    """A line for each seed and one for their mean, from the content of `summary.json`."""
     lines = [of_run(folder / name, run) for name, run in summary["runs"].items()]
     if "mean" in summary:
         spread = f"{summary['mean']:.5g} +- {summary['std']:.3g}"
@@ -32,6 +34,7 @@ def of_seeds(folder: Path, summary: Mapping[str, Any]) -> str:
 
 
 def of_score(score: "Score") -> str:
+    """An evaluation's return, or its wins, draws and losses if it was a match."""
     if score.by_team:
         records = [("", (score.wins, score.draws, score.losses))]
         records += [(f"  as team {team}: ", record) for team, record in score.by_team.items()]
@@ -44,7 +47,10 @@ def of_score(score: "Score") -> str:
 
 
 def pooled(scores: Mapping[str, "Score"]) -> dict[str, Any]:
-    """The deviation is that of the seeds' means."""
+    """The scores of several seeds as JSON data.
+
+    `std_return` is the deviation of the seeds' means.
+    """
     means = [score.mean_return for score in scores.values()]
     rates = [score.success_rate for score in scores.values() if score.success_rate is not None]
     return {
@@ -56,6 +62,7 @@ def pooled(scores: Mapping[str, "Score"]) -> dict[str, Any]:
 
 
 def of_scores(scores: Mapping[str, "Score"]) -> str:
+    """A line for each seed's evaluation, and one for their mean."""
     total = "return {mean_return:.5g} +- {std_return:.3g}".format(**pooled(scores))
     lines = [f"{name}: {of_score(score)}" for name, score in scores.items()]
     note = _PARTIAL * any(score.cut or score.faults for score in scores.values())

@@ -1,4 +1,4 @@
-"""What a command arranges around its one call: a folder to run in, and a clean output."""
+"""Context managers for commands: a new run folder, and a standard output kept for results."""
 
 import contextlib
 import ctypes
@@ -14,9 +14,9 @@ from canter.core.errors import UsageError
 
 @contextlib.contextmanager
 def new_run_folder(target: str) -> Iterator[Path]:
-    """A folder in `runs/` named after `target`, which goes again if nothing is put in it.
+    """Create a folder in `runs/` named after `target`, and remove it afterwards if it is empty.
 
-    It is made at once, so that runs which start together never pick the same name.
+    The folder is created at once, so that runs which start together never pick the same name.
     """
     last = re.split(r"[/\\]", target)[-1]
     name = re.sub(r"[^\w.-]+", "-", re.sub(r"\.(py|ya?ml)\b", "", last)).strip("-.") or "run"
@@ -38,7 +38,7 @@ def new_run_folder(target: str) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def results_only() -> Iterator[None]:
-    """Keep standard output for results, whatever an environment prints from Python or from C."""
+    """Redirect standard output to standard error, including what C code prints."""
     sys.stdout.flush()
     original = os.dup(1)
     os.dup2(2, 1)

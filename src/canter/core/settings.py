@@ -15,7 +15,7 @@ from pydantic_core import ErrorDetails
 
 from canter.core.errors import SettingError, canonical, nearest, suggest
 
-# Settings as plain data, before validation or after a dump: nested dicts, as YAML and JSON give.
+# Nested dicts of plain data, as YAML and JSON give: unvalidated settings, or the body of a file.
 Values: TypeAlias = dict[str, Any]
 
 _COUNT = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,2})?)([km]?)")

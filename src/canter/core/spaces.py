@@ -18,7 +18,10 @@ if TYPE_CHECKING:
 Array = TypeVar("Array", np.ndarray, "jax.Array")
 """For a function that works alike on NumPy's arrays and on JAX's."""
 SpaceValue: TypeAlias = Any
-"""An observation or action in an environment's own form, whose type depends on the space."""
+"""An observation, action or mask in an environment's own form, whose type the space decides.
+
+It is a number, an array, or nested dicts and tuples of those.
+"""
 Key = str | int
 Bounds = tuple[int | float, ...]
 Offsets = dict[str, tuple[float, ...]]

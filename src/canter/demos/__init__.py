@@ -1,1 +1,1 @@
-"""Demonstrations on disk: finding, reading and writing them, and fitting them to a behaviour."""
+"""Finds, reads and writes demonstrations, and converts them to a behaviour's spaces."""

@@ -1,4 +1,4 @@
-"""What a name for demonstrations stands for: .demo files, or a Minari dataset."""
+"""Resolves a `demos` setting to .demo files or a Minari dataset, and reads them."""
 
 import dataclasses
 import os
@@ -17,18 +17,19 @@ _MINARI_ID = re.compile(r"([\w-]+/)*[\w-]+-v\d+")
 
 
 def is_dataset_id(name: str, folder: Path) -> bool:
-    """Whether it has the form of Minari's ids, and is no path from `folder`."""
+    """Whether `name` has the form of a Minari id, and is not an existing path in `folder`."""
     return bool(_MINARI_ID.fullmatch(name)) and not (folder / name).exists()
 
 
 def locate(name: str) -> Path:
-    """The path that it is, or where Minari keeps the dataset with this id."""
+    """The path for `name`: the dataset's folder if it is a Minari id, and else `name` itself."""
     if not is_dataset_id(name, Path.cwd()):
         return Path(name)
     return Path(os.environ.get("MINARI_DATASETS_PATH", Path.home() / ".minari/datasets"), name)
 
 
 def holds_demonstrations(name: str) -> bool:
+    """Whether `name` is a .demo file, a folder of such files, or a Minari dataset."""
     path = locate(name)
     return is_demo(path) or data_folder(path) is not None or bool(_demo_files(path))
 
@@ -38,6 +39,7 @@ def is_demo(path: Path) -> bool:
 
 
 def read_recording(settings: DemoSettings) -> Recording:
+    """Read the demonstrations that `settings.demos` names, joining the files of a folder."""
     name = str(settings.demos)
     path = locate(name)
     try:
@@ -55,7 +57,7 @@ def read_recording(settings: DemoSettings) -> Recording:
 
 
 def _demo_files(folder: Path) -> list[Path]:
-    """Without the hidden ones, such as those that macOS puts beside each file of an archive."""
+    """The .demo files in `folder`, except hidden ones such as macOS adds to archives."""
     return sorted(file for file in folder.glob("[!.]*") if is_demo(file))
 
 
@@ -72,7 +74,7 @@ def _why_none(name: str, path: Path) -> str:
 
 
 def _joined(label: str, parts: list[Recording]) -> Recording:
-    """Each file opens an episode of its own."""
+    """Concatenate recordings that have the same spaces. Each starts a new episode."""
     first = parts[0]
     for other in parts[1:]:
         for half in ("observation_space", "action_space"):

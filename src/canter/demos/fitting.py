@@ -1,8 +1,7 @@
-"""Turning a recording into the rows that a behaviour's own steps would give."""
+"""Converts a recording into the tape rows that a behaviour's own steps would give."""
 
 import zlib
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import jax
 import numpy as np
@@ -13,14 +12,16 @@ from canter.core.offsets import offsets_for
 from canter.core.recording import Recording
 from canter.core.records import INFO, Action, PolicyInput, Rows
 from canter.core.spaces import FINITE_LIMIT, Leaf, Space
+from canter.core.trees import PyTree
 from canter.envs.describe import with_offsets
 from canter.envs.settings import EnvSettings
+from canter.envs.step_info import InfoEntry
 
 _OFFSET_ROWS = 1000
 
 
 def behaviour_of(recording: Recording, settings: EnvSettings) -> Behaviour:
-    """For learning with no environment at all."""
+    """The behaviour that a recording implies, for offline learning with no environment."""
     asked = [path.removeprefix("observation.") for path in settings.drop]
     paths = recording.observation_space.paths.values()
     known = {".".join(map(str, keys[: n + 1])) for keys in paths for n in range(len(keys))}
@@ -43,8 +44,12 @@ def behaviour_of(recording: Recording, settings: EnvSettings) -> Behaviour:
     )
 
 
-def rows_for(behaviour: Behaviour, recording: Recording, info: Mapping[str, Any]) -> Rows:
-    """`[row]` NumPy arrays with no memory. An entry of `info` that was not recorded is zero."""
+def rows_for(behaviour: Behaviour, recording: Recording, info: Mapping[str, InfoEntry]) -> Rows:
+    """The recording as `Rows` of NumPy arrays `[row, ...]`, with memories of width zero.
+
+    `info` gives the shape of each wanted `info` entry, and one that was not recorded is zero.
+    Raises a `UsageError` if the recording does not fit `behaviour`.
+    """
     _check_fit(behaviour, recording)
     count, codec = len(recording.first), behaviour.codec
     observation = {
@@ -61,7 +66,7 @@ def rows_for(behaviour: Behaviour, recording: Recording, info: Mapping[str, Any]
         for name, x in info.items()
     }
     no_memory = np.zeros((count, 0), np.float32)
-    fields: Any = (
+    fields: PyTree = (
         PolicyInput(observation, _masks(behaviour, recording, discrete), no_memory),  # type: ignore[arg-type]
         Action(continuous, discrete),  # type: ignore[arg-type]
         *(recording.reward, recording.first, recording.last, recording.terminal, no_memory, extras),
@@ -70,7 +75,7 @@ def rows_for(behaviour: Behaviour, recording: Recording, info: Mapping[str, Any]
 
 
 def checksum(rows: Rows) -> int:
-    """Of their content, wherever it came from."""
+    """A CRC-32 of the content of `rows`, which does not depend on the file that they came from."""
     value = 0
     for column in jax.tree.leaves(rows):
         value = zlib.crc32(np.ascontiguousarray(column).reshape(-1).view(np.uint8).data, value)
@@ -95,7 +100,7 @@ def _check_fit(behaviour: Behaviour, recording: Recording) -> None:
         )
 
 
-def _all_fit(ours: Space, theirs: Space, fits: Any) -> bool:
+def _all_fit(ours: Space, theirs: Space, fits: Callable[[Leaf, Leaf], bool]) -> bool:
     return ours.leaves.keys() == theirs.leaves.keys() and all(
         fits(leaf, theirs.leaves[name]) for name, leaf in ours.leaves.items()
     )
@@ -114,18 +119,21 @@ def _reads_alike(ours: Leaf, theirs: Leaf) -> bool:
 
 
 def _order(recorded: tuple[int, ...], wanted: tuple[int, ...]) -> tuple[int, ...] | None:
-    """The axes that give one shape from the other: an image's channels may be at either end."""
+    """The transposition from the `recorded` shape to the `wanted` one, or None if there is none.
+
+    Only an image's channels may move, from one end to the other.
+    """
     orders = [tuple(range(len(recorded))), *([(2, 0, 1), (1, 2, 0)] if len(recorded) == 3 else [])]
     return next((x for x in orders if tuple(recorded[axis] for axis in x) == wanted), None)
 
 
 def _is_rescaled(one: Leaf, other: Leaf) -> bool:
-    """Whether they are pictures, one up to 1 and the other up to 255."""
+    """Whether the leaves are images, one with values up to 1 and the other up to 255."""
     return len(one.shape) > 1 and {max(x.high, default=0) for x in (one, other)} == {1, 255}
 
 
 def _as_leaf(values: np.ndarray, recorded: Leaf, leaf: Leaf) -> np.ndarray:
-    """In the environment's layout and scale, so that an encoder sees one picture as one."""
+    """Convert recorded values to the axis order, scale and type of the environment's `leaf`."""
     order = _order(values.shape[1:], leaf.shape) or ()
     values = values.transpose(0, *(axis + 1 for axis in order))
     if _is_rescaled(recorded, leaf):
@@ -135,7 +143,7 @@ def _as_leaf(values: np.ndarray, recorded: Leaf, leaf: Leaf) -> np.ndarray:
 
 
 def _masks(behaviour: Behaviour, recording: Recording, discrete: np.ndarray) -> np.ndarray:
-    """What was really chosen counts as allowed, or its loss would have no limit."""
+    """The recorded masks, allowing each action taken, whose loss would otherwise be infinite."""
     if recording.mask is None or not behaviour.masked:
         return np.ones((len(discrete), behaviour.mask_size), bool)
     masks, starts = recording.mask.copy(), np.cumsum([0, *behaviour.codec.branches[:-1]])

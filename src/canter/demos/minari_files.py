@@ -1,9 +1,10 @@
-"""Reading and writing Minari datasets, through Minari."""
+"""Reads and writes Minari datasets, through the `minari` package."""
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -16,7 +17,9 @@ from canter.core.errors import CanterError, UsageError, import_extra, install_hi
 from canter.core.masks import MASK_KEY, as_mask, unbatch
 from canter.core.offsets import is_wide
 from canter.core.recording import Columns, Recording, refuse_lfs_pointer
-from canter.core.spaces import Leaf, Space, as_stored
+from canter.core.settings import Values
+from canter.core.spaces import Leaf, Space, SpaceValue, as_stored
+from canter.core.trees import PyTree
 from canter.envs.describe import as_gymnasium, describe, has_mask_entry, paths_of_kind
 from canter.envs.settings import EnvSettings
 from canter.envs.step_info import MAX_VALUES
@@ -27,12 +30,12 @@ _METADATA = "metadata.json"
 
 
 def data_folder(path: Path) -> Path | None:
-    """Where the files are of the dataset at `path`, if there is one."""
+    """The folder that holds the files of the dataset at `path`, or None if `path` is no dataset."""
     return next((x for x in (path / "data", path) if (x / _METADATA).is_file()), None)
 
 
 def read_dataset(data: Path, label: str) -> Recording:
-    """Nothing that the dataset names is imported or run."""
+    """Read the dataset in the folder `data`. Nothing that the dataset names is imported or run."""
     minari = import_extra("minari", "demos")
     for file in (*data.glob("*.*"), *data.glob("0/*.*")):
         refuse_lfs_pointer(file)
@@ -51,7 +54,7 @@ def read_dataset(data: Path, label: str) -> Recording:
         raise UsageError(f"{label} is not a whole Minari dataset: {problem}") from None
 
 
-def _recording(dataset: Any, metadata: Mapping[str, Any], label: str) -> Recording:
+def _recording(dataset: Any, metadata: Values, label: str) -> Recording:
     space, actions = (
         _in_stored_order(getattr(dataset, name), json.loads(metadata[name]))
         for name in ("observation_space", "action_space")
@@ -83,26 +86,27 @@ def _recording(dataset: Any, metadata: Mapping[str, Any], label: str) -> Recordi
     )
 
 
-def _in_stored_order(space: Any, stored: Mapping[str, Any]) -> Any:
-    """Minari sorts a Dict's keys as it reads them, and the order of actions is that of masks."""
+def _in_stored_order(space: spaces.Space, stored: Values) -> spaces.Space:
+    """`space` with Dict keys in the file's order, which masks follow. Minari sorts them."""
     parts = stored.get("subspaces", ())
     if isinstance(space, spaces.Dict):
         return spaces.Dict([(key, _in_stored_order(space[key], parts[key])) for key in parts])
-    is_tuple = isinstance(space, spaces.Tuple)
-    return spaces.Tuple(map(_in_stored_order, space, parts)) if is_tuple else space
+    if isinstance(space, spaces.Tuple):
+        return spaces.Tuple(map(_in_stored_order, space, parts))
+    return space
 
 
-def _columns(episode: Any, space: Space, codec: ActionCodec) -> dict[str, Any]:
-    """One episode's share of a `Recording`."""
+def _columns(episode: Any, space: Space, codec: ActionCodec) -> dict[str, PyTree]:
+    """One episode's arrays, by the names of the fields of `Recording`."""
     count, infos = len(episode.rewards) + 1, episode.infos or {}
 
-    def led(values: Any) -> np.ndarray:
-        """No step leads to the first row, so it borrows that of the second."""
+    def with_first_row(values: np.ndarray) -> np.ndarray:
+        """Repeat the first value, as a filler for the first row, which no step leads to."""
         return np.concatenate([values[:1], values])
 
     seen = space.split(episode.observations)
     observation = {name: _checked(name, space.leaves[name], x) for name, x in seen.items()}
-    action = {name: led(x) for name, x in codec.space.split(episode.actions).items()}
+    action = {name: with_first_row(x) for name, x in codec.space.split(episode.actions).items()}
     if {len(column) for column in (observation | action).values()} != {count}:
         raise ValueError(f"{count - 1} rewards do not match the observations and actions")
     holder = episode.observations if isinstance(episode.observations, dict) else {}
@@ -111,7 +115,7 @@ def _columns(episode: Any, space: Space, codec: ActionCodec) -> dict[str, Any]:
     return {
         "observation": observation,
         "action": action,
-        "reward": led(episode.rewards).astype(np.float32),
+        "reward": with_first_row(episode.rewards).astype(np.float32),
         "first": np.arange(count) == 0,
         "terminal": (np.arange(count) == count - 1) & bool(episode.terminations[-1]),
         "mask": _masks(masks, count, codec),
@@ -119,21 +123,25 @@ def _columns(episode: Any, space: Space, codec: ActionCodec) -> dict[str, Any]:
     }
 
 
-def _checked(name: str, leaf: Leaf, values: Any) -> np.ndarray:
-    """As they are stored, except that wide types stay wide until a run's offset is subtracted."""
-    stored = as_stored(name, leaf, values)
-    is_kept = leaf.is_real and not leaf.ragged and is_wide(np.asarray(values).dtype)
-    return np.asarray(values, np.float64).reshape(stored.shape) if is_kept else stored
+def _checked(name: str, leaf: Leaf, values: np.ndarray) -> np.ndarray:
+    """Check one leaf's observations, and convert them to the stored type.
+
+    Types wider than float32 become float64 instead, because a run's offset is yet to be subtracted.
+    """
+    if not (leaf.is_real and not leaf.ragged and is_wide(np.asarray(values).dtype)):
+        return as_stored(name, leaf, values)
+    as_stored(name, leaf, values[:1])  # Only the shape can be wrong, and one row shows that.
+    return np.asarray(values, np.float64).reshape(len(values), *leaf.shape)
 
 
-def _masks(masks: Any, count: int, codec: ActionCodec) -> np.ndarray:
+def _masks(masks: SpaceValue, count: int, codec: ActionCodec) -> np.ndarray:
     if masks is None:
         return np.ones((count, sum(codec.branches)), bool)
     return np.array([as_mask(unbatch(masks, row), codec) for row in range(count)])
 
 
-def _numbers(infos: Mapping[str, Any], count: int) -> Columns:
-    """Minari's own collector stores the `info` of the reset too, and other writers do not."""
+def _numbers(infos: Values, count: int) -> Columns:
+    """The numeric `info` entries, with `count` rows each. Only some writers store the reset's."""
     return {
         name: np.concatenate([x[: count - len(x)], x]).astype(np.float32)
         for name, x in infos.items()
@@ -143,7 +151,7 @@ def _numbers(infos: Mapping[str, Any], count: int) -> Columns:
 
 
 def check_free(folder: Path, *, force: bool) -> None:
-    """Refuse to write a dataset here if that would overwrite something without leave."""
+    """Raise a `UsageError` if writing a dataset would overwrite files. `force` allows a dataset."""
     import_extra("minari.dataset._storages.hdf5_storage", "demos")
     data = folder / "data"
     if (
@@ -159,7 +167,7 @@ def check_free(folder: Path, *, force: bool) -> None:
 def write_dataset(
     folder: Path, episodes: Iterable[Recording], spec: EnvSpec | None, description: str
 ) -> None:
-    """Each of `episodes` is written as it comes, and the dataset appears only when it is whole."""
+    """Write `episodes` one by one as a Minari dataset, which appears only once it is complete."""
     minari, storage = import_extra("minari", "demos"), None
     with replacing_folder(folder.resolve() / "data", _is_minaris) as data:
         for episode in episodes:
@@ -177,7 +185,7 @@ def write_dataset(
         )
 
 
-def _new_storage(minari: Any, data: Path, episode: Recording, spec: EnvSpec | None) -> Any:
+def _new_storage(minari: ModuleType, data: Path, episode: Recording, spec: EnvSpec | None) -> Any:
     pair = (as_gymnasium(x.root) for x in (episode.observation_space, episode.action_space))
     # HDF5 takes a slash in a key for a level of nesting.
     has_slash = any("/" in name for name in episode.observation | episode.action | episode.info)
@@ -191,8 +199,8 @@ def _new_storage(minari: Any, data: Path, episode: Recording, spec: EnvSpec | No
     return storage
 
 
-def _fields(episode: Recording) -> dict[str, Any]:
-    def nested(space: Space, columns: Columns, start: int) -> Any:
+def _fields(episode: Recording) -> dict[str, object]:
+    def nested(space: Space, columns: Columns, start: int) -> SpaceValue:
         count = len(episode.first) - start
         typed = {name: columns[name][start:].astype(x.dtype) for name, x in space.leaves.items()}
         return space.join(typed, gap=np.zeros(count, int))

@@ -5,9 +5,8 @@ from typing import Any, TypeAlias
 import gymnasium
 from gymnasium.vector import VectorEnv, VectorWrapper
 
-# An observation, an action or a mask in the environment's own form: a number, an array, or nested
-# dicts and tuples of those. Only the environment's spaces say which.
-SpaceValue: TypeAlias = Any
+from canter.core.spaces import SpaceValue as SpaceValue
+
 # The `info` of a reset or a step, or the `options` of a reset.
 Info: TypeAlias = dict[str, Any]
 # What `reset` or `step` returns: the observation comes first, and `info` last.

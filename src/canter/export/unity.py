@@ -65,7 +65,7 @@ class UnityContract(Contract):
         codec = self.policy.behaviour.codec
         shapes = {k: _shape(x) for k, x in self._sensors.items()}
         return model_rules.problems(
-            model, model_rules.Agent(shapes, codec.continuous, codec.branches)
+            model, model_rules.AgentSpec(shapes, codec.continuous, codec.branches)
         )
 
     @property

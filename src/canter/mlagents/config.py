@@ -1,9 +1,9 @@
-"""What a trainer file and the flags come to together."""
+"""Reads an ML-Agents trainer file, applies the command-line flags, and validates the result."""
 
 import logging
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from pydantic import ValidationError
 
@@ -21,13 +21,16 @@ _MOST_PROBLEMS = 10
 
 @dataclass(frozen=True)
 class Config:
+    """The validated ML-Agents configuration of one `canter unity` command."""
+
     file: TrainerFile
     tree: Tree
-    """What that was validated from, whose keys know their places."""
+    """The plain data that `file` was validated from. Its keys know where they were written."""
     path: Path | None
 
     @classmethod
     def read(cls, flags: Flags) -> Self:
+        """Read the files that `flags` name, upgrade older formats, and apply the flags."""
         others = flags.others
         tree, is_whole = upgraded(read_tree(others.file)) if others.file else ({}, False)
         tree = {key: value for key, value in tree.items() if value is not None}
@@ -43,6 +46,7 @@ class Config:
         return config
 
     def trainer(self, behaviour: str) -> TrainerSection:
+        """The section for `behaviour`, or else `default_settings`."""
         if found := self.file.behaviors.get(behaviour, self.file.default_settings):
             return found
         names = list(self.file.behaviors)
@@ -53,7 +57,7 @@ class Config:
         )
 
     def origin(self, behaviour: str, key: str) -> str:
-        """Where a behaviour's dotted `key` was written, for an error about what it became."""
+        """The file and line of a behaviour's dotted `key`, for errors in its translation."""
         home = (
             ["behaviors", behaviour] if behaviour in self.file.behaviors else ["default_settings"]
         )
@@ -66,7 +70,7 @@ class Config:
                 criteria = lesson.completion_criteria
                 assert criteria
                 if criteria.behavior not in known and not self.file.default_settings:
-                    path: Any = "environment_parameters", name, "curriculum", number
+                    path: list[str | int] = ["environment_parameters", name, "curriculum", number]
                     key = key_at(self.tree, [*path, "completion_criteria", "behavior"])
                     problem = (
                         f"there is no behaviour '{criteria.behavior}', so no lesson would end."
@@ -74,7 +78,7 @@ class Config:
                     raise UsageError(located(key, f"{problem} {suggest(criteria.behavior, known)}"))
 
 
-def _as_lessons(parameter: Any) -> Any:
+def _as_lessons(parameter: object) -> object:
     has_lessons = isinstance(parameter, dict) and not parameter.keys() & {
         "sampler_type",
         "sampler_parameters",
@@ -83,7 +87,10 @@ def _as_lessons(parameter: Any) -> Any:
 
 
 def _with_defaults(tree: Tree, *, is_whole: bool) -> Tree:
-    """Each behaviour over `default_settings`, which always has the game's reward."""
+    """Merge each behaviour over `default_settings`, whose rewards default to the extrinsic one.
+
+    With `is_whole`, the behaviours already hold their defaults.
+    """
     behaviours = section(tree, "behaviors")
     blocks = {name: _tidied(section(behaviours, name)) for name in behaviours}
     if "default_settings" not in tree:

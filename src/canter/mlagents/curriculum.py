@@ -7,7 +7,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
 
 from canter.envs.multiagent.base import MultiAgentEnv
-from canter.mlagents.schema import Criteria, Lesson, Parameter
+from canter.mlagents.schema import CriteriaSection, LessonSection, ParameterSection
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +18,7 @@ class MLAgentsCurriculum:
     """Unlike Canter's own lessons, each names the behaviour that it goes by, at every step."""
 
     def __init__(
-        self, parameters: Mapping[str, Parameter], reached: Mapping[str, int], seed: int
+        self, parameters: Mapping[str, ParameterSection], reached: Mapping[str, int], seed: int
     ) -> None:
         self._courses = {name: parameter.curriculum for name, parameter in parameters.items()}
         self.numbers = {
@@ -65,10 +65,10 @@ class MLAgentsCurriculum:
             for held in self._returns.values():
                 held.clear()
 
-    def _lesson(self, name: str) -> Lesson:
+    def _lesson(self, name: str) -> LessonSection:
         return self._courses[name][self.numbers[name]]
 
-    def _is_met(self, name: str, end: Criteria, progress: Mapping[str, float]) -> bool:
+    def _is_met(self, name: str, end: CriteriaSection, progress: Mapping[str, float]) -> bool:
         held = self._returns[end.behavior]
         is_overdue = end.behavior not in progress and max(progress.values(), default=0) > _OVERDUE
         if is_overdue and end.behavior not in self._missed:

@@ -1,4 +1,4 @@
-"""The command line of `mlagents-learn`. Nearly every flag is a key of the trainer file."""
+"""Parses the flags of `mlagents-learn`. Nearly every flag stands for a key of the trainer file."""
 
 import argparse
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from canter.core.errors import UsageError
+from canter.core.settings import Values
 from canter.mlagents.keys import Key, Tree
 from canter.mlagents.schema import TrainerFile
 
@@ -19,12 +20,17 @@ _SPELT_OTHERWISE = {
 
 
 class Flags(NamedTuple):
+    """The parsed command line of `canter unity`."""
+
     keys: Tree
-    """Those that stand for keys, nested as in the file."""
+    """The flags that stand for keys of the trainer file, nested as in that file."""
     others: argparse.Namespace
+    """Every parsed argument, including those that stand for no key."""
 
 
 class _Parser(argparse.ArgumentParser):
+    """An argument parser that raises a `UsageError` instead of exiting."""
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. See `canter unity --help`.")
 
@@ -40,14 +46,14 @@ def parse_flags(arguments: Sequence[str]) -> Flags:
 
 
 def flag_parser() -> tuple[argparse.ArgumentParser, dict[str, tuple[str, str]]]:
-    """With the block and the flag of each key of the trainer file that has one."""
+    """Return the parser, and the section and flag for each trainer-file key that has a flag."""
     parser = _Parser("canter unity", description="Train a Unity game, as mlagents-learn does.")
     parser.add_argument("file", nargs="?", type=Path, metavar="CONFIG.yaml", help="A trainer file.")
     for flag, description in {
         "--debug": "Say more, and show what the players print.",
         "--deterministic": "Every behaviour takes its most likely action.",
-        "--torch": "It has no effect.",
-        "--tensorflow": "It has no effect.",
+        "--torch": "Accepted, and has no effect.",
+        "--tensorflow": "Accepted, and has no effect.",
     }.items():
         parser.add_argument(flag, action="store_true", help=description)
     places = {}
@@ -56,7 +62,7 @@ def flag_parser() -> tuple[argparse.ArgumentParser, dict[str, tuple[str, str]]]:
         kind: Any = TrainerFile.model_fields[block].annotation
         for name, field in kind.model_fields.items():
             flag = _SPELT_OTHERWISE.get(name, "--" + name.replace("_", "-"))
-            form: Any = {"nargs": argparse.REMAINDER} if name == "env_args" else {"metavar": "X"}
+            form: Values = {"nargs": argparse.REMAINDER} if name == "env_args" else {"metavar": "X"}
             form = {"action": "store_true"} if field.annotation is bool else form
             usual = f" [{field.default}]" if field.default else ""
             group.add_argument(
@@ -67,12 +73,16 @@ def flag_parser() -> tuple[argparse.ArgumentParser, dict[str, tuple[str, str]]]:
     return parser, places
 
 
-def _add_own(group: Any) -> None:
-    files = {"metavar": "FILE", "type": Path}
+def _add_own(group: argparse._ArgumentGroup) -> None:
+    files: Values = {"metavar": "FILE", "type": Path}
     group.add_argument("--curriculum", **files, help="Lessons in the format of release 0.16.")
-    group.add_argument("--sampler", **files, help="Samplers in that format.")
-    group.add_argument("--plugin", **files, action="append", help="It registers side channels.")
-    group.add_argument("--max-message", metavar="MIB", help="The largest from a player. [256]")
+    group.add_argument("--sampler", **files, help="Samplers in the format of release 0.16.")
+    group.add_argument(
+        "--plugin", **files, action="append", help="A Python file that registers side channels."
+    )
+    group.add_argument(
+        "--max-message", metavar="MIB", help="The largest message from a player. [256]"
+    )
     group.add_argument(
         "--interleaved",
         choices=("true", "false"),

@@ -1,11 +1,11 @@
-"""Showing what a trainer file is translated to."""
+"""`canter inspect` for ML-Agents trainer files."""
 
 from pathlib import Path
-from typing import Any
 
 from canter.config.file import plain_settings
 from canter.config.settings import Settings
 from canter.config.targets import YAML_SUFFIXES
+from canter.core.settings import Values
 from canter.mlagents.config import Config
 from canter.mlagents.flags import parse_flags
 from canter.mlagents.keys import read_tree
@@ -14,8 +14,8 @@ from canter.mlagents.translation import idle_keys
 from canter.mlagents.upgrade import form_of
 
 
-def inspect_trainer_file(path: Path) -> dict[str, Any] | None:
-    """None for anything that is not one."""
+def inspect_trainer_file(path: Path) -> Values | None:
+    """Describe the Canter settings that a trainer file translates to. None for any other path."""
     if path.suffix.lower() not in YAML_SUFFIXES or not path.is_file():
         return None
     tree = read_tree(path)

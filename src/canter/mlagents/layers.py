@@ -1,6 +1,5 @@
 """Canter's settings for the environment and the behaviours of an ML-Agents configuration."""
 
-from collections.abc import Mapping
 from pathlib import Path
 
 from canter.config.layers import SettingLayers
@@ -39,9 +38,7 @@ def env_section(config: Config) -> Values:
     return {"id": f"{PREFIX}{player}", "count": 1, "timeout": own.timeout_wait, "kwargs": kwargs}
 
 
-def behaviour_layers(
-    config: Config, name: str, inputs: Mapping[str, object] | None
-) -> SettingLayers:
+def behaviour_layers(config: Config, name: str, inputs: Values | None) -> SettingLayers:
     """Return one behaviour's settings, each with its place in the ML-Agents file.
 
     `inputs` describes the game's sensors, as `network.inputs` does. None means that no game is

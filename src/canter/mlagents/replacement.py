@@ -18,14 +18,18 @@ from canter.runs.folder import RunFolder
 log = logging.getLogger(__name__)
 
 _WAITING = ".canter-old-run"
-"""Holds all of the old run's files, so any others of Canter's are the new run's."""
+"""A folder with all of the old run's files. Any of Canter's files outside it are the new run's."""
 _MOVING = ".canter-old-run-moving"
-"""Holds some of the old run's files, and the rest are in their usual places."""
+"""A folder with some of the old run's files. The rest are in their usual places."""
 
 
 @contextlib.contextmanager
 def keeping_old_results(results: ResultsFolder) -> Iterator[None]:
-    """The old run also comes back if a late behaviour shows a mistake. The caller has the lock."""
+    """Set the old run aside during the block, and restore it unless the new run saves an update.
+
+    The old run is also restored after a `UsageError`, which a behaviour that appears late can
+    cause. The caller must hold the folder's lock.
+    """
     path, is_mistaken = results.path, False
     try:
         if results.runs:

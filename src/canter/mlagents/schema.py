@@ -1,6 +1,6 @@
-"""The trainer file of ML-Agents 1.1, with its defaults."""
+"""The sections, keys and defaults of an ML-Agents 1.1 trainer file."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, SerializeAsAny, ValidationInfo, field_validator, model_validator
 
@@ -14,19 +14,21 @@ Positive = Annotated[Count, Field(ge=1)]
 Natural = Annotated[Count, Field(ge=0)]
 Rate = Annotated[Number, Field(ge=0)]
 Share = Annotated[Number, Field(ge=0, le=1)]
-Single = Annotated[Number, Field(gt=-3e38, lt=3e38)]
-"""It travels as a float32."""
+Float32 = Annotated[Number, Field(gt=-3e38, lt=3e38)]
+"""A number that Unity receives as a float32."""
 Schedule = Literal["constant", "linear"]
 
 
 class UnknownKeyError(Exception):
-    """No `ValueError`, which pydantic would wrap."""
+    """A trainer file has an unknown key. It is no `ValueError`, since pydantic would wrap that."""
 
 
 class ConfigSection(Section):
+    """A section of a trainer file. An unknown key is refused with its line and a hint."""
+
     @model_validator(mode="before")
     @classmethod
-    def _has_known_keys(cls, value: Any) -> Any:
+    def _has_known_keys(cls, value: object) -> object:
         for key in value if isinstance(value, dict) else ():
             if key not in cls.model_fields:
                 raise UnknownKeyError(located(key, f"no such setting. {cls.hint(key)}"))
@@ -34,10 +36,13 @@ class ConfigSection(Section):
 
     @classmethod
     def hint(cls, key: str) -> str:
+        """A sentence of advice for the unknown `key`."""
         return suggest(key, cls.model_fields)
 
 
-class Hyperparameters(ConfigSection):
+class HyperparameterSection(ConfigSection):
+    """The keys of `hyperparameters` that every trainer type has."""
+
     batch_size: Positive = 1024
     buffer_size: Positive = 10240
     learning_rate: Rate = 3e-4
@@ -49,7 +54,9 @@ class Hyperparameters(ConfigSection):
         return f"It is one of trainer_type {owners[0]}." if owners else super().hint(key)
 
 
-class POCA(Hyperparameters):
+class POCASection(HyperparameterSection):
+    """`hyperparameters` for `trainer_type: poca`."""
+
     beta: Rate = 5e-3
     epsilon: Annotated[Number, Field(gt=0)] = 0.2
     lambd: Share = 0.95
@@ -58,11 +65,15 @@ class POCA(Hyperparameters):
     epsilon_schedule: Schedule | None = None
 
 
-class PPO(POCA):
+class PPOSection(POCASection):
+    """`hyperparameters` for `trainer_type: ppo`."""
+
     shared_critic: bool = False
 
 
-class SAC(Hyperparameters):
+class SACSection(HyperparameterSection):
+    """`hyperparameters` for `trainer_type: sac`."""
+
     batch_size: Positive = 128
     buffer_size: Positive = 50000
     learning_rate_schedule: Schedule = "constant"
@@ -74,15 +85,26 @@ class SAC(Hyperparameters):
     save_replay_buffer: bool = False
 
 
-HYPERPARAMETERS: dict[str, type[Hyperparameters]] = {"ppo": PPO, "sac": SAC, "poca": POCA}
+HYPERPARAMETERS: dict[str, type[HyperparameterSection]] = {
+    "ppo": PPOSection,
+    "sac": SACSection,
+    "poca": POCASection,
+}
 
 
-class Memory(ConfigSection):
+class MemorySection(ConfigSection):
+    """`network_settings.memory`: the LSTM.
+
+    `memory_size` counts its hidden and cell states together.
+    """
+
     memory_size: Annotated[Positive, Field(multiple_of=2)] = 128
     sequence_length: Positive = 64
 
 
-class Network(ConfigSection):
+class NetworkSection(ConfigSection):
+    """`network_settings`, of a behaviour or of a reward signal."""
+
     normalize: bool = False
     hidden_units: Positive = 128
     num_layers: Annotated[Natural, Field(le=63)] = 2
@@ -91,38 +113,50 @@ class Network(ConfigSection):
     )
     goal_conditioning_type: Literal["hyper", "none"] = "hyper"
     deterministic: bool = False
-    memory: Memory | None = None
+    memory: MemorySection | None = None
 
 
-class Signal(ConfigSection):
+class SignalSection(ConfigSection):
+    """The keys that every entry of `reward_signals` has, which are all those of `extrinsic`."""
+
     gamma: Share = 0.99
     strength: Number = 1.0
-    network_settings: Network | None = None
+    network_settings: NetworkSection | None = None
 
 
-class Curiosity(Signal):
+class CuriositySection(SignalSection):
+    """`reward_signals.curiosity`, and the base of the other learned rewards."""
+
     learning_rate: Rate = 3e-4
     encoding_size: Positive | None = None
 
 
-class RND(Curiosity):
+class RNDSection(CuriositySection):
+    """`reward_signals.rnd`: random network distillation."""
+
     learning_rate: Rate = 1e-4
 
 
-class GAIL(Curiosity):
+class GAILSection(CuriositySection):
+    """`reward_signals.gail`: a reward for resembling demonstrations."""
+
     demo_path: str
     use_actions: bool = False
     use_vail: bool = False
 
 
-class Signals(ConfigSection):
-    extrinsic: Signal | None = None
-    curiosity: Curiosity | None = None
-    rnd: RND | None = None
-    gail: GAIL | None = None
+class RewardSignalsSection(ConfigSection):
+    """`reward_signals`. A signal that is left out is off."""
+
+    extrinsic: SignalSection | None = None
+    curiosity: CuriositySection | None = None
+    rnd: RNDSection | None = None
+    gail: GAILSection | None = None
 
 
-class Cloning(ConfigSection):
+class CloningSection(ConfigSection):
+    """`behavioral_cloning`: a cloning loss on demonstrations, beside the trainer's own."""
+
     demo_path: str
     strength: Rate = 1.0
     steps: Natural = 0
@@ -131,7 +165,9 @@ class Cloning(ConfigSection):
     num_epoch: Positive | None = None
 
 
-class SelfPlay(ConfigSection):
+class SelfPlaySection(ConfigSection):
+    """`self_play`: how opponents are saved, swapped and rated."""
+
     save_steps: Positive = 20000
     team_change: Positive | None = None
     swap_steps: Positive = 2000
@@ -141,12 +177,14 @@ class SelfPlay(ConfigSection):
 
 
 class TrainerSection(ConfigSection):
+    """All settings of one behaviour: an entry of `behaviors`, or `default_settings`."""
+
     trainer_type: Literal["ppo", "sac", "poca"] = "ppo"
-    hyperparameters: SerializeAsAny[Hyperparameters] = Field({}, validate_default=True)
-    network_settings: Network = Network()
-    reward_signals: Signals = Signals(extrinsic=Signal())
-    behavioral_cloning: Cloning | None = None
-    self_play: SelfPlay | None = None
+    hyperparameters: SerializeAsAny[HyperparameterSection] = Field({}, validate_default=True)
+    network_settings: NetworkSection = NetworkSection()
+    reward_signals: RewardSignalsSection = RewardSignalsSection(extrinsic=SignalSection())
+    behavioral_cloning: CloningSection | None = None
+    self_play: SelfPlaySection | None = None
     max_steps: Positive = 500000
     time_horizon: Positive = 64
     summary_freq: Positive = 50000
@@ -158,62 +196,76 @@ class TrainerSection(ConfigSection):
 
     @classmethod
     def hint(cls, key: str) -> str:
-        homes = {"hyperparameters": PPO.model_fields | SAC.model_fields}
-        homes["network_settings"] = Network.model_fields
+        homes = {"hyperparameters": PPOSection.model_fields | SACSection.model_fields}
+        homes["network_settings"] = NetworkSection.model_fields
         home = next((name for name, keys in homes.items() if key in keys), None)
         return f"Indent it under `{home}:`." if home else super().hint(key)
 
     @field_validator("hyperparameters", mode="before")
     @classmethod
-    def _by_type(cls, value: Any, info: ValidationInfo) -> Any:
+    def _by_type(cls, value: object, info: ValidationInfo) -> object:
         kind = info.data.get("trainer_type")
-        return HYPERPARAMETERS[kind].model_validate(value or {}) if kind else Hyperparameters()
+        return (
+            HYPERPARAMETERS[kind].model_validate(value or {}) if kind else HyperparameterSection()
+        )
 
 
 class SamplerParameters(ConfigSection):
+    """The keys of `sampler_parameters` that every sampler type has."""
+
     seed: Annotated[Count, Field(ge=-1)] = -1
 
 
-class Constant(SamplerParameters):
-    value: Single = 0.0
+class ConstantParameters(SamplerParameters):
+    """`sampler_parameters` for `sampler_type: constant`."""
+
+    value: Float32 = 0.0
 
 
-class Uniform(SamplerParameters):
-    min_value: Single = 0.0
-    max_value: Single = 1.0
+class UniformParameters(SamplerParameters):
+    """`sampler_parameters` for `sampler_type: uniform`."""
+
+    min_value: Float32 = 0.0
+    max_value: Float32 = 1.0
 
 
-class Gaussian(SamplerParameters):
-    mean: Single = 1.0
-    st_dev: Annotated[Single, Field(ge=0)] = 1.0
+class GaussianParameters(SamplerParameters):
+    """`sampler_parameters` for `sampler_type: gaussian`."""
+
+    mean: Float32 = 1.0
+    st_dev: Annotated[Float32, Field(ge=0)] = 1.0
 
 
-class MultiRange(SamplerParameters):
-    intervals: tuple[tuple[Single, Single], ...] = ((0.0, 1.0),)
+class MultiRangeParameters(SamplerParameters):
+    """`sampler_parameters` for `sampler_type: multirangeuniform`."""
+
+    intervals: tuple[tuple[Float32, Float32], ...] = ((0.0, 1.0),)
 
 
-_SAMPLERS = {
-    "constant": Constant,
-    "uniform": Uniform,
-    "gaussian": Gaussian,
-    "multirangeuniform": MultiRange,
+_SAMPLERS: dict[str, type[SamplerParameters]] = {
+    "constant": ConstantParameters,
+    "uniform": UniformParameters,
+    "gaussian": GaussianParameters,
+    "multirangeuniform": MultiRangeParameters,
 }
 
 
-class Value(ConfigSection):
+class SamplerSection(ConfigSection):
+    """The value of an environment parameter: a sampler, or a bare number for a constant."""
+
     sampler_type: Literal["constant", "uniform", "gaussian", "multirangeuniform"]
     sampler_parameters: SerializeAsAny[SamplerParameters]
 
     @model_validator(mode="before")
     @classmethod
-    def _from_number(cls, value: Any) -> Any:
+    def _from_number(cls, value: object) -> object:
         constant = {"sampler_type": "constant", "sampler_parameters": {"value": value}}
         return value if isinstance(value, dict) else constant
 
     @field_validator("sampler_parameters", mode="before")
     @classmethod
-    def _by_type(cls, value: Any, info: ValidationInfo) -> Any:
-        kind: Any = _SAMPLERS.get(info.data.get("sampler_type", ""))
+    def _by_type(cls, value: object, info: ValidationInfo) -> object:
+        kind = _SAMPLERS.get(info.data.get("sampler_type", ""))
         return kind.model_validate(value) if kind else SamplerParameters()
 
     @model_validator(mode="after")
@@ -227,17 +279,19 @@ class Value(ConfigSection):
     @property
     def sampler(self) -> Sampler:
         match own := self.sampler_parameters:
-            case Uniform():
+            case UniformParameters():
                 return Sampler(uniform=(own.min_value, own.max_value))
-            case Gaussian():
+            case GaussianParameters():
                 return Sampler(gaussian=(own.mean, own.st_dev))
-            case MultiRange():
+            case MultiRangeParameters():
                 return Sampler(ranges=own.intervals)
-        assert isinstance(own, Constant)
+        assert isinstance(own, ConstantParameters)
         return Sampler(constant=own.value)
 
 
-class Criteria(ConfigSection):
+class CriteriaSection(ConfigSection):
+    """`completion_criteria`: when a lesson ends, judged by one behaviour's reward or progress."""
+
     behavior: Text
     measure: Literal["reward", "progress"] = "reward"
     threshold: Number = 0.0
@@ -252,50 +306,64 @@ class Criteria(ConfigSection):
         return self
 
 
-class Lesson(ConfigSection):
+class LessonSection(ConfigSection):
+    """One lesson in an environment parameter's `curriculum`."""
+
     name: Text = ""
-    value: Value
-    completion_criteria: Criteria | None = None
+    value: SamplerSection
+    completion_criteria: CriteriaSection | None = None
 
 
-class Parameter(ConfigSection):
-    curriculum: Annotated[tuple[Lesson, ...], Field(min_length=1)]
+class ParameterSection(ConfigSection):
+    """An entry of `environment_parameters`. One without a curriculum is read as a single lesson."""
+
+    curriculum: Annotated[tuple[LessonSection, ...], Field(min_length=1)]
 
     @field_validator("curriculum")
     @classmethod
-    def _can_advance(cls, lessons: tuple[Lesson, ...]) -> Any:
+    def _can_advance(cls, lessons: tuple[LessonSection, ...]) -> object:
         if any(lesson.completion_criteria is None for lesson in lessons[:-1]):
             raise ValueError("should have completion_criteria in every lesson but the last")
         return lessons
 
 
-class Players(ConfigSection):
+class EnvSection(ConfigSection):
+    """`env_settings`: which Unity players run, and how they are restarted."""
+
     env_path: str | None = setting(None, "A built player. Without one, press Play in the Editor.")
     env_args: tuple[Text, ...] | None = setting(None, "The rest of the line goes to the player.")
-    base_port: Count = setting(5005, "Of the first player. The Editor's is 5004.", ge=1, le=65535)
+    base_port: Count = setting(
+        5005, "The first player's port. The Editor's is 5004.", ge=1, le=65535
+    )
     num_envs: Count = setting(1, "Players that run side by side.", ge=1, le=1024)
     num_areas: Count = setting(1, "Copies that a scene's area replicator makes.", ge=1)
-    seed: Count = setting(-1, "-1 draws one.", ge=-1)
+    seed: Count = setting(-1, "The seed of all randomness. -1 draws one.", ge=-1)
     timeout_wait: Number = setting(
         60, "Seconds to wait for Unity, at first and at each step.", gt=0
     )
-    max_lifetime_restarts: Count = setting(10, "Of each player. -1 has no limit.", ge=-1)
-    restarts_rate_limit_n: Count = setting(1, "The same within the period below.", ge=-1)
-    restarts_rate_limit_period_s: Number = setting(60, "In seconds.", ge=0)
+    max_lifetime_restarts: Count = setting(
+        10, "The most restarts of a player. -1 has no limit.", ge=-1
+    )
+    restarts_rate_limit_n: Count = setting(1, "The most restarts within the period below.", ge=-1)
+    restarts_rate_limit_period_s: Number = setting(60, "That period, in seconds.", ge=0)
 
 
-class Engine(ConfigSection):
-    width: Count = setting(84, "Of a player's window.")
-    height: Count = setting(84, "Of a player's window.")
-    quality_level: Count = setting(5, "Unity's own.")
+class EngineSection(ConfigSection):
+    """`engine_settings`: Unity's window, graphics and clock."""
+
+    width: Count = setting(84, "The width of a player's window.")
+    height: Count = setting(84, "The height of a player's window.")
+    quality_level: Count = setting(5, "Unity's quality level.")
     time_scale: Number = setting(20, "Game seconds in a real one.", gt=0)
-    target_frame_rate: Count = setting(-1, "-1 has no limit.")
+    target_frame_rate: Count = setting(-1, "Frames in a real second. -1 has no limit.")
     capture_frame_rate: Count = setting(60, "Frames in a game second.")
     no_graphics: bool = setting(False, "No player renders, so camera sensors see nothing.")
     no_graphics_monitor: bool = setting(False, "Only the first player renders.")
 
 
-class Saving(ConfigSection):
+class CheckpointSection(ConfigSection):
+    """`checkpoint_settings`: where results go, and whether the run starts, resumes or only acts."""
+
     run_id: Text = setting("ppo", "The run's folder among the results.", min_length=1)
     results_dir: Text = setting("results", "The folder of all runs.")
     resume: bool = setting(False, "Continue this run.")
@@ -303,19 +371,23 @@ class Saving(ConfigSection):
     inference: bool = setting(False, "Only act: learn nothing, and write nothing.")
     initialize_from: Text | None = setting(None, "Start from the weights of the run with this id.")
     load_model: bool = setting(False, "The old name of --resume.")
-    train_model: bool = setting(False, "It has no effect.")
+    train_model: bool = setting(False, "Accepted, and has no effect.")
 
 
-class Device(ConfigSection):
+class TorchSection(ConfigSection):
+    """`torch_settings`, whose `device` Canter passes to JAX."""
+
     device: str | None = setting(None, "JAX's device: cpu, cuda, or one such as cuda:1.")
 
 
 class TrainerFile(ConfigSection):
+    """A whole trainer file."""
+
     default_settings: TrainerSection | None = None
     behaviors: dict[str, TrainerSection] = Field(default_factory=dict)
-    environment_parameters: dict[str, Parameter] = Field(default_factory=dict)
-    env_settings: Players = Players()
-    engine_settings: Engine = Engine()
-    checkpoint_settings: Saving = Saving()
-    torch_settings: Device = Device()
+    environment_parameters: dict[str, ParameterSection] = Field(default_factory=dict)
+    env_settings: EnvSection = EnvSection()
+    engine_settings: EngineSection = EngineSection()
+    checkpoint_settings: CheckpointSection = CheckpointSection()
+    torch_settings: TorchSection = TorchSection()
     debug: bool = False

@@ -1,30 +1,37 @@
-"""A behaviour's block of a trainer file as Canter's settings. docs/unity.md has what differs."""
+"""Translates one behaviour's section of a trainer file into Canter's settings.
+
+docs/unity.md lists where the two trainers differ.
+"""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator
 
+from canter.core.settings import Values
 from canter.mlagents import schema
-from canter.mlagents.schema import SAC, Network, TrainerSection
+from canter.mlagents.schema import NetworkSection, POCASection, SACSection, TrainerSection
 
-Entries = Iterator[tuple[str, dict[str, Any]]]
-"""A dotted key of the block, with the settings that it comes to, by their dotted keys."""
+Entries = Iterator[tuple[str, Values]]
+"""Pairs of a trainer file's dotted key and the Canter settings, by dotted key, that it gives."""
 
 _VISION = {"nature_cnn": "nature", "fully_connected": "flat"}
 _LEAST_EPSILON, _LEAST_BETA = 0.1, 1e-5
 _ACTION_RANGE = 3
-"""ML-Agents' PPO clips its actions to this, and then divides by it."""
+"""ML-Agents' PPO clips its actions to this magnitude, and then divides them by it."""
 _SAC_BLOCK = 128
-"""The decisions between two blocks of updates."""
+"""The steps that SAC collects between two blocks of updates."""
 _NOVELTY = 0.2
 """What a step of ML-Agents' curiosity and RND roughly pays, before `strength`."""
 _ALL = 10**9
 
 
 def translate(
-    trainer: TrainerSection, inputs: Mapping[str, Any] | None, demo_steps: Callable[[str], int]
+    trainer: TrainerSection, inputs: Values | None, demo_steps: Callable[[str], int]
 ) -> Entries:
-    """For a game with these sensors, or with None for any. `demo_steps` counts a recording's."""
+    """Yield the Canter settings for each key of `trainer`.
+
+    `inputs` describes the game's sensors as `network.inputs` does, and is None if they are not yet
+    known. `demo_steps` returns the number of steps in the demonstrations at a path.
+    """
     keep, every = trainer.keep_checkpoints, trainer.checkpoint_interval
     if trainer.even_checkpoints and keep > 0:
         every = max(trainer.max_steps // keep, 1)
@@ -44,8 +51,8 @@ def translate(
 
 
 def idle_keys(trainer: TrainerSection) -> list[str]:
-    """The dotted keys that are not at their defaults, and yet have no effect."""
-    keys, plain = ["threaded"] * trainer.threaded, Network()
+    """The dotted keys of `trainer` that differ from their defaults but have no effect in Canter."""
+    keys, plain = ["threaded"] * trainer.threaded, NetworkSection()
     for name, signal in trainer.reward_signals:
         used = () if name == "extrinsic" else ("normalize", "hidden_units", "num_layers")
         keys += [
@@ -60,12 +67,18 @@ def _under(prefix: str, entries: Entries) -> Entries:
     return ((f"{prefix}.{key}", settings) for key, settings in entries)
 
 
+def _hyperparameters(trainer: TrainerSection) -> SACSection | POCASection:
+    """The trainer's `hyperparameters` with their real type. PPO's extend POCA's."""
+    assert isinstance(trainer.hyperparameters, SACSection | POCASection)
+    return trainer.hyperparameters
+
+
 def _learning(trainer: TrainerSection) -> Entries:
-    own: Any = trainer.hyperparameters
+    own = _hyperparameters(trainer)
     yield "batch_size", {"learner.batch": own.batch_size}
     yield "learning_rate", {"learner.learning_rate": own.learning_rate}
     yield "learning_rate_schedule", {"learner.schedule": own.learning_rate_schedule}
-    if isinstance(own, SAC):
+    if isinstance(own, SACSection):
         memory = trainer.network_settings.memory
         yield "buffer_size", {"replay.size": own.buffer_size, "replay.n_step": 1}
         yield "buffer_init_steps", {"learner.warmup": max(own.buffer_init_steps, own.batch_size)}
@@ -90,7 +103,7 @@ def _learning(trainer: TrainerSection) -> Entries:
         yield "epsilon_schedule", {"learner.final_clip": _LEAST_EPSILON}
 
 
-def _network(own: Network, inputs: Mapping[str, Any] | None) -> Entries:
+def _network(own: NetworkSection, inputs: Values | None) -> Entries:
     has_images = any(each["kind"] == "image" for each in (inputs or {}).values())
     # ML-Agents' image encoders end in a dense layer, and Canter's before it.
     hidden = [own.hidden_units] * (max(own.num_layers, 1) + has_images)
@@ -111,8 +124,8 @@ def _network(own: Network, inputs: Mapping[str, Any] | None) -> Entries:
 
 
 def _rewards(trainer: TrainerSection) -> Entries:
-    extrinsic = trainer.reward_signals.extrinsic or schema.Signal(strength=0)
-    stream: dict[str, Any] = {
+    extrinsic = trainer.reward_signals.extrinsic or schema.SignalSection(strength=0)
+    stream: Values = {
         "weight": extrinsic.strength,
         "gamma": extrinsic.gamma,
         "normalize": False,
@@ -120,9 +133,11 @@ def _rewards(trainer: TrainerSection) -> Entries:
     }
     yield "extrinsic", {"rewards.extrinsic": stream}
     for name, signal in trainer.reward_signals:
-        if not isinstance(signal, schema.Curiosity):
+        if not isinstance(signal, schema.CuriositySection):
             continue
-        network = signal.network_settings or Network(hidden_units=signal.encoding_size or 128)
+        network = signal.network_settings or NetworkSection(
+            hidden_units=signal.encoding_size or 128
+        )
         stream = {
             "weight": signal.strength * _NOVELTY,
             "gamma": signal.gamma,
@@ -132,19 +147,19 @@ def _rewards(trainer: TrainerSection) -> Entries:
             "normalize": network.normalize,
             "learning_rate": signal.learning_rate,
             "batch": trainer.hyperparameters.batch_size,
-            "updates_per_step": _reward_updates(trainer.hyperparameters),
+            "updates_per_step": _reward_updates(_hyperparameters(trainer)),
         }
-        if isinstance(signal, schema.GAIL):
+        if isinstance(signal, schema.GAILSection):
             stream |= {"weight": signal.strength, "unit": "raw", "endings": False}
             stream |= {"actions": signal.use_actions, "bottleneck": 128 * signal.use_vail}
         yield name, {f"rewards.{name}": stream}
-        if isinstance(signal, schema.GAIL):
+        if isinstance(signal, schema.GAILSection):
             yield "gail.demo_path", {"rewards.gail.demos": signal.demo_path}
 
 
-def _reward_updates(own: Any) -> float:
-    """For each decision. Beside PPO a reward trains on each of its minibatches."""
-    if isinstance(own, SAC):
+def _reward_updates(own: SACSection | POCASection) -> float:
+    """A learned reward's updates per environment step. With PPO, one for each minibatch."""
+    if isinstance(own, SACSection):
         return 1 / (own.reward_signal_steps_per_update or own.steps_per_update)
     return own.num_epoch / own.batch_size
 
@@ -152,12 +167,12 @@ def _reward_updates(own: Any) -> float:
 def _cloning(trainer: TrainerSection, demo_steps: Callable[[str], int]) -> Entries:
     if (cloning := trainer.behavioral_cloning) is None:
         return
-    own: Any = trainer.hyperparameters
+    own = _hyperparameters(trainer)
     batch = cloning.batch_size or own.batch_size
     samples = min(cloning.samples_per_update or _ALL, demo_steps(cloning.demo_path))
-    # It makes its passes after each of PPO's updates, and after each of SAC's gradient steps.
+    # ML-Agents clones after each of PPO's updates, and after each of SAC's gradient steps.
     steps_in_update = (
-        1 if isinstance(own, SAC) else own.num_epoch * own.buffer_size / own.batch_size
+        1 if isinstance(own, SACSection) else own.num_epoch * own.buffer_size / own.batch_size
     )
     updates = (cloning.num_epoch or 3) * max(samples // batch, 1) / steps_in_update
     yield "demo_path", {"cloning.demos": cloning.demo_path}
@@ -166,7 +181,7 @@ def _cloning(trainer: TrainerSection, demo_steps: Callable[[str], int]) -> Entri
     yield "batch_size", {"cloning.batch": batch, "cloning.updates": updates}
 
 
-def _self_play(own: schema.SelfPlay) -> dict[str, Any]:
+def _self_play(own: schema.SelfPlaySection) -> Values:
     return {
         "window": own.window,
         "snapshot_every": own.save_steps,

@@ -1,14 +1,20 @@
-"""From the trainer files of releases up to 0.18 to today's form."""
+"""Upgrades the trainer files of ML-Agents releases up to 0.18 to the current format."""
 
 import logging
-from typing import Any
 
 from pydantic import TypeAdapter
 
 from canter.core.errors import UsageError, suggest
 from canter.core.settings import parse_count
 from canter.mlagents.keys import Tree, key_at, located, overlaid, renamed, section
-from canter.mlagents.schema import HYPERPARAMETERS, PPO, SAC, Memory, TrainerFile, TrainerSection
+from canter.mlagents.schema import (
+    HYPERPARAMETERS,
+    MemorySection,
+    PPOSection,
+    SACSection,
+    TrainerFile,
+    TrainerSection,
+)
 
 log = logging.getLogger(__name__)
 
@@ -22,16 +28,16 @@ _RENAMED = {
 }
 _CURIOSITY = {"curiosity_strength": "strength", "curiosity_enc_size": "encoding_size"}
 _GONE = ("train_interval", "num_update", "reward_signal_num_update", "summary_path", "model_path")
-_HYPERPARAMETERS = (*PPO.model_fields, *SAC.model_fields)
+_HYPERPARAMETERS = (*PPOSection.model_fields, *SACSection.model_fields)
 _FLAT = (
     *("trainer", "gamma", "use_recurrent", "use_curiosity", "pretraining"),
-    *(*_CURIOSITY, *_GONE, *_NETWORK, *Memory.model_fields, *_HYPERPARAMETERS),
+    *(*_CURIOSITY, *_GONE, *_NETWORK, *MemorySection.model_fields, *_HYPERPARAMETERS),
 )
 _LESSON_KEYS = ("measure", "thresholds", "min_lesson_length", "signal_smoothing", "parameters")
 
 
 def form_of(tree: Tree) -> str | None:
-    """`current`, `flat`, `curriculum` or `sampler`; or None if it is no file of ML-Agents'."""
+    """The file's format: `current`, `flat`, `curriculum` or `sampler`. None if not ML-Agents'."""
     if tree.keys() & {*TrainerFile.model_fields, _OLD_TOP[0]}:
         return "current"
     inner = {key for block in tree.values() if isinstance(block, dict) for key in block}
@@ -41,7 +47,7 @@ def form_of(tree: Tree) -> str | None:
 
 
 def upgraded(tree: Tree) -> tuple[Tree, bool]:
-    """And whether its behaviours are whole already, and so take nothing from its defaults."""
+    """Return `tree` in the current format, and whether its behaviours already hold the defaults."""
     form = form_of(tree)
     if form == "curriculum":
         return {"environment_parameters": lessons_of(tree), "default_settings": {}}, False
@@ -66,6 +72,7 @@ def upgraded(tree: Tree) -> tuple[Tree, bool]:
 
 
 def samplers_of(tree: Tree) -> Tree:
+    """Convert an old sampler file to `environment_parameters`."""
     parameters = {}
     for name in tree:
         if name == "resampling-interval":
@@ -81,7 +88,7 @@ def samplers_of(tree: Tree) -> Tree:
 
 
 def lessons_of(tree: Tree) -> Tree:
-    """One curriculum for each behaviour becomes one for each parameter."""
+    """Convert old curricula, which are by behaviour, to `environment_parameters` with lessons."""
     parameters = {}
     for behaviour in tree:
         own = section(tree, behaviour)
@@ -106,7 +113,7 @@ def lessons_of(tree: Tree) -> Tree:
 
 
 def _nested(flat: Tree) -> Tree:
-    """A behaviour whose keys all stand side by side."""
+    """Convert a behaviour from the old flat format to nested sections."""
     known = (*_FLAT, *TrainerSection.model_fields)
     if (kind := flat.get("trainer_type", flat.get("trainer", "ppo"))) == "offline_bc":
         problem = "offline_bc needs no game. Run `canter train` on the .demo file."
@@ -118,10 +125,10 @@ def _nested(flat: Tree) -> Tree:
     def taken(*names: str) -> Tree:
         return {key: block.pop(key) for key in list(block) if key in names}
 
-    network, memory = taken(*_NETWORK), taken(*Memory.model_fields)
+    network, memory = taken(*_NETWORK), taken(*MemorySection.model_fields)
     if _is_true(taken("use_recurrent")):
         network["memory"] = memory
-    own = HYPERPARAMETERS.get(str(kind), PPO).model_fields
+    own = HYPERPARAMETERS.get(str(kind), PPOSection).model_fields
     hyperparameters = _update_ratio(block) if kind == "sac" else {}
     hyperparameters = overlaid(hyperparameters, taken(*own))
     for key in taken(*_HYPERPARAMETERS, *_GONE):
@@ -140,7 +147,10 @@ def _nested(flat: Tree) -> Tree:
 
 
 def _update_ratio(block: Tree) -> Tree:
-    """Of SAC in 2019. It takes the keys that it uses out of `block`."""
+    """Convert old SAC's `train_interval` and `num_update` to `steps_per_update`.
+
+    Both keys are removed from `block`.
+    """
     if not (key := key_at(block, ["train_interval"]) or key_at(block, ["num_update"])):
         return {}
     try:
@@ -156,8 +166,8 @@ def _with_new_names(tree: Tree) -> Tree:
     return {renamed(key, _RENAMED.get(key, key)): value for key, value in tree.items()}
 
 
-def _is_true(entry: dict[str, Any]) -> bool:
-    """Of at most one key. These files are YAML 1.1, which has more words for it."""
+def _is_true(entry: Tree) -> bool:
+    """The truth value in a dict of at most one key. Old files are YAML 1.1, with `yes` and `on`."""
     for key, value in entry.items():
         try:
             return TypeAdapter(bool).validate_python(value)

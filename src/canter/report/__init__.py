@@ -1,1 +1,1 @@
-"""Drawing runs as one HTML page. Nothing that a run names is imported or run."""
+"""`canter report`: draws runs as one HTML page. Nothing that a run names is imported or run."""

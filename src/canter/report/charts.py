@@ -1,4 +1,4 @@
-"""Charts as SVG images. They hold no text from a user: the page gives their titles."""
+"""Draws metrics as SVG charts. Titles are left to the page, so no chart holds a user's text."""
 
 import base64
 import io
@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import matplotlib as mpl
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from canter.report.curves import Band, band, thinned
-from canter.report.groups import Group
+from canter.report.groups import SeedGroup
 
 STYLE: Any = {
     "svg.fonttype": "none",
@@ -23,10 +24,12 @@ STYLE: Any = {
 }
 
 
-class Picture(NamedTuple):
+class ReportFigure(NamedTuple):
+    """A chart, image or video on the page, with its caption."""
+
     title: str
     source: str
-    """A `data:` URL."""
+    """The content, as a `data:` URL."""
     note: str = ""
     is_wide: bool = False
 
@@ -36,13 +39,17 @@ def data_url(kind: str, content: bytes) -> str:
 
 
 def as_svg(figure: Figure) -> str:
+    """`figure` as the `data:` URL of an SVG image."""
     with io.BytesIO() as file, mpl.rc_context(STYLE):
         figure.savefig(file, format="svg", metadata={"Date": None, "Creator": None})
         return data_url("image/svg+xml", file.getvalue())
 
 
-def chart(groups: Sequence[Group], metric: str, against: str = "steps") -> Picture:
-    """`against` is steps or seconds. A group's seeds are drawn faintly, under their band."""
+def chart(groups: Sequence[SeedGroup], metric: str, against: str = "steps") -> ReportFigure:
+    """Plot `metric` for each group, `against` either `steps` or `seconds`.
+
+    A group with several seeds gets a faint line for each seed, and a band around their mean.
+    """
     figure = Figure((4.4, 2.7))
     axes = figure.add_axes((0.15, 0.17, 0.82, 0.79), xlabel=against, axisbelow=True)
     is_count = metric.startswith("curriculum/lesson/")
@@ -61,10 +68,10 @@ def chart(groups: Sequence[Group], metric: str, against: str = "steps") -> Pictu
     axes.yaxis.set_major_locator(MaxNLocator(5, integer=is_count, min_n_ticks=1))
     if against == "steps":
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    return Picture(metric, as_svg(figure))
+    return ReportFigure(metric, as_svg(figure))
 
 
-def _draw_band(axes: Any, together: Band, colour: str) -> None:
+def _draw_band(axes: Axes, together: Band, colour: str) -> None:
     x, middle, low, high = together
     if len(x) == 1:
         axes.vlines(x, low, high, color=colour, alpha=0.18, linewidth=10)

@@ -1,19 +1,22 @@
-"""Common ways in which a run goes wrong, each in plain words and with what to try."""
+"""Diagnoses common ways in which a run goes wrong, and says what to try."""
 
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from canter.report.histories import History
+from canter.report.histories import RunHistory
 from canter.training.counters import PHASES
 
 _COLLAPSED = 0.01
-"""Of the most entropy that a choice can have, and of a continuous action's half range."""
+"""The entropy has collapsed below this fraction of a discrete choice's maximum entropy.
+
+For a continuous action, the limit is a standard deviation of this fraction of the half range.
+"""
 _LEAST_EXPLAINED, _MOST_SATURATED, _MOST_WAITING = 0.05, 0.8, 0.7
 _FEWEST_ROWS = 10
-"""Before so many, a critic has had no chance."""
+"""The critic is not judged until there are this many rows of metrics."""
 _USUAL_SIZES = (1e-3, 1e2)
-"""Networks learn badly from observations or rewards that are not normalised, and lie outside."""
+"""Networks learn badly from unnormalised observations or rewards outside these magnitudes."""
 _SCALED = {
     "observation": "network.normalize",
     "reward": "rewards.extrinsic.normalize",
@@ -21,23 +24,30 @@ _SCALED = {
 
 
 class Finding(NamedTuple):
+    """One problem found in a run, with advice."""
+
     title: str
     text: str
 
 
-def findings(run: History) -> list[Finding]:
-    """A bad scale causes the next three symptoms, so it is named in their place."""
+def findings(run: RunHistory) -> list[Finding]:
+    """Every problem found in `run`.
+
+    Badly scaled inputs cause collapsed entropy, a useless critic and saturated actions, so a bad
+    scale is reported in place of those three.
+    """
     learning = [*_scale(run)] or [*_entropy(run), *_critic(run), *_saturation(run)]
     return [*learning, *_reward(run), *_environment(run), *_faults(run)]
 
 
-def time_shares(run: History) -> dict[str, float]:
+def time_shares(run: RunHistory) -> dict[str, float]:
+    """The fraction of the run's time that each phase took."""
     seconds = {phase: run.last(f"time/{phase}") or 0 for phase in PHASES}
     total = sum(seconds.values())
     return {phase: spent / total for phase, spent in seconds.items()} if total > 0 else {}
 
 
-def _scale(run: History) -> Iterator[Finding]:
+def _scale(run: RunHistory) -> Iterator[Finding]:
     for noun, key in _SCALED.items():
         sizes = run.metrics.get(f"{noun}/raw_size")
         # The largest, since a policy that has given up may stop earning or moving.
@@ -50,13 +60,13 @@ def _scale(run: History) -> Iterator[Finding]:
             )
 
 
-def _entropy(run: History) -> Iterator[Finding]:
+def _entropy(run: RunHistory) -> Iterator[Finding]:
     if not (run.behaviour and "policy/entropy" in run.metrics):
         return
     codec, entropy = run.behaviour.codec, run.metrics["policy/entropy"]
     floor = _COLLAPSED * sum(map(math.log, codec.branches))
     floor += codec.continuous * math.log(_COLLAPSED * math.sqrt(2 * math.pi * math.e))
-    if entropy.lately < floor:
+    if entropy.recent_mean < floor:
         step = entropy.steps[entropy.values < floor][0]
         yield Finding(
             "Entropy collapsed",
@@ -66,29 +76,33 @@ def _entropy(run: History) -> Iterator[Finding]:
         )
 
 
-def _critic(run: History) -> Iterator[Finding]:
+def _critic(run: RunHistory) -> Iterator[Finding]:
     explained = run.metrics.get("critic/explained_variance")
-    if explained and len(explained.values) >= _FEWEST_ROWS and explained.lately < _LEAST_EXPLAINED:
+    if (
+        explained
+        and len(explained.values) >= _FEWEST_ROWS
+        and explained.recent_mean < _LEAST_EXPLAINED
+    ):
         yield Finding(
             "The critic explains nothing",
-            f"Its explained variance is {explained.lately:.2f}, where 0 is no better than a "
+            f"Its explained variance is {explained.recent_mean:.2f}, where 0 is no better than a "
             "constant. That is harmless once every episode earns the same. Otherwise the "
             "observation may lack what decides the return: try network.memory, or a lower gamma.",
         )
 
 
-def _saturation(run: History) -> Iterator[Finding]:
+def _saturation(run: RunHistory) -> Iterator[Finding]:
     share = run.metrics.get("policy/saturated_share")
-    if share and share.lately > _MOST_SATURATED:
+    if share and share.recent_mean > _MOST_SATURATED:
         yield Finding(
             "Actions are saturated",
-            f"{share.lately:.0%} of the continuous actions are at a bound, where the policy learns "
-            "little. Unless full power is right for the task, widen the bounds, or lower "
+            f"{share.recent_mean:.0%} of the continuous actions are at a bound, where the policy "
+            "learns little. Unless full power is right for the task, widen the bounds, or lower "
             "learner.learning_rate.",
         )
 
 
-def _reward(run: History) -> Iterator[Finding]:
+def _reward(run: RunHistory) -> Iterator[Finding]:
     paid = run.metrics.get("reward/nonzero_share")
     successes = run.metrics.get("episode/success_rate")
     is_unpaid = paid and not paid.values.any()
@@ -110,7 +124,7 @@ def _reward(run: History) -> Iterator[Finding]:
         )
 
 
-def _environment(run: History) -> Iterator[Finding]:
+def _environment(run: RunHistory) -> Iterator[Finding]:
     if (share := time_shares(run).get("environment", 0)) > _MOST_WAITING:
         yield Finding(
             "The environment is the bottleneck",
@@ -119,7 +133,7 @@ def _environment(run: History) -> Iterator[Finding]:
         )
 
 
-def _faults(run: History) -> Iterator[Finding]:
+def _faults(run: RunHistory) -> Iterator[Finding]:
     steps, evaluated = run.last("faults") or 0, run.metrics.get("eval/faults")
     episodes = evaluated.values.sum() if evaluated else 0
     if steps or episodes:

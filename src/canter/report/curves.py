@@ -1,4 +1,4 @@
-"""From many rows of several seeds to one curve with an interval (Agarwal et al. 2021)."""
+"""Combines the curves of several seeds into one with an interval (Agarwal et al. 2021)."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,11 +10,15 @@ _POINTS, _RESAMPLES = 120, 500
 
 
 class Curve(NamedTuple):
+    """The points of one line on a chart."""
+
     x: np.ndarray
     y: np.ndarray
 
 
 class Band(NamedTuple):
+    """A curve over several seeds, with the bounds of its 95% confidence interval."""
+
     x: np.ndarray
     middle: np.ndarray
     """The interquartile mean."""
@@ -23,7 +27,7 @@ class Band(NamedTuple):
 
 
 def thinned(x: np.ndarray, y: np.ndarray) -> Curve:
-    """The means of equal stretches, if there are more points than can be seen."""
+    """Reduce a curve to as many points as a chart can show, by averaging equal stretches."""
     if len(x) <= _POINTS:
         return Curve(x, y)
     starts = np.arange(_POINTS) * len(x) // _POINTS
@@ -32,7 +36,11 @@ def thinned(x: np.ndarray, y: np.ndarray) -> Curve:
 
 
 def band(curves: Sequence[Curve]) -> Band | None:
-    """Over the stretch that all of them cover, so that no seed's end shows as a change."""
+    """The band of `curves`, or None if there is only one or they do not overlap.
+
+    It spans only the range that all curves cover, so that the end of one seed does not show as a
+    jump.
+    """
     start, end = max(curve.x[0] for curve in curves), min(curve.x[-1] for curve in curves)
     if len(curves) < 2 or start > end:
         return None

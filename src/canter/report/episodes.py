@@ -1,4 +1,4 @@
-"""The latest episodes in a checkpoint's replay, as plain arrays."""
+"""Reads the latest episodes from the replay in a run's checkpoint, as plain arrays."""
 
 from collections.abc import Collection
 
@@ -6,13 +6,16 @@ import numpy as np
 
 from canter.core.errors import UsageError
 from canter.core.tensors import Tensors, under
-from canter.report.histories import History
+from canter.report.histories import RunHistory
 
 _MOST_ROWS = 4000
 
 
-def stored(run: History, prefixes: tuple[str, ...]) -> Tensors:
-    """Those of its newest checkpoint, if one can be read while the run goes on."""
+def stored(run: RunHistory, prefixes: tuple[str, ...]) -> Tensors:
+    """The newest checkpoint's tensors whose names start with one of `prefixes`, or {}.
+
+    A checkpoint that cannot be read is no error, since the run may be replacing it.
+    """
     try:
         checkpoint = run.folder.checkpoints.newest(lambda name: name.startswith(prefixes))
     except (UsageError, OSError):
@@ -20,8 +23,8 @@ def stored(run: History, prefixes: tuple[str, ...]) -> Tensors:
     return checkpoint.tensors if checkpoint else {}
 
 
-def latest_episodes(run: History, leaves: Collection[str], most: int) -> list[Tensors]:
-    """Whole ones, each with `[step, ...]` for these leaves of the observation."""
+def latest_episodes(run: RunHistory, leaves: Collection[str], most: int) -> list[Tensors]:
+    """Up to `most` complete episodes, newest first, each as `[step, ...]` by observation leaf."""
     assert run.behaviour
     tape, seen = f"{run.behaviour.name}.tape.", "rows.situation.observation."
     wanted = "ring.", "rows.first", "rows.last", *(seen + leaf for leaf in leaves)

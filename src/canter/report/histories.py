@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from pydantic import ValidationError
@@ -14,6 +14,7 @@ from canter.agent.file import FORMAT, AgentMetadata
 from canter.config.paths import absolute, map_paths, relative
 from canter.core.behaviour import Behaviour
 from canter.core.errors import UsageError
+from canter.core.settings import Values
 from canter.runs.folder import RunFolder
 from canter.runs.metrics import Row, read_rows
 from canter.runs.seed_folder import SeedFolder
@@ -21,34 +22,37 @@ from canter.runs.yaml_files import read_yaml
 
 
 class Series(NamedTuple):
-    """One metric, in the rows that have it."""
+    """The finite values of one metric, with the step and the time of each."""
 
     steps: np.ndarray
     seconds: np.ndarray
     values: np.ndarray
 
     @property
-    def lately(self) -> float:
-        """Its mean over the last tenth of those."""
+    def recent_mean(self) -> float:
+        """The mean of the last tenth of the values."""
         return float(self.values[-max(len(self.values) // 10, 1) :].mean())
 
 
 @dataclass(frozen=True)
-class History:
+class RunHistory:
+    """The settings, spaces and metrics of one run, or of one behaviour of a run."""
+
     name: str
     folder: RunFolder
-    settings: dict[str, Any]
-    """By dotted key. Paths start from the same folder as all runs' names."""
+    settings: Values
+    """Values by dotted key. Paths are relative to the same folder as all runs' names."""
     behaviour: Behaviour | None
-    """None until it has saved an agent."""
+    """None until the run has saved an agent."""
     metrics: dict[str, Series]
 
     def last(self, name: str) -> float | None:
+        """The latest value of the metric `name`, or None if the run has none."""
         return float(self.metrics[name].values[-1]) if name in self.metrics else None
 
 
-def read_histories(paths: Sequence[Path]) -> list[History]:
-    """A path is a run, with all its behaviours, or a folder with runs at any depth."""
+def read_histories(paths: Sequence[Path]) -> list[RunHistory]:
+    """Read every run in `paths`. Each path is a run, or a folder with runs at any depth."""
     if not paths:
         raise UsageError("there is no run to report on. Name at least one.")
     found = ([*_runs_in(path)] or [RunFolder.existing(path)] for path in paths)
@@ -64,7 +68,7 @@ def read_histories(paths: Sequence[Path]) -> list[History]:
 def _runs_in(path: Path) -> Iterator[RunFolder]:
     if (parent := SeedFolder(path)).exists:
         seeds = list(parent.runs.values())
-        # One that waits for its turn has nothing to show, and its settings are not yet resolved.
+        # A seed that has not started has nothing to show, and its settings are not yet resolved.
         begun = [run for run in seeds if any(read_rows(run.path))]
         for run in begun or seeds[:1]:
             yield from _runs_in(run.path)
@@ -77,8 +81,8 @@ def _runs_in(path: Path) -> Iterator[RunFolder]:
                 yield from _runs_in(below)
 
 
-def _history(folder: RunFolder, base: Path) -> History:
-    path, card = folder.path.resolve(), _card(folder)
+def _history(folder: RunFolder, base: Path) -> RunHistory:
+    path, metadata = folder.path.resolve(), _agent_metadata(folder)
 
     def from_base(file: Path, start: Path) -> str:
         return relative(Path(absolute(file, start)), base)
@@ -86,14 +90,14 @@ def _history(folder: RunFolder, base: Path) -> History:
     if not isinstance(values := read_yaml(folder.config)[0], dict):
         raise UsageError(f"{folder.config} holds no settings. Mend it, or leave that run out.")
     settings = dict(_flattened(map_paths(values, from_base, path)))
-    if card:  # A composed run has the settings of its first parent.
-        settings["learner.kind"] = card.provenance.learner
+    if metadata:  # A composed run has the settings of its first parent.
+        settings["learner.kind"] = metadata.provenance.learner
     name = (path.relative_to(base) if path.is_relative_to(base) else path).as_posix()
-    behaviour = card.behaviour if card else None
-    return History(name, folder, settings, behaviour, _columns(list(read_rows(path))))
+    behaviour = metadata.behaviour if metadata else None
+    return RunHistory(name, folder, settings, behaviour, _columns(list(read_rows(path))))
 
 
-def _flattened(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _flattened(section: Values, prefix: str = "") -> Iterator[tuple[str, object]]:
     for key, value in section.items():
         if isinstance(value, dict):
             yield from _flattened(value, f"{prefix}{key}.")
@@ -101,7 +105,7 @@ def _flattened(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str,
             yield f"{prefix}{key}", value
 
 
-def _card(folder: RunFolder) -> AgentMetadata | None:
+def _agent_metadata(folder: RunFolder) -> AgentMetadata | None:
     try:
         return AgentMetadata.model_validate(FORMAT.read(folder.agent, wanted=lambda name: False)[1])
     except (UsageError, ValidationError):

@@ -1,38 +1,42 @@
-"""Putting the page together."""
+"""Assembles the report's HTML page."""
 
 from collections.abc import Iterator, Sequence
 from importlib import resources
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jinja2
 import matplotlib as mpl
 import numpy as np
 
 from canter.core.errors import UsageError
-from canter.report.charts import STYLE, Picture, chart
+from canter.report.charts import STYLE, ReportFigure, chart
 from canter.report.checks import findings, time_shares
 from canter.report.curves import estimate
-from canter.report.groups import Group, differences, grouped
-from canter.report.histories import History, read_histories
+from canter.report.groups import SeedGroup, differences, grouped
+from canter.report.histories import RunHistory, read_histories
 from canter.report.pictures import pictures
 from canter.runs.files import replacing
+from canter.runs.metrics import CUT_SHORT_METRICS
 from canter.training.counters import PHASES
 
 _SCORES = ("eval/mean_return", "eval/success_rate", "episode/return", "episode/success_rate")
 _LEARNING = (*_SCORES, "self_play/rating")
 _UNCHARTED = ("step", "seconds", "updates", "episodes", "faults", "eval/faults", "eval/cut")
 _MOST_CHARTS = 60
-"""In one section. A game may report any number of statistics."""
+"""The most charts in one section, since a game may report any number of statistics."""
 
 
-class Section(NamedTuple):
+class ChartSection(NamedTuple):
+    """A titled group of charts, with the names of any metrics that it had no room for."""
+
     title: str
-    charts: list[Picture]
+    charts: list[ReportFigure]
     left_out: Sequence[str] = ()
 
 
 def write_report(runs: Sequence[Path], out: Path) -> None:
+    """Write the report on `runs` to the HTML file `out`."""
     if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
         raise UsageError(f"{out} is not the name of an .html file.")
     groups = grouped(read_histories(runs))
@@ -59,37 +63,39 @@ def write_report(runs: Sequence[Path], out: Path) -> None:
         scratch.write_text(page, encoding="utf-8", errors="replace")
 
 
-def _present(groups: Sequence[Group], names: Any = None) -> list[str]:
+def _present(groups: Sequence[SeedGroup], names: Sequence[str] = ()) -> list[str]:
     found = {name for group in groups for run in group.runs for name in run.metrics}
     return [name for name in names or sorted(found) if name in found]
 
 
-def _sections(groups: Sequence[Group]) -> Iterator[Section]:
+def _sections(groups: Sequence[SeedGroup]) -> Iterator[ChartSection]:
     learning = _present(groups, _LEARNING)
     curves = [chart(groups, name, x) for name in learning for x in ("steps", "seconds")]
-    yield Section("Learning", curves)
+    yield ChartSection("Learning", curves)
     rest: dict[str, list[str]] = {"Curriculum": [], "Losses": [], "Other metrics": []}
     for name in _present(groups):
         if name not in (*learning, *_UNCHARTED, *(f"time/{phase}" for phase in PHASES)):
             kind = "Losses" if "loss" in name else "Other metrics"
             rest["Curriculum" if name.startswith("curriculum/") else kind].append(name)
     for title, names in rest.items():
-        yield Section(title, [chart(groups, x) for x in names[:_MOST_CHARTS]], names[_MOST_CHARTS:])
+        yield ChartSection(
+            title, [chart(groups, x) for x in names[:_MOST_CHARTS]], names[_MOST_CHARTS:]
+        )
 
 
-def _score(group: Group, name: str) -> str:
-    """The last evaluation, or the mean of the latest training episodes."""
+def _score(group: SeedGroup, name: str) -> str:
+    """A group's score as text: its last evaluation, or the mean of its latest training episodes."""
     each = [run.metrics[name] for run in group.runs if name in run.metrics]
-    values = np.array([x.values[-1] if name.startswith("eval/") else x.lately for x in each])
+    values = np.array([x.values[-1] if name.startswith("eval/") else x.recent_mean for x in each])
     note = " (cut short)" if any(_is_cut_short(run, name) for run in group.runs) else ""
     if len(values) < 2:
         return f"{values[0]:.4g}{note}" if len(values) else "-"
     return "{:.4g} ({:.4g} to {:.4g})".format(*estimate(values)) + note
 
 
-def _is_cut_short(run: History, name: str) -> bool:
+def _is_cut_short(run: RunHistory, name: str) -> bool:
     """Whether the latest value of this score counts episodes that did not reach their own end."""
-    marks = ("eval/cut", "eval/faults") if name.startswith("eval/") else ("episode/cut_share",)
+    marks = CUT_SHORT_METRICS[name.partition("/")[0]]
     if name not in run.metrics:
         return False
     step = run.metrics[name].steps[-1]

@@ -15,6 +15,9 @@ from canter.runs.files import replacing, writing
 METRICS_FILE = "metrics.jsonl"
 EVENT_FILES = "events.out.tfevents.*.canter"
 
+CUT_SHORT_METRICS = {"episode": ("episode/cut_share",), "eval": ("eval/cut", "eval/faults")}
+"""By a score's prefix: the metrics that are above 0 if it counts episodes that were cut short."""
+
 Row = dict[str, Any]
 """One line of `metrics.jsonl`: `step`, and metrics by name."""
 

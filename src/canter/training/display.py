@@ -12,12 +12,13 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from canter.core.system.logs import pass_on_unless_console
+from canter.runs.metrics import CUT_SHORT_METRICS
 from canter.selfplay.league import RATING
 
 _SECONDS_BETWEEN_LINES = 5.0
 _SHOWN = (
-    ("return", "episode/return", ("episode/cut_share",)),
-    ("eval", "eval/mean_return", ("eval/cut", "eval/faults")),
+    ("return", "episode/return", CUT_SHORT_METRICS["episode"]),
+    ("eval", "eval/mean_return", CUT_SHORT_METRICS["eval"]),
     ("Elo", RATING, ()),
 )
 """Each number's label, its metric, and the metrics that say its episodes did not run to the end."""

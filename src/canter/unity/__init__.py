@@ -1,1 +1,1 @@
-"""Unity ML-Agents' formats, as plain data."""
+"""The Unity ML-Agents protocol and file formats: players, messages, .demo files and models."""

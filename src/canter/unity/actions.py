@@ -1,22 +1,26 @@
-"""Unity's actions and masks, in their current and their older fields."""
+"""Unity's actions and action masks, in both their current and their older message fields."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
+from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
 
 from canter.core.spaces import Leaf, Nest, Space
 from canter.unity.messages_pb2 import AgentAction, AgentInfo, BehaviourSpec
 
 MAX_WIDTH = 2**16
-"""Of continuous values and choices together."""
+"""The most continuous dimensions plus discrete choices that a behaviour may have."""
 
 
 @dataclass(frozen=True)
-class Actions:
-    """A behaviour's. Its methods raise a `ValueError` that says what is wrong with a message."""
+class ActionSpec:
+    """The action sizes of a Unity behaviour, with conversion to and from Unity's messages.
+
+    The methods raise a `ValueError` that says what is wrong with a message.
+    """
 
     continuous: int
     branches: tuple[int, ...]
@@ -36,7 +40,7 @@ class Actions:
 
     @cached_property
     def space(self) -> Space:
-        """A Box, a Discrete or a MultiDiscrete; or with both halves, a Tuple of the two."""
+        """The action space: a Box, a Discrete or a MultiDiscrete, or a Tuple for hybrid actions."""
         shape = (len(self.branches),) if len(self.branches) != 1 else ()
         box = Leaf("box", (self.continuous,), "float32", (-1.0,), (1.0,))
         choices = Leaf("discrete", shape, "int64", (0,), tuple(n - 1 for n in self.branches))
@@ -46,7 +50,7 @@ class Actions:
         )
 
     def read(self, message: AgentAction) -> np.ndarray:
-        """`float32[continuous + branches]`. An empty message stands for zeros."""
+        """One recorded action as `float32[continuous + branches]`. An empty message gives zeros."""
         width = self.continuous + len(self.branches)
         given = [*message.continuous, *message.discrete] or message.old_values or [0] * width
         values = np.array(given, np.float32)
@@ -58,20 +62,25 @@ class Actions:
         return values
 
     def by_leaf(self, values: np.ndarray) -> dict[str, np.ndarray]:
-        """From `[row, continuous + branches]`."""
+        """Split `values[row, continuous + branches]` into the named leaves of `space`."""
         halves = [half for half in np.split(values, [self.continuous], axis=1) if half.shape[1]]
         pairs = zip(self.space.leaves.items(), halves, strict=True)
         return {name: x.astype(leaf.dtype).reshape(-1, *leaf.shape) for (name, leaf), x in pairs}
 
-    def write(self, values: np.ndarray, messages: Any) -> None:
-        """Add `[agent, continuous + branches]` to a list of actions, in the old field too."""
+    def write(
+        self, values: np.ndarray, messages: "RepeatedCompositeFieldContainer[AgentAction]"
+    ) -> None:
+        """Append `values[agent, continuous + branches]` to `messages`, in the old field too."""
         clipped = np.clip(values[:, : self.continuous], -1, 1).tolist()
         choices = values[:, self.continuous :].astype(int).tolist()
         for continuous, discrete in zip(clipped, choices, strict=True):
             messages.add(old_values=continuous + discrete, continuous=continuous, discrete=discrete)
 
     def allowed(self, infos: Sequence[AgentInfo]) -> np.ndarray:
-        """`bool[agent, choice]`. As in Unity, a mask of another length forbids nothing."""
+        """The masks, `bool[agent, choice]`.
+
+        As in Unity, one of the wrong length forbids nothing.
+        """
         none = [False] * sum(self.branches)
         masks = [x.forbidden[:] if len(x.forbidden) == len(none) else none for x in infos]
         return ~np.array(masks, bool)

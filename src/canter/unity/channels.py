@@ -1,4 +1,4 @@
-"""Side channels: framed messages that ride along with observations and actions."""
+"""Unity's side channels: framed messages that are sent along with observations and actions."""
 
 import struct
 import uuid
@@ -13,9 +13,11 @@ _FRAME_HEAD = struct.Struct("<16si")
 
 
 class SideChannel:
-    """Each player gets an instance of its own, and a new one when it restarts.
+    """The base class of a channel for custom messages between the trainer and a Unity game.
 
-    Numbers in a payload are little-endian, and text is an int32 length and then ASCII.
+    Set `id` to the channel's UUID in the game. Each player gets its own instance, and a new one
+    when the player restarts. Numbers in a payload are little-endian, and text is an int32 length
+    and then ASCII.
     """
 
     id: ClassVar[uuid.UUID]
@@ -25,19 +27,22 @@ class SideChannel:
         """Called for each message from the game."""
 
     def send(self, payload: bytes) -> None:
-        """It goes with the next actions. One sent in `__init__` precedes the first episode."""
+        """Queue a message for the next actions. From `__init__`, it precedes the first episode."""
         self._outbox += _FRAME_HEAD.pack(self.id.bytes_le, len(payload)) + payload
 
     def flush(self) -> bytes:
+        """Return the queued messages, framed, and empty the queue."""
         frames, self._outbox = self._outbox, b""
         return frames
 
 
 CHANNELS = Registry[type[SideChannel]]("side channel", {})
-"""The users' own. To be registered is to be used."""
+"""The side channels that plugins register. Every player gets all of them."""
 
 
 class EngineChannel(SideChannel):
+    """Sends Unity the window size, quality level, time scale and frame rates."""
+
     id = uuid.UUID("e951342c-4f7e-11ea-b238-784f4387d1f7")
 
     def __init__(self, settings: PlayerSettings) -> None:
@@ -49,7 +54,7 @@ class EngineChannel(SideChannel):
 
 
 class ParameterChannel(SideChannel):
-    """Samplers run inside Unity, which draws anew at each read."""
+    """Sends environment parameters. A sampler runs inside Unity, which draws anew at each read."""
 
     id = uuid.UUID("534c891e-810f-11ea-a9d0-822485860400")
     _SAMPLERS = ("uniform", "gaussian", "ranges")
@@ -64,6 +69,8 @@ class ParameterChannel(SideChannel):
 
 
 class StatisticsChannel(SideChannel):
+    """Receives the metrics of Unity's `StatsRecorder`, and appends them to `heard`."""
+
     id = uuid.UUID("a1d8f7b7-cec8-50f9-b78b-d3e165a78520")
 
     def __init__(self) -> None:
@@ -78,7 +85,7 @@ class StatisticsChannel(SideChannel):
 
 
 def frames_in(data: bytes) -> Iterator[tuple[uuid.UUID, bytes]]:
-    """Each channel's id with its payload. Raises a `ValueError` if one is cut short."""
+    """Yield each message's channel id and payload. Raises a `ValueError` if one is cut short."""
     start = 0
     while start < len(data):
         head = data[start : start + _FRAME_HEAD.size].ljust(_FRAME_HEAD.size, b"\xff")

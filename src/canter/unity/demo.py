@@ -1,4 +1,4 @@
-"""Reading Unity's .demo files: a header, a behaviour, and then one agent's records."""
+"""Reads Unity's .demo files, which hold a header, a behaviour spec and one agent's records."""
 
 import logging
 import math
@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 from canter.core.errors import UsageError
 from canter.core.recording import Recording, refuse_lfs_pointer
 from canter.core.spaces import FINITE_LIMIT
-from canter.unity.actions import Actions
+from canter.unity.actions import ActionSpec
 from canter.unity.messages_pb2 import BehaviourSpec, DemoHeader, DemoRecord
 from canter.unity.sensors import Sensor, observation_space
 
@@ -21,23 +21,30 @@ log = logging.getLogger(__name__)
 
 _HEADER_BYTES = 33
 MAX_GROWTH = 2000
-"""How much larger than its file a recording may be. No PNG image shrinks by half as much."""
+"""The most values that a file may decode to, for each of its bytes.
+
+No PNG image is compressed by even half as much, so only a damaged file reaches this.
+"""
 
 
 def read_demo(
     file: Path, shift: bool | Literal["auto"] = "auto", *, interleaved: bool = False
 ) -> Recording:
-    """With `shift`, a record's action is the one that led to it, and otherwise the one after."""
+    """Read one .demo file.
+
+    With `shift`, each record holds the action that led to its observation. Without, it holds the
+    action taken next. `auto` infers which. For `interleaved`, see `Sensor.read`.
+    """
     refuse_lfs_pointer(file)
     data = file.read_bytes()
-    with _blaming(file, "its header"):
+    with _errors_naming(file, "its header"):
         header = DemoHeader.FromString(_delimited(data[:_HEADER_BYTES], 0)[0])
         if header.version not in (0, 1) or header.records < 0:
             raise ValueError(f"it has version {header.version} and {header.records} records")
         spec, start = _delimited(data, _HEADER_BYTES)
-        actions = Actions.of(BehaviourSpec.FromString(spec))
+        actions = ActionSpec.of(BehaviourSpec.FromString(spec))
     records = _records(file, data, start, header.records)
-    with _blaming(file, "record 1"):
+    with _errors_naming(file, "record 1"):
         sensors = [Sensor.of(each) for each in records[0].info.observations]
         observation_space([sensor.leaf(np.uint8) for sensor in sensors])
         size = (
@@ -49,17 +56,17 @@ def read_demo(
             raise ValueError(f"its {size:,} values are too many for a file of this size")
     rows = []
     for number, record in enumerate(records, 1):
-        with _blaming(file, f"record {number:,} of {len(records):,}"):
+        with _errors_naming(file, f"record {number:,} of {len(records):,}"):
             rows.append(_row(record, sensors, actions, interleaved))
     return _recording(str(file), records, sensors, actions, rows, shift)
 
 
 def _records(file: Path, data: bytes, start: int, count: int) -> list[DemoRecord]:
-    """By their count, since a copy of the header follows them. Without one, all that are whole."""
+    """Read `count` records, since a copy of the header follows them. For 0, read all whole ones."""
     records: list[DemoRecord] = []
     while len(records) < (count or math.inf):
         try:
-            with _blaming(file, f"record {len(records) + 1:,} of {count:,}"):
+            with _errors_naming(file, f"record {len(records) + 1:,} of {count:,}"):
                 content, start = _delimited(data, start)
                 record = DemoRecord.FromString(content)
                 if not record.info.observations:
@@ -77,7 +84,7 @@ def _records(file: Path, data: bytes, start: int, count: int) -> list[DemoRecord
 
 
 def _row(
-    record: DemoRecord, sensors: Sequence[Sensor], actions: Actions, interleaved: bool
+    record: DemoRecord, sensors: Sequence[Sensor], actions: ActionSpec, interleaved: bool
 ) -> list[np.ndarray]:
     info = record.info
     if len(info.observations) != len(sensors):
@@ -92,7 +99,7 @@ def _row(
 
 
 def _compact(values: np.ndarray, sensor: Sensor) -> np.ndarray:
-    """A camera's floats were bytes before Unity sent them, and become bytes again."""
+    """Turn a camera's floats back into the bytes that they came from, if that loses nothing."""
     if sensor.form != "image" or values.dtype == np.uint8:
         return values
     levels = np.rint(np.clip(values, 0, 1) * 255)
@@ -109,7 +116,7 @@ def _recording(
     label: str,
     records: Sequence[DemoRecord],
     sensors: Sequence[Sensor],
-    actions: Actions,
+    actions: ActionSpec,
     rows: Sequence[Sequence[np.ndarray]],
     shift: bool | Literal["auto"],
 ) -> Recording:
@@ -134,16 +141,18 @@ def _recording(
 
 
 def _is_shifted(records: Sequence[DemoRecord], opening_actions: np.ndarray) -> bool:
-    """Recorders with today's action fields shift. Older ones that do open on no action, mostly.
+    """Guess whether each record holds the action that led to it.
 
-    The first episode may have been under way when recording began, so it counts only if alone.
+    That is so for every recorder that uses today's action fields. For an older one it is so if most
+    episodes start with a zero action. The first episode may have been under way when recording
+    began, so it counts only if it is the only one.
     """
     has_new_fields = any(record.action.continuous or record.action.discrete for record in records)
     return has_new_fields or opening_actions[len(opening_actions) > 1 :].any(1).mean() < 0.25
 
 
 def _delimited(data: bytes, start: int) -> tuple[bytes, int]:
-    """The message that follows its length, a base-128 number, at `start`; and where it ends."""
+    """The message at `start`, which is prefixed by its length as a varint, and its end offset."""
     length = 0
     for place, byte in enumerate(data[start : start + 5]):
         length |= (byte & 0x7F) << 7 * place
@@ -156,7 +165,7 @@ def _delimited(data: bytes, start: int) -> tuple[bytes, int]:
 
 
 @contextmanager
-def _blaming(file: Path, part: str) -> Iterator[None]:
+def _errors_naming(file: Path, part: str) -> Iterator[None]:
     try:
         yield
     except (ValueError, DecodeError) as error:

@@ -1,4 +1,4 @@
-"""Finding a built player, and starting it."""
+"""Finds and starts a built Unity player."""
 
 import os
 import subprocess
@@ -32,24 +32,27 @@ def find_player(path: Path, platform: str = sys.platform) -> Path:
 
 
 def log_file(settings: PlayerSettings, number: int) -> Path | None:
+    """The log file for player `number`, or None if `logs` is unset or `args` name a log file."""
     if not settings.logs or "-logfile" in map(str.lower, settings.args):
         return None
     return Path(settings.logs, f"Player-{number}.log").absolute()
 
 
 def arguments(settings: PlayerSettings, number: int) -> list[str]:
-    is_seen = settings.graphics == "all" or (settings.graphics == "first" and number == 0)
+    """The command-line arguments for player `number`."""
+    renders = settings.graphics == "all" or (settings.graphics == "first" and number == 0)
     log = log_file(settings, number)
     return [
-        *([] if is_seen else ["-nographics", "-batchmode"]),
+        *([] if renders else ["-nographics", "-batchmode"]),
         *("--mlagents-port", str(settings.port + number)),
         *(["-logFile", str(log)] if log else []),
         *settings.args,
     ]
 
 
-def launch(player: Path, arguments: list[str], *, is_heard: bool) -> subprocess.Popen[bytes]:
-    output = None if is_heard else subprocess.DEVNULL
+def launch(player: Path, arguments: list[str], *, shows_output: bool) -> subprocess.Popen[bytes]:
+    """Start the player's process. What it prints is discarded unless `shows_output`."""
+    output = None if shows_output else subprocess.DEVNULL
     try:
         return start_group([player, *arguments], stdout=output, stderr=output)
     except OSError as error:

@@ -1,12 +1,15 @@
-"""The rules by which Unity ML-Agents loads an ONNX model, so that one can be checked without it."""
+"""Checks an ONNX model against the rules by which Unity ML-Agents loads one, without Unity."""
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from canter.core.system.onnx_runtime import OnnxRunner
+
+if TYPE_CHECKING:
+    import onnx
 
 VERSION = 3
 DETERMINISTIC = "deterministic_"
@@ -28,7 +31,7 @@ OPERATORS = frozenset(
     ThresholdedRelu Tile TopK Transpose Trilu Unsqueeze Upsample Where Xor
     """.split()  # noqa: SIM905
 )
-"""Those that Sentis 2.4 imports."""
+"""The ONNX operators that Unity's Sentis 2.4 imports."""
 
 _INPUTS = re.compile(r"obs_\d+|action_masks|recurrent_in|epsilon|prev_action|sequence_length")
 _FLOAT = 1
@@ -37,35 +40,38 @@ Shapes = Mapping[str, tuple[int, ...]]
 Outputs = Mapping[str, np.ndarray]
 
 
-class Agent(NamedTuple):
-    """What the Inspector compares a model with."""
+class AgentSpec(NamedTuple):
+    """The sensors and actions of an agent in the game, which Unity compares a model with."""
 
     sensors: Shapes
-    """By input name."""
+    """Each sensor's shape, by the name of the model's input."""
     continuous: int
     branches: tuple[int, ...]
 
 
-def problems(model: Any, agent: Agent | None = None) -> list[str]:
-    """What Unity would refuse, warn of or fail on in an `onnx.ModelProto` of version 3."""
+def problems(model: "onnx.ModelProto", agent: AgentSpec | None = None) -> list[str]:
+    """List what Unity would refuse, warn of or fail on in a model of ML-Agents' version 3.
+
+    With `agent`, the model's inputs and outputs must also fit that agent.
+    """
     weights = {tensor.name for tensor in model.graph.initializer}
     inputs = [each for each in model.graph.input if each.name not in weights]
-    if found := [*_in_graph(model), *_in_inputs(inputs)]:
+    if found := [*_graph_problems(model), *_input_problems(inputs)]:
         return found
-    shapes = {x.name: tuple(side.dim_value for side in _sides(x)[1:]) for x in inputs}
+    shapes = {x.name: tuple(side.dim_value for side in _dimensions(x)[1:]) for x in inputs}
     try:
         outputs = OnnxRunner(model)(
             {name: np.zeros((1, *x), np.float32) for name, x in shapes.items()}
         )
     except ValueError as error:
         return [f"Unity reads its constants with inputs of zeros, and {error}"]
-    if found := list(_in_constants(outputs)):
+    if found := list(_constant_problems(outputs)):
         return found
-    found = [*_in_memory(shapes, outputs), *_in_actions(shapes, outputs)]
-    return found or list(_against(agent, shapes, outputs) if agent else ())
+    found = [*_memory_problems(shapes, outputs), *_action_problems(shapes, outputs)]
+    return found or list(_mismatches(agent, shapes, outputs) if agent else ())
 
 
-def _in_graph(model: Any) -> Iterator[str]:
+def _graph_problems(model: "onnx.ModelProto") -> Iterator[str]:
     for opset in model.opset_import:
         if opset.domain in ("", "ai.onnx") and opset.version not in OPSETS:
             yield f"its opset is {opset.version}, and Unity imports {OPSETS[0]} to {OPSETS[-1]}"
@@ -81,17 +87,17 @@ def _in_graph(model: Any) -> Iterator[str]:
             yield "a Softmax does not state its axis, for which Unity has a default of its own"
 
 
-def _in_inputs(inputs: list[Any]) -> Iterator[str]:
+def _input_problems(inputs: list["onnx.ValueInfoProto"]) -> Iterator[str]:
     for each in inputs:
         if not _INPUTS.fullmatch(each.name):
             yield f"Unity feeds no input called {each.name} to a model of version {VERSION}"
         elif each.type.tensor_type.elem_type != _FLOAT:
             yield f"the input {each.name} is not float32"
-        elif not all(side.dim_value for side in _sides(each)[1:]):
+        elif not all(side.dim_value for side in _dimensions(each)[1:]):
             yield f"the input {each.name} is dynamic in more than its batch"
 
 
-def _in_constants(outputs: Outputs) -> Iterator[str]:
+def _constant_problems(outputs: Outputs) -> Iterator[str]:
     halves = [half for half in ("continuous", "discrete") if any(half in name for name in outputs)]
     if not halves:
         yield "it has no continuous_actions and no discrete_actions"
@@ -104,7 +110,7 @@ def _in_constants(outputs: Outputs) -> Iterator[str]:
             yield f"its version_number is {version:g}, not {VERSION}"
 
 
-def _in_memory(shapes: Shapes, outputs: Outputs) -> Iterator[str]:
+def _memory_problems(shapes: Shapes, outputs: Outputs) -> Iterator[str]:
     size = int(outputs["memory_size"].flat[0])
     wanted = (1, size) if size else None
     if shapes.get("recurrent_in") != wanted:
@@ -113,7 +119,7 @@ def _in_memory(shapes: Shapes, outputs: Outputs) -> Iterator[str]:
         yield f"recurrent_out does not match its memory_size of {size}"
 
 
-def _in_actions(shapes: Shapes, outputs: Outputs) -> Iterator[str]:
+def _action_problems(shapes: Shapes, outputs: Outputs) -> Iterator[str]:
     continuous, branches = _declared(outputs)
     for half, dtype, width in (
         ("continuous", "float32", continuous),
@@ -129,7 +135,7 @@ def _in_actions(shapes: Shapes, outputs: Outputs) -> Iterator[str]:
         yield f"action_masks does not match the branches {list(branches)}"
 
 
-def _against(agent: Agent, shapes: Shapes, outputs: Outputs) -> Iterator[str]:
+def _mismatches(agent: AgentSpec, shapes: Shapes, outputs: Outputs) -> Iterator[str]:
     for name in sorted({*agent.sensors, *(name for name in shapes if name.startswith("obs_"))}):
         if shapes.get(name) != agent.sensors.get(name):
             yield f"{name} is {shapes.get(name)}, and its sensor is {agent.sensors.get(name)}"
@@ -145,5 +151,5 @@ def _declared(outputs: Outputs) -> tuple[int, tuple[int, ...]]:
     return sum(continuous), tuple(branches)
 
 
-def _sides(value: Any) -> Any:
-    return value.type.tensor_type.shape.dim
+def _dimensions(value: "onnx.ValueInfoProto") -> list["onnx.TensorShapeProto.Dimension"]:
+    return list(value.type.tensor_type.shape.dim)

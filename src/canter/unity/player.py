@@ -1,4 +1,4 @@
-"""The trainer's side of the conversation with one Unity instance, from its start to its end."""
+"""The trainer's side of the protocol with one Unity instance, from handshake to shutdown."""
 
 import contextlib
 import importlib.metadata
@@ -23,27 +23,32 @@ from canter.unity.channels import (
     frames_in,
 )
 from canter.unity.messages_pb2 import BehaviourSpec, Capabilities, Envelope, Orders, Report
-from canter.unity.server import Server
+from canter.unity.server import GrpcServer
 from canter.unity.settings import EDITOR_PORT, PlayerSettings
 
 log = logging.getLogger(__name__)
 
 PROTOCOL = "1.5.0"
 _OK, _MIB = 200, 2**20
-_MOST_REPLY = 4 * _MIB
-"""Unity keeps gRPC's default."""
+_MAX_REPLY_BYTES = 4 * _MIB
+"""The largest message that Unity accepts, which is gRPC's default limit."""
 
 
 class PlayerLostError(EnvError):
-    """It crashed, hung or quit."""
+    """A Unity instance crashed, hung or quit."""
 
 
 class PlayerQuitError(PlayerLostError):
-    """It said so itself."""
+    """A Unity instance said that it is quitting."""
 
 
 class Player:
-    """A built player, or with no `executable`, the Editor."""
+    """The connection to one Unity instance: a built player, or the Editor if `executable` is None.
+
+    Unity is the gRPC client. Each of its calls reaches `deliver` in another thread, as
+    `(player, bytes)`. The owner passes the bytes to `take`, and replies to each report with
+    `answer`.
+    """
 
     def __init__(
         self,
@@ -58,30 +63,33 @@ class Player:
         self.label = f"player {number}" if executable else "the Unity Editor"
         self.specs: dict[str, BehaviourSpec] = {}
         self.package: tuple[int, ...] | None = None
-        """The version of ML-Agents in the game, once it has called."""
+        """The version of the ML-Agents package in the game, or None before the handshake."""
         self.has_played, self.wants_reset = False, True
         self.parameters, self.statistics = ParameterChannel(), StatisticsChannel()
         own = [kind() for kind in CHANNELS.installed()]
         built_in = EngineChannel(settings), self.parameters, self.statistics
         self._channels = {channel.id: channel for channel in (*built_in, *own)}
-        self._strange_channels: set[object] = set()
+        self._unknown_channels: set[object] = set()
         self._is_started, self._process = False, None
         port = settings.port + number if executable else EDITOR_PORT
-        self._server = Server(port, lambda data: deliver((self, data)))
+        self._server = GrpcServer(port, lambda data: deliver((self, data)))
         self._deadline = time.monotonic() + timeout
         if not executable:
             log.info(f"Listening on port {port}. Press Play in the Unity Editor to start.")
             return
         try:
             arguments = launching.arguments(settings, number)
-            is_heard = log.isEnabledFor(logging.DEBUG)
-            self._process = launching.launch(executable, arguments, is_heard=is_heard)
+            shows_output = log.isEnabledFor(logging.DEBUG)
+            self._process = launching.launch(executable, arguments, shows_output=shows_output)
         except BaseException:
             self._server.close()
             raise
 
     def take(self, data: bytes) -> Report | None:
-        """A call's report, which awaits an `answer`. The calls of the handshake have none."""
+        """Handle one call from Unity, and return its report, which needs an `answer`.
+
+        The calls of the handshake are answered here, and return None.
+        """
         self._deadline, message = math.inf, self._parsed(data)
         if message.header.status != _OK:
             self._server.dismiss()
@@ -101,10 +109,11 @@ class Player:
 
     @staticmethod
     def new_reply() -> Envelope:
+        """An empty reply, to be filled with actions and passed to `answer`."""
         return Envelope(header={"status": _OK}, to_unity={"orders": {}})
 
     def answer(self, reply: Envelope) -> None:
-        """If it `wants_reset`, the reply should hold no actions."""
+        """Send `reply` with the side channels' messages. If `wants_reset`, give it no actions."""
         orders = reply.to_unity.orders
         orders.side_channels = b"".join(channel.flush() for channel in self._channels.values())
         if self.wants_reset:
@@ -112,7 +121,7 @@ class Player:
         self._send(reply)
 
     def check(self) -> None:
-        """Raise a `PlayerLostError` if no call is to be expected any more."""
+        """Raise a `PlayerLostError` if the process has ended, or has been silent for too long."""
         file = launching.log_file(self._settings, self.number)
         where = f" (its log is {file})" if file and self._process else ""
         if self._process and (code := self._process.poll()) is not None:
@@ -127,22 +136,24 @@ class Player:
             )
 
     def dismiss(self) -> None:
+        """Tell the instance to quit, in the reply to its current or next call."""
         self._server.dismiss()
 
     def close(self, patience: float = 0) -> None:
-        """A player that has been dismissed gets so many seconds to quit by itself."""
+        """Stop the process and the server, first waiting `patience` seconds for Unity to quit."""
         try:
             if self._process:
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     self._process.wait(patience)
             elif self.package is not None:
-                self._server.has_parted.wait(min(patience, 2))
+                self._server.has_dismissed.wait(min(patience, 2))
         finally:
             if self._process:
                 kill_group(self._process)
             self._server.close()
 
     def malformed(self, problem: object) -> EnvError:
+        """The error to raise for a message that cannot be understood."""
         problem = "its bytes are damaged" if isinstance(problem, DecodeError) else problem
         return EnvError(f"{self.label} sent a malformed message: {problem}.")
 
@@ -182,7 +193,7 @@ class Player:
 
     def _send(self, reply: Envelope) -> None:
         data = reply.SerializeToString()
-        if len(data) > _MOST_REPLY:
+        if len(data) > _MAX_REPLY_BYTES:
             raise EnvError(
                 f"the actions for {self.label} take {len(data) / _MIB:.1f} MiB, and Unity accepts "
                 "4. Spread its agents over more players."
@@ -198,11 +209,11 @@ class Player:
         for channel, payload in frames:
             if channel in self._channels:
                 self._channels[channel].receive(payload)
-            elif channel not in self._strange_channels:
-                self._strange_channels.add(channel)
+            elif channel not in self._unknown_channels:
+                self._unknown_channels.add(channel)
                 log.warning(f"{self.label} writes to side channel {channel}, which nothing reads.")
 
 
 def _version(text: str) -> tuple[int, ...]:
-    """`3.0.0-exp.1` is (3, 0, 0)."""
+    """Parse a version, so that `3.0.0-exp.1` gives (3, 0, 0)."""
     return tuple(map(int, re.findall(r"\d{1,9}", text.partition("-")[0])))[:3]

@@ -1,13 +1,14 @@
-"""Unity's observations, in each of their layouts. Every image becomes channels-last."""
+"""Decodes Unity's observations from each of their layouts. Every image becomes channels-last."""
 
 import io
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 import numpy as np
+from numpy.typing import DTypeLike
 from PIL import Image
 
 from canter.core.spaces import MAX_VALUES, Leaf, Nest, Space
@@ -16,26 +17,32 @@ from canter.unity.messages_pb2 import Floats, Observation
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _CHANNELS_FIRST, _ENTITIES = (1, 2, 2), (4, 1)
 
+Form = Literal["vector", "entities", "image"]
+
 
 @dataclass(frozen=True)
 class Sensor:
-    """What stays the same from one of an agent's observations to the next.
+    """The shape and kind of one of a Unity agent's observations, with a decoder for its messages.
 
-    Its methods raise a `ValueError` that says what is wrong with a message.
+    `declared` is the shape as Unity states it. The methods raise a `ValueError` that says what is
+    wrong with a message.
     """
 
     declared: tuple[int, ...]
-    form: Literal["vector", "entities", "image"]
+    form: Form
     channels_first: bool
     is_goal: bool
 
     @classmethod
     def of(cls, message: Observation, *, assume_first: bool = False) -> Self:
-        """An image that does not say where its channels are has them last, or `assume_first`."""
+        """Describe the sensor that sent `message`.
+
+        An image that does not say where its channels are has them last, unless `assume_first`.
+        """
         shape, properties = tuple(message.shape), tuple(message.axis_properties)
         if not 1 <= len(shape) <= 3 or min(shape) < 0 or math.prod(shape) > MAX_VALUES:
             raise ValueError(f"an observation has the shape {list(shape)[:9]}")
-        form: Any = "image" if len(shape) == 3 else "vector"
+        form: Form = "image" if len(shape) == 3 else "vector"
         form = "entities" if properties == _ENTITIES and len(shape) == 2 else form
         is_first = properties == _CHANNELS_FIRST or (assume_first and not any(properties))
         is_first = is_first and form == "image"
@@ -43,24 +50,27 @@ class Sensor:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of a decoded observation, with an image's channels last."""
         return (*self.declared[1:], self.declared[0]) if self.channels_first else self.declared
 
     @property
-    def input_settings(self) -> dict[str, Any]:
-        """Its entry of `network.inputs`."""
+    def input_settings(self) -> dict[str, object]:
+        """This sensor's entry in the `network.inputs` setting."""
         layout = {"channels": "last"} if self.form == "image" else {}
         return {"kind": self.form, "goal": self.is_goal and self.form != "entities", **layout}
 
-    def leaf(self, dtype: Any) -> Leaf:
+    def leaf(self, dtype: DTypeLike) -> Leaf:
+        """This sensor's leaf of the observation space, for values that decode to `dtype`."""
         if dtype == np.uint8:
             return Leaf("box", self.shape, "uint8", (0,), (255,))
         low, high = (0.0, 1.0) if self.form == "image" else (-math.inf, math.inf)
         return Leaf("box", self.shape, "float32", (low,), (high,))
 
     def read(self, message: Observation, *, interleaved: bool = False) -> np.ndarray:
-        """uint8 from PNG, and otherwise float32.
+        """Decode one observation: to uint8 if it is PNG, and otherwise to float32.
 
-        Some releases declare channels first, yet send floats `interleaved`, pixel by pixel.
+        Set `interleaved` for the releases that declare channels first, yet send floats pixel by
+        pixel.
         """
         if tuple(message.shape) != self.declared:
             raise ValueError(
@@ -77,7 +87,7 @@ class Sensor:
         return self._arranged(values[None], interleaved)[0]
 
     def read_all(self, messages: Sequence[Observation], *, interleaved: bool = False) -> np.ndarray:
-        """`read` for a batch. Floats that are packed, as Unity's are, are not parsed one by one."""
+        """Decode a batch of observations. Packed floats, as Unity sends, are read in one step."""
         head, blobs = self._packed_head, [message.floats for message in messages]
         size = len(head) + 4 * math.prod(self.declared)
         if not all(len(blob) == size and blob.startswith(head) for blob in blobs):
@@ -89,7 +99,7 @@ class Sensor:
 
     @cached_property
     def _packed_head(self) -> bytes:
-        """The tag and the length that precede its floats."""
+        """The protobuf tag and length that precede this sensor's packed floats."""
         count = math.prod(self.declared)
         packed = Floats(values=np.zeros(count)).SerializeToString()
         return packed[: len(packed) - 4 * count]
@@ -117,13 +127,13 @@ class Sensor:
 
 
 def observation_space(leaves: Sequence[Leaf]) -> Space:
-    """One sensor is a plain Box, and several are a Tuple in Unity's order."""
+    """The space of an agent's sensors: a Box for one, and a Tuple in Unity's order for several."""
     root = leaves[0] if len(leaves) == 1 else Nest("tuple", tuple(enumerate(leaves)))
     return Space("observation", root)
 
 
 def _png_files(data: bytes) -> Iterator[bytes]:
-    """Cut after each IEND chunk. Those four bytes may also occur by chance within a chunk."""
+    """Split concatenated PNG files. Chunks are walked, since `IEND` may also occur within one."""
     start = 0
     while start < len(data):
         end, kind = start + len(_PNG_SIGNATURE), b""
@@ -137,7 +147,10 @@ def _png_files(data: bytes) -> Iterator[bytes]:
 
 
 def _pixels(file: bytes, height: int, width: int) -> np.ndarray:
-    """The header is checked first, so that a small file cannot ask for a huge picture."""
+    """Decode one PNG file.
+
+    The header is checked first, so a small file cannot claim a huge size.
+    """
     eight_bit_colour = (b"\x08\x02", b"\x08\x06")
     if file[16:24] != width.to_bytes(4, "big") + height.to_bytes(4, "big"):
         raise ValueError(f"a PNG image is not of {height}x{width} pixels")

@@ -6,7 +6,6 @@ import socket
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import grpc
 
@@ -14,23 +13,26 @@ from canter.core.errors import UsageError, for_caller
 from canter.unity.messages_pb2 import Envelope
 
 SERVICE, METHOD = "communicator_objects.UnityToExternalProto", "Exchange"
-_FAREWELL = Envelope(header=Envelope.Header(status=400)).SerializeToString()
+_QUIT = Envelope(header=Envelope.Header(status=400)).SerializeToString()
 _OPTIONS = (
-    # gRPC would refuse a large message where only the player hears of it, so its reader checks.
+    # gRPC's own size limit would tell only Unity of a refusal, so `Player` checks the size.
     ("grpc.max_receive_message_length", -1),
     ("grpc.so_reuseport", 0),
 )
 
 
-class Server:
-    """Each call's bytes go to `deliver`, in another thread, and the call then waits for `reply`."""
+class GrpcServer:
+    """Serves one port.
+
+    Each call goes to `deliver` in another thread, and then waits for `reply`.
+    """
 
     def __init__(self, port: int, deliver: Callable[[bytes], None]) -> None:
         addresses = _loopback_addresses(port)
         self._deliver = deliver
         self._replies: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-        self.has_parted = threading.Event()
-        """Set once a caller has been told to stop."""
+        self.has_dismissed = threading.Event()
+        """Set once Unity has been told to quit."""
         methods = {METHOD: grpc.unary_unary_rpc_method_handler(self._exchange)}
         handler = grpc.method_handlers_generic_handler(SERVICE, methods)
         self._server = grpc.server(ThreadPoolExecutor(1), [handler], options=_OPTIONS)
@@ -45,24 +47,27 @@ class Server:
         self._replies.put(data)
 
     def dismiss(self) -> None:
-        """Tell the waiting call to stop, or else the next."""
-        self.reply(_FAREWELL)
+        """Tell Unity to quit, in the reply to the waiting call or else to the next one."""
+        self.reply(_QUIT)
 
     def close(self) -> None:
         self.dismiss()
         self._server.stop(grace=1).wait()
 
-    def _exchange(self, request: bytes, context: Any) -> bytes:
-        if self.has_parted.is_set():
-            return _FAREWELL
+    def _exchange(self, request: bytes, context: object) -> bytes:
+        if self.has_dismissed.is_set():
+            return _QUIT
         self._deliver(request)
-        if (reply := self._replies.get()) is _FAREWELL:
-            self.has_parted.set()
+        if (reply := self._replies.get()) is _QUIT:
+            self.has_dismissed.set()
         return reply
 
 
 def _loopback_addresses(port: int) -> list[str]:
-    """Unity dials `localhost`, which may be either. gRPC's own error would name no cause."""
+    """The IPv4 and IPv6 loopback addresses, since the `localhost` that Unity dials may be either.
+
+    A busy port is found here, because gRPC's own error would name no cause.
+    """
     addresses = []
     for family, host in ((socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::1")):
         if family == socket.AF_INET or _can_bind(family, host, 0):

@@ -10,7 +10,7 @@ from canter.core.masks import MASK_KEY, check_open
 from canter.core.settings import Values
 from canter.envs.multiagent.base import arrival_dtype, blank_faults
 from canter.envs.settings import EnvSettings
-from canter.unity.actions import Actions
+from canter.unity.actions import ActionSpec
 from canter.unity.messages_pb2 import AgentInfo, BehaviourSpec, Observation
 from canter.unity.sensors import Sensor, observation_space
 
@@ -40,7 +40,7 @@ class UnityBehaviour:
         settings: EnvSettings,
         interleaved: bool | None,
     ) -> None:
-        self.actions, is_new = Actions.of(spec), package >= _CHANNELS_FIRST_SINCE
+        self.actions, is_new = ActionSpec.of(spec), package >= _CHANNELS_FIRST_SINCE
         self._sensors = [Sensor.of(each, assume_first=is_new) for each in first.observations]
         is_affected = _INTERLEAVED[0] <= package <= _INTERLEAVED[1]
         self._interleaved = is_affected if interleaved is None else interleaved
