@@ -129,10 +129,15 @@ def _try_workers(factory: EnvFactory, count: int, workers: int) -> WorkerEnvs | 
         is_same = factory.placement != "unproven" or workers_agree(factory)
         return WorkerEnvs(factory, count, workers) if is_same else None
     except CanterError as error:
-        log.debug(f"The workers failed: {error}")
-        reason = repr(error.__cause__) if error.__cause__ else str(error).splitlines()[-1]
-        log.info(f"Stepping in process, because workers cannot build {factory.label}: {reason}")
+        report_failed_workers(factory, error)
         return None
+
+
+def report_failed_workers(factory: EnvFactory, error: CanterError) -> None:
+    """Log that `env.workers: auto` steps in process, because starting workers raised `error`."""
+    log.debug(f"The workers failed: {error}")
+    reason = repr(error.__cause__) if error.__cause__ else str(error).splitlines()[-1]
+    log.info(f"Stepping in process, because workers cannot build {factory.label}: {reason}")
 
 
 def useful_workers(seconds: float, count: int, cores: int) -> int:

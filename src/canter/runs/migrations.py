@@ -39,6 +39,8 @@ def migrated_settings(values: Values) -> Values:
 def _ignored_workers(env: Values) -> bool:
     """Whether version 1 ignored a number in `env.workers` for this `env`. It is refused today."""
     name = str(env.get("id"))
+    if name.startswith("unity:"):
+        return True
     is_built_in = name.startswith("canter/") and not name.startswith("canter/Torcs")
     return env.get("backend", "gymnasium") != "gymnasium" or (
         is_built_in and not env.get("wrappers")

@@ -16,6 +16,7 @@ from canter.envs.factory import EnvFactory
 from canter.envs.multiagent.base import training_reward
 from canter.envs.multiagent.opening import open_scene
 from canter.envs.settings import EnvSettings
+from canter.runs.migrations import migrated_settings
 
 
 class Scaled(BaseParallelWrapper):
@@ -153,6 +154,7 @@ def test_a_wrapper_that_does_not_fit_is_refused(target, wrapper, message):
     ("name", "value", "fix"),
     [
         ("wrappers", ["ClipAction"], "sensors or rewards in Unity"),
+        ("workers", 2, "already a process.*env.count"),
         ("action_repeat", 2, "Decision Period"),
         ("max_steps", 9, "Max Step"),
     ],
@@ -161,6 +163,11 @@ def test_unity_refuses_what_is_the_games_own_to_set(name, value, fix):
     factory = EnvFactory(EnvSettings(id="unity:editor", count=1, **{name: value}))
     with pytest.raises(SettingError, match=f"env.{name}: .*{fix}"), closing(open_scene(factory, 0)):
         pass
+
+
+def test_a_stored_unity_run_loses_the_workers_that_it_never_had():
+    stored = {"version": 1, "env": {"id": "unity:Walker", "workers": 4}}
+    assert migrated_settings(stored)["env"]["workers"] == "auto"
 
 
 @pytest.mark.slow

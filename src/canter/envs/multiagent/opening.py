@@ -55,6 +55,9 @@ def open_scene(
     if not factory.is_unity:
         assert beside is None or isinstance(beside, PettingZooEnv)
         return PettingZooEnv(factory, seed, is_contest=is_contest, beside=beside)
+    if factory.settings.asked_workers:
+        problem = "each Unity player is already a process. Remove this, and set env.count."
+        raise SettingError("env.workers", problem)
     for name, reason in _NOT_FOR_UNITY.items():
         if getattr(factory.settings, name) != EnvSettings.model_fields[name].default:
             raise SettingError(f"env.{name}", reason)
@@ -67,9 +70,9 @@ def _builds_game(factory: EnvFactory) -> bool:
     if factory.spec is not None:
         return False
     # With a number of workers, a Gymnasium environment is never built in this process.
-    return not (factory.builds_in_workers and _is_known_not_a_game(factory)) and is_game(
-        factory.peek()
-    )
+    if factory.builds_in_workers and _is_known_not_a_game(factory):
+        return False
+    return is_game(factory.peek())
 
 
 def _is_known_not_a_game(factory: EnvFactory) -> bool:

@@ -2,7 +2,7 @@
 
 import logging
 
-from canter.core.errors import CanterError, SettingError
+from canter.core.errors import CanterError
 from canter.core.system.capacity import instances_that_fit
 from canter.core.system.machine import core_count
 from canter.envs.building.copies import copies_exactly
@@ -11,14 +11,14 @@ from canter.envs.checks.independence import (
     disturb_each_other,
     global_generators_kept,
 )
-from canter.envs.errors import Closable, blamed_on, close_all
+from canter.envs.errors import blamed_on, close_all
 from canter.envs.factory import EnvFactory
 from canter.envs.multiagent.pettingzoo.agent_mapping import AgentMapping
 from canter.envs.multiagent.pettingzoo.games import Game, game_of
 from canter.envs.multiagent.pettingzoo.layers import GameEnv
 from canter.envs.multiagent.pettingzoo.stepping import SyncGames, WorkerGames
 from canter.envs.multiagent.pettingzoo.trials import map_agents, seconds_to_gain, trial_play
-from canter.envs.opening import useful_workers
+from canter.envs.opening import report_failed_workers, useful_workers
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ class GameInstances:
     def __init__(self, factory: EnvFactory, *, is_contest: bool) -> None:
         self._factory, self._settings, self._is_contest = factory, factory.settings, is_contest
         self._games: list[Game] = []
-        self._workers: list[Closable] = []
+        self._workers: WorkerGames | None = None
         self._needs_trial = self._settings.check_instances and factory.placement == "unchecked"
         self.is_single = factory.placement == "alone"
         """Whether only the first instance may be played."""
@@ -45,15 +45,16 @@ class GameInstances:
 
         Once `is_single`, the result is one copy, which shares the first instance with any others.
         """
-        settings, workers = self._settings, self._settings.workers if may_use_workers else 0
+        settings = self._settings
+        workers = settings.asked_workers if may_use_workers else 0
         is_compared = self._factory.is_object or (self._needs_trial and settings.restore)
-        if workers and workers != "auto" and not (is_compared or self.is_single):
+        if workers and not (is_compared or self.is_single):
             # Such a game may allow no second instance, so none stays open in this process.
             mapping = self._describe(self._take(1))[1]
             close_all([self._games.pop().env])
             return self._start_workers(count, workers), mapping
         local = self._take(min(count, 2))
-        if workers == "auto":
+        if may_use_workers and settings.workers == "auto":
             remote = self._workers_if_faster(count)
         else:
             remote = self._workers_if_possible(count, workers, local[-1]) if workers else None
@@ -64,8 +65,8 @@ class GameInstances:
 
     def close(self) -> None:
         """End the workers, and close every instance but an object that the user gave."""
-        own = [game.env for game in self._games[self._factory.is_object :]]
-        close_all([*self._workers, *own])
+        self._end_workers()
+        close_all([game.env for game in self._games[self._factory.is_object :]])
 
     def _take(self, count: int) -> list[Game]:
         taken: list[Game] = []
@@ -103,8 +104,7 @@ class GameInstances:
 
     def _workers_if_possible(self, count: int, workers: int, sample: Game) -> WorkerGames | None:
         """The workers that `env.workers` asks for, unless they would not play the user's game."""
-        label, is_checked = self._factory.label, self._settings.check_instances
-        is_copied = self._factory.is_object and is_checked
+        label, is_copied = self._factory.label, self._factory.is_object
         if self.is_single:
             problem = f"{label} can have only one instance, which evaluation may need too"
         elif is_copied and not copies_exactly(sample.env.unwrapped):
@@ -114,6 +114,7 @@ class GameInstances:
             if not is_copied or self._plays_alike(sample, remote):
                 return remote
             problem = f"{label} behaves differently in a worker process"
+            self._end_workers()
         log.warning(f"No workers are used, because {problem}.")
         return None
 
@@ -135,25 +136,29 @@ class GameInstances:
                 return remote
             log.info(f"{factory.label} behaves differently in a worker process, so none is used.")
         except CanterError as error:
-            reason = error.problem if isinstance(error, SettingError) else str(error)
-            log.info(f"Stepping in process, because workers cannot build {factory.label}: {reason}")
+            report_failed_workers(factory, error)
+        self._end_workers()
         return None
 
     def _start_workers(self, count: int, workers: int) -> WorkerGames:
-        self._workers.append(remote := WorkerGames(self._factory, count, min(workers, count)))
-        return remote
+        self._workers = WorkerGames(self._factory, count, min(workers, count))
+        return self._workers
 
     def _plays_alike(self, sample: Game, remote: WorkerGames) -> bool:
-        """Whether a worker builds the same game as this process. If not, the workers are ended.
+        """Whether a worker builds the same game as this process, as far as a trial shows.
 
         A worker imports modules afresh, without what the user's script has changed in them.
         """
         settings = self._settings
         is_tried = settings.check_instances and settings.restore
-        if is_tried and behave_differently(trial_play(sample, settings), remote.trial_play):
-            self._workers.pop().close()
-            return False
-        return True
+        return not is_tried or not behave_differently(
+            trial_play(sample, settings), remote.trial_play
+        )
+
+    def _end_workers(self) -> None:
+        if self._workers:
+            self._workers.close()
+        self._workers = None
 
     def _describe(self, local: list[Game]) -> tuple[SyncGames, AgentMapping]:
         """Configure the games of this process, and read the agents' spaces from the first."""
