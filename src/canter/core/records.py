@@ -57,7 +57,7 @@ class PolicyInput(eqx.Module):
     memory: jax.Array = stored("memory")
     """`float32[..., size]`: the policy's memory before it sees this observation.
 
-    In `Steps` and `Rows` it is the LSTM's state alone.
+    In `Steps` and `Rows` this field holds only the LSTM's state.
     """
 
 

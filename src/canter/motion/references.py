@@ -14,7 +14,10 @@ from canter.motion.kinematics import about_z, place, root_rotations
 LOOK_AHEAD = (1, 2, 3)
 _HEADING_SECONDS = 0.25
 _FASTEST_JOINT = 20.0
-"""In radians a second. Near gimbal lock, a hinge may leap while its limb barely turns."""
+"""Joint speeds are clipped to this many radians a second.
+
+Near gimbal lock, a hinge's angle may leap while its limb barely turns.
+"""
 
 
 class ReferenceFrames(NamedTuple):

@@ -140,7 +140,7 @@ class RunFolder:
             lock.release()
 
     def begin(self) -> None:
-        """Make this an empty run, removing an earlier run's files and no others."""
+        """Start an empty run here, removing an earlier run's files and no others."""
         self.clear()
         self._write_marker({"format": "run", "version": VERSION, "clips": []})
 

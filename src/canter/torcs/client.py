@@ -72,7 +72,7 @@ class ScrClient:
             self._check_deadline(deadline)
 
     def hand_back(self) -> None:
-        """Restart the race without waiting, so that the server will take another client."""
+        """Ask for a restart and do not wait, so that the server will accept another client."""
         with contextlib.suppress(OSError):
             self._socket.send(protocol.RESTART)
 

@@ -30,7 +30,7 @@ class Torcs(gymnasium.Env):
     """
 
     sensors: Sensors
-    """The latest state, with every field that the server sent."""
+    """The latest sensor state, with every field that the server sent."""
 
     def __init__(self, **settings: object) -> None:
         self.observation_space = gymnasium.spaces.Box(-np.inf, np.inf, (driving.OBSERVATION_SIZE,))

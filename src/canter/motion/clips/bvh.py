@@ -127,7 +127,7 @@ class _HeaderReader:
         return number
 
     def name(self) -> str:
-        """The rest of the line, since names may hold spaces and colons."""
+        """Read a joint's name: the rest of the line, since names may hold spaces and colons."""
         match = _NAME.match(self.text, self.place)
         assert match
         self.place = match.end()
