@@ -30,8 +30,8 @@ docs: .venv/.base  ## Rewrite the generated tables in docs/.
 	$(BIN)/python scripts/doc_tables.py
 
 release: .venv/.dev  ## Store this version's names and runs, which the tests then hold later ones to.
-	PYTHONPATH=tests/support $(BIN)/python tests/releases.py
-	PYTHONPATH=tests/support $(BIN)/python tests/release_layouts.py
+	PYTHONPATH=tests/support $(BIN)/python -m release.runs
+	PYTHONPATH=tests/support $(BIN)/python -m release.layouts
 
 proto: .venv/.dev  ## Regenerate the module of Unity's messages.
 	$(BIN)/python -m grpc_tools.protoc -Isrc --python_out=src --pyi_out=src src/canter/unity/messages.proto

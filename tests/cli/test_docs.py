@@ -10,24 +10,14 @@ from pathlib import Path
 
 import jsonschema
 import pytest
+from manual import BLOCK, ROOT, examples
 
 from canter.config.file import plain_settings
 from canter.config.settings import default_settings
 from canter.learners.kinds import LEARNERS
 from canter.runs.yaml_files import parse_yaml, read_yaml
 
-ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```', re.M | re.S)
-
-
-def examples(page):
-    """A block with a title is a file. Python, JavaScript and `canter` commands are run."""
-    for language, title, code in BLOCK.findall(page.read_text(encoding="utf-8")):
-        if title or language == "python":
-            yield title or "python", code
-        elif language == "sh":
-            yield from (("sh", line) for line in code.splitlines() if line.startswith("canter "))
 
 
 @pytest.mark.slow

@@ -3,52 +3,15 @@
 import jax
 import numpy as np
 import pytest
-from gymnasium import spaces
-from helpers import new_pipeline, new_policy, tiny
+from by_hand import BEHAVIOUR, Stage
+from helpers import new_pipeline, tiny
 from pytest import approx
 
 from canter.collect.acting_policy import ActingPolicy
 from canter.collect.multiagent import agent_table
-from canter.collect.multiagent.policy_groups import PolicyGroup
-from canter.collect.multiagent.step_packer import StepPacker
-from canter.envs.describe import describe
-from canter.envs.multiagent.base import arrival_dtype
-from canter.envs.settings import EnvSettings
 from canter.experience.tape import rows_of
 from canter.learners.rollout import Rollout
 from canter.maths.returns import piece_ends
-
-BEHAVIOUR = describe(
-    spaces.Box(-99, 99, (1,)), spaces.Box(-1, 1, (1,)), EnvSettings(), masked=False
-)
-
-
-class Stage:
-    def __init__(self, policy=None):
-        policy = policy or new_policy(BEHAVIOUR)
-        self.side, self.packer = PolicyGroup(ActingPolicy(policy), 2), StepPacker(policy)
-        self.agent_table, self.rng = self.side.agent_table, np.random.default_rng(0)
-
-    def tick(self, *entries):
-        """Each is an agent, what it sees and is paid, and any flags."""
-        arrivals = np.zeros(len(entries), arrival_dtype(BEHAVIOUR))
-        for arrival, (agent, value, *flags) in zip(arrivals, entries, strict=True):
-            arrival["agent"], arrival["reward"], arrival["seen"]["observation"] = (
-                agent,
-                value,
-                value,
-            )
-            for flag in flags:
-                arrival[flag] = True
-        self.packer.add(self.agent_table.hear(arrivals), len(self.agent_table.standing))
-        return self.side.act(self.rng)
-
-    def transitions(self):
-        """What each began with, saw next, and was: first, last, terminal."""
-        self.steps = steps = self.packer.take()[1]
-        seen = (x.observation["observation"][..., 0] for x in (steps.before, steps.after))
-        columns = (x[steps.kept].tolist() for x in (*seen, steps.first, steps.last, steps.terminal))
-        return sorted(zip(*columns, strict=True))
 
 
 def test_agents_are_told_apart_by_id_and_ends_come_first():

@@ -24,7 +24,7 @@ JAX_WALK = f"{JAX_TASKS}:JaxWalk"
 @pytest.mark.slow
 @pytest.mark.parametrize("prefix", ["test_update", "test_run"])
 def test_on_two_devices(prefix, python):
-    file = Path(__file__).parents[1] / "support/on_two_devices.py"
+    file = Path(__file__).with_name("on_two_devices.py")
     result = python(
         "-m", "pytest", "-q", file, "-k", prefix, JAX_NUM_CPU_DEVICES="2", JAX_PLATFORMS="cpu"
     )

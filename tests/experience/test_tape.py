@@ -7,6 +7,7 @@ from unittest import mock
 import jax
 import numpy as np
 import pytest
+from by_hand import BLOCK, LANES, append, block_tags, blocks, filled, store_append, tagged
 from helpers import collect, opened
 from hypothesis import given
 from hypothesis import strategies as st
@@ -15,17 +16,13 @@ from tasks import Counter
 
 from canter.collect.action_log import ActionLog
 from canter.collect.episodes import EpisodeTracker, StepOutcomes
-from canter.core.records import Action, PolicyInput, Rows
+from canter.core.records import Rows
 from canter.core.trees import updated
 from canter.experience.priorities import SumTree
 from canter.experience.store import Store, WindowStarts
 from canter.experience.tape import Tape, row_bytes, rows_of
 
-LANES, BLOCK = 3, 6
-append = jax.jit(Tape.append)
-store_append = jax.jit(Store.append)
 draw = jax.jit(Store.draw, static_argnums=(2, 3))
-blocks = st.lists(arrays(bool, (2, BLOCK, LANES), fill=st.nothing()), min_size=1, max_size=5)
 
 
 @jax.jit
@@ -36,31 +33,6 @@ def whole(tape):
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def sample(tape, key, count, length):
     return tape.window(*tape.ring.draw(key, count), length)
-
-
-def tagged(tags, first):
-    """Rows whose observation and reward are both their tag."""
-    empty = np.zeros((*tags.shape, 0), np.float32)
-    policy_input = PolicyInput({"observation": tags}, empty.astype(bool), empty)
-    return Rows(
-        policy_input, Action(empty, empty.astype(np.int32)), tags, first, first, first, empty
-    )
-
-
-def block_tags(number):
-    return np.arange(BLOCK * LANES, dtype=np.float32).reshape(BLOCK, LANES) + 100 * number + 1
-
-
-def filled(capacity, history):
-    """A tape and its model, in which each lane is a list of (tag, first)."""
-    tape = Tape.empty(tagged(np.float32(0), np.False_), capacity, LANES)
-    model = [collections.deque(maxlen=capacity) for _ in range(LANES)]
-    for number, (present, first) in enumerate(history):
-        tags = block_tags(number)
-        tape = append(tape, tagged(tags, first), present)
-        for time, lane in np.argwhere(present):
-            model[lane].append((tags[time, lane], first[time, lane]))
-    return tape, [list(lane) for lane in model]
 
 
 def is_transition(lane, position):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from helpers import WALK, restless_agent, tiny, weights
-from test_docs import ROOT, examples
+from manual import ROOT, examples
 
 import canter
 from canter import extend as x

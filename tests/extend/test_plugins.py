@@ -2,7 +2,7 @@
 
 import pytest
 from helpers import RIDDLE, WALK, tiny, write_settings
-from test_docs import ROOT, examples
+from manual import ROOT, examples
 
 import canter
 from canter import extend

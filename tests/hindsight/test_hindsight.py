@@ -7,6 +7,7 @@ import gymnasium
 import jax
 import numpy as np
 import pytest
+from by_hand import LANES, block_tags, blocks, filled, store_append, tagged
 from goal_tasks import Bits, Corridor, Tagged
 from gymnasium import spaces
 from helpers import (
@@ -23,7 +24,6 @@ from helpers import (
 from hypothesis import given
 from pytest import approx
 from tasks import Scaled
-from test_tape import LANES, block_tags, blocks, filled, store_append, tagged
 
 import canter
 from canter.config.layers import SettingLayers

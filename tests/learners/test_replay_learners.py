@@ -2,24 +2,20 @@
 
 import math
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from by_hand import KEY, from_ends, having, two_windows
 from gymnasium import spaces
-from helpers import TASKS, collect, new_pipeline, opened, rows, tiny
+from helpers import TASKS, rows, tiny
 from pytest import approx
 from safetensors.numpy import load_file
 from tasks import UNIT, Counter, Quiz
 
 import canter
-from canter.core.trees import updated
-from canter.experience.tape import Tape, rows_of
 from canter.learners.transitions import Transitions
 from canter.maths.distributions import best_choices
-
-KEY = jax.random.key(0)
 
 
 class Ladder(Counter):
@@ -29,37 +25,6 @@ class Ladder(Counter):
 
     def action_masks(self):
         return [True, True, False]
-
-
-def two_windows(task, kind, **learner):
-    """A learner whose weights are all zero, and two-step transitions from steps 0 and 2.
-
-    Each step pays 2 and gamma is 0.5. The second meets the time limit after one step, so the
-    targets are `3 + V / 4` and `2 + V / 2`.
-    """
-    rewards = {"extrinsic": {"gamma": 0.5, "weight": 2, "normalize": False}}
-    settings = tiny(kind, env={"count": 1}, learner=learner, rewards=rewards)
-    with opened(task, count=1) as envs:
-        steps, pipeline = (
-            collect(envs, 3),
-            new_pipeline(envs.env_info.behaviour, settings, blank=True),
-        )
-
-    @jax.jit
-    def transitions(pipeline, steps):
-        tape = Tape.empty(pipeline.row_layout, 6, 1).append(*rows_of(steps))
-        window = tape.window(jnp.array([0, 2]), jnp.array([0, 0]), length=2)
-        return Transitions.of(pipeline.rewards(updated(window, weights=window.weights[:1])))
-
-    return pipeline.learner, transitions(pipeline, steps)
-
-
-def from_ends(values):
-    return approx(np.array([3, 2]) + np.array([0.25, 0.5]) * np.array(values), rel=1e-5)
-
-
-def having(learner, where, *values):
-    return eqx.tree_at(where, learner, [jnp.array(value, jnp.float32) for value in values])
 
 
 def target_biases(learner):

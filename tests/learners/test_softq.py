@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from by_hand import KEY, from_ends, having, two_windows
 from helpers import WALK, rows, tiny, weights
 from pytest import approx
 from tasks import Counter
-from test_replay_learners import KEY, from_ends, having, two_windows
 
 import canter
 from canter.core.settings import merge

@@ -4,7 +4,7 @@ import contextlib
 import shutil
 
 import pytest
-from releases import RELEASED
+from release.runs import RELEASED
 
 from canter.core.errors import EnvError, UsageError
 from canter.core.statistics import Statistic

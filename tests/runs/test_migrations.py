@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from releases import RELEASED
+from release.runs import RELEASED
 
 import canter
 from canter.config.layers import SettingLayers

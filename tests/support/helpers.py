@@ -34,6 +34,9 @@ TASKS = Path(__file__).with_name("tasks.py")
 JAX_TASKS = Path(__file__).with_name("jax_tasks.py")
 GOAL_TASKS = Path(__file__).with_name("goal_tasks.py")
 DEMO_TASKS = Path(__file__).with_name("demo_tasks.py")
+GAMES = Path(__file__).with_name("games.py")
+NIM, PENALTIES = f"{GAMES}:Nim", f"{GAMES}:Penalties"
+SACRIFICE = f"{Path(__file__).parents[2] / 'examples/sacrifice.py'}:Sacrifice"
 WALK = f"{TASKS}:Walk"
 RIDDLE = f"{TASKS.with_name('riddle.py')}:Riddle"
 

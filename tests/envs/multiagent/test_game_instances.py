@@ -8,7 +8,7 @@ from games import Nim
 from gymnasium.utils import EzPickle
 from helpers import assert_resumes_exactly, rows, tiny
 from pettingzoo import ParallelEnv
-from test_game_rewards import Plain, Race, opened, play, untrained
+from scripted_games import Plain, Race, opened, play, untrained
 
 import canter
 from canter.envs.multiagent.base import NOT_REPEATED

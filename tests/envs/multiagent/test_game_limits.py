@@ -8,7 +8,7 @@ import pytest
 from games import Nim
 from helpers import WALK, assert_resumes_exactly, rows, tiny
 from pettingzoo.utils import BaseParallelWrapper
-from test_game_rewards import Race, Turns, opened, play
+from scripted_games import Race, Turns, opened, play
 
 import canter
 from canter.core.errors import SettingError

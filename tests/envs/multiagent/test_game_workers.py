@@ -10,7 +10,7 @@ import pytest
 from games import Nim, Penalties
 from gymnasium.utils import EzPickle
 from helpers import final_state, rows, timeless, tiny, weights
-from test_game_rewards import Race, opened
+from scripted_games import Race, opened
 
 import canter
 from canter.envs.factory import EnvFactory

@@ -6,7 +6,7 @@ import pytest
 from helpers import assert_resumes_exactly, new_policy, rows, tiny
 from pettingzoo import ParallelEnv
 from pettingzoo.utils import BaseParallelWrapper, BaseWrapper, aec_to_parallel, parallel_to_aec
-from test_game_rewards import Plain, Race, Turns, opened, play, untrained
+from scripted_games import Plain, Race, Turns, opened, play, untrained
 
 import canter
 from canter.collect.multiagent.agent_table import AgentTable, AgentTransitions

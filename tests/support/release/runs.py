@@ -15,13 +15,13 @@ from pathlib import Path
 import numpy as np
 from helpers import tiny, write_settings
 from players import base_port, block, build_player
-from public_interface import interface
 
 import canter
 from canter.core.settings import merge
+from release.interface import interface
 
-HERE = Path(__file__).parent
-RELEASED = HERE / "released"
+TESTS = Path(__file__).parents[2]
+RELEASED = TESTS / "released"
 NARROW = {"hidden": [4]}
 GOAL_AND_ENTITIES = {"attention": 4, "hypernetwork": 2, "inputs": {"goal": {"goal": True}}}
 LESSONS = [{"value": 0, "until": {"progress": 0.3}}, {"value": {"uniform": [0, 1]}}]
@@ -99,7 +99,7 @@ def command(*words):
 
 def store_runs():
     """Into the working folder."""
-    shutil.copy(HERE.parent / "examples/sacrifice.py", ".")
+    shutil.copy(TESTS.parent / "examples/sacrifice.py", ".")
     Path("senses.py").write_text(SENSES)
     small = {"steps": 256, "network": NARROW, "checkpoint": {"keep": 1}}
     for name, settings in RUNS.items():

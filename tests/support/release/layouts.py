@@ -18,8 +18,8 @@ from players import base_port, block, build_player, lesson
 
 import canter
 
-HERE = Path(__file__).parent
-LAYOUTS = HERE / "released/layouts"
+TESTS = Path(__file__).parents[2]
+LAYOUTS = TESTS / "released/layouts"
 PPO = {"kind": "ppo", "rollout": 32, "batch": 32, "epochs": 2}
 LESSONS = [{"value": 0, "until": {"progress": 0.3}}, {"value": {"uniform": [0, 1]}}]
 COMMON = {
@@ -94,7 +94,7 @@ def last_checkpoints(run):
 
 def store_runs():
     """Trains into the working folder. Each run's last checkpoint comes from a resume."""
-    shutil.copy(HERE / "support/games.py", ".")
+    shutil.copy(TESTS / "support/games.py", ".")
     for name, settings in RUNS.items():
         Path("settings.yaml").write_text(json.dumps(COMMON | settings))
         run_canter(name, "train", "settings.yaml", "--out", name)

@@ -15,7 +15,7 @@ from canter.motion.settings import MimicSettings
 from canter.torcs.settings import TorcsSettings
 from canter.unity.settings import PlayerSettings
 
-SCHEMA = Path(__file__).parents[1] / "docs/settings.schema.json"
+SCHEMA = Path(__file__).parents[3] / "docs/settings.schema.json"
 BUILT_BY_USERS = (
     motion.Clip,
     extend.Adam,

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 from helpers import final_state, rows
 from players import base_port, build_player
-from public_interface import DOCUMENTED_MEMBERS, interface, is_promised, still_takes
 from pytest import approx
-from releases import RELEASED, probe
+from release.interface import DOCUMENTED_MEMBERS, interface, is_promised, still_takes
+from release.runs import RELEASED, probe
 
 import canter
 from canter.training.job import Job

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from players import notes
-from release_layouts import LAYOUTS, RUNS, last_checkpoints, run_canter, unity_arguments
+from release.layouts import LAYOUTS, RUNS, last_checkpoints, run_canter, unity_arguments
 from safetensors import safe_open
 
 import canter

@@ -1,0 +1,1 @@
+"""Writes and describes what `tests/released` stores. `tests/compatibility` checks against it."""
