@@ -100,8 +100,9 @@ class AgentMetadata(BaseModel):
         return ComposedPolicy(parents, [each.weight for each in self.parents], None)
 
     def plain(self) -> Values:
-        """The metadata as data for JSON."""
-        return json.loads(self.model_dump_json())
+        """The metadata as data for JSON, without `network.critic`: a policy has no critic."""
+        critic = {"network": {"critic"}}
+        return json.loads(self.model_dump_json(exclude={**critic, "parents": {"__all__": critic}}))
 
 
 def write_agent(path: Path, policy: Policy, provenance: Provenance) -> None:

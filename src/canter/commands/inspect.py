@@ -128,7 +128,7 @@ def _agent(path: Path) -> Values:
         "frame_stack": behaviour.frame_stack,
         "inputs": [str(each) for each in policy.preprocessor.plan],
         "memory_size": policy.memory.size,
-        "network": policy.settings.model_dump(mode="json"),
+        "network": policy.settings.model_dump(mode="json", exclude={"critic"}),
     }
 
 

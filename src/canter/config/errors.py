@@ -12,7 +12,7 @@ from canter.curricula.settings import KINDS, Lesson, Until
 from canter.envs.settings import AgentSettings, WrapperSettings
 from canter.envs.starts.samplers import Sampler
 from canter.learners.kinds import LEARNERS
-from canter.networks.settings import InputSettings
+from canter.networks.settings import CriticSettings, InputSettings
 from canter.rewards.kinds import REWARDS
 
 _MOST_PROBLEMS = 10
@@ -44,6 +44,8 @@ def _unknown(path: list[str], kind: str, curriculum: object) -> str:
         return f"no such setting. {suggest(name, WrapperSettings.model_fields)}"
     if section.startswith("env.agents."):
         return f"no such setting. {suggest(name, AgentSettings.model_fields)}"
+    if section == "network.critic.":
+        return f"no such setting. {suggest(name, CriticSettings.model_fields)}"
     if section.startswith("network.inputs."):
         return (
             f"no such setting. {suggest(name, InputSettings.model_fields)} A nested entry's path "

@@ -80,6 +80,8 @@ class SettingLayers:
             self.values = merge(self.values, self._anchored(nested, Path.cwd()))
             if value is None and key in OPTIONAL_SECTIONS:
                 self.values.pop(key, None)
+            if clears_critic(nested):
+                self.values["network"]["critic"] = None
             self._places |= dict.fromkeys(_key_paths(nested, ()), place)
 
     def add_given(self, values: Mapping[str, object], place: str = "") -> None:
@@ -145,6 +147,12 @@ class SettingLayers:
     def _anchored(self, values: Values, folder: Path) -> Values:
         """Return one layer with its paths made absolute, starting from `folder`."""
         return map_paths(_spelt_out(values), absolute, folder, self.get("env.id"))
+
+
+def clears_critic(values: Values) -> bool:
+    """Whether `values` set `network.critic` to null, which `merge` takes for an empty section."""
+    network = values.get("network")
+    return isinstance(network, dict) and network.get("critic", {}) is None
 
 
 def _spelt_out(values: Values) -> Values:

@@ -170,7 +170,7 @@ def _fit_sequences(sources: _Sources, settings: Settings) -> Values:
 
     Where the user has set the rollout or the batch, `network.sequence` shrinks instead.
     """
-    if not (sources.env.behaviour and settings.network.memory):
+    if not (sources.env.behaviour and settings.network.has_memory):
         return {}
     layers, learner, sequence = sources.layers, settings.learner, settings.network.sequence
     reads_rollouts = not (settings.replay or is_offline(learner.kind))

@@ -3,7 +3,7 @@
 from pydantic import ValidationError
 
 from canter.config.errors import explain
-from canter.config.layers import SettingLayers
+from canter.config.layers import SettingLayers, clears_critic
 from canter.config.settings import VERSION, Settings, default_settings, with_streams
 from canter.config.spelling import with_canonical_kinds
 from canter.core.errors import SettingError, UsageError, for_caller
@@ -24,6 +24,8 @@ def validate(layers: SettingLayers, defaults: Values) -> Settings:
     with layers.locating():
         usual = GOAL_LEARNER if asks_for_hindsight(layers) else DEFAULT_LEARNER
         values = merge({"learner": {"kind": usual}}, defaults, with_canonical_kinds(layers.values))
+        if clears_critic(layers.values):
+            values["network"]["critic"] = None
         _check_version(layers.get("version"))
         kind = _learner_kind(values["learner"])
         _check_sections(layers, values, kind)

@@ -81,6 +81,8 @@ class Learner(eqx.Module):
     refuses_cloning: ClassVar[str | None] = None
     """If the learner cannot be combined with a `cloning` section, the reason to give the user."""
 
+    why_no_critic: ClassVar[str] = "it builds no Critic or QCritic"
+    """The reason for refusing `network.critic`, given if the learner holds no critic network."""
     reads_groups: ClassVar[bool] = False
     """Whether the learner needs groups of agents. Rows then hold the columns of `core.groups`."""
     offline: ClassVar[bool] = False

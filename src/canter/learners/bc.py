@@ -36,6 +36,7 @@ class BC(Learner):
 
     Settings = BCSettings
     offline = True
+    why_no_critic = "it imitates demonstrations, and estimates no values"
     defaults: ClassVar[Values] = {
         "learner": {"max_grad_norm": None},
         "network": {"hidden": [128, 128], "activation": "relu", "burn_in": 16},

@@ -89,6 +89,7 @@ class DQN(Learner):
     actions = ("discrete",)
     head = "greedy"
     refuses_cloning = "it has no policy apart from its values"
+    why_no_critic = "its Q-network is its policy, which network.hidden sizes"
 
     policy: Policy = stored("policy")
     stream_heads: Dense = stored("further_streams")

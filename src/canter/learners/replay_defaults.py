@@ -24,7 +24,7 @@ def defaults_for(problem: Problem) -> Values:
     defaults: Values = {"learner": {"rollout": max(32 // problem.lanes, 1)}}
     if problem.has_images:
         defaults["learner"] |= {"batch": 64, "updates_per_step": 0.25, "learning_rate": 3e-4}
-    if problem.network.memory:
+    if problem.network.has_memory:
         # At a constant rate a recurrent policy keeps swinging, and may end on a bad turn.
         defaults["learner"] |= {"updates_per_step": 0.125, "schedule": "linear"}
         # Stored states are large, and old ones are stale.

@@ -81,6 +81,7 @@ class SoftQ(Learner):
     actions = ("continuous",)
     head = "sampler"
     refuses_cloning = "its sampler has no one action to draw to the one that was shown"
+    why_no_critic = "its Q-network is part of its policy, which network.hidden sizes"
 
     policy: Policy = stored("policy")
     stream_heads: Dense = stored("further_streams")

@@ -59,6 +59,7 @@ class TRPO(Learner):
     Settings = TRPOSettings
     defaults: ClassVar[Values] = {"learner": {"batch": 128, "epochs": 5}}
     refuses_cloning = "only a step within its trust region may move its policy"
+    why_no_critic = "with learner.critic set to linear, its baseline is a regression"
 
     policy: Policy = stored("policy")
     baseline: NeuralBaseline | LinearBaseline = stored("critic")

@@ -5,9 +5,10 @@ import jax
 import jax.numpy as jnp
 
 from canter.core import groups
+from canter.core.errors import SettingError
 from canter.core.records import Action, Rows
 from canter.core.tensors import static, stored
-from canter.core.trees import merge_leading
+from canter.core.trees import PyTree, merge_leading
 from canter.networks.attention import Attention
 from canter.networks.body import MLP
 from canter.networks.layers import Dense, Initialiser
@@ -29,7 +30,7 @@ class Critic(eqx.Module):
 
     def __init__(self, policy: Policy, streams: int, rng: Initialiser) -> None:
         self.trunk = policy.critic_trunk(rng)
-        self.body = MLP(self.trunk.size, policy.settings, rng, self.trunk.goal_size)
+        self.body = MLP(self.trunk.size, policy.settings.for_critic, rng, self.trunk.goal_size)
         self.head = Dense(self.body.size, streams, rng)
 
     def __call__(self, features: jax.Array) -> jax.Array:
@@ -60,7 +61,7 @@ class QCritic(eqx.Module):
         codec = policy.behaviour.codec
         self.trunk = policy.critic_trunk(rng)
         inputs = self.trunk.size + codec.continuous
-        self.body = MLP(inputs, policy.settings, rng, self.trunk.goal_size)
+        self.body = MLP(inputs, policy.settings.for_critic, rng, self.trunk.goal_size)
         self.head = Dense(self.body.size, streams * max(sum(codec.branches), 1), rng)
         self.streams = streams
         self.branches = len(codec.branches)
@@ -99,7 +100,13 @@ class GroupCritic(eqx.Module):
     head: Dense = stored("head")
 
     def __init__(self, policy: Policy, streams: int, rng: Initialiser) -> None:
-        settings, codec = policy.settings, policy.behaviour.codec
+        if policy.settings.critic_overrides.get("memory"):
+            raise SettingError(
+                "network.critic.memory",
+                "a group's critic has no LSTM, and reads the state of each member's policy. "
+                "Remove this, and use network.memory.",
+            )
+        settings, codec = policy.settings.for_critic, policy.behaviour.codec
         without_memory = settings.model_copy(update={"memory": 0})
         self.trunk = Trunk(policy.preprocessor.plan, policy.shared, 0, without_memory, rng)
         size = self.trunk.size + policy.memory.recurrent
@@ -147,3 +154,10 @@ class GroupCritic(eqx.Module):
         present = jnp.concatenate([observed[..., -1], acted[..., -1]], axis=1)
         share = 2 * present.mean(1, keepdims=True) - 1
         return self.head(self.body(jnp.concatenate([summary, share], axis=-1)))
+
+
+def critics_in(tree: PyTree) -> list[Critic | QCritic | GroupCritic]:
+    """The critic networks anywhere inside `tree`, such as a learner. Target networks count too."""
+    kinds = (Critic, QCritic, GroupCritic)
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kinds))
+    return [node for node in nodes if isinstance(node, kinds)]

@@ -94,8 +94,10 @@ def plan_inputs(behaviour: Behaviour, network: NetworkSettings) -> tuple[InputSp
             f"nothing here is taken for an image ({space}). Mark one, as in "
             "`network.inputs: {observation: image}`, or leave this setting out.",
         )
-    if any(spec.settings.goal for spec in inputs) and not network.hidden:
-        raise SettingError("network.hidden", "a goal sets the last dense layer, so give one.")
+    has_goal = any(spec.settings.goal for spec in inputs)
+    if has_goal and not (network.hidden and network.for_critic.hidden):
+        key = "network.critic.hidden" if network.hidden else "network.hidden"
+        raise SettingError(key, "a goal sets the last dense layer, so give one.")
     return tuple(replace(spec, origin=_origin(spec, inputs, keys)) for spec in inputs)
 
 

@@ -178,7 +178,7 @@ class Policy(eqx.Module):
     def critic_trunk(self, rng: Initialiser) -> Trunk:
         """A new trunk for a critic, which reads every leaf, the `critic_only` ones included."""
         plan, previous_action = self.preprocessor.plan, self.memory.previous_action
-        return Trunk(plan, self.shared, previous_action, self.settings, rng)
+        return Trunk(plan, self.shared, previous_action, self.settings.for_critic, rng)
 
     def _as_input(self, action: Action) -> jax.Array:
         encoded = encode_action(action, self.behaviour.codec.branches)

@@ -1,10 +1,10 @@
 """The `network` section of the settings."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, JsonValue, field_validator, model_validator
 
-from canter.core.settings import Count, Number, Section, setting
+from canter.core.settings import Count, Number, Section, Values, setting
 from canter.maths.moments import Normalizer
 
 Activation = Literal["tanh", "relu", "elu", "swish"]
@@ -37,6 +37,30 @@ class InputSettings(Section):
         return None if kind == "auto" else kind
 
 
+class CriticSettings(Section):
+    """The `network.critic` section: sizes in which the critics differ from the actor.
+
+    Each field overrides the `NetworkSettings` field of the same name, unless it is None. The field
+    names are keys in `config.yaml` and in checkpoints, so they must not change.
+    """
+
+    hidden: Annotated[tuple[Width, ...], Field(max_length=64)] | None = setting(
+        None, "Widths of each critic's dense layers. Null: `network.hidden`.", fixed=True
+    )
+    activation: Activation | None = setting(
+        None, "What follows a critic's dense layers. Null: `network.activation`.", fixed=True
+    )
+    layer_norm: bool | None = setting(
+        None, "Normalise a critic's dense layers. Null: `network.layer_norm`.", fixed=True
+    )
+    attention: Annotated[Width, Field(multiple_of=4)] | None = setting(
+        None, "The width of a critic's attention. Null: `network.attention`.", fixed=True
+    )
+    memory: Annotated[Count, Field(ge=0, le=2**16)] | None = setting(
+        None, "LSTM units of each critic; 0 for none. Null: `network.memory`.", fixed=True
+    )
+
+
 class NetworkSettings(Section):
     """The architecture of the policy and the critics, and how they read observations.
 
@@ -45,7 +69,7 @@ class NetworkSettings(Section):
     """
 
     hidden: tuple[Width, ...] = setting(
-        (64, 64), "Widths of the dense layers of the actor and of each critic.",
+        (64, 64), "Widths of the dense layers of the actor, and by default of each critic.",
         fixed=True, max_length=64,
     )  # fmt: skip
     activation: Activation = setting("tanh", "What follows each dense layer.", fixed=True)
@@ -75,7 +99,7 @@ class NetworkSettings(Section):
     )  # fmt: skip
     hypernetwork: Width = setting(32, "The width of the network that reads goals.", fixed=True)
     memory: Count = setting(
-        0, "LSTM units of the actor, and of each critic.", fixed=True, ge=0, le=2**16
+        0, "LSTM units of the actor, and by default of each critic.", fixed=True, ge=0, le=2**16
     )
     previous_action: bool = setting(False, "The last action is an input.", fixed=True)
     sequence: Count = setting(32, "With memory: decisions in each training window.", ge=1)
@@ -95,10 +119,37 @@ class NetworkSettings(Section):
         -0.5, "Log of a Gaussian's initial deviation; the action range is 2 wide.", fixed=True
     )
 
+    critic: CriticSettings | None = setting(
+        None,
+        "A section with the critics' own `hidden`, `activation`, `layer_norm`, `attention` or "
+        "`memory`. Null: the same as the actor's.",
+        fixed=True,
+    )
+
+    @field_validator("critic")
+    @classmethod
+    def _none_if_empty(cls, critic: CriticSettings | None) -> CriticSettings | None:
+        return None if critic == CriticSettings() else critic
+
+    @property
+    def critic_overrides(self) -> Values:
+        """The fields that `network.critic` sets, by name."""
+        return self.critic.model_dump(exclude_none=True) if self.critic else {}
+
+    @property
+    def for_critic(self) -> Self:
+        """The settings that a critic is built from: these, with `network.critic` applied."""
+        return self.model_copy(update=self.critic_overrides | {"critic": None})
+
+    @property
+    def has_memory(self) -> bool:
+        """Whether the actor or the critics have an LSTM, so that training needs sequences."""
+        return bool(self.memory or (self.critic and self.critic.memory))
+
     @property
     def window(self) -> tuple[int, int]:
         """The burn-in and trained decisions in a training window; (0, 1) without an LSTM."""
-        return (self.burn_in, self.sequence) if self.memory else (0, 1)
+        return (self.burn_in, self.sequence) if self.has_memory else (0, 1)
 
     def __hash__(self) -> int:
         # A policy holds these settings as a static field, which needs a hash. Dicts have none.

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from canter.config.settings import Settings, problem_of
 from canter.core.behaviour import Behaviour
 from canter.core.devices import max_over_devices, weighted_mean
+from canter.core.errors import SettingError
 from canter.core.goals import GoalBatch, GoalRewardFn
 from canter.core.groups import group_columns
 from canter.core.hyperparameters import bind, unbind
@@ -28,6 +29,7 @@ from canter.learners.base import Learner
 from canter.learners.cloning import Cloner, draw_demonstrated
 from canter.learners.kinds import LEARNERS, check_actions, is_offline
 from canter.learners.settings import ReplayLearnerSettings
+from canter.networks.critic import critics_in
 from canter.networks.policy import Policy
 from canter.networks.preprocessing import Preprocessor
 from canter.rewards.base import Context
@@ -82,6 +84,9 @@ class Pipeline(eqx.Module):
         rng = None if blank else generator(settings.seed, Purpose.WEIGHTS)
         policy = Policy(behaviour, settings.network, rng, kind.head)
         learner = kind.create(learning, problem_of(settings, behaviour), policy, rng)
+        if settings.network.critic and not critics_in(learner):
+            problem = f"{learning.kind} has no critic network to size: {kind.why_no_critic}."
+            raise SettingError("network.critic", f"{problem} Set this to null.")
         context = Context(behaviour, settings.network, settings.env.count)
         extrinsic = settings.rewards["extrinsic"]
         assert isinstance(extrinsic, ExtrinsicSettings)

@@ -36,7 +36,8 @@ def check_changes(layers: SettingLayers, manifest: Manifest, folder: RunFolder) 
             "so no stream can come or go. Beside others, extrinsic goes at weight 0: give it a "
             "tiny one instead.",
         )
-    _refuse_changed(manifest.fixed, fixed_settings(settings))
+    # A checkpoint from before `network.critic` existed lacks the key, and had no such section.
+    _refuse_changed({"network.critic": None} | manifest.fixed, fixed_settings(settings))
     if settings.total_steps < manifest.counters.step and settings.steps != read_config(folder).get(
         "steps"
     ):

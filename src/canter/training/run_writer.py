@@ -144,4 +144,6 @@ def fixed_settings(settings: Settings) -> Values:
     fixed: Values = {"rewards": list(settings.streams)}
     fixed |= {name: "on" if getattr(settings, name) else None for name in OPTIONAL_SECTIONS}
     fixed |= {key: value for key, field, value in each_setting(settings) if is_fixed(field)}
+    # The whole section, so that a critic that comes or goes changes a key that both runs have.
+    fixed["network.critic"] = settings.network.critic_overrides or None
     return to_jsonable_python(fixed)

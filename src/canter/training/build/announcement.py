@@ -5,7 +5,7 @@ import logging
 from canter.config.settings import Settings
 from canter.core.ranks import rank_count
 from canter.envs.multiagent.base import BehaviourInfo
-from canter.networks.settings import InputSettings
+from canter.networks.settings import InputSettings, NetworkSettings
 from canter.training.build.parts import JobParts
 from canter.training.build.placement import describe_devices
 from canter.training.selection import reward_threshold
@@ -60,14 +60,18 @@ def _method(settings: Settings) -> str:
 
 def _sizes(settings: Settings) -> str:
     learner, network = settings.learner, settings.network
-    widths = "x".join(map(str, network.hidden))
-    layers = f"{network.activation} layers of {widths}" if widths else "no hidden layers"
-    memory = f"an LSTM of {network.memory}, " * bool(network.memory)
+    critics = f", critics with {_layers(network.for_critic)}" if network.critic else ""
     return (
-        f"{memory}{layers}, rollout {learner.rollout}, "
+        f"{_layers(network)}{critics}, rollout {learner.rollout}, "
         f"batch {learner.batch}, learning rate {learner.learning_rate:g}, "
         f"gamma {settings.rewards['extrinsic'].gamma:g}"
     )
+
+
+def _layers(network: NetworkSettings) -> str:
+    widths = "x".join(map(str, network.hidden))
+    layers = f"{network.activation} layers of {widths}" if widths else "no hidden layers"
+    return f"an LSTM of {network.memory}, " * bool(network.memory) + layers
 
 
 def _is_customised(settings: InputSettings) -> bool:

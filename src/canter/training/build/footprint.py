@@ -4,6 +4,7 @@ Each size is a lower bound: it counts only arrays that must exist together. So a
 refused for these sizes could not have fitted.
 """
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from canter.learners.settings import ReplayLearnerSettings, RolloutLearnerSettin
 from canter.learners.softq import SoftQSettings
 from canter.learners.trpo import TRPOSettings
 from canter.maths.optimiser import size_of
+from canter.networks.critic import critics_in
 from canter.rewards.learned import LearnedSettings
 from canter.training.pipeline import Pipeline
 
@@ -136,6 +138,10 @@ class Footprint:
         rows = self.row * (settings.env.frame_stack + burn_in // sequence)
         policy = _activation_bytes(pipeline.policy)
         sizes = {"learner.batch": (size, rows + passes * policy + _FLOAT * pairs)}
+        if settings.network.critic:  # A critic may then need more than the policy does.
+            critic = max(map(_activation_bytes, critics_in(pipeline.learner)))
+            own = min(size, learner.batch), rows + critic
+            sizes["learner.batch"] = max(sizes["learner.batch"], own, key=math.prod)
         if pipeline.cloner and settings.cloning:
             sizes["cloning.batch"] = settings.cloning.batch, rows + policy
         for name, stream in settings.streams.items():

@@ -79,7 +79,7 @@ def _setting_to_lower(
     """The setting that would save the most memory at its default, if any would save a tenth."""
     totals: dict[str | None, float] = {None: 0.9 * _total(needs_of(settings))}
     for key, field, value in each_setting(settings):
-        is_size = type(field.default) in (int, float, tuple, dict)
+        is_size = type(field.default) in (int, float, tuple, dict) or "network.critic." in key
         if is_size and value != field.default:
             with contextlib.suppress(UsageError):  # The default may not suit the other settings.
                 totals[key] = _total(needs_of(_with_value(settings, key, field.default)))

@@ -12,6 +12,7 @@ from canter.core.tensors import Tensors, from_tensors, to_tensors
 from canter.core.trees import updated
 from canter.learners.kinds import LEARNERS, is_offline
 from canter.networks.policy import Policy
+from canter.networks.settings import NetworkSettings
 from canter.runs.folder import RunFolder
 from canter.training.pipeline import Pipeline
 from canter.training.run_writer import COMPOSED
@@ -27,7 +28,8 @@ _FREE = ("deviation", "squash", "log_std", "sequence", "burn_in")
 class WarmStart:
     """The weights and settings that a new run takes over from an earlier run or an agent file.
 
-    The policy always carries over. From a run of the same learner, the critics do too.
+    The policy always carries over. From a run of the same learner the critics do too, unless the
+    new run gives them other sizes.
     """
 
     path: Path
@@ -38,6 +40,8 @@ class WarmStart:
     """The newest checkpoint's learned tensors, without optimisers. Empty for an agent file."""
     reward_scale: Values
     """The settings of `rewards.extrinsic` that gave the critics' values their units."""
+    critic: Values | None
+    """The `network.critic` section that the checkpoint's critics were built with."""
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -65,7 +69,7 @@ class WarmStart:
         fixed = checkpoint.body["fixed"] if checkpoint else {}
         keys = {name: f"rewards.extrinsic.{name}" for name in ("normalize", "unit", "normalizer")}
         reward_scale = {name: fixed[key] for name, key in keys.items() if key in fixed}
-        return cls(path, policy, learner, tensors, reward_scale)
+        return cls(path, policy, learner, tensors, reward_scale, fixed.get("network.critic"))
 
     def defaults(self, kind: str) -> Values:
         """Return the settings that a new run with a learner of this `kind` inherits as defaults."""
@@ -75,6 +79,7 @@ class WarmStart:
             needed = LEARNERS[kind].defaults.get("network", {}).keys() & _FREE
             network = {name: value for name, value in network.items() if name not in needed}
         network.pop("sequence", None)  # It has to fit the new run's rollouts and batches.
+        network["critic"] = self.critic if kind == self.learner else None
         learner = {
             "kind": kind,
             **(LEARNERS[kind].warm_defaults if kind in LEARNERS else {}),
@@ -100,7 +105,8 @@ class WarmStart:
                 problem = f"the weights of {self.path} are for {value}. Leave this setting out."
                 raise SettingError(key, problem)
         tensors = to_tensors(pipeline)
-        offered = (self.tensors if kind == self.learner else {}) | to_tensors(theirs, _POLICY)
+        takes_critics = kind == self.learner and self._has_critics_for(ours.settings)
+        offered = (self.tensors if takes_critics else {}) | to_tensors(theirs, _POLICY)
         offered.pop(f"{_POLICY}actor.head.noise", None)  # Exploration starts afresh.
         taken = {
             name: tensor
@@ -116,6 +122,14 @@ class WarmStart:
         log.info(f"Starting from the {what} of {self.path}.")
         pipeline = from_tensors(pipeline, tensors | taken)
         return updated(pipeline, learner=pipeline.learner.with_targets_level())
+
+    def _has_critics_for(self, network: NetworkSettings) -> bool:
+        """Whether the stored critics have the sizes that the new run's `network` asks for."""
+        stored = NetworkSettings.model_validate(network.model_dump() | {"critic": self.critic})
+        fits = stored.for_critic == network.for_critic
+        if self.tensors and not fits:
+            log.warning(f"Only the policy carries over: {self.path} has another network.critic.")
+        return fits
 
     def _report_other_actions(self, squash: bool) -> None:
         """Warn that another `network.squash` changes the actions, or refuse it after cloning.
@@ -133,6 +147,6 @@ class WarmStart:
 
 def _shaping(policy: Policy) -> Values:
     """The settings that the policy's weights depend on, by dotted key."""
-    network = policy.settings.model_dump(exclude=set(_FREE))
+    network = policy.settings.model_dump(exclude={*_FREE, "critic"})
     settings = {f"network.{name}": value for name, value in network.items()}
     return settings | {"env.frame_stack": policy.behaviour.frame_stack}
