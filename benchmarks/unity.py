@@ -71,7 +71,7 @@ class Bench:
         with closing(open_scene(EnvFactory(settings), 0)) as scene:
             tick, steps, began = scene.receive(), 0, time.perf_counter()
             while steps < 100_000:
-                asking = int((~tick.arrivals["3DBall"]["done"]).sum())
+                asking = int((~tick.entries["3DBall"]["done"]).sum())
                 scene.answer({"3DBall": np.zeros((asking, 2))})
                 tick, steps = scene.receive(), steps + asking
             print(f"Ceiling: {steps / (time.perf_counter() - began):,.0f} steps a second.\n")

@@ -175,14 +175,14 @@ def scene_of(make, **settings):
 )
 def test_a_games_masks_are_found_wherever_it_keeps_them(make):
     with scene_of(make) as scene:
-        assert scene.roles["agent"].env_info.behaviour.masked
+        assert scene.behaviours["agent"].env_info.behaviour.masked
         for _ in range(8):
-            arrivals = scene.receive().arrivals["agent"]
-            masks = arrivals["seen"]["action_mask"][~arrivals["done"]]
+            entries = scene.receive().entries["agent"]
+            masks = entries["seen"]["action_mask"][~entries["done"]]
             assert (masks.sum(1) == 1).all()
             scene.answer({"agent": np.float32(masks.argmax(1, keepdims=True))})
     with scene_of(make, masks="reset", check_instances=False) as scene:
-        assert not scene.roles["agent"].env_info.behaviour.masked
+        assert not scene.behaviours["agent"].env_info.behaviour.masked
 
 
 def test_a_mask_of_the_mover_alone_is_refused_when_all_agents_act_at_once():

@@ -18,7 +18,7 @@ from canter.collect.multiagent.step_packer import StepPacker
 from canter.core.records import Action, PolicyInput, Rows
 from canter.core.trees import updated
 from canter.envs.describe import describe
-from canter.envs.multiagent.base import arrival_dtype
+from canter.envs.multiagent.base import entry_dtype
 from canter.envs.settings import EnvSettings
 from canter.experience.store import Store
 from canter.experience.tape import Tape, rows_of
@@ -102,7 +102,7 @@ class Stage:
 
     def tick(self, *entries):
         """Each is an agent, what it sees and is paid, and any flags."""
-        arrivals = np.zeros(len(entries), arrival_dtype(BEHAVIOUR))
+        arrivals = np.zeros(len(entries), entry_dtype(BEHAVIOUR))
         for arrival, (agent, value, *flags) in zip(arrivals, entries, strict=True):
             arrival["agent"], arrival["reward"], arrival["seen"]["observation"] = (
                 agent,
@@ -123,7 +123,7 @@ class Stage:
 
 
 def as_entries(*entries):
-    arrivals = np.zeros(len(entries), arrival_dtype(BEHAVIOUR))
+    arrivals = np.zeros(len(entries), entry_dtype(BEHAVIOUR))
     for arrival, entry in zip(arrivals, entries, strict=True):
         arrival["seen"]["observation"] = entry.pop("seen", 0)
         for name, value in ({"group": 1} | entry).items():

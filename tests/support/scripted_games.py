@@ -92,12 +92,12 @@ def opened(factory, is_contest=False, **settings):
 def play(scene, count):
     ticks = [scene.receive()]
     while len(ticks) < count:
-        scene.answer({"agent": np.zeros((np.sum(~ticks[-1].arrivals["agent"]["done"]), 1), "f")})
+        scene.answer({"agent": np.zeros((np.sum(~ticks[-1].entries["agent"]["done"]), 1), "f")})
         ticks.append(scene.receive())
     return ticks
 
 
 def untrained(factory):
     with opened(factory) as scene:
-        policy = new_policy(scene.roles["agent"].env_info.behaviour)
+        policy = new_policy(scene.behaviours["agent"].env_info.behaviour)
     return canter.Agent(policy, Provenance(learner="ppo", step=0))

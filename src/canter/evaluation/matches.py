@@ -64,7 +64,7 @@ class Match:
     def seats(self, behaviour: str) -> list[int]:
         """The teams in which it plays, which one game at random shows."""
         rng = np.random.default_rng(0)
-        scene, side_for = self._scene, functools.cache(lambda x: random_side(scene.roles[x]))
+        scene, side_for = self._scene, functools.cache(lambda x: random_side(scene.behaviours[x]))
         play = MultiAgentPlayer(scene, lambda role, team: side_for(role.name), rng)
         for _ in range(_TICKS_TO_APPEAR):
             if play.tick()[0].results and len(scene.teams) > 1:
@@ -74,7 +74,7 @@ class Match:
                 f"{scene.label} has only one team, so there is nobody to play against."
             )
         return sorted(
-            team for team, x in scene.teams.items() if behaviour in x or len(scene.roles) == 1
+            team for team, x in scene.teams.items() if behaviour in x or len(scene.behaviours) == 1
         )
 
     def _play(
@@ -85,7 +85,7 @@ class Match:
 
         @functools.cache
         def side_for(name: str, is_ours: bool) -> PolicyGroup:
-            side = self._side(self._scene.roles[name], self._ours if is_ours else self._theirs)
+            side = self._side(self._scene.behaviours[name], self._ours if is_ours else self._theirs)
             if is_ours:
                 ours[side] = {}
             return side

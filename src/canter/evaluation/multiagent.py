@@ -45,7 +45,7 @@ class SceneEvaluator(Scorer):
 
         @functools.cache
         def side_for(name: str) -> PolicyGroup:
-            role = self._scene.roles[name]
+            role = self._scene.behaviours[name]
             if name in others:
                 return fitting_side(
                     ActingPolicy(others[name], deterministic=acting_policy.deterministic), role
@@ -55,7 +55,7 @@ class SceneEvaluator(Scorer):
                     conflict := policy.conflict_with(role.env_info.behaviour, acting_only=True)
                 ):
                     return side
-                if name == policy.behaviour.name or len(self._scene.roles) == 1:
+                if name == policy.behaviour.name or len(self._scene.behaviours) == 1:
                     raise UsageError(f"this agent cannot play {name}: {conflict}")
             return random_side(role)
 

@@ -62,5 +62,5 @@ def is_past(limit: int, heard: Iterable[AgentTransitions]) -> bool:
 
 def longest_wait(scene: MultiAgentEnv, limit: int, *, for_game: bool) -> int:
     """The ticks to wait for an agent's next decision, or for the end of a whole game."""
-    takers = sum(role.lanes for role in scene.roles.values()) if for_game else 1
+    takers = sum(role.lanes for role in scene.behaviours.values()) if for_game else 1
     return max(limit * takers, PATIENCE)

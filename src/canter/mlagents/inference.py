@@ -35,7 +35,7 @@ def act_only(
 
     @functools.cache
     def side_for(name: str) -> PolicyGroup:
-        trainer, role = config.trainer(name), scene.roles[name]
+        trainer, role = config.trainer(name), scene.behaviours[name]
         path: Path | None = (
             resumed.behaviour(name).path if resumed else weights_to_start_from(config, name)
         )

@@ -75,7 +75,7 @@ class SceneJobs:
         if not (self._resumes and self._folder and self._folder.agent.exists()):
             return None
         name = read_agent(self._folder.agent)[0].behaviour.name
-        if (behaviours := self._scene.roles) and name not in behaviours:
+        if (behaviours := self._scene.behaviours) and name not in behaviours:
             raise SettingError(
                 "env.agents",
                 f"the run has the behaviour '{name}', and the environment now has "
@@ -162,7 +162,7 @@ def _check_fits_a_scene(settings: Settings, factory: EnvFactory) -> None:
 
 def _check_teams_and_groups(settings: Settings, scene: MultiAgentEnv) -> None:
     """Refuse self-play without teams and POCA without groups, where the scene tells them early."""
-    kind, roles = settings.learner.kind, scene.roles.values()
+    kind, roles = settings.learner.kind, scene.behaviours.values()
     if settings.self_play and isinstance(scene, PettingZooEnv) and scene.team_count == 1:
         problem = f"it needs two teams, and {scene.label} has one. Part its agents in env.agents."
         raise SettingError("self_play", problem)

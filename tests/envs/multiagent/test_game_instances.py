@@ -52,7 +52,7 @@ class Forgetful(Counter):
 
 def test_each_copy_gets_its_own_arguments(caplog):
     with opened(Counter, count=3, kwargs={"config": {"wage": 50}}) as scene:
-        assert play(scene, 2)[1].arrivals["agent"]["reward"].tolist() == [50, 50, 50]
+        assert play(scene, 2)[1].entries["agent"]["reward"].tolist() == [50, 50, 50]
     assert "one instance" not in caplog.text
 
 
@@ -61,7 +61,7 @@ def test_an_object_is_copied_only_if_its_copies_keep_its_changes(kind, count, ca
     env = kind()
     env.wage = 7
     with opened(env, count=3) as scene:
-        assert play(scene, 2)[1].arrivals["agent"]["reward"].tolist() == [7] * count
+        assert play(scene, 2)[1].entries["agent"]["reward"].tolist() == [7] * count
     assert caplog.text.count("one instance is used") == (count == 1)
 
 
@@ -101,7 +101,7 @@ class Strict(Race):
 @pytest.mark.parametrize(("since", "is_found"), [(1, True), (20, True), (70, False)])
 def test_a_late_mask_is_obeyed_by_an_agent_without_masks_and_by_random_play(since, is_found):
     with opened(lambda: Strict(since)) as scene:
-        assert scene.roles["agent"].env_info.behaviour.masked == is_found
+        assert scene.behaviours["agent"].env_info.behaviour.masked == is_found
     assert canter.evaluate(untrained(Race), lambda: Strict(since), 60).mean_return == 3
     match = canter.evaluate(untrained(Race), lambda: Strict(since), 60, against="random")
     assert match.episodes == 60

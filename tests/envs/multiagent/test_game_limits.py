@@ -50,16 +50,16 @@ SCALED = {"id": f"{HERE}:Scaled", "kwargs": {"factor": 3}}
 
 def entries(step, *fields):
     """Those fields of each entry, after the number of its agent."""
-    return step.arrivals["agent"][["agent", *fields]].tolist()
+    return step.entries["agent"][["agent", *fields]].tolist()
 
 
 def test_a_parallel_game_is_truncated_after_max_steps():
     with opened(lambda: Race(length=99, leaves=False), max_steps=2) as scene:
         steps = play(scene, 5)
-        assert scene.roles["agent"].env_info.max_steps == 2
+        assert scene.behaviours["agent"].env_info.max_steps == 2
     assert [step.ended_games for step in steps] == [(), (), (0,), (), (0,)]
     assert entries(steps[2], "interrupted", "reward")[:2] == [(0, True, 1), (1, True, 1)]
-    assert steps[2].arrivals["agent"]["seen"]["observation"].ravel().tolist() == [2, 2, 0, 0]
+    assert steps[2].entries["agent"]["seen"]["observation"].ravel().tolist() == [2, 2, 0, 0]
 
 
 def test_a_game_that_ends_at_the_limit_has_terminated():
@@ -74,13 +74,13 @@ def test_a_turn_based_game_is_truncated_once_an_agent_has_had_its_moves(wrappers
     assert [step.ended_games for step in steps] == [()] * 4 + [(0,)]
     # The agent that waits has had only the reward for its own move.
     assert entries(steps[4], "interrupted", "reward") == [(0, 1, 11), (1, 1, 1), (0, 0, 0)]
-    assert steps[4].arrivals["agent"]["seen"]["observation"].ravel().tolist() == [4, 14, 0]
+    assert steps[4].entries["agent"]["seen"]["observation"].ravel().tolist() == [4, 14, 0]
 
 
 def test_a_repeat_adds_up_rewards_until_each_agent_ends():
     with opened(lambda: Race(length=6), action_repeat=4) as scene:
         steps = play(scene, 3)
-        assert scene.roles["agent"].env_info.behaviour.action_repeat == 4
+        assert scene.behaviours["agent"].env_info.behaviour.action_repeat == 4
     assert entries(steps[1], "done", "reward") == [(1, False, 4)]
     assert entries(steps[2], "done", "reward")[:2] == [(0, True, 1 + 5), (1, True, 2)]
 
@@ -88,7 +88,7 @@ def test_a_repeat_adds_up_rewards_until_each_agent_ends():
 def test_a_limit_counts_decisions_and_not_repeated_steps():
     settings = {"action_repeat": 3, "max_steps": 2, "wrappers": [SCALED]}
     with opened(lambda: Race(length=99, leaves=False), **settings) as scene:
-        last = play(scene, 3)[2].arrivals["agent"][0]
+        last = play(scene, 3)[2].entries["agent"][0]
     assert (last["interrupted"], last["seen"]["observation"][0]) == (True, 6)
     assert (last["reward"], training_reward(last)) == (3, 9)
 
@@ -115,7 +115,7 @@ def test_a_repeat_stops_when_an_action_is_forbidden_or_an_agent_joins(cause):
 @pytest.mark.parametrize("wrapper", [SCALED, f"{HERE}:tripled"])
 def test_a_named_wrapper_changes_what_is_learned_and_not_what_is_scored(target, wrapper):
     with opened(target, count=2, wrappers=[wrapper]) as scene:
-        paid = play(scene, 2)[1].arrivals["agent"]
+        paid = play(scene, 2)[1].entries["agent"]
     assert (paid["reward"].tolist(), training_reward(paid).tolist()) == ([1, 1], [3, 3])
 
 

@@ -38,7 +38,7 @@ class Reuser(Plain, ParallelEnv):
 
 def test_arrays_are_read_before_any_copy_of_the_game_moves_on():
     with opened(Reuser, count=2) as scene:
-        arrivals = play(scene, 2)[1].arrivals["agent"]
+        arrivals = play(scene, 2)[1].entries["agent"]
     assert arrivals["seen"]["observation.place.0"].ravel().tolist() == [50, 2, 51, 3]
     assert arrivals["seen"]["action_mask"][:, 1].tolist() == [True, False, True, False]
     assert arrivals["success"].tolist() == [1, -1, 1, -1]
@@ -46,7 +46,7 @@ def test_arrays_are_read_before_any_copy_of_the_game_moves_on():
 
 def test_a_turn_based_game_may_show_all_agents_one_buffer():
     with opened(Turns) as scene:
-        arrivals = play(scene, 5)[4].arrivals["agent"]
+        arrivals = play(scene, 5)[4].entries["agent"]
     assert arrivals["seen"]["observation"].ravel().tolist() == [1, 14, 0]
 
 
@@ -68,14 +68,14 @@ def test_a_reward_after_an_agent_has_left_counts_in_its_score_and_wins_the_game(
 def test_late_rewards_can_be_left_out_as_stored_runs_did():
     with opened(Race, is_contest=True, late_rewards=False) as scene:
         ticks = play(scene, 4)
-    assert ticks[1].arrivals["agent"][["done", "reward"]].tolist() == [(True, 1), (False, 1)]
+    assert ticks[1].entries["agent"][["done", "reward"]].tolist() == [(True, 1), (False, 1)]
     assert ticks[3].results == (TeamResult(0, 0), TeamResult(1, 1))
 
 
 def test_under_poca_an_agent_ends_at_once_and_its_late_reward_goes_to_its_group():
     with opened(Race, agents={"*": {"group": "all"}}) as scene:
         scene.pooled.add("agent")
-        ticks = [x.arrivals["agent"][["agent", "done", "reward"]].tolist() for x in play(scene, 4)]
+        ticks = [x.entries["agent"][["agent", "done", "reward"]].tolist() for x in play(scene, 4)]
     assert (sorted(ticks[1]), ticks[3][0]) == ([(0, True, 1), (1, False, 1)], (1, True, 6))
 
 
@@ -100,7 +100,7 @@ class Spawner(Plain, ParallelEnv):
 @pytest.mark.parametrize(("names", "count"), [(2, 39), (1000, 8)])
 def test_in_an_endless_game_agents_end_when_they_return_or_many_others_have_left(names, count):
     with opened(lambda: Spawner(names)) as scene:
-        arrivals = np.concatenate([tick.arrivals["agent"] for tick in play(scene, 41)])
+        arrivals = np.concatenate([tick.entries["agent"] for tick in play(scene, 41)])
     assert arrivals["reward"][arrivals["done"]].tolist() == [7] * count
 
 

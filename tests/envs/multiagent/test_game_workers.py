@@ -67,13 +67,13 @@ def history(scene, steps=20):
     said = []
     for _ in range(steps):
         step, actions = scene.receive(), {}
-        for name, entries in step.arrivals.items():
+        for name, entries in step.entries.items():
             masks = entries["seen"]["action_mask"][~entries["done"]]
             actions[name] = (masks[:, 1:] if masks.shape[1] else masks.sum(1)[:, None]).astype("f")
         scene.answer(actions)
         fields = {
             k: [x[name].tolist().__repr__() for name in x.dtype.names]
-            for k, x in step.arrivals.items()
+            for k, x in step.entries.items()
         }
         said.append((fields, *step[1:], scene.held_rewards()))
     return said, {name: x.tolist() for name, x in scene.bookmark()().items()}
@@ -94,7 +94,7 @@ def test_games_in_workers_say_exactly_what_they_say_in_process(target, settings)
         expected = history(scene)
     with opened(target, True, count=3, workers=2, **settings) as scene:
         assert len(psutil.Process().children()) >= 2
-        assert next(iter(scene.roles.values())).placement == "in 3 games in 2 workers"
+        assert next(iter(scene.behaviours.values())).placement == "in 3 games in 2 workers"
         assert history(scene) == expected
 
 

@@ -87,9 +87,9 @@ def test_scores_and_winners_go_by_the_games_own_rewards(game):
 def test_own_rewards_are_read_across_conversions(game, wrapped):
     with opened(game) as scene:
         ticks = play(scene, 4 if isinstance(game(), ParallelEnv) else 7)
-    arrivals = np.concatenate([tick.arrivals["agent"] for tick in ticks])
-    assert arrivals["reward"].sum() == 6
-    assert wrapped is None or arrivals["wrapped_reward"].sum() == wrapped
+    entries = np.concatenate([tick.entries["agent"] for tick in ticks])
+    assert entries["reward"].sum() == 6
+    assert wrapped is None or entries["wrapped_reward"].sum() == wrapped
 
 
 def test_pettingzoos_standard_wrappers_are_part_of_the_game():
@@ -118,17 +118,17 @@ def test_a_wrapper_that_renames_agents_needs_the_wrapped_reward_to_be_scored():
     with pytest.raises(UsageError, match=r"renames the agent other.*env\.scored_reward"):
         opened(lambda: Renamed(Race()))
     with opened(lambda: Renamed(Race()), scored_reward="wrapped", restore=False) as scene:
-        assert not scene.receive().arrivals["agent"]["is_wrapped"].any()
+        assert not scene.receive().entries["agent"]["is_wrapped"].any()
 
 
 def test_a_held_move_is_restored_from_a_checkpoint_without_wrapped_rewards():
     with opened(Race) as scene:
-        policy = new_policy(scene.roles["agent"].env_info.behaviour)
-        arrivals = scene.receive().arrivals["agent"][:1]
+        policy = new_policy(scene.behaviours["agent"].env_info.behaviour)
+        entries = scene.receive().entries["agent"][:1]
     group_tracker, agent_table = GroupTracker(policy, 1), AgentTable(policy, 1)
-    arrivals["reward"] = 7
+    entries["reward"] = 7
     transitions, company = group_tracker.complete(
-        AgentTransitions(np.zeros(1, int), agent_table.standing, arrivals), arrivals, agent_table
+        AgentTransitions(np.zeros(1, int), agent_table.standing, entries), entries, agent_table
     )
     group_tracker.held = [(transitions, company)]
     older = {name: x for name, x in group_tracker.snapshot().items() if "wrapped" not in name}

@@ -29,7 +29,7 @@ def test_a_turn_based_game_pays_each_agent_at_its_next_entry(mask):
         while not ticks[-1].results:
             scene.answer({"agent": np.zeros((1, 1), "f")})
             ticks.append(scene.receive())
-    *turns, last = (tick.arrivals["agent"] for tick in ticks)
+    *turns, last = (tick.entries["agent"] for tick in ticks)
     assert [turn["team"].tolist() for turn in turns] == [[n % 2] for n in range(len(turns))]
     assert turns[-1]["seen"]["action_mask"].tolist() == [[True, False]]
     winner = turns[-1]["team"][0]
@@ -46,9 +46,9 @@ def test_agents_are_cast_by_their_spaces_unless_they_are_mapped():
     def cast(is_contest=False, **agents):
         with opened(lambda: Penalties(late=True), is_contest, agents=agents) as scene:
             scene.receive()
-            scene.answer({name: np.zeros((1, 1), "f") for name in scene.roles})
+            scene.answer({name: np.zeros((1, 1), "f") for name in scene.behaviours})
             scene.receive()
-            return {k: (x.lanes, x.group_size) for k, x in scene.roles.items()}, scene.teams
+            return {k: (x.lanes, x.group_size) for k, x in scene.behaviours.items()}, scene.teams
 
     assert cast() == ({"kicker": (1, 0), "keeper": (2, 0)}, {0: {"kicker", "keeper"}})
     assert cast(True)[1] == {0: {"kicker"}, 1: {"keeper"}, 2: {"keeper"}}

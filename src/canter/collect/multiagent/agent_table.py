@@ -10,7 +10,7 @@ import numpy as np
 from canter.collect.acting_policy import HostPolicy
 from canter.core.masks import MASK_KEY
 from canter.core.tensors import Tensors, as_records, as_tensors
-from canter.envs.multiagent.base import arrival_dtype, view_dtype
+from canter.envs.multiagent.base import entry_dtype, view_dtype
 from canter.networks.policy import Policy
 
 PATIENCE = 1000
@@ -66,7 +66,7 @@ class AgentTable:
         """How many have begun. Each lane holds the number of its own."""
         self.acting_seconds = 0.0
         self._leaves = tuple(policy.behaviour.observation.leaves)
-        self._arrival = arrival_dtype(policy.behaviour)
+        self._arrival = entry_dtype(policy.behaviour)
         self._masks: np.ndarray | None = None
         """`bool[asking, choice]`, if the scene gives masks to a policy that stores none."""
         self._lanes: dict[int, int] = {}

@@ -133,7 +133,7 @@ class MultiAgentCollector(Collector):
     def observe(self, step: MultiAgentStep) -> AgentTransitions | None:
         if self._quota > 0:
             self._statistics += step.statistics
-        if (arrivals := step.arrivals.get(self._name)) is None:
+        if (arrivals := step.entries.get(self._name)) is None:
             return None
         # Unity sends masks with all discrete actions, so only one that forbids something counts.
         if (masks := arrivals["seen"][MASK_KEY]).size and not (self._has_masks or masks.all()):
@@ -185,7 +185,7 @@ class MultiAgentCollector(Collector):
 
     def state(self) -> Tensors:
         # With several behaviours, the others' games have gone on to change the ratings.
-        return self._committed() if len(self._runner.env.roles) == 1 else self._bookmark()()
+        return self._committed() if len(self._runner.env.behaviours) == 1 else self._bookmark()()
 
     def restart(
         self, tensors: Tensors, policy: Policy, episode_starts: np.ndarray | None = None
@@ -217,7 +217,7 @@ class MultiAgentCollector(Collector):
 
     def _restore_scene(self, tensors: Tensors) -> str | None:
         """Put the scene back where it was. Returns the reason if that cannot be done."""
-        env, is_alone = self._runner.env, len(self._runner.env.roles) == 1
+        env, is_alone = self._runner.env, len(self._runner.env.behaviours) == 1
         step: MultiAgentStep | str = "Unity cannot be put back in an earlier state"
         if self._stores_scene and tensors:
             step = env.restore(tensors, replays=self._replays and is_alone)
@@ -225,7 +225,7 @@ class MultiAgentCollector(Collector):
             return "its behaviours were saved at different moments"
         if isinstance(step, str):
             return step
-        if (arrivals := step.arrivals.get(self._name)) is None:
+        if (arrivals := step.entries.get(self._name)) is None:
             return None
         if not self._groups.recognise(arrivals):
             return NOT_REPEATED

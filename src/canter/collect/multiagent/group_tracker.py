@@ -8,7 +8,7 @@ import numpy as np
 from canter.collect.multiagent.agent_table import AgentTable, AgentTransitions
 from canter.core import groups
 from canter.core.tensors import Tensors, as_records, as_tensors
-from canter.envs.multiagent.base import arrival_dtype, training_reward, view_dtype
+from canter.envs.multiagent.base import entry_dtype, training_reward, view_dtype
 from canter.networks.policy import Policy
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ class GroupTracker:
 
     def __init__(self, policy: Policy, mates: int) -> None:
         behaviour, self._recurrent, self._mates = policy.behaviour, policy.memory.recurrent, mates
-        self._leaves, self._arrival = tuple(behaviour.observation.leaves), arrival_dtype(behaviour)
+        self._leaves, self._arrival = tuple(behaviour.observation.leaves), entry_dtype(behaviour)
         mate: list[Any] = [
             ("seen", view_dtype(behaviour)),
             ("memory", np.float32, (self._recurrent,)),

@@ -94,10 +94,10 @@ class MultiAgentPlayer:
         transitions: dict[PolicyGroup, AgentTransitions] = {}
         for sides in self._sides.values() if tick.restarted else ():
             sides.forget(tick.restarted)
-        for name, arrivals in tick.arrivals.items():
+        for name, arrivals in tick.entries.items():
             if name not in self._sides:
                 self._sides[name] = PolicyGroups(
-                    functools.partial(self._cast, self._scene.roles[name])
+                    functools.partial(self._cast, self._scene.behaviours[name])
                 )
             transitions |= self._sides[name].hear(arrivals)
         return tick, transitions

@@ -41,7 +41,7 @@ class SceneRunner:
 
     def admit_behaviours(self) -> None:
         """Call `on_new_behaviour` for each behaviour of the scene that has no participant yet."""
-        for info in list(self.env.roles.values())[len(self.participants) :]:
+        for info in list(self.env.behaviours.values())[len(self.participants) :]:
             self.on_new_behaviour(info)
 
     def tick(self, interruptible: Interruptible = nullcontext) -> None:

@@ -42,8 +42,8 @@ class TeamResult(NamedTuple):
 class MultiAgentStep(NamedTuple):
     """One step of a scene: the news from every copy that is waiting for actions."""
 
-    arrivals: dict[str, np.ndarray]
-    """The entries by behaviour, each `[entry]` of `arrival_dtype`.
+    entries: dict[str, np.ndarray]
+    """The entries by behaviour, each `[entry]` of `entry_dtype`.
 
     An agent has two entries if it ends one episode and starts the next in the same step.
     """
@@ -86,7 +86,7 @@ class MultiAgentEnv(Protocol):
 
     label: str
     """The environment's name, for messages."""
-    roles: dict[str, BehaviourInfo]
+    behaviours: dict[str, BehaviourInfo]
     """The behaviours by name. A new behaviour may be added at any step."""
     teams: dict[int, set[str]]
     """For each team that has played so far, the names of the behaviours that played in it."""
@@ -145,7 +145,7 @@ def view_dtype(behaviour: Behaviour) -> np.dtype:
 
 
 @functools.cache
-def arrival_dtype(behaviour: Behaviour) -> np.dtype:
+def entry_dtype(behaviour: Behaviour) -> np.dtype:
     """The record of one entry. Checkpoints store the names of its fields."""
     fields = [
         ("seen", view_dtype(behaviour)),
@@ -164,7 +164,7 @@ def arrival_dtype(behaviour: Behaviour) -> np.dtype:
 
 
 def training_reward(entries: np.ndarray) -> np.ndarray:
-    """The reward that a learner trains on, for each record of `arrival_dtype`."""
+    """The reward that a learner trains on, for each record of `entry_dtype`."""
     return np.where(entries["is_wrapped"], entries["wrapped_reward"], entries["reward"])
 
 

@@ -61,7 +61,7 @@ class UnityEnv:
         if not self._executable and (settings.count > 1 or first_port):
             raise UsageError("the Editor is one environment. For more, build a player.")
         self.label = self._executable.stem if self._executable else "the Unity Editor"
-        self.roles: dict[str, BehaviourInfo] = {}
+        self.behaviours: dict[str, BehaviourInfo] = {}
         self.teams: dict[int, set[str]] = {}
         self._outcome_rule = OutcomeRule() if is_contest else None
         self._behaviours: dict[str, UnityBehaviour] = {}
@@ -100,7 +100,7 @@ class UnityEnv:
         return MultiAgentStep(joined, tuple(restarted), self._statistics(), has_crashed, results)
 
     def answer(self, actions: Mapping[str, np.ndarray]) -> None:
-        taken = dict.fromkeys(self.roles, 0)
+        taken = dict.fromkeys(self.behaviours, 0)
         for player, askings in self._waiting.items():
             reply = player.new_reply()
             for key, name, agents in askings:
@@ -220,7 +220,7 @@ class UnityEnv:
         lanes, largest = len(infos) * self._env.count, max(members.values(), default=0)
         info = BehaviourInfo(EnvInfo(own.behaviour, name), lanes, "in Unity", own.inputs, largest)
         self.teams.setdefault(split_name(key)[1], set()).add(name)
-        if (known := self.roles.setdefault(name, info).env_info.behaviour) != own.behaviour:
+        if (known := self.behaviours.setdefault(name, info).env_info.behaviour) != own.behaviour:
             raise UsageError(
                 f"the teams of {name} share a policy, but {known.conflict_with(own.behaviour)}\n"
                 "Give them different behaviour names."

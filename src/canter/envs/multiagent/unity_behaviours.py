@@ -8,7 +8,7 @@ from canter.core.behaviour import Behaviour
 from canter.core.errors import SettingError, suggest
 from canter.core.masks import MASK_KEY, check_open
 from canter.core.settings import Values
-from canter.envs.multiagent.base import arrival_dtype, blank_faults
+from canter.envs.multiagent.base import blank_faults, entry_dtype
 from canter.envs.settings import EnvSettings
 from canter.unity.actions import ActionSpec
 from canter.unity.messages_pb2 import AgentInfo, BehaviourSpec, Observation
@@ -59,7 +59,7 @@ class UnityBehaviour:
             dropped=dropped,
             name=split_name(spec.name)[0],
         )
-        self._dtype = arrival_dtype(self.behaviour)
+        self._dtype = entry_dtype(self.behaviour)
 
     @property
     def inputs(self) -> Values:
@@ -69,7 +69,7 @@ class UnityBehaviour:
         return {name: x.input_settings for name, x in pairs if name in leaves and leaves[name].size}
 
     def read(self, infos: Sequence[AgentInfo], copy: int, team: int) -> np.ndarray:
-        """The agents' messages from player number `copy`, as `[entry]` of `arrival_dtype`."""
+        """The agents' messages from player number `copy`, as `[entry]` of `entry_dtype`."""
         entries, leaves = np.zeros(len(infos), self._dtype), self.behaviour.observation.leaves
         seen, sent = entries["seen"], [info.observations for info in infos]
         if odd := {len(each) for each in sent} - {len(self._sensors)}:

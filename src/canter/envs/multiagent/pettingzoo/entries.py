@@ -12,7 +12,7 @@ from canter.core.records import UNKNOWABLE
 from canter.core.spaces import FINITE_LIMIT, as_stored
 from canter.envs.host.step_buffer import success_of
 from canter.envs.masks.readers import METHOD, mask_in
-from canter.envs.multiagent.base import arrival_dtype, blank_faults, unique_id
+from canter.envs.multiagent.base import blank_faults, entry_dtype, unique_id
 from canter.envs.multiagent.pettingzoo.agent_mapping import AgentSlot
 from canter.envs.multiagent.pettingzoo.meters import Reward, RewardPair
 
@@ -89,13 +89,13 @@ def copied(value: object) -> object:
 def as_records(
     placed: Sequence[PlacedEntry], behaviour: Behaviour, *, is_metered: bool
 ) -> np.ndarray:
-    """One behaviour's entries as `[entry]` records of `arrival_dtype`.
+    """One behaviour's entries as `[entry]` records of `entry_dtype`.
 
     If `is_metered`, a reward may be a `RewardPair`. Raises a `ValueError` or a `TypeError` for an
     observation or a mask that does not fit the behaviour.
     """
     copies, slots, entries = zip(*placed, strict=True)
-    records: np.ndarray = np.zeros(len(placed), arrival_dtype(behaviour))
+    records: np.ndarray = np.zeros(len(placed), entry_dtype(behaviour))
     numbers, _, teams, groups = zip(*slots, strict=True)
     _, observations, rewards, terminated, truncated, infos, _ = zip(*entries, strict=True)
     records["copy"], records["team"] = copies, teams

@@ -94,7 +94,7 @@ class PettingZooEnv:
         self.games = self._copies.local
         """The copies of the game, for rendering. Empty if they are in worker processes."""
         self.game_count = self._copies.count
-        self.roles: dict[str, BehaviourInfo] = {}
+        self.behaviours: dict[str, BehaviourInfo] = {}
         self.teams: dict[int, set[str]] = {}
         self.team_count = self._mapping.team_count
         """How many teams the game's agents form, including teams that have not yet played."""
@@ -188,7 +188,7 @@ class PettingZooEnv:
         lengths = [length for _, _, length in notes["episodes"]]
         if not replays or max(lengths) >= _MAX_LOGGED_ACTIONS:
             return "their actions are not replayed"
-        (name,) = self.roles
+        (name,) = self.behaviours
         width = self._mapping.behaviours[name].codec.width
         chosen = {name: self._pairs(name, np.array(tensors["actions"]).reshape(-1, width))}
         placed = []
@@ -254,7 +254,9 @@ class PettingZooEnv:
         def pairs(name: str) -> _ActionPairs:
             return (next(self._pairs(name, row[None])) for row in rows)
 
-        outcome = self._replay(0, len(old.action_log), {name: pairs(name) for name in self.roles})
+        outcome = self._replay(
+            0, len(old.action_log), {name: pairs(name) for name in self.behaviours}
+        )
         if isinstance(outcome, str):
             return False
         return np.array_equal(values_of(self._episodes[0].asking), values_of(old.asking))
@@ -323,8 +325,8 @@ class PettingZooEnv:
 
     def _list_behaviours(self) -> None:
         count = self.game_count
-        for name in list(self._mapping.behaviours)[len(self.roles) :]:
+        for name in list(self._mapping.behaviours)[len(self.behaviours) :]:
             placement = f"in {count} game{'s' * (count > 1)}"
             if isinstance(self._copies, WorkerGames):
                 placement += f" {self._copies.placement}"
-            self.roles[name] = self._mapping.behaviour_info(name, self.label, count, placement)
+            self.behaviours[name] = self._mapping.behaviour_info(name, self.label, count, placement)
