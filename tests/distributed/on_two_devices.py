@@ -95,9 +95,11 @@ def test_update_of_a_rollout(kind):
     results = []
     for shards in (ONE, TWO):
         own = to_device(pipeline.with_lanes(4 // shards.count))
-        state = shards.copies((own, own.empty_store(4 // shards.count)))
-        args = shards.copies(UpdateArgs(PROGRESS, np.int32(0), KEY))
-        after = shards.compile(Pipeline.learn)(*state, shards.join(shards.deal(steps)), args)
+        state = shards.replicate((own, own.empty_store(4 // shards.count)))
+        args = shards.replicate(UpdateArgs(PROGRESS, np.int32(0), KEY))
+        after = shards.compile(Pipeline.learn)(
+            *state, shards.join(shards.scatter_lanes(steps)), args
+        )
         results.append(shards.split(after)[-1])
     (one, _, said), (two, _, also_said) = results
     assert_alike(pipeline, one, two)
@@ -116,7 +118,8 @@ def test_update_of_a_batch(kind, same_noise):
     pipeline, steps = played(kind)
     window = replayed(pipeline, steps)
     one, two = (
-        x.first(x.compile(update)(x.copies(pipeline), x.join(x.deal(window)))) for x in (ONE, TWO)
+        x.first(x.compile(update)(x.replicate(pipeline), x.join(x.scatter_lanes(window))))
+        for x in (ONE, TWO)
     )
     assert_alike(pipeline.learner, one, two)
 
@@ -132,15 +135,18 @@ def test_update_of_a_reward(kind, same_noise):
     pipeline, steps = played("sac", rewards={kind: section})
     reward, window = pipeline.rewards.streams[kind], replayed(pipeline, steps)
     one, two = (
-        x.first(x.compile(update)(x.copies(reward), x.join(x.deal(window)))) for x in (ONE, TWO)
+        x.first(x.compile(update)(x.replicate(reward), x.join(x.scatter_lanes(window))))
+        for x in (ONE, TWO)
     )
     assert_alike(reward, one, two)
 
 
 def test_update_of_a_normaliser_counts_the_spread_between_devices():
     values = np.tile(np.float32([0, 10]), (3, 1))
-    arguments = TWO.join(TWO.deal((values, np.ones((3, 2), bool))))
-    moments = TWO.compile(RunningMoments.including)(TWO.copies(RunningMoments.empty()), *arguments)
+    arguments = TWO.join(TWO.scatter_lanes((values, np.ones((3, 2), bool))))
+    moments = TWO.compile(RunningMoments.including)(
+        TWO.replicate(RunningMoments.empty()), *arguments
+    )
     assert [(part.count, part.mean, part.variance) for part in TWO.split(moments)] == [
         (6, 5, 25)
     ] * 2

@@ -107,14 +107,16 @@ class JaxCollector(Collector):
     def start(self, policy: Policy, episode_starts: np.ndarray | None = None) -> None:
         first = episode_seed(self._seed, Purpose.EPISODES)
         seeds = ((first + np.arange(self.envs.lanes * rank_count())) % SEED_RANGE).astype(np.int32)
-        parts = self.shards.deal((own_lanes(seeds, 0), episode_starts), axis=0)
+        parts = self.shards.scatter_lanes((own_lanes(seeds, 0), episode_starts), axis=0)
         start = jax.jit(functools.partial(RolloutState.start, self.envs, self._memory_size))
         self.rollout_state = self.shards.build(lambda number: start(*parts[number]))
 
     def rollout_inputs(self, iteration: int, episode_starts: np.ndarray | None) -> RolloutInputs:
         """The `inputs` of `rollout` for one iteration, joined over the devices."""
         keys = self.shards.keys(generator(self._seed, Purpose.ACTING, iteration))
-        return self.shards.join(list(zip(keys, self.shards.deal(episode_starts), strict=True)))
+        return self.shards.join(
+            list(zip(keys, self.shards.scatter_lanes(episode_starts), strict=True))
+        )
 
     def rollout(
         self, state: RolloutState, policy: ActingPolicy, inputs: RolloutInputs, ticks: int
@@ -129,17 +131,19 @@ class JaxCollector(Collector):
         """This rank's outcomes from a joined `summary`. Raises if a mask allowed no action."""
         outcomes, has_choices = zip(*self.shards.split(summary), strict=True)
         self.envs.check_stayed_open(np.concatenate(has_choices))
-        return self.shards.collect(outcomes)
+        return self.shards.gather_lanes(outcomes)
 
     def collect(self, interruptible: Interruptible = nullcontext) -> Block:
         request, shards = self._request, self.shards
         rollout = shards.compile(functools.partial(self.rollout, ticks=request.rollout))
         inputs = self.rollout_inputs(request.iteration, request.episode_starts)
         self._pending, steps, summary = rollout(
-            self.rollout_state, shards.copies(request.policy), inputs
+            self.rollout_state, shards.replicate(request.policy), inputs
         )
         parts = jax.device_get(shards.split(steps))
-        return Block(parts[0] if len(parts) == 1 else shards.collect(parts), self.outcomes(summary))
+        return Block(
+            parts[0] if len(parts) == 1 else shards.gather_lanes(parts), self.outcomes(summary)
+        )
 
     def commit(self, get_policy: Callable[[], Policy]) -> dict[str, float]:
         self.rollout_state = self._pending

@@ -9,10 +9,11 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from canter.agent.agent import Agent
 from canter.agent.file import Provenance, find_agent, read_agent, write_agent
@@ -26,7 +27,7 @@ from canter.core.seeds import Purpose, draw_keys, generator
 from canter.core.settings import parse_count
 from canter.core.system.runtime import configure_jax
 from canter.core.tensors import Tensors
-from canter.core.trees import all_finite, as_key, take, to_device, updated
+from canter.core.trees import PyTree, all_finite, as_key, take, to_device, updated
 from canter.distributed.layouts import separated
 from canter.experience.tape import Tape
 from canter.learners.softq import SoftQSettings, sampler_loss
@@ -46,6 +47,7 @@ log = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike[str]
 
+_State = tuple[ComposedPolicy, Adam]
 _BATCH, _UPDATES_IN_ROW, _STATISTICS_SAMPLE = 128, 500, 4096
 
 
@@ -98,9 +100,11 @@ def compose(
 
 @dataclass(frozen=True)
 class ParentRun:
+    """One of the runs that are composed: its settings, and the states that it has seen."""
+
     settings: Settings
     tapes: list[Tape]
-    """Its replay: the share of each device of each rank."""
+    """The run's replay, as one tape for each device of each rank."""
 
     @classmethod
     def read(cls, path: Path, policy: Policy) -> Self:
@@ -134,7 +138,11 @@ def _replay_shares(folder: RunFolder, prefix: str) -> list[Tensors]:
 
 
 def _checked_arguments(
-    runs: Sequence[PathLike], out: PathLike | None, weights: Any, updates: Any, seed: int
+    runs: Sequence[PathLike],
+    out: PathLike | None,
+    weights: Sequence[float] | None,
+    updates: float | str,
+    seed: int,
 ) -> tuple[list[Path], list[float], int, int]:
     paths = [] if isinstance(runs, str | os.PathLike) else [Path(run) for run in runs]
     if len(paths) < 2:
@@ -176,7 +184,9 @@ def _read_policy(path: Path) -> Policy:
 
 
 def _check_alike(paths: list[Path], policies: list[Policy]) -> None:
-    def timing(policy: Policy) -> dict[str, Any]:
+    """Refuse policies whose Q-functions cannot be added, because their inputs differ."""
+
+    def timing(policy: Policy) -> dict[str, int]:
         return {
             "env.frame_stack": policy.behaviour.frame_stack,
             "env.action_repeat": policy.behaviour.action_repeat,
@@ -198,14 +208,15 @@ def _check_alike(paths: list[Path], policies: list[Policy]) -> None:
 
 def _trained(
     policy: ComposedPolicy, parents: list[ParentRun], updates: int, seed: int, display: Display
-) -> tuple[ComposedPolicy, list[dict[str, Any]]]:
+) -> tuple[ComposedPolicy, list[dict[str, float]]]:
+    """Train the policy's sampler on the parents' states. Returns it with the rows of metrics."""
     tapes = [tape for parent in parents for tape in parent.tapes]
     settings = parents[0].settings.learner
     assert isinstance(settings, SoftQSettings)
     sizes = [int(tape.ring.size.sum()) for tape in tapes]
 
     def draw(tapes: list[Tape], count: int, key: jax.Array) -> Window:
-        """From each replay in proportion to its size."""
+        """Draw about `count` states, from each replay in proportion to its size."""
         windows = [
             tape.window(*tape.ring.draw(own, max(round(count * size / sum(sizes)), 1)), 1)
             for tape, size, own in zip(tapes, sizes, jax.random.split(key, len(tapes)), strict=True)
@@ -213,19 +224,21 @@ def _trained(
         return jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), *windows)
 
     @jax.jit
-    def normalised(policy: ComposedPolicy, tapes: list[Tape], key: Any) -> ComposedPolicy:
+    def normalised(policy: ComposedPolicy, tapes: list[Tape], key: np.ndarray) -> ComposedPolicy:
         window = draw([updated(tape, frames=1) for tape in tapes], _STATISTICS_SAMPLE, as_key(key))
         seen = take(window.rows.policy_input.observation, slice(1))
         return updated(policy, preprocessor=policy.preprocessor.including(seen, window.valid))
 
     @jax.jit
-    def block(state: Any, tapes: list[Tape], count: jax.Array, key: Any) -> tuple[Any, Metrics]:
-        def step(state: Any, index: jax.Array) -> tuple[Any, Metrics]:
+    def block(
+        state: _State, tapes: list[Tape], count: jax.Array, key: np.ndarray
+    ) -> tuple[_State, Metrics]:
+        def step(state: _State, index: jax.Array) -> tuple[_State, Metrics]:
             policy, optimiser = state
             draw_key, particle_key = jax.random.split(jax.random.fold_in(as_key(key), index))
             window = draw(tapes, _BATCH, draw_key)
 
-            def loss(weights: Any) -> tuple[jax.Array, Metrics]:
+            def loss(weights: PyTree) -> tuple[jax.Array, Metrics]:
                 implicit = policy.with_weights(weights).over(take(window.rows, slice(1)))
                 losses, actions = sampler_loss(implicit, settings, particle_key)
                 terms = losses, implicit.values(actions).mean(1), actions.std(1).mean(-1)

@@ -1,4 +1,4 @@
-"""Several commands as processes of their own, a few at a time."""
+"""Running several commands as processes of their own, a few at a time."""
 
 import os
 import signal
@@ -16,9 +16,10 @@ _STOP = getattr(signal, "CTRL_BREAK_EVENT", signal.SIGINT)
 
 
 def run_side_by_side(commands: Mapping[str, Sequence[str]], at_once: int) -> list[str]:
-    """Gives the names of those that failed. Each one's messages are passed on under its name.
+    """Run the named commands, `at_once` at a time, and return the names of those that failed.
 
-    A signal is passed on too, and raised here once they have ended.
+    Each command's standard error is passed on under its name. A signal is passed on to the
+    commands, and raised here once they have ended.
     """
     started: list[subprocess.Popen[bytes]] = []
     starting, is_stopping = threading.Lock(), threading.Event()

@@ -31,13 +31,13 @@ from canter.distributed.coordinator import (
 _HEARTBEAT_SECONDS = 30
 """A rank that has been silent for so long is given up, and the others end."""
 _PARTING_SECONDS = 1
-"""Without the coordinator JAX ends every rank at once, so it lets them have their say."""
+"""A failed rank waits so long, since JAX ends all ranks as soon as the coordinator is gone."""
 _GIVE_FLAGS = "Give --coordinator, --rank and --size."
 
 
 @dataclass(frozen=True)
 class Cluster:
-    """What is left out comes from Open MPI or Slurm."""
+    """The `--distributed` flags of one process. What is None is read from Open MPI or Slurm."""
 
     coordinator: str | None = None
     rank: int | None = None
@@ -47,7 +47,10 @@ class Cluster:
 
     @contextmanager
     def joined(self) -> Iterator[None]:
-        """After a failure the process ends here, since JAX would wait for the others at exit."""
+        """Join the other ranks for the length of the block.
+
+        After a failure the process exits here, since JAX would wait for the other ranks at exit.
+        """
         self._check_flags()
         try:
             self._meet()
@@ -142,9 +145,10 @@ def _launchers_address() -> str:
 
 
 def _talk_on_coordinators_network(coordinator: Address) -> None:
-    """Left alone, CPUs listen wherever their host's name leads, which may be another network.
+    """Make the CPU devices exchange their data on the network where the coordinator is.
 
-    JAX has no public way to say so. If its private one changes, its own choice stands.
+    Left alone, they listen wherever their host's name leads, which may be another network. JAX has
+    no public way to choose. If its private way changes, its own choice stands.
     """
     if coordinator.is_loopback:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")  # The same, for GPUs.
@@ -162,12 +166,14 @@ def _talk_on_coordinators_network(coordinator: Address) -> None:
 
 
 def _leave(error: BaseException) -> NoReturn:
-    if not isinstance(error, CanterError) and any(x in str(error) for x in ("Gloo", "NCCL")):
-        error = RunError("another rank has ended. `canter resume --distributed` continues the run.")
+    """Report the error, and exit without the clean-up in which JAX waits for the other ranks."""
     if isinstance(error, CanterError):
         print(f"error: {error}", file=sys.stderr)
     elif isinstance(error, Exception):
+        # JAX has no error type for a lost peer, so the hint is given with every unknown error.
         traceback.print_exception(error)
+        hint = "If another rank has ended, `canter resume --distributed` continues the run."
+        print(hint, file=sys.stderr)
     sys.stdout.flush()
     sys.stderr.flush()
     with suppress(KeyboardInterrupt):

@@ -24,12 +24,14 @@ _ALL_HERE, _SPREAD = b"1", b"0"
 
 
 class Address(NamedTuple):
+    """An IP address and a port."""
+
     ip: str
     port: int
 
     @classmethod
     def parse(cls, text: str) -> "Address":
-        """From `HOST:PORT`. Of a name's several addresses, IPv4 comes first."""
+        """Resolve `HOST:PORT`. If the host has several addresses, an IPv4 one is taken."""
         host, port = split_address(text)
         try:
             found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
@@ -78,13 +80,17 @@ class Address(NamedTuple):
             ) from None
 
     def route_from(self) -> str:
-        """This machine's own address on the network that leads here. Nothing is sent."""
+        """This machine's own IP address on the network that leads to this address.
+
+        The system's routing table answers, so nothing is sent.
+        """
         with socket.socket(self.family, socket.SOCK_DGRAM) as probe:
             probe.connect(self)
             return str(probe.getsockname()[0])
 
 
 def split_address(text: str) -> tuple[str, int]:
+    """The host and the port of `HOST:PORT`."""
     host, _, port = text.rpartition(":")
     if not (host and port.isdecimal() and 0 < int(port) < 2**16):
         raise UsageError(f"--coordinator {text}: write HOST:PORT, of rank 0.")
@@ -125,6 +131,7 @@ def reachable_address(text: str) -> Address:
 
 
 def loopback_advice(address: Address) -> str:
+    """A sentence that tells the user which address to give in place of a loopback one."""
     own = ", ".join(network_addresses()) or "none"
     return (
         f"Ranks on other machines cannot reach {address.ip}. Give all ranks rank 0's network "
@@ -133,7 +140,7 @@ def loopback_advice(address: Address) -> str:
 
 
 class LauncherJob(NamedTuple):
-    """The ranks that Open MPI or Slurm has started."""
+    """The set of ranks that Open MPI or Slurm has started."""
 
     size: int
     is_on_one_machine: bool
@@ -141,6 +148,7 @@ class LauncherJob(NamedTuple):
 
     @classmethod
     def find(cls) -> "LauncherJob | None":
+        """Read the job from the launcher's environment variables. None without a launcher."""
         get = os.environ.get
         if size := get("OMPI_COMM_WORLD_SIZE"):
             name = get("PMIX_NAMESPACE") or get("OMPI_MCA_orte_hnp_uri", "")
@@ -152,7 +160,7 @@ class LauncherJob(NamedTuple):
 
     @property
     def port(self) -> int:
-        """Each job has its own, so that jobs on one machine do not meet."""
+        """The coordinator's port. It follows from the job's name, so two jobs do not meet."""
         usual = _DYNAMIC_PORTS[zlib.crc32(self.name.encode()) % len(_DYNAMIC_PORTS)]
         return int(os.environ.get("JAX_COORDINATOR_PORT") or usual)
 
@@ -178,6 +186,7 @@ def _is_own(address: Address) -> bool:
 
 
 def _count_ranks(given: Address, local: Address, size: int, deadline: float) -> bytes:
+    """On rank 0: wait for every other rank, and tell them whether all are on this machine."""
     missing, answer = {b"%d" % rank for rank in range(1, size)}, _ALL_HERE
     with ExitStack() as connections:
         waiting = []
@@ -202,7 +211,7 @@ def _count_ranks(given: Address, local: Address, size: int, deadline: float) -> 
 
 
 def _hear(connection: socket.socket) -> bytes:
-    """A rank's number, or nothing from a stranger who stays silent."""
+    """The rank's number that a connection sends, or nothing if the connection stays silent."""
     connection.settimeout(_LOOPBACK_ONLY_SECONDS)
     with suppress(OSError):
         return connection.recv(16)
@@ -210,6 +219,7 @@ def _hear(connection: socket.socket) -> bytes:
 
 
 def _check_in(address: Address, rank: int, deadline: float) -> bytes:
+    """On another rank: report to rank 0, and return its answer."""
     while True:
         seconds = _left(deadline)
         with suppress(OSError), socket.create_connection(address, seconds) as connection:

@@ -1,4 +1,4 @@
-"""How the parts of several devices lie in one rank's checkpoint file."""
+"""How the tensors of several devices are laid out in one rank's checkpoint file."""
 
 from collections.abc import Sequence
 
@@ -11,6 +11,8 @@ from canter.distributed.shards import Shards
 
 
 class DeviceLayout(BaseModel):
+    """How many devices and ranks a checkpoint was written on. The field names are stored."""
+
     devices: int = 1
     ranks: int = 1
 
@@ -24,7 +26,11 @@ class DeviceLayout(BaseModel):
 
 
 def merged(parts: Sequence[Tensors], *, mostly_alike: bool = False) -> Tensors:
-    """The first keeps its names, so whatever reads one device's run reads any."""
+    """Put the tensors of several devices into one dict, with `device/N/` before their names.
+
+    The first device's tensors get no prefix, so code that reads a one-device run can read any run.
+    With `mostly_alike`, a tensor that equals the first device's is left out.
+    """
     tensors = dict(first := parts[0])
     for number, part in enumerate(parts[1:], 1):
         for name, tensor in part.items():
@@ -34,5 +40,5 @@ def merged(parts: Sequence[Tensors], *, mostly_alike: bool = False) -> Tensors:
 
 
 def separated(tensors: Tensors, count: int) -> list[Tensors]:
-    """The inverse of `merged`."""
+    """Each of `count` devices' tensors under their plain names: the inverse of `merged`."""
     return [tensors | under(f"device/{number}/", tensors) for number in range(count)]

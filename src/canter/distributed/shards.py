@@ -3,7 +3,6 @@
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,82 +11,89 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from canter.core.devices import LANE_AXIS, in_order
 from canter.core.seeds import draw_keys
-from canter.core.trees import to_device, unstacked
+from canter.core.trees import PyTree, to_device, unstacked
+
+Program = Callable[..., PyTree]
 
 
 class Shards:
-    """A single device, on which all of this changes nothing. `MeshShards` has several.
+    """The devices that a job runs on. This base class is one device; `MeshShards` is several.
 
-    A *part* is one device's pytree, and `join` makes parts into what a compiled program takes.
+    A *part* is the pytree that one device works on. A *joined* pytree holds the parts of all
+    devices, and is what a compiled program takes and returns. On one device the two are the same.
     """
 
     count = 1
-    """In the whole run."""
+    """The number of devices in the whole run, over all ranks."""
     own = range(1)
-    """The numbers of this process's."""
+    """The numbers of the devices that belong to this process."""
 
-    def __init__(self, device: Any) -> None:
+    def __init__(self, device: jax.Device) -> None:
         self.device = device
-        """This process's first."""
+        """This process's first device."""
 
     @staticmethod
-    def on(devices: Sequence[Any]) -> "Shards":
+    def on(devices: Sequence[jax.Device]) -> "Shards":
         return MeshShards(devices) if len(devices) > 1 else Shards(devices[0])
 
-    def compile(self, function: Callable[..., Any], donated: Sequence[int] = ()) -> Any:
-        """From a function of parts, one of joined trees."""
+    def compile(self, function: Program, donated: Sequence[int] = ()) -> Program:
+        """Compile a function of parts into a function of joined pytrees."""
         return jax.jit(function, donate_argnums=tuple(donated))
 
-    def build(self, make: Callable[[int], Any]) -> Any:
-        """Join `make(n)` for this process's `n`th device. Its arrays are used up."""
+    def build(self, make: Callable[[int], PyTree]) -> PyTree:
+        """Join the parts that `make(n)` returns for this process's `n`th device, using them up."""
         return make(0)
 
-    def split(self, tree: Any) -> list[Any]:
-        """This process's parts. They are valid only until the tree is donated."""
+    def split(self, tree: PyTree) -> list[PyTree]:
+        """This process's parts of a joined pytree. They are valid until that pytree is donated."""
         return [tree]
 
-    def first(self, tree: Any) -> Any:
-        """Of a tree whose parts are all alike."""
+    def first(self, tree: PyTree) -> PyTree:
+        """One part of a joined pytree whose parts are all equal, such as the weights."""
         return tree
 
-    def copies(self, tree: Any) -> Any:
-        """With the same on every device."""
+    def replicate(self, tree: PyTree) -> PyTree:
+        """A joined pytree in which every device's part is `tree`."""
         return jax.device_put(tree)
 
-    def join(self, parts: Sequence[Any]) -> Any:
+    def join(self, parts: Sequence[PyTree]) -> PyTree:
+        """A joined pytree from one part for each of this process's devices."""
         return self.build(parts.__getitem__)
 
     def keys(self, rng: np.random.Generator) -> np.ndarray:
-        """A raw key for each of this process's devices, and no two in the run alike."""
+        """Raw keys `[device, 2]` for this process's devices. No two in the run are alike."""
         return draw_keys(rng, self.count)[self.own]
 
-    def deal(self, tree: Any, axis: int = 1) -> list[Any]:
-        """This process's lanes, like cards: so more lanes leave each where it was."""
-        if (hands := len(self.own)) == 1:
+    def scatter_lanes(self, tree: PyTree, axis: int = 1) -> list[PyTree]:
+        """Divide the lanes along `axis` among this process's devices, and return the parts.
+
+        Lane `n` goes to device `n % devices`, so adding lanes leaves each one where it was.
+        """
+        if (count := len(self.own)) == 1:
             return [tree]
 
-        def hand(number: int, leaf: Any) -> Any:
-            return leaf[(slice(None),) * axis + (slice(number, None, hands),)]
+        def share(number: int, leaf: PyTree) -> PyTree:
+            return leaf[(slice(None),) * axis + (slice(number, None, count),)]
 
-        return [jax.tree.map(functools.partial(hand, n), tree) for n in range(hands)]
+        return [jax.tree.map(functools.partial(share, n), tree) for n in range(count)]
 
-    def collect(self, parts: Sequence[Any]) -> Any:
-        """The inverse of `deal`, for `[time, lane]` leaves."""
+    def gather_lanes(self, parts: Sequence[PyTree]) -> PyTree:
+        """The inverse of `scatter_lanes`, for `[time, lane]` leaves."""
         return jax.tree.map(lambda *x: np.stack(x, axis=2).reshape(len(x[0]), -1), *parts)
 
 
 class MeshShards(Shards):
-    """Every leaf of a joined tree has a leading axis, with one entry on each device."""
+    """Several devices. Each leaf of a joined pytree has a leading axis of devices."""
 
-    def __init__(self, devices: Sequence[Any]) -> None:
-        """Those of all processes, in the order of their ranks."""
+    def __init__(self, devices: Sequence[jax.Device]) -> None:
+        """`devices` are those of all processes, in the order of their ranks."""
         self._devices = [x for x in devices if x.process_index == jax.process_index()]
         self.device, self.count = self._devices[0], len(devices)
         self.own = range(start := devices.index(self.device), start + len(self._devices))
         self._sharding = NamedSharding(Mesh(devices, (LANE_AXIS,)), PartitionSpec(LANE_AXIS))
 
-    def compile(self, function: Callable[..., Any], donated: Sequence[int] = ()) -> Any:
-        def on_part(*arguments: Any) -> Any:
+    def compile(self, function: Program, donated: Sequence[int] = ()) -> Program:
+        def on_part(*arguments: PyTree) -> PyTree:
             with in_order() if self.device.platform == "cpu" else contextlib.nullcontext():
                 results = function(*jax.tree.map(_only_entry, arguments))
             return jax.tree.map(lambda leaf: leaf[None], results)
@@ -97,27 +103,27 @@ class MeshShards(Shards):
         mapped = jax.shard_map(on_part, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
         return jax.jit(mapped, donate_argnums=tuple(donated), out_shardings=self._sharding)
 
-    def build(self, make: Callable[[int], Any]) -> Any:
+    def build(self, make: Callable[[int], PyTree]) -> PyTree:
         parts = []
         for number, device in enumerate(self._devices):
             with jax.default_device(device):
                 parts.append(jax.tree.map(functools.partial(_entry, device), make(number)))
         return jax.tree.map(self._joined, *parts)
 
-    def split(self, tree: Any) -> list[Any]:
+    def split(self, tree: PyTree) -> list[PyTree]:
         return [self._part(tree, number) for number in range(len(self.own))]
 
-    def first(self, tree: Any) -> Any:
+    def first(self, tree: PyTree) -> PyTree:
         return to_device(self._part(tree, 0))
 
-    def copies(self, tree: Any) -> Any:
+    def replicate(self, tree: PyTree) -> PyTree:
         return self.join([jax.device_get(tree)] * len(self.own))
 
     def _joined(self, *entries: jax.Array) -> jax.Array:
         shape = self.count, *entries[0].shape[1:]
         return jax.make_array_from_single_device_arrays(shape, self._sharding, list(entries))
 
-    def _part(self, tree: Any, number: int) -> Any:
+    def _part(self, tree: PyTree, number: int) -> PyTree:
         return unstacked(jax.tree.map(lambda leaf: leaf.addressable_data(number), tree), 0)
 
 
@@ -129,7 +135,7 @@ def _only_entry(leaf: jax.Array) -> jax.Array:
 _with_axis = jax.jit(lambda leaf: leaf[None], donate_argnums=0)
 
 
-def _entry(device: Any, leaf: Any) -> jax.Array:
+def _entry(device: jax.Device, leaf: PyTree) -> jax.Array:
     if isinstance(leaf, jax.Array):
         return _with_axis(jax.device_put(leaf, device))  # In place, since it may be a replay.
     return jax.device_put(np.array(leaf)[None], device)

@@ -1,4 +1,4 @@
-"""`environment_parameters`: their lessons, which end as ML-Agents' do."""
+"""The lessons of a trainer file's `environment_parameters`, which end by ML-Agents' rules."""
 
 import itertools
 import logging
@@ -15,7 +15,11 @@ _SMOOTHING, _OVERDUE = 0.25, 0.01
 
 
 class MLAgentsCurriculum:
-    """Unlike Canter's own lessons, each names the behaviour that it goes by, at every step."""
+    """Tracks each parameter's lesson, and sends the lesson's sampler to the game.
+
+    Unlike Canter's own lessons, each lesson names the behaviour whose episodes end it, and it is
+    checked at every step of the game.
+    """
 
     def __init__(
         self, parameters: Mapping[str, ParameterSection], reached: Mapping[str, int], seed: int
@@ -38,15 +42,20 @@ class MLAgentsCurriculum:
         self._returns = {name: deque[float](maxlen=most) for name, most in lengths.items()}
 
     def announce(self, scene: MultiAgentEnv) -> None:
+        """Send each parameter's current sampler to the scene."""
         for name, number in self.numbers.items():
             scene.set_parameter(name, self._lesson(name).value.sampler, self._seeds[name, number])
 
     def record(self, behaviour: str, returns: Iterable[float]) -> None:
+        """Keep the returns of a behaviour's finished episodes."""
         if behaviour in self._returns:
             self._returns[behaviour].extend(returns)
 
     def review(self, progress: Mapping[str, float], scene: MultiAgentEnv) -> None:
-        """`progress` is the share of its steps that each behaviour has taken."""
+        """Move on from each lesson whose criteria are met.
+
+        `progress` is the share of its steps that each behaviour has taken.
+        """
         ends = {
             name: self._lesson(name).completion_criteria
             for name, number in self.numbers.items()

@@ -7,7 +7,6 @@ import re
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from canter.core.errors import UsageError
 from canter.runs.events import EventFile
@@ -17,11 +16,13 @@ from canter.runs.folder import RunFolder, folder_name
 log = logging.getLogger(__name__)
 
 VERSION = 1
-"""Of what Canter adds to `training_status.json`."""
+"""The format version of what Canter adds to `training_status.json`."""
 _EVENTS = "events.out.tfevents.*.canter-unity"
 
 
 class ResultsFolder:
+    """The folder `results/RUN_ID`, with the status file that ML-Agents' tools read."""
+
     def __init__(self, path: Path) -> None:
         self.path, self.logs = path, path / "run_logs"
         self.configuration, self.timers = path / "configuration.yaml", self.logs / "timers.json"
@@ -35,6 +36,7 @@ class ResultsFolder:
 
     @property
     def runs(self) -> list[RunFolder]:
+        """The run folder of each behaviour that has been trained here."""
         found = (RunFolder(file.parent) for file in sorted(self.path.glob("*/config.yaml")))
         return list(filter(_is_behaviour, found))
 
@@ -42,7 +44,10 @@ class ResultsFolder:
         return RunFolder(self.path / folder_name(name))
 
     def check_is_canters(self, fix: str) -> None:
-        """Canter neither changes what `mlagents-learn` wrote, nor can it read the weights."""
+        """Refuse a folder that another program wrote, with `fix` as the advice.
+
+        Canter cannot read the weights of `mlagents-learn`, and never changes its files.
+        """
         if weights := next(self.path.glob("*/*.pt"), None):
             raise UsageError(
                 f"{self.path} was written by mlagents-learn. Canter cannot continue from its .pt "
@@ -53,6 +58,7 @@ class ResultsFolder:
             raise UsageError(f"{self.path} holds something that Canter did not write. {fix}")
 
     def check_ready(self, *, resume: bool, force: bool) -> None:
+        """Refuse a folder that does not suit the flags `--resume` and `--force`."""
         self.check_is_canters("Choose another --run-id.")
         if resume and not self.runs:
             raise UsageError(f"there is no run to resume in {self.path}. Check --run-id.")
@@ -65,8 +71,8 @@ class ResultsFolder:
     @property
     def has_updated(self) -> bool:
         """Whether some behaviour has a checkpoint from after its first update."""
-        ledgers = (run.checkpoints.newest_body().get("ledger", {}) for run in self.runs)
-        return any(ledger.get("updates") for ledger in ledgers)
+        counters = (run.checkpoints.newest_body().get("ledger", {}) for run in self.runs)
+        return any(each.get("updates") for each in counters)
 
     def own_files(self) -> list[Path]:
         """Every file that Canter wrote here, but for the players' logs."""
@@ -88,13 +94,14 @@ class ResultsFolder:
 
     @property
     def lessons(self) -> dict[str, int]:
+        """By parameter, the number of the lesson that the stored run had reached."""
         entries = ((name, x) for name, x in self._status.items() if isinstance(x, dict))
         return {
             name: x["lesson_num"] for name, x in entries if isinstance(x.get("lesson_num"), int)
         }
 
-    def record_model(self, name: str, step: int, notes: dict[str, Any]) -> None:
-        """It lists the behaviour's models that are left, with the new one last."""
+    def record_model(self, name: str, step: int, notes: dict[str, float | None]) -> None:
+        """List a behaviour's new model in the status, after its earlier models that still exist."""
         run, own = self.behaviour(name), self._status.setdefault(name, {})
         models, state = models_in(run), str(run.checkpoints.folder / str(step))
         entry = {"steps": step, "file_path": str(models[step]), "reward": notes.pop("reward")}
@@ -119,17 +126,18 @@ class ResultsFolder:
 
 
 def _is_behaviour(run: RunFolder) -> bool:
-    """As opposed to a folder of the user's, or their copy of a run under another name."""
+    """Whether this is a behaviour's own run, and not a user's folder or renamed copy of a run."""
     name = run.checkpoints.newest_body().get("agent", {}).get("behaviour", {}).get("name")
     return folder_name(name) == run.path.name if name else run.is_run() or run.agent.exists()
 
 
 def final_model(run: RunFolder) -> Path:
+    """The path of the behaviour's latest model, beside its folder."""
     return run.path.with_name(f"{run.path.name}.onnx")
 
 
 def models_in(run: RunFolder) -> dict[int, Path]:
-    """By step."""
+    """The behaviour's exported models, by step."""
     pattern = re.compile(rf"{re.escape(run.path.name)}-(\d+)\.onnx")
     matches = ((pattern.fullmatch(file.name), file) for file in run.path.glob("*.onnx"))
     return {int(match[1]): file for match, file in matches if match}

@@ -3,13 +3,13 @@
 import secrets
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any
 
 import jax
 
 from canter.collect.multiagent.scene_runner import SceneRunner
 from canter.config.layers import SettingLayers
 from canter.core.errors import UsageError, require_extra
+from canter.core.settings import Values
 from canter.core.system.runtime import find_devices
 from canter.envs.factory import EnvFactory
 from canter.envs.multiagent.base import MultiAgentEnv
@@ -31,7 +31,7 @@ from canter.unity.launching import find_player
 
 
 def run_unity(flags: Flags) -> None:
-    """All that can be checked without the game is checked before it starts."""
+    """Run `canter unity`. Whatever can be checked without the game is checked before it starts."""
     with ExitStack() as stack:
         display = stack.enter_context(Display())
         config = Config.read(flags)
@@ -98,7 +98,7 @@ def _checked_results(config: Config, *, resume: bool) -> ResultsFolder:
 
 
 def _open(config: Config, flags: Flags, results: ResultsFolder, seed: int) -> MultiAgentEnv:
-    env: dict[str, Any] = env_section(config) | {"count": config.file.env_settings.num_envs}
+    env: Values = env_section(config) | {"count": config.file.env_settings.num_envs}
     logs = None if config.file.checkpoint_settings.inference else str(results.logs)
     own = {"logs": logs, **{x: getattr(flags.others, x) for x in ("max_message", "interleaved")}}
     env["kwargs"] |= {name: value for name, value in own.items() if value is not None}

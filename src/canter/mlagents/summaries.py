@@ -6,11 +6,11 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 from canter.collect.multiagent.agent_table import AgentTransitions
 from canter.config.settings import Settings
 from canter.core.statistics import Aggregation, Statistic
+from canter.learners.ppo import PPOSettings
 from canter.maths.schedules import anneal
 from canter.runs.events import EventFile
 from canter.training.reports import Report
@@ -41,12 +41,16 @@ _TAGS = {
 
 
 class Summaries:
-    """Episodes are summed up as a period ends. The learner's measures follow with its update."""
+    """Prints and logs one behaviour's summary every `summary_freq` steps, as ML-Agents does.
+
+    The episodes' numbers are written as soon as a period ends. The learner's numbers for that
+    period follow with its next update.
+    """
 
     def __init__(
         self, name: str, every: int, step: int, began: float, lessons: Mapping[str, int]
     ) -> None:
-        """`began` is by `time.monotonic`. `lessons` is kept up to date by its owner."""
+        """`began` is a `time.monotonic`. The owner of `lessons` keeps their numbers up to date."""
         self.step = self._reported = step
         self.events: EventFile | None = None
         self.mean_reward: float | None = None
@@ -61,6 +65,7 @@ class Summaries:
         self.events, self.is_training = events, True
 
     def add(self, transitions: AgentTransitions) -> None:
+        """Count these transitions, and write a summary if they complete a period."""
         if len(ended := transitions.ended.before):
             self._values[_REWARD, "histogram"] += ended["return"].tolist()
             self._values[_LENGTH, "mean"] += ended["length"].tolist()
@@ -77,7 +82,7 @@ class Summaries:
                 self._values[name, aggregation].append(value)
 
     def report(self, settings: Settings, is_continuous: bool, report: Report) -> None:
-        """Once the learner has a row of metrics."""
+        """Write the learner's row of metrics to TensorBoard, if a period has ended."""
         step = report.step - report.step % self._every
         if self.events and step > self._reported:
             self.events.add_scalars(step, learner_tags(report.metrics, settings, is_continuous))
@@ -118,10 +123,10 @@ class Summaries:
 
 
 def learner_tags(
-    row: Mapping[str, Any], settings: Settings, is_continuous: bool
+    row: Mapping[str, float], settings: Settings, is_continuous: bool
 ) -> dict[str, float]:
+    """A row of Canter's metrics under the TensorBoard tags that ML-Agents uses."""
     tags = {tag: row[name] for name, tag in _TAGS.items() if name in row}
-    learner: Any = settings.learner
     for name, stream in settings.streams.items():
         value = row.get(f"{name}/value" if len(settings.streams) > 1 else "critic/value")
         if value is not None:
@@ -132,7 +137,8 @@ def learner_tags(
             tags[f"Policy/{name.title()} Reward"] = stream.weight * earned
     if settings.replay:
         return tags | _temperatures(row, is_continuous)
-    progress: Any = row["step"] / settings.total_steps
+    learner, progress = settings.learner, row["step"] / settings.total_steps
+    assert isinstance(learner, PPOSettings)
     return tags | {
         "Losses/Policy Loss": abs(row["policy/loss"]),
         "Policy/Epsilon": float(anneal(learner.clip, learner.final_clip, "linear", progress)),
@@ -140,7 +146,7 @@ def learner_tags(
     }
 
 
-def _temperatures(row: Mapping[str, Any], is_continuous: bool) -> dict[str, float]:
+def _temperatures(row: Mapping[str, float], is_continuous: bool) -> dict[str, float]:
     found = {k.partition("_")[2]: x for k, x in row.items() if k.startswith("policy/temperature")}
     halves: dict[str, list[float]] = {"Continuous": [], "Discrete": []}
     for part, value in found.items():

@@ -1,4 +1,4 @@
-"""The teams of a scene, of which one learns at a time, and the ratings that their games give."""
+"""Which of a scene's teams is learning, and the Elo ratings that their games give."""
 
 from collections.abc import Iterable
 from statistics import fmean
@@ -14,12 +14,16 @@ RATING = "self_play/rating"
 
 
 def rating_change(rating: float, opponent: float, points: float, step: float) -> float:
-    """Elo's."""
+    """Elo's change of a player's rating, after a game in which it got 1, 0.5 or 0 `points`."""
     return step * (points - 1 / (1 + 10 ** ((opponent - rating) / 400)))
 
 
 class League:
-    """It is shared by all behaviours that have a pool. Any others learn all the time."""
+    """Lets the teams of a scene take turns to learn, and rates their policies.
+
+    All self-play behaviours of a scene share one league. A behaviour without self-play has no pool
+    here, and learns all the time.
+    """
 
     def __init__(self, scene: MultiAgentEnv) -> None:
         self._scene = scene
@@ -31,18 +35,19 @@ class League:
 
     @property
     def teams(self) -> dict[int, list[str]]:
-        """With their behaviours that have a pool."""
+        """By team, the names of its behaviours that train by self-play."""
         teams = ((team, sorted(x & self.pools.keys())) for team, x in self._scene.teams.items())
         return {team: names for team, names in sorted(teams) if names}
 
     @property
     def learning(self) -> int:
-        """At first the lowest of those that play first, and until then -1."""
+        """The team that is learning: at first the lowest team that has played, or else -1."""
         if self._learning < 0:
             self._learning = min(self.teams, default=-1)
         return self._learning
 
     def rate(self, results: Iterable[TeamResult]) -> None:
+        """Move the ratings of the learning team and of its opponents by these games' results."""
         for result in results:
             if not (result.is_rated and result.team == self.learning):
                 continue
@@ -59,7 +64,7 @@ class League:
                     rival.rating -= change
 
     def count(self, steps: int, every: int) -> bool:
-        """Take in steps that have been learned from. True if the next team now learns."""
+        """Count steps that have been learned from. Returns True if another team now learns."""
         self._steps += steps
         return (
             self._pass_on()
@@ -68,6 +73,7 @@ class League:
         )
 
     def pass_on_if_finished(self) -> bool:
+        """Let the next team learn if this one has taken all its steps, and say whether it does."""
         return self.finished.issuperset(self.teams.get(self.learning, ())) and self._pass_on()
 
     def _pass_on(self) -> bool:
@@ -85,6 +91,6 @@ class League:
         return {"counts": np.array([self._steps, self._changed_at, self.learning])}
 
     def restore(self, tensors: Tensors) -> None:
-        """Each behaviour's checkpoint has it, and the latest counts."""
+        """Take the counts of the newest checkpoint. Each behaviour's checkpoint holds a copy."""
         if tensors["counts"][0] >= self._steps:
             self._steps, self._changed_at, self._learning = tensors["counts"].tolist()

@@ -1,4 +1,4 @@
-"""One behaviour's snapshots, their ratings, and which of them each opposing team follows."""
+"""The earlier versions of one behaviour's policy, which serve as its opponents."""
 
 from collections import deque
 from collections.abc import Callable
@@ -15,24 +15,29 @@ from canter.selfplay.settings import SelfPlaySettings
 
 @dataclass(eq=False)
 class RatedPolicy:
+    """A policy and its Elo rating."""
+
     rating: float
     policy: Policy | None = None
-    """None for the one that is being trained."""
+    """None stands for the policy that is being trained."""
 
 
 class SnapshotPool:
+    """One behaviour's latest snapshots, and which policy each opposing team is playing."""
+
     def __init__(self, settings: SelfPlaySettings, seed: int) -> None:
         self.settings, self._seed = settings, seed
         self.latest = RatedPolicy(settings.initial_rating)
         self.snapshots: deque[RatedPolicy] = deque(maxlen=settings.window)
         self.opponents: dict[int, RatedPolicy] = {}
-        """By team."""
+        """By team, the policy that the team is playing."""
         self._opposing_steps = self._draws = 0
 
     def add_snapshot(self, policy: Policy) -> None:
         self.snapshots.append(RatedPolicy(self.latest.rating, to_device(policy)))
 
     def opponent(self, team: int) -> RatedPolicy:
+        """The policy that this team plays. It is drawn when the team has none."""
         if team not in self.opponents:
             rng = generator(self._seed, Purpose.OPPONENTS, self._draws)
             self._draws += 1
@@ -42,14 +47,17 @@ class SnapshotPool:
         return self.opponents[team]
 
     def count_opposing(self, steps: int) -> None:
-        """When enough have been taken, all opponents are drawn anew, even in mid-episode."""
+        """Count the opponents' steps. Every `swap_every`, all are redrawn, even in mid-episode."""
         self._opposing_steps += steps
         if self._opposing_steps >= self.settings.swap_every:
             self._opposing_steps = 0
             self.opponents.clear()
 
     def bookmark(self) -> Callable[[], Tensors]:
-        """An opponent that has left the window is saved too, before those that are in it."""
+        """A function that returns the pool's tensors as they are now, for a checkpoint.
+
+        An opponent that has dropped out of the window is stored too, before the snapshots.
+        """
         gone = [x for x in self.opponents.values() if x.policy and x not in self.snapshots]
         rated = [self.latest, *gone, *self.snapshots]
         numbers = {

@@ -4,7 +4,7 @@ from canter.core.settings import Count, Number, Section, setting
 
 
 class SelfPlaySettings(Section):
-    """Steps are those of the team that is learning, unless they are said to be an opponent's."""
+    """The `self_play` section. Steps count the learning team's, unless a setting says otherwise."""
 
     window: Count = setting(10, "How many of the latest snapshots are kept.", ge=1, le=1000)
     snapshot_every: Count = setting(20_000, "Steps between two snapshots.", ge=1)

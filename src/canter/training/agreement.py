@@ -1,13 +1,12 @@
-"""Keeping the ranks of a distributed run in step."""
+"""Checking that the ranks of a multi-host run agree, and stopping them together."""
 
 import importlib.metadata
 import json
 import logging
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import jax
 from pydantic_core import to_jsonable_python
@@ -26,7 +25,10 @@ log = logging.getLogger(__name__)
 
 
 class AgreedInterrupts(Interrupts):
-    """A signal to any rank stops them all, between two iterations. Only then can they save."""
+    """Stops all ranks between two iterations when any one gets a signal.
+
+    Saving needs every rank, so a run that fails in any other way is not saved.
+    """
 
     may_save = False
 
@@ -41,7 +43,7 @@ class AgreedInterrupts(Interrupts):
 
 
 def check_same_machines(folder: Path | None) -> None:
-    """Before anything else is shared."""
+    """Refuse ranks that differ in versions, devices, threads or run folder. Call this first."""
     facts = {
         name: importlib.metadata.version(name) for name in ("canter", "jax", "jaxlib", "numpy")
     }
@@ -62,6 +64,7 @@ def check_same_machines(folder: Path | None) -> None:
 
 
 def check_same_run(parts: JobParts) -> None:
+    """Refuse ranks that differ in their settings, spaces or demonstrations."""
     if rank_count() > 1:
         settings = {key: value for key, _, value in each_setting(parts.settings)}
         spaces = {"the environment's spaces": str(parts.env_info.behaviour)}
@@ -69,7 +72,7 @@ def check_same_run(parts: JobParts) -> None:
 
 
 def check_shared(folder: RunFolder) -> None:
-    """Once rank 0 has written the settings."""
+    """Refuse a run folder that some rank cannot see. Rank 0 must have written `config.yaml`."""
     wait_for_all()
     if not all(seen := gather(folder.config.exists())):
         raise UsageError(
@@ -79,7 +82,7 @@ def check_shared(folder: RunFolder) -> None:
 
 
 def agreed_checkpoint(checkpoints: Checkpoints, rank: int) -> Checkpoint | None:
-    """The newest of which every rank's part is whole."""
+    """This rank's part of the newest checkpoint of which every rank's part is whole."""
     limit = None
     while True:
         checkpoint = checkpoints.newest(rank=rank, at_most=limit)
@@ -88,10 +91,10 @@ def agreed_checkpoint(checkpoints: Checkpoints, rank: int) -> Checkpoint | None:
             return checkpoint
 
 
-def _check_same(facts: dict[str, Any]) -> None:
+def _check_same(facts: Mapping[str, object]) -> None:
     first, *others = gather(to_jsonable_python(facts, fallback=lambda x: type(x).__name__))
     for rank, theirs in enumerate(others, 1):
-        for name in first | theirs:
+        for name in {**first, **theirs}:
             if first.get(name) != theirs.get(name):
                 ours, found = (json.dumps(each.get(name)) for each in (first, theirs))
                 raise UsageError(

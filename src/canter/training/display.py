@@ -6,7 +6,7 @@ import logging
 import sys
 import time
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Self
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
@@ -25,7 +25,10 @@ _SHOWN = (
 
 
 class Display(logging.Handler):
-    """While it is entered, it also shows what Canter logs. A `quiet` one shows only warnings."""
+    """Shows a job's progress, and while it is entered also what Canter logs.
+
+    A `quiet` display shows only warnings.
+    """
 
     def __init__(self, *, quiet: bool = False) -> None:
         super().__init__(logging.WARNING if quiet else logging.INFO)
@@ -50,6 +53,7 @@ class Display(logging.Handler):
         self._logger.setLevel(self._previous_level)
 
     def show_details(self) -> None:
+        """Also show debug messages."""
         self.setLevel(logging.DEBUG)
         self._logger.setLevel(logging.DEBUG)
 
@@ -63,6 +67,7 @@ class Display(logging.Handler):
         self._print(prefix + record.getMessage())
 
     def begin(self, step: int, total: int) -> None:
+        """Start showing the progress from `step` towards `total`."""
         self._total, self._last_line = total, time.monotonic()
         self._origin: tuple[int, float] = (step, time.monotonic())
         self._has_compiled = False
@@ -74,7 +79,7 @@ class Display(logging.Handler):
             self._bar.start()
 
     def advance(self, step: int) -> None:
-        """After each iteration."""
+        """Move the progress to `step`. Call this after each iteration."""
         now = time.monotonic()
         self._rate = (step - self._origin[0]) / max(now - self._origin[1], 1e-9)
         if not self._has_compiled:  # The first iteration says little about the rest.
@@ -82,18 +87,18 @@ class Display(logging.Handler):
         if self._bar:
             self._bar.update(self._env_info, completed=step, description=self._status(step))
 
-    def report(self, row: Mapping[str, Any], *, is_last: bool) -> None:
-        """After each row of metrics."""
+    def report(self, row: Mapping[str, float], *, is_last: bool) -> None:
+        """Show the returns in a row of metrics. Without a terminal, print a line if one is due."""
         for label, name, cuts in _SHOWN:
             if name in row:
                 is_cut = any(row.get(cut) for cut in cuts)
                 self._returns[label] = _short(row[name]) + " (cut short)" * is_cut
         is_due = time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES
         if self._bar:
-            self._bar.update(self._env_info, description=self._status(row["step"]))
+            self._bar.update(self._env_info, description=self._status(int(row["step"])))
         elif not self._quiet and (is_due or is_last or "eval/mean_return" in row):
             self._last_line = time.monotonic()
-            self._print(self._status(row["step"]))
+            self._print(self._status(int(row["step"])))
 
     def _status(self, step: int) -> str:
         left = datetime.timedelta(seconds=round(max(self._total - step, 0) / max(self._rate, 1e-3)))

@@ -2,9 +2,10 @@
 
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Self
+from types import FrameType
+from typing import Self
 
 
 class Interrupts:
@@ -19,7 +20,7 @@ class Interrupts:
     def __init__(self) -> None:
         self._pending: int | None = None
         self._is_allowed = False
-        self._previous: dict[int, Any] = {}
+        self._previous: dict[int, Callable[[int, FrameType | None], object] | int | None] = {}
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
@@ -33,7 +34,7 @@ class Interrupts:
 
     @contextmanager
     def allowed(self) -> Iterator[None]:
-        """For work that may be slow or stuck, and that can be thrown away half done."""
+        """Let a signal raise at once inside this block, whose work can be thrown away half done."""
         self._is_allowed = True
         try:
             self.check()
@@ -44,6 +45,7 @@ class Interrupts:
             self.check()
 
     def check(self) -> None:
+        """Raise the exception of a signal that has been held back, if there is one."""
         if self._pending is not None:
             self._is_allowed = False
             is_ctrl_c = self._pending == signal.SIGINT
@@ -57,6 +59,6 @@ class Interrupts:
 
 def _stopping_signals() -> list[signal.Signals]:
     hang_up = getattr(signal, "SIGHUP", None)
-    # Under `nohup` it is ignored, and must stay so.
+    # Under `nohup` SIGHUP is ignored, and must stay so.
     is_fatal = hang_up is not None and signal.getsignal(hang_up) == signal.SIG_DFL
     return [signal.SIGINT, signal.SIGTERM, *([hang_up] if hang_up and is_fatal else [])]

@@ -52,7 +52,7 @@ class Trainer:
         self._initial, self._acting_device = parts.pipeline.with_lanes(self._width), parts.actor
         demonstrations = dict(parts.shown.tapes)
         self._replay_demonstrations = demonstrations.pop("replay", None)
-        self._demonstrations = self.shards.copies(demonstrations)
+        self._demonstrations = self.shards.replicate(demonstrations)
         self._prefix, self._refilled_from = f"{parts.env_info.behaviour.name}.", 0
         learner, compile_ = self.settings.learner, self.shards.compile
         self._learn, self._prepare, self._complete = (
@@ -194,7 +194,7 @@ class Trainer:
         if idle := self._width * len(self.shards.own) - lanes:
             padding = [(0, 0), (0, idle)]
             steps = jax.tree.map(lambda x: np.pad(x, padding + [(0, 0)] * (x.ndim - 2)), steps)
-        return self.shards.join(self.shards.deal(steps))
+        return self.shards.join(self.shards.scatter_lanes(steps))
 
     def _grow(self, lanes: int) -> None:
         self.is_sound = False

@@ -13,17 +13,12 @@ from canter.core.goals import GoalBatch, GoalRewards, Goals
 from canter.core.spaces import FINITE_LIMIT, Space
 from canter.envs.aliases import GymEnv
 from canter.envs.env_info import EnvInfo
-from canter.envs.errors import blamed_on
+from canter.envs.errors import attempt, blamed_on
 from canter.envs.kinds import attribute_of
 
 log = logging.getLogger(__name__)
 
 _TRIAL_SIZE = 8
-_WRONG_FORM = (
-    *(TypeError, ValueError, LookupError, AttributeError),
-    *(AssertionError, ArithmeticError, RuntimeError),
-)
-"""What NumPy and the user's own checks raise for arguments in a form that they do not expect."""
 
 _Table = dict[str, np.ndarray]
 """A batch of goals or of `info`s: one `[row, ...]` array for each name."""
@@ -103,10 +98,10 @@ class _GoalFunction:
         expected, failure = None, None
         try:
             expected = self._singly(*trial)
-        except _WRONG_FORM as error:
+        except Exception as error:  # A function that takes only batches may raise anything.
             failure = error
         for convention in (self._with_arrays, self._with_dicts, self._as_constant):
-            with contextlib.suppress(*_WRONG_FORM), warnings.catch_warnings(action="ignore"):
+            with attempt(convention.__name__), warnings.catch_warnings(action="ignore"):
                 answers = convention(*trial)
                 if expected is None or _agree(answers, expected):
                     self._is_checked = expected is not None
