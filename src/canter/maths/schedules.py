@@ -8,7 +8,9 @@ import jax.numpy as jnp
 Shape = Literal["constant", "linear", "cosine"]
 
 
-def anneal(start: float, end: float | None, shape: Shape, progress: jax.Array) -> jax.Array | float:
+def anneal(
+    start: float, end: float | None, shape: Shape, progress: jax.Array | float
+) -> jax.Array | float:
     """The value at `progress` of a schedule from `start` to `end`. No `end` means constant."""
     if end is None or shape == "constant":
         return start
