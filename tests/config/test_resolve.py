@@ -1,9 +1,10 @@
-"""The default rules and their order. Nothing here trains."""
+"""The default rules and their order."""
 
 import copy
 from contextlib import ExitStack
 
 import pytest
+from games import Farm
 from gymnasium import spaces
 from helpers import WALK
 
@@ -77,6 +78,38 @@ def test_only_a_replay_of_the_default_size_shrinks_to_the_budget():
     env = EnvTraits(behaviour=STEERING, count=4, row_bytes=lambda settings: 10**6)
     assert resolve(written({"learner.kind": "sac"}), env).replay.size == 2000
     assert resolve(written({"learner.kind": "sac", "replay.size": 5000}), env).replay.size == 5000
+
+
+@pytest.mark.parametrize(
+    ("agents", "values", "row_bytes", "rollout"),
+    [
+        (2, {}, 100, 128),
+        (4, {}, 100, 128),
+        (50, {}, 100, 50 * 32),
+        (50, {"learner.kind": "trpo"}, 100, 50 * 32),
+        (50, {"env.count": 256}, 100, 50 * 16),
+        (50, {"network.memory": 8, "network.sequence": 64}, 100, 50 * 64),
+        (50, {"learner.rollout": 100}, 100, 100),
+        (50, {"learner.kind": "sac", "env.count": 16}, 100, 2),
+        (50, {}, 62_500, 500),  # The memory budget holds no more.
+        (50, {}, 10**7, 128),
+    ],
+)
+def test_a_default_rollout_grows_with_the_agents_in_a_game(agents, values, row_bytes, rollout):
+    agents *= values.get("env.count", 16)
+    env = EnvTraits(
+        is_multiagent=True, behaviour=STEERING, agents=agents, row_bytes=lambda _: row_bytes
+    )
+    assert resolve(written(values), env).learner.rollout == rollout
+
+
+@pytest.mark.slow
+def test_many_agents_learn_from_a_delayed_reward_with_the_default_rollout():
+    """With 2,048 steps among 400 agents, no rollout would hold both a choice and its reward."""
+    reports = []
+    settings = {"env.count": 8, "env.workers": 0, "evaluation.every": 0, "network.hidden": [16]}
+    canter.train(Farm, steps=128_000, settings=settings, callback=reports.append)
+    assert reports[-1].metrics["episode/return"] > 0.85
 
 
 def test_a_setting_of_a_goal_learner_is_allowed_until_the_environment_is_known():

@@ -133,3 +133,34 @@ class Relay(AECEnv):
             self.terminations[mover] = mover not in self.order
         if self.order and not (self.terminations[mover] and mover in self.agents):
             self.agent_selection = self.order[0]
+
+
+class Farm(ParallelEnv):
+    """Each agent sows by a cue, and is paid ten steps later. No observation shows its choice."""
+
+    metadata, possible_agents = {}, [f"farmer_{n}" for n in range(50)]
+
+    def observation_space(self, agent):
+        return spaces.Box(-1, 1, (2,))
+
+    def action_space(self, agent):
+        return spaces.Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.age = list(self.possible_agents), 0
+        self.cues = np.random.default_rng(seed).choice([-1, 1], len(self.agents))
+        return self.show(), {}
+
+    def show(self):
+        seen = (np.float32([cue * (self.age == 0), self.age / 10]) for cue in self.cues)
+        return dict(zip(self.possible_agents, seen, strict=True))
+
+    def step(self, actions):
+        names = self.possible_agents
+        if self.age == 0:
+            self.crops = [actions[x] == (cue > 0) for x, cue in zip(names, self.cues, strict=True)]
+        self.age += 1
+        is_over = self.age == 10
+        self.agents = [] if is_over else self.agents
+        rewards = {x: float(crop and is_over) for x, crop in zip(names, self.crops, strict=True)}
+        return self.show(), rewards, dict.fromkeys(names, is_over), dict.fromkeys(names, False), {}

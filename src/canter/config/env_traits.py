@@ -30,9 +30,11 @@ class EnvTraits:
     """How many single-agent environments were opened, over all ranks."""
     inputs: Mapping[str, object] | None = None
     """The `network.inputs` that a multi-agent environment or a dataset declares."""
+    agents: int = 0
+    """How many agents of the behaviour play at once, in all games of a scene together."""
     group_size: int = 0
     """The number of agents in the behaviour's largest group."""
     is_dataset: bool = False
     """Whether there is no environment, so that `behaviour` comes from demonstrations."""
     row_bytes: Callable[[Settings], int] | None = None
-    """Gives the size of one replay row, which also depends on the networks' memory."""
+    """Gives the size of one row of the tape, which also depends on the networks' memory."""

@@ -9,6 +9,7 @@ A setting takes its value from the first of these that has one:
 5. The learner's own `defaults`, and then the schema's.
 """
 
+import math
 from typing import NamedTuple
 
 from canter.config.env_traits import EnvTraits
@@ -20,8 +21,12 @@ from canter.core.settings import Values, merge
 from canter.learners.kinds import LEARNERS, is_offline, keeps_replay
 
 DISCRETE_GOAL_LEARNER = "dqn"
-REPLAY_BUDGET = 2 * 10**9
-"""A replay whose size is left to Canter takes no more bytes than this, on any machine."""
+MEMORY_BUDGET = 2 * 10**9
+"""The most bytes of a replay or a many-agent rollout whose size is left to Canter."""
+ROWS_PER_ROLLOUT_STEP = 4
+"""A collected step has a row before it and a row after it, and the tape copies both."""
+_STEPS_PER_AGENT = 32
+"""About twice as far as GAE looks ahead with the default `gamma` and `gae_lambda`."""
 
 
 class _Sources(NamedTuple):
@@ -184,13 +189,38 @@ def _fit_sequences(sources: _Sources, settings: Settings) -> Values:
     return {"network": {"sequence": sequence}, "learner": sizes}
 
 
+def _fit_agents(sources: _Sources, settings: Settings) -> Values:
+    """Lengthen a scene's rollout until it holds an unbroken stretch of every agent's steps.
+
+    All agents of a game share its `learner.rollout` decisions. With many agents, each would get so
+    few that no advantage reached a delayed reward, and no memory window was filled. A replay
+    learner needs no such rule, as its windows span rollouts.
+    """
+    env, rollout, games = sources.env, settings.learner.rollout, settings.env.count
+    if not (env.agents and env.row_bytes) or settings.replay:
+        return {}
+    # No agent needs more steps than it would get alone in its game.
+    stretch = max(min(_STEPS_PER_AGENT, rollout), settings.network.window[1])
+    if (wanted := math.ceil(stretch * env.agents / games)) <= rollout:
+        return {}
+    most = MEMORY_BUDGET // (ROWS_PER_ROLLOUT_STEP * env.row_bytes(settings) * games)
+    return {"learner": {"rollout": max(min(wanted, most), rollout)}}
+
+
 def _fit_replay(sources: _Sources, settings: Settings) -> Values:
-    """Keep the replay within `REPLAY_BUDGET`."""
+    """Keep the replay within `MEMORY_BUDGET`."""
     if not (sources.env.row_bytes and settings.replay):
         return {}
-    most = REPLAY_BUDGET // sources.env.row_bytes(settings)
+    most = MEMORY_BUDGET // sources.env.row_bytes(settings)
     return {"replay": {"size": most}} if most < settings.replay.size else {}
 
 
-_FITTING_RULES = (_fit_instance_limit, _fit_learner, _fit_cloning, _fit_sequences, _fit_replay)
+_FITTING_RULES = (
+    _fit_instance_limit,
+    _fit_learner,
+    _fit_cloning,
+    _fit_sequences,
+    _fit_agents,
+    _fit_replay,
+)
 """Each rule sees the settings as the earlier rules left them, and returns further defaults."""

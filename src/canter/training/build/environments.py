@@ -170,7 +170,9 @@ def describe_behaviour(
 ) -> OpenedEnv:
     """Describe one behaviour of a scene. The scene is open already, as its behaviours share it."""
     store_game_placement(layers, scene, settings.env.count)
-    traits = dataclasses.replace(traits, inputs=behaviour.inputs, group_size=behaviour.group_size)
+    traits = dataclasses.replace(
+        traits, inputs=behaviour.inputs, agents=behaviour.lanes, group_size=behaviour.group_size
+    )
     return OpenedEnv(behaviour.env_info, traits, behaviour)
 
 

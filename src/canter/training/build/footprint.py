@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import jax
 
+from canter.config.resolve import ROWS_PER_ROLLOUT_STEP
 from canter.config.settings import Settings
 from canter.core.behaviour import Behaviour
 from canter.core.tensors import named_leaves
@@ -27,8 +28,8 @@ from canter.training.pipeline import Pipeline
 _FLOAT = 4
 _STATE_COPIES = 2
 """Beside the state lie the initial weights, and an update's gradients or a checkpoint."""
-_ROLLOUT_COPIES, _COLLECTED_COPIES = 4, 2
-"""Rows for each collected step: one before and one after it. A rollout's tape copies both."""
+_ROWS_PER_REPLAYED_STEP = 2
+"""On its way into the replay, a collected step has a row before it and a row after it."""
 _DRAWING_BYTES = 24
 """Bytes for each weight while a matrix is drawn: three float64 arrays of a QR decomposition."""
 
@@ -107,7 +108,9 @@ class Footprint:
 
     def _rollout(self) -> MemoryNeed:
         learner = self.settings.learner
-        each = self.row * (_COLLECTED_COPIES if self.settings.replay else _ROLLOUT_COPIES)
+        each = self.row * (
+            _ROWS_PER_REPLAYED_STEP if self.settings.replay else ROWS_PER_ROLLOUT_STEP
+        )
         if isinstance(learner, RolloutLearnerSettings):  # Each epoch has an order of its own.
             each += _FLOAT * learner.epochs // self.settings.network.window[1]
         return MemoryNeed(

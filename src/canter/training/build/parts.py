@@ -109,10 +109,10 @@ def _build(
     """The steps that follow the opening of the environment, which are the same for every kind."""
     env_info, behaviour = opened.env_info, opened.env_info.behaviour
 
-    def replay_row_bytes(settings: Settings) -> int:
+    def tape_row_bytes(settings: Settings) -> int:
         return row_bytes(Pipeline.create(settings, behaviour, blank=True).row_layout)
 
-    traits = dataclasses.replace(opened.traits, behaviour=behaviour, row_bytes=replay_row_bytes)
+    traits = dataclasses.replace(opened.traits, behaviour=behaviour, row_bytes=tape_row_bytes)
     settings = resolve(layers, traits, inherited)
     envs = None if is_offline(settings.learner.kind) else opened.envs
     shards = shards_for(settings, splits_lanes=traits.count is not None)
