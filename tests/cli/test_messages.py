@@ -8,6 +8,7 @@ from helpers import WALK
 
 import canter
 from canter.config.layers import SettingLayers
+from canter.config.resolve import resolve
 from canter.learners.kinds import LEARNERS
 from canter.training.display import Display
 
@@ -16,7 +17,7 @@ def resolved(*given):
     layers = SettingLayers()
     for layer in given:
         layers.add(layer, "settings")
-    return layers.resolve()
+    return resolve(layers)
 
 
 @pytest.mark.parametrize(

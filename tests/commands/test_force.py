@@ -10,6 +10,7 @@ from games import Penalties
 from helpers import WALK, checkpoint_steps, final_state, timeless, tiny, write_settings
 
 import canter
+from canter.config.resolve import resolve
 from canter.runs.files import replacing_folder
 from canter.runs.folder import RunFolder
 from canter.runs.replacement import Replacement, finish_replacement
@@ -180,7 +181,7 @@ def test_a_resume_of_seeds_stores_its_changes_for_all_before_any_trains(
         assert cli(*resume, mistake).code == 2
     assert contents(tmp_path / "all") == before
     assert cli(*resume, "--steps=512").code == 0
-    assert [read_config(RunFolder(run)).resolve().steps for run in runs] == [512, 512]
+    assert [resolve(read_config(RunFolder(run))).steps for run in runs] == [512, 512]
 
 
 def test_force_spares_videos_and_behaviours_that_are_the_users(old):

@@ -15,7 +15,8 @@ from canter.config.layers import SettingLayers
 from canter.config.resolve import provisional_settings, resolve
 from canter.envs.describe import describe
 from canter.envs.settings import EnvSettings
-from canter.training.build.parts import assemble, find_factory
+from canter.training.build.environments import find_factory
+from canter.training.build.parts import build_parts
 
 BOX = spaces.Box(-1, 1, (2,))
 STEERING = describe(BOX, BOX, EnvSettings(), masked=False)
@@ -124,5 +125,5 @@ def test_building_a_plain_run_validates_four_times(monkeypatch):
     monkeypatch.setattr(resolver, "validate", lambda *x: calls.append(x) or validate(*x))
     layers = written({"env": {"id": WALK, "count": 1, "workers": 0}, "evaluation.every": 0})
     with ExitStack() as stack:
-        assemble(layers, find_factory(layers, None, {}, stack), {}, stack)
+        build_parts(layers, find_factory(provisional_settings(layers), None, stack), {}, stack)
     assert len(calls) == 4

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 import canter
 from canter.config.file import config_text
 from canter.config.layers import SettingLayers
+from canter.config.resolve import resolve
 from canter.core.settings import parse_count
 
 TEXT = """\
@@ -25,7 +26,7 @@ def load(tmp_path, content):
     path.write_bytes(content.encode() if isinstance(content, str) else content)
     layers = SettingLayers()
     layers.add_file(path)
-    return layers.resolve()
+    return resolve(layers)
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
@@ -138,7 +139,7 @@ def test_later_layers_win_key_by_key(tmp_path):
     layers.add({"learner": {"batch": np.int64(32), "kind": "sac"}, "steps": 5}, "settings")
     layers.add_assignment("network.hidden=[8, 1e1]")
     layers.add_assignment("learner.tau=5e-2")
-    resolved = layers.resolve()
+    resolved = resolve(layers)
     assert (resolved.steps, resolved.network.hidden, resolved.network.squash) == (5, (8, 10), True)
     learner = resolved.learner
     assert (learner.batch, learner.learning_rate, learner.tau) == (32, 3e-4, 0.05)
@@ -147,8 +148,8 @@ def test_later_layers_win_key_by_key(tmp_path):
 def test_a_run_stores_plain_data_only(tmp_path):
     layers = SettingLayers()
     layers.add({"learner.learning_rate": np.float32(0.5), "env.kwargs.range": (0, np.inf)}, "")
-    stored = load(tmp_path, config_text(layers.resolve(), tmp_path))
+    stored = load(tmp_path, config_text(resolve(layers), tmp_path))
     assert (stored.learner.learning_rate, stored.env.kwargs) == (0.5, {"range": [0, np.inf]})
     layers.add({"env.kwargs.reward": abs}, "")
     with pytest.raises(canter.UsageError, match=r"env\.kwargs\.reward: .*file\.py:make"):
-        config_text(layers.resolve(), tmp_path)
+        config_text(resolve(layers), tmp_path)

@@ -21,8 +21,8 @@ from canter.envs.checks.instances import check_instances, workers_agree
 from canter.envs.checks.trials import Findings
 from canter.envs.factory import EnvFactory
 from canter.envs.settings import EnvSettings
+from canter.training.build.environments import find_factory
 from canter.training.build.findings import checked_factory
-from canter.training.build.parts import find_factory
 
 
 def checked(given, may_use_processes=False, **settings):
@@ -190,7 +190,8 @@ def test_a_resumed_run_gives_each_instance_a_process_again():
     layers = SettingLayers()
     layers.add({"env.placement": "own process", "env.offsets": {}}, "")
     with ExitStack() as stack:
-        factory = checked_factory(layers, resolve(layers), find_factory(layers, Plain, {}, stack))
+        settings = resolve(layers)
+        factory = checked_factory(layers, settings, find_factory(settings, Plain, stack))
     assert factory.placement == "own process"
 
 

@@ -27,6 +27,7 @@ from tasks import Scaled
 
 import canter
 from canter.config.layers import SettingLayers
+from canter.config.resolve import resolve
 from canter.core.goals import GoalBatch, GoalRewards, Goals
 from canter.core.settings import merge
 from canter.core.trees import updated
@@ -64,7 +65,7 @@ def relabelled(task, kind, ticks, updates=0, **sections):
     layers = SettingLayers()
     layers.add(tiny(kind, **{"hindsight": {}} | sections), "")
     layers.add({"env.count": 1, "learner.batch": 2000, "network.normalize": False}, "")
-    settings = layers.resolve()
+    settings = resolve(layers)
     with opened(task, count=1, info=(), frame_stack=settings.env.frame_stack) as envs:
         pipeline = Pipeline.create(settings, envs.env_info.behaviour, envs.env_info.info)
         steps = collect(envs, ticks, jax.device_put(pipeline.policy))

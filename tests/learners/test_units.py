@@ -11,6 +11,7 @@ from pytest import approx
 
 import canter
 from canter.config.layers import SettingLayers
+from canter.config.resolve import resolve
 from canter.core.system.onnx_runtime import OnnxRunner
 from canter.maths.moments import RunningMoments
 from canter.maths.outliers import OutlierLimit
@@ -175,4 +176,4 @@ def test_a_prize_that_comes_again_is_believed_and_a_glitch_is_not():
 def test_a_setting_in_the_rewards_own_units_keeps_its_meaning(kind, learner, normalizes):
     layers = SettingLayers()
     layers.add({"learner": {"kind": kind, **learner}}, "")
-    assert layers.resolve().rewards["extrinsic"].normalize == normalizes
+    assert resolve(layers).rewards["extrinsic"].normalize == normalizes

@@ -9,6 +9,7 @@ from helpers import shared
 from pytest import approx
 
 import canter
+from canter.config.resolve import resolve
 from canter.mlagents.config import Config
 from canter.mlagents.curriculum import MLAgentsCurriculum
 from canter.mlagents.flags import parse_flags
@@ -109,7 +110,7 @@ env_settings: {num_envs: 2, seed: 5}
 checkpoint_settings: {resume: yes}
 """
     config = read(text, "--num-envs=3", "--initialize-from", "x", "--env-args", "--seed", "1")
-    first, second, other = (behaviour_layers(config, x, VECTOR).resolve() for x in "ABC")
+    first, second, other = (resolve(behaviour_layers(config, x, VECTOR)) for x in "ABC")
     assert [x.learner.batch for x in (first, second, other)] == [9, 8, 8]
     assert (first.learner.entropy, first.steps, second.learner.kind) == (3e-4, 500_000, "sac")
     assert (first.rewards["extrinsic"].weight, first.rewards["curiosity"].hidden) == (1, (16, 16))
@@ -117,7 +118,7 @@ checkpoint_settings: {resume: yes}
     assert (players.num_envs, players.seed, players.env_args) == (3, 5, ("--seed", "1"))
     assert not config.file.checkpoint_settings.resume
     alone = read({"behaviors": {"A": {"reward_signals": {"rnd": None}}}})
-    assert list(behaviour_layers(alone, "A", VECTOR).resolve().streams) == ["rnd"]
+    assert list(resolve(behaviour_layers(alone, "A", VECTOR)).streams) == ["rnd"]
 
 
 def test_a_flat_file_of_2019_is_merged_shallowly(read, caplog):

@@ -15,10 +15,12 @@ from tasks import UNIT, Walk
 
 import canter
 from canter.config.layers import SettingLayers
+from canter.config.resolve import resolve
 from canter.core.trees import take, updated
 from canter.experience.tape import Tape, rows_of
 from canter.networks.lstm import LSTM, scan_steps
-from canter.training.build.parts import assemble, find_factory
+from canter.training.build.environments import find_factory
+from canter.training.build.parts import build_parts
 
 EVERYTHING = {"memory": 8, "previous_action": True, "sequence": 5, "burn_in": 2}
 
@@ -154,7 +156,8 @@ def test_a_window_is_never_shorter_than_the_settings_say():
         layers.add({"env": {"id": WALK, "count": 128, "workers": 0}, "network.memory": 4}, "")
         layers.add(given | {"evaluation.every": 0}, "")
         with ExitStack() as stack:
-            settings = assemble(layers, find_factory(layers, None, {}, stack), {}, stack).settings
+            factory = find_factory(resolve(layers), None, stack)
+            settings = build_parts(layers, factory, {}, stack).settings
         return settings.network.sequence, settings.learner.rollout, settings.learner.batch
 
     assert sizes(network={"sequence": 64}) == (64, 64, 256)

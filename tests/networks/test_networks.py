@@ -10,6 +10,7 @@ from tasks import UNIT, Quiz
 
 import canter
 from canter.config.layers import SettingLayers
+from canter.config.resolve import resolve
 from canter.envs.describe import describe
 from canter.envs.settings import EnvSettings
 from canter.networks.attention import Attention
@@ -117,6 +118,6 @@ def test_a_closer_key_and_a_later_layer_add_to_an_entrys_settings():
     layers.add({"network.inputs": {"state.a": {"scale": 2}}}, "")
     space = spaces.Dict(view=UNIT, state=spaces.Dict(a=UNIT))
     behaviour = describe(space, UNIT, EnvSettings(), masked=False)
-    found = plan_inputs(behaviour, layers.resolve().network)
+    found = plan_inputs(behaviour, resolve(layers).network)
     (settings,) = (each.settings for each in found if each.name == "observation.state.a")
     assert (settings.critic_only, settings.kind, settings.scale) == (True, "vector", 2)

@@ -7,6 +7,7 @@ from release.runs import RELEASED
 
 import canter
 from canter.config.layers import SettingLayers
+from canter.config.resolve import resolve
 from canter.config.settings import each_setting
 from canter.runs.folder import RunFolder
 from canter.runs.migrations import ADDED_IN_VERSION_2
@@ -22,7 +23,7 @@ def runs(tmp_path):
 
 
 def by_key(layers):
-    return {key: value for key, _, value in each_setting(layers.resolve())}
+    return {key: value for key, _, value in each_setting(resolve(layers))}
 
 
 def test_a_stored_run_has_the_old_value_of_each_setting_that_it_lacks(runs):
@@ -59,5 +60,5 @@ def test_a_seed_that_had_not_begun_runs_like_those_that_had(runs):
 
 def test_inherited_critics_keep_the_scale_of_their_rewards(runs):
     warm = WarmStart.read(runs / "td3")
-    assert not SettingLayers().resolve(warm.defaults("td3")).rewards["extrinsic"].normalize
-    assert SettingLayers().resolve(warm.defaults("sac")).rewards["extrinsic"].normalize
+    assert not resolve(SettingLayers(), None, warm.defaults("td3")).rewards["extrinsic"].normalize
+    assert resolve(SettingLayers(), None, warm.defaults("sac")).rewards["extrinsic"].normalize

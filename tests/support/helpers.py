@@ -20,6 +20,7 @@ from canter.collect.acting_policy import ActingPolicy
 from canter.collect.base import Request
 from canter.collect.host import HostCollector
 from canter.config.layers import SettingLayers
+from canter.config.resolve import resolve
 from canter.core.settings import merge
 from canter.core.tensors import from_tensors, to_tensors
 from canter.envs.describe import describe
@@ -139,7 +140,7 @@ def restless_agent(observation, action, head="stochastic", frames=1, seed=0, **n
 def new_pipeline(behaviour, settings, blank=False):
     layers = SettingLayers()
     layers.add(settings, "")
-    return jax.device_put(Pipeline.create(layers.resolve(), behaviour, blank=blank))
+    return jax.device_put(Pipeline.create(resolve(layers), behaviour, blank=blank))
 
 
 def collect(envs, ticks, policy=None):

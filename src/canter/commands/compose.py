@@ -18,6 +18,7 @@ import numpy as np
 from canter.agent.agent import Agent
 from canter.agent.file import Provenance, find_agent, read_agent, write_agent
 from canter.config.file import config_text
+from canter.config.resolve import resolve
 from canter.config.settings import Settings
 from canter.core.devices import weighted_mean
 from canter.core.errors import RunError, UsageError, for_caller
@@ -116,7 +117,7 @@ class ParentRun:
                 f"{path} kept no replay, on whose states the new sampler would be trained. "
                 "Give a run folder that has taken steps, with its checkpoints."
             )
-        settings = read_config(folder).resolve()
+        settings = resolve(read_config(folder))
         pipeline = Pipeline.create(settings, policy.behaviour, blank=True)
         lanes, devices = stored_lanes(filled[0], policy.behaviour), len(shares)
         empty = jax.jit(lambda: updated(pipeline, extras=()).empty_store(lanes, devices).tape)

@@ -11,6 +11,7 @@ from canter.agent.agent import Agent
 from canter.collect.acting_policy import ActingPolicy
 from canter.commands.evaluate_multiagent import OtherPolicies, RenderOptions, score_in_scene
 from canter.config.layers import SettingLayers
+from canter.config.resolve import provisional_settings
 from canter.config.settings import Settings
 from canter.config.targets import add_target
 from canter.core.errors import UsageError, canonical
@@ -115,7 +116,7 @@ def arena(
     None for a scene, which the caller opens.
     """
     layers.load_plugins()
-    settings = layers.provisional({"env": agent.behaviour.env_settings})
+    settings = provisional_settings(layers, {"env": agent.behaviour.env_settings})
     with layers.locating():
         factory = EnvFactory.find(settings.env, given)
         if is_scene(factory):

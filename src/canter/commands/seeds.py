@@ -18,15 +18,18 @@ from canter.agent.result import run_outcome
 from canter.commands.processes import run_side_by_side
 from canter.commands.start import Caller, load_plugins, open_run, train_run
 from canter.config.file import layers_text
-from canter.config.layers import SettingLayers, Values
+from canter.config.layers import SettingLayers
+from canter.config.resolve import provisional_settings
 from canter.core.errors import RunError, SettingError, UsageError, resume_hint
+from canter.core.settings import Values
 from canter.core.system.machine import core_count
 from canter.envs.jax.jax_envs import JaxEnvs
 from canter.envs.multiagent.opening import is_scene
 from canter.runs.folder import RunFolder
 from canter.runs.replacement import finish_replacement, replacing_run
 from canter.runs.seed_folder import SeedFolder
-from canter.training.build.parts import assemble, find_factory
+from canter.training.build.environments import find_factory
+from canter.training.build.parts import build_parts
 from canter.training.build.placement import devices_of, shards_for
 from canter.training.build.threads import run_threads
 from canter.training.build.warm_start import WarmStart
@@ -58,7 +61,7 @@ def start_seeds(
     env = caller.env if caller else None
     with run_threads(layers, {}):
         processes = _processes_for(layers, env)
-        first = layers.provisional(read_warm_start(layers)[1]).seed
+        first = provisional_settings(layers, read_warm_start(layers)[1]).seed
         seeds = list(range(first, first + count))
         if out is None:
             runs = [(_with(layers, {"seed": seed}), None) for seed in seeds]
@@ -138,7 +141,7 @@ def _processes_for(layers: SettingLayers, env: object, resumed_run: RunFolder | 
         builder = JobBuilder(stack, stack.enter_context(Display(quiet=True)))
         load_plugins(layers)
         warm, inherited = _warm_start(layers)
-        factory = find_factory(layers, env, inherited, stack)
+        factory = find_factory(provisional_settings(layers, inherited), env, stack)
         if str(layers.get("env.id")).startswith(UNITY):  # Its players would ask for the same ports.
             return 1
         if factory and is_scene(factory):
@@ -146,7 +149,7 @@ def _processes_for(layers: SettingLayers, env: object, resumed_run: RunFolder | 
             return core_count()
         with ExitStack() as alone:
             _use_one_device(layers, alone)
-            parts = assemble(layers, factory, inherited, stack)
+            parts = build_parts(layers, factory, inherited, stack)
         if resumed_run and resumed_run.agent.exists():
             stored = read_agent(resumed_run.agent)[0]
             if conflict := stored.conflict_with(parts.env_info.behaviour):
@@ -166,7 +169,7 @@ def _warm_start(layers: SettingLayers) -> tuple[WarmStart | None, Values]:
 
 def _use_one_device(layers: SettingLayers, stack: ExitStack) -> None:
     stack.enter_context(
-        jax.default_device(devices_of(layers.provisional(_warm_start(layers)[1]))[0])
+        jax.default_device(devices_of(provisional_settings(layers, _warm_start(layers)[1]))[0])
     )
 
 

@@ -8,6 +8,7 @@ from canter.agent.agent import Agent
 from canter.agent.file import read_agent
 from canter.collect.jax import JaxCollector
 from canter.config.layers import SettingLayers
+from canter.config.resolve import provisional_settings, resolve
 from canter.core.errors import UsageError, for_caller, setting_hint
 from canter.core.ranks import rank, rank_count
 from canter.core.system.runtime import configure_jax
@@ -18,7 +19,8 @@ from canter.runs.folder import RunFolder
 from canter.runs.replacement import finish_replacement
 from canter.runs.seed_folder import SeedFolder
 from canter.training.agreement import check_same_machines
-from canter.training.build.parts import assemble, find_factory
+from canter.training.build.environments import find_factory
+from canter.training.build.parts import build_parts
 from canter.training.build.threads import run_threads
 from canter.training.display import Display
 from canter.training.executors.base import Executor
@@ -98,22 +100,22 @@ def open_run(
         _check_can_go_on(stored, layers, env)
     has_begun = stored and stored.checkpoints.steps()
     warm, inherited = (None, {}) if has_begun else read_warm_start(layers)
+    settings = provisional_settings(layers, inherited)
     if folder and not stored:
-        layers.provisional(inherited)  # A mistake in the settings is reported first.
         if rank() == 0:
             finish_replacement(folder.path)
         _check_holds_no_seeds(folder)
         folder.check_free(force=force)
-    factory = find_factory(layers, env, inherited, stack)
+    factory = find_factory(settings, env, stack)
     if factory and is_scene(factory):
         jobs = SceneJobs(builder, layers, factory, inherited, folder, resumes=resumes, force=force)
         return jobs.executor
-    build_parts = functools.partial(assemble, layers, factory, inherited, stack)
+    build = functools.partial(build_parts, layers, factory, inherited, stack)
     options = JobOptions(shows_progress=shows_progress)
     if stored:
-        job = builder.resumed_job(layers, build_parts, options, stored)
+        job = builder.resumed_job(layers, build, options, stored)
     else:
-        job = builder.new_job(build_parts(), options, warm, folder, force=force)
+        job = builder.new_job(build(), options, warm, folder, force=force)
     return (FusedExecutor if isinstance(job.collector, JaxCollector) else SequentialExecutor)([job])
 
 
@@ -135,7 +137,7 @@ def _check_can_go_on(folder: RunFolder, layers: SettingLayers, given: object) ->
         )
         raise UsageError(f"{folder.path} was composed, and has no training to continue. {fix}")
     is_named = given is not None or layers.get("env.id") is not None
-    if not (is_named or is_offline(layers.resolve().learner.kind)):
+    if not (is_named or is_offline(resolve(layers).learner.kind)):
         raise UsageError(
             f"{folder.path} began from a Python object. Pass it again, as in "
             "canter.resume(run, env=make), or name a factory with "

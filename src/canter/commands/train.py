@@ -9,9 +9,10 @@ from typing import Any, overload
 from canter.agent.agent import Agent
 from canter.commands.seeds import resume_seeds, start_seeds
 from canter.commands.start import Caller, train_run
-from canter.config.layers import SettingLayers, Values
+from canter.config.layers import SettingLayers
 from canter.config.targets import add_target
 from canter.core.errors import UsageError
+from canter.core.settings import Values
 from canter.runs.folder import RunFolder
 from canter.runs.replacement import finish_replacement
 from canter.runs.seed_folder import SeedFolder

@@ -11,7 +11,6 @@ import numpy as np
 from canter.config.paths import absolute, map_paths
 from canter.config.settings import (
     OPTIONAL_SECTIONS,
-    Settings,
 )
 from canter.config.spelling import with_canonical_kinds
 from canter.core.errors import SettingError, UsageError
@@ -117,16 +116,6 @@ class SettingLayers:
         for file in plugins if isinstance(plugins, list | tuple) else ():
             with self.locating(), blamed_on(f"the plugin {file}"):
                 load_file(Path(str(file)), "plugins")
-
-    def resolve(self, defaults: Values | None = None) -> Settings:
-        from canter.config.resolve import resolve
-
-        return resolve(self, None, defaults)
-
-    def provisional(self, defaults: Values) -> Settings:
-        from canter.config.resolve import provisional_settings
-
-        return provisional_settings(self, defaults)
 
     @contextmanager
     def locating(self) -> Iterator[None]:

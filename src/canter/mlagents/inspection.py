@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from canter.config.file import plain_settings
+from canter.config.resolve import resolve
 from canter.config.settings import Settings
 from canter.config.targets import YAML_SUFFIXES
 from canter.core.settings import Values
@@ -24,7 +25,7 @@ def inspect_trainer_file(path: Path) -> Values | None:
         return None
     config = Config.read(parse_flags(["--", str(path)]))
     names = [*config.file.behaviors, *["default_settings"] * bool(config.file.default_settings)]
-    settings = {name: behaviour_layers(config, name, None).resolve() for name in names}
+    settings = {name: resolve(behaviour_layers(config, name, None)) for name in names}
     parameters = config.file.model_dump(mode="json", exclude_none=True)["environment_parameters"]
     return {
         "kind": "settings",

@@ -8,6 +8,7 @@ import jax
 
 from canter.collect.multiagent.scene_runner import SceneRunner
 from canter.config.layers import SettingLayers
+from canter.config.resolve import resolve
 from canter.core.errors import UsageError, require_extra
 from canter.core.settings import Values
 from canter.core.system.runtime import find_devices
@@ -75,7 +76,7 @@ def _checked_results(config: Config, *, resume: bool) -> ResultsFolder:
         require_extra(module, "unity")
     results = ResultsFolder(Path(saving.results_dir, saving.run_id))
     for name in (*config.file.behaviors, *[""] * bool(config.file.default_settings)):
-        behaviour_layers(config, name, None).resolve()
+        resolve(behaviour_layers(config, name, None))
         start = None if resume else weights_to_start_from(config, name)
         if (
             start

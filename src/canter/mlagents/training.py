@@ -11,6 +11,7 @@ from pathlib import Path
 
 from canter.collect.multiagent.agent_table import AgentTransitions
 from canter.collect.multiagent.scene_runner import SceneRunner
+from canter.config.env_traits import EnvTraits
 from canter.config.layers import SettingLayers
 from canter.core.errors import CanterError, UsageError
 from canter.envs.multiagent.base import BehaviourInfo, MultiAgentStep
@@ -23,7 +24,7 @@ from canter.mlagents.summaries import Summaries
 from canter.mlagents.translation import idle_keys
 from canter.runs.migrations import ADDED_IN_VERSION_2
 from canter.runs.yaml_files import format_yaml
-from canter.training.build.parts import assemble_role
+from canter.training.build.parts import build_behaviour_parts
 from canter.training.executors.multiagent import MultiAgentExecutor
 from canter.training.job import Job, JobOptions
 from canter.training.job_builder import JobBuilder, read_warm_start
@@ -112,18 +113,19 @@ class UnityJobs:
         self, layers: SettingLayers, info: BehaviourInfo, options: JobOptions
     ) -> Job:
         config, builder, folder = self.config, self.builder, self.results.behaviour(info.name)
-        build_parts = functools.partial(assemble_role, layers, info, self.runner.env, {})
+        traits = EnvTraits(is_unity=True, is_multiagent=True)
+        build = functools.partial(build_behaviour_parts, layers, self.runner.env, info, traits, {})
         if self.resumes and folder.config.exists():
             builder.stack.enter_context(folder.locked())
             check_same_learner(layers, folder)
             stored, kept = read_config(folder), (*_OF_THE_START, "warm_start", *ADDED_IN_VERSION_2)
             layers.add_given({key: stored.get(key) for key in kept})
-            return builder.resumed_job(layers, build_parts, options, folder)
+            return builder.resumed_job(layers, build, options, folder)
         start = None if self.resumes else weights_to_start_from(config, info.name)
         has_own = config.trainer(info.name).init_path
         place = config.origin(info.name, "init_path") if has_own else "--initialize-from"
         layers.add_given({"seed": self.seed, "warm_start": start}, place)
-        return builder.new_job(build_parts(), options, read_warm_start(layers)[0], folder)
+        return builder.new_job(build(), options, read_warm_start(layers)[0], folder)
 
     def _observe(self, step: MultiAgentStep, observed: Mapping[str, AgentTransitions]) -> None:
         """ML-Agents writes summaries and ends lessons at any step, and not only after updates."""

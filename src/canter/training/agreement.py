@@ -68,7 +68,7 @@ def check_same_run(parts: JobParts) -> None:
     if rank_count() > 1:
         settings = {key: value for key, _, value in each_setting(parts.settings)}
         spaces = {"the environment's spaces": str(parts.env_info.behaviour)}
-        _check_same(settings | spaces | {"the demonstrations": parts.shown.checksums})
+        _check_same(settings | spaces | {"the demonstrations": parts.demonstrations.checksums})
 
 
 def check_shared(folder: RunFolder) -> None:

@@ -190,7 +190,7 @@ class Job:
         self.writer = RunWriter(
             folder,
             self.settings,
-            self.parts.shown.checksums,
+            self.parts.demonstrations.checksums,
             self.counters.reported_step,
             writes_events=self.options.writes_events,
         )

@@ -14,10 +14,11 @@ from canter.collect.host import HostCollector
 from canter.collect.jax import JaxCollector
 from canter.collect.multiagent.collector import MultiAgentCollector
 from canter.config.file import config_text
-from canter.config.layers import SettingLayers, Values
+from canter.config.layers import SettingLayers
 from canter.config.validation import DEFAULT_LEARNER
 from canter.core.errors import SettingError, setting_hint
 from canter.core.ranks import gather, rank, rank_count
+from canter.core.settings import Values
 from canter.core.tensors import Tensors
 from canter.distributed.layouts import DeviceLayout
 from canter.envs.jax.jax_envs import JaxEnvs
@@ -155,7 +156,7 @@ class JobBuilder:
         announce(parts)
         log.info(f"Resuming from step {checkpoint.step:,}.")
         report_threads(manifest.threads, parts)
-        report_changes(manifest.demonstrations, parts.shown.checksums, parts.settings)
+        report_changes(manifest.demonstrations, parts.demonstrations.checksums, parts.settings)
         job = self._job(parts, options, manifest.counters, tensors := checkpoint.tensors)
         if manifest.layout == (layout := DeviceLayout.of(parts.shards)):
             job.trainer.restore(tensors)

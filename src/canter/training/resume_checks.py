@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 
 from canter.config.layers import SettingLayers
+from canter.config.resolve import resolve
 from canter.core.errors import SettingError, for_caller
 from canter.runs.folder import RunFolder
 from canter.training.run_writer import Manifest, fixed_settings, read_config
@@ -28,7 +29,7 @@ def _refuse_changed(stored: Mapping[str, object], now: Mapping[str, object]) -> 
 
 def check_changes(layers: SettingLayers, manifest: Manifest, folder: RunFolder) -> None:
     """Raise a `SettingError` for a setting that no longer fits the checkpoint's `manifest`."""
-    settings = layers.resolve()
+    settings = resolve(layers)
     if manifest.fixed["rewards"] != list(settings.streams):
         raise SettingError(
             "rewards",

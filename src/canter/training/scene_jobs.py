@@ -7,24 +7,26 @@ from contextlib import closing
 
 from canter.agent.file import read_agent
 from canter.collect.multiagent.scene_runner import SceneRunner
-from canter.config.layers import SettingLayers, Values
+from canter.config.layers import SettingLayers
+from canter.config.resolve import resolve
 from canter.config.settings import Settings
 from canter.core.errors import SettingError, UsageError, for_caller
 from canter.core.ranks import rank_count
 from canter.core.seeds import Purpose, episode_seed
-from canter.core.settings import merge
+from canter.core.settings import Values
 from canter.curricula.lessons import Lessons
 from canter.curricula.settings import LessonSettings
 from canter.envs.factory import EnvFactory
 from canter.envs.multiagent.base import BehaviourInfo, MultiAgentEnv
-from canter.envs.multiagent.opening import open_scene, scene_defaults
+from canter.envs.multiagent.opening import open_scene
 from canter.envs.multiagent.pettingzoo.env import PettingZooEnv
 from canter.evaluation.multiagent import SceneEvaluator
 from canter.learners.kinds import LEARNERS, is_offline
 from canter.networks.policy import Policy
 from canter.runs.folder import RunFolder
+from canter.training.build.environments import scene_traits
 from canter.training.build.findings import with_offsets
-from canter.training.build.parts import JobParts, assemble_role
+from canter.training.build.parts import JobParts, build_behaviour_parts
 from canter.training.executors.multiagent import MultiAgentExecutor
 from canter.training.hooks.curriculum import CurriculumHook, SamplerSender
 from canter.training.job import Job, JobOptions
@@ -51,10 +53,8 @@ class SceneJobs:
         """`inherited` holds the default settings that a warm start hands down."""
         self._builder, self._layers, self._folder = builder, layers, folder
         self._resumes, self._force = resumes, force
-        self._defaults, self._inherited = scene_defaults(factory), inherited
-        if layers.get("self_play") is not None:  # Against itself, a policy's return says nothing.
-            self._defaults["evaluation"] = {"every": 0}
-        self._settings = settings = layers.resolve(merge(self._defaults, inherited))
+        self._traits, self._inherited = scene_traits(factory), inherited
+        self._settings = settings = resolve(layers, self._traits, inherited)
         _check_fits_a_scene(settings, factory)
         factory = with_offsets(layers, settings, factory)
         self._factory = factory.with_settings(count=settings.env.count)
@@ -106,7 +106,7 @@ class SceneJobs:
     def _build_parts(
         self, layers: SettingLayers, info: BehaviourInfo, inherited: Values
     ) -> JobParts:
-        parts = assemble_role(layers, info, self._scene, merge(self._defaults, inherited))
+        parts = build_behaviour_parts(layers, self._scene, info, self._traits, inherited)
         evaluation, evaluator = parts.settings.evaluation, None
         if evaluation.every:
             evaluator = SceneEvaluator(self._evaluation_scene, evaluation.max_steps, self._policies)

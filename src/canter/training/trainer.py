@@ -50,7 +50,7 @@ class Trainer:
         """False while a compiled call has the arrays, and for good once they have gone bad."""
         self._set_lanes(parts.envs.lanes if parts.envs else parts.settings.env.count)
         self._initial, self._acting_device = parts.pipeline.with_lanes(self._width), parts.actor
-        demonstrations = dict(parts.shown.tapes)
+        demonstrations = dict(parts.demonstrations.tapes)
         self._replay_demonstrations = demonstrations.pop("replay", None)
         self._demonstrations = self.shards.replicate(demonstrations)
         self._prefix, self._refilled_from = f"{parts.env_info.behaviour.name}.", 0

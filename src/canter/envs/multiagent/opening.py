@@ -6,7 +6,6 @@ import inspect
 import gymnasium
 
 from canter.core.errors import SettingError, import_extra
-from canter.core.settings import Values
 from canter.envs.building import references
 from canter.envs.factory import EnvFactory
 from canter.envs.kinds import is_game
@@ -33,15 +32,6 @@ def is_scene(factory: EnvFactory) -> bool:
     if factory.settings.agents and not has_game:
         raise SettingError("env.agents", "it is for PettingZoo's environments. Remove it.")
     return has_game or factory.is_unity
-
-
-def scene_defaults(factory: EnvFactory) -> Values:
-    """Default to one environment and no evaluation, for Unity and for a user's own object.
-
-    A Unity player is costly to start, and an object is not copied unless the user asks for that.
-    """
-    is_single = factory.is_unity or factory.is_object
-    return {"env": {"count": 1}, "evaluation": {"every": 0}} if is_single else {}
 
 
 def open_scene(

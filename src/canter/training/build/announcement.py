@@ -35,7 +35,7 @@ def announce(parts: JobParts) -> None:
     if parts.envs and list(settings.streams) != ["extrinsic"]:
         streams = settings.streams.items()
         lines += ["rewards: " + ", ".join(f"{name} times {x.weight:g}" for name, x in streams)]
-    lines += [f"{key}: {tape}" for key, tape in parts.shown.tapes.items()]
+    lines += [f"{key}: {tape}" for key, tape in parts.demonstrations.tapes.items()]
     plan = parts.pipeline.policy.preprocessor.plan
     lines += [str(x) for x in plan if x.form != "vector" or _is_customised(x.settings)]
     log.info("\n  ".join(lines))

@@ -10,7 +10,7 @@ import jax
 
 from canter.config.env_traits import EnvTraits
 from canter.config.layers import SettingLayers
-from canter.config.resolve import may_use_hindsight, provisional_settings, resolve
+from canter.config.resolve import may_use_hindsight, resolve
 from canter.config.settings import Settings
 from canter.config.validation import asks_for_hindsight
 from canter.core.behaviour import Behaviour
@@ -56,16 +56,14 @@ class OpenedEnv(NamedTuple):
     curriculum: Curriculum | None = None
 
 
-def find_factory(
-    layers: SettingLayers, given: object, inherited: Values, stack: ExitStack
-) -> EnvFactory | None:
+def find_factory(settings: Settings, given: object, stack: ExitStack) -> EnvFactory | None:
     """Return the factory of the run's environment, or None for an offline run that names none.
 
-    `given` is an environment or a function from Python, which takes the place of `env.id`. If the
-    settings name a single device, that device is JAX's default until `stack` closes.
+    `settings` may be provisional. `given` is an environment or a function from Python, which takes
+    the place of `env.id`. If the settings name a single device, that device is JAX's default until
+    `stack` closes.
     """
     configure_jax()
-    settings = provisional_settings(layers, inherited)
     if len(devices := devices_of(settings)) == 1 and devices != jax.devices():
         stack.enter_context(jax.default_device(devices[0]))
     if is_offline(settings.learner.kind) and given is None and settings.env.id is None:
@@ -75,6 +73,11 @@ def find_factory(
     stack.callback(factory.configuration.restore)
     stack.callback(close_all, [] if factory.is_object else factory.spare)
     return factory
+
+
+def scene_traits(factory: EnvFactory) -> EnvTraits:
+    """Return what can be told about a multi-agent environment before it is opened."""
+    return EnvTraits(is_object=factory.is_object, is_unity=factory.is_unity, is_multiagent=True)
 
 
 def single_agent_traits(

@@ -30,7 +30,6 @@ from canter.training.build.environments import (
     check_suits_one_agent,
     describe_behaviour,
     describe_dataset,
-    find_factory,
     open_for_offline,
     open_single_agent,
     single_agent_traits,
@@ -39,8 +38,6 @@ from canter.training.build.evaluators import open_evaluator, open_video_recorder
 from canter.training.build.memory import check_memory
 from canter.training.build.placement import acting_device, shards_for
 from canter.training.pipeline import Pipeline
-
-__all__ = ["JobParts", "assemble", "assemble_role", "find_factory"]
 
 
 @dataclass(frozen=True)
@@ -56,10 +53,10 @@ class JobParts:
     evaluator: Scorer | None
     pipeline: Pipeline
     """With freshly drawn weights."""
-    shown: DemoData
+    demonstrations: DemoData
     video_recorder: VideoRecorder | None
     curriculum: Curriculum | None
-    """A single-agent job's. A scene's lessons are shared by its jobs."""
+    """None in a scene too, whose jobs share one curriculum."""
 
     @property
     def actor(self) -> jax.Device | None:
@@ -69,7 +66,7 @@ class JobParts:
         return acting_device(self.settings, self.pipeline.policy, self.shards)
 
 
-def assemble(
+def build_parts(
     layers: SettingLayers, factory: EnvFactory | None, inherited: Values, stack: ExitStack
 ) -> JobParts:
     """Build the parts of a single-agent or offline job. `stack` closes whatever is opened.
@@ -89,13 +86,19 @@ def assemble(
     return _build(layers, opened, inherited, recordings, stack)
 
 
-def assemble_role(
-    layers: SettingLayers, role: BehaviourInfo, scene: MultiAgentEnv, inherited: Values
+def build_behaviour_parts(
+    layers: SettingLayers,
+    scene: MultiAgentEnv,
+    behaviour: BehaviourInfo,
+    traits: EnvTraits,
+    inherited: Values,
 ) -> JobParts:
-    """Build the parts of the job that trains one behaviour of an open scene."""
-    traits = EnvTraits(is_multiagent=True)
+    """Build the parts of the job that trains one behaviour of an open scene.
+
+    The parts have no evaluator, because all behaviours are evaluated in one further scene.
+    """
     settings = resolve(layers, traits, inherited)
-    opened = describe_behaviour(layers, settings, scene, role, traits)
+    opened = describe_behaviour(layers, settings, scene, behaviour, traits)
     return _build(layers, opened, inherited, read_recordings(settings), ExitStack())
 
 
