@@ -17,7 +17,7 @@ from canter.config.settings import default_settings
 from canter.learners.kinds import LEARNERS
 from canter.runs.yaml_files import parse_yaml, read_yaml
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.mark.slow
