@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 from canter.config.settings import default_settings, each_setting, is_fixed
-from canter.core.settings import Section
+from canter.core.settings import Section, tracing_of
 from canter.curricula.settings import KINDS, CurriculumSettings
 from canter.learners.kinds import LEARNERS
 from canter.motion.settings import ClipSettings, ImitationRewardSettings, MimicSettings
@@ -62,6 +62,7 @@ def settings_table() -> str:
             default = code(value)
             meaning = owner(key) + field.description + choices(field.annotation)
             meaning += " *Fixed.*" * is_fixed(field)
+            meaning += " *Traced.*" * bool(tracing_of(field))
             defaults.setdefault(key, {}).setdefault(default, []).append(kind)
             meanings.setdefault(key, {}).setdefault(meaning, []).append(kind)
     defaults["curriculum.kind"] = {"none": list(LEARNERS.built_in)}

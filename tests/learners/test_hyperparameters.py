@@ -3,11 +3,18 @@
 import jax
 import numpy as np
 import pytest
-from helpers import WALK, collect, new_pipeline, opened, tiny
+from goal_tasks import Tagged
+from helpers import JAX_TASKS, TASKS, WALK, collect, new_pipeline, opened, rows, tiny
+from jax.experimental.compilation_cache import compilation_cache
 
+import canter
 from canter import extend as x
+from canter.config.layers import SettingLayers
+from canter.config.settings import each_setting
 from canter.core.hyperparameters import bind, split_hyperparameters, unbind
+from canter.core.settings import merge
 from canter.core.tensors import to_tensors
+from canter.learners.kinds import LEARNERS, keeps_replay
 from canter.training.pipeline import Pipeline
 from canter.training.replay_updater import UpdateArgs
 
@@ -88,3 +95,81 @@ def test_a_traced_update_is_that_of_its_settings_and_stores_nothing_more():
     assert found.keys() == expected.keys()
     for name, tensor in found.items():
         assert tensor == pytest.approx(expected[name], abs=1e-4), name
+
+
+SECTIONS = ("learner.", "rewards.", "cloning.", "replay.", "hindsight.")
+HOST_ONLY = ("learner.updates_per_step", "learner.held_out")
+"""The update reads neither, but for hindsight, where the first is a size."""
+
+
+@pytest.mark.parametrize("kind", LEARNERS.built_in)
+def test_every_real_number_of_the_built_in_parts_is_traced(kind):
+    sections = {"rewards": {"gail": {}, "curiosity": {}, "rnd": {}}}
+    if not LEARNERS[kind].refuses_cloning:
+        sections["cloning"] = {}
+    if keeps_replay(kind) and kind != "dqn":
+        sections["hindsight"] = {"strategy": "model"}
+    settings = tiny(kind, **({} if kind == "bc" else sections))
+    layers = SettingLayers()
+    layers.add(settings, "")
+    changed = SettingLayers()
+    changed.add(settings, "")
+    for key, _, value in each_setting(layers.resolve()):
+        is_refused = kind == "bc" and key.startswith("cloning.")
+        is_read = key.startswith(SECTIONS) and key not in HOST_ONLY and not is_refused
+        if is_read and isinstance(value, float):
+            changed.add({key: 0.9 * value}, "")
+    with opened(f"{TASKS}:Doors" if kind == "dqn" else Tagged, 1) as envs:
+        (one, values), (other, other_values) = (
+            split_hyperparameters(Pipeline.create(each.resolve(), envs.env_info.behaviour))
+            for each in (layers, changed)
+        )
+    assert jax.tree.structure(one) == jax.tree.structure(other)
+    assert (other_values != values).any()
+
+
+@pytest.fixture
+def compiled(tmp_path):
+    """A function that lists the programs compiled so far, into an empty compile cache."""
+
+    def use_cache(folder):
+        jax.config.update("jax_compilation_cache_dir", folder)
+        compilation_cache.reset_cache()
+
+    usual = jax.config.values["jax_compilation_cache_dir"]
+    use_cache(str(tmp_path / "cache"))
+    yield lambda: {file.name for file in tmp_path.glob("cache/*-cache")}
+    use_cache(usual)
+
+
+OTHER_VALUES = {
+    "ppo": {"clip": 0.1, "entropy": 0.03, "gae_lambda": 0.8, "max_grad_norm": 0.3},
+    "sac": {"tau": 0.1, "initial_temperature": 0.5, "target_entropy_share": 0.5},
+    "dqn": {"tau": 0.1, "epsilon": 0.5, "final_epsilon": 0.2, "exploration": 0.9},
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", OTHER_VALUES)
+@pytest.mark.parametrize("env", [f"{TASKS}:Doors", f"{JAX_TASKS}:JaxDoors"], ids=["host", "jax"])
+def test_a_second_run_with_other_values_compiles_nothing(kind, env, compiled, tmp_path):
+    settings = tiny(kind, evaluation={"every": 256}, learner={"schedule": "constant"})
+    canter.train(env, steps=256, settings=settings)
+    assert (programs := compiled())
+    learner = OTHER_VALUES[kind] | {"learning_rate": 0.002}
+    rewards = {"extrinsic": {"gamma": 0.5, "weight": 2}}
+    settings = merge(settings, {"learner": learner, "rewards": rewards})
+    canter.train(env, steps=256, out=tmp_path / "run", settings=settings)
+    assert rows(tmp_path / "run")[-1]["policy/learning_rate"] == pytest.approx(0.002)
+    assert compiled() == programs
+    canter.resume(tmp_path / "run", steps=384, settings={"learner.learning_rate": 0.003})
+    assert rows(tmp_path / "run")[-1]["policy/learning_rate"] == pytest.approx(0.003)
+    # Only the small programs that copy the stored tape back are new.
+    assert all("update_slice" in name for name in compiled() - programs)
+
+
+def test_a_discount_that_rounds_to_one_leaves_a_learned_reward_finite():
+    with opened(WALK, 1) as envs:
+        settings = tiny(rewards={"rnd": {"gamma": 1 - 1e-9}})
+        reward = new_pipeline(envs.env_info.behaviour, settings).rewards.streams["rnd"]
+    assert np.isfinite(bind(*split_hyperparameters(reward)).later_steps)

@@ -121,14 +121,14 @@ class GAIL(LearnedReward):
         return Discriminator(features, bottleneck if width else None, head, endings)
 
     def __call__(self, window: Window) -> jax.Array:
-        pairs, gamma = pairs_of(window), self.settings.gamma
+        pairs = pairs_of(window)
         hidden = self._hidden(pairs)
         rewards = self.scaled(jax.nn.softplus(self.networks.log_odds(hidden)))
         if self.settings.endings:
             absorbed = (
                 2 * self.scaled(self.mean_reward) * jax.nn.sigmoid(self.networks.endings(hidden))
             )
-            rewards += pairs.terminal * gamma / (1 - gamma) * absorbed
+            rewards += pairs.terminal * self.later_steps * absorbed
         return rewards.reshape(window.valid.shape)
 
     def raw(self, pairs: Pairs) -> jax.Array:

@@ -111,6 +111,12 @@ class LearnedReward(Reward):
     def __call__(self, window: Window) -> jax.Array:
         return self.scaled(self.raw(pairs_of(window))).reshape(window.valid.shape)
 
+    @property
+    def later_steps(self) -> jax.Array:
+        """The discounted number of all steps after this one: gamma / (1 - gamma)."""
+        gamma = self.settings.gamma
+        return gamma / jnp.maximum(1 - gamma, 1e-8)  # In float32, a gamma below 1 may round to 1.
+
     def scaled(self, raw: jax.Array) -> jax.Array:
         """Scale `raw` rewards so that a step or a return is about 1, as `settings.unit` says."""
         unit, gamma = self.settings.unit, self.settings.gamma

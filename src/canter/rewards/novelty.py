@@ -76,8 +76,7 @@ class Novelty(LearnedReward):
         )
 
     def __call__(self, window: Window) -> jax.Array:
-        gamma = self.settings.gamma
-        ever_after = gamma / (1 - gamma) * self.scaled(self.mean_reward)
+        ever_after = self.later_steps * self.scaled(self.mean_reward)
         return super().__call__(window) + _ends(window) * ever_after
 
     def discounts(self, window: Window) -> jax.Array:

@@ -10,6 +10,7 @@ from canter.collect.acting_policy import ActingPolicy
 from canter.collect.multiagent.collector import LANE_COUNT
 from canter.core.errors import RunError
 from canter.core.goals import GoalRewardFn
+from canter.core.hyperparameters import split_hyperparameters
 from canter.core.ranks import own_lanes
 from canter.core.records import Metrics, Steps
 from canter.core.seeds import Purpose, generator
@@ -49,7 +50,10 @@ class Trainer:
         self.is_sound = True
         """False while a compiled call has the arrays, and for good once they have gone bad."""
         self._set_lanes(parts.envs.lanes if parts.envs else parts.settings.env.count)
-        self._initial, self._acting_device = parts.pipeline.with_lanes(self._width), parts.actor
+        # The traced settings travel in `UpdateArgs`, so that their values are in no program.
+        pipeline, hyperparameters = split_hyperparameters(parts.pipeline)
+        self._hyperparameters = self.shards.replicate(hyperparameters)
+        self._initial, self._acting_device = pipeline.with_lanes(self._width), parts.actor
         demonstrations = dict(parts.demonstrations.tapes)
         self._replay_demonstrations = demonstrations.pop("replay", None)
         self._demonstrations = self.shards.replicate(demonstrations)
@@ -97,7 +101,9 @@ class Trainer:
         shared: PyTree = np.float32(step / self.settings.total_steps), np.int32(updates)
         keys = self.shards.keys(generator(self.settings.seed, Purpose.LEARNING, iteration))
         args = self.shards.join([UpdateArgs(shared[0], shared[1], key) for key in keys])
-        return args._replace(demonstrations=self._demonstrations)
+        return args._replace(
+            demonstrations=self._demonstrations, hyperparameters=self._hyperparameters
+        )
 
     def learn(self, steps: Steps | None, args: UpdateArgs) -> Metrics:
         """Update from this rank's `[time, lane]` steps, or from the dataset if there are none.

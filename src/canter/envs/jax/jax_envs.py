@@ -256,7 +256,8 @@ class JaxEnvs:
         elif (mask := mask_in(info, self._mask_keys)) is None:
             mask = jnp.ones(behaviour.mask_size)
         try:
-            return observation, as_mask(mask, behaviour.codec, jnp)
+            # A weakly typed mask would differ from a restored one, and a resume would recompile.
+            return observation, as_mask(mask, behaviour.codec, jnp).astype(bool)
         except ValueError as error:
             raise EnvError(f"{self.env_info.label}, {call}: {error}") from None
 
