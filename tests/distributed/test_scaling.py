@@ -48,7 +48,10 @@ def lose_last_checkpoint(run):
 def test_a_vectorised_program_trains_every_seed_and_resumes_them_from_different_steps(
     cli, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(fused, "ThreadedProgram", fused.VmappedProgram)
+    def program(jobs, single=fused.ThreadedProgram):
+        return fused.VmappedProgram(jobs) if len(jobs) > 1 else single(jobs)
+
+    monkeypatch.setattr(fused, "ThreadedProgram", program)
     schedule = {"checkpoint": {"every": 2048}, "evaluation": {"every": 3072, "episodes": 20}}
     file = write_settings(tmp_path / "a.yaml", tiny(env={"id": JAX_WALK}, steps=6144, **schedule))
     result = cli("train", file, "--seeds=3", "--seed=4", "--out=runs")
