@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from helpers import RIDDLE, WALK, assert_resumes_exactly, new_pipeline, rows, tiny, weights
+from manual import ROOT, examples
 from safetensors.numpy import load_file
-from test_docs import ROOT, examples
 
 import canter
 from canter.agent.file import FORMAT
