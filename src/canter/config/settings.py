@@ -38,14 +38,21 @@ class EvaluationSettings(Section):
     """The `evaluation` section: playing test episodes while a run trains."""
 
     every: Annotated[int | Literal["auto"], BeforeValidator(parse_count_or_auto)] = setting(
-        "auto", "Steps between evaluations; 0 turns them off. `auto` goes from 8k up to 100k."
+        "auto",
+        "Steps between evaluations; 0 turns them off. With `auto` the interval grows from 8k to "
+        "100k.",
     )
     episodes: Count = setting(10, "Episodes in each evaluation.", ge=1)
     max_steps: Count | None = setting(
-        None, "Give an episode up after this many. Null: the environment's limit, or 10,000.", ge=1
+        None,
+        "Abandon an evaluation episode after this many decisions. Null: the environment's limit, "
+        "or 10,000.",
+        ge=1,
     )
     video: Annotated[Literal["mp4", "gif"] | None, BeforeValidator(_as_format)] = setting(
-        None, "Save each one's first episode in the run's `videos` folder. `true` is `mp4`."
+        None,
+        "Save a video of each evaluation's first episode in the run's `videos` folder. `true` is "
+        "`mp4`.",
     )
     result: Literal["better", "latest"] = setting(
         "better", "The run's result: the `better` of its best and latest agents, or the `latest`."
@@ -55,8 +62,10 @@ class EvaluationSettings(Section):
 class CheckpointSettings(Section):
     """The `checkpoint` section: saving the state from which a run can resume."""
 
-    every: Count = setting(100_000, "Steps between checkpoints; 0 saves only at the ends.", ge=0)
-    keep: Count = setting(3, "How many of the newest are kept.", ge=1)
+    every: Count = setting(
+        100_000, "Steps between checkpoints; 0 saves only at the start and the end.", ge=0
+    )
+    keep: Count = setting(3, "How many of the newest checkpoints are kept.", ge=1)
 
 
 class MetricsSettings(Section):
@@ -75,26 +84,33 @@ Stream = Annotated[SerializeAsAny[RewardSettings], BeforeValidator(_by_reward_ki
 class Settings(Section):
     """All settings of a run, validated and frozen. A null section is not in use."""
 
-    version: Count = setting(VERSION, "The format of these settings.", ge=1)
+    version: Count = setting(VERSION, "The version of this settings format.", ge=1)
     env: EnvSettings = EnvSettings()
     steps: Count | None = setting(
         None, "The run's total decisions. Null: until the reward threshold, or 1M.", ge=1
     )
-    seed: Count = setting(0, "All randomness derives from it.", fixed=True, ge=0)
+    seed: Count = setting(
+        0, "The seed from which all of the run's randomness derives.", fixed=True, ge=0
+    )
     warm_start: str | None = setting(
-        None, "A run or an agent file whose weights this run starts from. It acts at step 0 only."
+        None, "A run or an agent file whose weights this run starts from. A resume ignores it."
     )
     plugins: tuple[str, ...] = setting((), "Python files that register your own kinds.")
     device: str = setting(
         "auto", "`cpu` or `cuda` for all such devices, `cuda:1` for one. `auto`: JAX's choice."
     )
     act_on_cpu: bool | None = setting(
-        None, "Beside an accelerator, in host environments. Null: if the policy is small."
+        None,
+        "Choose actions on the CPU while an accelerator learns. Not for JAX environments. Null: "
+        "do so if the policy is small.",
     )
     threads: Count | None = setting(
-        None, "XLA's CPU threads, which decide rounding. Null: one a core, or as the run began.",
-        ge=1, le=MOST_THREADS,
-    )  # fmt: skip
+        None,
+        "XLA's CPU threads, whose number decides rounding. Null: one for each core, or on a "
+        "resume the number that the run began with.",
+        ge=1,
+        le=MOST_THREADS,
+    )
     learner: SerializeAsAny[LearnerSettings]
     network: NetworkSettings = NetworkSettings()
     replay: ReplaySettings | None = None

@@ -16,7 +16,9 @@ class CurriculumSettings(Section):
         ..., "How episodes begin.", fixed=True
     )
     success_return: Number | None = setting(
-        None, "An episode succeeds from this return. Null: as its `info` says, or else above 0."
+        None,
+        "An episode succeeds if its return reaches this. Null: as the episode's `info` says, or "
+        "else if the return is above 0.",
     )
 
     def successes(self, returns: np.ndarray, reported: np.ndarray) -> np.ndarray:
@@ -36,7 +38,9 @@ class ReverseSettings(CurriculumSettings):
     old_starts: Count = setting(
         32, "Starts from the archive in each round.", fixed=True, ge=0, le=2**20
     )
-    attempts: Number = setting(4.0, "A round's episodes for each of its starts.", ge=2)
+    attempts: Number = setting(
+        4.0, "The mean number of episodes played from each start in a round.", ge=2
+    )
     min_success: Number = setting(0.1, "A good start succeeds more often than this.", ge=0, le=1)
     max_success: Number = setting(0.9, "A good start succeeds less often than this.", ge=0, le=1)
     walks: Count = setting(64, "Random walks from good starts in each round.", ge=1)
@@ -53,7 +57,9 @@ class ReverseSettings(CurriculumSettings):
         le=1,
     )
     archive: Count = setting(10_000, "How many of the latest good starts are kept.", ge=1)
-    spacing: Number = setting(0.0, "A start is kept only if no kept one is this near.", ge=0)
+    spacing: Number = setting(
+        0.0, "A start joins the archive only if no archived start is this near.", ge=0
+    )
 
     @model_validator(mode="after")
     def _is_ordered(self) -> Self:

@@ -54,7 +54,9 @@ class EnvSettings(Section):
     )
     count: Count = setting(16, "Environments stepped side by side.", fixed=True, ge=1, le=2**20)
     workers: Annotated[int | Literal["auto"], BeforeValidator(parse_count_or_auto)] = setting(
-        "auto", "Processes that step them; 0 steps in process. It never changes the result."
+        "auto",
+        "Worker processes that step the environments; 0 steps them in the main process. The "
+        "number never changes the result.",
     )
     kwargs: Values = setting({}, "Passed to the environment's constructor or factory.")
     wrappers: tuple[WrapperSettings, ...] = setting(
@@ -76,9 +78,11 @@ class EnvSettings(Section):
         (), "Dotted paths of observation entries that the agent does not see.", fixed=True
     )
     offsets: dict[str, tuple[Number, ...]] | None = setting(
-        None, "Subtracted from float64 observations, by entry. Null: where float32 is too coarse.",
+        None,
+        "Values subtracted from float64 observations, by entry. Null: measured for the entries "
+        "that are too far from zero for float32.",
         fixed=True,
-    )  # fmt: skip
+    )
     agents: dict[Label, AgentSettings] = setting(
         {}, "For PettingZoo: the behaviour, team and group of agents, by names such as `red_*`.",
         fixed=True,
@@ -90,10 +94,12 @@ class EnvSettings(Section):
         "separate", "For PettingZoo: draw a lesson's parameters apart from the episode's seed."
     )
     masks: Literal["auto", "always", "reset"] = setting(
-        "auto", "Look for action masks; expect them `always`; or use only those of a `reset`."
+        "auto",
+        "`auto` searches for action masks before the run; `always` expects masks; `reset` expects "
+        "masks only if the first reset gives one.",
     )
     scored_reward: Literal["task", "wrapped"] = setting(
-        "task", "Whether returns add up the task's own reward, or what its wrappers make of it."
+        "task", "Whether returns add up the task's own reward, or the reward after all wrappers."
     )
     keep_normalizers: bool = setting(
         False, "Leave Gymnasium's normalising wrappers active. Their statistics are not saved.",
@@ -103,7 +109,9 @@ class EnvSettings(Section):
         True, "Test at the start that instances are alike, and do not disturb each other."
     )
     placement: Placement | None = setting(
-        None, "Written by a run, for `resume`: what its test of instances found."
+        None,
+        "Written by a run, for `resume`: where the trial of instances found that instances may "
+        "run.",
     )
     check_goal_rewards: bool = setting(
         True, "With hindsight, stop if most steps pay a reward that `compute_reward` does not give."
@@ -112,7 +120,9 @@ class EnvSettings(Section):
         True, "Let `resume` replay the actions of unfinished episodes. Turn off for hardware."
     )
     timeout: Number = setting(
-        60.0, "Seconds that a worker may take over a step; five times as long to start.", gt=0
+        60.0,
+        "Seconds that a worker may take for a step. Starting may take five times as long.",
+        gt=0,
     )
 
     @property

@@ -18,10 +18,12 @@ class DemoSettings(Section):
     """The settings shared by every section that reads demonstrations."""
 
     demos: str | None = setting(
-        None, "A Minari dataset's folder or id, a .demo file, or a folder of those."
+        None, "A Minari dataset's folder or id, a .demo file, or a folder of .demo files."
     )
     action_shift: bool | Literal["auto"] = setting(
-        "auto", "In a .demo file, a record holds the action that led to it, and not the next."
+        "auto",
+        "Whether each record of a .demo file holds the action that led to its observation, and "
+        "not the action that followed.",
     )
     interleaved: bool = setting(
         False, "A .demo file's uncompressed images are from Unity's package 3.0.0 to 4.0.0."

@@ -21,11 +21,19 @@ class ReplaySettings(DemoSettings):
         "none", "`td` draws transitions by the size of their latest error.", fixed=True
     )
     priority_exponent: Number = setting(
-        0.6, "0 is uniform; 1 is in proportion.", traced=True, ge=0, le=1
+        0.6,
+        "The exponent of the priorities: 0 samples uniformly, and 1 in proportion to the error.",
+        traced=True,
+        ge=0,
+        le=1,
     )
     importance: Number = setting(
-        0.4, "How fully weights undo the bias of priorities.", traced=True, ge=0, le=1
+        0.4,
+        "The exponent of the importance weights, which at 1 fully undo the bias of priorities.",
+        traced=True,
+        ge=0,
+        le=1,
     )
     final_importance: Number | None = setting(
-        1.0, "`importance` moves linearly to this. Null holds it.", traced=True, ge=0, le=1
+        1.0, "`importance` moves linearly to this. Null keeps it constant.", traced=True, ge=0, le=1
     )

@@ -18,12 +18,15 @@ class ModelSettings(Section):
     learning_rate: Number = setting(1e-3, "Adam's step size.", traced=True, ge=0)
     horizon: Count = setting(5, "Steps that the policy takes in the model.", ge=1, le=1000)
     noise: Number = setting(
-        0.2, "The deviation of the action noise in the model.", traced=True, ge=0
+        0.2, "The standard deviation of the action noise in the model.", traced=True, ge=0
     )
     imitation: Number = setting(
-        3.0, "How strongly the policy is drawn to an action whose goal the model gave.",
-        traced="unless zero", ge=0,
-    )  # fmt: skip
+        3.0,
+        "The weight of the loss that makes the policy imitate an action whose goal came from the "
+        "model.",
+        traced="unless zero",
+        ge=0,
+    )
 
 
 class HindsightSettings(Section):
@@ -34,10 +37,17 @@ class HindsightSettings(Section):
         0.8, "The share of replayed steps that get a new goal.", traced=True, ge=0, le=1
     )
     candidates: Count = setting(
-        8, "A step is picked from this many, by how far its episode then moves. 1 is even.",
-        ge=1, le=1024,
-    )  # fmt: skip
-    cut_updates: Count = setting(500, "Updates until `cut` sees to an episode's end.", ge=1)
+        8,
+        "Each replayed step is picked from this many candidates, favouring steps after which the "
+        "achieved goal moves far. 1 samples uniformly.",
+        ge=1,
+        le=1024,
+    )
+    cut_updates: Count = setting(
+        500,
+        "Updates until the `cut` strategy takes goals from as far ahead as an episode's end.",
+        ge=1,
+    )
     info: tuple[str, ...] = setting(
         (), "Numbers in `info` that `compute_reward` reads, and that only some steps have.",
         fixed=True,

@@ -27,7 +27,11 @@ class BCSettings(OfflineLearnerSettings):
     """The `learner` section of behavioural cloning."""
 
     dropout: Number = setting(
-        0.0, "The share of hidden units silenced in training.", traced="unless zero", ge=0, lt=1
+        0.0,
+        "The share of hidden units that dropout zeroes in training.",
+        traced="unless zero",
+        ge=0,
+        lt=1,
     )
 
 

@@ -29,12 +29,15 @@ class CloningSettings(DemoSettings):
     )
     until: Number | None = setting(
         0.5,
-        "The share of the run over which `weight` falls to zero. Null holds it.",
+        "The share of the run over which `weight` falls to zero. Null keeps it constant.",
         traced=True,
         gt=0,
     )
     updates: Number = setting(
-        0.5, "Cloning steps for each of the learner's. With a replay, 2.", traced=True, gt=0
+        0.5,
+        "Cloning steps for each gradient step of the learner. With a replay, 2.",
+        traced=True,
+        gt=0,
     )
     batch: Count = setting(128, "Demonstrated decisions in each cloning step.", ge=1)
     q_filter: bool = setting(False, "Clone only actions that the critic prefers to the policy's.")

@@ -35,7 +35,11 @@ class DQNSettings(ReplayLearnerSettings):
     in_reward_units = ("huber",)
 
     epsilon: Number = setting(
-        1.0, "The chance at first that a branch chooses at random.", traced=True, ge=0, le=1
+        1.0,
+        "The initial chance that a discrete action is chosen at random.",
+        traced=True,
+        ge=0,
+        le=1,
     )
     final_epsilon: Number = setting(
         0.05, "`epsilon` moves linearly to this.", traced=True, ge=0, le=1

@@ -35,7 +35,10 @@ class PPOSettings(RolloutLearnerSettings):
     """The `learner` section of PPO."""
 
     clip: Number = setting(
-        0.2, "How far a probability ratio may leave 1 and still gain.", traced=True, gt=0
+        0.2,
+        "PPO's clip range: the probability ratio is clipped at 1 plus or minus this.",
+        traced=True,
+        gt=0,
     )
     final_clip: Number | None = setting(
         None, "`clip` moves linearly to this over the run.", traced=True, ge=0
@@ -48,9 +51,11 @@ class PPOSettings(RolloutLearnerSettings):
         1.0, "The weight of the critic's loss in a shared encoder.", traced=True, gt=0
     )
     value_clip: Number | None = setting(
-        None, "How far a value may move in one update and still gain. Null turns it off.",
-        traced=True, gt=0,
-    )  # fmt: skip
+        None,
+        "The clip range for a value's change in one update. Null turns value clipping off.",
+        traced=True,
+        gt=0,
+    )
     separate_ratios: bool = setting(
         False, "Clip a ratio for each dimension and branch, and average the dimensions' entropy."
     )

@@ -49,9 +49,12 @@ class SACSettings(ReplayLearnerSettings):
         traced=True,
     )
     target_entropy_share: Number = setting(
-        0.2, "A branch's target entropy, as a share of the most that its mask allows.",
-        traced=True, gt=0, lt=1,
-    )  # fmt: skip
+        0.2,
+        "A discrete branch's target entropy, as a share of the most that its mask allows.",
+        traced=True,
+        gt=0,
+        lt=1,
+    )
 
 
 class SAC(Learner):

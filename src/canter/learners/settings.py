@@ -53,7 +53,9 @@ class RolloutLearnerSettings(LearnerSettings):
         0.95, "GAE's lambda: 0 trusts the critic, and 1 the rewards.", traced=True, ge=0, le=1
     )
     horizon: Count | None = setting(
-        None, "Decisions after which an advantage trusts the critic wholly. Null: never.", ge=1
+        None,
+        "Decisions after which an advantage bootstraps wholly from the critic. Null: never.",
+        ge=1,
     )
 
 
@@ -62,7 +64,11 @@ class OfflineLearnerSettings(LearnerSettings):
 
     rollout: Count = setting(32, "Gradient steps in each iteration.", ge=1)
     held_out: Number = setting(
-        0.1, "The share of the demonstrations that is only scored.", fixed=True, ge=0, lt=1
+        0.1,
+        "The share of the demonstrations that is scored, and not trained on.",
+        fixed=True,
+        ge=0,
+        lt=1,
     )
 
 

@@ -37,11 +37,17 @@ class SoftQSettings(ReplayLearnerSettings):
     """
 
     particles: Count = setting(16, "Samples for each state in a step of the sampler.", ge=4)
-    kernel: Kernel = setting("gaussian", "`imq`, the inverse multiquadric, reaches further.")
+    kernel: Kernel = setting(
+        "gaussian",
+        "The kernel of the sampler's SVGD update. `imq`, the inverse multiquadric, has heavier "
+        "tails.",
+    )
     value_samples: Count = setting(16, "Uniform actions that estimate a soft value.", ge=1)
     target_every: Count = setting(1, "Updates between two moves of the target network.", ge=1)
     freeze: Literal["none", "q", "sampler"] = setting("none", "A network that is not trained.")
-    inherit: Literal["both", "q", "sampler"] = setting("both", "What a warm start takes over.")
+    inherit: Literal["both", "q", "sampler"] = setting(
+        "both", "The networks that a warm start copies."
+    )
 
 
 class SoftQNetwork(eqx.Module):

@@ -32,11 +32,15 @@ class TD3Settings(ReplayLearnerSettings):
 
     in_reward_units = ("target_clip", "action_penalty")
 
-    critics: Count = setting(2, "Targets take the lowest of this many.", fixed=True, ge=1, le=64)
+    critics: Count = setting(
+        2, "The number of Q-functions. A target uses their lowest value.", fixed=True, ge=1, le=64
+    )
     policy_delay: Count = setting(2, "Critic updates for each update of the actor.", ge=1)
-    action_noise: Number = setting(0.1, "The deviation of exploration noise.", traced=True, ge=0)
+    action_noise: Number = setting(
+        0.1, "The standard deviation of the exploration noise.", traced=True, ge=0
+    )
     target_noise: Number = setting(
-        0.2, "The deviation of the noise in a target's action.", traced="unless zero", ge=0
+        0.2, "The standard deviation of the noise in a target's action.", traced="unless zero", ge=0
     )
     target_noise_clip: Number = setting(
         0.5, "The limit on the size of `target_noise`.", traced=True, ge=0

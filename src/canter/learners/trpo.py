@@ -34,19 +34,28 @@ class TRPOSettings(RolloutLearnerSettings):
     )
     damping: Number = setting(0.1, "Added to the diagonal of the Fisher matrix.", traced=True, ge=0)
     solver_steps: Count = setting(10, "Steps of conjugate gradient.", ge=1)
-    backtracks: Count = setting(15, "Step lengths that are tried before giving up.", ge=1)
+    backtracks: Count = setting(
+        15, "Step lengths that the line search tries before giving up.", ge=1
+    )
     shrink: Number = setting(
-        0.8, "Each step length, against the one before.", traced=True, gt=0, lt=1
+        0.8,
+        "The line search multiplies the step length by this at each backtrack.",
+        traced=True,
+        gt=0,
+        lt=1,
     )
     critic: Literal["neural", "linear"] = setting(
         "neural",
-        "A network, or a regression on the inputs, the time and their squares.",
+        "The critic: a network, or a linear regression on the inputs, the time and their squares.",
         fixed=True,
     )
     kl_step: Number = setting(
-        0.0, "Every 10 updates, the bound rises by this if returns did, and else falls.",
-        traced="unless zero", ge=0,
-    )  # fmt: skip
+        0.0,
+        "Every 10 updates, the KL bound rises by this if returns have risen, and otherwise falls "
+        "by this.",
+        traced="unless zero",
+        ge=0,
+    )
     min_kl: Number = setting(
         0.001, "The least that `kl_step` takes the bound to.", traced=True, gt=0
     )

@@ -336,7 +336,7 @@ class EnvSection(ConfigSection):
         5005, "The first player's port. The Editor's is 5004.", ge=1, le=65535
     )
     num_envs: Count = setting(1, "Players that run side by side.", ge=1, le=1024)
-    num_areas: Count = setting(1, "Copies that a scene's area replicator makes.", ge=1)
+    num_areas: Count = setting(1, "Training areas that the game's area replicator makes.", ge=1)
     seed: Count = setting(-1, "The seed of all randomness. -1 draws one.", ge=-1)
     timeout_wait: Number = setting(
         60, "Seconds to wait for Unity, at first and at each step.", gt=0

@@ -72,7 +72,7 @@ class NetworkSettings(Section):
         (64, 64), "Widths of the dense layers of the actor, and by default of each critic.",
         fixed=True, max_length=64,
     )  # fmt: skip
-    activation: Activation = setting("tanh", "What follows each dense layer.", fixed=True)
+    activation: Activation = setting("tanh", "The activation after each dense layer.", fixed=True)
     layer_norm: bool = setting(False, "Normalise each dense layer's output.", fixed=True)
     normalize: bool = setting(
         True, "Standardise Box observations by their running mean and deviation.", fixed=True
@@ -101,13 +101,17 @@ class NetworkSettings(Section):
     memory: Count = setting(
         0, "LSTM units of the actor, and by default of each critic.", fixed=True, ge=0, le=2**16
     )
-    previous_action: bool = setting(False, "The last action is an input.", fixed=True)
+    previous_action: bool = setting(
+        False, "Give the previous action to the networks as an input.", fixed=True
+    )
     sequence: Count = setting(32, "With memory: decisions in each training window.", ge=1)
     burn_in: Count = setting(
         0, "With memory: earlier decisions that refresh a window's stored state.", ge=0
     )
     deviation: Literal["free", "state"] = setting(
-        "free", "Whether a Gaussian's width is a parameter, or depends on the state.", fixed=True
+        "free",
+        "Whether a Gaussian's standard deviation is a parameter, or depends on the state.",
+        fixed=True,
     )
     squash: bool = setting(
         False, "Bound continuous actions with tanh. Otherwise they are clipped.", fixed=True

@@ -32,7 +32,8 @@ class ExtrinsicSettings(RewardSettings):
     )
     unit: Literal["return", "step"] = setting(
         "return",
-        "The deviation of the discounted `return`, or the root mean square of a paid `step`.",
+        "What rewards are divided by: the standard deviation of the discounted `return`, or the "
+        "root mean square of the `step` rewards that are not zero.",
         fixed=True,
     )
     normalizer: Normalizer = setting(
@@ -42,7 +43,7 @@ class ExtrinsicSettings(RewardSettings):
         fixed=True,
     )
     past_time_limits: bool | None = setting(
-        None, "Values go on where time runs out. Null: unless the observation tells the time."
+        None, "Bootstrap values at a time limit. Null: do so unless the observation tells the time."
     )
 
 

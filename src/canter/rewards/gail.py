@@ -39,7 +39,9 @@ class GAILSettings(DemoSettings, LearnedSettings):
         traced=True, gt=0,
     )  # fmt: skip
     endings: bool = setting(
-        True, "Pay for terminating as the demonstrations do. Otherwise survival always pays."
+        True,
+        "Reward the agent for terminating as the demonstrations do. Without this, a longer "
+        "episode always earns more.",
     )
     bottleneck: Count = setting(
         0, "The width of VAIL's noisy code. 0 turns it off.", fixed=True, ge=0, le=2**16

@@ -34,7 +34,8 @@ class LearnedSettings(RewardSettings):
 
     gamma: Number = setting(0.99, "The discount for each decision.", traced=True, ge=0, lt=1)
     unit: Literal["return", "step", "raw"] = setting(
-        "return", "What is scaled to about 1: the discounted `return`, each `step`, or nothing."
+        "return",
+        "What is scaled to about 1: the discounted `return`, each `step`'s reward, or nothing.",
     )
     hidden: tuple[Width, ...] = setting(
         (64, 64), "Widths of the reward's dense layers.", fixed=True, min_length=1, max_length=64

@@ -23,9 +23,11 @@ class NoveltySettings(LearnedSettings):
     """The section of an `rnd` reward, which a `curiosity` reward's section extends."""
 
     remembers: Count = setting(
-        16384, "Steps from the whole run that are kept for training, up to 64 MB of them.",
-        fixed=True, ge=0,
-    )  # fmt: skip
+        16384,
+        "Steps from the whole run that are kept to train the reward on, up to 64 MB.",
+        fixed=True,
+        ge=0,
+    )
 
 
 class Novelty(LearnedReward):

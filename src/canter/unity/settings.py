@@ -24,7 +24,9 @@ class PlayerSettings(Section):
     args: tuple[Text, ...] = setting((), "Added to a player's command line.")
     graphics: Literal["all", "first", "none"] = setting("all", "Which players render.")
     logs: str | None = setting(None, "A folder for the players' own logs.")
-    areas: Count = setting(1, "Copies that a scene's area replicator makes.", ge=1, lt=2**31)
+    areas: Count = setting(
+        1, "Training areas that the game's area replicator makes.", ge=1, lt=2**31
+    )
     width: Count = setting(84, "The window's width, in pixels.", **_INT32)
     height: Count = setting(84, "The window's height, in pixels.", **_INT32)
     quality: Count = setting(5, "Unity's quality level.", **_INT32)
