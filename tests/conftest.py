@@ -15,7 +15,6 @@ settings.load_profile("seeded")
 QUICK_COMPILER = (
     "--xla_backend_optimization_level=0",
     "--xla_cpu_parallel_codegen_split_count=1",
-    "--xla_cpu_multi_thread_eigen=false",
     # Later releases lack this one, and XLA aborts on a flag that it does not know.
     *["--xla_cpu_use_fusion_emitters=false"] * version("jaxlib").startswith("0.10."),
 )
