@@ -53,8 +53,8 @@ def test_lanes_stay_few_while_ids_keep_changing(says_so, most, monkeypatch):
     stage = Stage()
     for agent in range(1, 300):
         stage.tick((0, agent), (agent, 1), *[(agent - 1, 2, "done")] * (says_so and agent > 1))
-    assert len(stage.agent_table.standing) <= most
-    assert stage.agent_table.playing["length"].max() == 298
+    assert len(stage.agent_table.records) <= most
+    assert stage.agent_table.records["length"].max() == 298
 
 
 def test_a_block_ends_early_when_it_would_be_mostly_padding():
@@ -70,7 +70,7 @@ def test_an_update_replays_the_memory_that_each_agent_acted_with():
         BEHAVIOUR, tiny(network={"memory": 4, "sequence": 3, "previous_action": True})
     )
     stage, rng = Stage(pipeline.policy), np.random.default_rng(0)
-    stage.side.follow(ActingPolicy(pipeline.policy, deterministic=True))
+    stage.group.set_policy(ActingPolicy(pipeline.policy, deterministic=True))
     for _ in range(40):
         agents = rng.permutation(5)[:3].tolist()
         stage.tick(*((x, rng.normal(), *["done"] * (rng.random() < 0.15)) for x in agents))

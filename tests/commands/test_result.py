@@ -13,10 +13,10 @@ from tasks import Walk
 
 import canter
 from canter import Agent
-from canter.cli.options import cast_of
+from canter.cli.options import other_policies
 from canter.collect.episodes import Episodes
 from canter.core.seeds import Purpose, episode_seed
-from canter.evaluation.multiagent import SceneEvaluator
+from canter.evaluation.scores import Evaluator
 from canter.training.selection import Selection, best_wins
 
 TURNCOAT = f"{Path(__file__)}:Turncoat"
@@ -166,11 +166,13 @@ def test_the_summary_of_seeds_is_of_their_results(spoilt, cli, tmp_path):
 def test_each_behaviour_has_a_result_and_plays_beside_the_others(tmp_path, monkeypatch, caplog):
     def play(evaluator, policy, *_, **__):
         """Later agents score less. It notes which companions the evaluator would field."""
-        companions.append({k: weights(Agent(x, None)) for k, x in evaluator._companions().items()})
+        companions.append(
+            {k: weights(Agent(x, None)) for k, x in evaluator.runner._companions().items()}
+        )
         return episodes(str(-len(companions)))._replace(success=np.zeros(1))
 
     companions = []
-    monkeypatch.setattr(SceneEvaluator, "play", play)
+    monkeypatch.setattr(Evaluator, "play", play)
     agent = canter.train(Penalties, out=tmp_path, settings=settings(steps=512))
     kicker, keeper = (canter.load(tmp_path, behaviour=name) for name in ("kicker", "keeper"))
     assert weights(agent) == weights(kicker) == companions[-1]["kicker"]
@@ -178,7 +180,7 @@ def test_each_behaviour_has_a_result_and_plays_beside_the_others(tmp_path, monke
     caplog.set_level("INFO", "canter")
     for latest in (False, True):
         caplog.clear()
-        cast = cast_of(tmp_path, "kicker", str(tmp_path), latest=latest)
+        cast = other_policies(tmp_path, "kicker", str(tmp_path), latest=latest)
         assert weights(Agent(cast.opponents["keeper"], None)) == weights(keeper)
         assert (weights(Agent(cast.companions["keeper"], None)) == weights(keeper)) != latest
         taken = [message.split("taking the ")[1].split()[0] for message in caplog.messages]

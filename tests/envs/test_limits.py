@@ -7,7 +7,8 @@ from jax_tasks import JaxCounter
 from tasks import Counter
 
 from canter.collect.acting_policy import ActingPolicy
-from canter.evaluation.scores import Evaluator
+from canter.evaluation.play import play_episodes
+from canter.evaluation.runners import episode_runner
 
 
 @pytest.mark.parametrize(
@@ -52,6 +53,6 @@ def limited_counter(length):
 def test_an_episode_is_cut_only_if_max_steps_ended_it_early(make, length, max_steps, is_cut):
     with opened(make, kwargs={"length": length}, max_steps=max_steps) as envs:
         acting_policy = ActingPolicy(new_policy(envs.env_info.behaviour), deterministic=True)
-        played = Evaluator(envs, 20)._play(acting_policy, 2, seed=0)
+        played = play_episodes(episode_runner(envs), acting_policy, 2, seed=0, max_steps=20)
     assert played.cut.tolist() == [is_cut] * 2
     assert played.returns.tolist() == [max_steps] * 2

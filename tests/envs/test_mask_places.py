@@ -17,12 +17,13 @@ from pettingzoo.utils import BaseParallelWrapper, BaseWrapper, aec_to_parallel, 
 
 import canter
 from canter.collect.acting_policy import ActingPolicy
-from canter.collect.host import play_on_host
 from canter.core.errors import UsageError
 from canter.core.trees import updated
 from canter.envs.factory import EnvFactory
 from canter.envs.multiagent.opening import open_scene
 from canter.envs.settings import EnvSettings
+from canter.evaluation.play import play_episodes
+from canter.evaluation.runners import episode_runner
 
 PLACE = spaces.Box(-99, 99, (1,))
 WITH_MASK = spaces.Dict(place=PLACE, action_mask=spaces.MultiBinary(5))
@@ -231,7 +232,7 @@ def test_in_evaluation_the_agent_itself_chooses_under_a_late_mask():
     )
     with opened(Watched, restore=False) as envs:
         for _ in range(2):
-            play_on_host(envs, acting_policy, range(1), 0, 1, np.random.default_rng(0))
+            play_episodes(episode_runner(envs), acting_policy, 1, seed=0, max_steps=1)
     assert (taken[0], taken[-1]) == (4, 3)
 
 

@@ -14,6 +14,7 @@ import canter
 from canter.collect.episodes import EpisodeTracker, StepOutcomes
 from canter.envs.factory import EnvFactory
 from canter.envs.settings import EnvSettings
+from canter.evaluation.runners import episode_runner
 from canter.evaluation.scores import Evaluator
 
 pytestmark = pytest.mark.filterwarnings("ignore:os.fork")
@@ -109,7 +110,9 @@ def test_an_episode_is_cut_if_the_task_did_not_end_it(target, settings, is_cut):
         trained = EpisodeTracker(np.zeros(2), np.zeros(2, int)).add(
             StepOutcomes.of(collect(envs, 7)), envs.env_info
         )
-        score = Evaluator(envs).score(new_policy(envs.env_info.behaviour), 2, seed=0)
+        score = Evaluator(episode_runner(envs)).score(
+            new_policy(envs.env_info.behaviour), 2, seed=0
+        )
     assert score.cut == 2 * is_cut
     assert set(trained.cut) == {is_cut}
 

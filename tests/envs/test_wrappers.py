@@ -14,8 +14,9 @@ from tasks import Scaled
 import canter
 from canter.collect.acting_policy import ActingPolicy
 from canter.collect.episodes import StepOutcomes
-from canter.evaluation.recordings import record_episodes
-from canter.evaluation.scores import Evaluator
+from canter.evaluation.play import play_episodes
+from canter.evaluation.recordings import EpisodeRecorder
+from canter.evaluation.runners import episode_runner
 
 
 class Bonus(gymnasium.Wrapper):
@@ -66,12 +67,14 @@ def test_the_learner_gets_the_wrapped_reward_and_returns_the_tasks(make, setting
     assert set(StepOutcomes.of(steps).reward[steps.decided]) == {scored}
 
 
-def test_evaluations_and_recordings_give_the_tasks_return():
+def test_evaluations_give_the_tasks_return_and_recordings_the_learners_rewards():
     with opened(clipped) as envs:
-        policy = new_policy(envs.env_info.behaviour)
-        assert Evaluator(envs).score(policy, 2, seed=0).returns == [50, 50]
-        (episode,) = record_episodes(envs, ActingPolicy(policy), 1, seed=0, limit=9)
-    assert (episode.returns, episode.reward.sum()) == ([50], 5)
+        behaviour, recorded = envs.env_info.behaviour, []
+        recorder = EpisodeRecorder(behaviour, "", recorded.append)
+        policy = ActingPolicy(new_policy(behaviour))
+        played = play_episodes(episode_runner(envs), policy, 2, seed=0, observers=[recorder])
+    assert played.returns.tolist() == [50, 50]
+    assert [episode.reward.sum() for episode in recorded] == [5, 5]
 
 
 def test_a_threshold_is_dropped_where_returns_are_in_other_units():

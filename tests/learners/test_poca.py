@@ -22,12 +22,12 @@ def test_an_agent_that_leaves_is_credited_with_what_its_group_next_sees_and_earn
         [{"agent": 2, "seen": 22, "done": True}, {"agent": 1, "seen": 40}],
     ):
         arrivals = as_entries(*entries)
-        moves, company = group_tracker.complete(
-            stage.agent_table.hear(arrivals), arrivals, stage.agent_table
+        moves, records = group_tracker.complete(
+            stage.agent_table.receive(arrivals), arrivals, stage.agent_table
         )
-        stage.side.act(stage.rng)
-        group_tracker.note(stage.agent_table, stage.agent_table.asking)
-        for move, own in zip(moves.after, company, strict=True):
+        stage.group.act(stage.rng)
+        group_tracker.note_actions(stage.agent_table)
+        for move, own in zip(moves.after, records, strict=True):
             mates = [
                 x["seen"]["observation"][x["present"]].ravel().tolist()
                 for x in (own["before"], own["after"])
@@ -40,7 +40,7 @@ def test_an_agent_that_leaves_is_credited_with_what_its_group_next_sees_and_earn
         (2, [10], [], 4 + 7 - 1, False, False),
         (2, [], [], 0, False, True),
     ]
-    assert set(group_tracker.columns(company, "after")) == set(
+    assert set(group_tracker.columns(records, "after")) == set(
         groups.group_columns(BEHAVIOUR, 0, 2)
     )
 
@@ -64,7 +64,7 @@ def test_only_poca_learns_to_give_itself_up(kind, sections, is_solved, tmp_path)
         checkpoint={"every": 15_000},
     )
     agent = canter.train(SACRIFICE, steps=16_000, out=tmp_path, settings=merge(settings, sections))
-    success = canter.evaluate(agent, tmp_path / "config.yaml", 100).success_rate
+    success = canter.evaluate(agent, tmp_path / "config.yaml", 50).success_rate
     assert success > 0.9 if is_solved else success < 0.5
     if kind == "poca":
         assert (

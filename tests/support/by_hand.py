@@ -97,8 +97,8 @@ BEHAVIOUR = describe(
 class Stage:
     def __init__(self, policy=None):
         policy = policy or new_policy(BEHAVIOUR)
-        self.side, self.packer = PolicyGroup(ActingPolicy(policy), 2), StepPacker(policy)
-        self.agent_table, self.rng = self.side.agent_table, np.random.default_rng(0)
+        self.group, self.packer = PolicyGroup(ActingPolicy(policy), 2), StepPacker(policy)
+        self.agent_table, self.rng = self.group.agent_table, np.random.default_rng(0)
 
     def tick(self, *entries):
         """Each is an agent, what it sees and is paid, and any flags."""
@@ -111,8 +111,8 @@ class Stage:
             )
             for flag in flags:
                 arrival[flag] = True
-        self.packer.add(self.agent_table.hear(arrivals), len(self.agent_table.standing))
-        return self.side.act(self.rng)
+        self.packer.add(self.agent_table.receive(arrivals), len(self.agent_table.records))
+        return self.group.act(self.rng)
 
     def transitions(self):
         """What each began with, saw next, and was: first, last, terminal."""

@@ -32,9 +32,9 @@ from canter.cli.options import (
     add_flags,
     agent_to_play,
     among_ranks,
-    cast_of,
     load_plugins,
     option,
+    other_policies,
 )
 from canter.cli.surroundings import new_run_folder, results_only
 
@@ -186,7 +186,7 @@ def evaluate(
 ) -> None:
     """Score a run's agent over whole episodes."""
     from canter.commands.evaluate import score_agent
-    from canter.commands.evaluate_multiagent import RenderOptions
+    from canter.evaluation.video import RenderOptions
     from canter.runs.seed_folder import SeedFolder
     from canter.training.display import Display
 
@@ -195,9 +195,9 @@ def evaluate(
             path, best, latest, behaviour, episodes, seed, assignments, plugins
         )
         with results_only(), Display():
-            cast = cast_of(path, behaviour, against, latest=latest)
+            others = other_policies(path, behaviour, against, latest=latest)
             show = RenderOptions(video, render, shown) if video or render else None
-            return score_agent(agent, layers, None, show, cast, bvh, deterministic=not sample)
+            return score_agent(agent, layers, None, show, others, bvh, deterministic=not sample)
 
     if (parent := SeedFolder(run)).exists and not (video or bvh):
         runs = list(parent.runs.values())
@@ -238,6 +238,7 @@ def record(
     seed: FirstSeed = 0,
     best: Best = False,
     latest: Latest = False,
+    behaviour: BehaviourName = None,
     sample: Sample = False,
     force: Annotated[bool, typer.Option("--force", help="Replace the dataset in --out.")] = False,
     assignments: EnvAssignments = None,
@@ -247,9 +248,13 @@ def record(
     from canter.commands.record import record_agent
     from canter.training.display import Display
 
-    agent, layers = agent_to_play(run, best, latest, None, episodes, seed, assignments, plugins)
+    agent, layers = agent_to_play(
+        run, best, latest, behaviour, episodes, seed, assignments, plugins
+    )
     with results_only(), Display():
-        returns, cut = record_agent(agent, layers, out, deterministic=not sample, force=force)
+        others = other_policies(run, behaviour, None, latest=latest)
+        played = record_agent(agent, layers, others, out, deterministic=not sample, force=force)
+    returns, cut = played.returns, int(played.cut.sum())
     spread = f"{returns.mean():.5g} +- {returns.std():.3g}"
     print(f"{out}: {len(returns):,} episodes, return {spread}" + f", {cut} cut short" * bool(cut))
 

@@ -13,7 +13,7 @@ from canter.cli.surroundings import results_only
 from canter.core.errors import UsageError, canonical
 
 if TYPE_CHECKING:
-    from canter.commands.evaluate_multiagent import OtherPolicies
+    from canter.commands.evaluate import OtherPolicies
     from canter.config.layers import SettingLayers
 
 
@@ -32,7 +32,7 @@ Plugins = Annotated[
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 RunOrAgent = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder or an agent file.")]
-Episodes = Annotated[int, typer.Option(metavar="N", min=1, help="Episodes to play.")]
+Episodes = Annotated[int, typer.Option(metavar="N", min=1, help="Episodes, or PettingZoo games.")]
 FirstSeed = Annotated[int, typer.Option(metavar="S", min=0, help="The first episode's seed.")]
 Best = Annotated[bool, typer.Option("--best", help="Take the best evaluated agent.")]
 Latest = Annotated[
@@ -126,7 +126,7 @@ def agent_to_play(
     return agent, layers
 
 
-def cast_of(
+def other_policies(
     run: Path, behaviour: str | None, against: str | None, *, latest: bool
 ) -> "OtherPolicies":
     """Load the policies of the other agents in a multi-agent evaluation.
@@ -135,7 +135,7 @@ def cast_of(
     run's result, except that `--latest` also applies to the other behaviours of `run`.
     """
     from canter.agent.result import policies_in
-    from canter.commands.evaluate_multiagent import OtherPolicies
+    from canter.commands.evaluate import OtherPolicies
 
     companions = policies_in(run, "latest" if latest else "result", behaviour) if behaviour else {}
     if against is None:

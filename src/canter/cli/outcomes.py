@@ -43,7 +43,9 @@ def of_score(score: "Score") -> str:
     success = "" if score.success_rate is None else f", success rate {score.success_rate:.0%}"
     cut = f", {score.cut} cut short" * bool(score.cut)
     faults = f", {score.faults} ended by NaN or infinity" * bool(score.faults)
-    return f"return {spread} over {score.episodes} episodes{cut}{faults}{success}"
+    played = f"{len(score.returns)} episodes"
+    played += f" in {score.episodes} games" * (len(score.returns) != score.episodes)
+    return f"return {spread} over {played}{cut}{faults}{success}"
 
 
 def pooled(scores: Mapping[str, "Score"]) -> dict[str, Any]:

@@ -1,22 +1,21 @@
-"""Choosing actions: as a pure function, and as one lean compiled call from the host."""
+"""Choosing actions: as a pure function for compiled code, and as one compiled call from NumPy."""
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from canter.core.records import Action, PolicyInput
-from canter.core.trees import as_key, select
+from canter.core.records import Action, Observation, PolicyInput
+from canter.core.trees import as_key, select, take
 from canter.maths.distributions import ActionDistribution, Branches
 from canter.networks.policy import Policy
 
 
 class ActingPolicy(eqx.Module):
-    """A policy, and the way in which it is played."""
+    """A policy with its exploration: it samples, takes the mode, or mixes in random actions."""
 
     policy: Policy
     random_share: jax.Array | None = None
@@ -24,10 +23,16 @@ class ActingPolicy(eqx.Module):
     deterministic: bool = eqx.field(static=True, default=False)
 
     def __call__(self, policy_input: PolicyInput, key: jax.Array) -> tuple[Action, jax.Array]:
-        """Actions and next memories for `[lane]` situations."""
+        """Return each lane's action and next memory. One `key` serves all lanes."""
         distribution, memory = self.policy(policy_input)
         action = self._pick(distribution, policy_input.mask, key)
         return action, self.policy.remember(memory, action)
+
+    def act_per_lane(self, policy_input: PolicyInput, keys: jax.Array) -> tuple[Action, jax.Array]:
+        """Like a call, but with `keys[lane]`, so that no lane's draw depends on the batch."""
+        if self.deterministic:
+            return self(policy_input, keys)
+        return jax.vmap(lambda one, key: take(self(take(one, None), key), 0))(policy_input, keys)
 
     def _pick(self, distribution: ActionDistribution, mask: jax.Array, key: jax.Array) -> Action:
         if self.deterministic:
@@ -49,7 +54,7 @@ class ActingPolicy(eqx.Module):
 
 
 class HostPolicy:
-    """A `ActingPolicy` for NumPy arrays.
+    """Calls an `ActingPolicy` with NumPy arrays.
 
     At one call for each tick, overhead outweighs arithmetic. So the weights are flattened once,
     unused columns are not passed, and everything comes back in a single array.
@@ -68,7 +73,10 @@ class HostPolicy:
         memory: np.ndarray,
         key: np.ndarray | None,
     ) -> np.ndarray:
-        """`float32[lane, continuous + branches + memory]`. `key` is raw, `uint32[2]`."""
+        """Return the actions and next memories, `float32[lane, continuous + branches + memory]`.
+
+        `key` is raw: `uint32[2]` for all lanes, or `uint32[lane, 2]`.
+        """
         chosen = self._choose(
             self._weights,
             observation,
@@ -80,16 +88,23 @@ class HostPolicy:
 
 
 @functools.lru_cache(maxsize=32)
-def _compiled(structure: Any) -> Callable[..., jax.Array]:
-    def choose(weights: list[jax.Array], observation: Any, mask: Any, memory: Any, key: Any) -> Any:
+def _compiled(structure: jax.tree_util.PyTreeDef) -> Callable[..., jax.Array]:
+    def choose(
+        weights: list[jax.Array],
+        observation: Observation,
+        mask: jax.Array | None,
+        memory: jax.Array | None,
+        key: jax.Array | None,
+    ) -> jax.Array:
         lanes = len(next(iter(observation.values())))
         policy_input = PolicyInput(
             observation,
             jnp.zeros((lanes, 0), bool) if mask is None else mask,
             jnp.zeros((lanes, 0)) if memory is None else memory,
         )
-        acting_policy = jax.tree.unflatten(structure, weights)
-        action, memory = acting_policy(policy_input, key if key is None else as_key(key))
-        return jnp.concatenate([action.continuous, action.discrete.astype("f"), memory], axis=1)
+        policy = jax.tree.unflatten(structure, weights)
+        act = policy.act_per_lane if key is not None and key.ndim == 2 else policy
+        action, after = act(policy_input, key if key is None else as_key(key))
+        return jnp.concatenate([action.continuous, action.discrete.astype("f"), after], axis=1)
 
     return jax.jit(choose)

@@ -7,12 +7,14 @@ MAX_LENGTH = 100_000
 
 
 class ActionLog:
+    """Keeps the actions that each lane has taken since its latest reset."""
+
     def __init__(self, lanes: int, width: int) -> None:
         self._pieces: list[list[np.ndarray]] = [[] for _ in range(lanes)]
         self._width = width
 
     def extend(self, actions: np.ndarray, ages: np.ndarray) -> None:
-        """Take in `actions[time, lane, width]`, after which the episodes have these `ages`."""
+        """Take in `actions[time, lane, width]`, after which the episodes are `ages[lane]` long."""
         for lane, (pieces, age) in enumerate(zip(self._pieces, ages.tolist(), strict=True)):
             if age <= len(actions) or age > MAX_LENGTH:
                 pieces.clear()
@@ -20,13 +22,16 @@ class ActionLog:
                 pieces.append(actions[max(len(actions) - age, 0) :, lane].copy())
 
     def pack(self) -> np.ndarray:
-        """All lanes' actions end to end: `float32[decisions, width]`."""
+        """Return all lanes' actions end to end, as `float32[decisions, width]`."""
         pieces = [piece for lane in self._pieces for piece in lane]
         return np.concatenate([np.zeros((0, self._width), np.float32), *pieces])
 
     @staticmethod
     def unpack(packed: np.ndarray, ages: np.ndarray) -> np.ndarray | None:
-        """As `[time, lane, width]` with every lane ending at the last tick; None if incomplete."""
+        """Turn the result of `pack` into `[time, lane, width]`, or None if actions are missing.
+
+        Shorter episodes are padded at the front, so that every lane ends at the last tick.
+        """
         if len(packed) != ages.sum():
             return None
         ticks = int(ages.max())

@@ -36,8 +36,6 @@ class Request(NamedTuple):
     """The step at which the job ends."""
     episode_starts: np.ndarray | None = None
     """From a curriculum, `[tick, lane, size]`: how an episode starts if one ends at that tick."""
-    rng: np.random.Generator | None = None
-    """For a host collector, the source of exploration in place of the iteration's own."""
 
 
 class Block(NamedTuple):

@@ -1,7 +1,8 @@
 """Adding steps up into episodes, on the host and in double precision."""
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,67 +12,87 @@ from canter.envs.wrappers.endings import EndedBy
 
 
 class StepOutcomes(NamedTuple):
-    """The part of `Steps` that the books need, without the observations. All `[time, lane]`."""
+    """The rewards and flags of some `Steps`, without observations or actions. All `[time, lane]`.
 
-    reward: Any
-    """The task's own."""
-    first: Any
-    decided: Any
-    faulty: Any
-    last: Any
-    success: Any
-    ended_by: Any = None
+    `Steps` explains each field. Inside a compiled function the fields are JAX arrays.
+    """
+
+    reward: np.ndarray
+    """The task's own reward, before any wrapper changed it."""
+    first: np.ndarray
+    decided: np.ndarray
+    faulty: np.ndarray
+    last: np.ndarray
+    success: np.ndarray
+    ended_by: np.ndarray | None = None
+    terminal: np.ndarray | None = None
 
     @classmethod
     def of(cls, steps: Steps) -> "StepOutcomes":
-        outcomes = cls(*(getattr(steps, name) for name in cls._fields))
-        return outcomes if steps.own_reward is None else outcomes._replace(reward=steps.own_reward)
+        reward = "reward" if steps.own_reward is None else "own_reward"
+        return cls._make(getattr(steps, name) for name in (reward, *cls._fields[1:]))
+
+    @property
+    def ends(self) -> np.ndarray:
+        """`bool[time, lane]`: the steps that end an episode, normally or with a fault."""
+        return self.decided & (self.last | self.faulty)
 
 
 class Episodes(NamedTuple):
-    """Some finished episodes. Every field is `[episode]`."""
+    """The results of some finished episodes. Every field is `[episode]`."""
 
-    returns: Any
-    lengths: Any
-    success: Any
-    """1 or 0, or -1 where the environment did not say."""
-    faulty: Any
-    """A NaN or an infinity ended it."""
-    cut: Any
-    """It was given up, or shortened: see `was_shortened`."""
+    returns: np.ndarray
+    lengths: np.ndarray
+    success: np.ndarray
+    """1 or 0 as the environment reported it, or else -1 or `UNKNOWABLE`."""
+    faulty: np.ndarray
+    """Whether a NaN or an infinity ended the episode. That step adds to no return or length."""
+    cut: np.ndarray
+    """Whether a limit ended the episode before the task did."""
+    games: np.ndarray | None = None
+    """In an evaluation of a PettingZoo environment, the game that each agent's episode was in."""
 
     @property
     def success_rate(self) -> float | None:
-        """None if no episode said. Otherwise one that said nothing counts as a failure."""
+        """The share of successes, or None if no episode reported a success or a failure.
+
+        Beside episodes that did report one, an episode that reported nothing counts as a failure.
+        """
         known = self.success[self.success != UNKNOWABLE]
         return float(np.mean(known == 1)) if np.any(known >= 0) else None
 
+    def count_where(self, flags: np.ndarray) -> int:
+        """How many episodes have a true flag, or where there are games, how many games have one."""
+        return int(flags.sum()) if self.games is None else len(np.unique(self.games[flags]))
 
-def was_shortened(env_info: EnvInfo, lengths: Any, terminal: Any, ended_by: Any = 0) -> Any:
-    """`bool[episode]`: whether each ended before the task would have ended it.
+    def at(self, index: np.ndarray) -> "Episodes":
+        return Episodes._make(None if column is None else column[index] for column in self)
 
-    `ended_by` holds values of `EndedBy`. A wrapper that ends episodes is part of the task, unless
-    the task has a reward threshold, which was registered for whole episodes.
-    """
-    is_full = (
-        (ended_by == EndedBy.UNKNOWN.value) & (lengths >= (env_info.max_steps or 0)) & ~terminal
-    )
-    by_max_steps = env_info.is_shortened & (is_full | (ended_by == EndedBy.MAX_STEPS.value))
-    by_wrapper = (env_info.reward_threshold is not None) & (ended_by == EndedBy.WRAPPER.value)
-    return by_max_steps | by_wrapper
+    @staticmethod
+    def joined(parts: Iterable["Episodes"]) -> "Episodes":
+        columns = zip(*parts, strict=True)
+        return Episodes._make(None if x[0] is None else np.concatenate(x) for x in columns)
 
 
 @dataclass
 class EpisodeTracker:
-    """The return and the length of each lane's unfinished episode."""
+    """Keeps the return and the length of each lane's unfinished episode, from block to block.
 
-    returns: np.ndarray
-    lengths: np.ndarray
+    Training metrics, curricula and evaluation all count episodes with this class. The names of the
+    two fields are tensor names in checkpoints.
+    """
 
-    def add(self, outcomes: StepOutcomes, env_info: EnvInfo | None = None) -> Episodes:
-        """Take in the next steps, and give the episodes that came to a proper end in them.
+    returns: np.ndarray = field(default_factory=lambda: np.zeros(0))
+    lengths: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
 
-        With no `env_info`, no episode is marked as cut.
+    def add(
+        self, outcomes: StepOutcomes, env_info: EnvInfo | None = None, *, with_faults: bool = False
+    ) -> Episodes:
+        """Take in the next steps, which may have more lanes than the earlier ones.
+
+        Returns the episodes that ended in these steps, ordered by time and then by lane. Episodes
+        that a fault ended are left out, unless `with_faults` is set. Without an `env_info`, no
+        episode is marked as cut.
         """
         ticks, lanes = outcomes.first.shape
         kept = outcomes.decided & ~outcomes.faulty
@@ -81,13 +102,32 @@ class EpisodeTracker:
         size = lanes * (ticks + 1)
         returns = np.bincount(bins[kept], outcomes.reward[kept], size).astype(np.float64)
         lengths = np.bincount(bins[kept], minlength=size)
-        returns[carried] += self.returns
-        lengths[carried] += self.lengths
+        returns[carried[: len(self.returns)]] += self.returns
+        lengths[carried[: len(self.lengths)]] += self.lengths
         self.returns, self.lengths = returns[bins[-1]], lengths[bins[-1]]
-        ends = kept & outcomes.last
-        never = np.zeros(ends.sum(), bool)
-        ended_by = 0 if outcomes.ended_by is None else outcomes.ended_by[ends]
-        cut = was_shortened(env_info, lengths[bins[ends]], never, ended_by) if env_info else never
-        return Episodes(
-            returns[bins[ends]], lengths[bins[ends]], outcomes.success[ends], never, cut
-        )
+        ends = outcomes.ends if with_faults else kept & outcomes.last
+        returns, lengths, faulty = returns[bins[ends]], lengths[bins[ends]], outcomes.faulty[ends]
+        cut = ~faulty & (env_info is not None and _was_shortened(env_info, outcomes, ends, lengths))
+        return Episodes(returns, lengths, np.where(faulty, -1, outcomes.success[ends]), faulty, cut)
+
+    def give_up(self, lanes: np.ndarray) -> Episodes:
+        """The unfinished episodes in the lanes with these indices, as episodes that were cut."""
+        cut = np.ones(len(lanes), bool)
+        return Episodes(self.returns[lanes], self.lengths[lanes], np.full(len(cut), -1), ~cut, cut)
+
+
+def _was_shortened(
+    env_info: EnvInfo, outcomes: StepOutcomes, ends: np.ndarray, lengths: np.ndarray
+) -> np.ndarray:
+    """`bool[episode]`: whether each episode at `ends` ended before the task would have ended it.
+
+    A wrapper that ends episodes is part of the task, unless the task has a reward threshold, which
+    was registered for whole episodes.
+    """
+    ended_by = EndedBy.UNKNOWN.value if outcomes.ended_by is None else outcomes.ended_by[ends]
+    is_at_limit = (ended_by == EndedBy.UNKNOWN.value) & (lengths >= (env_info.max_steps or 0))
+    if outcomes.terminal is not None:
+        is_at_limit &= ~outcomes.terminal[ends]
+    by_max_steps = env_info.is_shortened & (is_at_limit | (ended_by == EndedBy.MAX_STEPS.value))
+    by_wrapper = (env_info.reward_threshold is not None) & (ended_by == EndedBy.WRAPPER.value)
+    return by_max_steps | by_wrapper

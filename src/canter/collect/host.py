@@ -1,16 +1,15 @@
-"""Playing a policy in environments that run on the host."""
+"""Playing a policy in environments that run in Python, outside the compiled program."""
 
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any
 
 import numpy as np
 
 from canter.collect.acting_policy import ActingPolicy, HostPolicy
 from canter.collect.action_log import ActionLog
 from canter.collect.base import PREFIX, Block, Collector, Interruptible
-from canter.collect.episodes import Episodes, StepOutcomes, was_shortened
+from canter.collect.episodes import StepOutcomes
 from canter.core.errors import EnvError
 from canter.core.masks import MASK_KEY, allows
 from canter.core.ranks import rank
@@ -23,36 +22,97 @@ from canter.envs.host.bounds import BoundsWatch
 from canter.envs.multiagent.base import NOT_REPEATED
 from canter.networks.policy import Policy
 
+_RESULT_FIELDS = (
+    *("reward", "own_reward", "decided", "faulty"),
+    *("last", "terminal", "success", "ended_by"),
+)
+"""The fields that `Steps` takes over from the step buffer unchanged."""
 
-class _Player:
-    """One tick at a time: choose from the board, then step."""
 
-    def __init__(self, envs: HostEnvs, acting_policy: ActingPolicy, memory: np.ndarray) -> None:
-        self.memory = memory
-        """For the next decision: zero where that opens an episode."""
-        self.acting_seconds = 0.0
-        self._envs, self._choose = envs, HostPolicy(acting_policy)
-        current = envs.records["current"]
-        self._observation = {
-            name: current[name] for name in envs.env_info.behaviour.observation.leaves
-        }
-        self._mask = current[MASK_KEY]
-        self._action, self._age = envs.records["action"], envs.records["age"]
+class HostRollout:
+    """Steps host environments with a policy, and keeps the ticks of the current block.
 
-    def tick(self, key: np.ndarray, masks: np.ndarray | None = None) -> np.ndarray:
-        """Returns the memory as the decision left it, also where the episode then ended.
+    Training and evaluation both step through this class: `begin_block`, then `tick` up to the
+    block's length, then `steps`.
+    """
 
-        `masks[lane, choice]` take the place of the board's.
+    history: np.ndarray
+    """`[tick + 1, lane]`: the step buffer's records before the block, and after each tick."""
+
+    def __init__(
+        self,
+        envs: HostEnvs,
+        policy: ActingPolicy,
+        memory: np.ndarray | None = None,
+        *,
+        obeys_late_masks: bool = False,
+    ) -> None:
+        """With `obeys_late_masks`, a policy made without masks still chooses among allowed actions.
+
+        Training cannot do that, because its losses would not know the masks.
         """
-        began, masks = time.perf_counter(), self._mask if masks is None else masks
-        chosen = self._choose(self._observation, masks, self.memory, key)
+        records, sizes = envs.records, policy.policy.memory
+        self.memory = np.zeros((envs.lanes, sizes.size), np.float32) if memory is None else memory
+        """`[lane, size]`, for the next decision. It is zero where that opens an episode."""
+        self.acting_seconds = 0.0
+        self._envs, self._policy, self._recurrent = envs, HostPolicy(policy), sizes.recurrent
+        # Looking a field up costs more than reading it, so each view is made once.
+        leaves = envs.env_info.behaviour.observation.leaves
+        self._observation = {name: records["current"][name] for name in leaves}
+        self._mask, self._bytes = records["current"][MASK_KEY], records.view(np.uint8)
+        self._action, self._age = records["action"], records["age"]
+        self._has_late_mask = records["has_late_mask"] if obeys_late_masks else None
+
+    def begin_block(self, ticks: int) -> None:
+        """Make room for a new block of at most `ticks` ticks."""
+        records, self._ticks = self._envs.records, 0
+        self.history = np.empty((ticks + 1, len(records)), records.dtype)
+        # As bytes, a tick is logged with one plain copy instead of one for each field.
+        self._history_bytes = self.history.view(np.uint8)
+        self._history_bytes[0] = self._bytes
+        self._memories = np.empty((2, ticks, len(records), self._recurrent), np.float32)
+
+    def tick(self, key: np.ndarray) -> None:
+        """Choose an action in every lane and step the environments. `HostPolicy` explains `key`."""
+        began, masks, has_late = time.perf_counter(), self._mask, self._has_late_mask
+        if has_late is not None and np.count_nonzero(has_late):
+            masks = self._envs.records["late_mask"] | ~has_late[:, None]
+        chosen = self._policy(self._observation, masks, self.memory, key)
         width = self._action.shape[1]
         self._action[:], memory = chosen[:, :width], chosen[:, width:]
         self.acting_seconds += time.perf_counter() - began
         self._envs.step()
         if memory.size:
+            self._memories[0, self._ticks] = self.memory[:, : self._recurrent]
+            self._memories[1, self._ticks] = memory[:, : self._recurrent]
             self.memory = np.where(self._age[:, None] > 0, memory, np.float32(0))
-        return memory
+        self._ticks += 1
+        self._history_bytes[self._ticks] = self._bytes
+
+    def steps(self) -> Steps:
+        """The block's ticks so far. Most arrays are views of `history`."""
+        env_info, ticks = self._envs.env_info, self._ticks
+        behaviour, before, after = (
+            env_info.behaviour,
+            self.history[:ticks],
+            self.history[1:][:ticks],
+        )
+
+        def policy_input(view: np.ndarray, memory: np.ndarray) -> PolicyInput:
+            leaves = {name: view[name] for name in behaviour.observation.leaves}
+            return assembled(PolicyInput, observation=leaves, mask=view[MASK_KEY], memory=memory)
+
+        continuous, discrete = np.split(after["action"], [behaviour.codec.continuous], axis=-1)
+        return assembled(
+            Steps,
+            before=policy_input(before["current"], self._memories[0, :ticks]),
+            action=assembled(Action, continuous=continuous, discrete=discrete.astype(np.int32)),
+            after=policy_input(after["outcome"], self._memories[1, :ticks]),
+            first=before["age"] == 0,
+            extras={INFO + name: after["info"][name] for name in env_info.info},
+            opening_extras={},
+            **{name: after[name] for name in _RESULT_FIELDS},
+        )
 
 
 class HostCollector(Collector):
@@ -80,29 +140,21 @@ class HostCollector(Collector):
         records["idle"], records["episode"] = False, episodes
         records["episode_start"] = 0 if episode_starts is None else episode_starts
         self.envs.reset(seed)
-        self._settled = records.copy()
+        self._committed = records.copy()
 
     def collect(self, interruptible: Interruptible = nullcontext) -> Block:
         began, request, records = time.perf_counter(), self._request, self.envs.records
-        ticks = request.rollout
-        rng = request.rng or generator(self._seed, Purpose.ACTING, request.iteration, rank())
-        history = np.empty((ticks + 1, len(records)), records.dtype)
-        # As bytes, a tick is logged with one plain copy instead of one for each field.
-        history_bytes, buffer_bytes = history.view(np.uint8), records.view(np.uint8)
-        history_bytes[0] = buffer_bytes
-        kept = request.policy.policy.memory.recurrent
-        memory_before, memory_after = np.empty((2, ticks, len(records), kept), np.float32)
-        player = _Player(self.envs, request.policy, self._memory)
+        rng = generator(self._seed, Purpose.ACTING, request.iteration, rank())
+        rollout = HostRollout(self.envs, request.policy, self._memory)
+        rollout.begin_block(request.rollout)
         with interruptible():
-            for tick, key in enumerate(draw_keys(rng, ticks)):
+            for tick, key in enumerate(draw_keys(rng, request.rollout)):
                 if request.episode_starts is not None:
                     records["episode_start"] = request.episode_starts[tick]
-                memory_before[tick] = player.memory[:, :kept]
-                memory_after[tick] = player.tick(key)[:, :kept]
-                history_bytes[tick + 1] = buffer_bytes
-        self._pending = history, player.memory
+                rollout.tick(key)
+        history, steps, acting = rollout.history, rollout.steps(), rollout.acting_seconds
+        self._pending = history, rollout.memory
         self._bounds.check(history[1:])
-        steps, acting = self._as_steps(history, memory_before, memory_after), player.acting_seconds
         return Block(
             steps,
             StepOutcomes.of(steps),
@@ -113,14 +165,14 @@ class HostCollector(Collector):
 
     def commit(self, get_policy: Callable[[], Policy]) -> dict[str, float]:
         history, self._memory = self._pending
-        self._settled = history[-1].copy()
+        self._committed = history[-1].copy()
         if self._logs_actions:
-            self._action_log.extend(history[1:]["action"], self._settled["age"])
+            self._action_log.extend(history[1:]["action"], self._committed["age"])
         return {}
 
     def state(self) -> Tensors:
         logged = {"actions": self._action_log.pack(), "memory": self._memory}
-        return to_tensors(_standing(self._settled) | logged, PREFIX)
+        return to_tensors(_lane_positions(self._committed) | logged, PREFIX)
 
     def restore(
         self, tensors: Tensors, policy: Policy, episode_starts: np.ndarray | None = None
@@ -133,107 +185,37 @@ class HostCollector(Collector):
         self.envs.records["idle"] = False
         if problem is None:
             self._memory = tensors["memory"]
-            self._settled = self.envs.records.copy()
+            self._committed = self.envs.records.copy()
         else:
             self.reset(self._episode_seed, tensors["episode"] + self.envs.lanes, episode_starts)
         return problem
 
-    def _replay(self, snapshot: Tensors, episode_starts: Any) -> str | None:
+    def _replay(self, tensors: Tensors, episode_starts: np.ndarray | None) -> str | None:
+        """Rebuild the stored episodes from their seeds and actions, or return why that failed."""
         if not self.envs.replayable:
             return "a vector environment cannot be put back in an earlier state"
         if not self._logs_actions:
             return "env.restore is off"
-        records, ages = self.envs.records, snapshot["age"]
-        actions = ActionLog.unpack(snapshot["actions"], ages)
+        records, ages = self.envs.records, tensors["age"]
+        actions = ActionLog.unpack(tensors["actions"], ages)
         if actions is None:
             return "their actions were not all recorded"
-        self.reset(self._episode_seed, snapshot["episode"], episode_starts)
+        self.reset(self._episode_seed, tensors["episode"], episode_starts)
         masks, codec = records["current"][MASK_KEY], self.envs.env_info.behaviour.codec
         for tick, action in enumerate(actions):
             records["idle"], records["action"] = ages < len(actions) - tick, action
             if masks.size and not (allows(masks, action, codec) | records["idle"]).all():
                 return NOT_REPEATED
             self.envs.step()
-        found = _standing(records)
-        if not all(np.array_equal(value, snapshot[name]) for name, value in found.items()):
+        found = _lane_positions(records)
+        if not all(np.array_equal(value, tensors[name]) for name, value in found.items()):
             return NOT_REPEATED
         self._action_log.extend(actions, ages)
         return None
 
-    def _as_steps(self, history: np.ndarray, *memories: np.ndarray) -> Steps:
-        behaviour = self.envs.env_info.behaviour
-        before, after = history[:-1], history[1:]
 
-        def policy_input(view: Any, memory: Any) -> PolicyInput:
-            leaves = {name: view[name] for name in behaviour.observation.leaves}
-            return assembled(PolicyInput, observation=leaves, mask=view[MASK_KEY], memory=memory)
-
-        continuous, discrete = np.split(after["action"], [behaviour.codec.continuous], axis=-1)
-        results: dict[str, Any] = {
-            name: after[name]
-            for name in ("reward", "own_reward", "decided", "faulty", "last", "terminal", "success")
-        }
-        results["ended_by"] = after["ended_by"]
-        results["extras"] = {INFO + name: after["info"][name] for name in self.envs.env_info.info}
-        return assembled(
-            Steps,
-            opening_extras={},
-            before=policy_input(before["current"], memories[0]),
-            action=assembled(Action, continuous=continuous, discrete=discrete.astype(np.int32)),
-            after=policy_input(after["outcome"], memories[1]),
-            first=before["age"] == 0,
-            **results,
-        )
-
-
-def _standing(records: np.ndarray) -> Tensors:
-    """Where the lanes stand: which episode, how far in, and what they see."""
+def _lane_positions(records: np.ndarray) -> Tensors:
+    """Each lane's episode number, its age in decisions, and its current observation and mask."""
     current = records["current"]
     seen = {f"current.{name}": current[name] for name in current.dtype.names or ()}
     return {"episode": records["episode"], "age": records["age"], **seen}
-
-
-def play_on_host(
-    envs: HostEnvs,
-    acting_policy: ActingPolicy,
-    numbers: range,
-    seed: int,
-    limit: int,
-    rng: np.random.Generator,
-    watch: Callable[[], None] | None = None,
-) -> Episodes:
-    """Play the episodes with these `numbers`, one to a lane, for at most `limit` decisions.
-
-    `watch` is called before each.
-    """
-    records, lanes = envs.records, envs.lanes
-    records["episode"] = numbers.start + np.arange(lanes)
-    envs.reset(seed)
-    player = _Player(
-        envs, acting_policy, np.zeros((lanes, acting_policy.policy.memory.size), np.float32)
-    )
-    returns, lengths = np.zeros(lanes), np.zeros(lanes, int)
-    success, faulty, ended = np.full(lanes, -1), np.zeros(lanes, bool), np.zeros(lanes, bool)
-    playing = np.arange(lanes) < len(numbers)
-    idle, reward, last, age = (records[name] for name in ("idle", "own_reward", "last", "age"))
-    terminal = records["terminal"]
-    has_late_mask, late_mask = records["has_late_mask"], records["late_mask"]
-    idle[:] = ~playing
-    for _ in range(limit):
-        if watch:
-            watch()
-        # As in `act`, the policy itself chooses among the actions that a late mask allows.
-        masks = late_mask | ~has_late_mask[:, None] if np.count_nonzero(has_late_mask) else None
-        player.tick(draw_keys(rng), masks)
-        returns += reward * playing
-        lengths += playing
-        if (over := playing & (last | (age == 0) | records["faulty"])).any():
-            success = np.where(over & last, records["success"], success)
-            faulty |= over & records["faulty"]
-            is_short = was_shortened(envs.env_info, lengths, terminal, records["ended_by"])
-            ended |= over & ((last & ~is_short) | faulty)
-            playing &= ~over
-            idle[:] = ~playing
-            if not playing.any():
-                break
-    return Episodes(*(x[: len(numbers)] for x in (returns, lengths, success, faulty, ~ended)))

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any, Self
+from typing import Self
 
 import equinox as eqx
 import jax
@@ -12,81 +12,99 @@ import numpy as np
 
 from canter.collect.acting_policy import ActingPolicy
 from canter.collect.base import PREFIX, Block, Collector, Interruptible
-from canter.collect.episodes import Episodes, StepOutcomes, was_shortened
+from canter.collect.episodes import StepOutcomes
 from canter.core.ranks import own_lanes, rank_count
-from canter.core.records import INFO, PolicyInput, Steps
+from canter.core.records import INFO, Action, PolicyInput, Steps
 from canter.core.seeds import SEED_RANGE, Purpose, episode_seed, generator
 from canter.core.tensors import Tensors, from_tensors, stored, to_tensors
 from canter.core.trees import as_key, select, updated
 from canter.distributed.layouts import merged, separated
 from canter.distributed.shards import Shards
-from canter.envs.jax.jax_envs import JaxEnvs, JaxEnvState, finite
+from canter.envs.jax.jax_envs import JaxEnvs, JaxEnvState, JaxStepResult, finite
 from canter.networks.policy import Policy
 
-RolloutInputs = tuple[np.ndarray, np.ndarray | None]
+RolloutInputs = tuple[jax.Array, jax.Array | None]
 """A raw key, and a curriculum's `episode_starts[tick, lane, size]` if there is one."""
 RolloutSummary = tuple[StepOutcomes, jax.Array]
 """A rollout's outcomes, and `bool[lane, branch]`: whether the mask always allowed some choice."""
 
 
 class RolloutState(eqx.Module):
-    """Where all environments stand, and what the policy remembers in each."""
+    """The state of every lane's environment, with the policy's memory in that lane."""
 
     envs: JaxEnvState = stored("envs")
     memory: jax.Array = stored("memory")
 
     @classmethod
     def start(
-        cls, envs: JaxEnvs, memory_size: int, seeds: jax.Array, episode_starts: Any = None
+        cls,
+        envs: JaxEnvs,
+        memory_size: int,
+        seeds: jax.Array,
+        episode_starts: jax.Array | None = None,
     ) -> Self:
-        """One new episode for each of `seeds`."""
+        """Begin an episode for each seed, with a curriculum's `episode_starts[lane, size]`."""
         keys = jax.vmap(jax.random.key)(seeds)
         return cls(envs.reset(keys, episode_starts), jnp.zeros((len(seeds), memory_size)))
-
-    def tick(
-        self,
-        envs: JaxEnvs,
-        acting_policy: ActingPolicy,
-        key: jax.Array,
-        episode_starts: Any = None,
-        *,
-        restarts: bool = True,
-    ) -> tuple[Self, Steps]:
-        """One decision in every lane. The `Steps` are `[lane]`, with no time axis."""
-        acting_key, env_key = jax.random.split(key)
-        before = PolicyInput(finite(self.envs.observation), self.envs.mask, self.memory)
-        action, memory = acting_policy(before, acting_key)
-        moved, outcome = envs.step(self.envs, action, env_key, episode_starts, restarts=restarts)
-        kept = acting_policy.policy.memory.recurrent
-        steps = Steps(
-            before=updated(before, memory=self.memory[:, :kept]),
-            action=action,
-            reward=outcome.reward,
-            after=PolicyInput(outcome.observation, outcome.mask, memory[:, :kept]),
-            first=self.envs.age == 0,
-            decided=jnp.ones_like(outcome.last),
-            faulty=outcome.faulty,
-            last=outcome.last,
-            terminal=outcome.terminal,
-            success=outcome.success,
-            extras={INFO + name: value for name, value in outcome.info.items()},
-        )
-        return type(self)(moved, select(moved.age > 0, memory, jnp.zeros_like(memory))), steps
 
     def collect(
         self,
         envs: JaxEnvs,
-        acting_policy: ActingPolicy,
+        policy: ActingPolicy,
         ticks: int,
         key: jax.Array,
-        episode_starts: Any = None,
+        episode_starts: jax.Array | None = None,
     ) -> tuple[Self, Steps]:
-        """An episode that begins after a tick uses `episode_starts[tick, lane, size]`."""
+        """Take `ticks` steps in every lane, and reset each lane whose episode ends.
 
-        def tick(lanes: Self, given: tuple[Any, Any]) -> tuple[Self, Steps]:
-            return lanes.tick(envs, acting_policy, *given)
+        An episode that begins after a tick uses `episode_starts[tick, lane, size]`.
+        """
+
+        def tick(state: Self, given: tuple[jax.Array, jax.Array | None]) -> tuple[Self, Steps]:
+            acting_key, env_key = jax.random.split(given[0])
+            return state._tick(
+                policy,
+                lambda policy_input: policy(policy_input, acting_key),
+                lambda action: envs.step(state.envs, action, env_key, given[1]),
+            )
 
         return jax.lax.scan(tick, self, (jax.random.split(key, ticks), episode_starts))
+
+    def tick_without_reset(
+        self, envs: JaxEnvs, policy: ActingPolicy, keys: jax.Array
+    ) -> tuple[Self, Steps]:
+        """Take one step in every lane from its own `keys[lane]`. The steps have no time axis."""
+        acting_keys, env_keys = jax.vmap(jax.random.split, out_axes=1)(keys)
+        return self._tick(
+            policy,
+            lambda policy_input: policy.act_per_lane(policy_input, acting_keys),
+            lambda action: envs.advance(self.envs, action, env_keys),
+        )
+
+    def _tick(
+        self,
+        policy: ActingPolicy,
+        act: Callable[[PolicyInput], tuple[Action, jax.Array]],
+        step: Callable[[Action], tuple[JaxEnvState, JaxStepResult]],
+    ) -> tuple[Self, Steps]:
+        before = PolicyInput(finite(self.envs.observation), self.envs.mask, self.memory)
+        action, memory = act(before)
+        moved, result = step(action)
+        recurrent = policy.policy.memory.recurrent
+        steps = Steps(
+            before=updated(before, memory=self.memory[:, :recurrent]),
+            action=action,
+            reward=result.reward,
+            after=PolicyInput(result.observation, result.mask, memory[:, :recurrent]),
+            first=self.envs.age == 0,
+            decided=jnp.ones_like(result.last),
+            faulty=result.faulty,
+            last=result.last,
+            terminal=result.terminal,
+            success=result.success,
+            extras={INFO + name: value for name, value in result.info.items()},
+        )
+        return type(self)(moved, select(moved.age > 0, memory, jnp.zeros_like(memory))), steps
 
 
 class JaxCollector(Collector):
@@ -165,33 +183,3 @@ class JaxCollector(Collector):
             return "the environment's state has changed its form"
         self.rollout_state = self.shards.build(lambda number: jax.device_put(parts[number]))
         return None
-
-
-def play_compiled(
-    envs: JaxEnvs, acting_policy: ActingPolicy, seeds: jax.Array, limit: jax.Array, key: jax.Array
-) -> tuple[Episodes, jax.Array]:
-    """Play one episode for each of `seeds`, for at most `limit` decisions.
-
-    Also gives which branches always had an allowed choice, `bool[episode, branch]`.
-    """
-
-    def tick(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        count, lanes, playing, so_far, is_open = carry
-        is_open &= envs.open_branches(lanes.envs.mask) | ~playing[:, None]
-        lanes, steps = lanes.tick(envs, acting_policy, jax.random.fold_in(key, count))
-        is_over = steps.last | steps.faulty
-        is_short = steps.last & was_shortened(envs.env_info, so_far.lengths + 1, steps.terminal)
-        extended = Episodes(
-            returns=so_far.returns + steps.reward,
-            lengths=so_far.lengths + 1,
-            success=jnp.where(steps.last, steps.success, so_far.success),
-            faulty=steps.faulty,
-            cut=~is_over | is_short,
-        )
-        return count + 1, lanes, playing & ~is_over, select(playing, extended, so_far), is_open
-
-    zeros = jnp.zeros(len(seeds))
-    none = Episodes(zeros, zeros.astype("i"), zeros.astype("int8") - 1, zeros > 0, cut=zeros == 0)
-    lanes = RolloutState.start(envs, acting_policy.policy.memory.size, seeds)
-    carry = (0, lanes, none.cut, none, envs.open_branches(lanes.envs.mask))
-    return jax.lax.while_loop(lambda c: (c[0] < limit) & c[2].any(), tick, carry)[3:]

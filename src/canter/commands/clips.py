@@ -1,24 +1,24 @@
-"""Motion clips in and out: describing one, previewing it, and writing what an agent performs."""
+"""Motion clips: describing and previewing one, and writing an agent's motion as a BVH file."""
 
 import sys
 from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
-from typing import Any
 
 import gymnasium
 import numpy as np
 
 from canter.collect.acting_policy import ActingPolicy
-from canter.collect.host import play_on_host
 from canter.config.settings import Settings
 from canter.core.errors import UsageError
-from canter.core.seeds import Purpose, generator
-from canter.core.settings import validated
+from canter.core.settings import Values, validated
+from canter.envs.aliases import EnvResult, SpaceValue
 from canter.envs.cameras import choose_opengl, needing_opengl
 from canter.envs.factory import EnvFactory
 from canter.envs.host.sync_envs import SyncEnvs
 from canter.envs.wrappers.action_repeat import ActionRepeat
+from canter.evaluation.play import play_episodes
+from canter.evaluation.runners import HostEpisodeRunner
 from canter.evaluation.screens import video
 from canter.motion import Clip, write_bvh
 from canter.motion.clips.clip import FEWEST_FRAMES, RATE
@@ -28,11 +28,14 @@ from canter.motion.settings import ClipSettings
 from canter.tasks import is_batched
 
 _PREVIEW_SECONDS = 3
-"""A shorter loop is shown again and again for so long."""
+"""A looping clip that is shorter than this is repeated until its preview is this long."""
 
 
-def inspect_clip(path: Path, settings: Mapping[str, Any], preview: Path | None) -> dict[str, Any]:
-    """`settings` are those of a clip. The `preview` is an .mp4, a .gif or a .bvh file."""
+def inspect_clip(path: Path, settings: Mapping[str, object], preview: Path | None) -> Values:
+    """Load a clip with these `ClipSettings`, and return the facts that `canter inspect` prints.
+
+    The retargeted clip is also written to `preview`, which is an .mp4, a .gif or a .bvh file.
+    """
     clip, facts = load(validated(ClipSettings, {**settings, "path": path}, "clip"))
     if preview and preview.resolve() == path.resolve():
         raise UsageError(f"the preview would overwrite the clip {path}. Choose another name.")
@@ -49,40 +52,38 @@ def _film(clip: Clip, file: Path) -> None:
     with (
         video(file, RATE) as show,
         needing_opengl("the clip"),
-        closing(Renderer(REFERENCE)) as stage,
+        closing(Renderer(REFERENCE)) as renderer,
     ):
         for cycle in range(cycles):
             poses = np.array(clip.poses[:-1] if clip.loops else clip.poses)
             poses[:, :2] += cycle * clip.travel
             for pose in poses:
-                show(stage.picture(pose))
+                show(renderer.picture(pose))
 
 
-def write_performance(
-    acting_policy: ActingPolicy, factory: EnvFactory, settings: Settings, file: Path
-) -> None:
-    """The first episode of an evaluation from the settings' seed."""
+def write_motion(policy: ActingPolicy, factory: EnvFactory, settings: Settings, file: Path) -> None:
+    """Play the evaluation's first episode once more, and write the character's poses to `file`."""
     if not is_batched(factory.spec):
         raise UsageError(f"only canter/Mimic-v0 has a character to write, not {factory.label}.")
     if file.suffix.lower() != ".bvh" or file.is_dir():
         raise UsageError(f"{file} is not the name of a .bvh file.")
     seed, limit = settings.seed, settings.evaluation.max_steps or sys.maxsize
     with closing(factory.build()) as built:
-        env = _Tracked(built.env if isinstance(built, ActionRepeat) else built)
+        env = _PoseLog(built.env if isinstance(built, ActionRepeat) else built)
         envs = SyncEnvs([ActionRepeat(env, factory.settings.action_repeat)], factory)
-        play_on_host(
-            envs, acting_policy, range(1), seed, limit, generator(seed, Purpose.EVALUATION)
-        )
+        play_episodes(HostEpisodeRunner(envs), policy, 1, seed, limit)
     poses = env.poses + env.poses[-1:] * (FEWEST_FRAMES - len(env.poses))
     write_bvh(Clip(np.array(poses)), file)
 
 
-class _Tracked(gymnasium.Wrapper):
+class _PoseLog(gymnasium.Wrapper):
+    """Keeps the character's pose at every simulator step, also within a repeated action."""
+
     def __init__(self, env: gymnasium.Env) -> None:
         super().__init__(env)
         self.poses: list[np.ndarray] = []
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: SpaceValue) -> EnvResult:
         self.poses = self.poses or [self.get_wrapper_attr("pose")]
         result = self.env.step(action)
         self.poses.append(self.get_wrapper_attr("pose"))

@@ -1,15 +1,14 @@
-"""Scoring an agent in an environment that settings describe."""
+"""`canter eval` and `canter.evaluate`: scoring an agent in the environment that settings name."""
 
 import dataclasses
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal, NamedTuple
 
 from canter.agent.agent import Agent
 from canter.collect.acting_policy import ActingPolicy
-from canter.commands.evaluate_multiagent import OtherPolicies, RenderOptions, score_in_scene
 from canter.config.layers import SettingLayers
 from canter.config.resolve import provisional_settings
 from canter.config.settings import Settings
@@ -18,33 +17,47 @@ from canter.core.errors import UsageError, canonical
 from canter.envs.cameras import choose_opengl
 from canter.envs.checks.instances import check_instances
 from canter.envs.factory import EnvFactory
-from canter.envs.multiagent.opening import is_scene
-from canter.envs.opening import Envs, open_envs
+from canter.envs.multiagent.base import MultiAgentEnv
+from canter.envs.multiagent.opening import is_scene, open_scene
+from canter.envs.opening import open_envs
+from canter.evaluation.matches import match_score, plan_match
+from canter.evaluation.multiagent import SceneEpisodeRunner
+from canter.evaluation.play import EpisodeRunner, episode_limit
+from canter.evaluation.runners import episode_runner
 from canter.evaluation.scores import Evaluator, Score, evaluation_lanes
-from canter.evaluation.video import VideoRecorder
+from canter.evaluation.video import GameCamera, RenderOptions, VideoRecorder
+from canter.networks.policy import Policy
+
+
+class OtherPolicies(NamedTuple):
+    """The policies that play beside and against the evaluated one in a scene, by behaviour."""
+
+    companions: Mapping[str, Policy] = {}
+    opponents: Mapping[str, Policy] | None = None
+    """None if there is no match, and empty for a match against random play."""
 
 
 def evaluate(
     agent: Agent,
-    target: Any,
+    target: object,
     episodes: int = 20,
     seed: int = 0,
     *,
     deterministic: bool = True,
-    settings: Mapping[str, Any] | None = None,
+    settings: Mapping[str, object] | None = None,
     video: str | os.PathLike[str] | None = None,
     against: Agent | Literal["random"] | None = None,
     companions: Iterable[Agent] = (),
     bvh: str | os.PathLike[str] | None = None,
 ) -> Score:
-    """Play whole episodes, the `i`th of them reset with the seed `seed + i`.
+    """Play whole episodes, the `i`th of them reset with the seed `seed + i`, and return the score.
 
     Args:
         agent: From `train`, `resume` or `load`. Evaluation never changes it.
         target: Anything that `train` takes. A run's `config.yaml` gives its own environment.
-        episodes: How many.
-        seed: Of the first episode, and of any actions that are drawn.
-        deterministic: Take the most likely action, or else draw one.
+        episodes: How many to play. In a PettingZoo environment, this is a number of games.
+        seed: The seed of the first episode. An episode's sampled actions derive from its seed too.
+        deterministic: Take the most likely action, or else sample one.
         settings: Such as `{"env": {"kwargs": ...}}` or `{"evaluation": {"max_steps": 5000}}`.
         video: An .mp4 or .gif file, into which the first episode is played once more.
         against: In a scene with teams, the opponent. The score then has wins, draws and losses.
@@ -57,78 +70,116 @@ def evaluate(
     given = add_target(layers, target)
     layers.add({} if settings is None else settings, "settings")
     layers.add({"evaluation.episodes": episodes, "seed": seed}, "")
-    show = None if video is None else RenderOptions(Path(video))
+    render = None if video is None else RenderOptions(Path(video))
     is_random = isinstance(against, str) and canonical(against, ["random"]) == "random"
     if not (against is None or is_random or isinstance(against, Agent)):
         raise UsageError("`against` should be an Agent or 'random'. Use canter.load first.")
-    rivals = [against] if isinstance(against, Agent) else []
-    ours, theirs = ({x.behaviour.name: x.policy for x in side} for side in (companions, rivals))
-    cast = OtherPolicies(ours, None if against is None else theirs)
+    opponents = {against.behaviour.name: against.policy} if isinstance(against, Agent) else {}
+    others = OtherPolicies(
+        {companion.behaviour.name: companion.policy for companion in companions},
+        None if against is None else opponents,
+    )
     motion = None if bvh is None else Path(bvh)
-    return score_agent(agent, layers, given, show, cast, motion, deterministic=deterministic)
+    return score_agent(agent, layers, given, render, others, motion, deterministic=deterministic)
 
 
 def score_agent(
     agent: Agent,
     layers: SettingLayers,
-    given: Any,
-    show: RenderOptions | None,
-    cast: OtherPolicies,
+    given: object,
+    render: RenderOptions | None,
+    others: OtherPolicies,
     bvh: Path | None = None,
     *,
     deterministic: bool,
 ) -> Score:
-    """Over the draft's `evaluation.episodes`, from its `seed`."""
-    if show:
-        choose_opengl()
-    with arena(agent, layers, given) as (settings, factory, envs), ExitStack() as stack:
-        limit, episodes = settings.evaluation.max_steps, settings.evaluation.episodes
-        acting_policy = ActingPolicy(agent.policy, deterministic=deterministic)
-        if bvh:
-            from canter.commands.clips import write_performance  # SciPy is slow to import.
+    """Score `agent` over the settings' `evaluation.episodes`, from their `seed`.
 
-            write_performance(acting_policy, factory, settings, bvh)
-        if envs is None:
-            return score_in_scene(
-                agent.policy, cast, settings, factory, show, deterministic=deterministic
-            )
-        if cast.opponents is not None:
-            raise UsageError(
-                f"{factory.label} has a single agent, so there is nobody to play against."
-            )
-        if show:
-            factory.built.clear()  # An environment object serves both, one after the other.
-            video_recorder = VideoRecorder.open(
-                factory, limit, stack, show.file, on_screen=show.on_screen, fresh=False
-            )
-            video_recorder.film(acting_policy, show.episodes, settings.seed, show.file)
-        return Evaluator(envs, limit).score(
-            agent.policy, episodes, settings.seed, deterministic=deterministic
-        )
-
-
-@contextmanager
-def arena(
-    agent: Agent, layers: SettingLayers, given: Any, *, keeps_info: bool = False
-) -> Iterator[tuple[Settings, EnvFactory, Envs | None]]:
-    """Environments that the agent can play. They may keep the `info` that hindsight needs.
-
-    None for a scene, which the caller opens.
+    `given` is the environment or the factory that came from Python, if there is one.
     """
+    if render:
+        render.check()
+        choose_opengl()
+    settings, factory = find_environment(agent, layers, given)
+    limit, count = settings.evaluation.max_steps, settings.evaluation.episodes
+    policy = ActingPolicy(agent.policy, deterministic=deterministic)
+    with layers.locating(), ExitStack() as stack:
+        runner, recorder = open_runner(agent.policy, settings, factory, others, stack, render)
+        if bvh:
+            from canter.commands.clips import write_motion  # SciPy is slow to import.
+
+            write_motion(policy, factory, settings, bvh)
+        if render and recorder:
+            # A match has no teams for games beyond its last.
+            shown = render.episodes if others.opponents is None else min(render.episodes, count)
+            recorder.film(policy, shown, settings.seed, render.file)
+        evaluator = Evaluator(runner, limit)
+        if not (isinstance(runner, SceneEpisodeRunner) and runner.match):
+            return evaluator.score(agent.policy, count, settings.seed, deterministic=deterministic)
+        played = evaluator.play(agent.policy, count, settings.seed, deterministic=deterministic)
+        return match_score(runner.match, runner.points, played, episode_limit(runner, limit))
+
+
+def find_environment(
+    agent: Agent, layers: SettingLayers, given: object
+) -> tuple[Settings, EnvFactory]:
+    """The settings, with the `env` settings that `agent` was trained under, and their factory."""
     layers.load_plugins()
     settings = provisional_settings(layers, {"env": agent.behaviour.env_settings})
     with layers.locating():
-        factory = EnvFactory.find(settings.env, given)
-        if is_scene(factory):
-            yield settings, factory, None
-            return
-        if keeps_info and settings.hindsight:
-            factory = dataclasses.replace(factory, info=settings.hindsight.info)
-        wanted = 1 if factory.is_object else min(settings.env.count, settings.evaluation.episodes)
-        factory = check_instances(factory, wanted, may_use_processes=False)
-        most = min(settings.env.count, factory.max_instances or settings.env.count)
-        lanes = evaluation_lanes(settings.evaluation.episodes, most)
-        with closing(open_envs(factory, 1 if factory.is_object else lanes)) as envs:
-            if conflict := agent.policy.conflict_with(envs.env_info.behaviour, acting_only=True):
-                raise UsageError(f"this agent cannot play {factory.label}: {conflict}")
-            yield settings, factory, envs
+        return settings, EnvFactory.find(settings.env, given)
+
+
+def open_runner(
+    policy: Policy,
+    settings: Settings,
+    factory: EnvFactory,
+    others: OtherPolicies,
+    stack: ExitStack,
+    render: RenderOptions | None = None,
+    *,
+    keeps_info: bool = False,
+) -> tuple[EpisodeRunner, VideoRecorder | None]:
+    """Open environments for `policy` to play, and with `render` a recorder. `stack` closes both.
+
+    With `keeps_info`, steps carry the entries of `info` that hindsight needs.
+    """
+    if is_scene(factory):
+        return _open_scene_runner(policy, settings, factory, others, stack, render)
+    if others.opponents is not None:
+        raise UsageError(f"{factory.label} has a single agent, so there is nobody to play against.")
+    if keeps_info and settings.hindsight:
+        factory = dataclasses.replace(factory, info=settings.hindsight.info)
+    count, episodes = 1 if factory.is_object else settings.env.count, settings.evaluation.episodes
+    factory = check_instances(factory, min(count, episodes), may_use_processes=False)
+    lanes = evaluation_lanes(episodes, min(count, factory.max_instances or count))
+    envs = stack.enter_context(closing(open_envs(factory, lanes)))
+    if conflict := policy.conflict_with(envs.env_info.behaviour, acting_only=True):
+        raise UsageError(f"this agent cannot play {factory.label}: {conflict}")
+    if not render:
+        return episode_runner(envs), None
+    factory.built.clear()  # An environment object is filmed and then scored.
+    limit = settings.evaluation.max_steps
+    return episode_runner(envs), VideoRecorder.open(factory, limit, stack, render, fresh=False)
+
+
+def _open_scene_runner(
+    policy: Policy,
+    settings: Settings,
+    factory: EnvFactory,
+    others: OtherPolicies,
+    stack: ExitStack,
+    render: RenderOptions | None,
+) -> tuple[EpisodeRunner, VideoRecorder | None]:
+    factory, seed = factory.with_settings(count=1, workers=0), settings.seed
+    evaluation, is_contest, match = settings.evaluation, others.opponents is not None, None
+    if camera := render and GameCamera(factory, seed, stack, is_contest=is_contest):
+        scene: MultiAgentEnv = camera.scene
+    else:
+        scene = stack.enter_context(closing(open_scene(factory, seed, is_contest=is_contest)))
+    if others.opponents is not None:
+        match = plan_match(scene, policy, others.companions, others.opponents, evaluation.episodes)
+    runner = SceneEpisodeRunner(scene, lambda: others.companions, match)
+    if not (render and camera):
+        return runner, None
+    return runner, VideoRecorder(camera, runner, evaluation.max_steps, has_window=render.on_screen)

@@ -42,7 +42,9 @@ class EvaluationSettings(Section):
         "Steps between evaluations; 0 turns them off. With `auto` the interval grows from 8k to "
         "100k.",
     )
-    episodes: Count = setting(10, "Episodes in each evaluation.", ge=1)
+    episodes: Count = setting(
+        10, "Episodes in each evaluation, or for PettingZoo, whole games.", ge=1
+    )
     max_steps: Count | None = setting(
         None,
         "Abandon an evaluation episode after this many decisions. Null: the environment's limit, "

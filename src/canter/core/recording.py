@@ -41,10 +41,6 @@ class Recording:
     """Paths of the environment's observation that the recording lacks."""
     inputs: Mapping[str, object] = field(default_factory=dict)
     """Values for `network.inputs` that the file states, and that would otherwise be guessed."""
-    own_reward: np.ndarray | None = None
-    """The task's own reward, if wrappers may have changed `reward`."""
-    ended_by: int = 0
-    """For a single episode that was just played, what ended it, as the value of an `EndedBy`."""
 
     @property
     def last(self) -> np.ndarray:
@@ -53,9 +49,8 @@ class Recording:
 
     @property
     def returns(self) -> np.ndarray:
-        """Each episode's undiscounted return, in the task's own reward if that is known."""
-        reward = self.reward if self.own_reward is None else self.own_reward
-        return np.bincount(np.cumsum(self.first) - 1, reward * ~self.first)
+        """Each episode's undiscounted return, in the rewards that the file holds."""
+        return np.bincount(np.cumsum(self.first) - 1, self.reward * ~self.first)
 
 
 def refuse_lfs_pointer(file: Path) -> None:

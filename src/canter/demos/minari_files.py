@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -164,15 +165,23 @@ def check_free(folder: Path, *, force: bool) -> None:
         raise UsageError(f"{folder} already holds a dataset. Replace it with --force.")
 
 
-def write_dataset(
-    folder: Path, episodes: Iterable[Recording], spec: EnvSpec | None, description: str
-) -> None:
-    """Write `episodes` one by one as a Minari dataset, which appears only once it is complete."""
+@contextmanager
+def dataset_writer(
+    folder: Path, spec: EnvSpec | None, description: str
+) -> Iterator[Callable[[Recording], None]]:
+    """Give a function that writes one episode at once, and has to be called at least once.
+
+    The dataset appears in `folder` only when the context ends without an error.
+    """
     minari, storage = import_extra("minari", "demos"), None
+
+    def write(episode: Recording) -> None:
+        nonlocal storage
+        storage = storage or _new_storage(minari, data, episode, spec)
+        storage.update_episodes([minari.data_collector.EpisodeBuffer(**_fields(episode))])
+
     with replacing_folder(folder.resolve() / "data", _is_minaris) as data:
-        for episode in episodes:
-            storage = storage or _new_storage(minari, data, episode, spec)
-            storage.update_episodes([minari.data_collector.EpisodeBuffer(**_fields(episode))])
+        yield write
         assert storage
         name = re.sub(r"[^\w-]+", "-", folder.resolve().name)
         identity = name if re.search(r".-v\d+$", name) else f"{name}-v0"

@@ -1,128 +1,197 @@
-"""Scoring a policy in a scene, where an episode is that of one agent."""
+"""Stepping a scene for `play_episodes`, and choosing the policy that each of its agents follows."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from canter.collect.acting_policy import ActingPolicy
-from canter.collect.episodes import Episodes
-from canter.collect.multiagent.agent_table import AgentTable
-from canter.collect.multiagent.policy_groups import MultiAgentPlayer, PolicyGroup
+from canter.collect.multiagent.agent_table import PATIENCE
+from canter.collect.multiagent.fixed_policies import SceneTicks, scene_ticks
+from canter.collect.multiagent.policy_groups import PolicyGroup
+from canter.core.behaviour import Behaviour
 from canter.core.errors import UsageError
-from canter.core.seeds import Purpose, generator
+from canter.core.seeds import SEED_RANGE, Purpose, generator
+from canter.envs.env_info import EnvInfo
 from canter.envs.multiagent.base import BehaviourInfo, MultiAgentEnv
-from canter.evaluation.multiagent_episodes import (
-    Outcome,
-    as_episodes,
-    finished,
-    given_up,
-    is_past,
-    longest_wait,
-)
-from canter.evaluation.scores import DEFAULT_LIMIT, Scorer
+from canter.envs.multiagent.pettingzoo.env import PettingZooEnv
+from canter.evaluation.counted_episodes import CountedEpisodes
+from canter.evaluation.play import PlayedSteps
 from canter.networks.policy import Policy
 from canter.networks.settings import NetworkSettings
 
-Companions = Callable[[], Mapping[str, Policy]]
-"""The policies of a scene's behaviours, by name."""
+
+class Match(NamedTuple):
+    """Whom an evaluated policy plays against."""
+
+    opponents: Mapping[str, Policy]
+    """By behaviour. If this is empty, the opponents act at random."""
+    teams: Sequence[int]
+    """For each game, the team that the evaluated policy plays as."""
 
 
-class SceneEvaluator(Scorer):
-    """The policy plays each behaviour that it fits and that has no companion. The rest are random.
+class SceneEpisodeRunner:
+    """Plays a scene that has a single copy, and counts the episodes of one behaviour's agents.
 
-    The first episodes to begin are counted, since the first to end would be the short ones.
-    A scene in which an agent plays past the limit is restarted once no counted episode is in play.
+    In PettingZoo each batch is one game. Unity has no games, so there the first agents' episodes
+    to begin are counted, or in a match the first results. A scene is reset when an agent has
+    reached the limit on decisions and no counted episode is left to finish.
     """
 
-    def __init__(self, scene: MultiAgentEnv, max_steps: int | None, companions: Companions) -> None:
-        super().__init__(max_steps or DEFAULT_LIMIT)
+    def __init__(
+        self,
+        scene: MultiAgentEnv,
+        companions: Callable[[], Mapping[str, Policy]] = dict,
+        match: Match | None = None,
+    ) -> None:
+        """`companions` returns the other behaviours' policies. Any that it lacks act at random."""
+        self.has_games, self.match = isinstance(scene, PettingZooEnv), match
+        self.points: list[float | None] = []
+        """For each game of the latest match: 1, 0.5 or 0, or None if the game was given up."""
         self._scene, self._companions = scene, companions
 
-    def _play(self, acting_policy: ActingPolicy, episodes: int, seed: int) -> Episodes:
-        policy, side = acting_policy.policy, PolicyGroup(acting_policy, 1)
-        others = {k: x for k, x in self._companions().items() if k != policy.behaviour.name}
+    @property
+    def env_info(self) -> EnvInfo | None:
+        # All behaviours of a scene have the same limits.
+        return next((info.env_info for info in self._scene.behaviours.values()), None)
 
-        @functools.cache
-        def side_for(name: str) -> PolicyGroup:
-            role = self._scene.behaviours[name]
-            if name in others:
-                return fitting_side(
-                    ActingPolicy(others[name], deterministic=acting_policy.deterministic), role
-                )
-            if name == policy.behaviour.name or not side.agent_table.episodes:
-                if not (
-                    conflict := policy.conflict_with(role.env_info.behaviour, acting_only=True)
-                ):
-                    return side
-                if name == policy.behaviour.name or len(self._scene.behaviours) == 1:
-                    raise UsageError(f"this agent cannot play {name}: {conflict}")
-            return random_side(role)
+    def batches(
+        self, policy: ActingPolicy, count: int, seed: int, max_steps: int, *, observed: bool
+    ) -> Iterator[Iterator[PlayedSteps]]:
+        scene, match, companions = self._scene, self.match, self._companions()
+        lanes = max((info.lanes for info in scene.behaviours.values()), default=1)
+        self.points, played, episodes = [], 0, 0
+        while played < count:
+            team = match.teams[played] if match else None
+            wanted = match.teams[played:count].count(team) if match else count - played
+            counted = CountedEpisodes(
+                policy, lanes, max_steps, None if self.has_games or match else wanted
+            )
+            own_seed = (seed + played) % SEED_RANGE
+            scene.reset(own_seed)
+            lineup = _Lineup(scene, counted, companions, match.opponents if match else {}, team)
+            ticks = scene_ticks(scene, lineup.group_for, generator(own_seed, Purpose.EVALUATION))
+            yield self._play(ticks, counted, team, wanted, max_steps)
+            episodes += counted.finished
+            if self.has_games:
+                played += 1
+            else:
+                played = len(self.points) if match else episodes
+        if not episodes:
+            raise no_agents_error(scene)
 
-        self._scene.reset(seed)
-        rng = generator(seed, Purpose.EVALUATION)
-        play = MultiAgentPlayer(self._scene, lambda role, team: side_for(role.name), rng)
-        return self._first_episodes(play, side, episodes)
-
-    def _first_episodes(self, play: MultiAgentPlayer, side: PolicyGroup, count: int) -> Episodes:
-        found: dict[int, Outcome] = {}
-        scene, agent_table, wanted = self._scene, side.agent_table, count
-        idle = begun_before = 0  # Ticks with no news of the side, and episodes before a restart.
-        while len(found) < count:
-            heard = play.tick()[1]
-            idle = 0 if side in heard else idle + 1
-            is_overdue = is_past(self._limit, heard.values())
-            is_idle = idle > longest_wait(scene, self._limit, for_game=False)
-            if is_idle and agent_table.episodes == begun_before:
-                raise UsageError(f"{scene.label} has no agents that this one can play.")
-            news = finished(heard[side], self._limit) if side in heard else {}
-            abandoned = self._abandoned(agent_table, idle, is_overdue=is_overdue)
-            for number, outcome in (abandoned | news).items():
-                if number < wanted:
-                    found.setdefault(number, outcome)
-            is_stuck = (is_overdue or is_idle or abandoned) and agent_table.episodes > begun_before
-            if (is_stuck or agent_table.episodes >= wanted) and found.keys() >= _below(
-                wanted, agent_table
-            ):
-                if agent_table.episodes >= wanted:
-                    wanted += count - len(found)  # A restart has cut the others off.
-                if is_stuck and len(found) < count:
-                    scene.reset()
-                    idle, begun_before = 0, agent_table.episodes
-        return as_episodes(found[number] for number in sorted(found))
-
-    def _abandoned(
-        self, agent_table: AgentTable, idle: int, *, is_overdue: bool
-    ) -> dict[int, Outcome]:
-        """The episodes of agents that wait for a game which does not end, or have fallen silent."""
-        silences = agent_table.silences + idle
-        usual = longest_wait(self._scene, self._limit, for_game=False)
-        if not (is_overdue or (silences > usual).any()):
-            return {}
-        held = self._scene.held_rewards()
-        for_held = -1 if is_overdue else longest_wait(self._scene, self._limit, for_game=True)
-        episodes = zip(
-            agent_table.agents, silences, given_up(agent_table, held).items(), strict=True
-        )
-        return dict(
-            episode
-            for agent, silence, episode in episodes
-            if silence > (for_held if agent in held else usual)
-        )
+    def _play(
+        self,
+        ticks: SceneTicks,
+        counted: CountedEpisodes,
+        team: int | None,
+        wanted: int,
+        limit: int,
+    ) -> Iterator[PlayedSteps]:
+        """Play one game, or in Unity at most `wanted` episodes or results of `team`."""
+        scene, waits_for_game = self._scene, bool(self.has_games or self.match)
+        points: list[float | None] = []
+        waited = 0  # Ticks since the latest result, or since the latest step of a counted agent.
+        for step, transitions in ticks:
+            yield from counted.add(transitions, scene, admits=not step.ended_games)
+            points += (news := [result.points for result in step.results if result.team == team])
+            if step.ended_games or len(points) >= wanted or counted.is_complete:
+                break
+            waited = 0 if (news if waits_for_game else counted.group in transitions) else waited + 1
+            # In a turn-based game, each agent's decision may take a tick of its own.
+            turns = sum(info.lanes for info in scene.behaviours.values()) if waits_for_game else 1
+            if waited > max(limit * turns, PATIENCE):
+                if not (self.has_games or counted.group.agent_table.episode_count):
+                    raise no_agents_error(scene)
+                counted.stop_admitting()
+            if counted.is_stuck(scene):
+                yield from counted.give_up_all(scene)
+                points.append(None)
+                break
+        yield from counted.flush()
+        if self.match:  # A team that sat the game out has drawn.
+            self.points += (points or [0.5])[:wanted]
 
 
-def fitting_side(acting_policy: ActingPolicy, role: BehaviourInfo) -> PolicyGroup:
-    if conflict := acting_policy.policy.conflict_with(role.env_info.behaviour, acting_only=True):
-        raise UsageError(f"the agent for {role.name} cannot play it: {conflict}")
-    return PolicyGroup(acting_policy, role.lanes)
+class _Lineup:
+    """Decides which policy each agent follows, from one reset of a scene to the next."""
+
+    def __init__(
+        self,
+        scene: MultiAgentEnv,
+        counted: CountedEpisodes,
+        companions: Mapping[str, Policy],
+        opponents: Mapping[str, Policy],
+        team: int | None,
+    ) -> None:
+        """All teams other than `team` are opponents. With None, there are no opponents."""
+        self._scene, self._counted, self._team = scene, counted, team
+        self._companions, self._opponents = companions, opponents
+        self._groups: dict[tuple[str, bool], PolicyGroup] = {}
+
+    def group_for(self, behaviour: str, team: int) -> PolicyGroup:
+        if (key := (behaviour, self._team not in (None, team))) not in self._groups:
+            self._groups[key] = self._new_group(*key)
+        return self._groups[key]
+
+    def _new_group(self, behaviour: str, is_opponent: bool) -> PolicyGroup:
+        scene, counted, opponents = self._scene, self._counted, self._opponents
+        evaluated, info = counted.policy, scene.behaviours[behaviour]
+        if is_opponent:
+            if behaviour not in opponents and len(opponents) > 1:
+                names = ", ".join(opponents)
+                raise UsageError(f"there is no agent for {behaviour}, only for {names}.")
+            policy = opponents.get(behaviour) or next(iter(opponents.values()), None)
+        elif behaviour != behaviour_played_by(evaluated.policy, scene, self._companions):
+            policy = self._companions.get(behaviour)
+        elif counted.group not in self._groups.values():
+            return counted.group
+        else:  # Unity shows the policy's own behaviour only now. It counts from the next reset on.
+            counted.stop_admitting()
+            policy = evaluated.policy
+        return policy_group(policy, info, deterministic=evaluated.deterministic)
 
 
-def random_side(role: BehaviourInfo) -> PolicyGroup:
+def behaviour_played_by(
+    policy: Policy, scene: MultiAgentEnv, companions: Mapping[str, Policy]
+) -> str | None:
+    """The name of the behaviour that `policy` plays, among those that the scene has shown.
+
+    That is the policy's own name if the scene has it, and otherwise the first behaviour that the
+    policy fits and that has no companion.
+    """
+    own = policy.behaviour.name
+    for name in (
+        [own] if own in scene.behaviours else [x for x in scene.behaviours if x not in companions]
+    ):
+        conflict = policy.conflict_with(scene.behaviours[name].env_info.behaviour, acting_only=True)
+        if not conflict:
+            return name
+        if name == own or len(scene.behaviours) == 1:
+            raise UsageError(f"this agent cannot play {name}: {conflict}")
+    return None
+
+
+def policy_group(
+    policy: Policy | None, info: BehaviourInfo, *, deterministic: bool = False
+) -> PolicyGroup:
+    """A group of one behaviour's agents that follows `policy`, or with None acts at random."""
+    if policy is None:
+        return PolicyGroup(_random_policy(info.env_info.behaviour), info.lanes)
+    if conflict := policy.conflict_with(info.env_info.behaviour, acting_only=True):
+        raise UsageError(f"the agent for {info.name} cannot play it: {conflict}")
+    return PolicyGroup(ActingPolicy(policy, deterministic=deterministic), info.lanes)
+
+
+def no_agents_error(scene: MultiAgentEnv) -> UsageError:
+    return UsageError(f"{scene.label} has no agents that this one can play.")
+
+
+@functools.lru_cache(maxsize=32)
+def _random_policy(behaviour: Behaviour) -> ActingPolicy:
+    """A policy that draws uniformly from the allowed actions."""
     network = NetworkSettings(hidden=(), normalize=False)
-    policy = Policy(role.env_info.behaviour, network, np.random.default_rng(0))
-    return PolicyGroup(ActingPolicy(policy, np.float32(1)), role.lanes)  # type: ignore[arg-type]
-
-
-def _below(limit: int, agent_table: AgentTable) -> set[int]:
-    """The numbers below `limit` of the episodes in play."""
-    return {number for number in agent_table.playing["episode"].tolist() if number < limit}
+    policy = Policy(behaviour, network, np.random.default_rng(0))
+    return ActingPolicy(jax.device_put(policy), jax.device_put(np.float32(1)))

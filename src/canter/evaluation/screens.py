@@ -1,11 +1,11 @@
-"""Where frames go: into an MP4 or a GIF, or onto a window."""
+"""Writing frames into an MP4 or a GIF file, or showing them in a window."""
 
 import contextlib
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,34 +13,39 @@ from canter.core.errors import RunError, UsageError, import_extra
 from canter.envs.cameras import has_display
 from canter.runs.files import replacing
 
-MOST_FPS = 50
-"""Players slow a faster GIF down, and rendering is dear."""
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
-Screen = Callable[[np.ndarray], None]
-"""It is given each frame, `uint8[height, width, 3]`."""
+MOST_FPS = 50
+"""Frames beyond this rate are skipped: viewers slow a faster GIF down, and rendering is costly."""
+
+FrameSink = Callable[[np.ndarray], None]
+"""A function that is called with each frame, `uint8[height, width, 3]`."""
 
 _LIBRARIES = {".mp4": "imageio_ffmpeg", ".gif": "PIL.Image"}
 
 
 def check_video(path: Path) -> None:
+    """Raise a `UsageError` unless `path` names a format whose library is installed."""
     if path.suffix.lower() not in _LIBRARIES or path.is_dir():
         raise UsageError(f"{path} is not the name of an .mp4 or a .gif file.")
     import_extra(_LIBRARIES[path.suffix.lower()], "video")
 
 
 def check_display() -> None:
+    """Raise a `UsageError` if no window can be opened."""
     if not (has_display() or "SDL_VIDEODRIVER" in os.environ):
         raise UsageError("there is no display to open a window on. Use --video FILE instead.")
 
 
 def frame_stride(fps: float) -> int:
-    """One in this many frames is shown."""
+    """The `n` for which showing every `n`th frame stays within `MOST_FPS`."""
     return math.ceil(fps / MOST_FPS)
 
 
 @contextlib.contextmanager
-def video(path: Path, fps: float) -> Iterator[Screen]:
-    """The file appears only when it is whole."""
+def video(path: Path, fps: float) -> Iterator[FrameSink]:
+    """Write frames to `path`. The file appears only when the context ends without an error."""
     check_video(path)
     with (
         replacing(path) as scratch,
@@ -49,7 +54,7 @@ def video(path: Path, fps: float) -> Iterator[Screen]:
         sizes: list[tuple[int, ...]] = []
 
         def add_fitted(frame: np.ndarray) -> None:
-            """Cut or padded to the size of the first."""
+            """Crop or pad each frame to the size of the first frame."""
             sizes[:] = sizes or [frame.shape]
             frame = frame[tuple(map(slice, sizes[0]))]
             add(np.pad(frame, [(0, lack) for lack in np.subtract(sizes[0], frame.shape)]))
@@ -58,9 +63,10 @@ def video(path: Path, fps: float) -> Iterator[Screen]:
 
 
 @contextlib.contextmanager
-def _mp4(path: Path, fps: float) -> Iterator[Screen]:
+def _mp4(path: Path, fps: float) -> Iterator[FrameSink]:
     ffmpeg = import_extra("imageio_ffmpeg", "video")
-    writers: list[Any] = []  # It is opened by the first frame, which gives the size.
+    # The writer is opened at the first frame, which gives the size.
+    writers: list[Generator[None, np.ndarray, None]] = []
 
     def add(frame: np.ndarray) -> None:
         # H.264 takes even sides only, and stretching would blur a small picture.
@@ -80,9 +86,9 @@ def _mp4(path: Path, fps: float) -> Iterator[Screen]:
 
 
 @contextlib.contextmanager
-def _gif(path: Path, fps: float) -> Iterator[Screen]:
+def _gif(path: Path, fps: float) -> Iterator[FrameSink]:
     image = import_extra("PIL.Image", "video")
-    pictures: list[Any] = []
+    pictures: list[Image] = []
     yield lambda frame: pictures.append(image.fromarray(frame).quantize(method=image.FASTOCTREE))
     if not pictures:
         raise RunError(f"{path.name} was not written: the environment gave no frame.")
@@ -90,8 +96,8 @@ def _gif(path: Path, fps: float) -> Iterator[Screen]:
 
 
 @contextlib.contextmanager
-def window(title: str, fps: float) -> Iterator[Screen]:
-    """Frames are shown at their own pace. Closing it is like Ctrl-C."""
+def window(title: str, fps: float) -> Iterator[FrameSink]:
+    """Show frames in a window, `fps` a second. Closing the window raises `KeyboardInterrupt`."""
     check_display()
     pygame = import_extra("pygame", "video")
     pygame.display.init()

@@ -1,29 +1,35 @@
 """Showing a policy's episodes: in a video file, in a window, or both."""
 
-import functools
 import itertools
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any, Self
+from typing import NamedTuple, Self
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from canter.collect.acting_policy import ActingPolicy
-from canter.collect.host import play_on_host
-from canter.collect.jax import RolloutState
-from canter.core.errors import EnvError
-from canter.core.seeds import SEED_RANGE, Purpose, draw_keys, generator
-from canter.core.trees import as_key
-from canter.envs.cameras import OWN_WINDOW, PICTURES, Camera, NoPicturesError
+from canter.core.errors import EnvError, SettingError, UsageError
+from canter.envs.cameras import (
+    OWN_WINDOW,
+    PICTURES,
+    Camera,
+    NoPicturesError,
+    as_rgb,
+    needing_opengl,
+    rendering,
+)
+from canter.envs.errors import blamed_on, close_all
 from canter.envs.factory import EnvFactory
 from canter.envs.host.vector import VectorEnvs
 from canter.envs.jax.jax_envs import JaxEnvs
-from canter.evaluation.scores import episode_limit
+from canter.envs.multiagent.base import MultiAgentEnv
+from canter.envs.multiagent.opening import open_scene
+from canter.envs.multiagent.pettingzoo.env import PettingZooEnv
+from canter.evaluation.play import EpisodeRunner, play_episodes
+from canter.evaluation.runners import HostEpisodeRunner, JaxEpisodeRunner
 from canter.evaluation.screens import (
-    Screen,
+    FrameSink,
     check_display,
     check_video,
     frame_stride,
@@ -31,15 +37,86 @@ from canter.evaluation.screens import (
     window,
 )
 
+_GAME_FPS = 10
+"""The frame rate of a PettingZoo game that declares none."""
+
+
+class RenderOptions(NamedTuple):
+    """Where an evaluation's first episodes are shown, and how many of them."""
+
+    file: Path | None
+    on_screen: bool = False
+    episodes: int = 1
+
+    def check(self) -> None:
+        """Raise a `UsageError` if the file cannot be written or no window can be opened."""
+        if self.file:
+            check_video(self.file)
+        if self.on_screen:
+            check_display()
+
+
+class GameCamera:
+    """One PettingZoo game, as `scene`, that is set up to render. `Camera` explains `on_step`."""
+
+    def __init__(
+        self,
+        factory: EnvFactory,
+        seed: int,
+        stack: ExitStack,
+        beside: MultiAgentEnv | None = None,
+        *,
+        is_contest: bool = False,
+    ) -> None:
+        """`stack` closes the scene. The other arguments are those of `open_scene`."""
+        check_renders(factory)
+        close_all([factory.spare.pop()] if factory.spare and not factory.is_object else [])
+        told = factory if factory.is_object else rendering(factory, PICTURES)
+        try:
+            scene = open_scene(told, seed, beside, is_contest=is_contest)
+        except SettingError:  # The game takes no render_mode, but may read the attribute.
+            scene = open_scene(factory, seed, beside, is_contest=is_contest)
+        assert isinstance(scene, PettingZooEnv)
+        self.scene, self._game = stack.enter_context(closing(scene)), scene.games[0]
+        self.on_step: Callable[[Callable[[], np.ndarray]], None] = _skip_frame
+        self.fps = getattr(self._game.env, "metadata", {}).get("render_fps", _GAME_FPS)
+        self._game.on_step = lambda: self.on_step(self._picture)
+        inner = self._game.env.unwrapped
+        if (mode := getattr(inner, "render_mode", None)) != PICTURES:
+            stack.callback(setattr, inner, "render_mode", mode)
+            inner.render_mode = PICTURES
+        scene.receive()
+        self._picture()
+        scene.reset(seed)
+
+    def _picture(self) -> np.ndarray:
+        label = self.scene.label
+        with blamed_on(f"{label}'s render"), needing_opengl(label):
+            try:
+                picture = self._game.env.render()
+            except NotImplementedError:
+                picture = None
+        if picture is None or isinstance(picture, str):
+            raise NoPicturesError(f"{label} gives no picture when its render_mode is '{PICTURES}'.")
+        return as_rgb(np.asarray(picture), label)
+
 
 class VideoRecorder:
-    """It has an instance of its own, in which episode `i` is seeded as an evaluation's is."""
+    """Plays an evaluation's episodes once more, in an instance that renders, and shows the frames.
 
-    def __init__(self, camera: Camera, max_steps: int | None, *, has_window: bool = False) -> None:
-        self._camera, self._has_window = camera, has_window
-        self._limit = episode_limit(camera.envs, max_steps)
-        if isinstance(camera.envs, JaxEnvs):
-            self._tick = jax.jit(functools.partial(_tick, camera.envs))
+    `runner` has to play the instance that `camera` renders.
+    """
+
+    def __init__(
+        self,
+        camera: Camera | GameCamera,
+        runner: EpisodeRunner,
+        max_steps: int | None,
+        *,
+        has_window: bool = False,
+    ) -> None:
+        self._camera, self._runner = camera, runner
+        self._max_steps, self._has_window = max_steps, has_window
 
     @classmethod
     def open(
@@ -47,72 +124,57 @@ class VideoRecorder:
         factory: EnvFactory,
         max_steps: int | None,
         stack: ExitStack,
-        file: Path | None,
+        options: RenderOptions,
         *,
-        on_screen: bool = False,
         fresh: bool = True,
     ) -> Self:
-        """For videos like `file`. It raises now if anything is missing."""
-        if file:
-            check_video(file)
-        if on_screen:
-            check_display()
+        """Build an instance of a single-agent environment, and raise now if it cannot render.
+
+        With no file to write, an environment that gives no pictures may open its own window.
+        An environment object is copied if a `fresh` instance is asked for.
+        """
         try:
-            return cls(
-                Camera(factory, stack, PICTURES, fresh=fresh), max_steps, has_window=on_screen
-            )
-        except (NoPicturesError, EnvError):  # Its constructor may refuse the mode.
-            if file:
+            camera, has_window = Camera(factory, stack, PICTURES, fresh=fresh), options.on_screen
+        except (NoPicturesError, EnvError):  # The constructor may refuse the mode.
+            if options.file:
                 raise
-            return cls(Camera(factory, stack, OWN_WINDOW, fresh=fresh), max_steps)
+            camera, has_window = Camera(factory, stack, OWN_WINDOW, fresh=fresh), False
+        runner: EpisodeRunner
+        if isinstance(envs := camera.envs, JaxEnvs):
+            runner = JaxEpisodeRunner(envs, after_step=camera.expose)
+        else:
+            # A vector environment resets inside its step, so it is rendered before each step.
+            before_step = camera.expose if isinstance(envs, VectorEnvs) else None
+            runner = HostEpisodeRunner(envs, batch_size=1, before_step=before_step)
+        return cls(camera, runner, max_steps, has_window=has_window)
 
-    def film(
-        self, acting_policy: ActingPolicy, episodes: int, seed: int, file: Path | None
-    ) -> None:
-        camera, rng = self._camera, generator(seed, Purpose.EVALUATION)
-        stride, counter = frame_stride(camera.fps), itertools.count()
+    def film(self, policy: ActingPolicy, episodes: int, seed: int, file: Path | None) -> None:
+        """Show the first `episodes` of the evaluation from `seed`, and write them to `file`."""
+        camera, runner, frames = self._camera, self._runner, itertools.count()
+        stride, title = frame_stride(camera.fps), runner.env_info.label if runner.env_info else ""
+        sinks: list[FrameSink] = []
+
+        def show(render: Callable[[], np.ndarray]) -> None:
+            if next(frames) % stride == 0:
+                frame = render()
+                for sink in sinks:
+                    sink(frame)
+
         with ExitStack() as stack:
-            screens: list[Screen] = []
             if file:
-                screens.append(stack.enter_context(video(file, camera.fps / stride)))
+                sinks.append(stack.enter_context(video(file, camera.fps / stride)))
             if self._has_window:
-                screens.append(
-                    stack.enter_context(window(camera.envs.env_info.label, camera.fps / stride))
-                )
-            camera.on_step = lambda render: (
-                None if next(counter) % stride else _show(render, screens)
-            )
-            for number in range(episodes):
-                self._play(acting_policy, number, seed, rng)
-
-    def _play(
-        self, acting_policy: ActingPolicy, number: int, seed: int, rng: np.random.Generator
-    ) -> None:
-        camera, envs = self._camera, self._camera.envs
-        if not isinstance(envs, JaxEnvs):
-            # A vector environment cannot be seen into, so it is shown between its steps.
-            watch = camera.expose if isinstance(envs, VectorEnvs) else None
-            play_on_host(
-                envs, acting_policy, range(number, number + 1), seed, self._limit, rng, watch
-            )
-            return
-        seeds = jnp.array([(seed + number) % SEED_RANGE], np.int32)
-        lanes = RolloutState.start(envs, acting_policy.policy.memory.size, seeds)
-        for _ in range(self._limit):
-            lanes, is_over = self._tick(lanes, acting_policy, draw_keys(rng))
-            camera.expose(lanes.envs)
-            if is_over:
-                return
+                sinks.append(stack.enter_context(window(title, camera.fps / stride)))
+            camera.on_step = show
+            stack.callback(setattr, camera, "on_step", _skip_frame)
+            play_episodes(runner, policy, episodes, seed, self._max_steps)
 
 
-def _tick(
-    envs: JaxEnvs, lanes: RolloutState, acting_policy: ActingPolicy, key: Any
-) -> tuple[RolloutState, jax.Array]:
-    lanes, steps = lanes.tick(envs, acting_policy, as_key(key), restarts=False)
-    return lanes, (steps.last | steps.faulty)[0]
+def check_renders(factory: EnvFactory) -> None:
+    """Refuse Unity, the one kind of environment that can never be filmed."""
+    if factory.is_unity:
+        raise UsageError("Unity hands over no pictures. Watch or record the game's own window.")
 
 
-def _show(render: Callable[[], np.ndarray], screens: Sequence[Screen]) -> None:
-    frame = render()
-    for screen in screens:
-        screen(frame)
+def _skip_frame(render: Callable[[], np.ndarray]) -> None:
+    """Render nothing."""

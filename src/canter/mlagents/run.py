@@ -19,7 +19,7 @@ from canter.envs.settings import EnvSettings
 from canter.mlagents.config import Config
 from canter.mlagents.curriculum import MLAgentsCurriculum
 from canter.mlagents.flags import Flags
-from canter.mlagents.inference import act_only
+from canter.mlagents.inference import run_inference
 from canter.mlagents.layers import behaviour_layers, env_section
 from canter.mlagents.replacement import keeping_old_results, settle_old_results
 from canter.mlagents.results import ResultsFolder
@@ -64,7 +64,9 @@ def run_unity(flags: Flags) -> None:
         builder, deterministic = JobBuilder(stack, Display(quiet=True)), flags.others.deterministic
         if saving.inference:
             resumed = results if resume else None
-            act_only(config, resumed, scene, builder.interrupts, seed, deterministic=deterministic)
+            run_inference(
+                config, resumed, scene, builder.interrupts, seed, deterministic=deterministic
+            )
             return
         runner = SceneRunner(scene)
         UnityJobs(config, results, curriculum, builder, runner, seed, resume, deterministic).train()

@@ -109,10 +109,7 @@ class Counters(BaseModel):
             self.score_faults = int(measured.get("eval/faults", 0))
 
     def _add_outcomes(self, outcomes: StepOutcomes, env_info: EnvInfo) -> None:
-        new = outcomes.first.shape[1] - len(self.open_returns)  # A scene's lanes can grow.
-        tracker = EpisodeTracker(
-            np.array(self.open_returns + [0.0] * new), np.array(self.open_lengths + [0] * new)
-        )
+        tracker = EpisodeTracker(np.array(self.open_returns), np.array(self.open_lengths, int))
         has_wrappers = env_info.reward_threshold is not None and bool(np.any(outcomes.ended_by))
         self._add_episodes(
             tracker.add(outcomes, env_info), may_be_cut=env_info.is_shortened or has_wrappers

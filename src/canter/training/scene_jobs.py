@@ -20,11 +20,14 @@ from canter.envs.factory import EnvFactory
 from canter.envs.multiagent.base import BehaviourInfo, MultiAgentEnv
 from canter.envs.multiagent.opening import open_scene
 from canter.envs.multiagent.pettingzoo.env import PettingZooEnv
-from canter.evaluation.multiagent import SceneEvaluator
+from canter.evaluation.multiagent import SceneEpisodeRunner
+from canter.evaluation.scores import Evaluator
+from canter.evaluation.video import GameCamera, VideoRecorder
 from canter.learners.kinds import LEARNERS, is_offline
 from canter.networks.policy import Policy
 from canter.runs.folder import RunFolder
 from canter.training.build.environments import scene_traits
+from canter.training.build.evaluators import blaming_video_setting, video_options
 from canter.training.build.findings import with_offsets
 from canter.training.build.parts import JobParts, build_behaviour_parts
 from canter.training.executors.multiagent import MultiAgentExecutor
@@ -107,20 +110,29 @@ class SceneJobs:
         self, layers: SettingLayers, info: BehaviourInfo, inherited: Values
     ) -> JobParts:
         parts = build_behaviour_parts(layers, self._scene, info, self._traits, inherited)
-        evaluation, evaluator = parts.settings.evaluation, None
-        if evaluation.every:
-            evaluator = SceneEvaluator(self._evaluation_scene, evaluation.max_steps, self._policies)
-        return dataclasses.replace(parts, evaluator=evaluator)
+        if not (evaluation := parts.settings.evaluation).every:
+            return parts
+        scene, camera = self._evaluation_scene
+        runner, limit = SceneEpisodeRunner(scene, self._policies), evaluation.max_steps
+        recorder = VideoRecorder(camera, runner, limit) if camera else None
+        return dataclasses.replace(
+            parts, evaluator=Evaluator(runner, limit), video_recorder=recorder
+        )
 
     def _policies(self) -> dict[str, Policy]:
         """By behaviour, the job's result once that is chosen, and until then its latest policy."""
         return {job.behaviour: (job.result or job.trainer).policy for job in self.executor.jobs}
 
     @functools.cached_property
-    def _evaluation_scene(self) -> MultiAgentEnv:
-        """A second instance of the scene, in which all behaviours are evaluated."""
-        seed = episode_seed(self._settings.seed, Purpose.EVALUATION)
-        return self._open(self._factory.with_settings(count=1), seed, self._scene)
+    def _evaluation_scene(self) -> tuple[MultiAgentEnv, GameCamera | None]:
+        """A second instance of the scene, in which all behaviours are evaluated, and its camera."""
+        settings, factory = self._settings, self._factory.with_settings(count=1)
+        seed = episode_seed(settings.seed, Purpose.EVALUATION)
+        if not settings.evaluation.video:
+            return self._open(factory, seed, self._scene), None
+        with blaming_video_setting():
+            camera = GameCamera(factory, seed, self._builder.stack, self._scene)
+        return camera.scene, camera
 
     def _open(
         self, factory: EnvFactory, seed: int, beside: MultiAgentEnv | None = None
@@ -156,8 +168,7 @@ def _check_fits_a_scene(settings: Settings, factory: EnvFactory) -> None:
         problem = f"{factory.label} cannot be reset to a state. Use lessons."
         raise SettingError("curriculum.kind", problem)
     if settings.evaluation.video:
-        way = for_caller(command="`canter eval --video`", python="canter.evaluate(..., video=)")
-        raise SettingError("evaluation.video", f"a scene is filmed only by {way}.")
+        video_options(settings, factory)  # This refuses Unity before a player is started.
 
 
 def _check_teams_and_groups(settings: Settings, scene: MultiAgentEnv) -> None:

@@ -16,7 +16,8 @@ from canter.core.ranks import gather, rank
 from canter.core.seeds import SEED_RANGE, Purpose, generator
 from canter.core.trees import to_device
 from canter.envs.env_info import EnvInfo
-from canter.evaluation.scores import DEFAULT_LIMIT, Score, Scorer
+from canter.evaluation.play import DEFAULT_LIMIT
+from canter.evaluation.scores import Evaluator, Score
 from canter.learners.kinds import is_offline
 from canter.networks.policy import Policy
 from canter.training.counters import Counters
@@ -88,7 +89,7 @@ class Selection:
     def result(
         self,
         latest: Agent,
-        evaluator: Scorer | None,
+        evaluator: Evaluator | None,
         writer: RunWriter | None,
         evaluating: Callable[[], AbstractContextManager[None]],
         afresh: bool,
@@ -121,7 +122,7 @@ class Selection:
             return False
         return bool(self.best and self.best[1] != latest)
 
-    def compare(self, evaluator: Scorer, latest: Agent) -> Comparison:
+    def compare(self, evaluator: Evaluator, latest: Agent) -> Comparison:
         """Play both agents in the same whole episodes, which are not those that picked the best."""
         assert self.best
         if not self._is_endless(latest.provenance):

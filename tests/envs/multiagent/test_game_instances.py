@@ -102,13 +102,13 @@ class Strict(Race):
 def test_a_late_mask_is_obeyed_by_an_agent_without_masks_and_by_random_play(since, is_found):
     with opened(lambda: Strict(since)) as scene:
         assert scene.behaviours["agent"].env_info.behaviour.masked == is_found
-    assert canter.evaluate(untrained(Race), lambda: Strict(since), 60).mean_return == 3
+    assert canter.evaluate(untrained(Race), lambda: Strict(since), 30).mean_return == 3
     match = canter.evaluate(untrained(Race), lambda: Strict(since), 60, against="random")
     assert match.episodes == 60
 
 
 def test_an_agent_with_masks_plays_a_game_without():
-    assert canter.evaluate(untrained(Strict), Race, 2).returns == [6, 3]
+    assert canter.evaluate(untrained(Strict), Race, 1).returns == [6, 3]
 
 
 @pytest.mark.slow

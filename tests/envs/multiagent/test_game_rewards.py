@@ -60,7 +60,7 @@ def test_a_turn_based_game_may_show_all_agents_one_buffer():
 )
 def test_a_reward_after_an_agent_has_left_counts_in_its_score_and_wins_the_game(game):
     agent = untrained(game)
-    assert canter.evaluate(agent, game, 4).returns == [6, 3, 6, 3]
+    assert canter.evaluate(agent, game, 2).returns == [6, 3, 6, 3]
     match = canter.evaluate(agent, game, 2, against="random")
     assert (match.by_team, match.returns) == ({0: (1, 0, 0), 1: (0, 0, 1)}, [6, 3])
 
@@ -123,17 +123,17 @@ def test_a_late_reward_is_learned_logged_and_resumed_exactly(tmp_path):
 @pytest.mark.parametrize(
     ("game", "returns"),
     [
-        (lambda: Race(None, leaves=False), [10, 10, 10, 10, 10]),
-        (lambda: Race(None), [6, 10, 6, 10, 6]),
-        (lambda: Turns(length=None), [6, 10, 6, 10, 6]),
+        (lambda: Race(None, leaves=False), [10, 10]),
+        (lambda: Race(None), [6, 10]),
+        (lambda: Turns(length=None), [6, 10]),
     ],
 )
 def test_an_endless_game_is_cut_and_restarted(game, returns):
     agent, settings = untrained(game), {"evaluation.max_steps": 10}
-    score = canter.evaluate(agent, game, 5, settings=settings)
-    assert (score.returns, score.cut) == (returns, 5)
+    score = canter.evaluate(agent, game, 3, settings=settings)
+    assert (score.returns, score.cut) == (returns * 3, 3)
     match = canter.evaluate(agent, game, 2, settings=settings, against="random")
-    assert (match.returns, match.draws, match.cut) == (returns[:2], 2, 2)
+    assert (match.returns, match.draws, match.cut) == (returns, 2, 2)
 
 
 def test_an_agent_that_never_gets_another_turn_is_given_up():
@@ -141,8 +141,8 @@ def test_an_agent_that_never_gets_another_turn_is_given_up():
         def step(self, action):
             self._cumulative_rewards["late"], self.agent_selection = 1, "late"
 
-    score = canter.evaluate(untrained(Benched), Benched, 2, settings={"evaluation.max_steps": 5})
-    assert (score.returns, score.cut) == ([0, 6], 2)
+    score = canter.evaluate(untrained(Benched), Benched, 1, settings={"evaluation.max_steps": 5})
+    assert (score.returns, score.cut) == ([0, 6], 1)
 
 
 def test_a_film_of_an_endless_game_ends_at_the_limit(tmp_path):

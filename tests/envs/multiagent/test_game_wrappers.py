@@ -71,7 +71,7 @@ class Steady(Race):
 )
 def test_scores_and_winners_go_by_the_games_own_rewards(game):
     agent = untrained(game)
-    assert canter.evaluate(agent, game, 4).returns == [6, 3, 6, 3]
+    assert canter.evaluate(agent, game, 2).returns == [6, 3, 6, 3]
     match = canter.evaluate(agent, game, 2, against="random")
     assert match.by_team == {0: (1, 0, 0), 1: (0, 0, 1)}
 
@@ -127,11 +127,11 @@ def test_a_held_move_is_restored_from_a_checkpoint_without_wrapped_rewards():
         entries = scene.receive().entries["agent"][:1]
     group_tracker, agent_table = GroupTracker(policy, 1), AgentTable(policy, 1)
     entries["reward"] = 7
-    transitions, company = group_tracker.complete(
-        AgentTransitions(np.zeros(1, int), agent_table.standing, entries), entries, agent_table
+    transitions, records = group_tracker.complete(
+        AgentTransitions(np.zeros(1, int), agent_table.records, entries), entries, agent_table
     )
-    group_tracker.held = [(transitions, company)]
-    older = {name: x for name, x in group_tracker.snapshot().items() if "wrapped" not in name}
+    group_tracker.held = [(transitions, records)]
+    older = {name: x for name, x in group_tracker.state().items() if "wrapped" not in name}
     (restored := GroupTracker(policy, 1)).restore(older, agent_table)
     assert training_reward(restored.held[0][0].after).tolist() == [7]
 

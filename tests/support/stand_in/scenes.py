@@ -282,6 +282,23 @@ class Duel(Scene):
         yield Entry([self.vector(0, place, 0)], done=True, group_reward=outcome)
 
 
+class Script(Scene):
+    """The episodes of `episode_script.py`: five steps that terminate, truncate, or show a NaN."""
+
+    behaviours = {"Script": (1, [])}
+
+    def populate(self):
+        for _ in range(4):
+            self.add(self.episode)
+
+    def episode(self):
+        ending, position = int(self.rng.integers(3)), self.rng.normal()
+        for age in range(6):
+            seen = self.vector(age, ending, math.nan if (age, ending) == (2, 2) else position)
+            (push,), _ = yield Entry([seen], float(age > 0), age == 5, (age, ending) == (5, 1))
+            position += push
+
+
 class Anything(Scene):
     """Noise of any shapes, for any behaviours: `--like {"sensors": [[8]], "actions": [2, []]}`."""
 
@@ -326,5 +343,6 @@ class Anything(Scene):
 
 
 SCENES = {
-    kind.__name__.lower(): kind for kind in (Balance, Grid, Recall, Crowd, Walls, Duel, Anything)
+    kind.__name__.lower(): kind
+    for kind in (Balance, Grid, Recall, Crowd, Walls, Duel, Script, Anything)
 }

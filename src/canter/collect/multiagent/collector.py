@@ -62,7 +62,8 @@ class MultiAgentCollector(Collector):
         stores_scene: bool = True,
         replay_actions: bool = True,
     ) -> None:
-        """
+        """Join `runner` as the participant of the behaviour `info`. `seed` is the run's.
+
         Args:
             copies: A block has this many times the requested `rollout` of decisions.
             mates: How many groupmates each step carries for the critic, as POCA needs.
@@ -94,7 +95,7 @@ class MultiAgentCollector(Collector):
     @property
     def episodes_begun(self) -> int:
         """How many episodes the learning agents have begun since the start of the run."""
-        return self._learners.agent_table.episodes
+        return self._learners.agent_table.episode_count
 
     @property
     def changes_between_blocks(self) -> bool:
@@ -104,26 +105,26 @@ class MultiAgentCollector(Collector):
     def start(self, policy: Policy, episode_starts: np.ndarray | None = None) -> None:
         self._learners = PolicyGroup(ActingPolicy(policy), self._lanes)
         if self._opponents:
-            self._opponents.keep_up(policy)
+            self._opponents.set_latest(policy)
         self._committed = self._bookmark()
 
     def begin(self, request: Request) -> None:
         super().begin(request)
-        self._learners.follow(request.policy)
+        self._learners.set_policy(request.policy)
         self._rng = generator(self._seed, Purpose.ACTING, request.iteration)
         self._began = time.perf_counter()
         self._quota = min(request.rollout * self._copies, request.total_steps - request.step)
         if self._opponents:
-            self._opponents.keep_up(request.policy.policy)
+            self._opponents.set_latest(request.policy.policy)
             if self._quota <= 0:
                 self._runner.league.finished.add(self._name)
 
     def act(self) -> np.ndarray | None:
         if self._opponents:
-            self._opponents.prepare()
+            self._opponents.swap_if_due()
         actions, table = self._groups.act(self._rng), self._learners.agent_table
         if self._group_tracker and self._has_asked:
-            self._group_tracker.note(table, table.asking)
+            self._group_tracker.note_actions(table)
         self._has_asked = False
         return actions
 
@@ -133,34 +134,34 @@ class MultiAgentCollector(Collector):
     def observe(self, step: MultiAgentStep) -> AgentTransitions | None:
         if self._quota > 0:
             self._statistics += step.statistics
-        if (arrivals := step.entries.get(self._name)) is None:
+        if (entries := step.entries.get(self._name)) is None:
             return None
         # Unity sends masks with all discrete actions, so only one that forbids something counts.
-        if (masks := arrivals["seen"][MASK_KEY]).size and not (self._has_masks or masks.all()):
-            self._has_masks = not masks[~arrivals["done"]].all()
-        by_group, table = self._groups.hear(arrivals), self._learners.agent_table
+        if (masks := entries["seen"][MASK_KEY]).size and not (self._has_masks or masks.all()):
+            self._has_masks = not masks[~entries["done"]].all()
+        by_group, table = self._groups.receive(entries), self._learners.agent_table
         if self._opponents:
             self._opponents.count(by_group)
         if (transitions := by_group.get(self._learners)) is None or self._quota <= 0:
             return None  # A behaviour that has taken all of its steps only acts.
         self._has_asked, mates = True, None
         if self._group_tracker:
-            transitions, mates = self._group_tracker.complete(transitions, arrivals, table)
-        self._packer.add(transitions, len(table.standing), mates)
+            transitions, mates = self._group_tracker.complete(transitions, entries, table)
+        self._packer.add(transitions, len(table.records), mates)
         return transitions
 
     def collect(self, interruptible: Interruptible = nullcontext) -> Block:
         while not self.is_full:
             self._runner.tick(interruptible)
         elapsed, table = time.perf_counter() - self._began, self._learners.agent_table
-        transitions, own, steps = self._packer.take()
+        transitions, steps = self._packer.take()
         self._check_teams_and_groups(transitions)
         self._collected = len(transitions.lanes)
         acting, table.acting_seconds = table.acting_seconds, 0.0
         statistics, self._statistics = self._statistics, []
         return Block(
             steps,
-            StepOutcomes.of(own),
+            StepOutcomes.of(steps),
             seconds={"environment": elapsed - acting, "acting": acting},
             has_masks=self._has_masks,
             has_wrapped_rewards=bool(
@@ -178,7 +179,7 @@ class MultiAgentCollector(Collector):
                 self._runner.league.finished.add(self._name)
             metrics[RATING] = opponents.pool.latest.rating
             metrics["self_play/opposing_ratio"] = opponents.steps / self._collected
-            if opponents.review(before, after, get_policy()):
+            if opponents.after_update(before, after, get_policy()):
                 self._drop_requests()
         self._committed = self._bookmark()
         return metrics
@@ -205,7 +206,7 @@ class MultiAgentCollector(Collector):
             self._group_tracker.restore(under("crews.", tensors), table)
         if self._opponents:
             self._opponents.restore(under("self_play.", tensors), policy)
-            groups += self._opponents.sides.values()
+            groups += self._opponents.groups.values()
         self._groups.known = dict.fromkeys(groups)
         if reason := self._restore_scene(under("scene.", tensors)):
             self._drop_requests()
@@ -225,11 +226,11 @@ class MultiAgentCollector(Collector):
             return "its behaviours were saved at different moments"
         if isinstance(step, str):
             return step
-        if (arrivals := step.entries.get(self._name)) is None:
+        if (entries := step.entries.get(self._name)) is None:
             return None
-        if not self._groups.recognise(arrivals):
+        if not self._groups.resume(entries):
             return NOT_REPEATED
-        teams = arrivals["team"].tolist()
+        teams = entries["team"].tolist()
         self._has_asked = any(self._group_of(team) is self._learners for team in teams)
         return None
 
@@ -237,21 +238,21 @@ class MultiAgentCollector(Collector):
         """A function that returns the state as it is now. The costly part waits for that call."""
         # These keys are names in checkpoints.
         now = {
-            "roster": self._learners.agent_table.snapshot(),
+            "roster": self._learners.agent_table.state(),
             LANE_COUNT.removeprefix(PREFIX): np.array(self._lanes),
             "block": np.array(self._packer.shape),
-            "crews": self._group_tracker and self._group_tracker.snapshot(),
+            "crews": self._group_tracker and self._group_tracker.state(),
         }
         later = {"self_play": self._opponents.bookmark()} if self._opponents else {}
         later |= {"scene": self._runner.env.bookmark()} if self._stores_scene else {}
         return lambda: to_tensors(now | {name: get() for name, get in later.items()}, PREFIX)
 
     def _group_of(self, team: int) -> PolicyGroup:
-        return (self._opponents and self._opponents.side_of(team)) or self._learners
+        return (self._opponents and self._opponents.group_of(team)) or self._learners
 
     def _drop_requests(self) -> None:
         """Leave the agents that have asked unanswered, because the scene restarts."""
-        self._groups.silence()
+        self._groups.drop_requests()
         self._has_asked = False
 
     def _check_teams_and_groups(self, transitions: AgentTransitions) -> None:

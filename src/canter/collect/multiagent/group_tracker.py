@@ -1,7 +1,7 @@
-"""What each move's agent had for groupmates, and what it shares with them."""
+"""Recording each agent's groupmates, for a critic that sees the whole group, as POCA's does."""
 
 import logging
-from typing import Any
+from typing import Literal
 
 import numpy as np
 
@@ -13,171 +13,170 @@ from canter.networks.policy import Policy
 
 log = logging.getLogger(__name__)
 
-_HELD = (*AgentTransitions._fields, "company")
+_HELD_PARTS = ("lanes", "before", "after", "company")
+"""The names in checkpoints of a held transition's three fields, and of its mates record."""
 
 
 class GroupTracker:
-    """For each tick: `complete` what the roster has heard, and then `note` what it has chosen.
+    """Adds groupmates' observations, actions and rewards to each transition.
 
-    The move by which an agent leaves its group is held back until the others are next heard, since
-    it is worth what they then see and are paid.
+    Call `complete` after `AgentTable.receive`, and `note_actions` after acting. Each transition
+    gets a *mates record*, whose field names are tensor names in checkpoints:
+
+    - `before` and `after`, each `[mate]`: the mates when the agent decided, and at its result;
+    - `shared`: the rewards that the mates earned in between;
+    - `has_left`: the agent ended and some mate plays on. `is_over`: the whole group has ended.
+
+    The transition by which an agent leaves its group is held back until the mates' next entries,
+    because its value is what the mates then observe and earn.
     """
 
     def __init__(self, policy: Policy, mates: int) -> None:
-        behaviour, self._recurrent, self._mates = policy.behaviour, policy.memory.recurrent, mates
-        self._leaves, self._arrival = tuple(behaviour.observation.leaves), entry_dtype(behaviour)
-        mate: list[Any] = [
+        """Each record has room for this many `mates`."""
+        behaviour, self._recurrent, self._size = policy.behaviour, policy.memory.recurrent, mates
+        self._leaves = tuple(behaviour.observation.leaves)
+        self._entry_dtype = entry_dtype(behaviour)
+        mate = [
             ("seen", view_dtype(behaviour)),
             ("memory", np.float32, (self._recurrent,)),
             ("action", np.float32, (behaviour.codec.width,)),
             ("present", bool),
         ]
-        self._mate = np.dtype(mate, align=True)
-        company: list[Any] = [(moment, self._mate, (mates,)) for moment in ("before", "after")]
-        self._company = np.dtype(
-            [*company, ("shared", float), ("has_left", bool), ("is_over", bool)]
-        )
-        self.lanes: Any = np.zeros(0, self._company)
-        """Of each lane's pending move: `before`, and so far `shared`, its mates' rewards."""
-        self.held: list[tuple[AgentTransitions, Any]] = []
+        self._mate_dtype = np.dtype(mate, align=True)
+        moments = [(moment, self._mate_dtype, (mates,)) for moment in ("before", "after")]
+        self._dtype = np.dtype([*moments, ("shared", float), ("has_left", bool), ("is_over", bool)])
+        self.pending: np.ndarray = np.zeros(0, self._dtype)
+        """`[lane]`: the mates record of each agent's latest decision, which awaits its result."""
+        self.held: list[tuple[AgentTransitions, np.ndarray]] = []
+        """The transitions that are held back, one to an item, each with its mates record."""
         self._has_warned = False
 
     def complete(
-        self, transitions: AgentTransitions, arrivals: np.ndarray, agent_table: AgentTable
-    ) -> tuple[AgentTransitions, Any]:
-        """The moves that are ready, and the company of each."""
-        standing, (lent, stayed) = agent_table.standing, agent_table.in_play()
-        if len(standing) > len(self.lanes):
-            more = np.zeros(len(standing) - len(self.lanes), self._company)
-            self.lanes = np.concatenate([self.lanes, more])
-        company = self.lanes[transitions.lanes]
+        self, transitions: AgentTransitions, entries: np.ndarray, table: AgentTable
+    ) -> tuple[AgentTransitions, np.ndarray]:
+        """Return the transitions that are ready to be learned from, and their mates records.
+
+        `transitions` is what `table.receive` has just returned for the tick's `entries`.
+        """
+        records, (is_occupied, has_stayed) = table.records, table.occupancy()
+        if len(records) > len(self.pending):
+            more = np.zeros(len(records) - len(self.pending), self._dtype)
+            self.pending = np.concatenate([self.pending, more])
+        mates = self.pending[transitions.lanes]
         group, earned = transitions.before["group"], training_reward(transitions.after)
-        company["shared"] += _total(group, group, earned) - earned * (group != 0)
-        self.lanes["shared"] += _total(standing["group"], group, earned)
-        transitions, company = self._with_released(transitions, company, agent_table)
+        mates["shared"] += _same_group(group, group) @ earned - earned * (group != 0)
+        self.pending["shared"] += _same_group(records["group"], group) @ earned
+        transitions, mates = self._with_released(transitions, mates, table)
 
         group, after = transitions.before["group"], transitions.after
         has_ended = after["done"] & ~after["interrupted"]
-        # One that plays on has all who are in the scene now; one that ends, those who outlast it.
-        is_there = np.where(after["done"][:, None], stayed, lent)
-        is_there &= np.arange(len(standing)) != transitions.lanes[:, None]
+        # An agent that plays on may have newcomers as mates. One that ends has only older agents.
+        is_there = np.where(after["done"][:, None], has_stayed, is_occupied)
+        is_there &= np.arange(len(records)) != transitions.lanes[:, None]
         was_cut = after["interrupted"] & after["done"][:, None] & ~np.eye(len(group), dtype=bool)
-        pool = np.concatenate(
-            [self._as_mates(standing, "memory"), self._as_mates(transitions.before, "memory")]
+        candidates = np.concatenate(
+            [self._as_mates(records, "memory"), self._as_mates(transitions.before, "memory")]
         )
-        pool["seen"][len(standing) :] = after["seen"]
-        is_mate = np.hstack([is_there, was_cut]) & _share(
-            group, np.append(standing["group"], group)
-        )
-        company["after"] = self._first(pool, is_mate)
-        company["has_left"] = has_ended & is_mate.any(1)
-        company["is_over"] = has_ended & ~is_mate.any(1)
-        return self._without_held(transitions, company, arrivals)
+        candidates["seen"][len(records) :] = after["seen"]
+        is_mate = np.hstack([is_there, was_cut])
+        is_mate &= _same_group(group, np.append(records["group"], group))
+        mates["after"] = self._gather(candidates, is_mate)
+        mates["has_left"] = has_ended & is_mate.any(1)
+        mates["is_over"] = has_ended & ~is_mate.any(1)
+        return self._without_held(transitions, mates, entries)
 
-    def note(self, agent_table: AgentTable, lanes: np.ndarray) -> None:
-        """Once the agents in these lanes have chosen."""
-        standing, (lent, _) = agent_table.standing, agent_table.in_play()
-        is_mate = lent & _share(standing["group"][lanes], standing["group"])
+    def note_actions(self, table: AgentTable) -> None:
+        """Start the mates records of the agents for which `table` has just chosen actions."""
+        records, lanes, (is_occupied, _) = table.records, table.asking, table.occupancy()
+        is_mate = is_occupied & _same_group(records["group"][lanes], records["group"])
         is_mate[np.arange(len(lanes)), lanes] = False
-        self.lanes["before"][lanes] = self._first(self._as_mates(standing, "recalled"), is_mate)
-        self.lanes["shared"][lanes] = 0
+        self.pending["before"][lanes] = self._gather(self._as_mates(records, "recalled"), is_mate)
+        self.pending["shared"][lanes] = 0
 
-    def columns(self, company: Any, moment: str) -> dict[str, Any]:
-        """Those of a row: the one that moves start from (`before`), or lead to (`after`)."""
-        mates = company[moment]
-        columns = {groups.SEEN + name: mates["seen"][name] for name in self._leaves}
-        columns |= {groups.MEMORY: mates["memory"], groups.PRESENT: mates["present"]}
-        led_here = {
-            groups.ACTION: company["before"]["action"],
-            groups.HAS_LEFT: company["has_left"],
-        }
+    def columns(
+        self, mates: np.ndarray, moment: Literal["before", "after"]
+    ) -> dict[str, np.ndarray]:
+        """The tape's extra columns, for the rows that the transitions start from or lead to."""
+        own = mates[moment]
+        columns = {groups.SEEN + name: own["seen"][name] for name in self._leaves}
+        columns |= {groups.MEMORY: own["memory"], groups.PRESENT: own["present"]}
+        led_here = {groups.ACTION: mates["before"]["action"], groups.HAS_LEFT: mates["has_left"]}
         return columns | (led_here if moment == "after" else {})
 
-    def snapshot(self) -> Tensors:
-        held = {
-            f"{number}.{part}": records.copy()
-            for number, (move, own) in enumerate(self.held)
-            for part, records in zip(_HELD, (*move, own), strict=True)
-        }
-        parts = (as_tensors(x, f"held.{name}.") for name, x in held.items())
-        return as_tensors(self.lanes.copy(), "lanes.") | {k: x for y in parts for k, x in y.items()}
+    def state(self) -> Tensors:
+        tensors = as_tensors(self.pending.copy(), "lanes.")
+        for number, (transition, mates) in enumerate(self.held):
+            for part, records in zip(_HELD_PARTS, (*transition, mates), strict=True):
+                tensors |= as_tensors(records.copy(), f"held.{number}.{part}.")
+        return tensors
 
-    def restore(self, tensors: Tensors, agent_table: AgentTable) -> None:
-        self.lanes = as_records(tensors, "lanes.", self._company)
-        types = agent_table.standing.dtype, self._arrival, self._company
+    def restore(self, tensors: Tensors, table: AgentTable) -> None:
+        self.pending = as_records(tensors, "lanes.", self._dtype)
+        dtypes = table.records.dtype, self._entry_dtype, self._dtype
         while (lanes := tensors.get(f"{(prefix := f'held.{len(self.held)}.')}lanes")) is not None:
-            # An arrival's fields that an older checkpoint lacks are zero.
-            blank = as_tensors(np.zeros(len(lanes), self._arrival), f"{prefix}after.")
-            before, after, own = (
+            # An entry's fields that an older checkpoint lacks are zero.
+            blank = as_tensors(np.zeros(len(lanes), self._entry_dtype), f"{prefix}after.")
+            before, after, mates = (
                 as_records(blank | tensors, f"{prefix}{part}.", dtype)
-                for part, dtype in zip(_HELD[1:], types, strict=True)
+                for part, dtype in zip(_HELD_PARTS[1:], dtypes, strict=True)
             )
-            self.held.append((AgentTransitions(np.array(lanes), before, after), own))
+            self.held.append((AgentTransitions(np.array(lanes), before, after), mates))
 
     def _with_released(
-        self, transitions: AgentTransitions, company: Any, agent_table: AgentTable
-    ) -> tuple[AgentTransitions, Any]:
-        """With the held moves of groups that have just moved, and of lanes in use again."""
-        ready: list[tuple[AgentTransitions, Any]] = []
-        (_, stayed), held, self.held = agent_table.in_play(), self.held, []
-        for move, own in held:
-            (group,), is_mate = (
-                move.before["group"],
-                transitions.before["group"] == move.before["group"],
-            )
+        self, transitions: AgentTransitions, mates: np.ndarray, table: AgentTable
+    ) -> tuple[AgentTransitions, np.ndarray]:
+        """Prepend each held transition whose group has stepped or gone, or whose lane is reused."""
+        released: list[tuple[AgentTransitions, np.ndarray]] = []
+        (_, has_stayed), held, self.held = table.occupancy(), self.held, []
+        for transition, own in held:
+            (group,) = transition.before["group"]
+            is_mate = transitions.before["group"] == group
             if is_mate.any():
-                # A mate's copy covers the whole step, and not only its first part.
-                move.after["group_reward"] = transitions.after["group_reward"][is_mate].mean()
+                # A mate's group reward covers the whole step, and not only its first part.
+                transition.after["group_reward"] = transitions.after["group_reward"][is_mate].mean()
                 own["shared"] += training_reward(transitions.after)[is_mate].sum()
-            is_waiting = not is_mate.any() and group in agent_table.standing["group"][stayed]
-            (self.held if is_waiting and move.lanes not in transitions.lanes else ready).append(
-                (move, own)
-            )
-        if not ready:
-            return transitions, company
-        all_transitions, companies = zip(*ready, (transitions, company), strict=True)
-        return AgentTransitions.joined(all_transitions), np.concatenate(companies)
+            is_waiting = not is_mate.any() and group in table.records["group"][has_stayed]
+            stays_held = is_waiting and transition.lanes not in transitions.lanes
+            (self.held if stays_held else released).append((transition, own))
+        if not released:
+            return transitions, mates
+        all_transitions, all_mates = zip(*released, (transitions, mates), strict=True)
+        return AgentTransitions.joined(all_transitions), np.concatenate(all_mates)
 
     def _without_held(
-        self, transitions: AgentTransitions, company: Any, arrivals: np.ndarray
-    ) -> tuple[AgentTransitions, Any]:
-        if not company["has_left"].any():
-            return transitions, company
-        is_heard = np.isin(transitions.before["group"], arrivals["group"][~arrivals["done"]])
-        is_new = np.isin(transitions.after["agent"], arrivals["agent"])
-        is_held = company["has_left"] & is_new & ~is_heard
-        self.held += [(transitions.at([n]), company[[n]]) for n in np.flatnonzero(is_held)]
-        return transitions.at(~is_held), company[~is_held]
+        self, transitions: AgentTransitions, mates: np.ndarray, entries: np.ndarray
+    ) -> tuple[AgentTransitions, np.ndarray]:
+        """Hold back the transitions of agents that have just left a group that has no entry."""
+        if not mates["has_left"].any():
+            return transitions, mates
+        has_entry = np.isin(transitions.before["group"], entries["group"][~entries["done"]])
+        is_new = np.isin(transitions.after["agent"], entries["agent"])
+        is_held = mates["has_left"] & is_new & ~has_entry
+        self.held += [(transitions.at([n]), mates[[n]]) for n in np.flatnonzero(is_held).tolist()]
+        return transitions.at(~is_held), mates[~is_held]
 
-    def _as_mates(self, standing: Any, memory: str) -> Any:
-        mates: Any = np.zeros(len(standing), self._mate)
-        mates["seen"] = standing["seen"]
-        mates["action"] = standing["action"]
-        mates["present"] = True
-        mates["memory"] = standing[memory][:, : self._recurrent]
+    def _as_mates(self, records: np.ndarray, memory_field: str) -> np.ndarray:
+        mates: np.ndarray = np.zeros(len(records), self._mate_dtype)
+        mates["seen"], mates["action"], mates["present"] = records["seen"], records["action"], True
+        mates["memory"] = records[memory_field][:, : self._recurrent]
         return mates
 
-    def _first(self, pool: Any, is_mate: np.ndarray) -> Any:
-        """`[agent, mate]`, in the pool's order, from `is_mate[agent, pool]`."""
+    def _gather(self, candidates: np.ndarray, is_mate: np.ndarray) -> np.ndarray:
+        """`[agent, mate]`: for each agent, the first candidates in `is_mate[agent, candidate]`."""
         rows, columns = np.nonzero(is_mate)
         ranks = np.arange(len(rows)) - np.searchsorted(rows, rows)
-        fits = ranks < self._mates
+        fits = ranks < self._size
         if not (self._has_warned or fits.all()):
             self._has_warned = True
             log.warning(
                 f"A group has {ranks.max() + 2} agents, and the critic sees only "
-                f"{self._mates + 1}. Raise learner.group_size."
+                f"{self._size + 1}. Raise learner.group_size."
             )
-        mates = np.zeros((len(is_mate), self._mates), self._mate)
-        mates[rows[fits], ranks[fits]] = pool[columns[fits]]
+        mates = np.zeros((len(is_mate), self._size), self._mate_dtype)
+        mates[rows[fits], ranks[fits]] = candidates[columns[fits]]
         return mates
 
 
-def _share(some: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """`bool[some, others]`: whether they are one group."""
+def _same_group(some: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """`bool[some, others]`: whether two group ids name the same group. The id 0 names none."""
     return (some[:, None] == others) & (others != 0)
-
-
-def _total(groups: np.ndarray, earners: np.ndarray, earned: np.ndarray) -> np.ndarray:
-    """What the `earners` in each of these groups have `earned` together."""
-    return _share(groups, earners) @ earned

@@ -1,4 +1,4 @@
-"""The sides of one behaviour's teams while they are not learning."""
+"""The policies that one behaviour's teams follow in self-play while another team learns."""
 
 from collections.abc import Callable, Mapping
 
@@ -14,64 +14,74 @@ from canter.selfplay.pool import RatedPolicy, SnapshotPool
 
 
 class Opponents:
-    """A snapshot has the form of the latest policy, so a swap compiles nothing."""
+    """Keeps a `PolicyGroup` for each opposing team, with the policy that the pool draws for it.
+
+    A snapshot has the architecture of the latest policy, so a swap compiles nothing.
+    """
 
     def __init__(self, league: League, pool: SnapshotPool, lanes: int) -> None:
         self.league, self.pool, self._lanes = league, pool, lanes
-        self.sides: dict[int, PolicyGroup] = {}
+        self.groups: dict[int, PolicyGroup] = {}
+        """By team."""
         self.steps = 0
-        """That they have taken since the last `review`."""
+        """The opponents' steps since the latest `after_update`."""
         self._followed: dict[int, RatedPolicy] = {}
 
-    def keep_up(self, policy: Policy) -> None:
-        """With the latest policy, whose earlier arrays an update has used up."""
+    def set_latest(self, policy: Policy) -> None:
+        """Call this after every update, which has donated the previous policy's arrays."""
         self._latest, self._followed = policy, {}
         if not self.pool.snapshots:
             self.pool.add_snapshot(policy)
 
-    def side_of(self, team: int) -> PolicyGroup | None:
-        """None for the team that is learning."""
+    def group_of(self, team: int) -> PolicyGroup | None:
+        """The group of an opposing team, or None for the team that is learning."""
         if team == self.league.learning:
             return None
-        if team not in self.sides:
-            self.sides[team] = PolicyGroup(ActingPolicy(self._latest), self._lanes)
-        return self.sides[team]
+        if team not in self.groups:
+            self.groups[team] = PolicyGroup(ActingPolicy(self._latest), self._lanes)
+        return self.groups[team]
 
-    def count(self, heard: Mapping[PolicyGroup, AgentTransitions]) -> None:
-        steps = sum(len(heard[side].lanes) for side in self.sides.values() if side in heard)
+    def count(self, by_group: Mapping[PolicyGroup, AgentTransitions]) -> None:
+        """Count the opponents' steps among one tick's transitions. They decide when to swap."""
+        steps = sum(len(by_group[x].lanes) for x in self.groups.values() if x in by_group)
         self.pool.count_opposing(steps)
         self.steps += steps
 
-    def prepare(self) -> None:
-        """Before they act."""
-        for team, side in self.sides.items():
+    def swap_if_due(self) -> None:
+        """Give each opposing team the policy that the pool now has for it. Call before acting."""
+        for team, group in self.groups.items():
             if team != self.league.learning:
                 opponent = self.pool.opponent(team)
                 if self._followed.get(team) is not opponent:
                     self._followed[team] = opponent
-                    side.follow(ActingPolicy(opponent.policy or self._latest))
+                    group.set_policy(ActingPolicy(opponent.policy or self._latest))
 
-    def review(self, before: int, after: int, policy: Policy) -> bool:
-        """Once the steps between these have been learned from. True if another team now learns."""
+    def after_update(self, before: int, after: int, policy: Policy) -> bool:
+        """Take a snapshot if one fell due between the steps `before` and `after`.
+
+        Returns whether it is now another team's turn to learn.
+        """
         settings, self.steps = self.pool.settings, 0
         if after // settings.snapshot_every > before // settings.snapshot_every:
             self.pool.add_snapshot(policy)
         return self.league.count(after - before, settings.team_every)
 
     def bookmark(self) -> Callable[[], Tensors]:
+        """A function that returns the state as it is now. The costly part waits for that call."""
         pool = self.pool.bookmark()
-        rosters = {k: x.agent_table.snapshot() for k, x in self.sides.items()}
-        rest = {
+        tables = {team: group.agent_table.state() for team, group in self.groups.items()}
+        # These keys are names in checkpoints.
+        now = {
             "league": self.league.snapshot(),
-            "roster": rosters,
-            "teams": np.array([*rosters], int),
+            "roster": tables,
+            "teams": np.array([*tables], int),
         }
-        return lambda: to_tensors(rest | {"pool": pool()})
+        return lambda: to_tensors(now | {"pool": pool()})
 
     def restore(self, tensors: Tensors, policy: Policy) -> None:
         self.pool.restore(under("pool.", tensors), policy)
         self.league.restore(under("league.", tensors))
-        self.keep_up(policy)
+        self.set_latest(policy)
         for team in tensors["teams"].tolist():
-            self.sides[team] = PolicyGroup(ActingPolicy(policy), self._lanes)
-            self.sides[team].agent_table.restore(under(f"roster.{team}.", tensors))
+            self.groups[team] = PolicyGroup(ActingPolicy(policy), self._lanes)
+            self.groups[team].agent_table.restore(under(f"roster.{team}.", tensors))

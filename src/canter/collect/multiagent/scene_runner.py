@@ -44,8 +44,8 @@ class SceneRunner:
         for info in list(self.env.behaviours.values())[len(self.participants) :]:
             self.on_new_behaviour(info)
 
-    def tick(self, interruptible: Interruptible = nullcontext) -> None:
-        """Answer the agents that asked in the latest step, and pass on the step that follows."""
+    def tick(self, interruptible: Interruptible = nullcontext) -> MultiAgentStep:
+        """Answer the agents that asked in the latest step, and pass on and return the next step."""
         participants, league = self.participants, self.league
         actions = {name: participant.act() for name, participant in participants.items()}
         with interruptible():
@@ -61,6 +61,7 @@ class SceneRunner:
             observer(step, {name: x for name, x in observed.items() if x})
         if league.finished:
             league.pass_on_if_finished()
+        return step
 
 
 def _refuse(info: BehaviourInfo) -> None:

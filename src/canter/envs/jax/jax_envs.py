@@ -127,14 +127,10 @@ class JaxEnvs:
         actions: Action,
         key: jax.Array,
         episode_starts: jax.Array | None = None,
-        *,
-        restarts: bool = True,
     ) -> tuple[JaxEnvState, JaxStepResult]:
-        """Take one decision in every lane, and if `restarts`, reset those whose episode ends."""
+        """Take one decision in every lane, and reset the lanes whose episode ends."""
         step_keys, reset_keys = jax.random.split(key, (2, len(lanes.age)))
         lanes, outcome = self.advance(lanes, actions, step_keys)
-        if not restarts:
-            return lanes, outcome
         over = outcome.last | outcome.faulty
         # Most ticks of most tasks end no episode, and a reset can cost more than a step.
         restart = lambda: select(over, self.reset(reset_keys, episode_starts), lanes)  # noqa: E731

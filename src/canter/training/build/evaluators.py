@@ -1,7 +1,8 @@
 """Opening the evaluator and the video recorder that a run uses while it trains."""
 
 import dataclasses
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from canter.config.settings import Settings
@@ -10,8 +11,10 @@ from canter.core.ranks import rank
 from canter.envs.factory import EnvFactory
 from canter.envs.host.workers import WorkerEnvs
 from canter.envs.opening import Envs, open_envs
+from canter.evaluation.play import EpisodeRunner
+from canter.evaluation.runners import episode_runner
 from canter.evaluation.scores import Evaluator, evaluation_lanes
-from canter.evaluation.video import VideoRecorder
+from canter.evaluation.video import RenderOptions, VideoRecorder, check_renders
 from canter.learners.kinds import is_offline
 
 _MOST_PROCESSES = 4
@@ -35,24 +38,41 @@ def open_evaluator(
         factory = factory.with_settings(workers=envs.workers if isinstance(envs, WorkerEnvs) else 0)
         envs = stack.enter_context(closing(open_envs(factory, lanes, fresh=True)))
 
-    def open_without_step_limit() -> Envs:
+    def open_without_step_limit() -> EpisodeRunner:
         whole = dataclasses.replace(factory.with_settings(max_steps=None), spare=[])
-        return stack.enter_context(closing(open_envs(whole, lanes, fresh=True)))
+        return episode_runner(stack.enter_context(closing(open_envs(whole, lanes, fresh=True))))
 
-    return Evaluator(envs, settings.evaluation.max_steps, open_without_step_limit)
+    return Evaluator(episode_runner(envs), settings.evaluation.max_steps, open_without_step_limit)
 
 
 def open_video_recorder(
     settings: Settings, factory: EnvFactory | None, stack: ExitStack
 ) -> VideoRecorder | None:
     """Return the recorder for `evaluation.video`, or None if the run or this rank records none."""
-    if not (evaluation := settings.evaluation).video or rank():
+    if not settings.evaluation.video or rank():
         return None
-    if not (evaluation.every and factory):
-        raise SettingError("evaluation.video", "it films evaluations, and this run has none.")
+    options = video_options(settings, factory)
+    assert factory
+    with blaming_video_setting():
+        return VideoRecorder.open(factory, settings.evaluation.max_steps, stack, options)
+
+
+def video_options(settings: Settings, factory: EnvFactory | None) -> RenderOptions:
+    """Check `evaluation.video` as far as that needs no instance, and return the clips' format."""
+    options = RenderOptions(Path(f"clip.{settings.evaluation.video}"))
+    with blaming_video_setting():
+        if factory:
+            check_renders(factory)
+        if not (settings.evaluation.every and factory):
+            raise UsageError("it films evaluations, and this run has none.")
+        options.check()
+    return options
+
+
+@contextmanager
+def blaming_video_setting() -> Iterator[None]:
+    """Report a `UsageError` as a fault of the setting `evaluation.video`."""
     try:
-        return VideoRecorder.open(
-            factory, evaluation.max_steps, stack, Path(f"clip.{evaluation.video}")
-        )
+        yield
     except UsageError as error:
         raise SettingError("evaluation.video", str(error)) from None

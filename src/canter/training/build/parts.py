@@ -20,7 +20,7 @@ from canter.envs.factory import EnvFactory
 from canter.envs.jax.jax_envs import JaxEnvs
 from canter.envs.multiagent.base import BehaviourInfo, MultiAgentEnv
 from canter.envs.opening import Envs
-from canter.evaluation.scores import Scorer
+from canter.evaluation.scores import Evaluator
 from canter.evaluation.video import VideoRecorder
 from canter.experience.tape import row_bytes
 from canter.learners.kinds import is_offline
@@ -50,7 +50,7 @@ class JobParts:
     envs: Envs | BehaviourInfo | None
     """This rank's training environments, or one behaviour of a scene. None for an offline run."""
     shards: Shards
-    evaluator: Scorer | None
+    evaluator: Evaluator | None
     pipeline: Pipeline
     """With freshly drawn weights."""
     demonstrations: DemoData

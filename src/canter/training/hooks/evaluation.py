@@ -10,7 +10,7 @@ from canter.collect.acting_policy import ActingPolicy
 from canter.core.errors import CanterError
 from canter.core.ranks import gather
 from canter.core.seeds import Purpose, episode_seed
-from canter.evaluation.scores import Score, Scorer
+from canter.evaluation.scores import Evaluator, Score
 from canter.networks.policy import Policy
 from canter.training.hooks.base import Hook
 from canter.training.job import Iteration, Job
@@ -77,7 +77,7 @@ class EvaluationHook(Hook):
         shortest, longest = _AUTO_GAPS
         return job.counters.step >= last + min(max(last // 2, shortest), longest)
 
-    def _film_and_score(self, evaluator: Scorer, seed: int) -> Score:
+    def _film_and_score(self, evaluator: Evaluator, seed: int) -> Score:
         job, policy = self._job, self._job.trainer.policy
         if (recorder := job.parts.video_recorder) and job.writer:
             file = job.writer.clip(job.counters.step)
@@ -93,7 +93,7 @@ class EvaluationHook(Hook):
             lambda evaluator, seed: evaluator.unshortened(env_info).score(policy, episodes, seed)
         )
 
-    def _on_first_rank(self, score: Callable[[Scorer, int], Score]) -> Score:
+    def _on_first_rank(self, score: Callable[[Evaluator, int], Score]) -> Score:
         """Call `score` on rank 0, which alone has an evaluator, and tell the other ranks."""
         job, own = self._job, None
         if job.parts.evaluator:

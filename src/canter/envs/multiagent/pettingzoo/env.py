@@ -84,7 +84,7 @@ class PettingZooEnv:
         )
         try:
             self._copies, self._mapping = self._instances.open(
-                factory.settings.count, may_use_workers=beside is None
+                factory.settings.count, may_use_workers=beside is None, factory=factory
             )
         except BaseException:
             self.close()

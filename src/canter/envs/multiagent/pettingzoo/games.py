@@ -28,8 +28,6 @@ class Game(abc.ABC):
         self.env, self._late_rewards = env, late_rewards
         self.asking: list[AgentEntry] = []
         """The latest entries of the agents that must act next. Empty once the game is over."""
-        self.starts = 0
-        """How many times the game has been reset."""
         self.on_step: Callable[[], None] | None = None
         """Called after each step of `env`, which is the moment to render a frame."""
         self.meter: GameMeter | None = None
@@ -53,7 +51,6 @@ class Game(abc.ABC):
 
     def start(self, seed: int, options: Values | None) -> list[AgentEntry]:
         """Reset the environment, and return the first entries."""
-        self.starts += 1
         # A copy, because a game may pop its options, and a resume needs them again.
         given = {"options": dict(options)} if options else {}
         entries = self._start({"seed": seed} | given)

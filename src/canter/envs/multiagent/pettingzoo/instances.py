@@ -39,12 +39,14 @@ class GameInstances:
         """Whether only the first instance may be played."""
 
     def open(
-        self, count: int, *, may_use_workers: bool
+        self, count: int, *, may_use_workers: bool, factory: EnvFactory
     ) -> tuple[SyncGames | WorkerGames, AgentMapping]:
         """`count` new copies of the game, and the mapping of their agents to behaviours.
 
         Once `is_single`, the result is one copy, which shares the first instance with any others.
+        `factory` builds the new instances. It is the run's, or the run's with a `render_mode`.
         """
+        self._factory = factory
         settings = self._settings
         workers = settings.asked_workers if may_use_workers else 0
         is_compared = self._factory.is_object or (self._needs_trial and settings.restore)

@@ -1,0 +1,155 @@
+"""Choosing which agents' episodes in a scene count, and giving up those that never end."""
+
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+
+import numpy as np
+
+from canter.collect.acting_policy import ActingPolicy
+from canter.collect.multiagent.agent_table import PATIENCE, AgentTransitions
+from canter.collect.multiagent.policy_groups import PolicyGroup
+from canter.collect.multiagent.step_packer import StepPacker
+from canter.core.trees import updated
+from canter.envs.multiagent.base import MultiAgentEnv, entry_dtype
+from canter.evaluation.play import PlayedSteps
+
+_BLOCK_STEPS = 256
+
+
+class CountedEpisodes:
+    """Packs the transitions of the evaluated agents into blocks of steps, from one reset on.
+
+    An episode counts from the agent's first observation until the agent ends, meets a fault, has
+    made `limit` decisions or falls silent. An episode that a crashed Unity player takes with it
+    is dropped, and a later one counts in its place.
+    """
+
+    def __init__(self, policy: ActingPolicy, lanes: int, limit: int, wanted: int | None) -> None:
+        """Only the first `wanted` episodes to begin count, or with None all of them."""
+        self.policy, self.group = policy, PolicyGroup(policy, lanes)
+        self.finished = 0
+        """How many counted episodes have ended or been given up."""
+        self._table, self._packer = self.group.agent_table, StepPacker(policy.policy)
+        self._entry_dtype = entry_dtype(policy.policy.behaviour)
+        self._limit, self._wanted = limit, wanted or sys.maxsize
+        self._open: set[int] = set()
+        """The numbers of the counted episodes that are under way."""
+        self._numbers_seen = 0
+        """How many of the table's episodes have been admitted or passed over."""
+        self._ticks = self._last_news = 0
+        """The ticks so far, and the latest tick that had an entry for an evaluated agent."""
+        self._is_admitting = True
+
+    @property
+    def is_complete(self) -> bool:
+        return self.finished >= self._wanted
+
+    def stop_admitting(self) -> None:
+        """Count no further episodes, so that the scene can be reset when the open ones are over."""
+        self._is_admitting = False
+
+    def is_stuck(self, scene: MultiAgentEnv) -> bool:
+        """Whether no episode is admitted any more, and no counted agent will decide again."""
+        if self._is_admitting:
+            return False
+        held = scene.held_rewards()
+        return all(agent in held for agent in self._open_lanes())
+
+    def add(
+        self,
+        by_group: Mapping[PolicyGroup, AgentTransitions],
+        scene: MultiAgentEnv,
+        *,
+        admits: bool,
+    ) -> Iterator[PlayedSteps]:
+        """Take in one tick's transitions of all groups, and yield any blocks that are complete.
+
+        Episodes that begin at this tick count only if it `admits` them.
+        """
+        self._ticks += 1
+        if (transitions := by_group.get(self.group)) is not None:
+            self._last_news = self._ticks
+            self._pack(transitions)
+            if self._table.episode_count > self._numbers_seen and admits:
+                self._admit()
+        if self._ticks > self._limit and self._numbers_seen:
+            yield from self._give_up_overdue(by_group.values(), scene)
+        if self._packer.is_full(_BLOCK_STEPS):
+            yield from self.flush()
+
+    def give_up_all(self, scene: MultiAgentEnv) -> Iterator[PlayedSteps]:
+        """Cut every counted episode that is under way, and yield the blocks that say so."""
+        return self._give_up(self._open_lanes(), scene.held_rewards())
+
+    def flush(self) -> Iterator[PlayedSteps]:
+        """Yield the block of the steps that are packed so far, if there are any."""
+        if self._packer.count:
+            yield PlayedSteps(self._packer.take()[1])
+
+    def _pack(self, transitions: AgentTransitions) -> None:
+        numbers = transitions.before["episode"]
+        if not self._open.issuperset(numbers.tolist()):
+            transitions = transitions.at(np.isin(numbers, list(self._open)))
+        self._packer.add(transitions, len(self._table.records))
+        ended = transitions.before["episode"][transitions.after["done"] | transitions.faulty]
+        self._open.difference_update(ended.tolist())
+        self.finished += len(ended)
+
+    def _admit(self) -> None:
+        """Count the episodes that have just begun, and forget those that the table has dropped."""
+        numbers = self._table.records["episode"][list(self._table.lanes.values())]
+        self._open.intersection_update(numbers.tolist())
+        new = range(self._numbers_seen, self._table.episode_count)
+        if self._is_admitting:
+            self._open.update(new[: self._wanted - self.finished - len(self._open)])
+        self._numbers_seen = new.stop
+
+    def _open_lanes(self) -> dict[int, int]:
+        """By agent id, the lane of each counted episode that is under way."""
+        numbers = self._table.records["episode"].tolist()
+        return {k: lane for k, lane in self._table.lanes.items() if numbers[lane] in self._open}
+
+    def _give_up_overdue(
+        self, latest: Iterable[AgentTransitions], scene: MultiAgentEnv
+    ) -> Iterator[PlayedSteps]:
+        """Cut the counted episodes that have reached the limit, or whose agents have fallen silent.
+
+        After that, or once any agent at all has reached the limit, no episode is admitted.
+        """
+        table, held = self._table, scene.held_rewards()
+        is_at_limit = table.records["length"] >= self._limit
+        is_silent = table.silent_ticks + self._ticks - self._last_news > max(self._limit, PATIENCE)
+        overdue = {
+            agent: lane
+            for agent, lane in self._open_lanes().items()
+            if is_at_limit[lane] or (is_silent[lane] and agent not in held)
+        }
+        yield from self._give_up(overdue, held)
+        if overdue or any(
+            (x.before["length"][~x.after["done"]] >= self._limit).any() for x in latest
+        ):
+            self.stop_admitting()
+
+    def _give_up(
+        self, lane_by_agent: Mapping[int, int], held: Mapping[int, float]
+    ) -> Iterator[PlayedSteps]:
+        """Cut these agents' episodes. `held` has the last rewards of agents that have left.
+
+        Such an agent gets one more step for that reward. The game holds its final observation back
+        too, so the step repeats the previous one.
+        """
+        if not lane_by_agent:
+            return
+        yield from self.flush()
+        records, lanes = self._table.records, np.array(list(lane_by_agent.values()))
+        entries = np.zeros(len(lanes), self._entry_dtype)
+        entries["seen"] = records["seen"][lanes]
+        entries["reward"] = [held.get(agent, 0) for agent in lane_by_agent]
+        self._packer.add(AgentTransitions(lanes, records[lanes], entries), len(records))
+        has_step = np.zeros(len(records), bool)
+        has_step[lanes] = [agent in held for agent in lane_by_agent]
+        has_step &= ~records["faulty"]
+        steps = self._packer.take()[1]
+        self._open.difference_update(records["episode"][lanes].tolist())
+        self.finished += len(lanes)
+        yield PlayedSteps(updated(steps, decided=steps.decided & has_step), lanes)

@@ -1,0 +1,98 @@
+"""Playing whole episodes without learning, in any kind of environment."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from canter.collect.acting_policy import ActingPolicy
+from canter.collect.episodes import Episodes, EpisodeTracker, StepOutcomes
+from canter.core.records import Steps
+from canter.envs.env_info import EnvInfo
+
+DEFAULT_LIMIT = 10_000
+"""Decisions after which an episode is given up, if the environment declares no limit."""
+
+
+class PlayedSteps(NamedTuple):
+    """A block of steps from an evaluation."""
+
+    steps: Steps
+    """As NumPy arrays. `decided` and `first` are false outside the episodes that count.
+
+    If there is no observer, `before`, `action` and `after` may be None.
+    """
+    given_up: np.ndarray = np.zeros(0, int)
+    """The indices of the lanes whose unfinished episodes are cut after these steps."""
+
+
+class EpisodeRunner(Protocol):
+    """The part of playing episodes that differs between host, JAX and multi-agent environments."""
+
+    @property
+    def env_info(self) -> EnvInfo | None:
+        """The environment's limits, or None in a scene whose agents have not appeared yet."""
+
+    @property
+    def has_games(self) -> bool:
+        """Whether each batch is one game of several agents, and a `count` is a number of games."""
+
+    def batches(
+        self, policy: ActingPolicy, count: int, seed: int, max_steps: int, *, observed: bool
+    ) -> Iterator[Iterator[PlayedSteps]]:
+        """For each batch of episodes that are played together from one reset, the batch's steps.
+
+        Each batch must be read to its end before the next is asked for. `observed` says whether
+        the caller needs observations and actions.
+        """
+
+
+class Observer(Protocol):
+    """Is shown every step that `play_episodes` plays. An observer changes no result."""
+
+    def on_steps(self, played: PlayedSteps) -> None: ...
+
+    def on_batch_end(self) -> None:
+        """All episodes so far are over, and the next steps come from a new reset."""
+
+
+def play_episodes(
+    runner: EpisodeRunner,
+    policy: ActingPolicy,
+    count: int,
+    seed: int,
+    max_steps: int | None = None,
+    observers: Sequence[Observer] = (),
+) -> Episodes:
+    """Play `count` episodes, or `count` games if the environment has games, and return the results.
+
+    Episode `i` is reset with `seed + i`. Its sampled actions and a JAX environment's dynamics
+    derive from that number too, so the episode does not depend on its lane or its batch. Every
+    episode that is begun is counted, because the first ones to finish would be the short ones.
+
+    An episode is cut after `max_steps` decisions: by default the environment's own limit, or else
+    `DEFAULT_LIMIT`.
+    """
+    limit, results = episode_limit(runner, max_steps), []
+    batches = runner.batches(policy, count, seed, limit, observed=bool(observers))
+    for number, batch in enumerate(batches):
+        tracker, finished, lanes = EpisodeTracker(), [], []
+        for played in batch:
+            outcomes = StepOutcomes.of(played.steps)
+            finished.append(tracker.add(outcomes, runner.env_info, with_faults=True))
+            finished.append(tracker.give_up(played.given_up))
+            lanes += [np.nonzero(outcomes.ends)[1], played.given_up]
+            for observer in observers:
+                observer.on_steps(played)
+        for observer in observers:
+            observer.on_batch_end()
+        if finished:  # A game may go by without any of the policy's agents.
+            episodes = Episodes.joined(finished).at(np.argsort(np.hstack(lanes), kind="stable"))
+            games = np.full(len(episodes.returns), number) if runner.has_games else None
+            results.append(episodes._replace(games=games))
+    return Episodes.joined(results)
+
+
+def episode_limit(runner: EpisodeRunner, max_steps: int | None) -> int:
+    """The number of decisions after which `play_episodes` cuts an episode."""
+    return max_steps or (runner.env_info and runner.env_info.max_steps) or DEFAULT_LIMIT
