@@ -15,8 +15,9 @@ from tasks import Walk
 import canter
 from canter.envs.checks.instances import check_instances, needed_offsets
 from canter.envs.factory import EnvFactory
-from canter.envs.host.workers import WorkerEnvs
+from canter.envs.multiagent.opening import is_scene
 from canter.envs.settings import EnvSettings
+from canter.envs.workers.pool import WorkerPool
 
 pytestmark = pytest.mark.slow
 
@@ -39,15 +40,16 @@ def test_the_number_of_workers_changes_nothing(tmp_path):
 
 
 def test_the_trials_before_a_run_share_one_worker(monkeypatch):
-    sizes, start = [], WorkerEnvs.__init__
+    sizes, start = [], WorkerPool.__init__
 
-    def counted(self, factory, lanes, workers):
-        sizes.append(workers)
-        start(self, factory, lanes, workers)
+    def counted(self, kind, factory, count, size):
+        sizes.append(size)
+        start(self, kind, factory, count, size)
 
-    monkeypatch.setattr(WorkerEnvs, "__init__", counted)
-    factory = EnvFactory.find(EnvSettings(id=WALK, workers=2))
-    needed_offsets(check_instances(factory, 4))
+    monkeypatch.setattr(WorkerPool, "__init__", counted)
+    factory = EnvFactory.find(EnvSettings(workers=2), lambda: Walk())
+    assert not is_scene(factory)
+    assert needed_offsets(check_instances(factory, 4)) == {}
     assert sizes == [1]
 
 

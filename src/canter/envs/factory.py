@@ -4,14 +4,13 @@ import functools
 import weakref
 from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
 from canter.core.errors import SettingError, UsageError
 from canter.core.settings import Values
-from canter.core.spaces import Offsets
 from canter.envs.aliases import GymEnv
 from canter.envs.building import references
 from canter.envs.building.calls import call_with
@@ -29,6 +28,9 @@ from canter.envs.wrappers.adjusted import adjusted, adjusted_vector
 from canter.envs.wrappers.limits import StepLimit
 from canter.tasks import is_built_in
 from canter.unity.settings import PREFIX
+
+if TYPE_CHECKING:
+    from canter.envs.checks.trials import Findings
 
 _PETTINGZOO = "pettingzoo:"
 
@@ -54,8 +56,8 @@ class EnvFactory:
     configuration: Configuration = field(default_factory=Configuration)
     """Undoes the changes that building an instance makes to the user's own data."""
     placement: Placement = "unchecked"
-    measured_offsets: Offsets | None = None
-    """The offsets that the worker of `check_instances` measured, which saves starting another."""
+    worker_findings: "dict[bool, Findings]" = field(default_factory=dict)
+    """The results of `findings_in_worker` by its `compares`, which save starting more workers."""
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self.settings, self.given, self.spec, self.info, self.episode_starts)

@@ -28,7 +28,8 @@ from canter.envs.checks.trials import (
 from canter.envs.errors import close_all
 from canter.envs.factory import EnvFactory
 from canter.envs.host.workers import WorkerEnvs
-from canter.envs.kinds import is_single
+from canter.envs.kinds import is_game, is_single
+from canter.envs.workers.pool import in_worker
 from canter.envs.wrappers.layers import is_users, layers_of
 
 log = logging.getLogger(__name__)
@@ -56,14 +57,8 @@ def check_instances(
         return factory
     if not (compares or settings.masks == "auto"):
         return factory
-    if factory.builds_in_workers:
-        with closing(WorkerEnvs(factory, 1, 1)) as worker:
-            if settings.offsets is None and not factory.spare:
-                offsets = worker.inspect(find_offsets)
-                factory = dataclasses.replace(factory, measured_offsets=offsets)
-            findings = worker.inspect(functools.partial(examine, compares=compares))
-    else:
-        findings = _examine_here(factory, compares=compares)
+    examined = findings_in_worker if factory.builds_in_workers else _examine_here
+    findings = examined(factory, compares=compares)
     if findings.has_late_masks:
         factory = factory.with_settings(masks="always")
     if findings.copy_differs:
@@ -96,10 +91,16 @@ def needed_offsets(factory: EnvFactory) -> Offsets:
         return {}
     if factory.spare or not factory.builds_in_workers:
         return find_offsets(factory.peek(), factory)
-    if factory.measured_offsets is not None:
-        return factory.measured_offsets
-    with closing(WorkerEnvs(factory, 1, 1)) as worker:
-        return worker.inspect(find_offsets)
+    measured = [x.offsets for x in factory.worker_findings.values() if x.offsets is not None]
+    return measured[0] if measured else in_worker(factory, find_offsets)
+
+
+def findings_in_worker(factory: EnvFactory, *, compares: bool) -> Findings:
+    """Learn in one worker all that a run needs to know of an instance, and keep the answer."""
+    if compares not in factory.worker_findings:
+        examine_there = functools.partial(_examine_in_worker, compares=compares)
+        factory.worker_findings[compares] = in_worker(factory, examine_there)
+    return factory.worker_findings[compares]
 
 
 def workers_agree(factory: EnvFactory) -> bool:
@@ -114,6 +115,13 @@ def workers_agree(factory: EnvFactory) -> bool:
             return True
     log.info(f"{factory.label} behaves differently in a worker process, so none is used.")
     return False
+
+
+def _examine_in_worker(env: object, factory: EnvFactory, *, compares: bool) -> Findings:
+    if not (is_single(env) and factory.settings.restore):
+        return Findings(is_game=is_game(env))
+    offsets = find_offsets(env, factory) if factory.settings.offsets is None else None
+    return examine(env, factory, compares=compares)._replace(offsets=offsets)
 
 
 def _examine_here(factory: EnvFactory, *, compares: bool) -> Findings:

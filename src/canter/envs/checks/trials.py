@@ -12,6 +12,7 @@ import numpy as np
 
 from canter.core.actions import ActionCodec
 from canter.core.masks import as_mask, check_open, most_preferred
+from canter.core.spaces import Offsets
 from canter.envs.aliases import GymEnv, SpaceValue
 from canter.envs.checks.independence import (
     Frame,
@@ -45,6 +46,10 @@ class Findings(NamedTuple):
     """A copy of the user's object behaves differently from the object."""
     are_alike: bool = False
     """Two instances were compared, and no difference showed."""
+    is_game: bool = False
+    """A worker has built the instance, which turned out to be a PettingZoo game."""
+    offsets: Offsets | None = None
+    """The offsets, if the worker that ran the trial has measured them too."""
 
 
 def examine(first: GymEnv, factory: EnvFactory, *, compares: bool) -> Findings:

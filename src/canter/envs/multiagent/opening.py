@@ -7,11 +7,11 @@ import gymnasium
 
 from canter.core.errors import SettingError, import_extra
 from canter.envs.building import references
+from canter.envs.checks.instances import findings_in_worker, needs_comparison
 from canter.envs.factory import EnvFactory
 from canter.envs.kinds import is_game
 from canter.envs.multiagent.base import MultiAgentEnv
 from canter.envs.multiagent.pettingzoo.env import PettingZooEnv
-from canter.envs.multiagent.pettingzoo.stepping import builds_game_in_worker
 from canter.envs.settings import EnvSettings
 
 _NOT_FOR_UNITY = {
@@ -75,4 +75,7 @@ def _is_known_not_a_game(factory: EnvFactory) -> bool:
     target = target.func if isinstance(target, functools.partial) else target
     if inspect.isclass(target):
         return issubclass(target, gymnasium.Env)
-    return not builds_game_in_worker(factory)
+    # The same worker runs the trial that `check_instances` is going to ask for in a new run.
+    settings = factory.settings
+    compares = settings.placement is None and needs_comparison(factory, settings.count)
+    return not findings_in_worker(factory, compares=compares).is_game

@@ -5,7 +5,6 @@ beside JAX's threads, and work on every platform, in a notebook and without a `_
 """
 
 import contextlib
-import itertools
 import json
 import os
 import pickle
@@ -14,8 +13,8 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import cloudpickle
 import gymnasium
@@ -26,6 +25,8 @@ from canter.envs.building.copies import pickled
 from canter.envs.errors import attempt
 from canter.envs.factory import EnvFactory
 from canter.envs.workers.process import CALL, DONE, FAILED, STEP, Worker
+
+T = TypeVar("T")
 
 _START_ALLOWANCE = 5
 """How many times `env.timeout` a call may take that is not a step."""
@@ -38,31 +39,31 @@ _PROGRAM = (
 
 
 class WorkerPool:
-    """`size` processes that each hold an instance of `kind`, a subclass of `Worker`.
+    """`size` processes that share out `count` instances of an environment.
 
-    A call raises the `CanterError` that a worker raised. Any other exception becomes an `EnvError`
-    with the user's traceback, and so does a worker that dies or hangs. `timeout` is the number of
-    seconds that a step may take.
+    Each process holds one `Worker` of the class `kind`. A call raises the `CanterError` that a
+    worker raised. Any other exception becomes an `EnvError` with the user's traceback, and so does
+    a worker that dies or outlasts `env.timeout`.
     """
 
-    def __init__(self, kind: type[Worker], size: int, timeout: float) -> None:
-        self.size, self._timeout = size, timeout
+    def __init__(self, kind: type[Worker], factory: EnvFactory, count: int, size: int) -> None:
+        self.size, self._timeout = size, factory.settings.timeout
         self.placement = f"in {size} worker{'s' * (size > 1)}"
+        self.shares = [range(count * n // size, count * (n + 1) // size) for n in range(size)]
+        """For each worker, the numbers of its instances."""
         self._processes: list[_Process] = []
         self._closed = threading.Event()
+        recipe = pickled_factory(factory)
         program = _PROGRAM.format(module=kind.__module__, name=kind.__name__)
         try:
             self._processes.extend(_Process(number, program) for number in range(size))
             threading.Thread(target=self._watch, daemon=True, name="canter-watchdog").start()
             self.call_all("register", _registrations())
+            self.prepared = self.call("build", {n: (recipe, x) for n, x in enumerate(self.shares)})
+            """What each worker's `prepare` has returned."""
         except BaseException:
             self.close()
             raise
-
-    def shares(self, count: int) -> list[range]:
-        """For each worker, its consecutive numbers among `count` environments."""
-        edges = (count * n // self.size for n in range(self.size + 1))
-        return [range(start, end) for start, end in itertools.pairwise(edges)]
 
     def step(self) -> None:
         """Run every worker's `step` at once, and wait for all of them."""
@@ -106,6 +107,12 @@ class WorkerPool:
         while not self._closed.wait(interval):
             for process in self._processes:
                 process.check(interval)
+
+
+def in_worker(factory: EnvFactory, function: Callable[[object, EnvFactory], T]) -> T:
+    """Return `function(env, factory)` for an instance that a short-lived worker builds."""
+    with contextlib.closing(WorkerPool(Worker, factory, 1, 1)) as pool:
+        return pool.call_first("inspect", function)
 
 
 class _Process:

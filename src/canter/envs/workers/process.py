@@ -12,6 +12,7 @@ import signal
 import threading
 import time
 import warnings
+from collections.abc import Callable
 from typing import IO, Any
 
 import cloudpickle
@@ -19,7 +20,9 @@ import gymnasium
 import psutil
 
 from canter.core.errors import CanterError, EnvError
+from canter.core.system.capacity import instances_that_fit
 from canter.envs.errors import attempt, close_all, user_traceback
+from canter.envs.factory import EnvFactory
 
 STEP, CALL = b"s", b"c"
 DONE, VALUE, FAILED = b"d", b"v", b"f"
@@ -29,8 +32,10 @@ _SECONDS_AWAKE = 0.002
 class Worker:
     """The object in a worker process whose methods a `WorkerPool` calls.
 
-    Each kind of environment has a subclass, which adds the environments that it builds to `envs`.
+    Each kind of environment has a subclass. This class alone serves to `inspect` one instance.
     """
+
+    factory: EnvFactory
 
     def __init__(self) -> None:
         self.envs: list[Any] = []
@@ -42,6 +47,23 @@ class Worker:
             with attempt("Registering an environment"):  # If it is needed, building will say so.
                 spec = pickle.loads(pickled)
                 gymnasium.registry.setdefault(spec.id, spec)
+
+    def build(self, recipe: bytes, share: range) -> object:
+        """Build the instances numbered `share` with a pickled `EnvFactory`, and `prepare` them."""
+        self.factory = pickle.loads(recipe)
+        for _ in instances_that_fit(len(share)):
+            self.add_instance()
+        return self.prepare(share)
+
+    def add_instance(self) -> None:
+        """Build one more instance, as the last of `envs`."""
+        self.envs.append(self.factory.build())
+
+    def prepare(self, share: range) -> object:
+        """Get ready to step `envs`, and return what the trainer needs to know about them."""
+
+    def inspect(self, function: Callable[[object, EnvFactory], object]) -> object:
+        return function(self.envs[0], self.factory)
 
     def step(self) -> None:
         """Answer `WorkerPool.step`. Only a worker that shares memory with the trainer needs to."""

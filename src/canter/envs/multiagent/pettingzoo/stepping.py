@@ -4,28 +4,25 @@ Workers only call the games. Agent ids, rewards, records and the log of actions 
 in the trainer's process, copy after copy, so the number of workers cannot change a result.
 """
 
-import pickle
+import functools
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
 from typing import TypeAlias
 
 import numpy as np
 
 from canter.core.seeds import Purpose, generator
 from canter.core.settings import Values
-from canter.core.system.capacity import instances_that_fit
-from canter.envs.checks.independence import Frame
+from canter.envs.checks.independence import Frame, Play
 from canter.envs.errors import blamed_on
 from canter.envs.factory import EnvFactory
-from canter.envs.kinds import is_game
 from canter.envs.multiagent.pettingzoo.agent_mapping import AgentSpaces, spaces_in
 from canter.envs.multiagent.pettingzoo.entries import AgentEntry
 from canter.envs.multiagent.pettingzoo.games import Game, game_of
 from canter.envs.multiagent.pettingzoo.trials import trial_play
 from canter.envs.settings import EnvSettings
 from canter.envs.starts.samplers import Sampler
-from canter.envs.workers.pool import WorkerPool, pickled_factory
+from canter.envs.workers.pool import WorkerPool
 from canter.envs.workers.process import Worker
 
 # Plain tuples, because a named one takes longer to make than some games take to step.
@@ -86,17 +83,10 @@ class WorkerGames:
 
     def __init__(self, factory: EnvFactory, count: int, workers: int) -> None:
         self.local: list[Game] = []
-        self.count, recipe = count, pickled_factory(factory)
-        self._pool = WorkerPool(GameWorker, workers, factory.settings.timeout)
-        self.placement, shares = self._pool.placement, self._pool.shares(count)
-        self._worker_of = [number for number, share in enumerate(shares) for _ in share]
+        self._pool = pool = WorkerPool(GameWorker, factory, count, workers)
+        self.count, self.placement, self.is_metered = count, pool.placement, any(pool.prepared)
+        self._worker_of = [number for number, share in enumerate(pool.shares) for _ in share]
         self._spaces: dict[Hashable, AgentSpaces] = {}
-        try:
-            builds = {number: (recipe, share) for number, share in enumerate(shares)}
-            self.is_metered = any(self._pool.call("build", builds))
-        except BaseException:
-            self.close()
-            raise
 
     def play(self, requests: Sequence[GameRequest]) -> Iterator[GameReply]:
         by_worker: dict[int, list[GameRequest]] = defaultdict(list)
@@ -127,18 +117,11 @@ class WorkerGames:
 class GameWorker(Worker):
     """The part of `WorkerGames` that runs in each worker process, around a `SyncGames`."""
 
-    def builds_game(self, recipe: bytes) -> bool:
-        """Whether the pickled `EnvFactory` builds a PettingZoo environment."""
-        self.envs.append(pickle.loads(recipe).build())
-        return is_game(self.envs[-1])
-
-    def build(self, recipe: bytes, copies: range) -> bool:
-        """Build these copies with the pickled `EnvFactory`, and return whether any has a meter."""
-        self._factory: EnvFactory = pickle.loads(recipe)
+    def prepare(self, share: range) -> bool:
+        """Return whether any of the games has a reward meter."""
         self._described: set[Hashable] = set()
-        self._spare: Game | None = None
-        games = [self._new_game() for _ in instances_that_fit(len(copies))]
-        self._games = SyncGames(games, self._factory.settings, copies.start)
+        games = [game_of(x, late_rewards=self.factory.settings.late_rewards) for x in self.envs]
+        self._games = SyncGames(games, self.factory.settings, share.start)
         return self._games.is_metered
 
     def play(
@@ -146,7 +129,7 @@ class GameWorker(Worker):
     ) -> tuple[list[GameReply], dict[Hashable, AgentSpaces]]:
         """The replies to the requests, and the spaces of the agents that are new to this worker."""
         replies, spaces = [], {}
-        with blamed_on(self._factory.label):
+        with blamed_on(self.factory.label):
             for reply in self._games.play(requests):
                 replies.append(reply)
                 for agent in {entry.agent for entry in reply[1]} - self._described:
@@ -158,19 +141,13 @@ class GameWorker(Worker):
         self._games.set_parameters(parameters)
 
     def begin_trial(self, seed: int) -> None:
-        self._spare = self._spare or self._new_game()
-        self._trial = trial_play(self._spare, self._factory.settings)(seed)
+        self._trial = self._spare_play(seed)
 
     def next_trial_frame(self) -> Frame:
         return next(self._trial)
 
-    def _new_game(self) -> Game:
-        self.envs.append(self._factory.build())
-        return game_of(self.envs[-1], late_rewards=self._factory.settings.late_rewards)
-
-
-def builds_game_in_worker(factory: EnvFactory) -> bool:
-    """Whether `factory` builds a PettingZoo environment, found out without calling it here."""
-    recipe = pickled_factory(factory)
-    with closing(WorkerPool(GameWorker, 1, factory.settings.timeout)) as pool:
-        return pool.call_first("builds_game", recipe)
+    @functools.cached_property
+    def _spare_play(self) -> Play:
+        self.add_instance()
+        settings = self.factory.settings
+        return trial_play(game_of(self.envs[-1], late_rewards=settings.late_rewards), settings)
