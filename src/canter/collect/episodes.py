@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from canter.core.records import UNKNOWABLE, Steps
+from canter.core.records import Steps
 from canter.envs.env_info import EnvInfo
+from canter.envs.multiagent.base import UNKNOWABLE
 from canter.envs.wrappers.endings import EndedBy
 
 

@@ -23,8 +23,6 @@ In a window of stacked frames, a frame axis comes before the leaf's own.
 """
 
 INFO = "info."
-UNKNOWABLE = -2
-"""The `success` of an agent that left its game early with no result. Success rates skip it."""
 
 Metrics = dict[str, jax.Array]
 """Scalars by name. NaN means that this update did not measure it."""

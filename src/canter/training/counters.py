@@ -8,9 +8,9 @@ from pydantic import BaseModel
 
 from canter.collect.base import Block
 from canter.collect.episodes import Episodes, EpisodeTracker, StepOutcomes
-from canter.core.records import UNKNOWABLE
 from canter.core.statistics import Statistic
 from canter.envs.env_info import EnvInfo
+from canter.envs.multiagent.base import UNKNOWABLE
 from canter.selfplay.league import RATING
 
 PHASES = ("environment", "acting", "updating", "evaluating", "saving")

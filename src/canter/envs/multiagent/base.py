@@ -21,6 +21,8 @@ from canter.envs.env_info import EnvInfo
 from canter.envs.starts.samplers import Sampler
 
 NOT_REPEATED = "the environment did not repeat itself from the same seed and actions"
+UNKNOWABLE = -2
+"""The `success` of an agent that left its game early with no result. Success rates skip it."""
 
 _Copies = TypeVar("_Copies", int, np.ndarray)
 
