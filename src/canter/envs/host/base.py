@@ -4,7 +4,7 @@ from typing import Protocol
 
 import numpy as np
 
-from canter.core.goals import GoalBatch, GoalRewards
+from canter.core.goals import GoalRewardFn
 from canter.envs.env_info import EnvInfo
 
 MAX_RESET_ATTEMPTS = 10
@@ -34,7 +34,8 @@ class HostEnvs(Protocol):
     def step(self) -> None:
         """Apply each record's action. A lane whose episode ends is reset automatically."""
 
-    def goal_reward_fn(self, goal_batch: GoalBatch) -> GoalRewards:
-        """The rewards that the environment's `compute_reward` gives for relabelled goals."""
+    @property
+    def goal_reward_fn(self) -> GoalRewardFn:
+        """Gives the rewards of the environment's `compute_reward` for relabelled goals."""
 
     def close(self) -> None: ...

@@ -22,7 +22,10 @@ log = logging.getLogger(__name__)
 
 Lanes = slice | np.ndarray
 Columns = Mapping[str, SpaceValue]
-"""One batch for each observation leaf, and one under `MASK_KEY` if there are masks."""
+"""One batch for each observation leaf, and one under `MASK_KEY` if there are masks.
+
+A lane whose mask is None may take every action.
+"""
 _Numbers = Sequence[object] | np.ndarray
 """One value per lane, which should be a number but has not been checked yet."""
 
@@ -226,7 +229,8 @@ class StepBuffer:
         self, name: str, values: Sequence[SpaceValue]
     ) -> Sequence[np.ndarray] | np.ndarray:
         if name == MASK_KEY:
-            return [as_mask(value, self.behaviour.codec) for value in values]
+            codec, size = self.behaviour.codec, self.behaviour.mask_size
+            return [np.ones(size, bool) if x is None else as_mask(x, codec) for x in values]
         return as_stored(name, self._leaves[name], values)
 
     def _write_numbers(self, target: np.ndarray, lanes: Lanes, values: _Numbers, what: str) -> None:

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 import gymnasium
 import numpy as np
 
-from canter.core.goals import GoalBatch, GoalRewards
 from canter.core.masks import MASK_KEY
 from canter.core.seeds import SEED_RANGE
 from canter.core.spaces import Space
@@ -139,14 +138,11 @@ class SyncEnvs:
             if (mask := reader.from_method()) is not None:
                 self.buffer.write_masks(np.array([lane]), [mask])
 
-    def goal_reward_fn(self, goal_batch: GoalBatch) -> GoalRewards:
-        return self._goal_reward_fn(goal_batch)
-
     def close(self) -> None:
         close_all(self._envs[self._borrowed :])
 
     @functools.cached_property
-    def _goal_reward_fn(self) -> HostGoalRewardFn:
+    def goal_reward_fn(self) -> HostGoalRewardFn:
         return HostGoalRewardFn(self._envs[0], self.env_info)
 
     def _attach_own(self) -> None:
@@ -216,9 +212,7 @@ class SyncEnvs:
             except ValueError as error:
                 raise self.buffer.failure(lane, error) from None
             if masked:
-                mask = self._mask(lane, observation, info)
-                size = self.env_info.behaviour.mask_size
-                rows[-1][MASK_KEY] = np.ones(size, bool) if mask is None else mask
+                rows[-1][MASK_KEY] = self._mask(lane, observation, info)
         return {name: [row[name] for row in rows] for name in rows[0]}
 
     def _mask(self, lane: int, observation: SpaceValue, info: Info) -> SpaceValue:

@@ -8,7 +8,6 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from canter.core.errors import EnvError
-from canter.core.goals import GoalBatch, GoalRewards
 from canter.core.masks import MASK_KEY
 from canter.core.seeds import SEED_RANGE
 from canter.envs.aliases import GymEnv, Info, SpaceValue
@@ -111,15 +110,12 @@ class VectorEnvs:
         with blamed_on(self.env_info.label):
             self._step()
 
-    def goal_reward_fn(self, goal_batch: GoalBatch) -> GoalRewards:
-        return self._goal_reward_fn(goal_batch)
-
     def close(self) -> None:
         if self._owned:
             close_all([self.env])
 
     @functools.cached_property
-    def _goal_reward_fn(self) -> HostGoalRewardFn:
+    def goal_reward_fn(self) -> HostGoalRewardFn:
         return HostGoalRewardFn(with_goal_rules(self.env), self.env_info)
 
     def _make_buffer(self) -> None:
@@ -211,8 +207,7 @@ class VectorEnvs:
         masks = self._masks(observations, info)
         self.has_seen_mask |= any(mask is not None for mask in masks)
         if behaviour.masked:
-            anything = np.ones(behaviour.mask_size, bool)
-            columns[MASK_KEY] = [anything if mask is None else mask for mask in masks]
+            columns[MASK_KEY] = masks
         else:
             for lane, mask in enumerate(masks):
                 self._buffer.note_late_mask(lane, mask)
@@ -226,12 +221,10 @@ class VectorEnvs:
         columns = {name: list(column) for name, column in columns.items()}
         for lane in np.flatnonzero(ended).tolist():
             final = behaviour.observation.split(info["final_obs"][lane])
-            if behaviour.masked:
-                if self._mask_in_observation:
-                    mask = info["final_obs"][lane].get(MASK_KEY)
-                else:
-                    mask = self._masks.in_info(info.get("final_info", {}), lane)
-                final[MASK_KEY] = np.ones(behaviour.mask_size) if mask is None else mask
+            if behaviour.masked and self._mask_in_observation:
+                final[MASK_KEY] = info["final_obs"][lane].get(MASK_KEY)
+            elif behaviour.masked:
+                final[MASK_KEY] = self._masks.in_info(info.get("final_info", {}), lane)
             for name, value in final.items():
                 columns[name][lane] = value
         return columns
