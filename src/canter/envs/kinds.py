@@ -4,10 +4,7 @@ import inspect
 from typing import Any, TypeGuard
 
 import gymnasium
-from gymnasium import Space
 from gymnasium.vector import VectorEnv
-
-from canter.envs.aliases import GymEnv
 
 
 def is_env_object(value: object) -> bool:
@@ -37,11 +34,15 @@ def is_kind(value: object, *names: str) -> bool:
     return any(kind.__name__ in names for kind in type(value).__mro__)
 
 
-def lane_spaces(env: GymEnv) -> tuple[Space, Space]:
-    """The observation space and the action space of `env`, or of one lane if it is a vector."""
-    if isinstance(env, VectorEnv):
-        return env.single_observation_space, env.single_action_space
-    return env.observation_space, env.action_space
+def lane_spaces(env: object) -> tuple[Any, Any]:
+    """The observation space and the action space of `env`, or of one lane if it is a vector.
+
+    A space that `env` lacks is None. An inner layer, for one, may leave it to its wrappers.
+    """
+    prefix = "single_" if isinstance(env, VectorEnv) else ""
+    return getattr(env, f"{prefix}observation_space", None), getattr(
+        env, f"{prefix}action_space", None
+    )
 
 
 def attribute_of(env: object, name: str) -> Any:

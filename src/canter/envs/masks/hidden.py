@@ -3,11 +3,12 @@
 import copy
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Self
 
 from canter.core.masks import MASK_KEY
 from canter.envs.aliases import EnvResult, GymEnv, SpaceValue
 from canter.envs.describe import has_choices, has_mask_entry
+from canter.envs.kinds import lane_spaces
 from canter.envs.wrappers.layers import Overrides
 
 
@@ -34,11 +35,11 @@ class HiddenMask(ObservationTap):
     @classmethod
     def find(cls, layers: Sequence[GymEnv], overrides: Overrides) -> Self | None:
         """Tap the inner layer that observes a mask for the same action space. None if none does."""
-        seen, actions = _spaces(layers[0])
+        seen, actions = lane_spaces(layers[0])
         if has_mask_entry(seen) or not has_choices(actions):
             return None
         for layer in layers[1:]:
-            seen, own_actions = _spaces(layer)
+            seen, own_actions = lane_spaces(layer)
             if has_mask_entry(seen) and own_actions == actions:
                 return cls(layer, overrides, lambda observation: observation[MASK_KEY])
         return None
@@ -46,9 +47,3 @@ class HiddenMask(ObservationTap):
     def added_to(self, result: EnvResult) -> EnvResult:
         """The result of a reset or a step, with the mask in its `info` unless one is there."""
         return *result[:-1], {MASK_KEY: self.latest, **(result[-1] or {})}
-
-
-def _spaces(layer: GymEnv) -> list[Any]:
-    """As `lane_spaces`, but None for a space that an inner layer leaves to its wrappers."""
-    prefix = "single_" if hasattr(layer, "single_action_space") else ""
-    return [getattr(layer, f"{prefix}{kind}_space", None) for kind in ("observation", "action")]

@@ -28,7 +28,7 @@ from canter.envs.env_info import EnvInfo
 from canter.envs.errors import blamed_on, close_all
 from canter.envs.factory import EnvFactory
 from canter.envs.host.vector import with_goal_rules
-from canter.envs.kinds import attribute_of
+from canter.envs.kinds import attribute_of, lane_spaces
 from canter.envs.multiagent.base import BehaviourInfo, MultiAgentEnv
 from canter.envs.opening import Envs, open_envs
 from canter.evaluation.scores import evaluation_lanes
@@ -202,15 +202,17 @@ def _check_instance_limit(settings: Settings, label: str, most: int) -> None:
 def _goal_behaviour(factory: EnvFactory) -> Behaviour:
     """Return a goal environment's spaces, or raise a `ValueError` that says what it lacks."""
     env = factory.peek()
-    is_vector = isinstance(env, gymnasium.vector.VectorEnv)
-    prefix = "single_" * is_vector
     with blamed_on(factory.label):
-        observation = getattr(env, f"{prefix}observation_space", None)
+        observation, action = lane_spaces(env)
     check_has_goals(observation.spaces if isinstance(observation, gymnasium.spaces.Dict) else {})
-    assert observation is not None
-    if attribute_of(with_goal_rules(env) if is_vector else env, "compute_reward") is None:
+    if (
+        attribute_of(
+            with_goal_rules(env) if isinstance(env, gymnasium.vector.VectorEnv) else env,
+            "compute_reward",
+        )
+        is None
+    ):
         raise ValueError("it has no compute_reward method")
-    action = getattr(env, f"{prefix}action_space")
     behaviour = describe(observation, action, factory.settings, masked=has_mask_entry(observation))
     Goals.of(behaviour.observation)
     return behaviour

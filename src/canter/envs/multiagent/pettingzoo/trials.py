@@ -8,12 +8,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from canter.core.errors import CanterError
 from canter.core.masks import MASK_KEY
 from canter.envs.checks.independence import Frame, Play, global_generators_kept
 from canter.envs.checks.trials import allowed_action
 from canter.envs.describe import has_mask_entry
-from canter.envs.errors import blamed_on
+from canter.envs.errors import attempt
 from canter.envs.masks.readers import info_keys, mask_in
 from canter.envs.multiagent.pettingzoo.agent_mapping import AgentMapping
 from canter.envs.multiagent.pettingzoo.entries import AgentEntry
@@ -75,21 +74,19 @@ def seconds_to_gain(game: Game, settings: EnvSettings) -> float:
     """
     gains: list[float] = []
     rng, deadline = np.random.default_rng(0), time.perf_counter() + _TIMED_SECONDS
-    try:
-        with blamed_on("the game"):
-            # Masks are obeyed wherever they are, so that timing takes no forbidden action.
-            player = RandomPlayer(game, settings.model_copy(update={"masks": "always"}))
-            while len(gains) < _TIMED_STEPS and (len(gains) < 2 or time.perf_counter() < deadline):
-                if not game.asking:
-                    game.start(len(gains), None)
-                actions, began = player.actions(rng), time.perf_counter()
-                entries, stepped = game.step(actions), time.perf_counter()
-                pickle.loads(pickle.dumps((actions, entries)))
-                # Two workers save half of the step, and the trainer waits for all of the transfer.
-                gains.append(stepped - began - 2 * (time.perf_counter() - stepped))
-    except CanterError:
-        return 0.0
-    return max(statistics.median_low(gains), 0.0)
+    with attempt("Timing the game"):
+        # Masks are obeyed wherever they are, so that timing takes no forbidden action.
+        player = RandomPlayer(game, settings.model_copy(update={"masks": "always"}))
+        while len(gains) < _TIMED_STEPS and (len(gains) < 2 or time.perf_counter() < deadline):
+            if not game.asking:
+                game.start(len(gains), None)
+            actions, began = player.actions(rng), time.perf_counter()
+            entries, stepped = game.step(actions), time.perf_counter()
+            pickle.loads(pickle.dumps((actions, entries)))
+            # Two workers save half of the step, and the trainer waits for all of the transfer.
+            gains.append(stepped - began - 2 * (time.perf_counter() - stepped))
+        return max(statistics.median_low(gains), 0.0)
+    return 0.0
 
 
 def trial_play(game: Game, settings: EnvSettings) -> Play:
