@@ -1,7 +1,7 @@
 """The interface through which a training job gets experience, from any kind of environment."""
 
 import abc
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
@@ -11,7 +11,6 @@ from canter.collect.acting_policy import ActingPolicy
 from canter.collect.episodes import StepOutcomes
 from canter.collect.multiagent.agent_table import AgentTransitions
 from canter.core.records import Steps
-from canter.core.statistics import Statistic
 from canter.core.tensors import Tensors
 from canter.networks.policy import Policy
 
@@ -53,8 +52,6 @@ class Block(NamedTuple):
     """Whether wrappers made the learner's reward differ from the task's own."""
     transitions: AgentTransitions | None = None
     """In a scene, the same steps in the order in which they happened."""
-    statistics: Sequence[Statistic] = ()
-    """Numbers that a Unity game reported while the block was collected."""
 
 
 class Collector(abc.ABC):

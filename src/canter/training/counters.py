@@ -59,8 +59,6 @@ class Counters(BaseModel):
         self.iterations, self.step = self.iterations + 1, self.step + steps
         if block.outcomes:
             self._add_outcomes(block.outcomes, env_info)
-        for statistic in block.statistics:
-            self.add_statistic(statistic)
         self.rating = metrics.get(RATING)
         for name in (name for name in metrics if name != RATING):
             self.add_metric(name, metrics[name])

@@ -20,7 +20,6 @@ from canter.collect.multiagent.step_packer import StepPacker
 from canter.core.errors import SettingError
 from canter.core.masks import MASK_KEY
 from canter.core.seeds import Purpose, generator
-from canter.core.statistics import Statistic
 from canter.core.tensors import Tensors, to_tensors, under
 from canter.envs.multiagent.base import (
     NOT_REPEATED,
@@ -82,7 +81,6 @@ class MultiAgentCollector(Collector):
         if self_play:
             runner.league.pools[self._name] = pool = SnapshotPool(self_play, self._seed)
             self._opponents = Opponents(runner.league, pool, self._lanes)
-        self._statistics: list[Statistic] = []
         self._has_asked = self._has_seen_groups = self._has_masks = False
         self._quota = 0
         runner.participants[self._name] = self
@@ -132,8 +130,6 @@ class MultiAgentCollector(Collector):
         self._groups.forget(copies)
 
     def observe(self, step: MultiAgentStep) -> AgentTransitions | None:
-        if self._quota > 0:
-            self._statistics += step.statistics
         if (entries := step.entries.get(self._name)) is None:
             return None
         # Unity sends masks with all discrete actions, so only one that forbids something counts.
@@ -158,7 +154,6 @@ class MultiAgentCollector(Collector):
         self._check_teams_and_groups(transitions)
         self._collected = len(transitions.lanes)
         acting, table.acting_seconds = table.acting_seconds, 0.0
-        statistics, self._statistics = self._statistics, []
         return Block(
             steps,
             StepOutcomes.of(steps),
@@ -168,7 +163,6 @@ class MultiAgentCollector(Collector):
                 np.any(training_reward(transitions.after) != transitions.after["reward"])
             ),
             transitions=transitions,
-            statistics=statistics,
         )
 
     def commit(self, get_policy: Callable[[], Policy]) -> dict[str, float]:

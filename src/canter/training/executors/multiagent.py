@@ -34,7 +34,7 @@ class MultiAgentExecutor(Executor):
         self._awaited: set[str] = set()
         self._is_closed = self._has_told_of_waiting = False
         runner.on_new_behaviour = self._add_job
-        runner.observers.append(self._save_after_crash)
+        runner.observers.append(self._observe)
 
     def wait_for(self, runs: Iterable[RunFolder], total_steps: Callable[[str], int]) -> None:
         """On resume, do not end before each stored behaviour that has steps left has appeared."""
@@ -84,7 +84,10 @@ class MultiAgentExecutor(Executor):
             log.info(f"Waiting for {', '.join(sorted(awaited))} to appear. Ctrl-C ends the run.")
         return not awaited
 
-    def _save_after_crash(self, step: MultiAgentStep, _: Mapping[str, AgentTransitions]) -> None:
-        """A Unity player that has crashed once may soon do so for good."""
-        for job in self.jobs if step.has_crashed else ():
-            job.save()
+    def _observe(self, step: MultiAgentStep, _: Mapping[str, AgentTransitions]) -> None:
+        """Pass on what a Unity game has to tell all jobs: its statistics, and a player's crash."""
+        for job in self.jobs:
+            for statistic in step.statistics:
+                job.counters.add_statistic(statistic)
+            if step.has_crashed:  # The next crash may be the one that ends the run.
+                job.save()
