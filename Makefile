@@ -12,8 +12,9 @@ demo: .venv/.base  ## Train an agent and score it.
 
 test: lint bytecode .venv/.node  ## Every check that CI runs.
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	XLA_FLAGS= PJRT_NPROC=2 $(BIN)/pytest --numprocesses 2 tests/training/optimised.py
 
-quick: lint  ## Without the tests that train to a score or start processes.
+quick: lint bytecode  ## Without the tests that are marked slow.
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slow"
 
 lint: .venv/.dev

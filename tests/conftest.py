@@ -15,6 +15,7 @@ settings.load_profile("seeded")
 QUICK_COMPILER = (
     "--xla_backend_optimization_level=0",
     "--xla_cpu_parallel_codegen_split_count=1",
+    "--xla_cpu_multi_thread_eigen=false",  # Handing a small product to a thread costs more than it.
     # Later releases lack this one, and XLA aborts on a flag that it does not know.
     *["--xla_cpu_use_fusion_emitters=false"] * version("jaxlib").startswith("0.10."),
 )
@@ -27,12 +28,15 @@ def pytest_configure(config):
     os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_COMPILER))
     if "PYTEST_XDIST_WORKER" in os.environ:
         # Each worker has one core, on which a pool's idle threads would spin.
-        os.environ.update(PJRT_NPROC="1", OPENBLAS_NUM_THREADS="1")
+        os.environ.setdefault("PJRT_NPROC", "1")
+        os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 
 def pytest_collection_finish():
-    # Or each of the many collections that tracing sets off walks through all that was imported.
+    # Tracing makes many objects, and so sets off many garbage collections. Make those rarer, and
+    # keep them from walking through all that was imported.
     gc.freeze()
+    gc.set_threshold(50_000, 10, 10)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -16,13 +16,16 @@ from canter.config.file import plain_settings
 from canter.config.settings import default_settings
 from canter.learners.kinds import LEARNERS
 from canter.runs.yaml_files import parse_yaml, read_yaml
+from canter.training.job import Job
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [p for p in PAGES if any(examples(p))], ids=lambda page: page.stem)
-def test_the_examples_run(page, cli, tmp_path):
+def test_the_examples_run(page, cli, tmp_path, monkeypatch):
+    if not any(kind.endswith(".mjs") for kind, _ in examples(page)):  # JavaScript's must learn.
+        end_runs_early(monkeypatch)
     for kind, code in examples(page):
         if kind == "sh":
             result = cli(*shlex.split(code, comments=True)[1:])
@@ -33,6 +36,16 @@ def test_the_examples_run(page, cli, tmp_path):
             (tmp_path / kind).write_text(code)
     for script in tmp_path.glob("*.mjs"):
         assert int(run_javascript(script)) > 100  # A pole that nobody balances falls in 20 steps.
+
+
+def end_runs_early(monkeypatch):
+    """Make each run, new or resumed, end with its first update. Other tests check the learning."""
+    at_start, is_finished = {}, Job.is_finished.fget
+
+    def has_updated(job):
+        return job.counters.updates > at_start.setdefault(job, job.counters.updates)
+
+    monkeypatch.setattr(Job, "is_finished", property(lambda x: has_updated(x) or is_finished(x)))
 
 
 def run_javascript(script):

@@ -12,6 +12,8 @@ from canter.core.settings import merge
 
 SOLVED = 0.95
 """The best that any riddle allows with one of its features missing is 5/6."""
+NO_TRIALS = {"check_instances": False, "masks": "reset"}
+"""Before each run and each score, Canter would otherwise search a riddle for late masks."""
 
 
 def settings_for(case):
@@ -23,7 +25,7 @@ def settings_for(case):
         case.learner,
         steps=steps,
         checkpoint={"every": steps - 512},
-        env={"count": 16, "kwargs": riddle | {"delay": delay}, "max_entities": 4},
+        env={"count": 16, "kwargs": riddle | {"delay": delay}, "max_entities": 4} | NO_TRIALS,
         network={"attention": 16, "hypernetwork": 4},
         learner={"rollout": 16, "learning_rate": 0.003}
         if is_on_policy

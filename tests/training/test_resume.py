@@ -116,14 +116,15 @@ def test_a_run_survives_sigkill_at_every_kind_of_moment(kind, unbroken, python, 
     trouble = {"trouble": "SIGKILL", "at": 101, "armed": armed}
     file = write_settings(tmp_path / "settings.yaml", settings_for(kind, kwargs=trouble))
     command = ["train", file, "--out", run]
-    for moment in [
+    saving = [
         ("os.rename", "agent.safetensors", 1),  # Before the first checkpoint.
         ("open", "state.safetensors", 2),  # Halfway through writing one.
         ("os.rename", "best.safetensors", 1),  # Between an evaluation and its row.
         ("os.rename", "partial-512", 1),  # With one written, but not yet in place.
         ("os.rename", "partial-old", 1),  # Before an old one is removed.
-        ("in a step", "", 0),
-    ]:
+    ]
+    # Saving is the same for every learner, and SAC has the most to save. Each moment is a process.
+    for moment in [*saving * (kind == "sac"), ("in a step", "", 0)]:
         if moment[0] == "in a step":
             armed.touch()
         result = python("-c", KILLER, *moment, *command)
@@ -361,18 +362,3 @@ def test_resume_takes_new_rates_and_the_temperature_moves_on(tmp_path, cli):
     temperature = np.exp(stored["agent.learner.log_temperature"])
     assert after[0]["policy/temperature"] == pytest.approx(temperature, rel=0.05)
     assert after[1]["policy/temperature"] != after[0]["policy/temperature"]
-
-
-@pytest.mark.slow
-def test_resume_is_exact_under_the_compilers_own_settings(python):
-    """Every other test turns its optimisations and its threads off, to save time."""
-    code = """
-from pathlib import Path
-import canter
-from helpers import WALK, assert_resumes_exactly, tiny
-for kind in ("ppo", "sac"):
-    canter.train(WALK, steps=512, out=kind, settings=tiny(kind, checkpoint={"every": 384}))
-    assert_resumes_exactly(Path(kind))
-"""
-    result = python("-c", code, XLA_FLAGS="", PJRT_NPROC="")
-    assert result.code == 0, result.err
