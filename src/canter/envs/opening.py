@@ -33,6 +33,11 @@ Envs = HostEnvs | JaxEnvs
 
 _WORTHWHILE_SECONDS = 200e-6
 """The least work per tick that is worth a worker: a little more than messaging the worker costs."""
+_NOT_FOR_A_BATCH = {
+    "wrappers": "a wrapper wraps one environment, and this is a whole batch of environments",
+    "action_repeat": "a batch steps all its environments together, even one whose episode is over",
+}
+"""Why a vector environment and EnvPool take none of these settings of `env`."""
 
 
 def open_envs(factory: EnvFactory, count: int, *, fresh: bool = False) -> Envs:
@@ -43,7 +48,7 @@ def open_envs(factory: EnvFactory, count: int, *, fresh: bool = False) -> Envs:
     settings = factory.settings
     if factory.backend == "envpool":
         _check_takes_options(None, factory)
-        refuse_settings(settings, "EnvPool", "wrappers", "action_repeat")
+        _refuse_settings(factory, **_NOT_FOR_A_BATCH)
         _refuse_workers(factory, "runs on EnvPool's threads, which env.kwargs.num_threads counts")
         return open_envpool(factory.id, settings, count)
     if factory.backend == "gymnax":
@@ -68,9 +73,9 @@ def open_envs(factory: EnvFactory, count: int, *, fresh: bool = False) -> Envs:
     if isinstance(built, gymnasium.vector.VectorEnv):
         try:
             _check_takes_options(None, factory)
-            kind = "a vector environment"
-            refuse_settings(settings, kind, "wrappers", "action_repeat", "max_steps")
-            _refuse_workers(factory, f"is {kind}, which decides itself where its lanes run")
+            resets = "a vector environment resets its environments itself"
+            _refuse_settings(factory, **_NOT_FOR_A_BATCH, max_steps=resets)
+            _refuse_workers(factory, "is a vector, which decides itself where its lanes run")
             return VectorEnvs(built, settings, factory.label, owned=owned, info=factory.info)
         except BaseException:
             close_all([built] if owned else [])
@@ -151,7 +156,9 @@ def _open_jax(env: JaxEnv, factory: EnvFactory, count: int) -> JaxEnvs:
     if isinstance(factory.episode_starts, SuppliedStarts):
         problem = f"{factory.label} is compiled, and can take only numbers at reset. Use lessons."
         raise SettingError("curriculum.kind", problem)
-    refuse_settings(factory.settings, "a JAX environment", "wrappers")
+    _refuse_settings(
+        factory, wrappers="a JAX environment is compiled, and a wrapper is Python code"
+    )
     _refuse_workers(factory, "is a JAX environment, which is compiled with the learner")
     return JaxEnvs(env, factory, count)
 
@@ -178,12 +185,12 @@ def _check_takes_options(env: JaxEnv | gymnasium.Env | None, factory: EnvFactory
         )
 
 
-def refuse_settings(settings: EnvSettings, kind: str, *names: str) -> None:
-    """Raise a `SettingError` if any named `env` setting is set. `kind` names the environment."""
-    for name in names:
-        if getattr(settings, name) != EnvSettings.model_fields[name].default:
+def _refuse_settings(factory: EnvFactory, **reasons: str) -> None:
+    """Raise a `SettingError` if an `env` setting that `reasons` names is set, and say why."""
+    for name, reason in reasons.items():
+        if getattr(factory.settings, name) != EnvSettings.model_fields[name].default:
             raise SettingError(
                 f"env.{name}",
-                f"Canter cannot apply this inside {kind}. "
+                f"Canter cannot apply this to {factory.label}: {reason}. "
                 "Build it into the environment, or give Canter a single Gymnasium environment.",
             )

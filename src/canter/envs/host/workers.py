@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from gymnasium.vector import VectorEnv
 
 from canter.core.errors import SettingError
 from canter.core.goals import GoalBatch, GoalRewards
@@ -74,8 +75,14 @@ class EnvWorker(Worker):
     def add_instance(self) -> None:
         super().add_instance()
         if not is_single(self.envs[-1]):
-            problem = "only single Gymnasium environments run in workers. Set it to 0 or auto."
-            raise SettingError("env.workers", problem)
+            if not isinstance(self.envs[-1], VectorEnv):
+                self.envs.pop()  # A JAX environment has no `close`.
+            raise SettingError(
+                "env.workers",
+                "only single Gymnasium environments run in workers. A vector decides itself where "
+                "its environments run, and a JAX environment is compiled with the learner. "
+                "Set this to 0 or auto.",
+            )
 
     def prepare(self, share: range) -> EnvInfo:
         self._lanes, self.adapter = share, SyncEnvs(self.envs, self.factory)
