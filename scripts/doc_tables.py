@@ -2,9 +2,10 @@
 
 import json
 import runpy
+import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import Literal, get_args, get_origin
 
 from canter.config.settings import default_settings, each_setting, is_fixed
 from canter.core.settings import Section, tracing_of
@@ -28,8 +29,8 @@ def code(value: object) -> str:
     return "`" + json.dumps(value).replace('"', "") + "`"
 
 
-def choices(annotation: Any) -> str:
-    """A sentence that lists them, if a setting is one of several words."""
+def choices(annotation: object) -> str:
+    """A sentence that lists a setting's allowed words, or "" if it is not one of several words."""
     if get_origin(annotation) is not Literal:
         return "".join(map(choices, get_args(annotation)))
     words = get_args(annotation)
@@ -94,8 +95,26 @@ def combinations_table() -> str:
     return table(["", *(f"`{kind}`" for kind in kinds)], rows)
 
 
+def features_table() -> str:
+    """Features by kinds of environment, and then a numbered list of the reasons for each limit."""
+    sys.path.append(support := str(ROOT / "tests/support"))
+    cells = runpy.run_path(f"{support}/env_kinds.py")
+    kinds, limits = cells["KINDS"], cells["LIMITS"]
+
+    def cell(feature: str, kind: str) -> str:
+        limit = cells["LIMIT_OF"].get((feature, kind))
+        return f"{limit.mark} ({limits.index(limit) + 1})" if limit else "yes"
+
+    rows = ([label, *(cell(name, x) for x in kinds)] for name, label in cells["FEATURES"].items())
+    reasons = "".join(f"{number}. {limit.reason}\n" for number, limit in enumerate(limits, 1))
+    return f"{table(['', *kinds], rows)}\n{reasons}"
+
+
 def kwargs_table(sections: dict[str, Section]) -> str:
-    """By the prefix of their keys. A section within them takes one row, unless it is named too."""
+    """A row for each setting of `sections`, which maps a prefix of keys to its section.
+
+    A nested section takes one row, unless `sections` has that section too.
+    """
     rows = (
         [f"`{prefix}{name}`", code(value), field.description + choices(field.annotation)]
         for prefix, section in sections.items()
@@ -109,6 +128,7 @@ def kwargs_table(sections: dict[str, Section]) -> str:
 def pages() -> dict[Path, str]:
     """What each page should hold."""
     tables = {"settings.md": settings_table(), "learners.md": combinations_table()}
+    tables["features.md"] = features_table()
     tables["unity.md"] = kwargs_table({"": PlayerSettings()})
     tables["torcs.md"] = kwargs_table({"": TorcsSettings()})
     parts = {

@@ -2,17 +2,18 @@
 
 import functools
 import logging
-from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 from demo_tasks import Pier, stroller
+from env_kinds import settings_of
 from helpers import (
     DEMO_TASKS,
     GOAL_TASKS,
     JAX_TASKS,
     RIDDLE,
+    SACRIFICE,
     WALK,
     assert_resumes_exactly,
     collect,
@@ -22,6 +23,7 @@ from helpers import (
     opened,
     rows,
     tiny,
+    write_settings,
 )
 
 import canter
@@ -38,7 +40,6 @@ from canter.training.replay_updater import UpdateArgs
 
 ONE, TWO = Shards.on(jax.devices()[:1]), Shards.on(jax.devices())
 KEY, PROGRESS = np.uint32([1, 2]), np.float32(0.1)
-SACRIFICE = f"{Path(__file__).parents[2] / 'examples/sacrifice.py'}:Sacrifice"
 SMALL = {"hidden": [32], "batch": 64}
 OWN = ("tape.", "lanes.", "running_return", "open_returns", ".past.")
 """The only tensors in which devices may differ."""
@@ -206,6 +207,15 @@ def test_run_of_a_scene(tmp_path):
     settings = tiny("poca", env=env, checkpoint={"every": 256})
     canter.train(SACRIFICE, steps=384, out=tmp_path, settings=settings)
     assert_whole(tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["Vector", "EnvPool", "Unity"])
+def test_run_of_each_other_kind_of_environment(kind, tmp_path):
+    file = write_settings(tmp_path / "a.yaml", settings_of(kind, tmp_path))
+    canter.train(file, out=(run := tmp_path / "run"))
+    second = [name for name in final_state(run) if name.startswith("device/1/")]
+    assert second and all(any(part in name for part in OWN) for name in second)
+    assert (rows(run)[-1]["episode/return"], rows(run)[-1]["updates"] > 0) == (-6, True)
 
 
 @pytest.mark.parametrize("key", ["env.count", "learner.batch"])

@@ -1,6 +1,7 @@
 """Real processes that train one run, all on loopback."""
 
 import os
+import re
 import shutil
 import signal
 import socket
@@ -12,6 +13,7 @@ from contextlib import ExitStack
 
 import numpy as np
 import pytest
+from env_kinds import LIMIT_OF, settings_of
 from helpers import JAX_TASKS, WALK, checkpoint_steps, rows, timeless, tiny, write_settings
 from safetensors.numpy import load_file
 
@@ -156,6 +158,37 @@ def test_the_first_ranks_callback_stops_a_run_with_hindsight_and_a_curriculum(py
     first, second = (result.out.splitlines()[-1] for result in results)
     assert first == second
     assert first.startswith("256 ")
+
+
+EACH_FILE = """
+import sys, canter
+from canter.distributed.cluster import Cluster
+with Cluster(sys.argv[1], int(sys.argv[2]), 2).joined():
+    for kind in sys.argv[3:]:
+        try:
+            canter.train(f"{kind}.yaml", out=kind)
+        except canter.UsageError as error:
+            print(f"{kind}: {error}")
+"""
+
+
+def test_ranks_share_each_other_kind_of_environment_and_refuse_a_scene(python, tmp_path):
+    trained, refused = ["Vector", "EnvPool", "Dataset"], ["PettingZoo", "Unity"]
+    for kind in trained + refused:
+        # Each rank builds a vector of four environments.
+        totals = {"env": {"count": 8}, "steps": 512} if kind in ("Vector", "EnvPool") else {}
+        write_settings(tmp_path / f"{kind}.yaml", settings_of(kind, tmp_path, totals))
+    script = "-c", EACH_FILE, free_address()
+    with ThreadPoolExecutor(2) as pool:
+        results = list(pool.map(lambda rank: python(*script, rank, *trained, *refused), range(2)))
+    assert [result.code for result in results] == [0, 0], results
+    for kind in trained:
+        first, second = parts(tmp_path / kind)
+        assert first != second or kind == "Dataset"
+        assert all(first[name] == second[name] for name in first if ".learner." in name)
+        assert rows(tmp_path / kind)[-1]["updates"] > 0
+    for kind in refused:
+        assert re.search(f"{kind}: .*{LIMIT_OF['hosts', kind].message}", results[0].out)
 
 
 @pytest.mark.parametrize(

@@ -248,9 +248,15 @@ def test_a_vector_environment_gives_each_steps_own_info(mode):
 
 
 @pytest.mark.slow
-def test_values_stay_below_the_one_reward_that_an_episode_can_earn(tmp_path):
+@pytest.mark.parametrize(
+    "task",
+    [Corridor, lambda: gymnasium.vector.SyncVectorEnv([Corridor] * 4)],
+    ids=["single", "vector"],
+)
+def test_values_stay_below_the_one_reward_that_an_episode_can_earn(task, tmp_path):
+    """The task never asks for goal 1, so only relabelling can teach that goal's value."""
     settings = tiny("dqn", rewards={"extrinsic": {"gamma": 0.9}}, hindsight={"strategy": "episode"})
-    canter.train(Corridor, steps=3000, out=tmp_path, settings=settings)
+    canter.train(task, steps=3000, out=tmp_path, settings=settings)
     cells, goals = np.array([0, 0, 1]), np.array([1, 2, 2])
     seen = {"observation": cells, "achieved_goal": cells, "desired_goal": goals}
     assert canter.load_critic(tmp_path).values(seen) == approx([1, 0.9, 1], abs=0.05)

@@ -299,6 +299,21 @@ class Script(Scene):
             position += push
 
 
+class Count(Scene):
+    """`counting.Count` as a Unity game, for four agents."""
+
+    behaviours = {"Count": (0, [3])}
+
+    def populate(self):
+        for _ in range(4):
+            self.add(self.episode)
+
+    def episode(self):
+        cost = self.academy.parameter("cost", 1)
+        for age in range(7):
+            yield Entry([self.vector(age / 10, 0)], -cost * (age > 0), done=age == 6)
+
+
 class Anything(Scene):
     """Noise of any shapes, for any behaviours: `--like {"sensors": [[8]], "actions": [2, []]}`."""
 
@@ -344,5 +359,5 @@ class Anything(Scene):
 
 SCENES = {
     kind.__name__.lower(): kind
-    for kind in (Balance, Grid, Recall, Crowd, Walls, Duel, Script, Anything)
+    for kind in (Balance, Grid, Recall, Crowd, Walls, Duel, Script, Count, Anything)
 }
