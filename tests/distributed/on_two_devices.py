@@ -32,7 +32,7 @@ from canter.core.tensors import to_tensors
 from canter.core.trees import as_key, to_device, updated
 from canter.distributed.shards import Shards
 from canter.experience.tape import rows_of
-from canter.learners.kinds import LEARNERS
+from canter.learners.kinds import LEARNERS, is_offline, keeps_replay
 from canter.maths.moments import RunningMoments
 from canter.rewards.learned import pairs_of
 from canter.training.pipeline import Pipeline
@@ -43,7 +43,7 @@ KEY, PROGRESS = np.uint32([1, 2]), np.float32(0.1)
 SMALL = {"hidden": [32], "batch": 64}
 OWN = ("tape.", "lanes.", "running_return", "open_returns", ".past.")
 """The only tensors in which devices may differ."""
-ON_POLICY = ["ppo", "trpo", "poca"]
+ON_POLICY = [kind for kind in LEARNERS if not (keeps_replay(kind) or is_offline(kind))]
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ from jax.experimental.compilation_cache import compilation_cache
 import canter
 from canter import extend as x
 from canter.config.layers import SettingLayers
+from canter.config.resolve import resolve
 from canter.config.settings import each_setting
 from canter.core.hyperparameters import bind, split_hyperparameters, unbind
 from canter.core.settings import merge
@@ -114,14 +115,14 @@ def test_every_real_number_of_the_built_in_parts_is_traced(kind):
     layers.add(settings, "")
     changed = SettingLayers()
     changed.add(settings, "")
-    for key, _, value in each_setting(layers.resolve()):
+    for key, _, value in each_setting(resolve(layers)):
         is_refused = kind == "bc" and key.startswith("cloning.")
         is_read = key.startswith(SECTIONS) and key not in HOST_ONLY and not is_refused
         if is_read and isinstance(value, float):
             changed.add({key: 0.9 * value}, "")
     with opened(f"{TASKS}:Doors" if kind == "dqn" else Tagged, 1) as envs:
         (one, values), (other, other_values) = (
-            split_hyperparameters(Pipeline.create(each.resolve(), envs.env_info.behaviour))
+            split_hyperparameters(Pipeline.create(resolve(each), envs.env_info.behaviour))
             for each in (layers, changed)
         )
     assert jax.tree.structure(one) == jax.tree.structure(other)

@@ -27,6 +27,7 @@ from canter.envs.describe import describe
 from canter.envs.factory import EnvFactory
 from canter.envs.opening import open_envs
 from canter.envs.settings import EnvSettings
+from canter.learners.kinds import is_offline, keeps_replay
 from canter.networks.policy import Policy
 from canter.networks.settings import NetworkSettings
 from canter.training.pipeline import Pipeline
@@ -56,9 +57,7 @@ _REPLAY = {
 
 
 def tiny(kind="ppo", **sections):
-    sizes = (dict.fromkeys(["ppo", "trpo", "poca"], _ON_POLICY) | {"bc": _CLONING}).get(
-        kind, _REPLAY
-    )
+    sizes = _CLONING if is_offline(kind) else _REPLAY if keeps_replay(kind) else _ON_POLICY
     return merge(_COMMON, sizes, {"learner": {"kind": kind}}, sections)
 
 

@@ -32,7 +32,7 @@ class Hook:
         return {}
 
     def on_report(self, job: Job, report: Report) -> None:
-        """Called before a row of metrics is written. It may add to the row, or stop the job."""
+        """Called before a row of metrics is written. It may call `report.log` or `report.stop`."""
 
     def between_iterations(self, job: Job, report: Report | None) -> None:
         """Called last after each iteration, with the row that has just been written, if any."""
