@@ -36,6 +36,7 @@ def untrained(make):
         return canter.Agent(new_policy(envs.env_info.behaviour), Provenance(learner="ppo", step=0))
 
 
+@pytest.mark.slow
 def test_the_normaliser_is_saved_and_evaluation_leaves_it_alone(run, python):
     agent = canter.load(run)
     before = weights(agent)
@@ -111,6 +112,7 @@ def test_act_obeys_a_mask_from_its_argument_or_from_the_observation():
             agent.act(observation, mask=mask)
 
 
+@pytest.mark.slow
 def test_an_agent_that_was_trained_with_masks_does_not_act_without_one(tmp_path):
     trained = canter.train(lambda: Doors("method"), steps=128, out=tmp_path, settings=tiny())
     for agent in (trained, canter.load(tmp_path), pickle.loads(pickle.dumps(trained))):
@@ -140,6 +142,7 @@ def test_act_refuses_an_observation_that_does_not_fit(observation, problem, run)
         canter.load(run).act(observation)
 
 
+@pytest.mark.slow
 def test_tensor_names_are_stable(run, tmp_path):
     layers = ["body.dense.0", "head.logits", "head.mean"]
     actor = {f"actor.{layer}.{part}" for layer in layers for part in ("weight", "bias")}

@@ -60,6 +60,7 @@ def test_train_resume_eval_and_inspect(cli, settings_file, tmp_path):
     assert "kind: agent" in cli("inspect", "runs/walk/agent.safetensors").out
 
 
+@pytest.mark.slow
 def test_success_is_null_where_it_is_not_reported_and_prints_stay_off_the_results(cli, tmp_path):
     (tmp_path / "my_env.py").write_text(
         "from tasks import Counter\ndef make():\n    print('hello')\n    return Counter()"

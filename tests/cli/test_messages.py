@@ -82,6 +82,7 @@ main()
 """
 
 
+@pytest.mark.slow
 def test_ctrl_c_while_the_command_exits_prints_no_traceback(python):
     result = python("-c", CTRL_C_AT_EXIT)
     assert (result.code, result.err) == (130, "")

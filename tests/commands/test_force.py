@@ -42,6 +42,7 @@ def old(original, tmp_path):
     return shutil.copytree(original, tmp_path / "run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -59,6 +60,7 @@ def test_a_new_run_that_fails_leaves_the_old_one(settings, old, caplog):
     assert "still holds the old one" in caplog.text and "continue with" not in caplog.text
 
 
+@pytest.mark.slow
 def test_the_old_run_gives_way_at_the_first_update_to_an_ordinary_run(old, tmp_path):
     def look(report):
         is_old.append(canter.load(old, latest=True).provenance.learner == "ppo")
@@ -73,6 +75,7 @@ def test_the_old_run_gives_way_at_the_first_update_to_an_ordinary_run(old, tmp_p
     assert len(contents(old)) == len(contents(plain))
 
 
+@pytest.mark.slow
 def test_a_run_that_ends_or_is_stopped_within_its_warm_up_leaves_the_old_one(old, caplog):
     before, settings = contents(old), tiny("sac", metrics={"every": 32})
     with pytest.raises(canter.RunError, match="after 32 steps without an update"):
@@ -83,6 +86,7 @@ def test_a_run_that_ends_or_is_stopped_within_its_warm_up_leaves_the_old_one(old
     assert contents(old) == before and "still holds the old one" in caplog.text
 
 
+@pytest.mark.slow
 def test_several_behaviours_replace_the_old_run_together(old):
     class Broken(Penalties):
         def step(self, actions):
@@ -148,6 +152,7 @@ def test_resume_finishes_a_swap_that_a_kill_cut_short(old, tmp_path, monkeypatch
     assert final_state(old) == final_state(tmp_path / "plain")
 
 
+@pytest.mark.slow
 def test_seeds_give_way_only_to_settings_that_train(original, cli, tmp_path, monkeypatch):
     monkeypatch.setattr("canter.commands.seeds.run_side_by_side", lambda *_: [])
     for seed in (0, 1):

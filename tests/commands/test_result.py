@@ -163,6 +163,7 @@ def test_the_summary_of_seeds_is_of_their_results(spoilt, cli, tmp_path):
     assert summary["mean"] > rows(tmp_path / "all/seed-0")[-1]["eval/mean_return"]
 
 
+@pytest.mark.slow
 def test_each_behaviour_has_a_result_and_plays_beside_the_others(tmp_path, monkeypatch, caplog):
     def play(evaluator, policy, *_, **__):
         """Later agents score less. It notes which companions the evaluator would field."""

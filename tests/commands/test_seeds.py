@@ -10,6 +10,7 @@ JAX_WALK = f"{JAX_TASKS}:JaxWalk"
 TARGETS = {"host": lambda: Walk(), "jax": JAX_WALK}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", TARGETS)
 def test_each_seed_equals_its_lone_run_and_the_callback_hears_all(kind):
     heard = []
@@ -26,6 +27,7 @@ def test_each_seed_equals_its_lone_run_and_the_callback_hears_all(kind):
     assert weights(agents[0]) != weights(agents[1]) == weights(alone)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", TARGETS)
 def test_a_callback_stops_one_seed_and_all_resume_exactly(kind, tmp_path):
     target, arguments = TARGETS[kind], {"steps": 256, "seeds": 2, "settings": tiny()}
@@ -38,6 +40,7 @@ def test_a_callback_stops_one_seed_and_all_resume_exactly(kind, tmp_path):
         assert final_state(tmp_path / "cut" / seed) == final_state(tmp_path / "whole" / seed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", TARGETS)
 def test_a_seed_that_fails_leaves_the_others_to_finish(kind, tmp_path):
     def callback(report):

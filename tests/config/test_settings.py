@@ -121,6 +121,7 @@ def test_a_file_past_a_limit_is_refused(text, expected, tmp_path):
         load(tmp_path, text)
 
 
+@pytest.mark.slow
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=120)
 @given(place=st.integers(0, len(TEXT)), junk=st.text("\n :-[]{}&*!?,#'\"<~0ea\t%", max_size=6))
 def test_an_altered_file_gives_settings_or_an_error_that_names_it(place, junk, tmp_path):

@@ -43,6 +43,7 @@ def test_a_resume_computes_with_the_runs_threads_though_jax_has_started_with_oth
     assert "threads change from 3 to 2" in result.err
 
 
+@pytest.mark.slow
 def test_where_jax_cannot_restart_a_resume_says_that_it_is_not_exact(tmp_path, monkeypatch, caplog):
     canter.train(WALK, steps=128, out=tmp_path, settings=tiny())
     count = threads.thread_count()

@@ -35,6 +35,7 @@ def dives(tmp_path_factory):
     return demonstrate(tmp_path_factory.mktemp("datasets"), Pier(), diver)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", [WALK, f"{JAX_TASKS}:JaxWalk", f"{TASKS}:walk_vector"])
 def test_minari_loads_the_episodes_that_an_evaluation_plays(target, cli, tmp_path, monkeypatch):
     canter.train(target, steps=1, out="run", settings=tiny())
@@ -55,6 +56,7 @@ def test_minari_loads_the_episodes_that_an_evaluation_plays(target, cli, tmp_pat
     assert described["mean_return"] == approx(np.mean(returns))
 
 
+@pytest.mark.slow
 def test_a_recording_can_be_played_again_in_the_environment_that_minari_recovers(cli):
     settings = tiny(env={"max_steps": 7, "kwargs": {"g": 3}})
     canter.train("Pendulum-v1", steps=1, out="run", settings=settings)
@@ -73,6 +75,7 @@ def test_a_recording_can_be_played_again_in_the_environment_that_minari_recovers
     assert len(minari.MinariDataset("set/data")) == 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("observation", ["cameras", "entities"])
 def test_what_is_recorded_fits_its_own_environment_exactly(observation, cli):
     riddle = {"observation": observation, "actions": "hybrid", "mask": True}
@@ -184,6 +187,7 @@ def gapped():
     return Quiz(spaces.Tuple([box, box, spaces.Dict({"arm/angle": box})]), box)
 
 
+@pytest.mark.slow
 def test_a_clone_of_a_recording_plays_where_it_was_recorded(cli):
     target = f"{__file__}:gapped"
     canter.train(target, steps=1, out="run", settings=tiny(env={"drop": [1]}))

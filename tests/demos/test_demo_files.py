@@ -43,6 +43,7 @@ def test_the_module_is_what_the_proto_file_compiles_to(tmp_path):
     assert re.sub(r" *json_name: .*\n", "", str(compiled)) == str(shipped), "Run `make proto`."
 
 
+@pytest.mark.slow
 def test_every_real_recording_has_the_steps_that_its_source_lists(cli):
     sources = shared("mlagents/SOURCES.md")
     listed = re.findall(r"^\| (demos/\S+) .* (\d+) steps", sources.read_text(), re.M)
@@ -123,6 +124,7 @@ def test_a_grid_that_is_no_picture_keeps_its_floats(read):
     assert recording.observation["observation"] == approx(np.stack(grids))
 
 
+@pytest.mark.slow
 def test_a_file_says_how_its_observations_are_read(tmp_path):
     sensors = png([PICTURE], (5, 7, 3)), floats(np.eye(3), axis_properties=[4, 1])
     (tmp_path / "a.demo").write_bytes(demo_bytes([record(*sensors, floats([1], role="GOAL"))] * 3))
@@ -186,6 +188,7 @@ places = st.integers(0, len(sample_file(True)))
 patches = st.binary(max_size=3) | st.sampled_from([b"\xff\xff\xff\xff\x07", b"\xff" * 10])
 
 
+@pytest.mark.slow
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=600)
 @given(st.booleans(), st.lists(st.tuples(places, patches, st.booleans()), max_size=3), places)
 def test_a_cut_or_altered_file_is_refused_or_valid_and_stays_small(read, closed, edits, cut):

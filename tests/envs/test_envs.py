@@ -172,6 +172,7 @@ def test_a_mask_that_forbids_everything_names_the_environment_and_branch():
         play(lambda: Doors(sealed=True), 1)
 
 
+@pytest.mark.slow
 def test_a_jax_environments_closed_mask_is_named_in_training_and_in_evaluation():
     agent = canter.train(JaxDoors, steps=128, settings=tiny())
     sealed, problem = lambda: JaxDoors(sealed=True), r"environment 0.*every choice of branch 0"

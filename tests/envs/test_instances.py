@@ -177,6 +177,7 @@ def test_an_environment_that_is_merely_random_or_varied_passes(make):
     assert factory.build().unwrapped.steps == 0
 
 
+@pytest.mark.slow
 def test_a_resume_keeps_what_the_trial_found_at_the_start(tmp_path, monkeypatch):
     canter.train(Plain, steps=128, out=tmp_path, settings=tiny())
     found = Findings(has_late_masks=True, copy_differs=True)
@@ -207,6 +208,7 @@ class Rebuilt(Plain, EzPickle):
         EzPickle.__init__(self)
 
 
+@pytest.mark.slow
 def test_an_object_whose_copies_differ_trains_alone():
     env, reports = Rebuilt(), []
     assert checked(env).max_instances is None
@@ -216,6 +218,7 @@ def test_an_object_whose_copies_differ_trains_alone():
     assert "eval/mean_return" not in reports[-1].metrics
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_copy_of_a_mujoco_object_keeps_what_was_changed(workers):
     pytest.importorskip("mujoco")

@@ -77,6 +77,7 @@ def gauges():
     return gymnasium.vector.SyncVectorEnv([Gauge] * 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("factory", "settings", "offset"),
     [

@@ -58,6 +58,7 @@ REWARDS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:os.fork")
 @pytest.mark.parametrize(("make", "settings", "learned", "scored"), REWARDS.values(), ids=REWARDS)
 def test_the_learner_gets_the_wrapped_reward_and_returns_the_tasks(make, settings, learned, scored):
@@ -150,6 +151,7 @@ def test_a_users_object_normalises_after_a_run_as_before():
     assert env.step(0)[1] <= 10
 
 
+@pytest.mark.slow
 def test_the_agent_takes_the_normalisers_over_and_an_older_one_keeps_the_wrappers():
     settings = tiny(network={"normalize": False})
     agent = canter.train(usual_stack, steps=128, settings=settings)

@@ -104,12 +104,14 @@ def returns(play, target, *flags):
 
 @pytest.mark.parametrize(("target", "agents"), [(JaxDice, 1), (Dice, 1), (DiceGame, 2)])
 class TestWithRandomDynamicsAndSampledActions:
+    @pytest.mark.slow
     def test_an_episode_depends_on_no_lane_and_no_batch(self, target, agents, play):
         together = returns(play, target, "--episodes=3", "--seed=5", "--set=env.count=2")
         alone = returns(play, target, "--episodes=1", "--seed=7")
         assert len(set(together)) == 3 * agents
         assert alone == approx(together[2 * agents :], abs=1e-3)
 
+    @pytest.mark.slow
     def test_the_video_shows_the_scored_episodes(self, target, agents, play):
         for shown in (1, 2):
             scored = returns(play, target, "--episodes=3", "--video=a.gif", f"--shown={shown}")

@@ -56,6 +56,7 @@ def test_each_agent_of_a_turn_based_game_is_cut_after_its_own_decisions(agent):
     assert (score.returns, score.cut) == ([3, 3], 1)
 
 
+@pytest.mark.slow
 def test_one_behaviour_is_recorded_while_the_others_play_along(cli):
     settings = tiny(env={"kwargs": {"late": True}})
     canter.train(f"games:{Penalties.__name__}", steps=128, out="run", settings=settings)
@@ -69,6 +70,7 @@ def test_one_behaviour_is_recorded_while_the_others_play_along(cli):
     assert [episode.rewards.sum() for episode in episodes] == scored
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [lambda: Nim, Nim], ids=["factory", "object"])
 def test_evaluations_are_filmed_during_training_and_change_nothing_else(make, tmp_path):
     def train(video):

@@ -55,6 +55,7 @@ def agent():
     return restless_agent(ANY, UNIT)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "env", "file", "counts"),
     [
@@ -96,6 +97,7 @@ def test_real_environments_are_filmed_with_no_display(target, backend, python, t
     assert (4 < len(filmed) <= 8, filmed[0].std() > 5) == (True, True)
 
 
+@pytest.mark.slow
 def test_clips_are_saved_at_each_evaluation_and_change_nothing_else(tmp_path):
     def train(name, video, **arguments):
         settings = tiny(evaluation={"every": 128, "video": video})
@@ -125,6 +127,7 @@ def test_a_window_shows_the_frames_or_the_environment_opens_its_own(cli, agent, 
     assert Windowed.shown[-3:] == [1, 2, 3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "missing", "flags", "problem"),
     [
@@ -157,6 +160,7 @@ def test_a_run_that_could_save_no_clip_is_refused_at_the_start(tmp_path):
             canter.train(target, out=out, settings=tiny(evaluation={"every": every, "video": True}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("picture", "means"),
     [
@@ -172,6 +176,7 @@ def test_odd_pictures_are_filmed_as_they_look(picture, means, agent, tmp_path):
     assert frames(tmp_path / "a.mp4").mean((1, 2, 3)) == approx(means, abs=3)
 
 
+@pytest.mark.slow
 def test_a_clip_that_fails_costs_only_itself(tmp_path, caplog):
     class Failing(Lamp):
         def render(self):

@@ -51,6 +51,7 @@ def test_a_whole_read_gives_each_lanes_newest_rows(capacity, history):
         ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capacity", [4, 11])
 @given(history=blocks)
 def test_sampled_windows_follow_their_lane_and_reach_every_transition(capacity, history):
@@ -131,6 +132,7 @@ def prioritised(capacity, history):
     return store
 
 
+@pytest.mark.slow
 @given(history=blocks)
 def test_priorities_reach_every_transition(history):
     store, (_, model) = prioritised(11, history), filled(11, history)
@@ -141,6 +143,7 @@ def test_priorities_reach_every_transition(history):
     }
 
 
+@pytest.mark.slow
 def test_errors_set_the_chance_of_a_draw_and_new_rows_get_the_highest():
     present = np.arange(BLOCK)[:, None] < np.array([4, 0, 0])
     opening = present & (np.arange(BLOCK)[:, None] == 0)

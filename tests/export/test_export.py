@@ -118,6 +118,7 @@ def assert_acts_alike(agent, observation_space, path, lanes=3):
                 assert outputs[name][lane] == approx(value, abs=5e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_a_model_acts_as_its_agent_does(case, tmp_path):
     observation, action, network = CASES[case]

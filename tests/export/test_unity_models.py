@@ -54,6 +54,7 @@ def test_a_model_has_unitys_names_types_and_channel_order(exported):
     assert [opset.version for opset in onnx.load(path).opset_import] == [9]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "network",
     [{}, {"deviation": "state", "squash": True}, {"head": "greedy"}, {"head": "sampler"}],

@@ -37,6 +37,7 @@ def export_softsign(head, features, mask):
     return x.GraphAction(mean, None), x.GraphAction(sample, None)
 
 
+@pytest.mark.slow
 def test_a_plugins_head_is_trained_loaded_and_exported(monkeypatch, tmp_path):
     monkeypatch.setattr(PPO, "head", "softsign")
     trained = canter.train(WALK, steps=2048, out=tmp_path / "run", settings=tiny())

@@ -39,6 +39,7 @@ from canter.training.pipeline import Pipeline
 DESIRED, ACHIEVED = "observation.desired_goal", "observation.achieved_goal"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capacity", [4, 11])
 @given(history=blocks)
 def test_the_index_finds_each_rows_episode(capacity, history):
@@ -97,6 +98,7 @@ def relabelled(task, kind, ticks, updates=0, **sections):
     return window, jax.device_get(new)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("strategy", "updates", "reachable"),
     [
@@ -139,6 +141,7 @@ def test_a_random_goal_comes_from_any_episode():
     assert len(set(zip(places[:, 0], goals[:, 0], strict=True))) == 3 * 3
 
 
+@pytest.mark.slow
 def test_long_windows_of_stacked_frames_get_one_goal_for_each_episode_and_its_own_rewards():
     sections = {
         "env": {"frame_stack": 2},
@@ -158,6 +161,7 @@ def test_long_windows_of_stacked_frames_get_one_goal_for_each_episode_and_its_ow
     assert window.rows.reward[1:][window.valid] == approx(paid[1:][window.valid])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("says_so", [True, False], ids=["compute_terminated", "inferred"])
 @pytest.mark.parametrize("ends", [True, False], ids=["ends on success", "goes on"])
 def test_an_ending_goes_with_its_goal_and_a_crash_stays(ends, says_so):
@@ -322,12 +326,14 @@ def test_workers_change_nothing_and_a_host_run_resumes_mid_episode(tmp_path):
     assert_resumes_exactly(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_wrapper_that_changes_rewards_is_noticed(caplog):
     with caplog.at_level(logging.WARNING):
         canter.train(lambda: Scaled(Corridor()), steps=64, settings=tiny("dqn"))
     assert caplog.text.count("paid a reward that its compute_reward does not give") == 1
 
 
+@pytest.mark.slow
 def test_a_wrapper_that_changes_most_rewards_stops_the_run_unless_allowed(monkeypatch):
     def train(**env):
         return canter.train(lambda: Scaled(Corridor()), steps=64, settings=tiny("dqn", env=env))

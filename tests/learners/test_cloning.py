@@ -58,6 +58,7 @@ def test_cloning_needs_no_environment_learns_from_the_past_and_resumes(past, rid
     assert_resumes_exactly(tmp_path)
 
 
+@pytest.mark.slow
 def test_cloning_is_scored_in_an_environment_that_is_named(code, cli, tmp_path):
     settings = tiny("bc", env={"id": LOCK}, cloning={"demos": code}, evaluation={"every": 2048})
     assert (
@@ -71,6 +72,7 @@ def test_cloning_is_scored_in_an_environment_that_is_named(code, cli, tmp_path):
     assert json.loads(cli("eval", "run", "--best", "--json").out)["success_rate"] == 1
 
 
+@pytest.mark.slow
 def test_held_out_episodes_are_never_trained_on_and_dropout_curbs_memorising(tmp_path):
     rng = np.random.default_rng(0)
     noise = [
@@ -92,6 +94,7 @@ def test_held_out_episodes_are_never_trained_on_and_dropout_curbs_memorising(tmp
     assert thinned["cloning/held_out_loss"] < plain["cloning/held_out_loss"] / 2
 
 
+@pytest.mark.slow
 def test_a_cloned_gaussian_is_as_wide_as_the_demonstrations(tmp_path):
     rng, env = (
         np.random.default_rng(0),
@@ -164,6 +167,7 @@ def test_the_q_filter_lets_a_goal_task_outgrow_poor_demonstrations(tmp_path):
     assert trained() > trained(q_filter=False) + 0.3
 
 
+@pytest.mark.slow
 def test_demonstrations_move_with_their_project_and_a_change_is_reported(tmp_path, caplog):
     project = tmp_path / "project"
     dataset = demonstrate(project, Pier(), diver)
@@ -196,6 +200,7 @@ def test_a_use_that_cannot_work_is_refused(kind, sections, problem, code):
         canter.train(LOCK, kind, settings=settings | sections)
 
 
+@pytest.mark.slow
 def test_a_clone_keeps_its_actions_past_open_bounds_and_in_another_learner(tmp_path):
     def cloned(name, space, value, **network):
         task = functools.partial(Quiz, UNIT, space)

@@ -81,6 +81,7 @@ def test_a_compiled_function_reads_the_values_that_it_is_given():
     assert len(traces) == 2
 
 
+@pytest.mark.slow
 def test_a_traced_update_is_that_of_its_settings_and_stores_nothing_more():
     def pipeline_for(**learner):
         return new_pipeline(envs.env_info.behaviour, tiny(learner=learner))

@@ -128,6 +128,7 @@ def test_the_temperature_is_tuned_to_the_target_entropy_with_a_delayed_actor(tmp
     assert counts["agent.learner.optimiser.actor.count"] == (6016 - 64) / 2
 
 
+@pytest.mark.slow
 def test_each_update_but_the_first_sees_the_inputs_that_acting_saw(monkeypatch):
     def spy(learner, batch, progress, key):
         moments = learner.policy.preprocessor.moments["observation"]
@@ -147,6 +148,7 @@ def test_each_update_but_the_first_sees_the_inputs_that_acting_saw(monkeypatch):
     assert pipeline.policy.preprocessor.moments["observation"].mean == 3
 
 
+@pytest.mark.slow
 def test_the_ratio_stays_one_while_observations_drift():
     seen = []
 
@@ -162,6 +164,7 @@ def test_the_ratio_stays_one_while_observations_drift():
     assert means == approx([15.5, 31.5, 47.5, 63.5])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["ppo", "sac"])
 def test_actor_and_critic_have_their_own_rates(kind, tmp_path):
     rates = {"learning_rate": 0, "critic_learning_rate": 0.01}
@@ -175,6 +178,7 @@ def test_actor_and_critic_have_their_own_rates(kind, tmp_path):
     assert not any(name.startswith("agent.learner.policy.actor") for name in moved)
 
 
+@pytest.mark.slow
 def test_the_kl_limit_ends_an_update_early(tmp_path):
     for name, limit in (("free", None), ("limited", 1e-6)):
         settings = tiny(learner={"target_kl": limit})
@@ -204,6 +208,7 @@ def test_the_entropy_bonus_holds_a_policy_open_until_its_schedule_ends(tmp_path)
     assert entropies[-1] < 0.3 * math.log(2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change", [{"value_clip": 0.01}, {"final_clip": 0.0}, {"max_grad_norm": 1e-4}]
 )
@@ -212,6 +217,7 @@ def test_an_optional_limit_reaches_the_update(change):
     assert weights(canter.train(WALK, steps=384, settings=tiny(learner=change))) != weights(plain)
 
 
+@pytest.mark.slow
 def test_sac_warms_up_with_uniform_actions():
     actions = []
 

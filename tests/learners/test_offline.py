@@ -47,6 +47,7 @@ def registered(monkeypatch):
     monkeypatch.setitem(LEARNERS._parts, "mimic", Mimic)
 
 
+@pytest.mark.slow
 def test_an_offline_plugin_learns_from_demonstrations_and_their_raw_rewards(tmp_path):
     demos = demonstrate(tmp_path / "demos", Pier(), diver, 10)
     settings = {"network.hidden": [4], "learner.batch": 8}

@@ -38,6 +38,7 @@ def test_the_soft_target_takes_the_lesser_critic_and_sums_n_steps():
     assert np.ravel(sac.soft_targets(transitions, KEY)) == from_ends(4 - 0.5 * log_prob)
 
 
+@pytest.mark.slow
 def test_the_discrete_soft_target_is_an_expectation_over_allowed_choices():
     sac, transitions = two_windows(Ladder, "sac", temperature=0.5)
     sac = having(sac, target_biases, [2, 6, 1000], [9, 9, 1000])
@@ -90,6 +91,7 @@ def test_the_action_penalty_holds_the_actor_back():
     assert agent.act([0.0])[0] == approx([0.25], abs=0.05)
 
 
+@pytest.mark.slow
 def test_exploration_has_its_noise_and_its_share_of_random_actions():
     actions = []
     recorder = quiz(UNIT, lambda _, action: actions.append(action[0]) or 0)
@@ -100,6 +102,7 @@ def test_exploration_has_its_noise_and_its_share_of_random_actions():
     assert np.array(actions)[~is_far].std() == approx(0.056, abs=0.008)
 
 
+@pytest.mark.slow
 def test_epsilon_falls_over_its_share_of_the_run(tmp_path):
     learner = {"warmup": 0, "exploration": 0.5, "final_epsilon": 0.2, "rollout": 32}
     canter.train(Ladder, steps=512, out=tmp_path, settings=tiny("dqn", learner=learner))
@@ -170,6 +173,7 @@ def test_priorities_spend_updates_on_large_errors(tmp_path):
     assert np.mean(drawn[-200:]) > 0.1
 
 
+@pytest.mark.slow
 def test_a_warm_start_levels_dqns_target_and_lets_its_policy_act(tmp_path):
     settings = tiny(
         "dqn", learner={"warmup": 0, "exploration": 0.5, "final_epsilon": 0.2, "rollout": 32}

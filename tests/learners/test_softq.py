@@ -38,6 +38,7 @@ def test_a_stein_direction_by_hand(kernel, value, slope):
     assert direction.item() == approx(3 * value + slope * 2 * 2 * math.log(2) / 4, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_the_soft_value_of_a_flat_q_adds_the_entropy_of_a_uniform_action():
     softq, transitions = two_windows(Counter, "softq")
     softq = having(softq, lambda softq: [softq.target.q.head.bias], [4])

@@ -46,6 +46,7 @@ def total(distribution):
     return gaussian.mean.sum() + gaussian.log_std.sum() + jnp.diff(log_probs).sum()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damping", [0.0, 1.0])
 def test_the_step_follows_the_natural_gradient_to_the_bound(damping):
     bound, fisher = 1e-3, np.array([1, 1 / 4, 2, 1 / 4]) + damping
@@ -74,6 +75,7 @@ def test_a_failed_step_changes_nothing(objective):
     assert (step.change.tolist(), step.fraction, step.kl) == ([0] * 4, 0, 0)
 
 
+@pytest.mark.slow
 def test_a_rejected_step_is_logged_and_leaves_the_weights_exactly(tmp_path):
     unpaid = {"extrinsic": {"weight": 0}}
     settings = tiny("trpo", rewards=unpaid, learner={"critic": "linear"})
@@ -102,6 +104,7 @@ def test_either_critic_learns_within_a_bound_that_adapts(critic, tmp_path):
     assert np.median([row["critic/explained_variance"] for row in rows(tmp_path)]) > 0.25
 
 
+@pytest.mark.slow
 def test_the_bound_is_fixed_unless_asked(tmp_path):
     canter.train(WALK, steps=128 * (PERIOD + 2), out=tmp_path, settings=tiny("trpo"))
     assert [row["policy/kl_bound"] for row in rows(tmp_path)] == approx([0.01] * (PERIOD + 2))
@@ -122,6 +125,7 @@ def test_the_schedule_widens_while_returns_rise_and_narrows_when_they_fall():
     assert offsets == [1, 2, 2, 1, 0, -1, -1]
 
 
+@pytest.mark.slow
 def test_the_linear_baseline_knows_the_time(tmp_path):
     """The observation is blank, so only the episode's age tells how much is left to earn."""
     settings = tiny(

@@ -94,6 +94,7 @@ def test_running_moments_stay_accurate_far_from_zero():
     assert moments.variance.item() == approx(values.var(dtype=float), rel=0.05)
 
 
+@pytest.mark.slow
 def test_statistics_and_gradients_span_devices(python):
     script = """
 import jax, numpy as np
@@ -171,6 +172,7 @@ def test_schedules_a_third_of_the_way(shape, end, expected):
     assert anneal(4, end, shape, jnp.float32(1 / 3)) == approx(expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("used", [1, 2, 5, 64, 97])
 def test_permutations_hold_each_number_once_and_mix_evenly(used):
     rows = np.array(permutations(jax.random.key(0), 20_000, 100, used))

@@ -37,6 +37,7 @@ def read(tmp_path, monkeypatch):
     return read
 
 
+@pytest.mark.slow
 def test_every_stock_file_is_translated():
     files = sorted(shared("mlagents").glob("config*/**/*.yaml"))
     assert len(files) == 48

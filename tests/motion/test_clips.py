@@ -179,6 +179,7 @@ def test_real_clips_stand_upright_on_the_ground(cli, name, frames, travel):
         assert clip.travel[0] == pytest.approx(travel, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_inspect_says_how_the_skeleton_was_understood_and_previews_it(cli, python, tmp_path):
     file = saved(tmp_path, bvh_text(Clip(WALK.poses[:8]), opens_at_rest=True, naming="biped"))
     said = json.loads(cli("inspect", file, "--json", "--preview", "out.bvh").out)

@@ -172,6 +172,7 @@ def test_reaching_a_goal_is_a_success():
     assert 4 < len(steps) < 10
 
 
+@pytest.mark.slow
 def test_a_function_supplies_motion_during_a_run_which_resumes_exactly(tmp_path):
     asked = []
 

@@ -100,6 +100,7 @@ def test_a_section_that_cannot_apply_is_refused_with_the_reason(kind, critic, mo
         built(kind, critic, **more)
 
 
+@pytest.mark.slow
 def test_a_run_learns_resumes_and_gives_its_critic(run):
     assert canter.evaluate(canter.load(run), WALK).success_rate > 0.7
     assert rows(run)[-1]["critic/explained_variance"] > 0.3
@@ -109,6 +110,7 @@ def test_a_run_learns_resumes_and_gives_its_critic(run):
     assert_resumes_exactly(run)
 
 
+@pytest.mark.slow
 def test_the_agent_file_does_not_hold_it_and_inspect_shows_it_for_the_run(run, cli):
     assert "critic" not in FORMAT.read(run / "agent.safetensors")[1]["network"]
     described = json.loads(cli("inspect", run / "agent.safetensors", "--json").out)
@@ -117,6 +119,7 @@ def test_the_agent_file_does_not_hold_it_and_inspect_shows_it_for_the_run(run, c
     assert CRITIC.items() <= described["settings"]["network"]["critic"].items()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [{"network.critic": None}, {"network.critic.activation": "relu"}, {"network.critic.memory": 2}],
@@ -139,6 +142,7 @@ def test_a_run_from_before_the_setting_resumes_but_cannot_gain_it(tmp_path):
     assert canter.resume(tmp_path, steps=256).provenance.step == 256
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "carries_critic"),
     [({}, True), ({"network.critic.activation": "relu"}, False), ({"network.critic": None}, False)],
@@ -157,6 +161,7 @@ def test_a_warm_start_takes_the_critic_only_at_the_same_sizes(
     assert weights(agent)[name] == weights(canter.load(finished, latest=True))[name]
 
 
+@pytest.mark.slow
 def test_the_banner_names_the_critics_layers(caplog):
     with caplog.at_level(logging.INFO, "canter"):
         canter.train(WALK, steps=128, settings=tiny(network={"critic": CRITIC}))

@@ -56,6 +56,7 @@ def test_the_lstms_own_derivative_is_the_plain_one():
         assert np.array(ours) == approx(np.array(reference), abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", [RIDDLE, WALK], ids=["episodes of 3", "uneven episodes"])
 def test_sequences_replay_the_probabilities_that_acting_had(target, tmp_path):
     """With the policy held still, any difference in what it remembers would move the ratio."""
@@ -81,6 +82,7 @@ def read(tape, start, count):
     return tape.read(jnp.array([start]), jnp.array([0]), count)[0]
 
 
+@pytest.mark.slow
 def test_a_window_from_anywhere_gives_what_the_whole_history_does():
     pipeline, steps, tape = on_a_tape("sac", 40)
     assert steps.first.sum() > 1
@@ -94,6 +96,7 @@ def test_a_window_from_anywhere_gives_what_the_whole_history_does():
         assert np.array(values(read(tape, start, 8))) == approx(whole[start : start + 8], abs=1e-5)
 
 
+@pytest.mark.slow
 def test_burn_in_refreshes_a_stale_state():
     pipeline, _, tape = on_a_tape("td3", 8)
     lead, true = read(tape, 0, 4), read(tape, 4, 3)

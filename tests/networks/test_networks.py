@@ -19,6 +19,7 @@ from canter.networks.inputs import plan_inputs
 from canter.networks.settings import NetworkSettings
 
 
+@pytest.mark.slow
 def test_attention_ignores_order_and_padding():
     rng = np.random.default_rng(0)
     attention, context = Attention({"set": 2}, 1, 8, rng), np.ones((1, 1), np.float32)
@@ -105,6 +106,7 @@ MISTAKES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("problem", MISTAKES)
 def test_an_entry_that_cannot_be_read_as_asked_is_refused(problem):
     settings = tiny(env={"kwargs": {"observation": "goal"}}, network=MISTAKES[problem])

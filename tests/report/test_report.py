@@ -158,6 +158,7 @@ def test_each_check_fires_alone(trained, tmp_path, changes, title):
     assert titles(run) == ([title] if title else [])
 
 
+@pytest.mark.slow
 def test_real_runs_that_go_wrong_are_found_out(tmp_path):
     def found(name, mark, **sections):
         def quiz():
@@ -244,6 +245,7 @@ def test_a_browser_shows_a_users_text_as_text(trained, tmp_path):
     assert (np.abs(pixels - (0xD5, 0x5E, 0)).max(-1) < 30).sum() > 300  # The second run's lines.
 
 
+@pytest.mark.slow
 def test_a_score_of_unfinished_episodes_is_marked(trained, tmp_path):
     cut = copy_of(trained, tmp_path / "cut", {"eval/cut": 2})
     whole = copy_of(trained, tmp_path / "whole")

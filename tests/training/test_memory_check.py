@@ -30,6 +30,7 @@ def eight_gigabytes(monkeypatch):
     monkeypatch.setattr(JobBuilder, "new_job", stop)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "kind", "key", "value", "more"),
     [

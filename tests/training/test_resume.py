@@ -57,6 +57,7 @@ def assert_same_run(run, reference):
     assert canter.load(run).provenance == canter.load(reference).provenance
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_only_the_seed_decides_the_weights(kind, unbroken):
     bare = settings_for(kind) | {"evaluation": {"every": 0}, "metrics": {"every": 999}}
@@ -66,6 +67,7 @@ def test_only_the_seed_decides_the_weights(kind, unbroken):
     assert weights(train(None, bare, seed=1)) != latest
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_stopped_run_resumes_exactly(kind, unbroken, tmp_path, caplog):
     assert train(tmp_path, settings_for(kind), callback=stop_at(128)).provenance.step == 128
@@ -140,6 +142,7 @@ def test_a_run_survives_sigkill_at_every_kind_of_moment(kind, unbroken, python, 
     assert not list(run.rglob("*partial*"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "code"), [("SIGINT", 130), ("SIGTERM", 143)])
 def test_a_signal_saves_first(name, code, unbroken, cli, tmp_path):
     armed = tmp_path / "armed"
@@ -156,6 +159,7 @@ def test_a_signal_saves_first(name, code, unbroken, cli, tmp_path):
     assert_same_run(tmp_path / "run", unbroken["ppo"])
 
 
+@pytest.mark.slow
 def test_a_signal_during_a_save_waits_for_it(unbroken, tmp_path, monkeypatch):
     def save(self, step, *content):
         if step == 512:
@@ -195,6 +199,7 @@ DAMAGE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(damage, unbroken, tmp_path, caplog):
     run = shutil.copytree(unbroken["sac"], tmp_path / "run")
@@ -204,6 +209,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(damage, unbroken, tmp
     assert_same_run(run, unbroken["sac"])
 
 
+@pytest.mark.slow
 def test_a_run_with_no_whole_checkpoint_is_not_silently_restarted(unbroken, tmp_path):
     run = shutil.copytree(unbroken["ppo"], tmp_path / "run")
     for file in run.glob("checkpoints/*/*"):
@@ -236,6 +242,7 @@ main()
     assert_same_run(tmp_path / "run", unbroken["sac"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "reason"),
     [
@@ -264,6 +271,7 @@ def test_an_environment_that_rejects_the_replayed_actions_restarts(tmp_path, cap
     assert canter.resume(tmp_path).provenance.step == STEPS  # It still knows its environment.
 
 
+@pytest.mark.slow
 def test_a_row_that_was_due_at_a_checkpoint_is_written_once(unbroken, tmp_path):
     def fail(report):
         if report.step == 384:
@@ -283,6 +291,7 @@ def test_a_row_that_was_due_at_a_checkpoint_is_written_once(unbroken, tmp_path):
     assert_same_run(killed, unbroken["ppo"])
 
 
+@pytest.mark.slow
 def test_a_large_replay_resumes_from_a_mapped_file(unbroken, tmp_path, monkeypatch):
     monkeypatch.setattr("canter.runs.tensor_files._MAPPED_FROM_VALUES", 100)
     train(tmp_path, settings_for("sac"), callback=stop_at(384))
@@ -290,6 +299,7 @@ def test_a_large_replay_resumes_from_a_mapped_file(unbroken, tmp_path, monkeypat
     assert_same_run(tmp_path, unbroken["sac"])
 
 
+@pytest.mark.slow
 def test_hardware_gets_one_instance_and_no_step_beyond_the_runs_own(tmp_path):
     built = []
 
@@ -303,6 +313,7 @@ def test_hardware_gets_one_instance_and_no_step_beyond_the_runs_own(tmp_path):
     assert [(walk.lifetime, walk.closed) for walk in built] == [(64, True), (32, True)]
 
 
+@pytest.mark.slow
 def test_a_run_that_began_from_an_object_needs_it_again(tmp_path):
     settings, env = tiny(env={"count": 1}), Walk()
     unbroken = canter.train(Walk(), steps=256, settings=settings)
@@ -313,6 +324,7 @@ def test_a_run_that_began_from_an_object_needs_it_again(tmp_path):
     assert weights(canter.resume(tmp_path, env=Walk())) == weights(unbroken)
 
 
+@pytest.mark.slow
 def test_a_moved_project_still_resumes(unbroken, tmp_path):
     (project := tmp_path / "project").mkdir()
     shutil.copy(TASKS, project / "my_env.py")
@@ -324,12 +336,14 @@ def test_a_moved_project_still_resumes(unbroken, tmp_path):
     assert_same_run(moved / "runs/walk", unbroken["ppo"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_runs_settings_file_repeats_it(kind, unbroken, tmp_path):
     canter.train(unbroken[kind] / "config.yaml", out=tmp_path)
     assert_same_run(tmp_path, unbroken[kind])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "named"),
     [
@@ -351,6 +365,7 @@ def test_resume_refuses_what_would_alter_a_stored_shape(change, named, unbroken,
     assert (unbroken["sac"] / "config.yaml").read_text() == before
 
 
+@pytest.mark.slow
 def test_resume_takes_new_rates_and_the_temperature_moves_on(tmp_path, cli):
     train(tmp_path, settings_for("sac"), callback=stop_at(256))
     changes = ["--set", "learner.updates_per_step=0.25", "--set", "metrics.every=32"]

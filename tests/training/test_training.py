@@ -100,6 +100,7 @@ def test_without_steps_a_run_ends_at_the_reward_threshold(tmp_path):
     assert canter.resume(tmp_path, env=spec.make, steps=step + 512).provenance.step == step + 512
 
 
+@pytest.mark.slow
 def test_an_environment_that_never_ends_cannot_hang_evaluation(caplog):
     endless = {"kwargs": {"length": 10**12}}
     agent = canter.train(f"{TASKS}:Counter", steps=128, settings=tiny(env=endless))
@@ -123,6 +124,7 @@ def test_many_faults_save_and_stop_with_the_cause(tmp_path):
     assert checkpoint_steps(tmp_path)[-1] == 640
 
 
+@pytest.mark.slow
 def test_weights_that_diverge_are_never_saved(tmp_path):
     settings = tiny("sac", learner={"learning_rate": 1e30}, checkpoint={"every": 32})
     with pytest.raises(canter.RunError, match="diverged"):
@@ -132,6 +134,7 @@ def test_weights_that_diverge_are_never_saved(tmp_path):
         assert all(np.isfinite(tensor).all() for tensor in load_file(file).values())
 
 
+@pytest.mark.slow
 def test_the_replay_is_never_copied_not_even_by_a_checkpoint(tmp_path, monkeypatch):
     def learn(trainer, *arguments):
         result = original(trainer, *arguments)
@@ -203,6 +206,7 @@ def test_a_warm_start_takes_the_weights_and_the_network_settings(tmp_path):
         canter.train("Pendulum-v1", warm_start=tmp_path / "source")
 
 
+@pytest.mark.slow
 def test_a_warm_start_can_change_the_learner(tmp_path):
     source = canter.train(WALK, steps=256, out=tmp_path, settings=tiny())
     sac = canter.train(

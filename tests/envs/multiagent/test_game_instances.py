@@ -98,6 +98,7 @@ class Strict(Race):
         return *super().step(actions)[:4], infos
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("since", "is_found"), [(1, True), (20, True), (70, False)])
 def test_a_late_mask_is_obeyed_by_an_agent_without_masks_and_by_random_play(since, is_found):
     with opened(lambda: Strict(since)) as scene:
