@@ -1,1 +1,1 @@
-"""Types and helpers that every layer shares: spaces, records, errors, seeds and device means."""
+"""Types and helpers that every package shares: spaces, records, errors, seeds and device means."""

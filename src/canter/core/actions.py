@@ -1,7 +1,7 @@
 """Converts between a policy's actions and an environment's.
 
 Inside Canter every action is a pair: a continuous vector on which [-1, 1] spans each dimension's
-range, and one zero-based choice for each discrete branch. Either half may be empty.
+range, and one zero-based choice for each discrete branch. Either of the two may be empty.
 """
 
 from collections.abc import Mapping
@@ -15,9 +15,10 @@ from canter.core.spaces import FINITE_LIMIT, Array, Leaf, Space
 
 @dataclass(frozen=True)
 class ActionPart:
-    """The columns that one leaf of an action space takes in the continuous or the discrete half.
+    """Where one leaf of an action space lies in a policy's action, and how it is scaled.
 
-    The environment's value is `offset + scale * column`, rounded to a whole number if `rounded`.
+    `columns` indexes the continuous vector for a Box leaf, and the discrete choices otherwise. The
+    environment's value is `offset + scale * column`, rounded to a whole number if `rounded`.
     """
 
     leaf: Leaf
@@ -73,7 +74,7 @@ class ActionCodec:
             leaf = part.leaf
             if leaf.kind == "discrete":
                 value = discrete[:, part.columns]
-                value = value if leaf.low == (0,) else value + part.offset  # It runs at every tick.
+                value = value if leaf.low == (0,) else value + part.offset  # Skip adding zero.
             else:
                 value = continuous[:, part.columns] * part.scale + part.offset
                 value = xp.round(value) if part.rounded else value
@@ -86,7 +87,8 @@ class ActionCodec:
     def encode(self, values: Mapping[str, object], batch: int) -> tuple[np.ndarray, np.ndarray]:
         """Convert an environment's actions to a policy's: the inverse of `decode`.
 
-        Raises a `ValueError` for a wrong size or an unknown choice.
+        `values` holds `batch` actions, by leaf name. Returns `float32[batch, continuous]` and
+        `int32[batch, branches]`. Raises a `ValueError` for a wrong size or an unknown choice.
         """
         continuous = np.zeros((batch, self.continuous), np.float32)
         discrete = np.zeros((batch, len(self.branches)), np.int32)
@@ -114,10 +116,11 @@ class ActionCodec:
 
         has_low, has_high = low > -FINITE_LIMIT, high < FINITE_LIMIT
         self.unbounded += [f"{name}[{index}]" for index in np.flatnonzero(~(has_low & has_high))]
-        # An open side is scaled as if it lay two units from the other; values still pass it.
+        # For scaling only, a missing bound is put two units from the other. It clips nothing.
         low = np.where(has_low, low, np.where(has_high, high - 2, -1))
         high = np.where(has_high, high, low + 2)
-        # Half a unit more on each side gives the end values of a whole-number Box a full share.
+        # Widen an integer Box by 0.5 on each side, so that rounding is as likely to give its
+        # lowest or highest value as any other.
         rounded = np.dtype(leaf.dtype).kind != "f"
         scale = (high - low) / 2 + (0.5 if rounded else 0)
         columns = slice(self.continuous, self.continuous + leaf.size)

@@ -39,7 +39,7 @@ class Behaviour:
 
     @property
     def mask_size(self) -> int:
-        """The width of the mask column: zero when the environment gives no masks."""
+        """The number of flags in an action mask, or zero if the environment provides no masks."""
         return sum(self.codec.branches) if self.masked else 0
 
     @property
@@ -71,7 +71,7 @@ class Behaviour:
 
 
 def _comparable_leaves(space: Space, ignoring: Container[str]) -> dict[str, Leaf | tuple[int, ...]]:
-    # A variant with other bounds may be playable. `Policy.conflict_with` decides.
+    # Only a Box's shape is compared. `Policy.conflict_with` decides if its bounds may differ.
     return {
         name: leaf.shape if leaf.kind == "box" else leaf
         for name, leaf in space.leaves.items()

@@ -1,7 +1,7 @@
 """Sums and means across the devices of a data-parallel run.
 
-Every statistic that must agree on all replicas of a learner passes through here. Outside a
-`jax.shard_map` over `LANE_AXIS` these functions add nothing to the compiled program.
+Every statistic that must agree on all replicas of a learner is computed with these functions.
+Outside a `jax.shard_map` over `LANE_AXIS` they add no all-reduce to the compiled program.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -37,9 +37,9 @@ def per_device(total: int) -> int:
 def in_order() -> Iterator[None]:
     """Make each all-reduce that is traced inside this block wait for the one before it.
 
-    XLA's CPU runtime starts an all-reduce while a loop that holds others is still running, and
-    devices then pair the messages up wrongly. So each message carries one extra number, taken from
-    the previous result, and that data dependency fixes the order.
+    XLA's CPU runtime may start an all-reduce while a loop with other all-reduces is still running,
+    and devices then pair the messages up wrongly. So each message carries one extra number, taken
+    from the previous result, and that data dependency fixes the order.
     """
     outer = _order_token.set(jax.new_ref(jnp.zeros(1)))
     try:
@@ -49,7 +49,7 @@ def in_order() -> Iterator[None]:
 
 
 def sum_over_devices(tree: Tree) -> Tree:
-    """Sum every leaf over devices.
+    """Sum every pytree leaf over devices.
 
     A gradient taken through this sum is correct only after the gradient is averaged over devices.
     """
@@ -57,7 +57,7 @@ def sum_over_devices(tree: Tree) -> Tree:
         return tree
     own, unravel = ravel_pytree(tree)
     total = _all_reduce(jax.lax.psum, held := jax.lax.stop_gradient(own))
-    # All devices go on from the same sum, so its derivative needs no message of its own.
+    # Every device continues from the same sum, so the backward pass needs no all-reduce.
     return unravel(total + device_count() * (own - held))
 
 

@@ -1,4 +1,4 @@
-"""The errors that Canter raises on purpose, and helpers that word them."""
+"""The errors that Canter raises on purpose, and helpers that format their messages."""
 
 import difflib
 import importlib.util
@@ -24,11 +24,11 @@ class RunError(CanterError, RuntimeError):
 
 
 class EnvError(RunError):
-    """An environment raised, died, hung or broke its own spaces."""
+    """An environment raised, died, hung, or returned values that do not fit its spaces."""
 
 
 class SettingError(UsageError):
-    """The setting `key` has a bad value. The settings resolver adds where it was written."""
+    """The setting `key` has a bad value. The resolver adds where the user wrote that value."""
 
     def __init__(self, key: str, problem: str) -> None:
         super().__init__(key, problem)
@@ -102,7 +102,7 @@ def require_extra(module: str, extra: str) -> None:
 
 
 def import_extra(module: str, extra: str) -> ModuleType:
-    """Import a module that only one of Canter's extras provides."""
+    """Import an optional `module`. If it is missing, a `UsageError` says to install `extra`."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

@@ -11,10 +11,10 @@ ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
 
 @dataclass(frozen=True)
 class Goals:
-    """The spaces of an observation's `achieved_goal` and `desired_goal` entries.
+    """The spaces of an observation's `achieved_goal` and `desired_goal` keys.
 
-    A goal of either kind is a dict keyed by the leaf names of `desired`, so that an achieved goal
-    can replace a desired one.
+    The methods return both kinds of goal as dicts keyed by the leaf names of `desired`, so that an
+    achieved goal can replace a desired one.
     """
 
     achieved: Space
@@ -60,7 +60,7 @@ class GoalBatch(NamedTuple):
     desired: dict[str, Any]
     info: dict[str, Any]
     asked: Any
-    """Which entries need a reward. The other entries, and their results, may hold anything."""
+    """A mask of the goal pairs that need a reward. Other pairs and their results may be garbage."""
 
 
 class GoalRewards(NamedTuple):

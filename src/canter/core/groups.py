@@ -6,12 +6,12 @@ import numpy as np
 from canter.core.behaviour import Behaviour
 
 SEEN = "group.seen."
-"""A prefix to each leaf's name: every mate's latest observation, `[mate, *leaf.shape]`."""
+"""Followed by a leaf's name: each groupmate's latest observation, `[mate, *leaf.shape]`."""
 MEMORY, PRESENT = "group.memory", "group.present"
 ACTION = "group.action"
-"""The actions that the previous row's mates took next, `[mate, continuous + branches]`."""
+"""The actions that the previous row's groupmates took next, `[mate, continuous + branches]`."""
 HAS_LEFT = "group.has_left"
-"""True once the agent's own episode is over while its group plays on."""
+"""True once the agent's own episode is over while its POCA group plays on."""
 
 
 def group_columns(behaviour: Behaviour, memory: int, mates: int) -> dict[str, jax.ShapeDtypeStruct]:

@@ -1,10 +1,10 @@
-"""Hyperparameters as arguments of a compiled program, so that other values compile nothing new.
+"""Passes hyperparameters as arguments of a compiled program, so changing them does not recompile.
 
-A setting is traced if it is declared with `setting(..., traced=True)`, and its section is held in
-a module's `traced()` field. On the host, `split_hyperparameters` moves the values of all such
+A setting is traced if it is declared with `setting(..., traced=True)`, and its section is held in a
+module's `traced()` field. On the host, `split_hyperparameters` moves the values of all traced
 settings into one vector. Inside a compiled call, `bind` puts the vector's elements back in their
 sections, so code reads `self.settings.clip` as usual, and `unbind` takes them out of the result.
-The values never become leaves of a module, so no checkpoint holds them.
+The values never become pytree leaves of a module, so no checkpoint holds them.
 """
 
 import dataclasses
@@ -31,14 +31,17 @@ def traced() -> Any:
 
 
 def is_nonzero(value: jax.Array | float) -> bool:
-    """Whether a setting that is traced `"unless zero"` is on. An `if` cannot test a JAX scalar."""
+    """Whether a setting declared with `traced="unless zero"` is nonzero, as a Python bool.
+
+    Such a setting is a JAX scalar only if it is nonzero, and an `if` cannot test a JAX scalar.
+    """
     return isinstance(value, jax.Array) or value != 0
 
 
 def split_hyperparameters(tree: Tree) -> tuple[Tree, np.ndarray]:
-    """`tree` with a placeholder for each traced setting, and their values as `float32[count]`.
+    """Return `tree` with a placeholder for each traced setting, and the values as `float32[count]`.
 
-    Trees that differ only in those values come out with equal structures.
+    Trees that differ only in those values come out with equal pytree structures.
     """
     values: list[float] = []
 
@@ -55,7 +58,10 @@ def split_hyperparameters(tree: Tree) -> tuple[Tree, np.ndarray]:
 
 
 def bind(tree: Tree, values: jax.Array | None) -> Tree:
-    """`tree` with `values` in its placeholders. With None, `tree` must have no placeholders."""
+    """A copy of `tree` in which each placeholder is replaced by its element of `values`.
+
+    If `values` is None, `tree` must have no placeholders, and is returned as it is.
+    """
     if values is None:
         return tree
 
@@ -71,7 +77,7 @@ def bind(tree: Tree, values: jax.Array | None) -> Tree:
 
 
 def unbind(tree: Tree) -> Tree:
-    """`tree` with its placeholders again. A bound tree must not leave its compiled call."""
+    """Undo `bind`, restoring the placeholders. A compiled call must not return a bound tree."""
     return _map_sections(lambda section: vars(section).get(_UNBOUND, section), tree)
 
 
@@ -110,7 +116,10 @@ def _with_traced(
     change: Callable[[object], object],
     class_for: Callable[[Section], type[Section]],
 ) -> Section:
-    """An unvalidated copy of `section` and its subsections, with each traced value changed."""
+    """An unvalidated copy of `section` and its subsections, with `change` applied to traced values.
+
+    `class_for` returns the class that each section's copy gets.
+    """
     values: dict[str, Any] = {}
     for name, field in type(section).model_fields.items():
         value, tracing = getattr(section, name), tracing_of(field)
@@ -124,7 +133,10 @@ def _with_traced(
 
 @functools.cache
 def _compared_by_identity(kind: type[Section]) -> type[Section]:
-    """A subclass for bound sections. JAX's caches compare static fields, and tracers cannot be."""
+    """A subclass of `kind` that is compared and hashed by identity, for the sections of `bind`.
+
+    JAX's caches compare static fields, and the tracers in a bound section cannot be compared.
+    """
     members = {"__eq__": lambda self, other: self is other, "__hash__": object.__hash__}
     namespace = members | {"__module__": __name__, "model_config": {"defer_build": True}}
     return type(kind.__name__, (kind,), namespace)

@@ -1,4 +1,4 @@
-"""Action masks: one flag for each choice, branch after branch. True means allowed."""
+"""Action masks: one flag for each choice, with all branches concatenated. True means allowed."""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -40,12 +40,19 @@ def check_open(masks: np.ndarray, branches: Sequence[int]) -> None:
 def chosen_flags(
     masks: Array, choices: Array, branches: Sequence[int], xp: ModuleType = np
 ) -> Array:
-    """`bool[..., branch]`: whether `masks[..., sum(branches)]` allow `choices[..., branch]`."""
+    """Look up the chosen action of each branch in the masks. Returns `bool[..., branch]`.
+
+    `masks` is `[..., sum(branches)]` and `choices` is `[..., branch]`. True means allowed.
+    """
     return xp.take_along_axis(masks, np.cumsum([0, *branches[:-1]]) + choices, axis=-1)
 
 
 def allows(masks: np.ndarray, actions: np.ndarray, codec: ActionCodec) -> np.ndarray:
-    """`bool[...]`: whether `masks[..., choices]` allow stored `actions[..., codec.width]`."""
+    """Whether the masks allow every discrete choice of each action, as `bool[...]`.
+
+    `masks` is `[..., choices]`. `actions` is `[..., codec.width]`: the continuous values, followed
+    by one choice for each branch.
+    """
     choices = actions[..., codec.continuous :].astype(int)
     return np.asarray(chosen_flags(masks, choices, codec.branches).all(-1))
 
@@ -74,7 +81,7 @@ def unbatch(masks: Any, index: int) -> Any:
 
 
 def _parts(value: object, node: Leaf | Nest) -> Iterator[object]:
-    """The arrays of a nested mask in the action space's order, which a dict's keys may not have."""
+    """Yield a nested mask's arrays in the action space's order, whatever its dicts' key order."""
     children = node.children if isinstance(node, Nest) else ()
     if isinstance(value, Mapping):
         for key, child in children:

@@ -14,7 +14,7 @@ from canter.core.spaces import Offsets, Space
 _LARGE = 1e6
 """An element of at least this magnitude gets an offset even if it has not been seen to vary."""
 NARROW = 1e-5
-"""An element whose spread is below this fraction of its magnitude loses too much in float32."""
+"""Float32 is too coarse for an element whose range is below this fraction of its magnitude."""
 
 
 def is_wide(dtype: np.dtype) -> bool:

@@ -53,7 +53,7 @@ def all_lanes(tree: Tree) -> Tree:
 
 
 def own_lanes(array: Tree, axis: int = 1) -> Tree:
-    """This rank's equal share of `array` along its lane `axis`. None stays None."""
+    """This rank's equal share of `array`, split along the lane axis `axis`. None stays None."""
     return jax.tree.map(lambda leaf: np.split(leaf, rank_count(), axis)[rank()], array)
 
 

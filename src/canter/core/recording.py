@@ -40,7 +40,7 @@ class Recording:
     dropped: tuple[str, ...] = ()
     """Paths of the environment's observation that the recording lacks."""
     inputs: Mapping[str, object] = field(default_factory=dict)
-    """Values for `network.inputs` that the file states, and that would otherwise be guessed."""
+    """Values for the `network.inputs` setting that the file states, so they need no guessing."""
 
     @property
     def last(self) -> np.ndarray:

@@ -19,7 +19,7 @@ from canter.core.trees import PyTree
 Observation = dict[str, jax.Array]
 """Raw values by leaf name, each `[..., *leaf.shape]` in the leaf's stored type.
 
-In a window of stacked frames, a frame axis comes before the leaf's own.
+With frame stacking, the arrays of a `Window` have a frame axis before `leaf.shape`.
 """
 
 INFO = "info."
@@ -82,13 +82,19 @@ class Steps(eqx.Module):
     terminal: jax.Array
     """True where the episode terminated, rather than being truncated by a time limit."""
     success: jax.Array
-    """Where `last`: 1 or 0 as the environment reported, -1 for no report, or `UNKNOWABLE`."""
+    """Where `last`: 1 or 0 as the environment reported, -1 for no report, or `UNKNOWABLE`.
+
+    `UNKNOWABLE` is defined in `envs/multiagent/base.py`, and is left out of success rates.
+    """
     extras: dict[str, jax.Array] = eqx.field(default_factory=dict)
-    """Extra columns that describe `after`. The keys of entries from `info` start with `INFO`."""
+    """Extra columns that describe `after`. A column taken from `info` has the prefix `INFO`."""
     opening_extras: dict[str, jax.Array] = eqx.field(default_factory=dict)
     """Values of `extras` for the first row of an episode. A column left out is zero there."""
     own_reward: jax.Array | None = None
-    """The task's reward before any wrapper changed it, for returns. None if it is `reward`."""
+    """The task's reward before any wrapper changed it, which episode returns are summed from.
+
+    None if it equals `reward`.
+    """
     ended_by: jax.Array | None = None
     """Where `last`: what ended the episode, as the value of an `EndedBy`. None if not reported."""
 
@@ -108,7 +114,7 @@ class Rows(eqx.Module):
     last: jax.Array = stored("last")
     terminal: jax.Array = stored("terminal")
     critic_memory: jax.Array = stored("critic_memory")
-    """The LSTM states of all critics, concatenated, before they see this observation."""
+    """The LSTM states of all critics, concatenated, before the critics read this observation."""
     extras: dict[str, jax.Array] = stored("extras", default_factory=dict)
     """The `Steps.extras` of the step that led to this observation."""
 

@@ -16,7 +16,10 @@ ENTRY_POINTS = "canter.plugins"
 
 
 class Registry(Mapping[str, Part]):
-    """Maps each `kind` to one family's part, such as a learner. Errors call the family `noun`."""
+    """Maps each `kind` to a part of one family, such as the learners.
+
+    `noun` is what error messages call such a part, as in "there is no learner 'x'".
+    """
 
     def __init__(self, noun: str, built_in: Mapping[str, Part]) -> None:
         self.built_in = dict(built_in)
@@ -24,9 +27,9 @@ class Registry(Mapping[str, Part]):
         self._parts = dict(built_in)
 
     def add(self, kind: str, part: Part) -> None:
-        """Register a plugin's part.
+        """Register a plugin's part. Raises a `UsageError` if `kind` is built in.
 
-        A repeat replaces it, as when a notebook's cell is run again.
+        Registering a kind again replaces its part, as when a notebook's cell is rerun.
         """
         if kind in self.built_in:
             raise UsageError(f"'{kind}' is one of Canter's own {self._noun}s. Pick another name.")
@@ -68,7 +71,10 @@ class Registry(Mapping[str, Part]):
 
 @functools.cache
 def _load_installed_plugins() -> None:
-    """Import every `canter.plugins` entry point, so that no file can choose what is imported."""
+    """Import every installed `canter.plugins` entry point, and warn of any that fails.
+
+    All are imported, so that a name in a settings or agent file cannot choose what is imported.
+    """
     for entry in importlib.metadata.entry_points(group=ENTRY_POINTS):
         try:
             entry.load()

@@ -19,12 +19,13 @@ def repeat(
     count: jax.Array,
     stop_when: Callable[[Metrics], jax.Array] | None = None,
 ) -> tuple[State, Metrics]:
-    """Run `step(state, index)` `count` times, or until `stop_when` holds for its metrics.
+    """Run `step(state, index)` up to `count` times, and return the last state and mean metrics.
 
-    `count` is traced, so a different amount of data never recompiles. Each metric is averaged
-    over the steps that measured it.
+    The loop ends early after a step for whose metrics `stop_when` returns true. `count` is traced,
+    so a different amount of data never recompiles. Each metric is averaged over the steps in which
+    it is not NaN.
     """
-    step = jax.jit(step)  # So that finding the metrics' names does not trace it a second time.
+    step = jax.jit(step)  # So that `eval_shape` and the loop share one trace of `step`.
     start = jnp.zeros((), jnp.int32)
     names = sorted(jax.eval_shape(step, state, start)[1])
 

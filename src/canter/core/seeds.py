@@ -1,6 +1,6 @@
 """All randomness derives from the run's seed, a purpose and a counter.
 
-Nothing is drawn from a shared stream, so evaluation, checkpoints, the number of workers and the
+Nothing is drawn from a shared generator, so evaluation, checkpoints, the number of workers and the
 clock cannot change a result, and a checkpoint needs no generator state.
 """
 
@@ -13,10 +13,10 @@ SEED_RANGE = 2**31
 
 
 class Purpose(IntEnum):
-    """What a stream of random numbers is used for.
+    """What a random number generator is used for.
 
-    The values are part of what a seed means, so they never change. `OPENINGS` draws the starts of
-    episodes, and `WALKS` the random walks of a reverse curriculum.
+    The values are mixed into the seed, so changing one would change every run's results. `OPENINGS`
+    draws the starts of episodes, and `WALKS` the random walks of a reverse curriculum.
     """
 
     WEIGHTS = 0

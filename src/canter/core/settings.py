@@ -51,7 +51,7 @@ def _choices_by_field(section: type[Section]) -> dict[str, list[str]]:
 
 
 def _choices(annotation: object) -> list[str]:
-    """The words of every `Literal` in a type, such as `tuple[Literal["a", "b"], ...] | None`."""
+    """The strings of every `Literal` in a type, such as `tuple[Literal["a", "b"], ...] | None`."""
     arguments = get_args(annotation)
     if get_origin(annotation) is Literal:
         return [word for word in arguments if isinstance(word, str)]
@@ -77,11 +77,13 @@ def setting(
     traced: Tracing = False,
     **limits: Any,
 ) -> Any:
-    """Declare one field of a `Section`. `limits` are pydantic's, such as `gt=0`.
+    """Declare one field of a `Section`. `limits` are pydantic's constraints, such as `gt=0`.
 
-    A `fixed` setting shapes what a run stores, so `resume` cannot change it.
-    A `traced` number is an argument of the compiled update, so another value compiles nothing.
-    `"unless zero"` is for a number whose zero switches code off. See `core.hyperparameters`.
+    A `fixed` setting determines what a run stores, so `resume` cannot change it.
+
+    A `traced` number is an argument of the compiled update, so changing it does not recompile. With
+    `traced="unless zero"`, zero stays a Python constant, so that it can switch code off. See
+    `core.hyperparameters`.
     """
     marks: Values = {"fixed": fixed} | ({"traced": traced} if traced else {})
     return Field(default, description=description, json_schema_extra=marks, **limits)
@@ -97,9 +99,10 @@ Model = TypeVar("Model", bound=BaseModel)
 
 
 def validated(model: type[Model], values: object, key: str) -> Model:
-    """Validate `values` as a `model` that is not part of `Settings`, such as `env.args`.
+    """Return `values` as an instance of `model`, for a section that is not part of `Settings`.
 
-    Raises a `SettingError` that names the first bad setting, as a dotted path below `key`.
+    `key` is where the user wrote the values, such as `env.kwargs`. Raises a `SettingError` that
+    names the first bad setting, as a dotted path below `key`.
     """
     try:
         return model.model_validate(values)
@@ -116,7 +119,10 @@ def validated(model: type[Model], values: object, key: str) -> Model:
 
 
 def invalid(detail: ErrorDetails) -> str:
-    """Word one of pydantic's error details as a sentence for the user."""
+    """Format one pydantic validation error as the text that follows a setting's name.
+
+    For example: "should be a number, not True." A misspelt choice also gets a suggestion.
+    """
     message = detail["msg"].removeprefix("Value error, ").removeprefix("Input ")
     message = _WORDING.get(detail["type"], message)
     if detail["type"] == "missing":
@@ -130,9 +136,9 @@ def invalid(detail: ErrorDetails) -> str:
 
 
 def merge(*layers: Mapping[str, object]) -> Values:
-    """Merge nested dicts key by key, with later layers winning.
+    """Merge nested dicts key by key into a new dict. A later argument overrides an earlier one.
 
-    None does not replace a dict, so a section left empty in a later layer changes nothing.
+    None does not replace a dict, so a section left empty in a later argument changes nothing.
     """
     merged: Values = {}
     for layer in layers:

@@ -74,7 +74,7 @@ class Leaf:
 
     @cached_property
     def bounds(self) -> tuple[np.ndarray, np.ndarray]:
-        """`low` and `high` of the stored values, as `float64[size]`."""
+        """`low` and `high`, each as `float64[size]` and with the offset subtracted."""
         low, high = (np.array(x, np.float64) - (self.offset or 0) for x in (self.low, self.high))
         return np.broadcast_to(low, self.size), np.broadcast_to(high, self.size)
 
@@ -150,7 +150,10 @@ class Space:
         return {self._name_of(path): path for path, _ in _walk(self.root, ())}
 
     def split(self, value: SpaceValue, ignoring: Container[str] = ()) -> dict[str, SpaceValue]:
-        """Take a nested value, or a nested batch, apart into its named leaves."""
+        """Split a nested value, or a nested batch of values, into a flat dict by leaf name.
+
+        Leaves named in `ignoring` are skipped. Raises a `ValueError` if any other leaf is missing.
+        """
         parts = {}
         for name, path in self.paths.items():
             if name in ignoring:
@@ -165,12 +168,16 @@ class Space:
         return parts
 
     def join(self, parts: Mapping[str, object], gap: object = None) -> SpaceValue:
-        """The inverse of `split`. `gap` stands in for each child that a tuple has dropped."""
+        """Build a nested value from `parts`, which are by leaf name: the inverse of `split`.
+
+        `gap` fills the position of a child that was dropped from a tuple. If `gap` is None, the
+        later children move up instead.
+        """
         ordered = (parts[name] for name in self.paths)
         return _build(self.root, ordered, gap)
 
     def without(self, paths: Container[str]) -> "Space":
-        """A copy without the entries at `paths`, which are dotted and omit the space's own name."""
+        """A copy without the subspaces at `paths`, which are dotted and omit the space's name."""
         return self._rebuilt(lambda path, node: None if path in paths else node)
 
     def with_ragged(self, names: Container[str]) -> "Space":
@@ -183,7 +190,7 @@ class Space:
         return self._rebuilt(marked)
 
     def with_offsets(self, offsets: Offsets) -> "Space":
-        """A copy whose leaves have these offsets. Raises a `ValueError` if one does not fit."""
+        """A copy whose leaves have `offsets`. Raises a `ValueError` for a wrong name or size."""
         if unknown := offsets.keys() - self.leaves.keys():
             raise ValueError(f"there is no entry {min(unknown)}, only {', '.join(self.leaves)}")
 
@@ -237,8 +244,9 @@ def _build(node: Leaf | Nest, parts: Iterator[object], gap: object) -> object:
 def as_stored(name: str, leaf: Leaf, values: SpaceValue) -> np.ndarray:
     """Check a batch of one observation leaf, and return it as `stored_dtype[batch, *shape]`.
 
-    Raises a `ValueError` that says what does not fit. NaN and infinity in a float leaf pass, and so
-    does a float outside its Box: simulators often overstep the bounds that they declare.
+    The leaf's offset is subtracted, and a ragged leaf is padded. Raises a `ValueError` that says
+    what does not fit. NaN and infinity in a float leaf are accepted, and so is a float outside its
+    Box: simulators often overstep the bounds that they declare.
     """
     if leaf.ragged:
         return _padded(name, leaf, values)
@@ -254,7 +262,7 @@ def as_stored(name: str, leaf: Leaf, values: SpaceValue) -> np.ndarray:
     if batch.dtype.kind not in "fiub":
         raise ValueError(f"{name} holds {_first_value_text(batch)}, but its space holds numbers")
     if batch.shape[1:] != leaf.shape:
-        # A lone number and a one-value array stand for each other.
+        # A scalar is accepted for a one-element array, and the other way round.
         if leaf.size != 1 or batch.size != len(batch):
             raise ValueError(f"{name} has shape {batch.shape[1:]}, but its space has {leaf.shape}")
         batch = batch.reshape(-1, *leaf.shape)
@@ -279,7 +287,7 @@ def _as_numbers(batch: np.ndarray) -> np.ndarray:
     values = np.empty(batch.size)
     for index, item in enumerate(batch.flat):
         try:
-            if item is None or isinstance(item, str | bytes):  # NumPy would read these too.
+            if item is None or isinstance(item, str | bytes):  # NumPy would convert these.
                 raise TypeError
             values[index] = np.asarray(item, np.float64).item()
         except (TypeError, ValueError, OverflowError):

@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple, get_args
 
 Aggregation = Literal["mean", "latest", "sum", "histogram"]
 AGGREGATIONS: tuple[Aggregation, ...] = get_args(Aggregation)
-"""The ways to combine the values of one report period, in the order of Unity's codes."""
+"""The ways to combine a metric's values between two rows of metrics, indexed by Unity's codes."""
 
 
 class Statistic(NamedTuple):

@@ -1,8 +1,8 @@
 """Stable names for the arrays of a pytree.
 
-A stored name is declared beside its field with `stored`, so renaming an attribute or moving a
-class never changes a file. Pytrees from elsewhere, such as a JAX environment's state, have no
-such declarations and go by their own keys.
+A stored name is declared beside its field with `stored`, so renaming an attribute or moving a class
+never changes a file. Pytrees from elsewhere, such as a JAX environment's state, have no such
+declarations, and are named by their own keys and attribute names.
 """
 
 import dataclasses
@@ -30,13 +30,16 @@ def static() -> Any:
 
 
 def named_leaves(tree: PyTree, prefix: str = "") -> dict[str, jax.Array]:
-    """Every leaf of `tree` by its stored name, in flattening order."""
+    """Every pytree leaf of `tree`, keyed by `prefix` plus its stored name, in flattening order."""
     leaves = jax.tree.leaves_with_path(tree)
     return {prefix + _stored_name(tree, path): leaf for path, leaf in leaves}
 
 
 def to_tensors(tree: PyTree, prefix: str = "") -> Tensors:
-    """The leaves as NumPy arrays by stored name. On a CPU they are views, so nothing is copied."""
+    """The pytree leaves of `tree` as NumPy arrays, keyed by `prefix` plus their stored names.
+
+    A JAX random key becomes its raw key data. On a CPU the arrays are views, so nothing is copied.
+    """
     return {
         name: np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
         for name, leaf in named_leaves(tree, prefix).items()
@@ -44,9 +47,9 @@ def to_tensors(tree: PyTree, prefix: str = "") -> Tensors:
 
 
 def from_tensors(template: Tree, tensors: Mapping[str, np.ndarray], prefix: str = "") -> Tree:
-    """`template` with its leaves taken from `tensors`: the inverse of `to_tensors`.
+    """Rebuild a pytree like `template` from the arrays in `tensors`: the inverse of `to_tensors`.
 
-    Raises a `ValueError` if a tensor is missing, or has another shape or type.
+    Raises a `ValueError` if a tensor is missing, or differs from the template in shape or dtype.
     """
     leaves = []
     for name, leaf in named_leaves(template, prefix).items():

@@ -41,7 +41,7 @@ def assembled(kind: type[Tree], /, **fields: object) -> Tree:
 
 
 def take(tree: Tree, index: object) -> Tree:
-    """`leaf[index]` for every leaf."""
+    """Index every pytree leaf of `tree` with `index`."""
     return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
@@ -56,7 +56,7 @@ def is_key(leaf: jax.Array | np.ndarray) -> bool:
 
 
 def select(condition: jax.Array, if_true: Tree, if_false: Tree) -> Tree:
-    """Choose between two trees, by a `condition` that spans the leading axes of their leaves."""
+    """`jnp.where` over two pytrees. `condition` is shaped like the leading axes of every array."""
 
     def choose(true_leaf: jax.Array, false_leaf: jax.Array) -> jax.Array:
         trailing = (1,) * (true_leaf.ndim - condition.ndim)
@@ -66,17 +66,17 @@ def select(condition: jax.Array, if_true: Tree, if_false: Tree) -> Tree:
 
 
 def merge_leading(tree: Tree, axes: int = 2) -> Tree:
-    """Fold the first `axes` axes of every leaf into one."""
+    """Flatten the first `axes` axes of every pytree leaf into one."""
     return jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, axes), tree)
 
 
 def all_finite(tree: PyTree) -> jax.Array:
-    """Whether no leaf holds a NaN or an infinity."""
+    """Whether no pytree leaf holds a NaN or an infinity."""
     return jnp.all(jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]))
 
 
 def to_device(tree: Tree) -> Tree:
-    """Copy `tree` to the device, sharing no buffer with the original or between leaves.
+    """Copy `tree` to the device, sharing no buffer with the original or between pytree leaves.
 
     So either tree can be donated to a compiled call while the other is still in use.
     """

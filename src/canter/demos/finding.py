@@ -74,7 +74,7 @@ def _why_none(name: str, path: Path) -> str:
 
 
 def _joined(label: str, parts: list[Recording]) -> Recording:
-    """Concatenate recordings that have the same spaces. Each starts a new episode."""
+    """Concatenate recordings, each starting a new episode. Their spaces must be equal."""
     first = parts[0]
     for other in parts[1:]:
         for half in ("observation_space", "action_space"):

@@ -1,4 +1,4 @@
-"""Converts a recording into the tape rows that a behaviour's own steps would give."""
+"""Converts a recording into tape rows, in the spaces and dtypes of a behaviour."""
 
 import zlib
 from collections.abc import Callable, Mapping
@@ -47,8 +47,8 @@ def behaviour_of(recording: Recording, settings: EnvSettings) -> Behaviour:
 def rows_for(behaviour: Behaviour, recording: Recording, info: Mapping[str, InfoEntry]) -> Rows:
     """The recording as `Rows` of NumPy arrays `[row, ...]`, with memories of width zero.
 
-    `info` gives the shape of each wanted `info` entry, and one that was not recorded is zero.
-    Raises a `UsageError` if the recording does not fit `behaviour`.
+    `info` names the `info` keys to include, with their shapes. A key that was not recorded is
+    filled with zeros. Raises a `UsageError` if the recording does not fit `behaviour`.
     """
     _check_fit(behaviour, recording)
     count, codec = len(recording.first), behaviour.codec
@@ -119,9 +119,9 @@ def _reads_alike(ours: Leaf, theirs: Leaf) -> bool:
 
 
 def _order(recorded: tuple[int, ...], wanted: tuple[int, ...]) -> tuple[int, ...] | None:
-    """The transposition from the `recorded` shape to the `wanted` one, or None if there is none.
+    """The axis order that transposes the shape `recorded` into `wanted`, or None if none does.
 
-    Only an image's channels may move, from one end to the other.
+    Only an image's channel axis may move, from first to last or from last to first.
     """
     orders = [tuple(range(len(recorded))), *([(2, 0, 1), (1, 2, 0)] if len(recorded) == 3 else [])]
     return next((x for x in orders if tuple(recorded[axis] for axis in x) == wanted), None)
@@ -143,7 +143,11 @@ def _as_leaf(values: np.ndarray, recorded: Leaf, leaf: Leaf) -> np.ndarray:
 
 
 def _masks(behaviour: Behaviour, recording: Recording, discrete: np.ndarray) -> np.ndarray:
-    """The recorded masks, allowing each action taken, whose loss would otherwise be infinite."""
+    """The action mask of each row, `bool[row, choice]`. All true if there are no recorded masks.
+
+    The action that was taken is always marked as allowed, since its loss would otherwise be
+    infinite.
+    """
     if recording.mask is None or not behaviour.masked:
         return np.ones((len(discrete), behaviour.mask_size), bool)
     masks, starts = recording.mask.copy(), np.cumsum([0, *behaviour.codec.branches[:-1]])

@@ -88,7 +88,10 @@ def _recording(dataset: Any, metadata: Values, label: str) -> Recording:
 
 
 def _in_stored_order(space: spaces.Space, stored: Values) -> spaces.Space:
-    """`space` with Dict keys in the file's order, which masks follow. Minari sorts them."""
+    """A copy of `space` whose Dict keys are in the order of `stored`, the space's JSON.
+
+    Minari sorts the keys when it loads a space, but recorded masks follow the file's order.
+    """
     parts = stored.get("subspaces", ())
     if isinstance(space, spaces.Dict):
         return spaces.Dict([(key, _in_stored_order(space[key], parts[key])) for key in parts])
@@ -125,9 +128,11 @@ def _columns(episode: Any, space: Space, codec: ActionCodec) -> dict[str, PyTree
 
 
 def _checked(name: str, leaf: Leaf, values: np.ndarray) -> np.ndarray:
-    """Check one leaf's observations, and convert them to the stored type.
+    """Validate one leaf's `values[row, ...]`, and return them as `[row, *leaf.shape]`.
 
-    Types wider than float32 become float64 instead, because a run's offset is yet to be subtracted.
+    The result has the leaf's stored dtype, except that real values in a dtype more precise than
+    float32 are returned as float64. The training run subtracts its offset from them later, and
+    needs the full precision for that. Raises a `ValueError` if the values do not fit the leaf.
     """
     if not (leaf.is_real and not leaf.ragged and is_wide(np.asarray(values).dtype)):
         return as_stored(name, leaf, values)
@@ -142,7 +147,12 @@ def _masks(masks: SpaceValue, count: int, codec: ActionCodec) -> np.ndarray:
 
 
 def _numbers(infos: Values, count: int) -> Columns:
-    """The numeric `info` entries, with `count` rows each. Only some writers store the reset's."""
+    """One episode's numeric `info` arrays by key, each as `float32[count, ...]`.
+
+    `count` is the number of observations. Some datasets lack the `info` of the reset, and so have
+    one row fewer: their first row is then repeated. Action masks, and values of more than
+    `MAX_VALUES` numbers, are left out.
+    """
     return {
         name: np.concatenate([x[: count - len(x)], x]).astype(np.float32)
         for name, x in infos.items()
@@ -152,7 +162,10 @@ def _numbers(infos: Values, count: int) -> Columns:
 
 
 def check_free(folder: Path, *, force: bool) -> None:
-    """Raise a `UsageError` if writing a dataset would overwrite files. `force` allows a dataset."""
+    """Raise a `UsageError` if writing a dataset in `folder` would overwrite files.
+
+    `force` allows an earlier dataset to be replaced, but nothing else.
+    """
     import_extra("minari.dataset._storages.hdf5_storage", "demos")
     data = folder / "data"
     if (
@@ -169,9 +182,9 @@ def check_free(folder: Path, *, force: bool) -> None:
 def dataset_writer(
     folder: Path, spec: EnvSpec | None, description: str
 ) -> Iterator[Callable[[Recording], None]]:
-    """Give a function that writes one episode at once, and has to be called at least once.
+    """Yield a function that writes one episode to disk. It must be called at least once.
 
-    The dataset appears in `folder` only when the context ends without an error.
+    The dataset appears in `folder` only when the block ends without an error.
     """
     minari, storage = import_extra("minari", "demos"), None
 
@@ -196,9 +209,9 @@ def dataset_writer(
 
 def _new_storage(minari: ModuleType, data: Path, episode: Recording, spec: EnvSpec | None) -> Any:
     pair = (as_gymnasium(x.root) for x in (episode.observation_space, episode.action_space))
-    # HDF5 takes a slash in a key for a level of nesting.
+    # HDF5 reads a slash in a key as a level of nesting, so such keys need the Arrow format.
     has_slash = any("/" in name for name in episode.observation | episode.action | episode.info)
-    # JPEG would show a learner other pixels than the environment does.
+    # JPEG is lossy, so a learner would train on other pixels than the environment returns.
     storage = minari.dataset.minari_storage.MinariStorage.new(
         data, *pair, spec, "arrow" if has_slash else "hdf5", jpeg_encoding=False
     )
@@ -226,6 +239,6 @@ def _fields(episode: Recording) -> dict[str, object]:
 
 
 def _is_minaris(entry: Path) -> bool:
-    """Whether this entry of a dataset's `data` folder is one that Minari writes."""
+    """Whether Minari writes this file or sub-folder of a dataset's `data` folder."""
     is_episode = entry.is_dir() and entry.name.isdecimal()  # The Arrow format has one for each.
     return is_episode or entry.name in (_METADATA, "main_data.hdf5")

@@ -37,7 +37,7 @@ class Mimic(gymnasium.Env):
         self._renderer: Renderer | None = None
 
     def as_batch(self, lanes: int) -> HumanoidBatch:
-        """A simulator of `lanes` humanoids. Canter trains on that unless this env is wrapped."""
+        """A simulator of `lanes` humanoids, which Canter trains on unless this env is wrapped."""
         return HumanoidBatch(self._settings, self._clips, lanes)
 
     @property

@@ -18,9 +18,10 @@ from canter.motion.settings import MimicSettings
 
 _GOAL_RADIUS = 0.3
 _TOUCHING, _ALOFT = 0.01, 0.15
-"""Heights in metres.
+"""Heights in metres, for detecting a fall.
 
-A link has fallen if below the first while its reference is above the second.
+The character has fallen if a link other than a foot is below `_TOUCHING` while the same link of the
+reference is above `_ALOFT`.
 """
 _IS_FOOT = np.isin(np.arange(len(body.LINKS)), body.FEET)
 _GOLDEN_FRACTION = (5**0.5 - 1) / 2
@@ -81,9 +82,9 @@ class HumanoidBatch:
         return self._start_states.observations[rows]
 
     def step(self, lanes: np.ndarray, actions: np.ndarray) -> BatchStep:
-        """Step `lanes` by one frame.
+        """Advance each of `lanes` by one clip frame.
 
-        An action offsets the PD targets from the clip's next angles.
+        The PD targets are the joint angles of the clip's next frame, plus the scaled action.
         """
         settings, frames = self._settings, self._library.frames
         rates = frames.rates[self._rows[lanes]]

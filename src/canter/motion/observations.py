@@ -14,7 +14,7 @@ _MAX_GOAL_DISTANCE = 3.0
 
 
 class StartStates(NamedTuple):
-    """The first pose and observation of an episode that starts at each row of a `ClipLibrary`.
+    """For each frame of a `ClipLibrary`: the first pose and observation of an episode from there.
 
     They are computed in advance, because some lane starts an episode at nearly every step.
     """
@@ -32,10 +32,10 @@ class StartStates(NamedTuple):
 def observe(
     poses: np.ndarray, velocities: np.ndarray, reference: ReferenceFrames
 ) -> tuple[np.ndarray, Placement, PoseDifferences]:
-    """Return the observations, with the link placement and differences that they are made from.
+    """Return the observations, and the link positions and differences that they are made from.
 
-    Vectors are given in the frame of the reference's heading, so a turn away from the reference
-    shows.
+    Vectors are expressed relative to the reference's heading, not the character's, so the policy
+    can tell when the character has turned away from the reference.
     """
     placement = place(poses)
     differences = PoseDifferences.of(poses, velocities, placement, reference)

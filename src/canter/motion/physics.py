@@ -29,14 +29,15 @@ class Physics:
     def step(
         self, poses: np.ndarray, velocities: np.ndarray, targets: np.ndarray, rates: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Simulate one clip frame, with PD control towards the angles `targets` and their `rates`.
+        """Simulate one clip frame, with PD control towards target joint angles and speeds.
 
-        All arrays are `[lane, ...]`. Returns the new poses, the new velocities, and which lanes
-        diverged. A lane that diverged keeps its old state.
+        `targets` are the angles and `rates` the speeds. All arrays are `[lane, ...]`. Returns the
+        new poses, the new velocities, and which lanes diverged. A lane that diverged keeps its old
+        state.
         """
         count = len(poses)
         before = np.column_stack([np.zeros(count), poses, velocities])
-        # Damping pulls towards the rates by a force of its own. Through the motors, their torque
+        # The target speeds act through an applied force. Through the motors, the torque
         # limits would cap a knee at 3 rad/s, and a run needs 11.
         inputs = np.column_stack([targets, np.zeros((count, 6)), body.DAMPING * rates])
         states = np.empty((count, SUBSTEPS, before.shape[1]))
@@ -51,7 +52,7 @@ class Physics:
             state=states,
         )
         after, split = states[:, -1], 1 + body.POSE_SIZE
-        # MuJoCo answers a NaN by starting afresh, which shows on the clock.
+        # After a NaN, MuJoCo resets the simulation, so its time is not that of one frame.
         is_sound = (np.abs(after[:, 0] * RATE - 1) < 1e-6) & np.isfinite(inputs).all(1)
         is_sound &= (np.abs(after[:, split:]) < _FASTEST).all(1)
         if not is_sound.all():

@@ -21,13 +21,13 @@ Near gimbal lock, a hinge's angle may leap while its limb barely turns.
 
 
 class ReferenceFrames(NamedTuple):
-    """Everything that a step needs to know of clip frames. Each array is `[row, ...]`."""
+    """The precomputed values that a step needs of each clip frame, in arrays `[frame, ...]`."""
 
     poses: np.ndarray
     velocities: np.ndarray
     """MuJoCo's `qvel`: the pelvis's world velocity and local spin, then the joint speeds."""
     rates: np.ndarray
-    """The joint speeds that lead from this row to the next."""
+    """The joint speeds that lead from this frame to the next."""
     centres: np.ndarray
     clearances: np.ndarray
     headings: np.ndarray
@@ -37,7 +37,10 @@ class ReferenceFrames(NamedTuple):
     goals: np.ndarray
     """The clip's goal as (x, y), or NaN if the clip has none."""
     hops: np.ndarray
-    """The offset to the next row: 1, or negative at a loop's end, or 0 at another clip's end."""
+    """What to add to a frame's index to reach the next frame.
+
+    It is 1, except at a clip's last frame: there it is negative if the clip loops, and else 0.
+    """
 
 
 class ClipLibrary:
@@ -51,11 +54,15 @@ class ClipLibrary:
         self._numbers = {clip: number for number, clip in enumerate(self.clips)}
 
     def starts(self, clips: Sequence[Clip]) -> np.ndarray:
-        """The first row of each of `clips`."""
+        """The index in `frames` of the first frame of each of `clips`."""
         return self._edges[[self._numbers[clip] for clip in clips]]
 
     def renewed(self, clips: Sequence[Clip], rows: np.ndarray) -> tuple["ClipLibrary", np.ndarray]:
-        """A library of `clips` plus the clips that `rows` are in, and the new indices of `rows`."""
+        """Return a new library for `clips`, and `rows` converted to indices into that library.
+
+        `rows` are indices into `frames`. The new library also keeps the clips that they point into,
+        so that episodes under way can go on.
+        """
         numbers = np.searchsorted(self._edges, rows, side="right") - 1
         playing = [self.clips[number] for number in numbers]
         library = ClipLibrary([*clips, *playing])

@@ -10,7 +10,7 @@ _WIDTH, _HEIGHT = 480, 320
 _LIGHT_DISTANCE = 3
 """How far the light is moved back, since only what lies in front of it casts a shadow."""
 _BESIDE = np.array([0.9, 0.7])
-"""Where each further humanoid stands, so that the camera sees both from the side."""
+"""The (x, y) from each humanoid to the next, chosen so that the camera sees both from the side."""
 
 
 class Renderer:
@@ -21,12 +21,15 @@ class Renderer:
         self._model = mujoco.MjModel.from_xml_string(rendering_xml(list(colours), _WIDTH, _HEIGHT))
         self._data, self._camera = mujoco.MjData(self._model), mujoco.MjvCamera()
         self._camera.distance, self._camera.azimuth, self._camera.elevation = 3.3, 105, -10
-        if not hasattr(mujoco, "Renderer"):  # It hides the error from its own import.
+        if not hasattr(mujoco, "Renderer"):  # MuJoCo hides this failed import.
             raise ImportError("MuJoCo could load no OpenGL library")
         self._renderer = mujoco.Renderer(self._model, _HEIGHT, _WIDTH)
 
     def picture(self, *poses: np.ndarray) -> np.ndarray:
-        """An RGB image of one pose for each colour. The camera and other poses follow the first."""
+        """Render an RGB image of `poses`, one for each colour.
+
+        The other humanoids are drawn beside the first, and the camera follows them.
+        """
         placed = np.array(poses)
         placed[:, :2] = placed[0, :2] + np.outer(np.arange(len(placed)), _BESIDE)
         self._data.qpos[:] = placed.ravel()

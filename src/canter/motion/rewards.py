@@ -26,7 +26,10 @@ class PoseDifferences(NamedTuple):
     velocities: np.ndarray
     centres: np.ndarray
     shortfall: np.ndarray
-    """How much slower than the clip the character nears its goal, or NaN without a goal."""
+    """The reference's ground speed minus the character's speed towards the goal, at least 0.
+
+    NaN if the clip has no goal.
+    """
 
     @classmethod
     def of(

@@ -49,7 +49,7 @@ class ClipSettings(Section):
 
 
 class RewardTerm(Section):
-    """One term of the imitation reward, which pays `weight * exp(-sharpness * error)`."""
+    """One term of the imitation reward, whose value is `weight * exp(-sharpness * error)`."""
 
     weight: Number = Field(default=0.0, ge=0)
     sharpness: Number = Field(default=1.0, ge=0)

@@ -46,9 +46,10 @@ def as_svg(figure: Figure) -> str:
 
 
 def chart(groups: Sequence[SeedGroup], metric: str, against: str = "steps") -> ReportFigure:
-    """Plot `metric` for each group, `against` either `steps` or `seconds`.
+    """Plot `metric` for each group of seeds. `against` is the x axis: `steps` or `seconds`.
 
-    A group with several seeds gets a faint line for each seed, and a band around their mean.
+    A group with several seeds gets a faint line for each seed, and a line for their interquartile
+    mean with its 95% interval.
     """
     figure = Figure((4.4, 2.7))
     axes = figure.add_axes((0.15, 0.17, 0.82, 0.79), xlabel=against, axisbelow=True)

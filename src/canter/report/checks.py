@@ -8,9 +8,10 @@ from canter.report.histories import RunHistory
 from canter.training.counters import PHASES
 
 _COLLAPSED = 0.01
-"""The entropy has collapsed below this fraction of a discrete choice's maximum entropy.
+"""The entropy counts as collapsed below this fraction of a discrete choice's maximum entropy.
 
-For a continuous action, the limit is a standard deviation of this fraction of the half range.
+For a continuous action, the limit is the entropy of a Gaussian whose standard deviation is this
+fraction of half the action's range.
 """
 _LEAST_EXPLAINED, _MOST_SATURATED, _MOST_WAITING = 0.05, 0.8, 0.7
 _FEWEST_ROWS = 10
@@ -106,7 +107,7 @@ def _reward(run: RunHistory) -> Iterator[Finding]:
     paid = run.metrics.get("reward/nonzero_share")
     successes = run.metrics.get("episode/success_rate")
     is_unpaid = paid and not paid.values.any()
-    # A goal task charges for every step but those at the goal.
+    # In a goal task, the reward is nonzero at every step except at the goal.
     has_goals = "hindsight.strategy" in run.settings and paid and paid.values.min() == 1
     is_lost = has_goals and successes and not successes.values.any()
     if (is_unpaid or is_lost) and run.settings.get("rewards.extrinsic.weight") != 0:

@@ -27,7 +27,7 @@ class Band(NamedTuple):
 
 
 def thinned(x: np.ndarray, y: np.ndarray) -> Curve:
-    """Reduce a curve to as many points as a chart can show, by averaging equal stretches."""
+    """Reduce a curve to at most `_POINTS` points, by averaging runs of consecutive points."""
     if len(x) <= _POINTS:
         return Curve(x, y)
     starts = np.arange(_POINTS) * len(x) // _POINTS
@@ -36,10 +36,10 @@ def thinned(x: np.ndarray, y: np.ndarray) -> Curve:
 
 
 def band(curves: Sequence[Curve]) -> Band | None:
-    """The band of `curves`, or None if there is only one or they do not overlap.
+    """The interquartile mean and 95% interval of `curves`, which are one for each seed.
 
-    It spans only the range that all curves cover, so that the end of one seed does not show as a
-    jump.
+    Returns None if there is only one curve, or if the curves do not overlap. The band spans only
+    the x range that all curves cover, so that it does not jump where one seed's curve ends.
     """
     start, end = max(curve.x[0] for curve in curves), min(curve.x[-1] for curve in curves)
     if len(curves) < 2 or start > end:
@@ -49,7 +49,10 @@ def band(curves: Sequence[Curve]) -> Band | None:
 
 
 def estimate(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The interquartile mean of `values[seed, ...]`, and its 95% percentile bootstrap interval."""
+    """Return the interquartile mean of `values[seed, ...]` over seeds, and a low and high bound.
+
+    The bounds are those of the mean's 95% percentile bootstrap interval.
+    """
     drawn = np.random.default_rng(0).integers(len(values), size=(len(values), _RESAMPLES))
     low, high = np.percentile(stats.trim_mean(values[drawn], 0.25), [2.5, 97.5], axis=0)
     return stats.trim_mean(values, 0.25), low, high

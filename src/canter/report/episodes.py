@@ -12,9 +12,10 @@ _MOST_ROWS = 4000
 
 
 def stored(run: RunHistory, prefixes: tuple[str, ...]) -> Tensors:
-    """The newest checkpoint's tensors whose names start with one of `prefixes`, or {}.
+    """The newest checkpoint's tensors whose names start with one of `prefixes`.
 
-    A checkpoint that cannot be read is no error, since the run may be replacing it.
+    Returns {} if there is no checkpoint. An unreadable one counts as none, since the run may be
+    replacing it.
     """
     try:
         checkpoint = run.folder.checkpoints.newest(lambda name: name.startswith(prefixes))
@@ -24,7 +25,10 @@ def stored(run: RunHistory, prefixes: tuple[str, ...]) -> Tensors:
 
 
 def latest_episodes(run: RunHistory, leaves: Collection[str], most: int) -> list[Tensors]:
-    """Up to `most` complete episodes, newest first, each as `[step, ...]` by observation leaf."""
+    """Up to `most` complete episodes from the replay in the newest checkpoint, newest first.
+
+    Each is a dict from the observation leaf names in `leaves` to arrays `[step, ...]`.
+    """
     assert run.behaviour
     tape, seen = f"{run.behaviour.name}.tape.", "rows.situation.observation."
     wanted = "ring.", "rows.first", "rows.last", *(seen + leaf for leaf in leaves)

@@ -41,7 +41,7 @@ class RunHistory:
     name: str
     folder: RunFolder
     settings: Values
-    """Values by dotted key. Paths are relative to the same folder as all runs' names."""
+    """Settings by dotted key. File paths are relative to the folder that `name` is relative to."""
     behaviour: Behaviour | None
     """None until the run has saved an agent."""
     metrics: dict[str, Series]

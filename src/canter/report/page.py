@@ -84,7 +84,11 @@ def _sections(groups: Sequence[SeedGroup]) -> Iterator[ChartSection]:
 
 
 def _score(group: SeedGroup, name: str) -> str:
-    """A group's score as text: its last evaluation, or the mean of its latest training episodes."""
+    """Format the metric `name` for a group of seeds, as a cell of the score table.
+
+    A run's value is its last evaluation, or for a training metric the mean of the last tenth. For
+    several seeds, the text has the interquartile mean and its 95% interval.
+    """
     each = [run.metrics[name] for run in group.runs if name in run.metrics]
     values = np.array([x.values[-1] if name.startswith("eval/") else x.recent_mean for x in each])
     note = " (cut short)" if any(_is_cut_short(run, name) for run in group.runs) else ""
@@ -94,7 +98,7 @@ def _score(group: SeedGroup, name: str) -> str:
 
 
 def _is_cut_short(run: RunHistory, name: str) -> bool:
-    """Whether the latest value of this score counts episodes that did not reach their own end."""
+    """Whether the latest value of the score `name` counts episodes that were cut or had a fault."""
     marks = CUT_SHORT_METRICS[name.partition("/")[0]]
     if name not in run.metrics:
         return False

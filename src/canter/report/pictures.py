@@ -27,7 +27,7 @@ _CLIP_KINDS = {".mp4": "video/mp4", ".gif": "image/gif"}
 
 
 def pictures(run: RunHistory) -> list[ReportFigure]:
-    """The run's video, soft Q-values, 2-D paths and curriculum starts, where it has them."""
+    """Figures of the run's video, soft Q-values, 2-D paths and curriculum starts, if it has any."""
     return [*_clip(run), *_soft_q(run), *_paths(run), *_starts(run)]
 
 
@@ -42,7 +42,7 @@ def _clip(run: RunHistory) -> Iterator[ReportFigure]:
 def _soft_q(run: RunHistory) -> Iterator[ReportFigure]:
     try:
         policy = read_agent(run.folder.agent)[0]
-    except UsageError:  # It has none yet, or needs a plugin.
+    except UsageError:  # The run has no agent file yet, or the agent needs a plugin.
         return
     if not isinstance(policy.actor.head, SamplerHead) or policy.behaviour.codec.continuous != 2:
         return

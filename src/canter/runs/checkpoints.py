@@ -60,7 +60,10 @@ class Checkpoints:
         body: Mapping[str, object],
         ranks: int = 1,
     ) -> None:
-        """Write the checkpoint of `step`. All other `ranks` must have called `stage` first."""
+        """Write the checkpoint of `step`. This is called on rank 0.
+
+        `ranks` is the number of ranks, and each of the others must have called `stage` first.
+        """
         file = self._file(step)
         with replacing(file, with_folder=True) as scratch:
             FORMAT.write(scratch, tensors, {**body, "parts": ranks})
@@ -77,8 +80,9 @@ class Checkpoints:
     ) -> Checkpoint | None:
         """Read the newest undamaged checkpoint up to step `at_most`, or None if there is none.
 
-        Only tensors whose names are `wanted` are read. They are the tensors of `rank`, or of rank 0
-        if the run had no such rank. Raises a `UsageError` if every checkpoint is damaged.
+        Only the tensors for whose names `wanted` returns true are read. They are the tensors of
+        `rank`, or of rank 0 if the run had no such rank. A damaged checkpoint is skipped with a
+        warning, and a `UsageError` is raised if every checkpoint is damaged.
         """
         damaged = []
         for step in (x for x in reversed(self._folders()) if at_most is None or x <= at_most):
@@ -112,7 +116,7 @@ class Checkpoints:
                 self._file(later).replace(self._file(later).with_name(_DAMAGED))
 
     def prune(self, keep: int) -> None:
-        """Remove all but the newest `keep`, leaving any file that Canter did not write."""
+        """Remove all but the newest `keep` checkpoints. Files that Canter did not write stay."""
         remove_partial_files(self.folder)
         whole = self.steps()
         for step in self._folders():

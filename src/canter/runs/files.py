@@ -52,7 +52,8 @@ def replacing_folder(
 ) -> Iterator[Path]:
     """Yield a scratch folder to fill. After the block, that folder replaces `path`.
 
-    The entries of the old folder that `is_own` rejects are carried over into the new one.
+    The old folder's files and sub-folders for which `is_own` returns false are copied into the new
+    folder, and the rest are deleted.
     """
     scratch, is_new = path.with_name(PARTIAL_PREFIX + path.name), not path.parent.exists()
     try:
@@ -89,7 +90,7 @@ def _copy_entries(entries: list[Path], folder: Path) -> None:
 
 
 def remove_partial_files(folder: Path) -> None:
-    """Clear away what a process that was killed inside `replacing` left in `folder`."""
+    """Delete the scratch folders that a process killed inside `replacing` left in `folder`."""
     for scratch in folder.glob(PARTIAL_PREFIX + "*"):
         shutil.rmtree(scratch, ignore_errors=True)
 

@@ -69,7 +69,7 @@ class RunFolder:
 
     @property
     def root(self) -> Path:
-        """The whole run's path: `path`, or for a behaviour's sub-folder the enclosing run's."""
+        """The whole run's path: `path`, or the enclosing run's if this is under `behaviours/`."""
         above = RunFolder(self.path.parent.parent)
         is_further = self.path.parent == above._behaviours and above.config.exists()
         return above.path if is_further else self.path
@@ -86,7 +86,10 @@ class RunFolder:
         return {int(file.stem): file for file in self._clip_files()}
 
     def claim_clip(self, name: str) -> Path:
-        """Record that this run owns the video file `name`, and return the path to write."""
+        """Record that this run owns the video file `name`, and return the path to write.
+
+        Raises a `RunError` if the file exists and this run did not write it.
+        """
         file, names = self.videos / name, [clip.name for clip in self._clip_files()]
         if file.exists() and name not in names:
             raise RunError(f"{file} is in the way, and this run did not write it.")
@@ -169,7 +172,7 @@ class RunFolder:
         return taken + [f"checkpoints/{step}" for step in self.checkpoints.steps()]
 
     def _results_and_settings(self) -> list[Path]:
-        # The clips come first, since the settings and the metrics may be needed to find them.
+        # Videos are removed first, since the settings and metrics may be needed to find them.
         metrics = [self.path / METRICS_FILE, *self.path.glob(EVENT_FILES)]
         return [*self._clip_files(), self.config, self.result, self.agent, self.best, *metrics]
 
@@ -181,7 +184,7 @@ class RunFolder:
         return [file for file in found if file.name in (names or ())]
 
     def _inferred_clip_names(self) -> list[str]:
-        """Video names for a run of 0.1.0, whose marker lists none: one for each evaluation."""
+        """Infer the video names from the evaluation steps, since 0.1.0 did not record them."""
         with suppress(UsageError, LookupError, TypeError):
             suffix = read_yaml(self.config)[0]["evaluation"]["video"]
             rows = read_rows(self.path)

@@ -16,14 +16,14 @@ METRICS_FILE = "metrics.jsonl"
 EVENT_FILES = "events.out.tfevents.*.canter"
 
 CUT_SHORT_METRICS = {"episode": ("episode/cut_share",), "eval": ("eval/cut", "eval/faults")}
-"""By a score's prefix: the metrics that are above 0 if it counts episodes that were cut short."""
+"""For `episode/` and `eval/` scores: the metrics that are above 0 if any episode was cut short."""
 
 Row = dict[str, Any]
 """One line of `metrics.jsonl`: `step`, and metrics by name."""
 
 
 def read_rows(folder: Path) -> Iterator[Row]:
-    """The rows of the run's `metrics.jsonl`. A line that a kill cut short is skipped."""
+    """The rows of the run's `metrics.jsonl`, skipping malformed lines, such as a kill leaves."""
     return (row for row, _ in _read_lines(folder))
 
 
@@ -41,9 +41,9 @@ def _read_lines(folder: Path) -> Iterator[tuple[Row, bytes]]:
 
 
 class MetricsWriter:
-    """Appends rows to `metrics.jsonl` and, if `has_events`, to a TensorBoard event file.
+    """Appends rows to `metrics.jsonl`, and with `has_events` also to a TensorBoard event file.
 
-    On opening it drops the rows after `step`, which a resumed run will write again.
+    The constructor deletes the rows after `step`, which a resumed run will write again.
     """
 
     def __init__(self, folder: Path, step: int, *, has_events: bool = True) -> None:

@@ -1,8 +1,8 @@
 """Migrates the settings and the JSON that earlier releases stored to the current formats.
 
 A resumed run must work as it did when it was started. Its files list every setting, so a changed
-default needs nothing here. A setting that did not exist yet takes the value that keeps the old way
-of working.
+default needs nothing here. A setting that did not exist yet gets the value that reproduces what the
+earlier release did.
 """
 
 from canter.core.settings import Values, merge
@@ -37,7 +37,7 @@ def migrated_settings(values: Values) -> Values:
 
 
 def _ignored_workers(env: Values) -> bool:
-    """Whether version 1 ignored a number in `env.workers` for this `env`. It is refused today."""
+    """Whether version 1 ignored a numeric `env.workers` for `env`. Today that is an error."""
     name = str(env.get("id"))
     if name.startswith("unity:"):
         return True
@@ -53,7 +53,7 @@ def migrated_body(format_name: str, version: int, body: Values) -> Values:
         return body
     if format_name == "agent":
         return _migrated_agent(body)
-    if "agent" not in body:  # The parts of further ranks hold tensors alone.
+    if "agent" not in body:  # The files of ranks other than 0 hold only tensors.
         return body
     fixed = ADDED_IN_VERSION_2 | body["fixed"]
     return body | {"agent": _migrated_agent(body["agent"]), "fixed": fixed}

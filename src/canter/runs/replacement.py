@@ -28,9 +28,9 @@ class Replacement:
         self._moving = path / ".canter-moving"
 
     def staged(self, folder: RunFolder) -> RunFolder:
-        """The place to write, until `commit`, the run that will end up at `folder`.
+        """The temporary folder in which to write the run that `commit` will move to `folder`.
 
-        `folder` is `path` or lies below it.
+        `folder` is `self.path` or lies below it.
         """
         return RunFolder(self.staging / folder.path.relative_to(self.path))
 
@@ -68,7 +68,7 @@ class Replacement:
         for file in [x for x in self._moving.rglob("*") if x.is_file()]:
             target = self.path / file.relative_to(self._moving)
             target.parent.mkdir(parents=True, exist_ok=True)
-            # A copy where it must be: a user may have linked `checkpoints` to another disk.
+            # `move` copies if it cannot rename: `checkpoints` may be a link to another disk.
             shutil.move(file, target)
         shutil.rmtree(self._moving)
 

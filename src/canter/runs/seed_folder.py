@@ -50,7 +50,7 @@ class SeedFolder:
             run.check_free(force=force)
 
     def clear(self) -> None:
-        """Remove the files that the seeds wrote. The summary lists the seeds, so it goes last."""
+        """Remove each seed's run files, and then the summary, which is needed to find them."""
         if self.exists:
             for run in self.runs.values():
                 run.clear()

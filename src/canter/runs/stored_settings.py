@@ -20,10 +20,11 @@ def stored_settings(path: Path, content: Values) -> Values:
 
 
 def _like_started_seeds(path: Path, content: Values) -> Values:
-    """Complete the settings of a seed that version 1 had not yet started.
+    """Fill in the defaults of a seed that had not started when settings version 1 stored it.
 
     Version 1 wrote out a seed's defaults only once that seed had started. All seeds of a run must
-    have the same defaults, so a waiting seed takes them from a started one.
+    have the same defaults, so they are taken from a started seed. If there is none, `content` is
+    returned as it is.
     """
     for other in sorted(path.parent.parent.glob("seed-*/config.yaml")):
         settings = read_yaml(other)[0]

@@ -41,7 +41,7 @@ class TensorFormat:
         self, path: Path, tensors: Mapping[str, np.ndarray], body: Mapping[str, object]
     ) -> None:
         """Write `tensors` and the JSON `body`, with a checksum for each."""
-        # safetensors reads memory as it lies, whatever an array's strides say.
+        # safetensors ignores an array's strides, so every array must be C-contiguous.
         dense = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
         text = json.dumps(body)
         checksums = {name: _checksum(tensor) for name, tensor in sorted(dense.items())}
@@ -53,7 +53,7 @@ class TensorFormat:
             "tensor_crc32": checksums,
         }
         try:
-            # One entry, because several are written in an order that differs from run to run.
+            # One metadata key, because safetensors writes several in an unpredictable order.
             safetensors.numpy.save_file(dense, path, metadata={"canter": json.dumps(entry)})
         except safetensors.SafetensorError as error:
             raise OSError(str(error)) from error
@@ -61,7 +61,7 @@ class TensorFormat:
     def read(
         self, path: Path, wanted: Callable[[str], bool] = lambda name: True
     ) -> tuple[dict[str, np.ndarray], Values]:
-        """Return the tensors whose names are `wanted`, and the JSON body.
+        """Return the tensors for whose names `wanted` returns true, and the migrated JSON body.
 
         Raises a `DamagedFileError` if the file cannot be parsed or a checksum does not match.
         """

@@ -19,7 +19,8 @@ def framed(records: Sequence[bytes]) -> bytes:
 def _checksums(records: Sequence[bytes]) -> list[bytes]:
     """The masked CRC-32C of each record.
 
-    tensorboardX loops over bytes in Python. For many records, NumPy takes a byte of each at once.
+    tensorboardX loops over bytes in Python, so for many records the loop is vectorised across the
+    records with NumPy.
     """
     from tensorboardX.crc32c import CRC_TABLE
     from tensorboardX.record_writer import masked_crc32c

@@ -1,4 +1,4 @@
-"""Reading and writing YAML 1.2, with the line of every key, and within stated limits."""
+"""Reads and writes YAML 1.2. Reading limits size and depth, and finds each key's line number."""
 
 import io
 import json
@@ -88,7 +88,10 @@ def _place(source: str, mark: StreamMark | None) -> str:
 
 
 def _hint(text: str, problem: str) -> str:
-    """A sentence about a tab or a no-break space, which cannot be seen in an editor, or ""."""
+    """A hint for a parse error that a tab or a no-break space may have caused, or else "".
+
+    Neither character can be seen in an editor.
+    """
     if "'\\t'" in problem:
         return " Indent with spaces, not tabs."
     if (position := text.find("\N{NO-BREAK SPACE}")) >= 0:

@@ -38,7 +38,7 @@ def register_tasks() -> None:
 
 
 def file_argument(name: object) -> str | None:
-    """The keyword argument that holds file paths, for a built-in environment's id. Else None."""
+    """The keyword argument that holds file paths for the built-in environment `name`, or None."""
     found = (key for known, (_, key) in _SIMULATORS.items() if name in (known, known[:-3]))
     return next(found, None)
 

@@ -21,7 +21,7 @@ _FOR_CURRICULA = ("goal_state", "read_state", "reset_to")
 class GymnasiumTask(gymnasium.Env):
     """Wraps the built-in JAX task `module:Class` in Gymnasium's interface.
 
-    Unless this environment is wrapped, Canter trains on the JAX `task` directly.
+    Unless a Gymnasium wrapper is added, Canter bypasses this class and trains on `self.task`.
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": FPS}  # noqa: RUF012

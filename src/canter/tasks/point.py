@@ -32,15 +32,14 @@ class PointState(NamedTuple):
 class Point:
     """A goal-conditioned JAX environment: a point that moves by its action, towards a random goal.
 
-    Each step pays 0 within `radius` of the goal, and -1 elsewhere. Success does not end the
-    episode.
+    The reward is 0 within `radius` of the goal, and -1 elsewhere. Success does not end the episode.
     """
 
     radius: float = 1.0
 
     max_steps: ClassVar = 100
     walls: ClassVar = np.zeros((0, 2, 2), np.float32)
-    """`[wall, axis, (low, high)]`."""
+    """The extent of each rectangular wall, as `[wall, axis, (low, high)]`."""
 
     @property
     def observation_space(self) -> spaces.Dict:
@@ -80,7 +79,7 @@ class Point:
         end = start + move
         if len(self.walls):
             stopped = _stopped(start, end, self.walls)
-            # In a corner the order of the walls matters, and the second order has the last word.
+            # In a corner the order of the walls matters, and the reversed order is used.
             end = jnp.where((stopped != end).all(), _stopped(start, end, self.walls[::-1]), stopped)
         return jnp.clip(end, -EDGE, EDGE)
 

@@ -11,7 +11,11 @@ from canter.torcs import protocol
 from canter.torcs.protocol import Sensors
 
 _POLL, _RETRY, _RESEND = 0.05, 0.003, 1.0
-"""Seconds: between checks of the server, and before a resend after a refusal or after silence."""
+"""Intervals in seconds.
+
+`_POLL` is between checks that the server is alive. The init message is sent again `_RETRY` after a
+refused connection, and `_RESEND` after no answer.
+"""
 
 
 class ServerSilentError(EnvError):
@@ -51,7 +55,8 @@ class ScrClient:
                 time.sleep(_RETRY)
             self._check_deadline(deadline)
         message = self._receive()
-        # The server takes each repeated init for an action. Skip those ticks, or lag for good.
+        # The server treats each repeated init as an action, and answers with a state. Skip those
+        # states, or every later one would be read late.
         for _ in range(delivered - 1):
             message = self._poll(_POLL) or message
         return _state(message)
@@ -64,7 +69,7 @@ class ScrClient:
     def restart(self) -> None:
         """Restart the race, and wait for the server to confirm.
 
-        A server with no display crashes.
+        This crashes a server that runs without a display.
         """
         self._send(protocol.RESTART)
         deadline = time.monotonic() + self._timeout

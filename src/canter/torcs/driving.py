@@ -13,9 +13,10 @@ _STALLED_KMH, _GRACE_TICKS = 5, 500
 
 
 def observation(now: Sensors, before: Sensors) -> np.ndarray:
-    """The scaled sensor values, and three changes since the state `before`.
+    """The observation vector: the scaled sensor values of `now`, and three changes since `before`.
 
-    The five central range beams stand in for the focus sensor, which reads only once a second.
+    The changes are in forward speed, angle and track position. The five central range beams stand
+    in for the focus sensor, which reads only once a second.
     """
     beams = [-1 if x < 0 else x / _RANGE for x in now.several("track", len(BEAMS))]
     changes = {"speedX": 1, "angle": 10, "trackPos": 10}
@@ -33,7 +34,7 @@ def observation(now: Sensors, before: Sensors) -> np.ndarray:
 
 
 def next_gear(gear: int, rpm: float, rpm_before: float) -> int:
-    """Shift up at high rising revs, and down at low falling revs."""
+    """The gear for the next tick: one up at high rising revs, and one down at low falling revs."""
     if rpm > rpm_before:
         return min(gear + (rpm > _SHIFT_UP), _TOP_GEAR)
     return max(gear - (rpm < _SHIFT_DOWN), 1)

@@ -1,4 +1,4 @@
-"""The messages of the SCR protocol. Each is a run of groups such as `(speedX 81.5)`."""
+"""The messages of the SCR protocol. Each is a sequence of fields such as `(speedX 81.5)`."""
 
 from collections.abc import Iterator, Mapping
 

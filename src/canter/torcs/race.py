@@ -28,7 +28,7 @@ def race_file(settings: TorcsSettings, driver: int) -> bytes:
             "starting order": "drivers list",
             "restart": "yes",
             "distance": 0,
-            # One more, since the server may shut down before it tells the last lap's time.
+            # One extra lap, since the server may shut down before it sends the last lap's time.
             "laps": settings.laps + 1,
             "Starting Grid": {
                 "rows": 2,

@@ -19,7 +19,7 @@ from canter.torcs.race import race_file
 from canter.torcs.settings import DRIVERS, TorcsSettings
 
 _LOCKSTEP_MICROSECONDS = 2 * 10**9
-"""How long TORCS waits for an action. That must outlast any update, and fit in 31 bits."""
+"""How long TORCS waits for an action. That must outlast any learner update, and fit in 31 bits."""
 _EXIT_SECONDS, _LAST_BYTES = 1.0, 2000
 
 
@@ -58,7 +58,7 @@ class TorcsServer:
                 stderr=log,
                 env=os.environ | {"HOME": self._home.name},
             )
-        if not is_free:  # No client may speak there: it could be someone else's race.
+        if not is_free:  # No client may connect: the port could belong to someone else's race.
             raise self.failure("finds its port in use by another program")
 
     def has_ended(self) -> bool:
@@ -84,7 +84,7 @@ class TorcsServer:
         if process := self._process:
             self._process, was_running = None, not self.has_ended()
             kill_group(process)
-            # The script's child is not ours to wait for, and holds the port a moment longer.
+            # `torcs` is a script. Its child cannot be waited for, and frees the port a bit later.
             deadline = time.monotonic() + _EXIT_SECONDS
             while was_running and not _is_free(self.port) and time.monotonic() < deadline:
                 time.sleep(0.001)
@@ -116,9 +116,9 @@ def _claim_driver(first_port: int) -> tuple[int, filelock.BaseFileLock]:
 
 
 def _is_free(port: int) -> bool:
-    """Whether `port` can be bound.
+    """Whether the UDP port `port` can be bound.
 
-    Hold its lock first: this probe could block a starting server.
+    Hold the port's lock first, since the probe could keep a starting server from binding it.
     """
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         try:

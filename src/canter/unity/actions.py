@@ -70,16 +70,20 @@ class ActionSpec:
     def write(
         self, values: np.ndarray, messages: "RepeatedCompositeFieldContainer[AgentAction]"
     ) -> None:
-        """Append `values[agent, continuous + branches]` to `messages`, in the old field too."""
+        """Append one message for each agent to `messages`, from `values[agent, action]`.
+
+        An action is the continuous values, which are clipped to [-1, 1], and then one choice for
+        each branch. It is also written to `old_values`, the field that older releases read.
+        """
         clipped = np.clip(values[:, : self.continuous], -1, 1).tolist()
         choices = values[:, self.continuous :].astype(int).tolist()
         for continuous, discrete in zip(clipped, choices, strict=True):
             messages.add(old_values=continuous + discrete, continuous=continuous, discrete=discrete)
 
     def allowed(self, infos: Sequence[AgentInfo]) -> np.ndarray:
-        """The masks, `bool[agent, choice]`.
+        """The agents' action masks, as `bool[agent, choice]` and true where allowed.
 
-        As in Unity, one of the wrong length forbids nothing.
+        As in Unity, a mask of the wrong length forbids nothing.
         """
         none = [False] * sum(self.branches)
         masks = [x.forbidden[:] if len(x.forbidden) == len(none) else none for x in infos]

@@ -27,7 +27,10 @@ class SideChannel:
         """Called for each message from the game."""
 
     def send(self, payload: bytes) -> None:
-        """Queue a message for the next actions. From `__init__`, it precedes the first episode."""
+        """Queue a message, which goes to the game with the next actions.
+
+        A message queued in `__init__` arrives before the first episode.
+        """
         self._outbox += _FRAME_HEAD.pack(self.id.bytes_le, len(payload)) + payload
 
     def flush(self) -> bytes:
@@ -54,7 +57,7 @@ class EngineChannel(SideChannel):
 
 
 class ParameterChannel(SideChannel):
-    """Sends environment parameters. A sampler runs inside Unity, which draws anew at each read."""
+    """Sends environment parameters: constants, or samplers that Unity draws from at each read."""
 
     id = uuid.UUID("534c891e-810f-11ea-a9d0-822485860400")
     _SAMPLERS = ("uniform", "gaussian", "ranges")

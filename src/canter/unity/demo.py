@@ -30,10 +30,10 @@ No PNG image is compressed by even half as much, so only a damaged file reaches 
 def read_demo(
     file: Path, shift: bool | Literal["auto"] = "auto", *, interleaved: bool = False
 ) -> Recording:
-    """Read one .demo file.
+    """Read one .demo file. Raises a `UsageError` if it is damaged.
 
-    With `shift`, each record holds the action that led to its observation. Without, it holds the
-    action taken next. `auto` infers which. For `interleaved`, see `Sensor.read`.
+    `shift` says which action a record holds: if true, the one that led to the record's observation,
+    and if false, the one taken next. `auto` infers which. For `interleaved`, see `Sensor.read`.
     """
     refuse_lfs_pointer(file)
     data = file.read_bytes()
@@ -62,7 +62,11 @@ def read_demo(
 
 
 def _records(file: Path, data: bytes, start: int, count: int) -> list[DemoRecord]:
-    """Read `count` records, since a copy of the header follows them. For 0, read all whole ones."""
+    """Parse `count` records from the byte offset `start` of `data`.
+
+    Reading stops there, because a copy of the header follows the records. A count of 0 means that
+    the file was never closed: all complete records are then returned, with a warning.
+    """
     records: list[DemoRecord] = []
     while len(records) < (count or math.inf):
         try:
@@ -99,7 +103,7 @@ def _row(
 
 
 def _compact(values: np.ndarray, sensor: Sensor) -> np.ndarray:
-    """Turn a camera's floats back into the bytes that they came from, if that loses nothing."""
+    """Convert a float image in [0, 1] to uint8 if that is lossless. Else return `values` as is."""
     if sensor.form != "image" or values.dtype == np.uint8:
         return values
     levels = np.rint(np.clip(values, 0, 1) * 255)
@@ -141,18 +145,19 @@ def _recording(
 
 
 def _is_shifted(records: Sequence[DemoRecord], opening_actions: np.ndarray) -> bool:
-    """Guess whether each record holds the action that led to it.
+    """Guess whether each record holds the action that led to its observation.
 
-    That is so for every recorder that uses today's action fields. For an older one it is so if most
-    episodes start with a zero action. The first episode may have been under way when recording
-    began, so it counts only if it is the only one.
+    That is so for every recorder that uses today's action fields. For an older recorder it is so if
+    most episodes start with a zero action. `opening_actions` are the actions of each episode's
+    first record. The first episode may have been under way when recording began, so it counts only
+    if it is the only one.
     """
     has_new_fields = any(record.action.continuous or record.action.discrete for record in records)
     return has_new_fields or opening_actions[len(opening_actions) > 1 :].any(1).mean() < 0.25
 
 
 def _delimited(data: bytes, start: int) -> tuple[bytes, int]:
-    """The message at `start`, which is prefixed by its length as a varint, and its end offset."""
+    """Read the varint-prefixed message at offset `start`. Return its bytes and its end offset."""
     length = 0
     for place, byte in enumerate(data[start : start + 5]):
         length |= (byte & 0x7F) << 7 * place

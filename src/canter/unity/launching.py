@@ -11,7 +11,10 @@ from canter.unity.settings import PLAYER_SUFFIXES, PlayerSettings
 
 
 def find_player(path: Path, platform: str = sys.platform) -> Path:
-    """The executable that `path` stands for, with any platform's suffix or with none."""
+    """The absolute path of the player's executable. Raises a `UsageError` if none can be run.
+
+    `path` may have any platform's suffix, or no suffix.
+    """
     stem = path.with_suffix("") if path.suffix in PLAYER_SUFFIXES else path
     if platform == "darwin":
         inside = Path(f"{stem}.app/Contents/MacOS")
@@ -51,7 +54,7 @@ def arguments(settings: PlayerSettings, number: int) -> list[str]:
 
 
 def launch(player: Path, arguments: list[str], *, shows_output: bool) -> subprocess.Popen[bytes]:
-    """Start the player's process. What it prints is discarded unless `shows_output`."""
+    """Start the player's process. Its output is discarded unless `shows_output` is true."""
     output = None if shows_output else subprocess.DEVNULL
     try:
         return start_group([player, *arguments], stdout=output, stderr=output)

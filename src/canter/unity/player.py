@@ -45,9 +45,9 @@ class PlayerQuitError(PlayerLostError):
 class Player:
     """The connection to one Unity instance: a built player, or the Editor if `executable` is None.
 
-    Unity is the gRPC client. Each of its calls reaches `deliver` in another thread, as
-    `(player, bytes)`. The owner passes the bytes to `take`, and replies to each report with
-    `answer`.
+    Unity is the gRPC client. Each of its calls reaches `deliver` in another thread, as `(player,
+    bytes)`. The owner passes the bytes to `take`, and replies with `answer` whenever `take` returns
+    a `Report`, which is Unity's message for one step.
     """
 
     def __init__(
@@ -86,9 +86,10 @@ class Player:
             raise
 
     def take(self, data: bytes) -> Report | None:
-        """Handle one call from Unity, and return its report, which needs an `answer`.
+        """Handle one call from Unity, and return its `Report`. The caller must then call `answer`.
 
-        The calls of the handshake are answered here, and return None.
+        Returns None for the calls of the handshake, which are answered here. Raises a
+        `PlayerQuitError` if Unity says that it is quitting.
         """
         self._deadline, message = math.inf, self._parsed(data)
         if message.header.status != _OK:
@@ -113,7 +114,11 @@ class Player:
         return Envelope(header={"status": _OK}, to_unity={"orders": {}})
 
     def answer(self, reply: Envelope) -> None:
-        """Send `reply` with the side channels' messages. If `wants_reset`, give it no actions."""
+        """Send `reply` to Unity, after adding the side channels' queued messages to it.
+
+        If `wants_reset` is set, the reply becomes a reset command and the flag is cleared. The
+        caller must then have put no actions in `reply`.
+        """
         orders = reply.to_unity.orders
         orders.side_channels = b"".join(channel.flush() for channel in self._channels.values())
         if self.wants_reset:
@@ -215,5 +220,5 @@ class Player:
 
 
 def _version(text: str) -> tuple[int, ...]:
-    """Parse a version, so that `3.0.0-exp.1` gives (3, 0, 0)."""
+    """Parse a version into a tuple, such as (3, 0, 0) for `3.0.0-exp.1`."""
     return tuple(map(int, re.findall(r"\d{1,9}", text.partition("-")[0])))[:3]

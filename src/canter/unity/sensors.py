@@ -37,7 +37,8 @@ class Sensor:
     def of(cls, message: Observation, *, assume_first: bool = False) -> Self:
         """Describe the sensor that sent `message`.
 
-        An image that does not say where its channels are has them last, unless `assume_first`.
+        If an image's message does not state its channel axis, that axis is taken to be the last, or
+        with `assume_first` the first.
         """
         shape, properties = tuple(message.shape), tuple(message.axis_properties)
         if not 1 <= len(shape) <= 3 or min(shape) < 0 or math.prod(shape) > MAX_VALUES:
@@ -55,7 +56,7 @@ class Sensor:
 
     @property
     def input_settings(self) -> dict[str, object]:
-        """This sensor's entry in the `network.inputs` setting."""
+        """The `network.inputs` settings for this sensor's leaf."""
         layout = {"channels": "last"} if self.form == "image" else {}
         return {"kind": self.form, "goal": self.is_goal and self.form != "entities", **layout}
 
@@ -69,8 +70,8 @@ class Sensor:
     def read(self, message: Observation, *, interleaved: bool = False) -> np.ndarray:
         """Decode one observation: to uint8 if it is PNG, and otherwise to float32.
 
-        Set `interleaved` for the releases that declare channels first, yet send floats pixel by
-        pixel.
+        Set `interleaved` for the ML-Agents releases that declare a channels-first shape, yet send
+        uncompressed images in channels-last order.
         """
         if tuple(message.shape) != self.declared:
             raise ValueError(
@@ -87,7 +88,10 @@ class Sensor:
         return self._arranged(values[None], interleaved)[0]
 
     def read_all(self, messages: Sequence[Observation], *, interleaved: bool = False) -> np.ndarray:
-        """Decode a batch of observations. Packed floats, as Unity sends, are read in one step."""
+        """Decode `messages` into one array `[message, *shape]`, as `read` does for each.
+
+        If all hold packed floats, which is how Unity sends floats, they are decoded without a loop.
+        """
         head, blobs = self._packed_head, [message.floats for message in messages]
         size = len(head) + 4 * math.prod(self.declared)
         if not all(len(blob) == size and blob.startswith(head) for blob in blobs):
@@ -133,7 +137,7 @@ def observation_space(leaves: Sequence[Leaf]) -> Space:
 
 
 def _png_files(data: bytes) -> Iterator[bytes]:
-    """Split concatenated PNG files. Chunks are walked, since `IEND` may also occur within one."""
+    """Split concatenated PNG files by their chunk lengths, since image data may contain `IEND`."""
     start = 0
     while start < len(data):
         end, kind = start + len(_PNG_SIGNATURE), b""

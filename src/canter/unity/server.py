@@ -22,9 +22,10 @@ _OPTIONS = (
 
 
 class GrpcServer:
-    """Serves one port.
+    """Serves Unity's calls on one port.
 
-    Each call goes to `deliver` in another thread, and then waits for `reply`.
+    Each call's bytes are passed to `deliver` in another thread. The call then blocks until `reply`
+    supplies the response.
     """
 
     def __init__(self, port: int, deliver: Callable[[bytes], None]) -> None:
@@ -64,9 +65,9 @@ class GrpcServer:
 
 
 def _loopback_addresses(port: int) -> list[str]:
-    """The IPv4 and IPv6 loopback addresses, since the `localhost` that Unity dials may be either.
+    """The IPv4 and, if available, IPv6 loopback addresses of `port`. Unity may connect to either.
 
-    A busy port is found here, because gRPC's own error would name no cause.
+    Raises a `UsageError` if the port is in use, because gRPC's own error would name no cause.
     """
     addresses = []
     for family, host in ((socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::1")):

@@ -11,13 +11,13 @@ if TYPE_CHECKING:
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _FEWEST_TO_MEASURE, _LEAST_GROWTH = 4, 64 * 10**6
-"""With fewer environments or bytes, the process's growth says little about one environment."""
+"""Memory use per environment is estimated only after this many instances and bytes of growth."""
 
 
 def available_bytes(device: "jax.Device | None" = None) -> int:
-    """Free memory on `device`.
+    """Free memory on `device`, in bytes.
 
-    For a CPU or None, free memory on the machine or in its container.
+    For a CPU or None, this is the free memory of the machine, or of its container if that is less.
     """
     import psutil
 
@@ -42,7 +42,7 @@ def instances_that_fit(count: int) -> Iterator[int]:
     """
     start = 0
     for number in range(count):
-        # The first instance also pays for imports and caches, so it is not measured.
+        # The first instance's memory includes imports and caches, so it is not measured.
         if number == 1 and count > _FEWEST_TO_MEASURE + 1:
             start = _used_bytes()
         elif (measured := number - 1) >= _FEWEST_TO_MEASURE and measured.bit_count() == 1:

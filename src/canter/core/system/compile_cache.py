@@ -33,23 +33,23 @@ def enable_compile_cache() -> None:
     with contextlib.suppress(OSError):  # Another process may be trimming too.
         trim(folder, _MAX_BYTES)
     jax.config.update("jax_compilation_cache_dir", str(folder))
-    # JAX decides at its first compilation whether there is a cache, and that may be past.
+    # JAX decides at its first compilation whether there is a cache, and may have compiled already.
     compilation_cache.reset_cache()
 
 
 def _read_or_remove(
     read: Callable[..., tuple[object, object]], key: str, *arguments: object, **options: object
 ) -> tuple[object, object]:
-    """Treat a damaged entry as a miss, and remove it so that JAX stores the program again.
+    """Call JAX's cache reader `read`. If the cached file is damaged, delete it and return a miss.
 
-    JAX writes entries in place, so a kill or a full disk cuts one short. JAX itself would warn of
-    that entry in every later run, and never overwrite it.
+    JAX then stores the program again. It writes cache files in place, so a kill or a full disk
+    truncates one. JAX itself would warn of that file in every later run, and never overwrite it.
     """
     try:
         return read(key, *arguments, **options)
     except Exception:
         if "://" in (folder := str(jax.config.values["jax_compilation_cache_dir"])):
-            raise  # A remote cache is JAX's to report on.
+            raise  # Leave the errors of a remote cache to JAX.
         Path(folder, f"{key}-cache").unlink(missing_ok=True)
         return None, None
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 _TETHERED = 'exec 3<&0; (read _ <&3; kill -9 0) >&- 2>&- & exec "$@" </dev/null 3<&-'
-"""A script that execs the program, beside a shell that kills the group once stdin closes."""
+"""A shell script that execs the program, and kills its process group once stdin closes."""
 
 
 def start_group(
@@ -17,8 +17,8 @@ def start_group(
 ) -> subprocess.Popen[bytes]:
     """Start `command` in a new process group. `options` go to `subprocess.Popen`.
 
-    Ctrl-C then reaches only the trainer, which saves before it ends the program. Except on Windows,
-    a `tethered` program also ends when this process does, even by being killed.
+    Ctrl-C then reaches only Canter, which can save before it stops the program. With `tethered`,
+    the program also ends when this process ends or is killed. Windows ignores `tethered`.
     """
     tethered &= sys.platform != "win32"
     return subprocess.Popen(
@@ -31,7 +31,7 @@ def start_group(
 
 
 def kill_group(process: subprocess.Popen[bytes]) -> None:
-    """Kill `process` and its whole group, since a program may be a script around the real one."""
+    """Kill `process` and its process group, since a program may be a script around the real one."""
     if sys.platform != "win32":
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)

@@ -28,11 +28,12 @@ def has_jax_started() -> bool:
 
 
 def find_devices(name: str) -> list[jax.Device]:
-    """The devices that a `device` setting names, on every rank.
+    """The devices that a `device` setting names, across all ranks.
 
-    `auto`, `cpu`, `cuda` or another JAX platform gives all of that platform's devices, and a name
-    such as `cuda:1` gives one for each rank. Inside `jax.default_device`, the name of the chosen
-    device's platform gives that device alone.
+    `auto`, `cpu`, `cuda` or another JAX platform selects all of that platform's devices, and a name
+    such as `cuda:1` selects one for each rank. In a single process inside `jax.default_device`,
+    `auto` or that device's platform selects that device alone. Raises a `UsageError` if JAX has no
+    such device.
     """
     configure_jax()
     platform, _, number = name.lower().partition(":")
@@ -71,7 +72,7 @@ def _make_gpu_deterministic() -> None:
     flags = os.environ.get("XLA_FLAGS", "").strip()
     if _EXACT_GPU_FLAG in flags:
         return
-    # XLA takes a value that is not a flag for the name of a file of flags.
+    # If XLA_FLAGS does not start with `--`, XLA reads it as a file name, so nothing can be added.
     if (not flags or flags.startswith("--")) and not has_jax_started():
         os.environ["XLA_FLAGS"] = f"{flags} {_EXACT_GPU_FLAG}=true".strip()
     elif has_jax_started() and jax.default_backend() == "gpu":

@@ -26,14 +26,14 @@ class _ThreadPoolState:
     threads: int | None = None
     """The size of the pool, or None before the first call to `using_threads`."""
     runs: int = 0
-    """How many runs are computing with the pool, which must not change under them."""
+    """How many `using_threads` blocks are active. The pool must not be resized while any is."""
 
 
 _pool = _ThreadPoolState()
 
 
 def default_thread_count() -> int:
-    """The count that XLA picks by itself: from the environment, or one for each core."""
+    """The count that XLA picks by itself: `PJRT_NPROC`, else `NPROC`, else one for each core."""
     for variable in (_VARIABLE, "NPROC"):
         if (text := os.environ.get(variable, "").strip()).isdecimal():
             return max(int(text), 1)
@@ -92,7 +92,7 @@ def _can_restart() -> bool:
 
 
 def _of_first_rank(count: int) -> int:
-    """Rank 0's `count`.
+    """Return the thread count that rank 0 passes to this function, on every rank.
 
     With different counts, the ranks' copies of the weights would drift apart.
     """

@@ -53,7 +53,7 @@ class BvhMotion:
         return [index for index, each in enumerate(self.joints) if each.parent == joint]
 
     def posed(self, wanted: Iterable[int]) -> tuple[dict[int, np.ndarray], dict[int, Rotation]]:
-        """World positions `[frame, 3]` and rotations of the `wanted` joints and their ancestors.
+        """World positions `[frame, 3]` and rotations of the joints in `wanted` and their ancestors.
 
         Both results are keyed by joint index.
         """

@@ -27,7 +27,7 @@ def write_bvh(clip: Clip, path: str | os.PathLike[str]) -> None:
     count = len(clip.poses)
     matrices = local_rotations(clip.poses)[_ORDER][:, _ORDER].transpose(3, 2, 0, 1)
     turns = Rotation.from_matrix(matrices.reshape(-1, 3, 3)).as_euler("ZXY", suppress_warnings=True)
-    # Without jumps of a whole turn, which an editor would interpolate through.
+    # Remove jumps of 360 degrees, which an animation editor would interpolate through.
     degrees = np.degrees(np.unwrap(turns.reshape(count, -1), axis=0))
     header = ["HIERARCHY", *_joint(0), "MOTION", f"Frames: {count}", f"Frame Time: {1 / RATE:.7f}"]
     rows = np.column_stack([_CENTIMETRES * clip.poses[:, _ORDER], degrees])

@@ -28,7 +28,7 @@ class Clip:
     loops: bool = False
     """Whether the clip is a cycle: its last pose repeats its first, further along the ground."""
     goal: tuple[float, float] | None = None
-    """A place on the ground that the character is to reach."""
+    """The (x, y) on the ground that the character is to reach, in metres, or None."""
 
     def __post_init__(self) -> None:
         poses = np.array(self.poses, np.float64)
@@ -72,7 +72,10 @@ class Clip:
 
 
 def resampled(values: Track, times: np.ndarray) -> Track:
-    """Resample arrays or rotations, given at `times`, to `RATE`. Both end points are kept."""
+    """Resample arrays or rotations, given at `times`, to `RATE` frames a second.
+
+    The first and the last value are kept.
+    """
     count = max(round((times[-1] - times[0]) * RATE) + 1, FEWEST_FRAMES)
     wanted = np.linspace(times[0], times[-1], count)
     if isinstance(values, Rotation):

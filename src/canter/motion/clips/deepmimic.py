@@ -83,7 +83,7 @@ def _problem(row: object, *, is_last: bool) -> str | None:
 
 
 def _line(text: str, key: str, brackets: int) -> int:
-    """The line number of the `brackets`-th `[` after `key`, or of `key` itself for 0."""
+    """The line number of the n-th `[` after `key`, where n is `brackets`. For 0, that of `key`."""
     place = max(text.find(f'"{key}"'), 0)
     for match in itertools.islice(re.compile(r"\[").finditer(text, place), brackets):
         place = match.start()

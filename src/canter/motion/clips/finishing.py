@@ -12,11 +12,14 @@ from canter.motion.clips.clip import FEWEST_FRAMES, RATE, Clip
 from canter.motion.kinematics import place, poses_of, root_rotations
 
 NEAR = 0.06
-"""A clip loops by default if two frames are within this RMS distance of links, in metres."""
+"""A clip loops by default if the distance from `best_cycle` is below this, in metres.
+
+That distance is the root mean square, over the links, of the difference between two frames.
+"""
 _AHEAD = 0.1
-"""Velocities count in that distance as the way that they cover in this many seconds."""
+"""To count in that distance, a link's velocity is multiplied by this many seconds."""
 _WASTE = 0.04
-"""The penalty, in metres, for cutting the whole clip away. Cutting less costs in proportion."""
+"""`best_cycle` penalises a span by this many metres, times the fraction of frames left out."""
 _MOST_CANDIDATES = 10 * RATE
 _FLOOR_WINDOW, _FLOOR_PERCENTILE = 2 * RATE + 1, 15
 _LONGEST_FLIGHT = RATE + 1
@@ -40,7 +43,7 @@ def best_cycle(clip: Clip) -> tuple[slice, float]:
 
 
 def closed(clip: Clip) -> Clip:
-    """Make `clip` a loop, by spreading the difference between its ends over the cycle."""
+    """A looping copy of `clip`. The gap between its two end poses is spread over all frames."""
     poses, shares = clip.poses, np.linspace(0, 1, len(clip.poses))[:, None]
     rotations, even = root_rotations(poses), poses + shares * (poses[0] - poses[-1])
     mend = Rotation.from_rotvec(shares * (rotations[0] * rotations[-1].inv()).as_rotvec())
@@ -50,10 +53,11 @@ def closed(clip: Clip) -> Clip:
 
 
 def grounded(clip: Clip) -> Clip:
-    """Shift each frame vertically, so that nothing is below the ground and a stance touches it.
+    """A copy with each frame shifted vertically, so that standing feet touch the ground.
 
-    A capture's floor is rarely level, so the floor is estimated over a moving window of two
-    seconds. The estimate also rises under a body that stays in the air for longer than a jump can.
+    No link ends up below the ground. A capture's floor is rarely level, so the floor is estimated
+    over a moving window of two seconds. The estimate also rises under a body that stays in the air
+    for longer than a jump can.
     """
     lowest, mode = place(clip.poses).clearances.min(1), "wrap" if clip.loops else "reflect"
     cycle = lowest[:-1] if clip.loops else lowest

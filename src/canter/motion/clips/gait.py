@@ -13,7 +13,7 @@ from canter.motion.kinematics import angles_of, poses_of
 _FRAMES = 34
 _SLOWEST, _FASTEST = 0.2, 1.4
 _FLAT, _HEEL_OFF, _TOE_OFF = 0.1, 0.35, 0.6
-"""Fractions of the gait cycle, counted from the heel strike."""
+"""When the foot lands flat, the heel lifts and the toe lifts, in gait cycles after heel strike."""
 _FOOT = body.LINKS[body.FEET[0]]
 _HEEL, _TOE = (np.add(_FOOT.centre, np.multiply(_FOOT.half, [end, 0, -1])) for end in (-1, 1))
 _LONGEST = 0.995 * (body.THIGH + body.SHIN)
@@ -48,7 +48,10 @@ def _ankle(phase: np.ndarray, stride: float) -> tuple[np.ndarray, np.ndarray, np
     """At each `phase`: the ankle's distance ahead of the hips, its height, and the foot's pitch."""
 
     def standing(phase: np.ndarray) -> np.ndarray:
-        """The foot rolls about its heel, lies flat, and then rolls about its toe."""
+        """The ankle's x, its z and the foot's pitch, as `[phase, 3]`, while the foot is down.
+
+        The foot rolls about its heel, lies flat, and then rolls about its toe.
+        """
         strike = np.square(1 - phase.clip(0, _FLAT) / _FLAT) * (phase < _FLAT)
         push = np.square((phase - _HEEL_OFF).clip(0) / (_TOE_OFF - _HEEL_OFF))
         pitch = stride * (0.2 * strike - 0.75 * push)
@@ -65,7 +68,7 @@ def _ankle(phase: np.ndarray, stride: float) -> tuple[np.ndarray, np.ndarray, np
 
 
 def _leg(ahead: np.ndarray, below: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The hip's and the knee's flexion that put the ankle `ahead` of and `below` the hip."""
+    """The hip and knee flexion that put the ankle at these distances ahead of and below the hip."""
     squared, thigh, shin = ahead**2 + below**2, body.THIGH, body.SHIN
     opening = np.arccos((squared + thigh**2 - shin**2) / (2 * thigh * np.sqrt(squared)))
     bend = np.arccos((squared - thigh**2 - shin**2) / (2 * thigh * shin))

@@ -41,9 +41,9 @@ def load_clip(path: str | os.PathLike[str], **settings: object) -> Clip:
 
 
 def as_clips(given: object, key: str) -> list[Clip]:
-    """Load the value of a `clips` setting: a `Clip`, a path, a section, or a list of those.
+    """Load the value of a `clips` setting: a `Clip`, a path, `ClipSettings` values, or a list.
 
-    None gives the generated walk. Errors name the setting as `key`.
+    For None, the list holds the generated walk. Errors name the setting as `key`.
     """
     if given is None:
         return [generated_walk()]

@@ -1,7 +1,8 @@
 """Retargets the motion of any human BVH skeleton to the humanoid.
 
-Rest poses differ, so no angle carries over. Bones are aimed by where the joints are, and a joint's
-own rotation is used only through a fixed offset that is measured from the clip.
+Skeletons have different rest poses, so joint angles cannot be copied. Each bone's direction comes
+from the positions of its joints instead. A joint's own rotation is used only after a constant
+correction, which is estimated from the clip.
 """
 
 import dataclasses
@@ -21,13 +22,16 @@ from canter.motion.kinematics import about_z, angles_of, poses_of
 from canter.motion.settings import ClipSettings
 
 _SMOOTHING_SECONDS = 0.017
-"""The deviation of a Gaussian filter that halves the power at 8 Hz."""
+"""The standard deviation of a Gaussian filter that halves the power at 8 Hz."""
 _REST_JUMP = 5
-"""The first frame is a rest pose if the move out of it is this many times a usual frame's."""
+"""The first frame is a rest pose if the joints then move this many times as far as is usual."""
 _WAIST = 0.45
 """The share of the way from the hips to the shoulders at which the humanoid bends."""
 _STRAIGHT = 0.3
-"""Below this sine of its bend, a limb's hinge axis comes mostly from its average over the clip."""
+"""A limb counts as nearly straight if the sine of its bend is below this.
+
+Its hinge axis then comes mostly from the axis's average over the clip.
+"""
 _FLATTEST = 0.15
 """The share of frames in which a foot is taken to stand flat."""
 _LEAST_TRAVEL = 0.5
@@ -88,9 +92,10 @@ def _starts_with_rest_pose(motion: BvhMotion, joints: dict[str, int]) -> bool:
 
 
 def _tracks(motion: BvhMotion, joints: dict[str, int]) -> tuple[Points, dict[str, Rotation]]:
-    """Smoothed joint positions, and joint rotations, by role and at `RATE`.
+    """Return the smoothed positions and the rotations of the joints, resampled to `RATE`.
 
-    Adds a `waist` point.
+    Both are in world coordinates and keyed by role, such as `left_shin`. The positions also have a
+    `waist`.
     """
     positions, rotations = motion.posed(joints.values())
     times = motion.frame_seconds * np.arange(len(motion.values))
@@ -105,7 +110,7 @@ def _tracks(motion: BvhMotion, joints: dict[str, int]) -> tuple[Points, dict[str
     width = _SMOOTHING_SECONDS / motion.frame_seconds
 
     def smoothed(track: np.ndarray) -> np.ndarray:
-        # Continued straight past its ends, so that it keeps its speed there.
+        # Extrapolate past both ends, so that smoothing does not slow the motion there.
         margin = math.ceil(4 * width)
         padded = np.pad(track, [(margin, margin), (0, 0)], "reflect", reflect_type="odd")
         return ndimage.gaussian_filter1d(padded, width, axis=0)[margin:-margin]
@@ -153,10 +158,15 @@ def _posed(points: Points, rotations: dict[str, Rotation]) -> Clip:
 def _limb(
     joints: list[np.ndarray], rotation: Rotation, trunk: Rotation, flexion: int
 ) -> tuple[Rotation, np.ndarray]:
-    """The upper link's rotation, and the elbow or knee angle, whose sign is `flexion`."""
+    """For each frame, the world rotation of the upper arm or thigh, and the elbow or knee angle.
+
+    `joints` are the positions of the limb's three joints, from the trunk outwards. `rotation` is
+    the first joint's rotation in the file. `flexion` is the sign of a bend: 1 for an elbow, and -1
+    for a knee.
+    """
     upper, lower = _unit(joints[1] - joints[0]), _unit(joints[2] - joints[1])
     normal = -flexion * np.cross(upper, lower)
-    # The trunk's left decides for a limb that never bends.
+    # A limb that never bends gets the trunk's left axis as its hinge axis.
     usual = rotation.apply(normal + 0.01 * trunk.apply(_AXES["y"]), inverse=True).mean(0)
     frame = _frame(-upper, normal + _STRAIGHT * rotation.apply(_unit(usual)))
     below = frame.apply(lower, inverse=True)
@@ -166,7 +176,13 @@ def _limb(
 def _sole(
     ankle: np.ndarray, toe: np.ndarray | None, rotation: Rotation, pelvis: Rotation
 ) -> Rotation:
-    """The foot's rotation: level and pointing at the toe when the foot is lowest and slowest."""
+    """The world rotation of the humanoid's foot in each frame.
+
+    This is `rotation`, the foot joint's rotation in the file, times a constant correction. The foot
+    is assumed to stand flat in the frames where it is lowest and slowest. The correction makes it
+    level in those frames, and points it from `ankle` to `toe`, or along the pelvis if `toe` is
+    None.
+    """
     toe = ankle if toe is None else toe
     speed = RATE * np.linalg.norm(np.gradient(ankle + toe, axis=0), axis=1)
     unrest = (ankle + toe)[:, 2] + 0.05 * speed
@@ -177,13 +193,13 @@ def _sole(
 
 
 def _following(rotation: Rotation, frame: Rotation) -> Rotation:
-    """`rotation` with the fixed offset that makes it match `frame` on average."""
+    """`rotation` times the constant correction that makes it match `frame` on average."""
     return rotation * (rotation.inv() * frame).mean()
 
 
 def _frame(up: np.ndarray, left: np.ndarray) -> Rotation:
     """The rotation with its Z along `up`, and its Y as near to `left` as that allows."""
-    # The small parts settle vectors that are zero or parallel.
+    # The tiny added vectors keep the result defined if the inputs are zero or parallel.
     z = _unit(up + 1e-9 * np.array([1, 2, 5]))
     x = _unit(np.cross(left + 1e-9 * np.array([3, 7, 1]), z))
     return Rotation.from_matrix(np.stack([x, np.cross(z, x), z], axis=-1))

@@ -13,7 +13,7 @@ _LIMBS = {
     "shin": ("lowleg", "lowerleg", "shin", "calf", "knee", "tibia", "leg"),
     "foot": ("foot", "ankle"),
     "toe": ("toebase", "toe", "toes", "toe0", "ball"),
-    # `shoulder` is the collar bone wherever there is a better name.
+    # `shoulder` comes last: in a skeleton that has one of the other names, it is the collar bone.
     "arm": ("uparm", "upperarm", "arm", "shldr", "humerus", "shoulder"),
     "forearm": ("forearm", "lowarm", "lowerarm", "elbow", "radius"),
     "hand": ("wrist", "hand"),
@@ -27,8 +27,9 @@ _REQUIRED = [role for role in ROLES if role.rpartition("_")[2] not in ("head", "
 
 
 def match_joints(motion: BvhMotion, given: Mapping[str, str]) -> dict[str, int]:
-    """The index of the joint for each role, from `given` names or else by recognising names.
+    """Map each role in `ROLES`, such as `left_shin`, to the index of its joint in `motion`.
 
+    `given` maps roles to joint names, and the other roles are recognised from the joints' names.
     The head and the toes may be missing. Raises a `UsageError` if any other role is.
     """
     names = {x.name: i for i, x in reversed(list(enumerate(motion.joints))) if not x.is_site}
@@ -73,7 +74,10 @@ def _recognised(motion: BvhMotion) -> dict[str, int]:
 
 
 def _spellings(name: str) -> list[str]:
-    """`name` in lower case and run together, with and without prefixes like `mixamorig:`."""
+    """The forms of `name` to match: in lower case, without separators, and with prefixes dropped.
+
+    For example, `mixamorig:LeftArm` becomes `mixamorigleftarm` and `leftarm`.
+    """
     name = _SUFFIX.sub("", name)
     words = re.findall(r"[a-z0-9]+", re.sub("(?<=[a-z0-9])(?=Left|Right)", " ", name).lower())[-6:]
     return ["".join(words[start:]) for start in range(len(words))]
