@@ -35,10 +35,10 @@ class Curriculum(Protocol):
         """
 
     def record(self, results: EpisodeResults) -> dict[str, float]:
-        """Take in the results of finished episodes, and return the curriculum's metrics."""
+        """Record the results of finished episodes, and return the curriculum's metrics."""
 
     def snapshot(self) -> Tensors:
         """The state to store in a checkpoint."""
 
     def restore(self, tensors: Tensors) -> None:
-        """Continue from the result of `snapshot`."""
+        """Restore the state that `snapshot` returned."""

@@ -17,7 +17,10 @@ _SMOOTHING = 0.25
 
 
 def parameter_starts(settings: LessonSettings) -> ParameterStarts:
-    """Describe the lessons' parameters to the environment: their names, and which are integers."""
+    """Return the names of the lessons' parameters, and which are integers, for the environment.
+
+    Raises a `SettingError` if there are no parameters.
+    """
     if not settings.parameters:
         problem = "lessons need some, as in `parameters: {mass: {uniform: [1, 2]}}`."
         raise SettingError("curriculum.parameters", problem)
@@ -90,7 +93,7 @@ class Lessons:
 
     @property
     def advances(self) -> int:
-        """How many lessons have been passed, over all parameters. It is the id of each start."""
+        """How many lessons have been passed, over all parameters. `draw` returns it as each id."""
         return sum(self._numbers.values())
 
     def _lesson(self, name: str) -> Lesson:

@@ -18,7 +18,7 @@ _NOISE_GAIN, _MAX_NOISE_STEP = 2.0, 0.5
 _WALK_ROUNDS = 10
 """How many times the random walks are extended, while none has found a usable new state."""
 _BORDER_FRACTION = 1 / 8
-"""How many easy starts, and how many hard ones, join the good ones, as a fraction of `starts`."""
+"""How many starts each extra selection in `_frontier` takes, as a fraction of `starts`."""
 _MOST_HISTORY = 8192
 
 
@@ -44,7 +44,7 @@ class Round:
     walked: np.ndarray
     """The environment steps that all random walks so far have taken."""
     history: np.ndarray
-    """`[start, 4]`, for reports: a round, a success rate, and a state's first two numbers."""
+    """`[start, 4]`, for plots: each past start's round, success rate and first two values."""
 
 
 class Reverse:
@@ -72,7 +72,8 @@ class Reverse:
             return
         solved, unsolved = self._frontier()
         archive, noise = self._archived(solved), self._adapted_noise()
-        # With nothing solved, the walks must also set out from somewhere that has been.
+        # If this round solved no start, the walks also begin at the goal or at the latest archived
+        # starts.
         fallback = np.vstack([self._goal, archive])[-settings.starts :]
         seeds = np.vstack([solved if len(solved) else fallback, unsolved])
         pool, walked = self._grown(seeds, float(noise), rng)
@@ -115,9 +116,9 @@ class Reverse:
     def _frontier(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the starts to archive, and further starts that serve only as origins of walks.
 
-        Good starts come and go by chance. So a few from either side are added: to the archive, the
-        easy starts that took longest or lie furthest from it, and as origins, the hard starts
-        nearest to it.
+        Whether a start measures as good is noisy, so a few others are added. The archive also gets
+        the easy starts whose episodes were longest, and the easy starts furthest from the goal and
+        the archive. The further origins are the hard starts nearest to the goal or the archive.
         """
         now, settings = self._round, self._settings
         starts, tries, wins, decisions = (
@@ -138,7 +139,11 @@ class Reverse:
         return np.vstack([starts[~is_hard & ~is_easy], *easy]), least(gaps, is_hard)
 
     def _history(self) -> np.ndarray:
-        """The history with this round added. Past its limit, the largest rounds lose half."""
+        """Return the history with this round's starts added.
+
+        Past `_MOST_HISTORY` rows, each round with at least the mean number of rows loses every
+        other row.
+        """
         now, tried = self._round, self._round.tries > 0
         rates = now.wins[tried] / now.tries[tried]
         places = np.pad(now.starts[tried], [(0, 0), (0, 1)])[:, :2]
@@ -150,7 +155,10 @@ class Reverse:
         return history[(counts[rounds] < counts.mean()) | (np.arange(len(history)) % 2 == 0)]
 
     def _archived(self, states: np.ndarray) -> np.ndarray:
-        """The archive with those of `states` added that are over `spacing` from every entry."""
+        """Return the archive with `states` added, skipping any within `spacing` of an entry.
+
+        Only the newest `settings.archive` states are kept.
+        """
         archive = self._round.archive
         for state in states:
             if (np.linalg.norm(archive - state, axis=1) > self._settings.spacing).all():

@@ -22,7 +22,11 @@ class CurriculumSettings(Section):
     )
 
     def successes(self, returns: np.ndarray, reported: np.ndarray) -> np.ndarray:
-        """Which episodes succeeded. `reported` is 1, 0, or -1 if the environment did not say."""
+        """Return whether each episode succeeded.
+
+        `reported` is the environment's own verdict: 1, 0, or -1 if it gave none. `success_return`
+        overrides it. With neither, a positive return is a success.
+        """
         if self.success_return is not None:
             return returns >= self.success_return
         return np.where(reported < 0, returns > 0, reported > 0)

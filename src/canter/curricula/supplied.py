@@ -8,10 +8,10 @@ from canter.envs.starts.episode_starts import SuppliedStarts
 
 
 class Supplied:
-    """Calls the user's function for new `reset` options once in `every` steps.
+    """Calls the user's function for new `reset` options, at most once per `every` steps.
 
-    A drawn start is just the step at which its options were supplied, so there is no state to
-    store.
+    `draw` returns only the step count at which the options were supplied, and the options are
+    looked up from that. So there is no state to store.
     """
 
     def __init__(self, episode_starts: SuppliedStarts, every: int, total_steps: int) -> None:

@@ -39,7 +39,10 @@ class Demonstrations(eqx.Module):
 
     @classmethod
     def of(cls, rows: Rows, frames: int) -> Self:
-        """Demonstrations from `[row]` arrays, with none held out. Reading stacks `frames`."""
+        """Build demonstrations from `rows` with one leading axis, with none held out.
+
+        `frames` is how many observations are stacked when a row is read.
+        """
         count = len(rows.first)
         ring = Ring(jnp.zeros(1, jnp.int32), jnp.full(1, count, jnp.int32), count)
         return cls(Tape(jax.device_put(take(rows, np.s_[:, None])), ring, frames), jnp.int32(count))
@@ -56,7 +59,7 @@ class Demonstrations(eqx.Module):
         return updated(self, held_from=jnp.int32(held_out_from(first, share)))
 
     def as_steps(self, start: int, ticks: int, lanes: int) -> Steps:
-        """The demonstrations as if a collector had played them: `[ticks, lanes]` steps.
+        """Return some of the demonstrations as a collector's `Steps`, `[ticks, lanes]`.
 
         The steps are split among the lanes in equal consecutive parts, and the result covers
         `ticks` ticks of each part, from tick `start`. Steps past a part's end are not `decided`.
@@ -86,10 +89,10 @@ class Demonstrations(eqx.Module):
 
 
 def held_out_from(first: np.ndarray, share: float) -> int:
-    """The position from which to hold out about `share` of the rows, at an episode's start.
+    """Return the position from which to hold out about `share` of the rows.
 
-    `first` flags the rows that start an episode. Neighbouring steps are nearly alike, so an episode
-    is cut in two only if it is the only one.
+    `first` flags the rows that start an episode. The position is an episode's start, because
+    neighbouring steps are nearly alike. An episode is split only if there is no other episode.
     """
     wanted, episode_starts = round((1 - share) * len(first)), np.flatnonzero(first)
     before = np.cumsum(~first)[episode_starts]

@@ -18,11 +18,11 @@ class EpisodeIndex(eqx.Module):
     """
 
     numbers: jax.Array = stored("number")
-    """By slot: the number of the row's episode."""
+    """Indexed by slot: the number of the row's episode."""
     newest: jax.Array = stored("newest")
-    """By episode number: the slot of the episode's latest row."""
+    """Indexed by episode number: the slot of the episode's latest row."""
     lengths: jax.Array = stored("length")
-    """By episode number: how many rows the episode has had so far, up to the capacity."""
+    """Indexed by episode number: how many rows the episode has had so far, up to the capacity."""
     current: jax.Array = stored("current")
     """`int32[lane]`: the number of each lane's latest episode."""
 
@@ -32,7 +32,11 @@ class EpisodeIndex(eqx.Module):
         return cls(table, table, table, table[0])
 
     def append(self, ring: Ring, first: jax.Array, present: jax.Array) -> Self:
-        """The index after the `present[time, lane]` rows are added. `ring` is from before that."""
+        """Return the index updated for new rows, which are added where `present[time, lane]`.
+
+        `first` flags the rows that start an episode. `ring` is the tape's ring from before the rows
+        are added.
+        """
         capacity, lanes = ring.capacity, jnp.arange(len(self.current))
         opened = jnp.cumsum(first & present, axis=0, dtype=jnp.int32)
         numbers = self.numbers.at[ring.claim(present)[1], lanes]
@@ -53,7 +57,7 @@ class EpisodeIndex(eqx.Module):
     def extent(
         self, ring: Ring, positions: jax.Array, lanes: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        """The positions of the oldest and newest stored rows of the episode of each given row."""
+        """Return the first and last stored position of the episode of each row at `positions`."""
         episode = self.numbers[ring.locate(positions, lanes)[0], lanes], lanes
         end = ring.position_of(self.newest[episode], lanes)
         return jnp.maximum(end - self.lengths[episode] + 1, 0), end

@@ -18,7 +18,11 @@ class SumTree(eqx.Module):
     """The priorities of a fixed number of items, with their partial sums for sampling."""
 
     levels: Sequence[jax.Array] = stored("level")
-    """Each is `[node, FAN_OUT]`, from the items up to the root. An entry sums one node below it."""
+    """The tree's levels, from the items up to the root, each `[node, FAN_OUT]`.
+
+    The first level holds the priorities. Each element of a later level is the sum of one node of
+    the level below.
+    """
 
     @classmethod
     def empty(cls, items: int) -> Self:

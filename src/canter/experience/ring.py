@@ -28,7 +28,7 @@ class Ring(eqx.Module):
         return cls(filled(0, lanes, dtype=jnp.int32), filled(0, lanes, dtype=jnp.int32), capacity)
 
     def claim(self, present: jax.Array) -> tuple[Self, jax.Array]:
-        """The ring after adding the rows that are `present[time, lane]`, and each row's slot.
+        """Allocate slots for the rows where `present[time, lane]`. Return the new ring and slots.
 
         A row that is absent, or that a later row would overwrite at once, gets the slot `capacity`,
         which is out of range.
@@ -51,7 +51,10 @@ class Ring(eqx.Module):
         return (slots - jnp.asarray(self.cursor - self.size)[lanes]) % self.capacity
 
     def draw(self, key: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
-        """Sample the positions and lanes of `count` rows, uniformly among rows with a successor."""
+        """Return the positions and lanes of `count` uniformly sampled rows.
+
+        A lane's newest row is never sampled, since no row follows it.
+        """
         starts = jnp.maximum(self.size - 1, 0)
         ends = jnp.cumsum(starts)
         drawn = jax.random.randint(key, (count,), 0, jnp.maximum(ends[-1], 1))

@@ -74,7 +74,10 @@ class Store(eqx.Module):
         return store._set(slots, jnp.arange(self.tape.lanes), priorities, slots < ring.capacity)
 
     def taking_over(self, narrower: Self) -> Self:
-        """Fill this empty store with the rows of a store with fewer lanes, as far as they fit."""
+        """Return this empty store filled from `narrower`, a store with fewer lanes.
+
+        If a lane's rows do not all fit, the newest are kept.
+        """
         tape = updated(narrower.tape, frames=1)
         lanes, more = jnp.arange(tape.lanes), self.tape.lanes - tape.lanes
 
@@ -93,13 +96,14 @@ class Store(eqx.Module):
             return WindowStarts(*ring.draw(key, count), chance=None)
         item_key, offset_key = jax.random.split(key)
         slots, lanes = jnp.divmod(self.priorities.tree.draw(item_key, count), self.tape.lanes)
-        # The drawn transition may lie anywhere in its window, whose chance is then the sum of the
-        # priorities in it.
+        # The sampled transition may lie anywhere in its window. So a window's probability is
+        # proportional to the sum of the priorities in it.
         offsets = jax.random.randint(offset_key, (count,), 0, length) if length > 1 else 0
         positions = jnp.maximum(ring.position_of(slots, lanes) - 1 - offsets, 0)
         slots, exists = ring.locate(positions + 1 + jnp.arange(length)[:, None], lanes)
         inside = self.priorities.tree[slots * self.tape.lanes + lanes]
-        # Every device draws as many, whatever the sum of its own priorities.
+        # Every device samples the same number of windows, whatever the sum of its own priorities.
+        # Rescaling by that sum makes the probabilities comparable across devices.
         total = jnp.maximum(self.priorities.tree.levels[-1].sum(), _LEAST_ERROR)
         chance = jnp.where(exists, inside, 0).sum(0) * (mean_over_devices(total) / total)
         return WindowStarts(positions, lanes, chance)
@@ -118,7 +122,10 @@ class Store(eqx.Module):
         return self.tape.to_tensors(prefix) | to_tensors(self._indices, prefix)
 
     def refilled(self, tensors: Tensors, prefix: str) -> Self:
-        """The inverse of `to_tensors`. This empty store is overwritten and cannot be used again."""
+        """Return a store with the contents that `to_tensors` saved.
+
+        The arrays of this empty store's tape are donated, so the store cannot be used again.
+        """
         indices = to_device(from_tensors(self._indices, tensors, prefix))
         tape = self.tape.refilled(tensors, prefix)
         return type(self)(tape, indices[_PRIORITIES], indices[_EPISODES])

@@ -42,7 +42,7 @@ class Tape(eqx.Module):
         return len(self.ring.size)
 
     def append(self, rows: Rows, present: jax.Array) -> Self:
-        """The tape after adding the `rows[time, lane]` that are `present`, with no gaps between."""
+        """Return the tape with `rows[time, lane]` appended. Rows not `present` are skipped."""
         ring, slots = self.ring.claim(present)
         lanes = jnp.arange(self.lanes)
 
@@ -77,17 +77,18 @@ class Tape(eqx.Module):
         return Window(rows, valid, weights=valid.astype(jnp.float32))
 
     def newest(self, added: jax.Array, most: int) -> Window:
-        """A window of the transitions that lead to the `added[lane]` newest rows of each lane.
+        """Return a window of each lane's newest transitions, which end in its last `added` rows.
 
-        The window's length is `most`, and a lane with fewer transitions is padded with invalid
-        ones.
+        `added` is `[lane]`. The window's length is `most`, and a lane with fewer transitions is
+        padded with invalid ones.
         """
         return self.window(self._before(added), jnp.arange(self.lanes), most)
 
     def with_critic_memory(self, added: jax.Array, memories: jax.Array) -> Self:
-        """Store the critics' `memories[most, lane, size]` in the rows of `newest(added, most)`.
+        """Return the tape with the critics' `memories[most, lane, size]` in its newest rows.
 
-        That window's first row keeps the memory that it has.
+        The rows are those of the window `newest(added, most)`, except its first row, which keeps
+        the memory that it has.
         """
         lanes = jnp.arange(self.lanes)
         positions = self._before(added) + 1 + jnp.arange(len(memories))[:, None]
@@ -113,7 +114,10 @@ class Tape(eqx.Module):
         return to_tensors(updated(self, rows=rows), prefix)
 
     def refilled(self, tensors: Tensors, prefix: str) -> Self:
-        """The inverse of `to_tensors`. This empty tape is overwritten and cannot be used again."""
+        """Return a tape with the contents that `to_tensors` saved.
+
+        This empty tape's arrays are donated, so it cannot be used again.
+        """
         ring = from_tensors(self.ring, tensors, prefix + "ring.")
         used = int(np.max(ring.size))
 
@@ -140,7 +144,7 @@ def _refill(column: jax.Array, saved: np.ndarray) -> jax.Array:
 
 
 def rows_of(steps: Steps, critic_memory_size: int = 0) -> tuple[Rows, jax.Array]:
-    """The rows `[2 * time, lane]` that `steps[time, lane]` add to a tape, and which are present.
+    """Convert `steps[time, lane]` to tape rows `[2 * time, lane]`, and a mask of the real rows.
 
     A step adds a row for its outcome, preceded by a row for its starting observation if the step
     opens an episode. The critics' memory is left at zero.

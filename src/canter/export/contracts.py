@@ -50,14 +50,14 @@ class Contract(abc.ABC):
 
     @abc.abstractmethod
     def feed(self, observation: Arrays, mask: np.ndarray | None, memory: np.ndarray) -> Arrays:
-        """The model's inputs by name, for a batch of observation leaves in their stored types.
+        """Return the model's inputs by name, for a batch of observations in their stored dtypes.
 
         The result may hold more inputs than the model reads.
         """
 
     @abc.abstractmethod
     def parse(self, outputs: Mapping[str, np.ndarray]) -> ModelOutput:
-        """The actions and the next memory in the model's named `outputs`."""
+        """Extract the actions and the next memory from the model's named `outputs`."""
 
     def problems(self, model: "ModelProto") -> list[str]:
         """The reasons why the target runtime would refuse to load `model`, if there are any."""

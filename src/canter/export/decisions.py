@@ -50,10 +50,10 @@ class Decision:
 def decide(
     policy: Policy, observation: Mapping[str, Value], mask: Value | None, memory: Value | None
 ) -> Decision:
-    """Add the nodes of one decision to the graph.
+    """Add the nodes of one decision to the graph, and return their output values.
 
     Each observation leaf is raw, `float32[batch, *leaf.shape]`. `mask[batch, choices]` holds 0 and
-    1, and `memory` is `[batch, size]`. Either is None if the model has no such input.
+    1, and `memory` is `[batch, size]`. `mask` or `memory` is None if the model has no such input.
     """
     frames = {name: [value] for name, value in observation.items()}
     recurrent = previous_action = None
@@ -78,7 +78,10 @@ def decide(
 
 
 def in_env_units(part: ActionPart, action: GraphAction) -> Value:
-    """`ActionCodec.decode` for one action leaf: `[batch, size]`, int64 if whole, else float32."""
+    """Convert one leaf of `action` to the environment's units, as `ActionCodec.decode` does.
+
+    The result is `[batch, size]`: int64 for a discrete or rounded leaf, and otherwise float32.
+    """
     leaf, half = part.leaf, action.discrete if part.leaf.kind == "discrete" else action.continuous
     assert half
     value = half.slice(part.columns.start, part.columns.stop)

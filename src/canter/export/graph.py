@@ -1,4 +1,4 @@
-"""Builds an ONNX graph in NumPy's notation. The `onnx` package is imported only to finish it."""
+"""Builds an ONNX graph with NumPy-like operations. Only `Graph.model` imports `onnx`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -54,12 +54,12 @@ class Value:
     ) -> "Value":
         """Apply any single-output operator of the opset, with this value as its first input.
 
-        Give the result's `rank` unless it equals the highest rank among the inputs.
+        `rank` is the result's number of axes. By default it is the highest rank among the inputs.
         """
         return self.graph.op(operator, self, *others, rank=rank, **attributes)
 
     def reshape(self, *shape: int) -> "Value":
-        """In `shape`, -1 stands for whatever size is left, and 0 keeps the size of that axis."""
+        """Reshape the tensor. In `shape`, -1 is inferred, and 0 keeps the size of that axis."""
         return self.op("Reshape", self.graph.constant(shape, np.int64), rank=len(shape))
 
     def transpose(self, *axes: int) -> "Value":

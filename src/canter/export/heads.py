@@ -20,7 +20,7 @@ from canter.networks.sampler import PairedMLP, SamplerHead
 
 
 class GraphAction(NamedTuple):
-    """A batch of actions in an ONNX graph. A half that the action space lacks is None."""
+    """A batch of actions in an ONNX graph. A field is None if there are no actions of its kind."""
 
     continuous: Value | None
     """`float32[batch, dimensions]`, in the policy's units, in which the bounds are -1 and 1."""
@@ -73,7 +73,8 @@ def _choices(
 ) -> tuple[Value | None, Value | None]:
     """The best choice and a sampled choice of each branch, or two Nones if there are no branches.
 
-    `probabilities` takes one branch's masked logits, its mask and its number of choices.
+    `probabilities` takes one branch's masked logits, its mask and its number of choices, and
+    returns the probabilities to sample from.
     """
     if not head.branches:
         return None, None
@@ -97,7 +98,10 @@ def _sampler(
     mask: Value | None,
     terms: Sequence[tuple[PairedMLP, Value, float]] = (),
 ) -> tuple[GraphAction, GraphAction]:
-    """A composed policy passes `terms`: each parent's Q-network, features and weight."""
+    """Return the best candidate action and a sampled action of a `SamplerHead`.
+
+    A composed policy passes `terms`: each parent's Q-network, features and weight.
+    """
     count, dimensions = head.fixed_noise.shape
     zero = features.slice(0, 1) * 0
     noise = (zero.reshape(-1, 1, 1) + head.fixed_noise).reshape(-1, dimensions)

@@ -1,4 +1,4 @@
-"""Canter's own contract, for any ONNX runtime: raw observations in, and actions out."""
+"""The ONNX inputs and outputs for any runtime: raw observations in, and actions out."""
 
 from collections.abc import Mapping
 
@@ -13,7 +13,7 @@ from canter.export.preprocessing import without_offset
 
 
 class PlainContract(Contract):
-    """Names each input and output after its leaf, and gives the most likely action.
+    """A contract whose inputs and outputs are named after leaves. It outputs the likeliest action.
 
     Observations and actions are in the environment's own units. docs/export.md lists the tensors.
     """

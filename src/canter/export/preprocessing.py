@@ -65,7 +65,10 @@ def _scaled(
 
 
 def _planes(spec: InputSpec, frame: Value) -> Value:
-    """An image as `[batch, channel, height, width]`. Frames that it holds become channels."""
+    """Return an image as `[batch, channel, height, width]`.
+
+    If the environment stacks frames itself, those frames become channels.
+    """
     if len(spec.leaf.shape) > 2 and not spec.channels_first:
         *leading, height, width, channel = range(frame.rank)
         frame = frame.transpose(*leading, channel, height, width)

@@ -1,4 +1,4 @@
-"""Export rules: for each class of layer, a function that builds its `__call__` from ONNX nodes."""
+"""Export rules: for each class of network layer, a function that builds its ONNX nodes."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -127,7 +127,7 @@ def _lstm(lstm: LSTM, inputs: Value, state: Value) -> tuple[Value, Value]:
 def _attention(
     attention: Attention, entities: Mapping[str, Value], context: Value | None, count: int
 ) -> Value:
-    """`count` is the total number of rows in all sets of entities."""
+    """Add the nodes of `Attention`. `count` is the number of entities in all sets, with padding."""
     width = len(attention.output.bias)
     sets = [(layer, entities[name]) for name, layer in sorted(attention.embeddings.items())]
     parts = [(layer, rows.split([len(layer.weight), 1])) for layer, rows in sets]

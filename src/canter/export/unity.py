@@ -145,7 +145,7 @@ class UnityContract(Contract):
 
 
 def _shape(spec: InputSpec) -> tuple[int, ...]:
-    """The shape of the Unity sensor that gives this leaf."""
+    """Return the shape that Unity's sensor has for this leaf. Images are channels-first."""
     shape = spec.leaf.shape
     if spec.form == "image":
         height, width, channels = spec.shape

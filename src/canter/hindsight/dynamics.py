@@ -42,7 +42,7 @@ class DynamicsNetwork(eqx.Module):
 class Dynamics(eqx.Module):
     """A learned ensemble that predicts the next state, for the `model` strategy of hindsight.
 
-    The state is every entry of the observation but the desired goal, so it includes the achieved
+    The state is every leaf of the observation but the desired goal, so it includes the achieved
     goal.
     """
 
@@ -86,7 +86,11 @@ class Dynamics(eqx.Module):
         self.settings = settings
 
     def __call__(self, observation: Observation, action: Action) -> Observation:
-        """Predict the next states, within their bounds, for `[sample]` observations and actions."""
+        """Return the predicted next observation for each of `[sample]` observations and actions.
+
+        The prediction is the mean over the ensemble, clipped to the bounds of each leaf's space.
+        The result has every leaf but the desired goal.
+        """
         change = self._mean(self._read(observation, action))
         state = self._state(observation) + self.changes.mean + self.changes.deviation * change
         parts = jax.lax.split(state, [leaf.size for _, leaf in self.leaves], axis=1)
@@ -96,7 +100,10 @@ class Dynamics(eqx.Module):
         }
 
     def including(self, steps: Steps) -> tuple[Self, Metrics]:
-        """Return the model with statistics updated by new steps, and its error on those steps."""
+        """Return the model with its moments updated by new `steps`, and a metric of its error.
+
+        The error is measured on those steps, which the networks have not yet trained on.
+        """
         before, after = steps.before.observation, steps.after.observation
         inputs, change = self._read(before, steps.action), self._state(after) - self._state(before)
         model = updated(

@@ -17,18 +17,19 @@ from canter.core.tensors import stored
 from canter.core.trees import filled, updated
 
 _EVIDENCE = 10
-"""Reaching a goal counts as terminal if it ended episodes this many times as often as not.
+"""Goals count as terminal if `Endings.ended` is over this many times `Endings.went_on`.
 
-Rounding can put a step on the wrong side of a goal's edge, so one exception proves nothing.
+Rounding can put a step on the wrong side of a goal's threshold, so one exception proves nothing.
 """
 
 
 class Endings(eqx.Module):
     """Learns from played steps whether reaching a goal terminates an episode.
 
-    This matters only without `compute_terminated`. A goal then counts as reached where a step pays
-    as much as being exactly on the goal does. Until a played step reaches its goal, a goal with a
-    positive reward is taken to terminate, since values would otherwise outgrow that one reward.
+    This matters only if the environment has no `compute_terminated`. A goal then counts as reached
+    if the step's reward is at least the reward for being exactly on the goal. Until some collected
+    step reaches its goal, a goal with a positive reward is assumed to be terminal, since values
+    would otherwise grow beyond that one reward.
     """
 
     COLUMNS: ClassVar = {
@@ -49,8 +50,9 @@ class Endings(eqx.Module):
     def annotated(steps: Steps, goals: Goals, goal_reward_fn: GoalRewardFn) -> Steps:
         """Return `steps`, of NumPy or JAX arrays, with the `COLUMNS` added to their extras.
 
-        The columns say whether each step reached its original goal, what `goal_reward_fn` pays for
-        the step, and what it would pay exactly on the goal.
+        The columns hold whether each step reached its original goal, the step's reward from
+        `goal_reward_fn`, and the reward for being exactly on the goal. If `goal_reward_fn` also
+        returns terminations, the third column is not needed, and repeats the second.
         """
         seen, info = steps.after.observation, info_in(steps.extras)
         achieved = goals.achieved_in(seen)
@@ -64,7 +66,7 @@ class Endings(eqx.Module):
         return updated(steps, extras=steps.extras | columns)
 
     def including(self, steps: Steps) -> Self:
-        """Return the counts after new `annotated` steps."""
+        """Return the counts updated with new `steps`, which must come from `annotated`."""
         reached = steps.extras["goal.reached"] & steps.kept
         counts = (reached & steps.terminal).sum(), (reached & ~steps.terminal).sum()
         ended, went_on = sum_over_devices(counts)
@@ -73,9 +75,10 @@ class Endings(eqx.Module):
     def terminal(
         self, was: jax.Array, extras: dict[str, jax.Array], goal_rewards: GoalRewards
     ) -> jax.Array:
-        """Return whether each step terminates under the new goal that `goal_rewards` are for.
+        """Return whether each step terminates under its new goal.
 
-        `was` is whether the step terminated when it was played, and `extras` holds its `COLUMNS`.
+        `goal_rewards` were computed for the new goals. `was` is whether the step terminated when it
+        was played, and `extras` holds its `COLUMNS`.
         """
         if goal_rewards.terminated is not None:
             return goal_rewards.terminated | (was & ~extras["goal.reached"])
@@ -89,5 +92,5 @@ class Endings(eqx.Module):
 
 
 def info_in(extras: dict[str, jax.Array]) -> dict[str, jax.Array]:
-    """Return the entries of the environment's `info` that are among `extras`, by name."""
+    """Return the columns of `extras` that came from the environment's `info`, by `info` key."""
     return {name.removeprefix(INFO): x for name, x in extras.items() if name.startswith(INFO)}

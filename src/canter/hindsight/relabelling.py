@@ -1,4 +1,4 @@
-"""Giving replayed windows new goals, and the rewards and endings that go with them."""
+"""Relabelling replayed windows with new goals, and with those goals' rewards and terminations."""
 
 from typing import NamedTuple, Self
 
@@ -25,7 +25,10 @@ from canter.networks.layers import Initialiser
 from canter.networks.policy import Policy
 
 _LEAST_CHANCE = 0.05
-"""The relative chance of a step after which the achieved goal never moves. The average's is 1."""
+"""The sampling weight of a step after which the achieved goal never moves.
+
+A step after which the achieved goal moves by the mean distance, or more, has a weight of 1.
+"""
 
 
 class GoalLabels(NamedTuple):
@@ -36,7 +39,10 @@ class GoalLabels(NamedTuple):
     is_new: jax.Array
     """`bool[row, window]`: whether the goal replaces the one that was played."""
     is_trained: jax.Array
-    """`bool[trained, window]`: false for a step that comes after the row which gave its goal."""
+    """`bool[trained, window]`: whether the step counts in the loss.
+
+    It is false for a step that comes after the row whose achieved goal became its new goal.
+    """
 
 
 class Hindsight(eqx.Module):
@@ -70,7 +76,10 @@ class Hindsight(eqx.Module):
         return Goals.of(self.behaviour.observation)
 
     def including(self, steps: Steps) -> tuple[Self, Metrics]:
-        """Return the state after new steps from `Endings.annotated`, and metrics."""
+        """Return a copy with its termination counts and model statistics updated, and metrics.
+
+        `steps` are newly collected, and must come from `Endings.annotated`.
+        """
         model, metrics = self.model.including(steps) if self.model else (None, {})
         if self.behaviour.action_repeat == 1:
             slack = 1e-4 * jnp.abs(steps.reward).max()
@@ -108,15 +117,17 @@ class Hindsight(eqx.Module):
     ) -> tuple[GoalLabels, GoalBatch]:
         """Choose goals for the windows at `starts`. Also return the inputs of `compute_reward`.
 
-        `lengths` is a window's trained steps and its total steps. `updates` is the learner's count
-        of gradient steps, which the `cut` strategy follows.
+        `lengths` holds the number of steps in a window that are trained on, and its total number of
+        steps. `updates` is the learner's count of gradient steps, with which the `cut` strategy's
+        lookahead grows.
         """
         trained, length = lengths
         window = updated(store.tape, frames=1).window(starts.positions, starts.lanes, length)
         rows, times = window.rows, jnp.arange(length + 1)[:, None]
         coin_key, goal_key = jax.random.split(key)
         positions = starts.positions + times[:trained]
-        # Every trained row draws, and those of each episode then take what its first one drew.
+        # A goal is drawn for every trained row. All rows of one episode in a window then use the
+        # goal of the first of those rows.
         goals, until = self._draw(store, positions, starts.lanes, policy, updates, goal_key)
         is_new = jax.random.bernoulli(coin_key, self.settings.share, positions.shape)
         goals, until, is_new = _spread((goals, until, is_new), rows.first)
@@ -131,7 +142,9 @@ class Hindsight(eqx.Module):
         rows, is_new = self.with_goals(window.rows, labels), labels.is_new[1:]
         extras, reward, terminal = take((rows.extras, rows.reward, rows.terminal), slice(1, None))
         if self.behaviour.action_repeat > 1:
-            # The sum over a held action is known for the old goal alone, and both must be alike.
+            # The stored reward is summed over the repeats of an action, and no such sum is known
+            # for a new goal. So that both are comparable, the original goal also gets the reward of
+            # a single step.
             reward = extras["goal.reward"]
         new = goal_rewards.reward, self.endings.terminal(terminal, extras, goal_rewards)
         reward, terminal = select(is_new, new, (reward, terminal))
@@ -144,7 +157,10 @@ class Hindsight(eqx.Module):
         return Window(rows, window.valid, window.weights * labels.is_trained, imitation)
 
     def with_goals(self, rows: Rows, labels: GoalLabels) -> Rows:
-        """Return `rows` with new desired goals. Labels of one row apply to all rows."""
+        """Return `rows` with the desired goals from `labels`, wherever `labels.is_new` is true.
+
+        If `labels` has only one row, that row applies to all `rows`.
+        """
         seen = dict(rows.policy_input.observation)
         for name, goal in labels.goals.items():
             goal = goal[:, :, None] if self.behaviour.frame_stack > 1 else goal
@@ -160,7 +176,10 @@ class Hindsight(eqx.Module):
         updates: jax.Array,
         key: jax.Array,
     ) -> tuple[Observation, jax.Array]:
-        """Return a goal for each `positions[trained, window]`, and the last position it suits."""
+        """Return a new goal for each step at `positions[trained, window]`, and a limit for each.
+
+        The limit is a tape position. Only the steps that start before it are trained on that goal.
+        """
         assert store.episodes
         strategy, ring = self.settings.strategy, store.tape.ring
         start, end = store.episodes.extent(ring, positions, lanes)
@@ -183,7 +202,10 @@ class Hindsight(eqx.Module):
 
 
 def _spread(drawn: Tree, first: jax.Array) -> Tree:
-    """Give each row of a window the `drawn[trained, window]` entry of its episode's first row."""
+    """Expand `drawn[trained, window]` to all rows of the windows, with one value per episode.
+
+    Each row gets the value of the earliest row of its episode in that window.
+    """
     trained, count = jax.tree.leaves(drawn)[0].shape[:2]
     if trained == 1:
         return jax.tree.map(lambda x: jnp.broadcast_to(x, (len(first), *x.shape[1:])), drawn)

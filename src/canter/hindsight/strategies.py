@@ -1,4 +1,4 @@
-"""Which row of its episode gives a step its new goal (Andrychowicz et al. 2017)."""
+"""Strategies that pick a step's new goal from a row of its episode (Andrychowicz et al. 2017)."""
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,8 @@ def goal_positions(
 ) -> jax.Array:
     """Return the tape position whose achieved goal becomes the goal of each step at `positions`.
 
-    `extent` is the first and last position of each step's episode. `lookahead` is the share of an
-    episode's length within which the `cut` strategy looks.
+    `extent` is the first and last position of each step's episode. `lookahead` is how far ahead the
+    `cut` strategy may pick, as a share of the episode's length.
     """
     start, end = extent
     if strategy == "final":

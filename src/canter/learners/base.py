@@ -38,7 +38,7 @@ class Problem:
 
     @property
     def has_images(self) -> bool:
-        """Whether any entry of the observation is read as an image."""
+        """Whether any leaf of the observation is read as an image."""
         return any(each.form == "image" for each in plan_inputs(self.behaviour, self.network))
 
 
@@ -65,7 +65,7 @@ class Learner(eqx.Module):
     """An update rule together with all its state: networks, targets and optimisers.
 
     A learner is an immutable pytree, so `update` returns a new learner, and a checkpoint is the
-    learner's leaves. A subclass needs a `policy` field, `create`, `updates` and `update`.
+    learner's pytree leaves. A subclass needs a `policy` field, `create`, `updates` and `update`.
     """
 
     Settings: ClassVar[type[LearnerSettings]] = LearnerSettings
@@ -82,7 +82,7 @@ class Learner(eqx.Module):
     """If the learner cannot be combined with a `cloning` section, the reason to give the user."""
 
     why_no_critic: ClassVar[str] = "it builds no Critic or QCritic"
-    """The reason for refusing `network.critic`, given if the learner holds no critic network."""
+    """The reason in the error when `network.critic` is set but the learner has no critic."""
     reads_groups: ClassVar[bool] = False
     """Whether the learner needs groups of agents. Rows then hold the columns of `core.groups`."""
     offline: ClassVar[bool] = False
@@ -103,7 +103,7 @@ class Learner(eqx.Module):
     @classmethod
     @abc.abstractmethod
     def create(cls, settings: Any, problem: Problem, policy: Policy, rng: Initialiser) -> Self:
-        """Build a learner around `policy`. Raise a `SettingError` if it cannot be trained."""
+        """Build a learner that trains `policy`. Raise a `SettingError` for unsuitable settings."""
 
     @property
     @abc.abstractmethod
@@ -115,7 +115,10 @@ class Learner(eqx.Module):
         """Learn from a whole rollout, or from one replayed batch. `progress` runs from 0 to 1."""
 
     def assess(self, demos: Demonstrations) -> Metrics:
-        """Return an offline learner's metrics on held-out demonstrations, after each iteration."""
+        """Return metrics on the held-out demonstrations.
+
+        This is called after each iteration of an offline learner.
+        """
         return {}
 
     def values(self, inputs: Inputs, rows: Rows, action: Action | None) -> jax.Array | None:
@@ -129,7 +132,7 @@ class Learner(eqx.Module):
     def baselines(self, inputs: Inputs, rows: Rows) -> jax.Array | None:
         """Return the baselines `[time * batch, stream]` that advantages are measured from.
 
-        None means that `values` are the baselines, as in all learners but POCA.
+        None means that the result of `values` is the baseline, as in all learners but POCA.
         """
         return None
 
@@ -144,11 +147,14 @@ class Learner(eqx.Module):
         return False
 
     def inherits(self, name: str) -> bool:
-        """Whether a warm start copies the learner's tensor with this stored name."""
+        """Whether a warm start should copy the tensor that is stored under `name`."""
         return True
 
     def check_inherited(self, names: Collection[str]) -> None:
-        """Raise a `SettingError` if a warm start copied only `names`, and more are needed."""
+        """Raise a `SettingError` if a warm start did not copy a tensor that the learner needs.
+
+        `names` holds the stored names of the tensors that were copied.
+        """
 
     def with_lanes(self, lanes: int) -> Self:
         """Return the learner with any per-lane state resized, for a new number of lanes."""
@@ -160,7 +166,7 @@ class Learner(eqx.Module):
 
     @property
     def critic_trunks(self) -> Sequence[MemoryTrunk]:
-        """The critics' trunks. The tape stores each one's memory in an equal part of a column."""
+        """The critics' trunks. `Rows.critic_memory` is split equally among their memories."""
         return ()
 
     @property
@@ -169,7 +175,7 @@ class Learner(eqx.Module):
         return sum(trunk.memory_size for trunk in self.critic_trunks)
 
     def critic_memory_after(self, inputs: Inputs, memory: jax.Array) -> jax.Array:
-        """Advance the critics' `memory[batch, critic_memory_size]` through `inputs`."""
+        """Return the critics' `memory[batch, critic_memory_size]` after they read `inputs`."""
         if not self.critic_memory_size:
             return memory
         trunks = self.critic_trunks
@@ -178,10 +184,11 @@ class Learner(eqx.Module):
         return jnp.concatenate(after, axis=-1)
 
     def burned_in(self, lead: Rows, has_lead: jax.Array, rows: Rows) -> Rows:
-        """Return `rows` with the first row's memories recomputed by burn-in over the `lead` rows.
+        """Return `rows` with the actor's and critics' memory in the first row refreshed by burn-in.
 
-        A stored recurrent state goes stale as the weights change (Kapturowski et al. 2019). Where
-        `has_lead[batch]` is false, no rows precede the window, and the stored state is kept.
+        The networks run over `lead`, the rows just before the window, because a stored recurrent
+        state goes stale as the weights change (Kapturowski et al. 2019). Where `has_lead[batch]` is
+        false, no rows precede the window, and the stored state is kept.
         """
         inputs = self.policy.read(lead)
         _, memory = self.policy.actor.trunk(inputs, lead.policy_input.memory[0])

@@ -25,9 +25,12 @@ from canter.networks.trunk import Trunk
 
 _RIDGE = 2.0
 _MAX_INPUTS = 2000
-"""The most observed values that the linear baseline takes. Its cost is cubic in them."""
+"""The largest input size that the linear baseline accepts. Its cost is cubic in that size."""
 _MOST_FOR_LAPACK = 260
-"""LAPACK spreads a larger system over the cores, and its rounding then depends on their number."""
+"""The largest system solved by LAPACK.
+
+LAPACK spreads a larger system over the CPU cores, and its rounding then depends on their number.
+"""
 
 
 class NeuralBaseline(eqx.Module):
@@ -135,7 +138,8 @@ class LinearBaseline(eqx.Module):
         features, _ = self.trunk(learner.policy.read(rows), rows.critic_memory[0])
         counted = (features * weights[:, None]).T
         gram, moment = sum_over_devices((counted @ features, counted @ samples.target))
-        # The relative part keeps the matrix invertible in float32 when inputs are large.
+        # The term proportional to the diagonal keeps the matrix invertible in float32 when inputs
+        # are large.
         ridge = _RIDGE + 1e-6 * jnp.diagonal(gram)
         weight = _solve(gram + jnp.diag(ridge), moment)
         loss = _error(features @ weight, samples.target, weights)

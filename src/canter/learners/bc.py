@@ -20,7 +20,7 @@ from canter.networks.layers import Initialiser
 from canter.networks.policy import Policy
 
 _MOST_ASSESSED = 2048
-"""The most held-out decisions that are scored. Of more, an evenly spaced sample is taken."""
+"""At most this many held-out decisions are scored. A larger set is subsampled evenly."""
 
 
 class BCSettings(OfflineLearnerSettings):

@@ -61,7 +61,8 @@ def demo_windows(learner: Learner, demos: Demonstrations, starts: jax.Array, len
     rows = with_memory(window.rows)
     if burn_in:
         lead, exists = demos.tape.read(starts - burn_in, lanes, burn_in)
-        # The tape opens an episode, so a lead that begins before it is forgotten there.
+        # The tape's first row starts an episode, which resets the memory. So burn-in rows from
+        # before the start of the tape have no effect.
         rows = learner.burned_in(with_memory(lead), exists[-1], rows)
     return updated(window, rows=rows)
 
@@ -69,7 +70,10 @@ def demo_windows(learner: Learner, demos: Demonstrations, starts: jax.Array, len
 def draw_demonstrated(
     learner: Learner, demos: Demonstrations, batch: int, key: jax.Array
 ) -> Window:
-    """Sample windows with about `batch` demonstrated decisions in all, none of them held out."""
+    """Sample windows that hold about `batch` demonstrated decisions in all.
+
+    A step in the held-out part of the demonstrations has a weight of zero.
+    """
     length = min(learner.policy.settings.window[1], batch)
     starts = jax.random.randint(
         key, (per_device(batch // length),), 1 - length, demos.held_from - 1
@@ -83,11 +87,12 @@ def draw_demonstrated(
 def cloning_terms(
     policy: Policy, rows: Rows, valid: jax.Array, dropout: Dropout | None = None
 ) -> dict[str, jax.Array]:
-    """Return the cloning terms `[time * batch]` of a window's steps, zero where not `valid`.
+    """Return each step's cloning losses and accuracy by name, each `[time * batch]`.
 
     `loss` is the squared error of the most likely continuous action, plus the cross-entropy of the
-    discrete choices. `width_loss` fits the Gaussian's deviation to that error, and trains nothing
-    else. `accuracy` is whether every discrete branch is predicted correctly.
+    discrete choices. `width_loss` fits the Gaussian's standard deviation to that error, and trains
+    no other weights. `accuracy` is whether every discrete branch is predicted correctly. All three
+    are zero where a step is not `valid`.
     """
     decided, action, actor = take(rows, slice(-1)), _actions(rows), policy.actor
     action = updated(action, continuous=action.continuous.clip(*policy.behaviour.codec.limits))
@@ -174,7 +179,10 @@ class Cloner(eqx.Module):
 
 
 def _is_better(learner: Learner, rows: Rows) -> jax.Array:
-    """The Q-filter (Nair et al. 2018): whether the critic prefers each demonstrated action."""
+    """Return whether the critic values each demonstrated action above the policy's own action.
+
+    This is the Q-filter of Nair et al. 2018.
+    """
     decided = take(rows, slice(-1))
     inputs = learner.policy.read(decided)
     demonstrated, own = (

@@ -55,10 +55,10 @@ class DQNSettings(ReplayLearnerSettings):
 
 
 class QNetwork(eqx.Module):
-    """DQN's Q-function: the policy's own networks, plus heads for the further reward streams.
+    """DQN's Q-function: the policy's networks, plus heads for the streams after the first.
 
-    The policy's outputs are the sums of all streams' values, so the policy can act without this
-    class. The first stream's value is that sum minus the outputs of `stream_heads`.
+    The policy outputs each choice's Q-value summed over all streams, so the policy can act without
+    this class. The first stream's Q-value is that sum minus the outputs of `stream_heads`.
     """
 
     shared: Encoders = stored("shared")
@@ -103,7 +103,7 @@ class DQN(Learner):
 
     @classmethod
     def defaults_for(cls, problem: Problem) -> Values:
-        # `epsilon` explores in its place.
+        # DQN explores with `epsilon`, so it needs no `random_share` of random actions.
         return merge(replay_defaults.defaults_for(problem), {"learner": {"random_share": 0.0}})
 
     @classmethod
@@ -179,6 +179,6 @@ class DQN(Learner):
         return best_choices(values.sum(1), self.policy.behaviour.codec.branches, mask)
 
     def _of(self, values: jax.Array, choices: jax.Array) -> jax.Array:
-        """Pick the values `[sample, stream]` of `choices`, averaged over the branches."""
+        """Return the Q-values `[sample, stream]` of `choices`, averaged over the branches."""
         branches = self.policy.behaviour.codec.branches
         return over_choices(values, one_hot(choices, branches), len(branches))

@@ -24,7 +24,7 @@ from canter.networks.trunk import Encoders, Trunk
 
 
 class CriticFit(NamedTuple):
-    """By-products of a critic step. The actor's step reuses them, and so runs no trunk again."""
+    """The intermediate results of a critic step, which the actor's step reuses."""
 
     inputs: Inputs
     features: Sequence[jax.Array]
@@ -64,7 +64,11 @@ class Ensemble(eqx.Module):
     def least_at_ends(
         self, transitions: Transitions, later: Inputs, continuous: jax.Array, choices: jax.Array
     ) -> jax.Array:
-        """Return the target critics' minimum `[sample, stream]` at the rows that bootstrap."""
+        """Return the minimum of the target critics' values at the bootstrap rows.
+
+        The result is `[sample, stream]`. `later` is `policy.read(transitions.later)`. `continuous`
+        and `choices` are the action to value at each of those rows.
+        """
         features = [
             transitions.end_features(target.trunk, later, memory)
             for target, memory in zip(self.targets, self._memories(transitions.rows), strict=True)
@@ -74,7 +78,10 @@ class Ensemble(eqx.Module):
     def values(
         self, policy: Policy, inputs: Inputs, rows: Rows, action: Action | None
     ) -> jax.Array:
-        """Return the critics' minimum `[time * batch, stream]` for `action`, or for the mode."""
+        """Return the minimum of the critics' values of `action`, `[time * batch, stream]`.
+
+        If `action` is None, the policy's most likely action is valued.
+        """
         action = policy.actor.over(inputs, rows).mode() if action is None else action
         return self.least(self._features(self.critics, inputs, rows), *_as_inputs(action, policy))
 
@@ -84,7 +91,7 @@ class Ensemble(eqx.Module):
         """Take one gradient step towards `targets[sample, stream]`.
 
         Returns the new ensemble, the policy with its new shared encoders, and the step's
-        by-products.
+        intermediate results.
         """
         rows, weights = transitions.rows, transitions.weights
         action = _as_inputs(transitions.action, policy)
@@ -127,6 +134,9 @@ def _least(
 
 
 def _as_inputs(action: Action, policy: Policy) -> tuple[jax.Array, jax.Array]:
-    """Return a critic's inputs for an action: clipped as the environment took it, and one-hot."""
+    """Return an action as critics take it: the continuous vector clipped, the choices one-hot.
+
+    The clipping, to [-1, 1], matches the action that the environment received.
+    """
     choices = one_hot(action.discrete, policy.behaviour.codec.branches)
     return jnp.clip(action.continuous, -1, 1), choices

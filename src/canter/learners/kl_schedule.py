@@ -12,18 +12,18 @@ from canter.core.tensors import stored
 from canter.core.trees import filled, select, updated
 
 PERIOD = 10
-"""The updates between two comparisons of the mean return."""
+"""The number of updates between two comparisons of the mean return."""
 
 
 class KLSchedule(eqx.Module):
-    """Tracks the mean return of training episodes, and the change that it makes to the KL bound."""
+    """Tracks the mean return of training episodes, and adjusts the KL bound by its trend."""
 
     offset: jax.Array = stored("offset")
     """The current bound minus `learner.target_kl`."""
     open_returns: jax.Array = stored("open_returns")
     """`[lane]`: the return so far of each unfinished episode."""
     totals: jax.Array = stored("totals")
-    """Since the last comparison: updates, finished episodes, and the sum of their returns."""
+    """`[3]`: updates, finished episodes and the sum of their returns, since the last comparison."""
     previous: jax.Array = stored("previous")
     """The mean return at the last comparison."""
 
@@ -36,7 +36,9 @@ class KLSchedule(eqx.Module):
     def after(self, batch: Batch, step: float, lowest: float, highest: float) -> Self:
         """Return the schedule after counting the episodes in one rollout.
 
-        Every `PERIOD` updates the offset moves up or down by `step`, within `lowest` and `highest`.
+        Every `PERIOD` updates, `offset` falls by `step` if the mean return has fallen, and
+        otherwise rises by `step`. It stays between `lowest` and `highest`. The comparison waits
+        until at least one episode has finished.
         """
 
         def add(returns: jax.Array, tick: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:

@@ -27,7 +27,10 @@ class Minibatches(eqx.Module):
 
     @classmethod
     def shuffle(cls, valid: jax.Array, limit: int, size: int, epochs: int, key: jax.Array) -> Self:
-        """Shuffle the true entries of `valid[sample]`, of which there are at most `limit`."""
+        """Shuffle the samples where `valid[sample]` is true into minibatches of at most `size`.
+
+        `limit` is a static upper bound on the number of valid samples.
+        """
         (indices,) = jnp.nonzero(valid, size=limit)
         usable = valid.sum(dtype=jnp.int32)
         size = min(size, limit)
@@ -40,7 +43,7 @@ class Minibatches(eqx.Module):
         return self.per_epoch * len(self.orders)
 
     def __getitem__(self, index: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Return one minibatch's sample indices, and which of them are real: both `[size]`."""
+        """Return a minibatch's sample indices `[size]`, and a mask that is false at padding."""
         epoch, offset = jnp.divmod(index, self.per_epoch)
         # Strided, so that a remainder is spread out and no minibatch is tiny.
         places = offset + self.per_epoch * jnp.arange(self.size)

@@ -33,7 +33,7 @@ class POCASettings(PPOSettings):
 class POCA(ClippedLearner[GroupCritic]):
     """MA-POCA: PPO for groups of cooperating agents, with a critic that attends to all members.
 
-    An agent's return includes all that its group earns, also after the agent has left. Its
+    An agent's return includes all its group's rewards, even those after the agent has left. Its
     advantage is measured from a counterfactual baseline, which sees the other members' actions.
     """
 
@@ -57,7 +57,8 @@ class POCA(ClippedLearner[GroupCritic]):
         return _baseline(self.critic, self.critic.members(self.policy, rows), self.policy, rows)
 
     def update(self, batch: Batch, progress: jax.Array, key: jax.Array) -> Update[Self]:
-        # Like an agent's own, its mates' actions are stored in the row that they led to.
+        # Like the agent's own action, its groupmates' actions are stored in the next row. Move them
+        # back to the row in which they were chosen.
         extras = batch.rows.extras
         extras = extras | {groups.ACTION: jnp.roll(extras[groups.ACTION], -1, axis=0)}
         return super().update(

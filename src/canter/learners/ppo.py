@@ -73,7 +73,11 @@ def clipped_objective(ratio: jax.Array, advantage: jax.Array, clip: jax.Array | 
 def value_error(
     value: jax.Array, old: jax.Array, target: jax.Array, clip: float | None
 ) -> jax.Array:
-    """Return half the squared error. With `clip`, a value gains nothing past that from `old`."""
+    """Return half the squared error of `value` against `target`, with PPO's value clipping.
+
+    Unless `clip` is None, the result is the larger of two errors: that of `value`, and that of
+    `value` clipped to within `clip` of the `old` estimate.
+    """
     error = jnp.square(value - target)
     if clip is not None:
         error = jnp.maximum(error, jnp.square(old + jnp.clip(value - old, -clip, clip) - target))
@@ -97,8 +101,8 @@ class ClippedLearner(Learner, Generic[CriticType]):
         learner: Values = {"rollout": max(2048 // problem.lanes, 16)}
         network: Values = {}
         if problem.behaviour.codec.continuous:
-            # A narrow Gaussian turns a small step into a large change, and a bonus widens it
-            # without limit.
+            # With a narrow Gaussian, a small gradient step changes the probabilities a lot. An
+            # entropy bonus would widen the Gaussian without limit.
             learner |= {"learning_rate": 5e-4, "batch": 128, "entropy": 0.0}
         if problem.has_images:
             learner |= {"learning_rate": 5e-4, "epochs": 4}
@@ -145,7 +149,11 @@ class ClippedLearner(Learner, Generic[CriticType]):
         return Update(learner, metrics)
 
     def _log_probs(self, distribution: ActionDistribution, action: Action) -> jax.Array:
-        """Return `[sample, ratio]`: one log-probability, or one for each dimension and branch."""
+        """Return the log-probabilities of `action`, `[sample, ratio]`.
+
+        The last axis has size 1, or with `separate_ratios` one element for each continuous
+        dimension and discrete branch.
+        """
         if self.settings.separate_ratios:
             return distribution.part_log_probs(action)
         return distribution.log_prob(action)[:, None]

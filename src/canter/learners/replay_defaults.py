@@ -25,9 +25,10 @@ def defaults_for(problem: Problem) -> Values:
     if problem.has_images:
         defaults["learner"] |= {"batch": 64, "updates_per_step": 0.25, "learning_rate": 3e-4}
     if problem.network.has_memory:
-        # At a constant rate a recurrent policy keeps swinging, and may end on a bad turn.
+        # At a constant learning rate a recurrent policy's return keeps oscillating, and the run may
+        # end in a dip.
         defaults["learner"] |= {"updates_per_step": 0.125, "schedule": "linear"}
-        # Stored states are large, and old ones are stale.
+        # The LSTM states in the replay take much memory, and old ones are stale.
         defaults["replay"] = {"size": 200_000}
     return merge(defaults, _for_hindsight(problem)) if problem.relabels else defaults
 
@@ -40,14 +41,19 @@ def _for_hindsight(problem: Problem) -> Values:
         # A policy that heads straight for each goal would never find the way round an obstacle.
         "learner": {"warmup": 500, "random_share": 0.3},
         "network": {"inputs": {DESIRED: {"relative_to": ACHIEVED}} if is_offset else {}},
-        # The later actions of an n-step return aimed at another goal, which biases it low.
+        # After relabelling, the later actions in an n-step return were chosen for another goal,
+        # which biases the return low.
         "replay": {"n_step": 1},
         "rewards": {"extrinsic": {"gamma": 0.95}},
     }
 
 
 def refuse_critic_only(policy: Policy, kind: str) -> None:
-    """Raise a `SettingError` if an input is `critic_only`, for a learner that acts by its Q."""
+    """Raise a `SettingError` if any observation leaf is `critic_only`.
+
+    This check is for learners whose Q-network is part of the policy. `kind` names the learner in
+    the message.
+    """
     if policy.unseen:
         raise SettingError(
             "network.inputs",

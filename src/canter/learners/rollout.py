@@ -20,7 +20,7 @@ from canter.maths.moments import explained_variance, standardise
 from canter.maths.returns import generalised_advantages, piece_ends
 
 _BLOCK = 256
-"""The rows that pass through the networks at once, which bounds the memory that images take."""
+"""How many rows pass through the networks at once. This bounds the memory that images take."""
 
 
 LogProb = Callable[[ActionDistribution, Action], jax.Array]
@@ -38,7 +38,7 @@ class Samples(NamedTuple):
     target: jax.Array
     """`[sample, stream]`: the lambda-return that the critic is trained towards."""
     baseline: jax.Array | None = None
-    """`[sample, stream]`: what the advantage is measured from, or None if that is `value`."""
+    """`[sample, stream]`: the baseline of the advantage, or None if the baseline is `value`."""
 
 
 class Minibatch(NamedTuple):
@@ -55,15 +55,15 @@ class Minibatch(NamedTuple):
 class Rollout(eqx.Module):
     """An on-policy learner's training data: decisions with advantages, cut into sequences.
 
-    For a policy without memory, a sequence is one decision. Final observations are left out, since
-    nothing is decided in them and no memory outlives them. So a sequence runs on from one episode
-    into the next, and padding is rare.
+    For a policy without memory, a sequence is one decision. An episode's final observation is left
+    out, since no action is chosen there and the memory is reset after it. So a sequence continues
+    from one episode into the next, and padding is rare.
     """
 
     rows: Rows
     """`[row * lane]`: all rows of the batch, flattened."""
     samples: Samples
-    """`[row * lane]`: one for each of `rows`. Only the entries at `places` are decisions."""
+    """`[row * lane]`: one sample for each row. Only the samples at `places` are real decisions."""
     places: jax.Array
     """`int32[decision, lane]`: the index in `rows` of each lane's decisions, in order."""
     counts: jax.Array
@@ -72,7 +72,7 @@ class Rollout(eqx.Module):
     """The critic's mean values and explained variance, before it trains on this rollout."""
     burn_in: int = static()
     length: int = static()
-    """The decisions in a sequence."""
+    """The number of decisions in a sequence."""
 
     @classmethod
     def of(
@@ -84,7 +84,7 @@ class Rollout(eqx.Module):
     ) -> Self:
         """Compute the values, log-probabilities and GAE advantages of a collected `batch`.
 
-        Computing them here for the whole rollout, and not while acting, keeps acting cheap.
+        Computing these here for the whole rollout, and not while acting, keeps acting cheap.
         """
         valid, rows = batch.valid, merge_leading(batch.rows)
         ticks, lanes = valid.shape
@@ -130,7 +130,10 @@ class Rollout(eqx.Module):
         return self.take(learner, jnp.arange(len(self._usable)), self._usable)
 
     def take(self, learner: Learner, sequences: jax.Array, counted: jax.Array) -> Minibatch:
-        """Return the `sequences` with these indices. A sequence not `counted` has weight zero."""
+        """Return a minibatch of the sequences whose indices are in `sequences`.
+
+        Where `counted` is false, the sequence is padding and has a weight of zero.
+        """
         starts, lanes = jnp.divmod(sequences, len(self.counts))
         times = starts * self.length + jnp.arange(self.length)[:, None]
         places = self.places.at[times, lanes].get(mode="clip")
@@ -153,7 +156,7 @@ def _assess(
 ) -> tuple[jax.Array | None, jax.Array | None, jax.Array]:
     """Return the values, baselines and log-probabilities of flat `rows`.
 
-    Each row holds the memory with which it was reached, so the rows need not be in order.
+    Each row stores the LSTM state from before its observation, so the rows need not be in order.
     """
     rows, policy = take(rows, None), learner.policy
     inputs = policy.read(rows)
@@ -162,7 +165,10 @@ def _assess(
 
 
 def _in_blocks(function: Callable[[PyTree], PyTree], samples: PyTree, used: jax.Array) -> PyTree:
-    """Apply `function` in blocks to at least the first `used` samples. The rest give zeros."""
+    """Return `function(samples)`, computed `_BLOCK` samples at a time.
+
+    Only the blocks that cover the first `used` samples are computed. The other results are zero.
+    """
     total = len(jax.tree.leaves(samples)[0])
     size, function = min(_BLOCK, total), jax.jit(function)
 
@@ -172,7 +178,8 @@ def _in_blocks(function: Callable[[PyTree], PyTree], samples: PyTree, used: jax.
         )
 
     def fill(index: jax.Array, results: PyTree) -> PyTree:
-        # Both slicing and writing move a block that would pass the end back by the same amount.
+        # If a block would run past the end of the array, JAX shifts the read and the write back by
+        # the same amount, so the two stay aligned.
         start = index * size
         write = lambda whole, part: jax.lax.dynamic_update_slice_in_dim(whole, part, start, 0)  # noqa: E731
         return jax.tree.map(write, results, block(start))

@@ -79,8 +79,8 @@ class SAC(Learner):
     def defaults_for(cls, problem: Problem) -> Values:
         defaults = replay_defaults.defaults_for(problem)
         if not problem.behaviour.codec.continuous:
-            # A choice's entropy is never negative, so a bonus that starts above the rewards builds
-            # up in the values and swamps them for a long time.
+            # A discrete action's entropy is never negative. So an entropy bonus that starts larger
+            # than the rewards accumulates in the Q-values, and dominates them for a long time.
             defaults["learner"] |= {"initial_temperature": 0.01}
         return defaults
 
@@ -138,7 +138,7 @@ class SAC(Learner):
         return Update(learner, fit.metrics | metrics, fit.errors)
 
     def soft_targets(self, transitions: Transitions, key: jax.Array) -> jax.Array:
-        """Return the critics' targets `[sample, stream]`: equations 3 and 5 in n-step form."""
+        """Return the critics' n-step targets `[sample, stream]` (the paper's equations 3 and 5)."""
         later = self.policy.read(transitions.later)
         action, entropies = _draw(transitions.end_distribution(self.policy.actor, later), key)
         values = self.ensemble.least_at_ends(transitions, later, *action)
@@ -178,7 +178,11 @@ class SAC(Learner):
     def _update_temperatures(
         self, entropies: jax.Array, greatest: jax.Array, rate: jax.Array | float
     ) -> Self:
-        """Step the temperatures by equation 18, in their logarithms so that they stay positive."""
+        """Return the learner after a gradient step on the temperatures, unless they are fixed.
+
+        This is the paper's equation 18, applied to the logarithms so that the temperatures stay
+        positive.
+        """
         settings, dimensions = self.settings, self.policy.behaviour.codec.continuous
         if settings.temperature is not None:
             return self
@@ -202,7 +206,11 @@ class SAC(Learner):
 def _draw(
     distribution: ActionDistribution, key: jax.Array
 ) -> tuple[tuple[jax.Array, jax.Array], jax.Array]:
-    """Return a continuous sample and the choices' probabilities, and entropies `[sample, part]`."""
+    """Return an action in the form that critics take, and the entropies `[sample, part]`.
+
+    The action is a pair: a sample of the continuous vector, and the probabilities of the discrete
+    choices. The continuous entropy is estimated from that one sample.
+    """
     continuous, log_prob = distribution.continuous.sample(key)
     entropies = [-log_prob[:, None]] * bool(continuous.size) + [distribution.discrete.entropies()]
     return (continuous, distribution.discrete.probs), jnp.concatenate(entropies, axis=-1)

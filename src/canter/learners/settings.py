@@ -32,8 +32,8 @@ class LearnerSettings(Section):
     def implied_defaults(cls, given: Mapping[str, object]) -> Values:
         """Return the defaults of other sections that follow from the `given` keys of this section.
 
-        A value in the reward's own units turns reward normalisation off, which would change its
-        meaning.
+        If `given` sets any key in `in_reward_units`, reward normalisation defaults to off, because
+        normalising would change what that value means.
         """
         needs_raw_rewards = any(given.get(name) for name in cls.in_reward_units)
         return {"rewards": {"extrinsic": {"normalize": False}}} if needs_raw_rewards else {}

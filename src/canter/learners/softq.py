@@ -1,4 +1,7 @@
-"""Soft Q-learning, with a sampler that amortised SVGD trains (Haarnoja et al. 2017)."""
+"""Soft Q-learning (Haarnoja et al. 2017).
+
+Its action sampler is trained by amortised Stein variational gradient descent (SVGD).
+"""
 
 import math
 from collections.abc import Collection
@@ -51,7 +54,7 @@ class SoftQSettings(ReplayLearnerSettings):
 
 
 class SoftQNetwork(eqx.Module):
-    """The soft Q-function: the policy's own Q network, plus heads for the further reward streams.
+    """The soft Q-function: the policy's Q-network, plus heads for the streams after the first.
 
     The policy's Q is the sum of all streams' values. The first stream's value is that sum minus the
     outputs of `stream_heads`.
@@ -81,7 +84,7 @@ class SoftQ(Learner):
     defaults = merge(
         replay_defaults.DEFAULTS,
         {"learner": {"batch": 64}, "network": {"hidden": [64, 64], "squash": True}},
-        # The reward's scale is this learner's inverse temperature, so it must stay the user's.
+        # The reward's scale acts as this learner's inverse temperature, so it is not normalised.
         {"rewards": {"extrinsic": {"normalize": False}}},
     )
     actions = ("continuous",)
@@ -245,10 +248,11 @@ class SoftQ(Learner):
 def sampler_loss(
     implicit: ImplicitDistribution, settings: SoftQSettings, key: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """Return losses `[sample]` that move a sampler towards exp(Q), and the actions that it drew.
+    """Return losses `[sample]` that move a sampler towards exp(Q), and the sampled actions.
 
-    The SVGD particles move before tanh, where nothing bounds them, so the target density there
-    includes the change of variables. A kernel on squashed actions would lean towards the centre.
+    The actions are `[sample, particle, dimension]`. SVGD works on the unbounded values before tanh,
+    so the target density includes tanh's change of variables. A kernel on squashed actions would
+    bias the samples towards the centre.
     """
     fixed_key, moved_key = jax.random.split(key)
     moved = implicit.particles(moved_key, settings.particles // 2)

@@ -65,7 +65,8 @@ class TD3(Learner):
     """A deterministic actor with twin critics, delayed actor updates and smoothed targets."""
 
     Settings = TD3Settings
-    # At a constant rate a deterministic policy keeps jittering, and may end on a bad turn.
+    # At a constant learning rate a deterministic policy's return keeps oscillating, and the run may
+    # end in a dip.
     defaults = merge(
         replay_defaults.DEFAULTS, {"learner": {"schedule": "linear"}, "network": {"squash": True}}
     )
@@ -127,7 +128,7 @@ class TD3(Learner):
         return Update(learner, fit.metrics | metrics, fit.errors)
 
     def targets(self, transitions: Transitions, key: jax.Array) -> jax.Array:
-        """Return the critics' targets `[sample, stream]`: equations 10 and 14 in n-step form."""
+        """Return the critics' n-step targets `[sample, stream]` (the paper's equations 10, 14)."""
         settings, later = self.settings, self.policy.read(transitions.later)
         action = transitions.end_distribution(self.target_actor, later).mode()
         continuous = action.continuous

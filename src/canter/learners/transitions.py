@@ -18,8 +18,9 @@ from canter.networks.trunk import Trunk
 class Transitions(eqx.Module):
     """An off-policy learner's training data: n-step transitions along one `sample` axis.
 
-    A sample's target is `total + discount * V`, where V is the value of its *end*: the row that is
-    n steps later, or the episode's last row if that comes sooner.
+    A sample's target is `total + discount * V`, where V is the value of its *bootstrap row*: the
+    row that is n steps later, or the episode's last row if that comes sooner. In the names of this
+    class, `end` means the bootstrap row.
     """
 
     rows: Rows
@@ -28,15 +29,18 @@ class Transitions(eqx.Module):
     weights: jax.Array
     """`[sample]`: the weight of each sample in a loss, and zero for padding."""
     total: jax.Array
-    """`[sample, stream]`: the discounted sum of the rewards up to the end."""
+    """`[sample, stream]`: the discounted sum of the rewards up to the bootstrap row."""
     discount: jax.Array
-    """`[sample, stream]`: the discount of the end's value, and zero after a termination."""
+    """`[sample, stream]`: the discount of the bootstrap value, and zero after a termination."""
     imitation: jax.Array | None
     """`[sample]`: the weights of `imitation_loss`, or None if hindsight asks for no imitation."""
     later: Rows
-    """The rows that a network reads to value the ends: with memory all rows, else just the ends."""
+    """The rows that a network reads to compute the bootstrap values.
+
+    A policy with an LSTM needs all rows of the window. Otherwise these are only the bootstrap rows.
+    """
     ends: jax.Array | None
-    """The index of each end in the flattened `later`, or None if `later` holds only the ends."""
+    """The index of each bootstrap row in the flattened `later`, or None if it has no other rows."""
 
     @classmethod
     def of(cls, batch: Batch) -> Self:
@@ -56,11 +60,11 @@ class Transitions(eqx.Module):
 
     @property
     def end_mask(self) -> jax.Array:
-        """`[sample, choice]`: the action mask at each end."""
+        """`[sample, choice]`: the action mask at each sample's bootstrap row."""
         return self._at_ends(merge_leading(self.later.policy_input.mask))
 
     def end_features(self, trunk: Trunk, later: Inputs, memory: jax.Array) -> jax.Array:
-        """Return the features `[sample, size]` that `trunk` gives at the ends.
+        """Return the output of `trunk` at each sample's bootstrap row, `[sample, size]`.
 
         `later` is `policy.read(self.later)`, and `memory` is the trunk's memory at the window's
         first row.
@@ -68,21 +72,28 @@ class Transitions(eqx.Module):
         return self._at_ends(trunk(later, memory)[0])
 
     def end_distribution(self, actor: Actor, later: Inputs) -> ActionDistribution:
-        """Return the actor's distribution at the ends. `later` is `policy.read(self.later)`."""
+        """Return the actor's action distribution at each sample's bootstrap row.
+
+        `later` is the preprocessed form of `self.later`, from `policy.read(self.later)`.
+        """
         features = self.end_features(actor.trunk, later, self.rows.policy_input.memory[0])
         return actor(features, self.end_mask)
 
     def targets(self, end_values: jax.Array) -> jax.Array:
-        """Return the n-step targets `[sample, stream]`, given the values of the ends."""
+        """Return the n-step targets `[sample, stream]`, given the values of the bootstrap rows."""
         if end_values.shape != self.total.shape:
             raise ValueError(f"values {end_values.shape} do not match rewards {self.total.shape}")
         return self.total + self.discount * end_values
 
     def imitation_loss(self, continuous: jax.Array, discrete: Branches | None = None) -> jax.Array:
-        """Return `[sample]` weighted distances of a policy's actions from the replayed actions."""
+        """Return a cloning loss `[sample]` towards the replayed actions, weighted by `imitation`.
+
+        The loss is the mean squared error of the policy's `continuous` action, plus the
+        cross-entropy of its `discrete` distribution if one is given.
+        """
         assert self.imitation is not None
         surprise = 0 if discrete is None else -discrete.log_prob(self.action.discrete)
-        # A step that is not valid has no action, and its stand-in may be a forbidden one.
+        # A padding step holds a placeholder action, which the action mask may forbid.
         loss = mean_squared_error(continuous, self.action.continuous.clip(-1, 1)) + surprise
         return jnp.where(self.weights > 0, self.imitation * loss, 0)
 

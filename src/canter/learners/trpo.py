@@ -119,7 +119,8 @@ class TRPO(Learner):
         settings, schedule = self.settings, self.schedule
         rollout = Rollout.of(batch, self, settings)
         learner, metrics = self._improve(rollout.whole(self))
-        # After the step, so that the critic fits the shared encoder as it will next be read.
+        # The critic is fitted after the policy's step, which may change the shared encoders that
+        # the critic reads.
         baseline, fit = self.baseline.fitted(learner, rollout, progress, key)
         if is_nonzero(settings.kl_step):
             limits = settings.min_kl - settings.target_kl, settings.max_kl - settings.target_kl

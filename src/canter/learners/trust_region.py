@@ -12,7 +12,7 @@ from canter.maths.conjugate_gradient import conjugate_gradient
 from canter.maths.distributions import ActionDistribution
 
 _LEAST_GAIN = 0.1
-"""The line search accepts a step that makes this share of the gain that the gradient predicts."""
+"""A step is accepted only if it gains more than this share of what the gradient predicts."""
 
 
 class StepSearch(NamedTuple):
@@ -32,7 +32,7 @@ class TrustRegionStep(NamedTuple):
     fraction: jax.Array
     """The accepted share of the full natural-gradient step, or zero."""
     gain: jax.Array
-    """The rise of the objective."""
+    """The increase of the objective, or zero if no step was accepted."""
     kl: jax.Array
     entropy: jax.Array
     """The policy's mean entropy before the step."""
@@ -48,8 +48,8 @@ def trusted_step(
 ) -> TrustRegionStep:
     """Find the step that raises `objective` most within a mean KL divergence of `bound`.
 
-    `policy` gives the samples' distributions after a flat `change[size]` is added to its weights.
-    `weights[sample]` is each sample's weight in the means.
+    `policy(change)` returns the samples' action distributions after the flat vector `change[size]`
+    is added to the network's parameters. `weights[sample]` is each sample's weight in the means.
     """
     zeros = jnp.zeros(size)
     old, push = jax.linearize(policy, zeros)

@@ -85,14 +85,21 @@ class Branches(eqx.Module):
 
     @classmethod
     def from_logits(cls, logits: jax.Array, sizes: Sequence[int], mask: jax.Array) -> Self:
-        """From `logits` and `mask`, both `[..., sum(sizes)]`. A mask of width zero allows all."""
+        """Build the distributions from `logits` and an action `mask`, both `[..., sum(sizes)]`.
+
+        A mask of width zero allows every choice.
+        """
         return cls(jax.nn.log_softmax(_allowed_by_branch(logits, sizes, mask)), tuple(sizes))
 
     @classmethod
     def epsilon_greedy(
         cls, values: jax.Array, sizes: Sequence[int], mask: jax.Array, epsilon: jax.Array
     ) -> Self:
-        """Each branch takes its best allowed choice, or with chance `epsilon` a random one."""
+        """Build an epsilon-greedy distribution over the Q-values `values[..., sum(sizes)]`.
+
+        Each branch takes its best allowed choice, or with probability `epsilon` a uniformly random
+        allowed one.
+        """
         best = _is_choice(best_choices(values, sizes, mask), max(sizes, default=1))
         allowed = _allowed_by_branch(jnp.zeros_like(values), sizes, mask) == 0
         epsilon = jnp.minimum(epsilon, MAX_EPSILON)
@@ -153,7 +160,11 @@ def best_choices(values: jax.Array, sizes: Sequence[int], mask: jax.Array) -> ja
 
 
 def is_tied(scores: jax.Array, tolerance: float) -> jax.Array:
-    """Whether the best two along the last axis are within `tolerance` of the largest magnitude."""
+    """Return whether the two highest `scores` along the last axis nearly tie.
+
+    They do if they differ by at most `tolerance` times the largest absolute score. Scores of minus
+    infinity are ignored.
+    """
     magnitude = jnp.abs(jnp.nan_to_num(scores, neginf=0)).max(-1, keepdims=True)
     return (scores >= scores.max(-1, keepdims=True) - tolerance * magnitude).sum(-1) > 1
 
@@ -187,7 +198,7 @@ def by_branch(flat: jax.Array, sizes: Sequence[int], padding: float) -> jax.Arra
 
 
 class ActionDistribution(eqx.Module):
-    """The joint distribution of an action's independent continuous and discrete halves."""
+    """The joint distribution of an action's independent continuous and discrete parts."""
 
     continuous: Gaussian
     discrete: Branches
@@ -198,7 +209,8 @@ class ActionDistribution(eqx.Module):
     def sample(self, key: jax.Array) -> Action:
         keys = (key, key)
         if self.continuous.mean.size and self.discrete.log_probs.size:
-            # Splitting a key costs as much as a small network does, so only hybrids pay for it.
+            # Splitting a key costs as much as a small network does, so it is done only for actions
+            # that are both continuous and discrete.
             keys = tuple(jax.random.split(key))
         return Action(self.continuous.sample(keys[0])[0], self.discrete.sample(keys[1]))
 

@@ -126,7 +126,7 @@ class RunningMoments(eqx.Module):
 
 
 def _nearer_extreme(values: jax.Array, present: jax.Array) -> jax.Array:
-    """The least or the greatest of the `present` values, whichever is nearer to their mean.
+    """Return the minimum or the maximum of the `present` values, whichever is nearer the mean.
 
     This stands in for the first batch's mean, which an outlier would drag far from all other
     values.

@@ -26,7 +26,7 @@ class Adam(eqx.Module):
 
     The moments are flat vectors over all weights, in the order of the weights' stored names. For a
     small network a kernel costs more to launch than to run, and one flat vector needs far fewer
-    kernels than an update for each array. It also makes the mean over devices a single message.
+    kernels than an update for each array. The mean over devices is then also a single all-reduce.
     """
 
     count: jax.Array = stored("count")
@@ -62,12 +62,12 @@ def size_of(tree: PyTree) -> int:
 
 
 def flatten(tree: PyTree) -> jax.Array:
-    """All leaves of `tree` as one vector, in the order of their stored names."""
+    """Return all arrays of `tree` as one vector, in the order of their stored names."""
     return jnp.concatenate([leaf.ravel() for _, leaf in sorted(named_leaves(tree).items())])
 
 
 def moved(tree: Tree, change: jax.Array) -> Tree:
-    """`tree` plus the vector `change`, which is laid out as `flatten(tree)` is."""
+    """Return `tree` plus the flat vector `change`, which is in the order of `flatten(tree)`."""
     leaves, start = named_leaves(tree), 0
     for name, leaf in sorted(leaves.items()):
         leaves[name] = leaf + change[start : start + leaf.size].reshape(leaf.shape)

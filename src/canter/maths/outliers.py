@@ -11,16 +11,17 @@ from canter.core.tensors import static, stored
 from canter.core.trees import filled, updated
 
 NEGLIGIBLE = 1e-13
-"""A smaller magnitude is taken for the rounding error of a simulator that computes in float64."""
+"""A magnitude below this is treated as zero: the rounding error of a float64 simulator."""
 _ABSURD, _ABSURD_GROWTH = 1e6, 2.0
-"""A value that is `_ABSURD` times the limit raises the limit only by `_ABSURD_GROWTH`."""
+"""A value over `_ABSURD` times the limit multiplies the limit by only `_ABSURD_GROWTH`."""
 
 
 class OutlierLimit(eqx.Module):
-    """The largest magnitude accepted so far for each element. Calling it clips values to that.
+    """The largest magnitude accepted so far for each element. Calling it clips to this limit.
 
-    A real large value, such as a task's prize, occurs again and again, and so soon raises the limit
-    to its full size. A glitch occurs once, and is clipped to little more than earlier values.
+    A real large value, such as the reward for success, occurs again and again, and so soon raises
+    the limit to its full size. A glitch occurs once, and is clipped to little more than earlier
+    values.
     """
 
     largest: jax.Array = stored("largest")
@@ -35,7 +36,10 @@ class OutlierLimit(eqx.Module):
         return jnp.clip(values, centre - self.largest, centre + self.largest)
 
     def including(self, values: jax.Array, present: jax.Array) -> Self:
-        """The limit after the `values[*present.shape, *shape]` where `present` is set."""
+        """Return the limit raised towards the largest of the `values` where `present` is set.
+
+        `values` is `[*present.shape, *shape]`.
+        """
         is_counted = present.reshape(present.shape + (1,) * self.largest.ndim)
         sizes = jnp.where(is_counted & (jnp.abs(values) > NEGLIGIBLE), jnp.abs(values), 0)
         known = jnp.where(self.largest > 0, self.largest, _typical(sizes, present))

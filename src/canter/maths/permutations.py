@@ -9,7 +9,7 @@ _ROUNDS = 32
 def permutations(key: jax.Array, count: int, length: int, used: jax.Array) -> jax.Array:
     """`count` random permutations of `range(used)`, as `int32[count, length]`.
 
-    `used` may be traced. The rest of each row, up to `length`, repeats one of its numbers. This is
+    `used` may be traced. Each row is padded to `length` by repeating one of its numbers. This is
     the swap-or-not shuffle (Hoang et al. 2012): each round pairs the numbers up, and a coin decides
     whether each pair swaps.
     """

@@ -1,8 +1,10 @@
-"""Value targets. Time is the first axis; `valid` is `[time, batch]`, the rest add a stream axis.
+"""Value targets: GAE and n-step returns.
 
-Step t leads from row t to row t + 1. A termination is a zero in `discounts`. Any other boundary
-(a time limit, padding, an agent that vanished) is a step that is not `valid`: sums stop before
-it and bootstrap from the last row that they reached.
+`valid` is `[time, batch]`. Rewards, discounts and values are `[time, batch, stream]`.
+
+Step t leads from row t to row t + 1. A termination is a zero in `discounts`. Any other boundary (a
+time limit, padding, an agent that vanished) is a step that is not `valid`: sums stop before it and
+bootstrap from the last row that they reached.
 """
 
 import jax
@@ -16,10 +18,10 @@ def generalised_advantages(
     valid: jax.Array,
     trace: jax.Array | float,
 ) -> jax.Array:
-    """GAE (Schulman et al. 2016, eq. 16), with `trace` as its lambda. Zero where not `valid`.
+    """Return the advantages by GAE (Schulman et al. 2016, eq. 16), and zero where not `valid`.
 
-    `values` has one more row than `rewards`, `discounts` and the result. `trace` may be given
-    for each step, as `[time, batch, 1]`.
+    `values` has one more row than `rewards`, `discounts` and the result. `trace` is GAE's lambda: a
+    scalar, or one for each step as `[time, batch, 1]`.
     """
     errors = rewards + discounts * values[1:] - values[:-1]
 
@@ -46,9 +48,9 @@ def n_step_sums(
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The parts of the n-step target `total + discount * V(rows[t + reach])`, for t < `length`.
 
-    The later steps only supply rewards to the earlier ones, so n is `len(rewards) - length + 1`.
-    Returns `total` and `discount`, both `[length, batch, stream]`, and `reach`,
-    `int32[length, batch]`, which is less than n where a boundary comes first.
+    The steps from `length` on only supply rewards to the earlier ones, so n is
+    `len(rewards) - length + 1`. Returns `total` and `discount`, both `[length, batch, stream]`, and
+    `reach`, `int32[length, batch]`, which is less than n where a boundary comes first.
     """
     total, discount = jnp.zeros_like(rewards[:length]), jnp.ones_like(rewards[:length])
     reach, unbroken = jnp.zeros_like(valid[:length], jnp.int32), jnp.ones_like(valid[:length])

@@ -11,7 +11,10 @@ Shape = Literal["constant", "linear", "cosine"]
 def anneal(
     start: float, end: float | None, shape: Shape, progress: jax.Array | float
 ) -> jax.Array | float:
-    """The value at `progress` of a schedule from `start` to `end`. No `end` means constant."""
+    """Return the value at `progress` of a schedule from `start` to `end`.
+
+    If `end` is None or `shape` is "constant", the value is always `start`.
+    """
     if end is None or shape == "constant":
         return start
     covered = progress if shape == "linear" else (1 - jnp.cos(jnp.pi * progress)) / 2

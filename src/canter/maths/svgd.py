@@ -21,8 +21,8 @@ def stein_directions(
 ) -> jax.Array:
     """The SVGD update direction for each particle of `moved[batch, i, dimension]`, in that shape.
 
-    `fixed[batch, j, dimension]` are at least two other samples of the same distribution, and
-    `scores` are the gradients of the target's log-density at those samples.
+    `fixed[batch, j, dimension]` holds at least two more particles from the distribution that
+    `moved` came from, and `scores` are the gradients of the target's log-density at those samples.
     """
     offsets = fixed[:, :, None] - moved[:, None]
     squared = jnp.square(offsets).sum(-1)

@@ -16,7 +16,7 @@ ATTENTION_HEADS = 4
 class Attention(eqx.Module):
     """One layer of multi-head self-attention over sets of entities, followed by their mean.
 
-    The result depends neither on the order of the rows nor on how many rows are padding.
+    The result depends neither on the order of the entities nor on how many are padding.
     """
 
     context: Dense = stored("context")
@@ -27,7 +27,7 @@ class Attention(eqx.Module):
     def __init__(
         self, features: Mapping[str, int], context: int, width: int, rng: Initialiser
     ) -> None:
-        """`features` gives the row width of each named set, without the flag in its last column.
+        """`features` maps each set's name to the width of its entities, without the padding flag.
 
         `context` is the width of the context vector, and `width` is the width of the output.
         """
@@ -37,10 +37,11 @@ class Attention(eqx.Module):
         self.output = Dense(width, width, rng)
 
     def __call__(self, entities: Mapping[str, jax.Array], context: jax.Array) -> jax.Array:
-        """Summarise sets `[batch, row, feature]` as `[batch, width]`; zero if all sets are empty.
+        """Pool the sets `[batch, entity, feature]` into one vector `[batch, width]`.
 
-        A row's last column is 1 if the row is real, and 0 if it is padding. Every row also sees
-        `context[batch, size]`, so that an entity's embedding can depend on the agent's own state.
+        An entity's last column is 1 if it is real, and 0 if it is padding. The result is zero if
+        all sets are empty. Each entity's embedding also reads `context[batch, size]`, so that it
+        can depend on the agent's own state.
         """
         sets = [(layer, entities[name]) for name, layer in sorted(self.embeddings.items())]
         real = jnp.concatenate([rows[..., -1] for _, rows in sets], axis=1)

@@ -1,4 +1,4 @@
-"""A policy that follows the sum of other policies' soft Q-functions (Haarnoja et al. 2018)."""
+"""A policy that samples from the sum of other policies' soft Q-functions (Haarnoja et al. 2018)."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -32,7 +32,7 @@ class ComposedPolicy(Policy):
         self.parents, self.q_weights = list(parents), tuple(q_weights)
 
     def __call__(self, policy_input: PolicyInput) -> tuple[Any, jax.Array]:
-        """As `Policy.__call__`, with an `ImplicitDistribution` as the distribution."""
+        """Return an `ImplicitDistribution` for one decision of each lane, and the next memory."""
         return self._distribution_for(policy_input), self.features(policy_input)[1]
 
     def ties(self, policy_input: PolicyInput, tolerance: float) -> Action:

@@ -52,10 +52,10 @@ def convolve_natively(images: jax.Array, weight: jax.Array, stride: int) -> jax.
 
 
 def convolve_by_product(images: jax.Array, weight: jax.Array, stride: int) -> jax.Array:
-    """`convolve_natively` as a matrix product, whose gradient is many times faster on a CPU.
+    """Convolve without padding as one matrix product, whose gradient is far faster on a CPU.
 
-    Folding the stride into the channels first leaves a few dense slices to join, in place of many
-    strided ones.
+    The result equals that of `convolve_natively`. The stride is first folded into the channels
+    (space-to-depth), so the patches come from a few contiguous slices, and not many strided ones.
     """
     kernel, outputs = len(weight), weight.shape[-1]
     rows, columns = ((side - kernel) // stride + 1 for side in images.shape[1:3])

@@ -18,7 +18,7 @@ from canter.networks.preprocessing import Inputs
 from canter.networks.trunk import Trunk
 
 _OBSERVED, _ACTED = "seeing", "acting"
-"""The stored names of a group critic's two sets: members without actions, and with them."""
+"""The stored names of `GroupCritic`'s two attention inputs: members without and with actions."""
 
 
 class Critic(eqx.Module):
@@ -38,9 +38,9 @@ class Critic(eqx.Module):
         return self.head(self.body(features))
 
     def over(self, inputs: Inputs, rows: Rows) -> jax.Array:
-        """The values `[time * batch, stream]` of a window's rows, from their stored memory.
+        """Return the values `[time * batch, stream]` of a window's rows.
 
-        `inputs` is `policy.read(rows)`.
+        `inputs` is `policy.read(rows)`. An LSTM starts from the state stored in the first row.
         """
         return self(self.trunk(inputs, rows.critic_memory[0])[0])
 
@@ -48,7 +48,7 @@ class Critic(eqx.Module):
 class QCritic(eqx.Module):
     """An action-value network Q(s, a), with its own trunk and a value for each reward stream.
 
-    The continuous half of the action is an input. Each discrete choice has an output of its own.
+    The action's continuous vector is an input. Each discrete choice has an output of its own.
     """
 
     trunk: Trunk = stored("trunk")
@@ -80,9 +80,9 @@ class QCritic(eqx.Module):
 def over_choices(values: jax.Array, choices: jax.Array, branches: int) -> jax.Array:
     """Reduce `values[sample, stream, choice]` to the value of an action, `[sample, stream]`.
 
-    `choices[sample, choice]` is one-hot in each branch for an action, or holds a policy's
-    probabilities for its expected value. The branches' values are averaged, because a table of
-    joint actions would grow exponentially with the number of branches.
+    `choices[sample, choice]` weights the choices: one-hot in each branch, to value one action, or a
+    policy's probabilities, to get the expected value. The branches' values are averaged, because a
+    table of joint actions would grow exponentially with the number of branches.
     """
     return (values * choices[:, None]).sum(-1) / branches
 
@@ -116,9 +116,10 @@ class GroupCritic(eqx.Module):
         self.head = Dense(self.body.size, streams, rng)
 
     def members(self, policy: Policy, rows: Rows) -> jax.Array:
-        """The features of each row's group, `[time * batch, member, size + 1]`.
+        """Return the features of each member of each row's POCA group.
 
-        The row's own agent is member 0. The last column is 1 for a member that is present.
+        The shape is `[time * batch, member, features + 1]`. The row's own agent is member 0. The
+        last column is 1 for a member that is present.
         """
         rows, frames = merge_leading(rows), policy.behaviour.frame_stack
 

@@ -37,7 +37,7 @@ class ConvEncoder(ImageEncoder):
     """A stack of unpadded convolutions, each followed by a leaky ReLU, with flattened output."""
 
     design: ClassVar[Sequence[tuple[int, int, int]]]
-    """Each layer's filters, kernel and stride."""
+    """The number of filters, the kernel size and the stride of each convolution."""
 
     layers: Sequence[Convolution] = stored("conv")
 

@@ -41,7 +41,11 @@ class Head(eqx.Module, Generic[Distribution]):
     def __init__(
         self, features: int, codec: ActionCodec, settings: NetworkSettings, rng: Initialiser
     ) -> None:
-        """`features` is the input width. `codec.continuous` and `.branches` size the action."""
+        """Build a head for inputs of width `features`.
+
+        `codec.continuous` is the number of continuous dimensions, and `codec.branches` holds the
+        number of choices in each branch.
+        """
 
     @classmethod
     def with_body(
@@ -52,7 +56,7 @@ class Head(eqx.Module, Generic[Distribution]):
         settings: NetworkSettings,
         rng: Initialiser,
     ) -> tuple[MLP, Self]:
-        """New hidden layers for a trunk with this many `features`, and a new head after them."""
+        """Build the actor's hidden layers and a head. `features` is the trunk's output width."""
         body = MLP(features, settings, rng, goal_size)
         return body, cls(body.size, codec, settings, rng)
 
@@ -65,10 +69,12 @@ class Head(eqx.Module, Generic[Distribution]):
         """
 
     def ties(self, features: jax.Array, mask: jax.Array, tolerance: float) -> Action:
-        """Flags for the parts of the mode that won by a relative margin below `tolerance`.
+        """Return an `Action` of flags: true where the most likely action is nearly a tie.
 
-        An exported model rounds differently and may choose otherwise there, so the export check
-        excuses the flagged parts. The flags broadcast against the mode. By default none is set.
+        A part of the action is flagged if it beats the next best by a relative margin below
+        `tolerance`. An exported model rounds differently and may choose otherwise there, so the
+        export check ignores the flagged parts. The flags broadcast against the action. By default
+        none is set.
         """
         return Action(jnp.array(False), jnp.array(False))
 
@@ -78,7 +84,7 @@ class StochasticHead(Head[ActionDistribution]):
 
     mean: Dense = stored("mean")
     log_std: Dense | jax.Array = stored("log_std")
-    """A layer if the deviation depends on the state, and otherwise a vector."""
+    """A dense layer if the deviation depends on the state, and otherwise a vector."""
     logits: Dense = stored("logits")
     branches: tuple[int, ...] = static()
     squashed: bool = static()
@@ -119,7 +125,7 @@ class GreedyHead(Head[ActionDistribution]):
 
     mean: Dense = stored("mean")
     logits: Dense = stored("logits")
-    """Gives the Q-value of each discrete choice."""
+    """The layer that outputs the Q-value of each discrete choice."""
     noise: jax.Array = stored("noise")
     """A scalar: the Gaussian noise's deviation, and also each branch's epsilon."""
     branches: tuple[int, ...] = static()

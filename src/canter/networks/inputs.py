@@ -20,7 +20,7 @@ RESERVED_KINDS = ("auto", *_FORMS)
 """Values of an input's `kind` that name no encoder, so a plugin cannot register them."""
 _AUTO_VISION = ("simple", "match3", "flat")
 _SMALLEST_PICTURE = {2: 20, 3: 5, 4: 5}
-"""The shortest side of a Box that is taken for an image, by its number of axes.
+"""The least height and width at which a Box is detected as an image, by its number of axes.
 
 A smaller Box is more likely a table of numbers.
 """
@@ -53,14 +53,18 @@ class InputSpec:
             height, width = _sides(leaf.shape, self.channels_first)
             return height, width, frames * leaf.size // (height * width)
         if self.form == "entities":
-            # Each row gains its frame's age if there are several, and whether it is real.
+            # Each entity gains a column for its frame's age, if frames are stacked, and a flag that
+            # is zero for padding.
             return frames * leaf.shape[0], leaf.shape[1] + (frames > 1) + 1
         if self.form == "array":
             return (frames, *leaf.shape) if frames > 1 else leaf.shape
         return (frames * (leaf.size if leaf.kind == "box" else sum(leaf.choices)),)
 
     def would_misread(self, leaf: Leaf) -> bool:
-        """Whether the type and bounds of a same-shaped `leaf` call for another form or scale."""
+        """Whether this spec would preprocess `leaf` wrongly, although its shape is the same.
+
+        That is so if the dtype or the bounds of `leaf` imply another form or scale.
+        """
         form = _form(leaf, self.settings, self.channels_first, "network.inputs")
         return (form, _scale(leaf, form, self.settings)) != (self.form, self.scale)
 
@@ -76,7 +80,10 @@ class InputSpec:
 
 
 def plan_inputs(behaviour: Behaviour, network: NetworkSettings) -> tuple[InputSpec, ...]:
-    """A spec for each non-empty leaf. Raises a `SettingError` if one cannot be read as asked."""
+    """Return an `InputSpec` for each non-empty leaf of the observation.
+
+    Raises a `SettingError` if the `network` settings do not fit the observation.
+    """
     space = behaviour.observation
     if network.vision != "auto":
         ENCODERS.find(network.vision, "network.vision")
@@ -121,7 +128,7 @@ def _origin(
 
 
 def can_subtract(spec: InputSpec, other: InputSpec) -> bool:
-    """Whether `spec` can be made relative to `other`.
+    """Whether the leaf of `other` can be subtracted from that of `spec`, for `relative_to`.
 
     Both must be real vectors of one shape, and every network that sees `spec` must see `other`.
     """
@@ -230,7 +237,8 @@ def _has_channels_first(shape: tuple[int, ...], settings: InputSettings) -> bool
         return False
     if settings.channels:
         return settings.channels == "first"
-    # Two equal neighbouring axes are the sides. Otherwise the channels are the shorter end.
+    # Two equal neighbouring axes are the height and the width. Otherwise the channels are the
+    # shorter of the first and the last axis.
     first, middle, last = shape[-3:]
     return first != last and (middle == last or (middle != first and first < last))
 

@@ -1,4 +1,4 @@
-"""The registries of encoders and of policy heads, by the kinds that files store."""
+"""The registries of encoders and of policy heads, by the names that saved files use."""
 
 from canter.core.registry import Registry
 from canter.networks.encoders import Encoder, Flat, Match3, Nature, ResNet, Simple

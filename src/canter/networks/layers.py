@@ -24,7 +24,10 @@ EPSILON = 1e-5
 
 
 def orthogonal(rng: Initialiser, rows: int, columns: int, gain: float) -> Any:
-    """A random matrix with orthogonal rows or columns of length `gain` (Saxe et al. 2014)."""
+    """Return a random matrix with orthogonal rows or columns of norm `gain` (Saxe et al. 2014).
+
+    If `rng` is None, the matrix is zero.
+    """
     if rng is None or not rows * columns:
         return filled(0, rows, columns)
     q, r = np.linalg.qr(rng.standard_normal((max(rows, columns), min(rows, columns))))
@@ -33,7 +36,7 @@ def orthogonal(rng: Initialiser, rows: int, columns: int, gain: float) -> Any:
 
 
 def product(inputs: jax.Array, weight: jax.Array) -> jax.Array:
-    """`inputs @ weight`, with the leading axes merged so that the gradient is one product too."""
+    """Return `inputs @ weight`, with leading axes merged so the gradient is one matrix product."""
     *leading, width = inputs.shape
     if not inputs.size:  # XLA's GPU compiler fails on some empty products.
         return jnp.zeros((*leading, weight.shape[1]))

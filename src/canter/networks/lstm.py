@@ -10,7 +10,7 @@ from canter.networks.layers import Dense, Initialiser, orthogonal, product
 
 
 class LSTM(eqx.Module):
-    """An LSTM layer, whose state is one vector: the output and then the cell.
+    """An LSTM layer, whose state is one vector: the hidden state followed by the cell state.
 
     Along the weights' last axis, the gates are input, forget, cell and output.
     """
@@ -33,10 +33,10 @@ class LSTM(eqx.Module):
     def __call__(
         self, inputs: jax.Array, state: jax.Array, first: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        """The outputs `[time, batch, units]` for `inputs[time, batch, size]`, and the last state.
+        """Return the outputs `[time, batch, units]` and the final state.
 
-        `state[batch, 2 * units]` is reset to zero before each step where `first[time, batch]` is
-        set.
+        `inputs` is `[time, batch, size]`. `state[batch, 2 * units]` is reset to zero before each
+        step where `first[time, batch]` is set.
         """
         keep = 1 - first[..., None].astype(state.dtype)
         projected, start = (

@@ -41,7 +41,7 @@ class MemoryLayout:
     def unpack(
         self, memory: jax.Array, observation: Observation
     ) -> tuple[jax.Array, jax.Array, Observation]:
-        """The LSTM's state, the previous action, and `observation` with its frames stacked.
+        """Return the LSTM's state, the previous action, and `observation` with stacked frames.
 
         `memory` is `[lane, size]`. A stacked leaf is returned as `[lane, frame, *leaf.shape]`.
         """
@@ -55,20 +55,23 @@ class MemoryLayout:
         return recurrent, previous_action, observation
 
     def pack(self, recurrent: jax.Array, observation: Observation) -> jax.Array:
-        """The next memory, with the previous action left at zero for `with_action` to fill in."""
+        """Return the next memory vector, from the LSTM's state and the stacked `observation`.
+
+        The previous action is left at zero, for `with_action` to fill in.
+        """
         lanes = len(recurrent)
         frames = [observation[spec.name][:, 1:].reshape(lanes, -1) for spec in self.stacked]
         blank, started = jnp.zeros((lanes, self.previous_action)), jnp.ones((lanes, self.sizes[2]))
         return jnp.concatenate([recurrent, blank, started, *frames], axis=1, dtype=jnp.float32)
 
     def with_action(self, memory: jax.Array, encoded: jax.Array) -> jax.Array:
-        """`memory` with the previous action set to `encoded`, as `encode_action` gives it."""
+        """Return `memory` with the previous action set to `encoded`, from `encode_action`."""
         return memory.at[:, self.recurrent : self.recurrent + self.previous_action].set(encoded)
 
 
 def encode_action(action: Action, branches: tuple[int, ...]) -> jax.Array:
     """An action as a network input, `float32[..., dimensions + sum(branches)]`.
 
-    The continuous half is left as it was sampled, unclipped, and the choices are one-hot.
+    The continuous vector is left as it was sampled, unclipped, and the choices are one-hot.
     """
     return jnp.concatenate([action.continuous, one_hot(action.discrete, branches)], axis=-1)

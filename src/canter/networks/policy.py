@@ -48,8 +48,8 @@ class Actor(eqx.Module):
 class Policy(eqx.Module):
     """A preprocessor, the encoders that critics share, and an actor.
 
-    To act, call the policy. A learner works on windows of rows instead: `read` gives the inputs for
-    the actor and for every critic, and `actor.over` gives the action distributions.
+    To act, call the policy. A learner works on windows of rows instead: `read` returns the inputs
+    for the actor and for every critic, and `actor.over` returns the action distributions.
     """
 
     preprocessor: Preprocessor = stored("normaliser")
@@ -108,7 +108,7 @@ class Policy(eqx.Module):
         return self.shared, self.actor
 
     def needs_float64(self, name: str) -> bool:
-        """Whether this leaf varies so little around its offset that float32 would blur it."""
+        """Whether the leaf `name` varies too little, relative to its offset, for float32."""
         leaf, moments = self.behaviour.observation.leaves[name], self.preprocessor.moments.get(name)
         if not (leaf.offset and moments):
             return False
@@ -132,24 +132,27 @@ class Policy(eqx.Module):
         return None
 
     def with_weights(self, weights: tuple[Encoders, Actor]) -> Self:
-        """A copy of the policy with new `weights`, laid out as that property gives them."""
+        """Return a copy with new `weights`: the shared encoders and the actor."""
         return updated(self, shared=weights[0], actor=weights[1])
 
     def with_noise(self, noise: jax.Array | float) -> Self:
-        """A copy of the policy with this much exploration noise. It needs the greedy head."""
+        """Return a copy whose `GreedyHead` has this exploration `noise`: a deviation or epsilon."""
         noise = noise if isinstance(noise, jax.Array) else filled(noise)
         return updated(self, actor=updated(self.actor, head=updated(self.actor.head, noise=noise)))
 
     def __call__(self, policy_input: PolicyInput) -> tuple[ActionDistribution, jax.Array]:
         """The action distribution for one decision of each lane, and the next memory.
 
-        The memory still lacks the action that will be taken; `remember` adds it.
+        The returned memory does not yet hold the action that will be taken. `remember` adds it.
         """
         features, memory = self.features(policy_input)
         return self.actor(features, policy_input.mask), memory
 
     def ties(self, policy_input: PolicyInput, tolerance: float) -> Action:
-        """Flags for the parts of each lane's most likely action that rounding could change."""
+        """Return an `Action` of flags: true where rounding could change the most likely action.
+
+        See `Head.ties`.
+        """
         hidden = self.actor.body(self.features(policy_input)[0])
         return self.actor.head.ties(hidden, policy_input.mask, tolerance)
 
@@ -163,7 +166,7 @@ class Policy(eqx.Module):
         return features, self.memory.pack(recurrent, observation)
 
     def remember(self, memory: jax.Array, action: Action) -> jax.Array:
-        """Complete the `memory` that calling the policy returned with the `action` taken."""
+        """Return `memory`, from a call of the policy, with `action` as its previous action."""
         return self.memory.with_action(memory, self._as_input(action))
 
     def read(self, rows: Rows) -> Inputs:

@@ -105,7 +105,8 @@ class Preprocessor(eqx.Module):
             if spec.form == "entities":
                 is_counted = is_counted[..., None] & _is_real(frames)
             elif spec.form == "image":
-                # Neighbouring pixels say nearly the same, and a rollout has many millions.
+                # Subsample the pixels: neighbours are nearly equal, and a rollout has many
+                # millions.
                 step = max(min(values.shape[3:5]) // 16, 1)
                 values = values[:, :, :, ::step, ::step]
                 is_counted = jnp.broadcast_to(is_counted[..., None, None], values.shape[:-1])
@@ -113,7 +114,10 @@ class Preprocessor(eqx.Module):
         return updated(self, moments=moments)
 
     def or_else(self, other: Self) -> Self:
-        """A copy in which robust statistics that are still empty are replaced by `other`'s."""
+        """Return a copy that takes `other`'s statistics for each leaf that has seen no data.
+
+        Only robust statistics are replaced. Plain ones are always kept.
+        """
         moments = {
             name: select(own.count > 0, own, other.moments[name]) if own.is_robust else own
             for name, own in self.moments.items()
@@ -121,9 +125,10 @@ class Preprocessor(eqx.Module):
         return updated(self, moments=moments)
 
     def raw_size(self, observation: Observation, present: jax.Array) -> jax.Array | None:
-        """The largest mean magnitude among the Box elements that reach a network unnormalised.
+        """Return the largest mean magnitude of any real element that is not normalised.
 
-        None if there is no such element. `observation` holds single frames, `[time, lane]`.
+        Images are left out. Returns None if there is no such element. `observation` holds single
+        frames, `[time, lane]`.
         """
         sizes = [
             weighted_mean(jnp.abs(_relative(spec, observation)), present).max() / spec.scale

@@ -1,4 +1,4 @@
-"""Soft Q-learning's head: a sampler with no density, and the Q-function that it follows."""
+"""Soft Q-learning's head: a sampler with no density, and the Q-function that trains it."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
@@ -19,11 +19,14 @@ from canter.networks.layers import Dense, Initialiser
 from canter.networks.settings import NetworkSettings
 
 CANDIDATES = 32
-"""How many fixed noise vectors there are. The deterministic action is the best of their actions."""
+"""The number of fixed noise vectors. The deterministic action is the best one sampled from them."""
 
 
 class PairedMLP(eqx.Module):
-    """An MLP over a state's features joined to each of several action or noise vectors."""
+    """An MLP that reads a state's features concatenated with an action or noise vector.
+
+    Each state is paired with several such vectors, called particles.
+    """
 
     body: MLP = stored("body")
     head: Dense = stored("head")
@@ -43,7 +46,7 @@ class PairedMLP(eqx.Module):
 
 
 class QTerm(NamedTuple):
-    """One Q-function in the weighted sum that a sampler follows, with its input features."""
+    """One term of the weighted sum of Q-functions that a sampler targets, with its input."""
 
     network: PairedMLP
     features: jax.Array
@@ -75,7 +78,7 @@ class ImplicitDistribution(NamedTuple):
         return _action(jnp.tanh(self.particles(key, 1)[:, 0]))
 
     def candidates(self) -> jax.Array:
-        """`[sample, CANDIDATES, dimension]`: the actions that the fixed noise gives."""
+        """Return the action for each fixed noise vector, `[sample, CANDIDATES, dimension]`."""
         noise = jnp.broadcast_to(self.fixed_noise, (len(self.features), *self.fixed_noise.shape))
         return jnp.tanh(self.sampler(self.features, noise))
 
@@ -85,7 +88,7 @@ class ImplicitDistribution(NamedTuple):
         return _action(actions[jnp.arange(len(actions)), self.values(actions).argmax(1)])
 
     def ties(self, tolerance: float) -> Action:
-        """See `Head.ties`. A whole action is flagged where the best two candidates nearly tie."""
+        """Flag each whole action whose two best candidates nearly tie in value. See `Head.ties`."""
         return Action(is_tied(self.values(self.candidates()), tolerance)[:, None], jnp.array(False))
 
 
@@ -100,7 +103,7 @@ class SamplerHead(Head[ImplicitDistribution]):
 
     sampler: PairedMLP = stored("sampler")
     q: PairedMLP | None = stored("q")
-    """None in a composed policy, which follows the Q-networks of its parents."""
+    """The Q-network. None in a composed policy, which uses the Q-networks of its parents."""
     fixed_noise: jax.Array = stored("fixed_noise")
     """`[CANDIDATES, dimensions]`, drawn once, so that the deterministic action is repeatable."""
 

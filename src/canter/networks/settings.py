@@ -152,7 +152,7 @@ class NetworkSettings(Section):
 
     @property
     def window(self) -> tuple[int, int]:
-        """The burn-in and trained decisions in a training window; (0, 1) without an LSTM."""
+        """The numbers of burn-in and of trained steps in a window; (0, 1) without an LSTM."""
         return (self.burn_in, self.sequence) if self.has_memory else (0, 1)
 
     def __hash__(self) -> int:

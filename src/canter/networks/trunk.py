@@ -36,7 +36,7 @@ class Encoders(eqx.Module):
         self.sizes = tuple((spec.name, _size(self.by_leaf[spec.name], spec)) for spec in plan)
 
     def __call__(self, inputs: Inputs) -> Inputs:
-        """`inputs`, with each encoder's features `[time, batch, size]` added to its `leaves`."""
+        """Return `inputs` with each encoder's features `[time, batch, size]` added to `leaves`."""
         leaves = dict(inputs.leaves)
         for name, size in self.sizes:
             features = _encoded(self.by_leaf[name], inputs.unencoded[name])
@@ -48,8 +48,8 @@ def _encoded(encoder: Encoder, leaf: RawLeaf) -> jax.Array:
     """Preprocess and encode a raw leaf, giving `[time * batch, features]`.
 
     On a CPU the samples go through in blocks that fit the cache, and only the results of matrix
-    products are kept for the gradient. Recomputing the rest is quicker than fetching it from
-    memory.
+    products are kept for the gradient. Recomputing the other activations is quicker than fetching
+    them from memory.
     """
 
     def encode(samples: jax.Array) -> jax.Array:
@@ -123,7 +123,7 @@ class Trunk(eqx.Module):
         settings: NetworkSettings,
         rng: Initialiser,
     ) -> None:
-        """A trunk for the leaves in `plan`, with encoders for the leaves that `shared` lacks.
+        """Build a trunk for the leaves in `plan`, with its own encoders where `shared` has none.
 
         `previous_action` is the width of the previous action as an input, or zero.
         """
@@ -150,7 +150,7 @@ class Trunk(eqx.Module):
         return 2 * self.lstm.units if self.lstm else 0
 
     def __call__(self, inputs: Inputs, memory: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The features `[time * batch, size]`, and the LSTM's state after the last step.
+        """Return the features `[time * batch, size]`, and the LSTM's state after the last step.
 
         `memory[batch, memory_size]` is the LSTM's state before the first step.
         """

@@ -36,7 +36,7 @@ class Context:
 
     @property
     def plan(self) -> tuple[InputSpec, ...]:
-        """How the policy reads each entry of the observation."""
+        """How the policy reads each leaf of the observation."""
         return plan_inputs(self.behaviour, self.network)
 
     @property
@@ -67,7 +67,7 @@ class Reward(eqx.Module):
 
     @abc.abstractmethod
     def __call__(self, window: Window) -> jax.Array:
-        """Return the rewards `[length, batch]` of the steps between rows, before `weight`."""
+        """Return each transition's reward `[length, batch]`. The caller applies `weight`."""
 
     def including(self, steps: Steps) -> Self:
         """Return the reward with its statistics updated by an iteration's newly collected steps."""
@@ -86,7 +86,8 @@ class Reward(eqx.Module):
     ) -> tuple[Self, Metrics]:
         """Train on `tape`, which is the rollout or the replay. Return the new reward and metrics.
 
-        This is called once in each iteration, in which `decisions` new decisions were collected.
+        This is called once in each iteration. `decisions` is the number of decisions that the
+        iteration collected.
         """
         return self, {}
 

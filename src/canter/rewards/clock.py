@@ -15,18 +15,21 @@ from canter.core.tensors import static, stored
 from canter.core.trees import filled, updated
 
 _ENDINGS_TO_BE_SURE = 3
-"""One episode's last observation may leave an element's range by chance. Several do not."""
+"""How many episodes must time out outside an element's range before it counts as a clock.
+
+One episode may do so by chance.
+"""
 
 
 class _ObservedRange(eqx.Module):
-    """The range of each element of one observation entry. Each field is `float32[*leaf.shape]`."""
+    """The range of each element of one observation leaf. Each field is `float32[*leaf.shape]`."""
 
     low: jax.Array = stored("low")
     """The minimum over all observations in which an action was chosen."""
     high: jax.Array = stored("high")
     """The maximum over the same observations."""
     endings: jax.Array = stored("endings")
-    """How many episodes ran out of time outside this range, since the range last grew."""
+    """How many episodes timed out with a final value outside the range, since it last grew."""
 
     @property
     def is_clock(self) -> jax.Array:
@@ -37,7 +40,7 @@ class _ObservedRange(eqx.Module):
         return (values < self.low) | (values > self.high)
 
     def including(self, steps: Steps, name: str) -> Self:
-        """Return the range after new `steps`, of whose observations it tracks the entry `name`."""
+        """Return the range and its timeout count, updated with the leaf `name` of new `steps`."""
         before, after = steps.before.observation[name], steps.after.observation[name]
         per_element = (..., *[None] * self.low.ndim)
         kept, timed_out = steps.kept[per_element], _timed_out(steps)[per_element]
@@ -59,10 +62,11 @@ class _ObservedRange(eqx.Module):
 class ClockDetector(eqx.Module):
     """Decides whether to bootstrap at a time limit, by looking for a clock in the observation.
 
-    Without a clock, an episode's last observation is like any other, and its value is the best
-    estimate of what would have followed. With a clock, that observation shows a time at which no
-    action is ever chosen. Nothing trains its value, and the agent can see the end coming, so the
-    end is part of the task (Pardo et al. 2018).
+    A *clock* is an element of the observation that counts time. Without a clock, an episode's last
+    observation is like any other, and its value is the best estimate of what would have followed.
+    With a clock, the last observation holds a time at which no action is ever chosen, so nothing
+    trains its value. The agent can also anticipate the time limit, so the limit is part of the task
+    and is not bootstrapped (Pardo et al. 2018).
     """
 
     ranges: dict[str, _ObservedRange] = stored("ranges")
@@ -80,15 +84,15 @@ class ClockDetector(eqx.Module):
 
     @property
     def has_found_one(self) -> jax.Array:
-        """Whether any element of the observation is taken for a clock."""
+        """Whether any element of the observation has been identified as a clock."""
         return jnp.stack([each.is_clock.any() for each in self.ranges.values()]).any()
 
     def including(self, steps: Steps) -> Self:
-        """Return the detector after newly collected `[time, lane]` steps."""
+        """Return the detector updated with newly collected `[time, lane]` steps."""
         return updated(self, ranges={k: x.including(steps, k) for k, x in self.ranges.items()})
 
     def has_run_out(self, rows: Rows) -> jax.Array:
-        """Return `bool[time, batch]`: the rows that end an episode with a clock at its limit."""
+        """Return `bool[time, batch]`: true at a timeout where a clock is outside its range."""
         is_final = jnp.zeros_like(rows.last)
         for name, each in self.ranges.items():
             values = rows.policy_input.observation[name]
@@ -102,7 +106,8 @@ class ClockDetector(eqx.Module):
 def _timed_out(records: Steps | Rows) -> jax.Array:
     """Whether a time limit ended each episode.
 
-    An agent that leaves its group is not `terminal` either, since its groupmates play on.
+    An agent that leaves its POCA group is also `last` and not `terminal`, since its groupmates play
+    on. That does not count as a timeout.
     """
     has_left = records.extras.get(groups.HAS_LEFT, jnp.zeros_like(records.last))
     return records.last & ~records.terminal & ~has_left

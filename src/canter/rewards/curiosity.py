@@ -75,7 +75,7 @@ class Curiosity(Novelty):
         self, pairs: Pairs, demos: Pairs | None, key: jax.Array
     ) -> tuple[jax.Array, jax.Array, Metrics]:
         features, action, codec = self._features(pairs), pairs.action, self.scaler.behaviour.codec
-        # Through the features, the forward loss would be least if they said nothing at all.
+        # The forward loss must not train the features, since constant features would minimise it.
         error = self._forward_error(pairs, *jax.lax.stop_gradient(features))
         guess = self.networks["inverse"](*features)
         continuous, logits = jnp.split(guess, [action.continuous.shape[1]], axis=1)

@@ -18,9 +18,12 @@ from canter.networks.layers import Initialiser
 from canter.rewards.base import Context, Reward, RewardSettings
 
 CLIP = 10.0
-"""A normalised reward is kept within this many deviations of the return."""
+"""With `unit: return`, normalised rewards are clipped to plus or minus this."""
 _OUTLIER_GROWTH = 100.0
-"""How far one batch may raise the outlier limit: enough for a prize found once to stand out."""
+"""The largest factor by which one batch of new rewards may raise the outlier limit.
+
+It is large enough that a big reward still stands out the first time that it is received.
+"""
 _PROVISIONAL_BATCHES, _DISPROVING_RATIO = 3, 1e4
 
 
@@ -48,7 +51,7 @@ class ExtrinsicSettings(RewardSettings):
 
 
 class Extrinsic(Reward):
-    """The environment's reward, normalised by running statistics and with outliers limited.
+    """The environment's reward, normalised by running statistics and with outliers clipped.
 
     The tape holds raw rewards, which are normalised as they are read. So a replay's old rewards and
     its new ones always have the same scale.
@@ -63,7 +66,7 @@ class Extrinsic(Reward):
     """`[lane]`: the discounted sum of the rewards of each unfinished episode."""
     limit: OutlierLimit | None = stored("limit")
     paid_batches: jax.Array | None = stored("paid_batches")
-    """The number of batches so far that held a nonzero reward. None if there is no `limit`."""
+    """How many batches of new rewards held a nonzero one. None if there is no `limit`."""
     settings: ExtrinsicSettings = traced()
 
     @classmethod
@@ -80,7 +83,7 @@ class Extrinsic(Reward):
 
     @property
     def unit(self) -> jax.Array | float:
-        """What one unit of normalised reward is worth in the environment's own units."""
+        """The number that raw rewards are divided by, or 1 without normalisation."""
         if not self.settings.normalize:
             return 1.0
         if self.settings.unit == "step":
@@ -89,7 +92,7 @@ class Extrinsic(Reward):
         return jnp.maximum(self.moments.deviation, jnp.abs(self.moments.mean) / CLIP)
 
     def unnormalised(self) -> Self:
-        """Return a copy that neither scales nor limits the rewards."""
+        """Return a copy that neither normalises nor clips the rewards."""
         settings = self.settings.model_copy(update={"normalize": False})
         return updated(self, settings=settings, limit=None)
 
@@ -115,7 +118,7 @@ class Extrinsic(Reward):
         return updated(stream, moments=moments, running=running)
 
     def including_rewards(self, rewards: jax.Array, present: jax.Array) -> Self:
-        """Return the stream with its per-step statistics updated by the `present` `rewards`.
+        """Return the stream with its per-step statistics updated by `rewards` where `present`.
 
         The statistics of returns need whole episodes, and stay as they are.
         """
@@ -137,13 +140,16 @@ class Extrinsic(Reward):
         if not self.settings.normalize:
             return rewards
         scaled = rewards / self.unit
-        # A rare prize is many steps' worth, and clipping it would change what is best to do.
+        # With `unit: step`, a rare large reward may be worth many ordinary steps, and clipping it
+        # would change the optimal policy.
         return scaled if self.settings.unit == "step" else jnp.clip(scaled, -CLIP, CLIP)
 
     def _without_first_glitch(self, rewards: jax.Array, present: jax.Array) -> Self:
-        """Reset the statistics if `rewards` are so small that the run's first ones were a glitch.
+        """Return the stream, with its statistics reset if its first rewards prove to be outliers.
 
-        In a sparse task a glitch may come first, when there is nothing to compare it with.
+        In a sparse task, the first nonzero reward may be a glitch, with nothing to compare it with.
+        So during the first few batches with a nonzero reward, the statistics are reset if the
+        outlier limit is over `_DISPROVING_RATIO` times the largest of the new `rewards`.
         """
         if self.limit is None or self.paid_batches is None:
             return self

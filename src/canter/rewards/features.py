@@ -1,4 +1,4 @@
-"""The inputs of a learned reward's networks: read like the policy's, but by separate weights."""
+"""Preprocessing and feature networks for learned rewards, which share no policy weights."""
 
 from typing import NamedTuple, Self
 
@@ -62,7 +62,7 @@ class FeatureNetwork(eqx.Module):
     body: MLP = stored("body")
 
     def __init__(self, context: Context, rng: Initialiser, beside: int = 0) -> None:
-        """`beside` is the width of another vector for the dense layers, such as an action."""
+        """`beside` is the width of an extra input to the dense layers, such as an action."""
         plan, network = context.plan, context.network
         self.encoders = Encoders(plan, rng)
         self.trunk = Trunk(plan, self.encoders, 0, network, rng)
@@ -73,7 +73,10 @@ class FeatureNetwork(eqx.Module):
         return self._from_encoded(self.encoders(inputs), *beside)
 
     def from_floats(self, leaves: dict[str, jax.Array], *beside: jax.Array) -> jax.Array:
-        """Return the same features from the result of `as_floats`, which can be differentiated."""
+        """Return the features `[sample, body.size]` for `leaves` that came from `as_floats`.
+
+        Unlike `__call__`, this can be differentiated with respect to the observation.
+        """
         encoded = {name: encoder(leaves[name]) for name, encoder in self.encoders.by_leaf.items()}
         first = jnp.zeros((1, len(next(iter(leaves.values())))), bool)
         return self._from_encoded(Inputs(take(leaves | encoded, None), {}, first), *beside)
@@ -84,7 +87,7 @@ class FeatureNetwork(eqx.Module):
 
 
 def as_floats(inputs: Inputs) -> dict[str, jax.Array]:
-    """Return every entry of `inputs` as `float32[sample, ...]`, also the images."""
+    """Return every leaf of `inputs`, images included, as preprocessed `float32[sample, ...]`."""
     images = {
         name: leaf.prepared(merge_leading(leaf.raw)) for name, leaf in inputs.unencoded.items()
     }

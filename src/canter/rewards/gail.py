@@ -21,7 +21,10 @@ from canter.rewards.learned import LearnedReward, LearnedSettings, pairs_of
 
 _DUAL_RATE, _ENDINGS_RATE = 5e-4, 0.01
 _FEW_INPUTS = 12
-"""With fewer observed values, agent and expert lie close, and need a steeper discriminator."""
+"""With fewer observed values than this, the default slope limit of the penalty is raised.
+
+Agent and expert samples then lie close together, and need a steeper discriminator.
+"""
 
 
 class GAILSettings(DemoSettings, LearnedSettings):
@@ -65,12 +68,12 @@ class Bottleneck(eqx.Module):
 
 
 class TerminationHead(eqx.Module):
-    """Gives the log-odds that a termination is a demonstration's, and not the agent's."""
+    """Predicts the log-odds that a terminal step is the expert's, and not the agent's."""
 
     shares: jax.Array = stored("shares")
     """`[2]`: moving averages of the share of steps that terminate, the agent's and the expert's."""
     place: Dense = stored("place")
-    """A linear correction for where the episode ended. Terminations are too rare to learn more."""
+    """A linear term in the step's features. Terminations are too rare to fit a larger model."""
 
     def __call__(self, hidden: jax.Array) -> jax.Array:
         # Rare terminations must not train the features that all other steps are judged by.
@@ -84,7 +87,7 @@ class Discriminator(eqx.Module):
     features: FeatureNetwork = stored("reader")
     bottleneck: Bottleneck | None = stored("bottleneck")
     head: Dense = stored("head")
-    """Gives the log-odds that a step is a demonstration's."""
+    """The output layer: the log-odds that a step is the expert's."""
     endings: TerminationHead = stored("endings")
 
     def code(self, hidden: jax.Array) -> jax.Array:
@@ -92,7 +95,10 @@ class Discriminator(eqx.Module):
         return self.bottleneck.mean(hidden) if self.bottleneck else hidden
 
     def log_odds(self, hidden: jax.Array, key: jax.Array | None = None) -> jax.Array:
-        """Return `[sample]` log-odds of a demonstration. With a `key`, the code is sampled."""
+        """Return the log-odds `[sample]` that each step is the expert's, from its features.
+
+        With a `key`, the bottleneck's code is sampled. Otherwise its mean is used.
+        """
         code = self.code(hidden)
         if self.bottleneck and key is not None:
             code += jnp.exp(self.bottleneck.log_std) * jax.random.normal(key, code.shape)
@@ -100,11 +106,13 @@ class Discriminator(eqx.Module):
 
 
 class GAIL(LearnedReward):
-    """A reward for steps that a discriminator D takes for demonstrated ones: -log(1 - D).
+    """The reward -log(1 - D), where D is a discriminator's probability that a step is expert.
 
-    That reward is positive, so by itself it would pay for staying alive. A termination therefore
-    leads to an absorbing state that earns for ever (Kostrikov et al. 2019): the mean reward if
-    agent and expert terminate there equally often, and from zero to twice the mean otherwise.
+    This reward is always positive, so alone it would favour long episodes. With `settings.endings`,
+    a terminal step therefore also gets the discounted return of an absorbing state (Kostrikov et
+    al. 2019). That state's reward per step is the mean reward if the agent and the expert terminate
+    there equally often. It approaches twice the mean if only the expert does, and zero if only the
+    agent does.
     """
 
     Settings = GAILSettings
@@ -181,7 +189,10 @@ class GAIL(LearnedReward):
         return self.networks.features(*self._inputs(pairs))
 
     def _inputs(self, pairs: Pairs) -> tuple[Inputs, jax.Array]:
-        """Return what the discriminator sees: observation and action, or the next observation."""
+        """Return the discriminator's inputs: each step's observation and encoded action.
+
+        Without `settings.actions`, these are the next observation and an action of width zero.
+        """
         action = self.scaler.action(pairs.action)
         if self.settings.actions:
             return self.scaler(pairs.before), action

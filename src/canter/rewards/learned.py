@@ -26,7 +26,7 @@ from canter.rewards.features import InputScaler, Pairs
 CLIP = 10.0
 """A normalised reward is at most this many times the mean reward."""
 _MEMORY = 20
-"""The gradient steps over which the mean reward is averaged."""
+"""The number of gradient steps over which the mean reward is averaged."""
 
 
 class LearnedSettings(RewardSettings):
@@ -72,7 +72,8 @@ class LearnedReward(Reward):
         network = context.network.model_copy(update=own | {"memory": 0, "layer_norm": False})
         context = dataclasses.replace(context, network=network)
         networks = cls.build(settings, context, rng)
-        # A value that is constant in demonstrations may be the very one that gives the agent away.
+        # An element that is constant in the demonstrations may be the very one that distinguishes
+        # the agent from the expert, so constants are not ignored.
         preprocessor = Preprocessor(context.plan, network.normalizer, ignores_constants=False)
         scaler = InputScaler(preprocessor, context.behaviour)
         return cls(
@@ -102,11 +103,18 @@ class LearnedReward(Reward):
         """
 
     def batch_from(self, fresh: Pairs, key: jax.Array) -> tuple[Self, Pairs]:
-        """Return the new reward and a gradient step's batch, given transitions from the tape."""
+        """Return the updated reward object, and the transitions for one gradient step.
+
+        `fresh` was just sampled from the tape, and by default is returned as it is. A subclass may
+        mix in transitions that it has stored.
+        """
         return self, fresh
 
     def after_step(self, metrics: Metrics) -> Self:
-        """Return the reward after any update that follows a gradient step with these `metrics`."""
+        """Return the reward object with any non-gradient state updated. By default there is none.
+
+        This is called after each gradient step, with that step's `metrics`.
+        """
         return self
 
     def __call__(self, window: Window) -> jax.Array:
@@ -114,7 +122,7 @@ class LearnedReward(Reward):
 
     @property
     def later_steps(self) -> jax.Array:
-        """The discounted number of all steps after this one: gamma / (1 - gamma)."""
+        """The sum of the discounts of all later steps: gamma / (1 - gamma)."""
         gamma = self.settings.gamma
         return gamma / jnp.maximum(1 - gamma, 1e-8)  # In float32, a gamma below 1 may round to 1.
 

@@ -33,9 +33,10 @@ class NoveltySettings(LearnedSettings):
 class Novelty(LearnedReward):
     """A learned reward for unfamiliar steps, which trains on a sample of the whole run.
 
-    The end of an episode, for any reason, is worth the mean reward for ever after, so the agent
-    neither seeks nor avoids it. Bootstrapping there would not do: no step starts from a final
-    state, so nothing corrects its value, and the policy learns to go where that value is high.
+    When an episode ends, for any reason, its last step gets a bonus equal to receiving the mean
+    reward for ever, and is not bootstrapped. So the agent neither seeks nor avoids ending an
+    episode. Bootstrapping would fail: no step starts from a final state, so nothing corrects that
+    state's value, and the policy learns to go where the value is overestimated.
     """
 
     Settings: ClassVar[type[NoveltySettings]] = NoveltySettings
@@ -43,7 +44,10 @@ class Novelty(LearnedReward):
 
     settings: NoveltySettings = traced()
     reservoir: Pairs | None = stored("past", default=None, kw_only=True)
-    """A uniform sample of all steps so far. Without it, places left behind soon seem new again."""
+    """A uniform sample of all steps so far, or None if none are kept.
+
+    Without it, states that the agent no longer visits would soon seem novel again.
+    """
 
     @classmethod
     def create(cls, settings: LearnedSettings, context: Context, rng: Initialiser) -> Self:
@@ -65,7 +69,8 @@ class Novelty(LearnedReward):
             return self, fresh
         room, batch = len(self.reservoir.weights), len(fresh.weights)
         slot_key, draw_key = jax.random.split(key)
-        # Reservoir sampling (Vitter 1985): a step that falls past the room is dropped.
+        # Reservoir sampling (Vitter 1985): a step whose random slot is beyond the reservoir's
+        # capacity is dropped.
         offered = (self.optimiser.count + 1.0) * batch
         is_filling, shares = offered <= room, jax.random.uniform(slot_key, (batch,))
         slots = jnp.where(is_filling, offered - batch + jnp.arange(batch), shares * offered)

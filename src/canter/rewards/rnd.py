@@ -42,8 +42,9 @@ class RND(Novelty):
 
     def raw(self, pairs: Pairs) -> jax.Array:
         inputs = self.scaler(pairs.after)
-        # Waves are equally hard to predict everywhere. A plain network is hardest where its inputs
-        # are largest, and so would pay for extremes more than for news.
+        # The sine makes the target equally hard to predict everywhere. A plain network is hardest
+        # to predict where its inputs are largest, and so would reward extreme observations more
+        # than novel ones.
         target = jax.lax.stop_gradient(jnp.sin(_FREQUENCY * self.networks["target"](inputs)))
         return jnp.square(self.networks["predictor"](inputs) - target).sum(-1)
 

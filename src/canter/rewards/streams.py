@@ -26,7 +26,7 @@ class RewardStreams(eqx.Module):
 
     streams: dict[str, Reward] = stored("streams")
     clock: ClockDetector | None = stored("clock")
-    """None if `past_time_limits` says whether to bootstrap at time limits."""
+    """Detects a clock in the observation. None if `past_time_limits` is set explicitly."""
 
     def __init__(
         self,
@@ -68,9 +68,10 @@ class RewardStreams(eqx.Module):
         return updated(self, streams=streams, clock=clock), metrics | self._raw_size(steps)
 
     def including_rewards(self, rewards: jax.Array, present: jax.Array) -> Self:
-        """Return the streams with the extrinsic scale also fitted to rewards that were not played.
+        """Return the streams with the extrinsic normaliser updated by `rewards` where `present`.
 
-        A demonstration or a relabelled goal may earn what the agent has never yet earned.
+        This is for rewards that were not collected. A demonstration or a relabelled goal may have a
+        reward that the agent has never received.
         """
         streams = {
             name: x.including_rewards(rewards, present) if isinstance(x, Extrinsic) else x
@@ -79,7 +80,7 @@ class RewardStreams(eqx.Module):
         return updated(self, streams=streams)
 
     def unnormalised(self) -> Self:
-        """Return a copy that neither scales nor limits the environment's rewards."""
+        """Return a copy that neither normalises nor clips the environment's rewards."""
         streams = {
             name: x.unnormalised() if isinstance(x, Extrinsic) else x
             for name, x in self.streams.items()
@@ -91,7 +92,7 @@ class RewardStreams(eqx.Module):
         return updated(self, streams={k: x.with_lanes(lanes) for k, x in self.streams.items()})
 
     def named(self, metrics: Metrics) -> Metrics:
-        """Return `metrics` with the streams' names in place of the indices from `stream_values`."""
+        """Return `metrics` with each key `INDEX/value` renamed to `NAME/value`, by stream."""
         names = {f"{index}/value": f"{name}/value" for index, name in enumerate(self.names)}
         return {names.get(key, key): value for key, value in metrics.items()}
 
@@ -110,7 +111,11 @@ class RewardStreams(eqx.Module):
         )
 
     def _raw_size(self, steps: Steps) -> Metrics:
-        """The mean size of the environment's nonzero rewards, if a learner gets them unscaled."""
+        """Return the metric `reward/raw_size`: the mean magnitude of nonzero extrinsic rewards.
+
+        The rewards include their weight. The result is empty unless there is an extrinsic stream
+        that is not normalised.
+        """
         stream = self.streams.get("extrinsic")
         if not isinstance(stream, Extrinsic) or stream.settings.normalize:
             return {}
