@@ -4,7 +4,10 @@ from collections.abc import Container
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+
 from canter.core.actions import ActionCodec
+from canter.core.masks import MASK_KEY
 from canter.core.spaces import Leaf, Space
 
 
@@ -41,6 +44,12 @@ class Behaviour:
     def mask_size(self) -> int:
         """The number of flags in an action mask, or zero if the environment provides no masks."""
         return sum(self.codec.branches) if self.masked else 0
+
+    @cached_property
+    def view_dtype(self) -> np.dtype:
+        """The NumPy record of what an agent sees: one field per observation leaf, and the mask."""
+        fields = [(name, x.stored_dtype, x.shape) for name, x in self.observation.leaves.items()]
+        return np.dtype([*fields, (MASK_KEY, bool, (self.mask_size,))], align=True)
 
     @property
     def env_settings(self) -> dict[str, object]:

@@ -10,7 +10,7 @@ import numpy as np
 from canter.collect.acting_policy import HostPolicy
 from canter.core.masks import MASK_KEY
 from canter.core.tensors import Tensors, as_records, as_tensors
-from canter.envs.multiagent.base import entry_dtype, view_dtype
+from canter.envs.multiagent.base import entry_dtype
 from canter.networks.policy import Policy
 
 PATIENCE = 1000
@@ -56,7 +56,7 @@ class AgentTransitions(NamedTuple):
 def _record_dtype(policy: Policy) -> np.dtype:
     """The layout of one lane. The field names are tensor names in checkpoints."""
     fields = [
-        ("seen", view_dtype(policy.behaviour)),  # the latest observation and mask
+        ("seen", policy.behaviour.view_dtype),  # the latest observation and mask
         ("action", np.float32, (policy.behaviour.codec.width,)),
         ("recalled", np.float32, (policy.memory.recurrent,)),  # the memory before the decision
         ("memory", np.float32, (policy.memory.size,)),  # the memory after the decision

@@ -8,7 +8,7 @@ import numpy as np
 from canter.collect.multiagent.agent_table import AgentTable, AgentTransitions
 from canter.core import groups
 from canter.core.tensors import Tensors, as_records, as_tensors
-from canter.envs.multiagent.base import entry_dtype, training_reward, view_dtype
+from canter.envs.multiagent.base import entry_dtype, training_reward
 from canter.networks.policy import Policy
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ class GroupTracker:
         self._leaves = tuple(behaviour.observation.leaves)
         self._entry_dtype = entry_dtype(behaviour)
         mate = [
-            ("seen", view_dtype(behaviour)),
+            ("seen", behaviour.view_dtype),
             ("memory", np.float32, (self._recurrent,)),
             ("action", np.float32, (behaviour.codec.width,)),
             ("present", bool),

@@ -16,7 +16,6 @@ from canter.core.masks import MASK_KEY, as_mask, check_open, chosen_flags, most_
 from canter.core.spaces import FINITE_LIMIT, as_stored
 from canter.envs.aliases import Info, SpaceValue
 from canter.envs.env_info import EnvInfo
-from canter.envs.multiagent.base import view_dtype
 
 log = logging.getLogger(__name__)
 
@@ -35,14 +34,13 @@ ALL = slice(None)
 def step_buffer_dtype(env_info: EnvInfo) -> np.dtype:
     """The type of one lane's record."""
     behaviour = env_info.behaviour
-    view = view_dtype(behaviour)
     fields: list[Any] = [
         # Written by the collector.
         ("action", np.float32, (behaviour.codec.width,)),  # continuous, then discrete
         ("idle", bool),  # this lane may be left alone for this tick
         ("episode_start", np.float64, (env_info.start_size,)),  # for the lane's next episode
         # What the last tick did; `Steps` explains each.
-        ("outcome", view),
+        ("outcome", behaviour.view_dtype),
         ("reward", np.float64),
         ("own_reward", np.float64),
         *[(flag, bool) for flag in ("decided", "faulty", "last", "terminal")],
@@ -50,7 +48,7 @@ def step_buffer_dtype(env_info: EnvInfo) -> np.dtype:
         ("ended_by", np.int8),  # the value of an `EndedBy`, where `last` is set
         ("info", [(name, np.float32, entry.shape) for name, entry in env_info.info.items()]),
         # Where the lane stands now: at the outcome, or at the start of its next episode.
-        ("current", view),
+        ("current", behaviour.view_dtype),
         # For a behaviour without masks, one that the environment gives all the same.
         ("has_late_mask", bool),
         ("late_mask", bool, (sum(behaviour.codec.branches) - behaviour.mask_size,)),

@@ -13,7 +13,6 @@ import numpy as np
 
 from canter.core.behaviour import Behaviour
 from canter.core.errors import EnvError
-from canter.core.masks import MASK_KEY
 from canter.core.settings import Values
 from canter.core.spaces import FINITE_LIMIT
 from canter.core.statistics import Statistic
@@ -139,18 +138,10 @@ def unique_id(copy: _Copies, number: _Copies) -> _Copies:
 
 
 @functools.cache
-def view_dtype(behaviour: Behaviour) -> np.dtype:
-    """The record of what an agent sees: a field for each leaf of the observation, and the mask."""
-    leaves = behaviour.observation.leaves.items()
-    fields = [(name, leaf.stored_dtype, leaf.shape) for name, leaf in leaves]
-    return np.dtype([*fields, (MASK_KEY, bool, (behaviour.mask_size,))], align=True)
-
-
-@functools.cache
 def entry_dtype(behaviour: Behaviour) -> np.dtype:
     """The record of one entry. Checkpoints store the names of its fields."""
     fields = [
-        ("seen", view_dtype(behaviour)),
+        ("seen", behaviour.view_dtype),
         # `agent` and `group` are unique among all copies. Group 0 is none.
         *[(name, np.int64) for name in ("copy", "agent", "team", "group")],
         # Both pay for the agent's previous action.
