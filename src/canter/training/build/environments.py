@@ -29,14 +29,13 @@ from canter.envs.errors import blamed_on, close_all
 from canter.envs.factory import EnvFactory
 from canter.envs.host.vector import with_goal_rules
 from canter.envs.kinds import attribute_of, lane_spaces
-from canter.envs.multiagent.base import BehaviourInfo, MultiAgentEnv
+from canter.envs.multiagent.base import BehaviourInfo
 from canter.envs.opening import Envs, open_envs
 from canter.evaluation.scores import evaluation_lanes
 from canter.learners.kinds import LEARNERS, is_offline
 from canter.training.build.curriculum import open_curriculum
 from canter.training.build.findings import (
     checked_factory,
-    store_game_placement,
     take_over_normalizers,
     with_offsets,
 )
@@ -162,21 +161,6 @@ def describe_dataset(settings: Settings, recording: Recording, traits: EnvTraits
     inputs = {k: x for k, x in recording.inputs.items() if k in behaviour.observation.leaves}
     env_info = EnvInfo(behaviour, Path(recording.label).name)
     return OpenedEnv(env_info, dataclasses.replace(traits, inputs=inputs))
-
-
-def describe_behaviour(
-    layers: SettingLayers,
-    settings: Settings,
-    scene: MultiAgentEnv,
-    behaviour: BehaviourInfo,
-    traits: EnvTraits,
-) -> OpenedEnv:
-    """Describe one behaviour of a scene. The scene is open already, as its behaviours share it."""
-    store_game_placement(layers, scene, settings.env.count)
-    traits = dataclasses.replace(
-        traits, inputs=behaviour.inputs, agents=behaviour.lanes, group_size=behaviour.group_size
-    )
-    return OpenedEnv(behaviour.env_info, traits, behaviour)
 
 
 def check_suits_one_agent(settings: Settings) -> None:

@@ -5,16 +5,17 @@ refused for these sizes could not have fitted.
 """
 
 import math
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
 
 from canter.config.resolve import ROWS_PER_ROLLOUT_STEP
 from canter.config.settings import Settings
-from canter.core.behaviour import Behaviour
 from canter.core.tensors import named_leaves
-from canter.envs.step_info import InfoLayout
+from canter.envs.env_info import EnvInfo
+from canter.envs.jax.jax_envs import JaxEnvs
+from canter.envs.multiagent.base import BehaviourInfo
+from canter.envs.opening import Envs
 from canter.experience.tape import row_bytes
 from canter.learners.kinds import is_offline
 from canter.learners.settings import ReplayLearnerSettings, RolloutLearnerSettings
@@ -44,29 +45,15 @@ class MemoryNeed(NamedTuple):
     """The setting that usually decides the size."""
 
 
-@dataclass(frozen=True)
 class Footprint:
     """Estimates a run's memory. Sizes are totals over all devices, unless a method says not."""
 
-    settings: Settings
-    pipeline: Pipeline
-    """Created with `blank`, so its arrays have shapes and take no memory."""
-    is_scene: bool
-    is_compiled: bool
-    """Whether the environment is written in JAX, and so runs on the device."""
-
-    @classmethod
-    def of(
-        cls,
-        settings: Settings,
-        behaviour: Behaviour,
-        info: InfoLayout | None,
-        *,
-        is_scene: bool,
-        is_compiled: bool,
-    ) -> "Footprint":
-        pipeline = Pipeline.create(settings, behaviour, info, blank=True)
-        return cls(settings, pipeline, is_scene, is_compiled)
+    def __init__(
+        self, settings: Settings, env_info: EnvInfo, envs: Envs | BehaviourInfo | None
+    ) -> None:
+        self.settings, self._envs = settings, envs
+        self.pipeline = Pipeline.create(settings, env_info.behaviour, env_info.info, blank=True)
+        """Its arrays have shapes, and take no memory."""
 
     @property
     def row(self) -> int:
@@ -100,7 +87,7 @@ class Footprint:
         if is_offline(settings.learner.kind):
             return 0
         steps = settings.learner.rollout * settings.env.count
-        return min(steps, settings.total_steps) if self.is_scene else steps
+        return min(steps, settings.total_steps) if isinstance(self._envs, BehaviourInfo) else steps
 
     def _replay(self) -> MemoryNeed:
         rows = self.settings.replay.size if self.settings.replay else 0
@@ -159,7 +146,9 @@ class Footprint:
     def _evaluation(self) -> MemoryNeed:
         """A JAX environment plays all episodes of an evaluation side by side."""
         evaluation = self.settings.evaluation
-        episodes = evaluation.episodes if self.is_compiled and evaluation.every else 0
+        episodes = (
+            evaluation.episodes if isinstance(self._envs, JaxEnvs) and evaluation.every else 0
+        )
         widest = _FLOAT * max(self.settings.network.hidden, default=0)
         what = f"{episodes:,} evaluation episodes at once"
         return MemoryNeed(episodes * (self.row + widest), what, "evaluation.episodes")

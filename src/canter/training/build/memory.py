@@ -1,7 +1,6 @@
 """Refusing a run that cannot fit in memory, before anything is allocated."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Sequence
 
 from pydantic import BaseModel
@@ -11,7 +10,6 @@ from canter.core.errors import SettingError, UsageError
 from canter.core.system.capacity import available_bytes, gigabytes
 from canter.distributed.shards import Shards
 from canter.envs.env_info import EnvInfo
-from canter.envs.jax.jax_envs import JaxEnvs
 from canter.envs.multiagent.base import BehaviourInfo
 from canter.envs.opening import Envs
 from canter.training.build.footprint import Footprint, MemoryNeed
@@ -21,14 +19,7 @@ def check_memory(
     settings: Settings, env_info: EnvInfo, envs: Envs | BehaviourInfo | None, shards: Shards
 ) -> None:
     """If the run cannot fit, raise a `SettingError` with the size and the setting to lower."""
-    footprint_of = functools.partial(
-        Footprint.of,
-        behaviour=env_info.behaviour,
-        info=env_info.info,
-        is_scene=isinstance(envs, BehaviourInfo),
-        is_compiled=isinstance(envs, JaxEnvs),
-    )
-    footprint = footprint_of(settings)
+    footprint = Footprint(settings, env_info, envs)
     if settings.replay:
         check_replay_fits(settings.replay.size, footprint.row, shards)
 
@@ -42,7 +33,7 @@ def check_memory(
     for needs_of, device in ((on_devices, shards.device), (on_host, None)):
         needs, available = needs_of(footprint), available_bytes(device)
         if _total(needs) > available:
-            key = _setting_to_lower(settings, lambda x: needs_of(footprint_of(x)))  # noqa: B023
+            key = _setting_to_lower(settings, lambda x: needs_of(Footprint(x, env_info, envs)))  # noqa: B023
             raise SettingError(
                 key or max(needs).key,
                 f"the run needs at least {gigabytes(_total(needs))} of memory, and "

@@ -28,13 +28,13 @@ from canter.training.build.demonstrations import DemoData, fit_recordings, read_
 from canter.training.build.environments import (
     OpenedEnv,
     check_suits_one_agent,
-    describe_behaviour,
     describe_dataset,
     open_for_offline,
     open_single_agent,
     single_agent_traits,
 )
 from canter.training.build.evaluators import open_evaluator, open_video_recorder
+from canter.training.build.findings import store_game_placement
 from canter.training.build.memory import check_memory
 from canter.training.build.placement import acting_device, shards_for
 from canter.training.pipeline import Pipeline
@@ -98,7 +98,11 @@ def build_behaviour_parts(
     The parts have no evaluator, because all behaviours are evaluated in one further scene.
     """
     settings = resolve(layers, traits, inherited)
-    opened = describe_behaviour(layers, settings, scene, behaviour, traits)
+    store_game_placement(layers, scene, settings.env.count)
+    traits = dataclasses.replace(
+        traits, inputs=behaviour.inputs, agents=behaviour.lanes, group_size=behaviour.group_size
+    )
+    opened = OpenedEnv(behaviour.env_info, traits, behaviour)
     return _build(layers, opened, inherited, read_recordings(settings), ExitStack())
 
 
