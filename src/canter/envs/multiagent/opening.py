@@ -57,25 +57,17 @@ def open_scene(
 
 
 def _builds_game(factory: EnvFactory) -> bool:
-    if factory.spec is not None:
+    if factory.spec is not None or factory.backend != "gymnasium":
         return False
-    # With a number of workers, a Gymnasium environment is never built in this process.
-    if factory.builds_in_workers and _is_known_not_a_game(factory):
-        return False
-    return is_game(factory.peek())
-
-
-def _is_known_not_a_game(factory: EnvFactory) -> bool:
-    """A class shows its kind. What a function returns is found by calling it in a worker."""
-    target = factory.given
-    if target is None:
-        if factory.settings.backend != "gymnasium" or factory.is_pettingzoo_id:
-            return not factory.is_pettingzoo_id
-        target = references.resolve(factory.id, "env.id")
+    if factory.is_pettingzoo_id or not factory.builds_in_workers:
+        return is_game(factory.peek())
+    # With a number of workers, a Gymnasium environment is never built in this process. A class
+    # shows its kind, and a function is called in a worker.
+    target = factory.given or references.resolve(factory.id, "env.id")
     target = target.func if isinstance(target, functools.partial) else target
     if inspect.isclass(target):
-        return issubclass(target, gymnasium.Env)
-    # The same worker runs the trial that `check_instances` is going to ask for in a new run.
+        return not issubclass(target, gymnasium.Env) and is_game(factory.peek())
+    # That worker also runs the trial that `check_instances` is going to ask for in a new run.
     settings = factory.settings
     compares = settings.placement is None and needs_comparison(factory, settings.count)
-    return not findings_in_worker(factory, compares=compares).is_game
+    return findings_in_worker(factory, compares=compares).is_game and is_game(factory.peek())
