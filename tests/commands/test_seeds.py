@@ -1,6 +1,7 @@
 """Several seeds from Python."""
 
 import pytest
+from games import Penalties
 from helpers import JAX_TASKS, final_state, tiny, weights
 from tasks import Walk
 
@@ -56,3 +57,40 @@ def test_a_seed_that_fails_leaves_the_others_to_finish(kind, tmp_path):
 def test_seeds_is_a_count(seeds):
     with pytest.raises(canter.UsageError, match="how many runs"):
         canter.train("CartPole-v1", seeds=seeds)
+
+
+def test_without_a_folder_a_failed_seed_does_not_lose_the_others():
+    def callback(report):
+        if report.seed == 0:
+            raise canter.RunError("broken")
+
+    with pytest.raises(canter.RunError, match="`results`") as raised:
+        canter.train(TARGETS["host"], steps=128, settings=tiny(), callback=callback, seeds=2)
+    assert [x and x.provenance.step for x in raised.value.results] == [None, 128]
+
+
+def test_an_interrupted_seed_names_the_folder_of_all_seeds(tmp_path, capsys):
+    def callback(report):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        canter.train(TARGETS["host"], "ppo", 128, 0, tmp_path, tiny(), callback, seeds=2)
+    assert f"canter.resume({str(tmp_path)!r})" in capsys.readouterr().err
+    with pytest.raises(canter.UsageError, match="Pass it again"):
+        canter.resume(tmp_path)
+
+
+def test_seeds_of_a_scene_that_are_refused_change_nothing(tmp_path):
+    with pytest.raises(canter.UsageError, match="cannot learn discrete"):
+        canter.train(Penalties, "td3", out=tmp_path / "run", seeds=2)
+    assert not (tmp_path / "run").exists()
+    canter.train(Penalties, steps=128, out=tmp_path, settings=tiny(), seeds=2)
+    before = {file: file.read_bytes() for file in tmp_path.rglob("config.yaml")}
+    with pytest.raises(canter.UsageError, match="cannot change on resume"):
+        canter.resume(tmp_path, steps=256, settings={"env.agents": {"*": {"behaviour": "other"}}})
+    assert {file: file.read_bytes() for file in before} == before
+
+
+def test_a_callback_must_be_a_function():
+    with pytest.raises(canter.UsageError, match="function of a Report"):
+        canter.train("CartPole-v1", callback=3)

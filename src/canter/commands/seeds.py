@@ -13,14 +13,14 @@ from pathlib import Path
 import jax
 
 from canter.agent.agent import Agent
-from canter.agent.file import read_agent
 from canter.agent.result import run_outcome
 from canter.commands.processes import run_side_by_side
 from canter.commands.start import Caller, load_plugins, open_run, train_run
 from canter.config.file import layers_text
 from canter.config.layers import SettingLayers
 from canter.config.resolve import provisional_settings
-from canter.core.errors import RunError, SettingError, UsageError, resume_hint
+from canter.core.errors import RunError, UsageError, resume_hint
+from canter.core.ranks import rank_count
 from canter.core.settings import Values
 from canter.core.system.machine import core_count
 from canter.envs.jax.jax_envs import JaxEnvs
@@ -37,7 +37,12 @@ from canter.training.display import Display
 from canter.training.executors.fused import FusedExecutor
 from canter.training.job import Job
 from canter.training.job_builder import JobBuilder, read_warm_start
-from canter.training.resume_checks import check_changes, check_same_learner
+from canter.training.resume_checks import (
+    check_changes,
+    check_env_is_named,
+    check_fits_stored_agent,
+    check_same_learner,
+)
 from canter.training.run import run
 from canter.training.run_writer import Manifest, read_config
 from canter.training.scene_jobs import SceneJobs
@@ -48,6 +53,14 @@ log = logging.getLogger(__name__)
 
 _FUSED = 0
 """In place of a number of processes: one compiled program trains all seeds."""
+
+
+class SeedsError(RunError):
+    """Some seeds have failed. `results` has each seed's agent, or None for a seed that failed."""
+
+    def __init__(self, message: str, results: Sequence[Agent | None] = ()) -> None:
+        super().__init__(message)
+        self.results = list(results)
 
 
 def start_seeds(
@@ -137,23 +150,25 @@ def _processes_for(layers: SettingLayers, env: object, resumed_run: RunFolder | 
 
     The run is built once to find out, which also finds any mistake before it costs anything.
     """
+    if rank_count() > 1:
+        raise UsageError("a distributed run trains one seed. Start a run for each seed.")
     with ExitStack() as stack, layers.locating():
         builder = JobBuilder(stack, stack.enter_context(Display(quiet=True)))
         load_plugins(layers)
+        if resumed_run:
+            check_env_is_named(resumed_run, layers, env)
         warm, inherited = _warm_start(layers)
         factory = find_factory(provisional_settings(layers, inherited), env, stack)
         if str(layers.get("env.id")).startswith(UNITY):  # Its players would ask for the same ports.
             return 1
         if factory and is_scene(factory):
-            SceneJobs(builder, layers, factory, inherited, None)
+            SceneJobs(builder, layers, factory, inherited, None).check(resumed_run)
             return core_count()
         with ExitStack() as alone:
             _use_one_device(layers, alone)
             parts = build_parts(layers, factory, inherited, stack)
         if resumed_run and resumed_run.agent.exists():
-            stored = read_agent(resumed_run.agent)[0]
-            if conflict := stored.conflict_with(parts.env_info.behaviour):
-                raise SettingError("env.id", conflict)
+            check_fits_stored_agent(resumed_run, parts.env_info.behaviour)
         if warm:
             warm.apply(parts.pipeline, parts.settings.learner.kind)
         if isinstance(parts.envs, JaxEnvs):
@@ -183,7 +198,7 @@ def _train_stored(parent: SeedFolder, processes: int, caller: Caller | None) -> 
             return _train_here(runs, caller or Caller(), is_fused=processes == _FUSED)
         resume = [sys.executable, "-m", "canter", "resume"]
         commands = {folder.path.name: [*resume, str(folder.path)] for folder in folders}
-        _raise_for_failed(run_side_by_side(commands, processes), folders[0])
+        _raise_for_failed(run_side_by_side(commands, processes), folders[0], [])
         return []
     finally:
         with contextlib.suppress(RunError):
@@ -204,7 +219,7 @@ def _train_here(
             log.warning(f"seed-{layers.get('seed')} has failed: {error}")
             results.append(None)
     failed = [f"seed-{x.get('seed')}" for (x, _), y in zip(runs, results, strict=True) if not y]
-    _raise_for_failed(failed, runs[0][1])
+    _raise_for_failed(failed, runs[0][1], results)
     return list(filter(None, results))
 
 
@@ -235,11 +250,15 @@ def _train_fused(
         return jobs
 
 
-def _raise_for_failed(names: list[str], some_seed: RunFolder | None) -> None:
-    if names:
-        hint = some_seed and resume_hint(some_seed.path.parent)
-        fix = f" Once the cause is mended, continue with: {hint}" if hint else ""
-        raise RunError(f"{', '.join(names)} failed, as said above.{fix}")
+def _raise_for_failed(
+    names: list[str], some_seed: RunFolder | None, results: list[Agent | None]
+) -> None:
+    if not names:
+        return
+    advice = "This error's `results` hold the agents of the other seeds."
+    if some_seed:
+        advice = f"Once the cause is mended, continue with: {resume_hint(some_seed.path.parent)}"
+    raise SeedsError(f"{', '.join(names)} failed, as said above. {advice}", results)
 
 
 def summarise(parent: SeedFolder) -> Values:

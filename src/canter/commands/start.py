@@ -8,13 +8,12 @@ from canter.agent.agent import Agent
 from canter.agent.file import read_agent
 from canter.collect.jax import JaxCollector
 from canter.config.layers import SettingLayers
-from canter.config.resolve import provisional_settings, resolve
-from canter.core.errors import UsageError, for_caller, setting_hint
+from canter.config.resolve import provisional_settings
+from canter.core.errors import UsageError, for_caller
 from canter.core.ranks import rank, rank_count
 from canter.core.system.runtime import configure_jax
 from canter.envs.cameras import choose_opengl
 from canter.envs.multiagent.opening import is_scene
-from canter.learners.kinds import is_offline
 from canter.runs.folder import RunFolder
 from canter.runs.replacement import finish_replacement
 from canter.runs.seed_folder import SeedFolder
@@ -29,7 +28,7 @@ from canter.training.executors.sequential import SequentialExecutor
 from canter.training.job import JobOptions
 from canter.training.job_builder import JobBuilder, read_warm_start
 from canter.training.reports import Callback
-from canter.training.resume_checks import check_same_learner
+from canter.training.resume_checks import check_env_is_named, check_same_learner
 from canter.training.run import run
 from canter.training.run_writer import COMPOSED
 from canter.training.scene_jobs import SceneJobs
@@ -43,6 +42,11 @@ class Caller:
     """A factory or an environment, in place of `env.id`."""
     callback: Callback | None = None
     progress: bool = True
+
+    def __post_init__(self) -> None:
+        if not (self.callback is None or callable(self.callback)):
+            kind = type(self.callback).__name__
+            raise UsageError(f"`callback` should be a function of a Report, not a {kind}.")
 
 
 def train_run(
@@ -136,13 +140,7 @@ def _check_can_go_on(folder: RunFolder, layers: SettingLayers, given: object) ->
             python="Compose again with more updates=, or train a new run with warm_start=.",
         )
         raise UsageError(f"{folder.path} was composed, and has no training to continue. {fix}")
-    is_named = given is not None or layers.get("env.id") is not None
-    if not (is_named or is_offline(resolve(layers).learner.kind)):
-        raise UsageError(
-            f"{folder.path} began from a Python object. Pass it again, as in "
-            "canter.resume(run, env=make), or name a factory with "
-            f"{setting_hint('env.id', 'file.py:make')}."
-        )
+    check_env_is_named(folder, layers, given)
 
 
 def load_plugins(layers: SettingLayers) -> None:

@@ -225,6 +225,8 @@ class EnvFactory:
         for index, (wrapper, kwargs) in enumerate(self._wrappers()):
             check_wrapper_fits(wrapper, env, key := f"env.wrappers.{index}")
             env = call_with(functools.partial(wrapper, env), kwargs, key)
+            if env is None:
+                raise SettingError(key, "it returned None. Return the wrapped environment.")
         return env
 
     def _wrappers(self) -> list[tuple[Callable[..., gymnasium.Env], Values]]:

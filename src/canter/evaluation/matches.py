@@ -13,7 +13,7 @@ from canter.collect.episodes import Episodes
 from canter.collect.multiagent.fixed_policies import scene_ticks
 from canter.core.errors import UsageError
 from canter.envs.multiagent.base import MultiAgentEnv
-from canter.evaluation.multiagent import Match, behaviour_played_by, no_agents_error, policy_group
+from canter.evaluation.multiagent import Match, NoAgentsError, behaviour_played_by, policy_group
 from canter.evaluation.scores import Score
 from canter.networks.policy import Policy
 
@@ -36,7 +36,7 @@ def plan_match(
     behaviour = behaviour_played_by(policy, scene, companions)
     teams = sorted(team for team, names in scene.teams.items() if behaviour in names)
     if not teams:
-        raise no_agents_error(scene)
+        raise NoAgentsError(scene)
     shares = zip(teams, np.array_split(range(games), len(teams)), strict=True)
     return Match(opponents, [team for team, share in shares for _ in share])
 

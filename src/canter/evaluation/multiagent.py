@@ -22,6 +22,16 @@ from canter.evaluation.play import PlayedSteps
 from canter.networks.policy import Policy
 from canter.networks.settings import NetworkSettings
 
+_MOST_EMPTY_GAMES = 200
+"""After so many games in a row without an evaluated agent, the evaluation is given up."""
+
+
+class NoAgentsError(UsageError):
+    """A scene has shown no agent that the evaluated policy can play."""
+
+    def __init__(self, scene: MultiAgentEnv) -> None:
+        super().__init__(f"{scene.label} has no agents that this one can play.")
+
 
 class Match(NamedTuple):
     """Whom an evaluated policy plays against."""
@@ -63,24 +73,29 @@ class SceneEpisodeRunner:
         scene, match, companions = self._scene, self.match, self._companions()
         lanes = max((info.lanes for info in scene.behaviours.values()), default=1)
         self.points, played, episodes = [], 0, 0
+        skipped = skipped_in_row = 0  # Games without an evaluated agent, which do not count.
         while played < count:
             team = match.teams[played] if match else None
             wanted = match.teams[played:count].count(team) if match else count - played
             counted = CountedEpisodes(
                 policy, lanes, max_steps, None if self.has_games or match else wanted
             )
-            own_seed = (seed + played) % SEED_RANGE
+            own_seed = (seed + played + skipped) % SEED_RANGE
             scene.reset(own_seed)
             lineup = _Lineup(scene, counted, companions, match.opponents if match else {}, team)
             ticks = scene_ticks(scene, lineup.group_for, generator(own_seed, Purpose.EVALUATION))
             yield self._play(ticks, counted, team, wanted, max_steps)
             episodes += counted.finished
-            if self.has_games:
-                played += 1
+            if self.has_games and (match or counted.finished):
+                played, skipped_in_row = played + 1, 0
+            elif self.has_games:
+                skipped, skipped_in_row = skipped + 1, skipped_in_row + 1
+                if skipped_in_row >= _MOST_EMPTY_GAMES:
+                    raise NoAgentsError(scene)
             else:
                 played = len(self.points) if match else episodes
         if not episodes:
-            raise no_agents_error(scene)
+            raise NoAgentsError(scene)
 
     def _play(
         self,
@@ -104,7 +119,7 @@ class SceneEpisodeRunner:
             turns = sum(info.lanes for info in scene.behaviours.values()) if waits_for_game else 1
             if waited > max(limit * turns, PATIENCE):
                 if not (self.has_games or counted.group.agent_table.episode_count):
-                    raise no_agents_error(scene)
+                    raise NoAgentsError(scene)
                 counted.stop_admitting()
             if counted.is_stuck(scene):
                 yield from counted.give_up_all(scene)
@@ -183,10 +198,6 @@ def policy_group(
     if conflict := policy.conflict_with(info.env_info.behaviour, acting_only=True):
         raise UsageError(f"the agent for {info.name} cannot play it: {conflict}")
     return PolicyGroup(ActingPolicy(policy, deterministic=deterministic), info.lanes)
-
-
-def no_agents_error(scene: MultiAgentEnv) -> UsageError:
-    return UsageError(f"{scene.label} has no agents that this one can play.")
 
 
 @functools.lru_cache(maxsize=32)

@@ -26,6 +26,7 @@ from canter.envs.jax.jax_envs import JaxEnvs
 from canter.envs.multiagent.base import MultiAgentEnv
 from canter.envs.multiagent.opening import open_scene
 from canter.envs.multiagent.pettingzoo.env import PettingZooEnv
+from canter.evaluation.multiagent import SceneEpisodeRunner
 from canter.evaluation.play import EpisodeRunner, play_episodes
 from canter.evaluation.runners import HostEpisodeRunner, JaxEpisodeRunner
 from canter.evaluation.screens import (
@@ -153,6 +154,11 @@ class VideoRecorder:
         camera, runner, frames = self._camera, self._runner, itertools.count()
         stride, title = frame_stride(camera.fps), runner.env_info.label if runner.env_info else ""
         sinks: list[FrameSink] = []
+        plays = [(episodes, seed)]
+        if isinstance(runner, SceneEpisodeRunner) and not runner.match:
+            # A game in which the policy has no agent is not scored, so it is not shown either.
+            games = play_episodes(runner, policy, episodes, seed, self._max_steps).games
+            plays = plays if games is None else [(1, seed + int(x)) for x in np.unique(games)]
 
         def show(render: Callable[[], np.ndarray]) -> None:
             if next(frames) % stride == 0:
@@ -167,7 +173,8 @@ class VideoRecorder:
                 sinks.append(stack.enter_context(window(title, camera.fps / stride)))
             camera.on_step = show
             stack.callback(setattr, camera, "on_step", _skip_frame)
-            play_episodes(runner, policy, episodes, seed, self._max_steps)
+            for count, first_seed in plays:
+                play_episodes(runner, policy, count, first_seed, self._max_steps)
 
 
 def check_renders(factory: EnvFactory) -> None:

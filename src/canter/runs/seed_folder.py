@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from canter.core.errors import UsageError
+from canter.core.errors import UsageError, for_caller, resume_hint
 from canter.core.settings import Values
 from canter.runs.files import replacing
 from canter.runs.folder import RunFolder
@@ -43,8 +43,9 @@ class SeedFolder:
             raise UsageError(f"{self.path} holds {taken.name} of its own. Choose another folder.")
         if self.exists and not force:
             raise UsageError(
-                f"{self.path} already holds seeds. Continue them with `canter resume {self.path}`, "
-                "replace them with --force, or choose another folder."
+                f"{self.path} already holds seeds. Continue them with `{resume_hint(self.path)}`, "
+                f"replace them with {for_caller(command='--force', python='force=True')}, "
+                "or choose another folder."
             )
         for run in (own, *map(self.run, seeds)):
             run.check_free(force=force)

@@ -51,7 +51,9 @@ def parse_yaml(text: str, source: str) -> Any:
     except MarkedYAMLError as error:
         problem = ", ".join(filter(None, (error.context, error.problem)))
         place = _place(source, error.problem_mark or error.context_mark)
-        raise UsageError(f"{place}: not valid YAML: {problem}.{_hint(text, problem)}") from None
+        raise UsageError(
+            f"{place}: not valid YAML: {problem}.{_hint(text, error.problem_mark)}"
+        ) from None
     except ReaderError as error:
         line = _line_at(text, error.position)
         raise UsageError(f"{source}, line {line}: a character that is not text") from None
@@ -87,12 +89,12 @@ def _place(source: str, mark: StreamMark | None) -> str:
     return f"{source}, line {mark.line + 1}" if mark else source
 
 
-def _hint(text: str, problem: str) -> str:
+def _hint(text: str, mark: StreamMark | None) -> str:
     """A hint for a parse error that a tab or a no-break space may have caused, or else "".
 
     Neither character can be seen in an editor.
     """
-    if "'\\t'" in problem:
+    if mark and text[mark.index : mark.index + 1] == "\t":
         return " Indent with spaces, not tabs."
     if (position := text.find("\N{NO-BREAK SPACE}")) >= 0:
         return f" Line {_line_at(text, position)} has a no-break space; use an ordinary one."

@@ -3,9 +3,12 @@
 import json
 from collections.abc import Mapping
 
+from canter.agent.file import read_agent
 from canter.config.layers import SettingLayers
 from canter.config.resolve import resolve
-from canter.core.errors import SettingError, for_caller
+from canter.core.behaviour import Behaviour
+from canter.core.errors import SettingError, UsageError, for_caller, setting_hint
+from canter.learners.kinds import is_offline
 from canter.runs.folder import RunFolder
 from canter.training.run_writer import Manifest, fixed_settings, read_config
 
@@ -45,4 +48,21 @@ def check_changes(layers: SettingLayers, manifest: Manifest, folder: RunFolder) 
         raise SettingError(
             "steps",
             f"this is the run's total, and it has taken {manifest.counters.step:,} already.",
+        )
+
+
+def check_fits_stored_agent(folder: RunFolder, behaviour: Behaviour) -> None:
+    """Refuse an environment whose spaces are not those that the run's agent was trained for."""
+    if conflict := read_agent(folder.agent)[0].conflict_with(behaviour):
+        raise SettingError("env.id", conflict)
+
+
+def check_env_is_named(folder: RunFolder, layers: SettingLayers, given: object) -> None:
+    """Refuse to resume a run that began from a Python object, unless the object is `given`."""
+    is_named = given is not None or layers.get("env.id") is not None
+    if not (is_named or is_offline(resolve(layers).learner.kind)):
+        raise UsageError(
+            f"{folder.path} began from a Python object. Pass it again, as in "
+            "canter.resume(run, env=make), or name a factory with "
+            f"{setting_hint('env.id', 'file.py:make')}."
         )

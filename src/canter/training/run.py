@@ -37,6 +37,8 @@ def run(executor: Executor, interrupts: Interrupts) -> None:
     try:
         while True:
             for_each(executor.jobs_that_are("new"), Job.start)
+            # All are saved first, because choosing a job's result can take long.
+            for_each(executor.jobs_to_end(), Job.save)
             for_each(executor.jobs_to_end(), Job.end)
             if executor.jobs and not executor.jobs_that_are("running"):
                 return

@@ -18,6 +18,7 @@ from canter.distributed.layouts import DeviceLayout
 from canter.networks.policy import Policy
 from canter.runs.folder import RunFolder
 from canter.runs.metrics import MetricsWriter
+from canter.runs.seed_folder import SeedFolder
 from canter.training.counters import Counters
 
 log = logging.getLogger(__name__)
@@ -65,7 +66,9 @@ class RunWriter:
     def resume_command(self) -> str:
         flag = for_caller(command=" --distributed", python="")
         ranks = f"{flag}, on {rank_count()} ranks" * (rank_count() > 1)
-        return resume_hint(self.folder.root) + ranks
+        run, seeds = self.folder.root, SeedFolder(self.folder.root.parent)
+        is_seed = seeds.exists and run in (each.path for each in seeds.runs.values())
+        return resume_hint(seeds.path if is_seed else run) + ranks
 
     def save(
         self,

@@ -34,6 +34,7 @@ from canter.training.executors.multiagent import MultiAgentExecutor
 from canter.training.hooks.curriculum import CurriculumHook, SamplerSender
 from canter.training.job import Job, JobOptions
 from canter.training.job_builder import JobBuilder, read_warm_start
+from canter.training.resume_checks import check_fits_stored_agent
 
 
 class SceneJobs:
@@ -69,15 +70,31 @@ class SceneJobs:
             sender = SamplerSender(lessons, self._scene, settings.seed)
             self._lessons = CurriculumHook(lessons, sender)
         self.executor = MultiAgentExecutor(self._runner, self._make_job, builder.interrupts)
-        self._first = self._stored_first_behaviour()
+        self._first = self._stored_first_behaviour(folder if resumes else None)
         if resumes and folder:
             runs = folder, *folder.others.values()
             self.executor.wait_for(runs, lambda name: settings.total_steps)
 
-    def _stored_first_behaviour(self) -> str | None:
-        if not (self._resumes and self._folder and self._folder.agent.exists()):
+    def check(self, stored: RunFolder | None) -> None:
+        """Raise what building the jobs would raise, and write nothing.
+
+        This covers the behaviours that the scene knows from the start. `stored` is the run that the
+        jobs would continue, if any.
+        """
+        first = self._stored_first_behaviour(stored)
+        for name, info in self._scene.behaviours.items():
+            run = stored and (stored if first in (None, name) else stored.beside(name))
+            layers = copy.deepcopy(self._layers)
+            if run and run is not stored and run.config.exists():
+                layers = layers.over(run.config)
+            build_behaviour_parts(layers, self._scene, info, self._traits, self._inherited)
+            if run and first and run.agent.exists():
+                check_fits_stored_agent(run, info.env_info.behaviour)
+
+    def _stored_first_behaviour(self, stored: RunFolder | None) -> str | None:
+        if not (stored and stored.agent.exists()):
             return None
-        name = read_agent(self._folder.agent)[0].behaviour.name
+        name = read_agent(stored.agent)[0].behaviour.name
         if (behaviours := self._scene.behaviours) and name not in behaviours:
             raise SettingError(
                 "env.agents",

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 
 import jax
 import numpy as np
@@ -16,6 +16,7 @@ from canter.core.ranks import gather, rank
 from canter.core.seeds import SEED_RANGE, Purpose, generator
 from canter.core.trees import to_device
 from canter.envs.env_info import EnvInfo
+from canter.evaluation.multiagent import NoAgentsError
 from canter.evaluation.play import DEFAULT_LIMIT
 from canter.evaluation.scores import Evaluator, Score
 from canter.learners.kinds import is_offline
@@ -100,7 +101,7 @@ class Selection:
             if writer and not afresh and self._settings.evaluation.result == "better":
                 comparison = read_comparison(writer.folder)
             if not comparison and evaluator and self._has_choice(latest.provenance):
-                with evaluating():
+                with evaluating(), suppress(NoAgentsError):  # Then the latest agent is the result.
                     comparison = self.compare(evaluator, latest)
             if writer:
                 write_comparison(writer.folder, comparison)

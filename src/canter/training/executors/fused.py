@@ -56,6 +56,8 @@ class FusedExecutor(Executor):
 
     def step(self) -> Mapping[Job, Iteration | RunError]:
         began, jobs = time.perf_counter(), self.jobs_that_are("running")
+        if not jobs:  # Every seed has failed while it prepared this iteration.
+            return {}
         inputs = {job: _inputs_of(job) for job in jobs}
         for job in jobs:
             job.trainer.is_sound = False

@@ -10,6 +10,7 @@ from canter.collect.acting_policy import ActingPolicy
 from canter.core.errors import CanterError
 from canter.core.ranks import gather
 from canter.core.seeds import Purpose, episode_seed
+from canter.evaluation.multiagent import NoAgentsError
 from canter.evaluation.scores import Evaluator, Score
 from canter.networks.policy import Policy
 from canter.training.hooks.base import Hook
@@ -32,6 +33,7 @@ class EvaluationHook(Hook):
         self._job, best = job, job.writer.read_best() if job.writer else None
         self._selection = Selection(job.settings, job.parts.env_info, job.counters, best)
         self._scored: Provenance | None = None
+        self._has_no_agents = False
 
     def on_iteration(self, job: Job, iteration: Iteration) -> None:
         # A best agent from before the run's first action mask needs masks too.
@@ -42,9 +44,14 @@ class EvaluationHook(Hook):
                 job.writer.write_best(*self._selection.best)
 
     def measure(self, job: Job) -> Mapping[str, float]:
-        if not self._is_due(job):
+        if self._has_no_agents or not self._is_due(job):
             return {}
-        score = self._on_first_rank(self._film_and_score)
+        try:
+            score = self._on_first_rank(self._film_and_score)
+        except NoAgentsError:  # The scene's other behaviours must not lose their run for this.
+            self._has_no_agents = True
+            log.warning(f"{job.behaviour} plays too rarely to be evaluated, so it gets no score.")
+            return {}
         facts = {"score": score.mean_return, "cut": score.cut, "faults": score.faults}
         provenance = job.provenance().model_copy(update=facts)
         self._scored = self._selection.with_whole_score(
