@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 
 class Agent:
-    """A trained policy that takes observations and gives actions in the environment's own form.
+    """A trained policy that maps observations to actions, both in the environment's own form.
 
     Get one from `canter.train`, `canter.resume` or `canter.load`.
     """
@@ -58,7 +58,7 @@ class Agent:
         mask: object = None,
         deterministic: bool = True,
     ) -> tuple[Any, np.ndarray | None]:
-        """An action that the environment's space contains, and the memory for the next call.
+        """Return an action from the environment's action space, and the memory for the next call.
 
         Args:
             observation: One observation, as the environment gave it.
@@ -85,7 +85,7 @@ class Agent:
         mask: object = None,
         deterministic: bool = True,
     ) -> tuple[Any, np.ndarray | None]:
-        """`act` with a leading batch axis on every array, as a vector environment has."""
+        """Like `act`, but with a leading batch axis on every array, as in a vector environment."""
         policy_input = self._policy_input(observations, memory, mask, batched=True)
         actions, memories = self._choose(policy_input, deterministic)
         return self.behaviour.action.join(actions), memories
@@ -97,9 +97,10 @@ class Agent:
         memory: ArrayLike | None = None,
         mask: object = None,
     ) -> np.ndarray:
-        """The log-probability of each action of a batch, `[batch]`.
+        """Return the log-probability of each action of a batch, `[batch]`.
 
-        A continuous action's is the density in the environment's units, before any clipping.
+        For a continuous action, this is the log-density in the environment's units, before any
+        clipping. Raises a `UsageError` if the policy's head has no density.
         """
         if not self.policy.actor.head.has_density:
             raise UsageError(
@@ -166,7 +167,7 @@ def load(
     latest: bool = False,
     behaviour: str | None = None,
 ) -> Agent:
-    """The result of a run, or the agent in a file. Nothing that a file names is imported or run.
+    """Load a run's result, or the agent in a file. Nothing that a file names is imported or run.
 
     A run's result is whichever of its best and latest agents played better in fresh episodes when
     the run ended, or the latest if they were not compared. Where the two differ, a line on standard
@@ -176,7 +177,7 @@ def load(
         path: A run folder or an agent file.
         best: Take the agent that scored highest in the run's periodic evaluations.
         latest: Take the agent of the run's newest checkpoint.
-        behaviour: Its name, if the run has several.
+        behaviour: The name of the behaviour to load, if the run has several.
     """
     choice = choice_of(best=best, latest=latest)
     folder = RunFolder(find_behaviour(Path(path), behaviour))

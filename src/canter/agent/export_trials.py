@@ -41,7 +41,7 @@ def _random_leaf(
         noise = _SPREAD * np.asarray(moments.deviation) * rng.standard_normal(shape)
         values = spec.scale * (np.asarray(moments.mean) + noise)
     else:
-        # Between its bounds, if those are near enough to mean anything.
+        # Uniform between the leaf's bounds if they are close, and otherwise near zero.
         is_bounded = high - low <= 255
         centre = np.clip(0, low, high)
         values = rng.uniform(

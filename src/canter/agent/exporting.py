@@ -51,7 +51,10 @@ class ExportAgreement:
     memory: float
     """The largest difference in the memory, as a share of the value, or of 1 if that is larger."""
     ties: int
-    """How many decisions differed between equally good actions. No other choice differed."""
+    """How many decisions differed only by a tie between equally good actions.
+
+    Any other difference in a discrete choice fails the export.
+    """
 
     def __str__(self) -> str:
         ties = f"equal but for {self.ties} between equally good ones" if self.ties else "equal"
@@ -65,7 +68,9 @@ class ExportAgreement:
 def export_policy(
     policy: Policy, provenance: Provenance, path: Path, target: str
 ) -> ExportAgreement:
-    """Write `policy` to `path` as ONNX for a `target` contract, and return how well they agree.
+    """Write `policy` to `path` as an ONNX model, and return how closely the model matches it.
+
+    `target` is a key of `CONTRACTS`, and selects the model's inputs and outputs.
 
     If the model disagrees with the policy, this raises a `RunError` and writes no file.
     """
@@ -105,9 +110,11 @@ def _metadata(contract: Contract, provenance: Provenance) -> dict[str, object]:
 
 
 def _compared(contract: Contract, model: "ModelProto") -> ExportAgreement:
-    """Run the model and the policy on the same trial episodes, alone and then in a batch.
+    """Run the model and the policy on the same random observations, and return their agreement.
 
-    Each side carries its own memory. Raises a `ValueError` that says how they differ, if they do.
+    The comparison runs with one lane and then with many. Model and policy each carry their own
+    memory from step to step. Raises a `ValueError` if they differ by more than `TOLERANCE`, or if
+    too many decisions differ by a tie.
     """
     policy, rng, run = contract.policy, np.random.default_rng(0), OnnxRunner(model)
     behaviour, found = policy.behaviour, []
@@ -139,7 +146,11 @@ def _compared(contract: Contract, model: "ModelProto") -> ExportAgreement:
 def _expected(
     policy: Policy, observation: Arrays, mask: np.ndarray | None, memory: np.ndarray
 ) -> tuple[ModelOutput, Arrays]:
-    """The policy's output, and by how much rounding could change each value of its action."""
+    """Return the policy's output, and how far the model's action may differ because of a tie.
+
+    The second result has an array `[lane, value]` for each action leaf. It is infinite where two
+    actions score equally, 1 where a whole-number Box could round either way, and otherwise 0.
+    """
     codec, lanes = policy.behaviour.codec, len(memory)
     mask = np.zeros((lanes, 0), bool) if mask is None else mask
     policy_input = assembled(PolicyInput, observation=observation, mask=mask, memory=memory)
@@ -159,17 +170,26 @@ def _expected(
 
 @jax.jit
 def _decide(policy: Policy, policy_input: PolicyInput) -> tuple[Action, jax.Array, Action]:
-    """The most likely action, the next memory, and the flags of `Policy.ties` for that action."""
+    """Return the policy's most likely action, its next memory, and where that action is a tie.
+
+    The third result has the action's shape, and holds booleans. A value is true if another choice
+    scores within `_TIE` of the chosen one, so that rounding could select either.
+    """
     distribution, memory = policy(policy_input)
     action, ties = distribution.mode(), policy.ties(policy_input, _TIE)
-    ties = jax.tree.map(lambda flags, half: jnp.broadcast_to(flags, half.shape), ties, action)
+    ties = jax.tree.map(lambda flags, part: jnp.broadcast_to(flags, part.shape), ties, action)
     return action, policy.remember(memory, action), ties
 
 
 def _differences(
     leaves: Mapping[str, Leaf], expected: ModelOutput, actual: ModelOutput, slack: Arrays
 ) -> np.ndarray:
-    """`[3, lane]`: the difference in the action, in the memory, and 1 where a tie was excused."""
+    """Compare one step of the model with the policy's, and return `float[3, lane]`.
+
+    The three rows are the largest relative difference in the action, the largest relative
+    difference in the memory, and 1 where an action differed within its `slack` and so counts as a
+    tie.
+    """
     gaps, is_excused = [], []
     for name, values in expected.action.items():
         distance = np.abs(values.astype(float) - actual.action[name])
@@ -185,11 +205,16 @@ def _differences(
 
 
 def _gap(leaf: Leaf, expected: np.ndarray, distance: np.ndarray) -> np.ndarray:
-    """`distance` from the `expected` action as a share of the leaf's range; 0 or 1 if discrete."""
+    """Convert the absolute errors in `distance` to relative ones, for one action leaf.
+
+    A discrete action's error is 0 if it matches and 1 if not. A continuous action's error is
+    divided by the leaf's range, or if that is unbounded by `max(abs(expected), 2)`. An error of at
+    most one floating-point step counts as 0.
+    """
     if leaf.kind == "discrete":
         return (distance != 0).astype(float)
     low, high = leaf.bounds
     span = np.where(high - low < FINITE_LIMIT, high - low, np.maximum(np.abs(expected), 2))
-    # A range that lies far from zero has few values of its type in it.
+    # Far from zero, one floating-point step can be a large share of a narrow range.
     step = np.spacing(np.abs(expected).astype("e" if leaf.dtype == "float16" else "f"))
     return np.where(distance <= step, 0, distance / np.maximum(span, 1e-30))

@@ -132,7 +132,11 @@ def read_agent(path: Path) -> tuple[Policy, Provenance]:
 
 
 def find_behaviour(path: Path, name: str | None) -> Path:
-    """The folder of the behaviour `name` in the run at `path`. A sole behaviour needs no name."""
+    """Return the folder of the behaviour `name` in the run at `path`.
+
+    `name` may be None if the run has one behaviour. Raises a `UsageError` that lists the run's
+    behaviours if the name is unknown, or is needed and missing.
+    """
     others = RunFolder(path).others
     if name is None and not others:
         return path
@@ -147,7 +151,10 @@ def find_behaviour(path: Path, name: str | None) -> Path:
 
 
 def find_agent(path: Path, *, best: bool = False) -> Path:
-    """`path` itself if it is a file, or else the latest or `best` agent file of the run there."""
+    """Return `path` if it is a file, or else the latest agent file of the run at `path`.
+
+    With `best`, return the run's best agent file. Raises a `UsageError` if there is no such file.
+    """
     if path.is_file():
         if best:
             raise UsageError(f"{path} is one agent. Give its run folder to get the best one.")

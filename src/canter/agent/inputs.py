@@ -24,11 +24,11 @@ def as_policy_input(
     for_critic: bool = False,
     needs_mask: bool = False,
 ) -> PolicyInput:
-    """A user's observation, memory and mask as a `PolicyInput` of NumPy arrays.
+    """Convert a user's observation, memory and mask to a `PolicyInput` of NumPy arrays.
 
-    A batch axis is added unless the arguments are `batched`. `for_critic` also requires the
-    `critic_only` leaves, and `needs_mask` refuses a missing mask. Raises a `UsageError` for any
-    value that does not fit.
+    Raises a `UsageError` for any value that does not fit. Unless `batched` is set, a batch axis is
+    added. With `for_critic`, the observation must also have the `critic_only` leaves. With
+    `needs_mask`, a missing mask is an error.
     """
     behaviour = policy.behaviour
     if mask is None and behaviour.masked and isinstance(observation, Mapping):

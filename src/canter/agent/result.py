@@ -55,7 +55,7 @@ class RunOutcome(TypedDict):
     score: float | None
     """The mean return of the result agent, if it was evaluated."""
     partial: bool
-    """Whether some episodes behind the score were cut short, or ended by a fault."""
+    """Whether any episode that `score` averages was cut short, or ended by a fault."""
     result: Literal["best", "latest"]
     result_step: int
 
@@ -81,7 +81,7 @@ def read_comparison(folder: RunFolder) -> Comparison | None:
 
 
 def choice_of(*, best: bool, latest: bool) -> AgentChoice:
-    """The choice that the `best` and `latest` flags make. Raises a `UsageError` if both are set."""
+    """Convert the `best` and `latest` flags to a choice. Raises a `UsageError` if both are set."""
     if best and latest:
         both = for_caller(command="--best or --latest", python="best=True or latest=True")
         raise UsageError(f"give {both}, not both. With neither, you get the run's result.")
@@ -89,7 +89,7 @@ def choice_of(*, best: bool, latest: bool) -> AgentChoice:
 
 
 def find_chosen(path: Path, choice: AgentChoice = "result") -> Path:
-    """`path` itself if it is a file, or else the chosen agent file of the run at `path`."""
+    """Return `path` if it is a file, or else the chosen agent file of the run at `path`."""
     if choice == "result" and (comparison := read_comparison(RunFolder(path))):
         choice = comparison.winner
     return find_agent(path, best=choice == "best")
@@ -98,10 +98,10 @@ def find_chosen(path: Path, choice: AgentChoice = "result") -> Path:
 def policies_in(
     run: Path, choice: AgentChoice = "result", without: str | None = None
 ) -> dict[str, Policy]:
-    """The chosen policy of each behaviour of a run, or the policy in an agent file, by name.
+    """Load the chosen policy of each behaviour of a run, and return them by behaviour name.
 
-    For each behaviour, a log line says which agent was taken. `without` names a behaviour to leave
-    out.
+    `run` may also be one agent file. For a run folder, a log line for each behaviour says which
+    agent was loaded. `without` names a behaviour to leave out.
     """
     others = [other.path for other in RunFolder(run).others.values() if other.agent.exists()]
     policies = {}
@@ -115,10 +115,12 @@ def policies_in(
 
 
 def run_outcome(folder: RunFolder) -> RunOutcome:
-    """How many steps a run has taken, which agent its result is, and that agent's mean return.
+    """Read a run's step count, whether its result is the best or the latest agent, and its score.
 
-    The return is from the final comparison, if there was one. The periodic evaluation that picked
-    the best agent would flatter it.
+    If the two agents were compared at the end of the run, the score is the winner's mean return in
+    that comparison. The best agent's periodic score is not used, because the maximum of many
+    evaluations is biased upwards. Without a comparison the result is the latest agent, whose score
+    is None unless it was evaluated at its last step.
     """
     latest, comparison = read_agent(folder.agent)[1], read_comparison(folder)
     score, partial = latest.score, bool(latest.cut or latest.faults)

@@ -8,8 +8,11 @@ from canter.core.errors import CanterError, as_command, exit_code
 
 
 def main() -> None:
-    """Exit with 0 on success, 2 for the user's mistake, 1 for a failure and 130 after Ctrl-C."""
-    # A console script lacks the working folder that `python -m` has, for `my_module:MyEnv-v0`.
+    """Run the command line.
+
+    The exit code is 0 on success, 2 for a user's mistake, 1 for a failure and 130 after Ctrl-C.
+    """
+    # Put the working folder on the path, as `python -m` does, so that `my_module:MyEnv-v0` imports.
     sys.path.append("")
     _exit_on_stray_interrupts()
     try:
@@ -37,7 +40,9 @@ def _follows_interrupt(error: BaseException | None) -> bool:
 
 
 def _exit_on_stray_interrupts() -> None:
-    """Exit on a Ctrl-C that Python cannot raise, as in an exit handler, and would only print.
+    """Install a hook that exits the process on a Ctrl-C that Python would print and then ignore.
+
+    Python cannot raise the `KeyboardInterrupt` in some code, such as an exit handler.
 
     This does nothing during a run, which has its own signal handler and saves before it stops.
     """

@@ -131,8 +131,9 @@ def other_policies(
 ) -> "OtherPolicies":
     """Load the policies of the other agents in a multi-agent evaluation.
 
-    Those are the other behaviours of `run`, and the opponents that `--against` names. Each is its
-    run's result, except that `--latest` also applies to the other behaviours of `run`.
+    These are the other behaviours of `run`, if `behaviour` is given, and the opponents that
+    `--against` names. Each policy is its run's result. With `latest`, the other behaviours of `run`
+    use their latest agents instead.
     """
     from canter.agent.result import policies_in
     from canter.commands.evaluate import OtherPolicies

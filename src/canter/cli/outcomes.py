@@ -14,7 +14,7 @@ _PARTIAL = " (some episodes were cut short)"
 
 
 def of_run(folder: Path, outcome: "RunOutcome") -> str:
-    """One line on a finished run, from the `outcome` that `run_outcome` returns."""
+    """Format what `run_outcome` returned as one line: the steps, the score and the result agent."""
     line = f"{folder}: {outcome['step']:,} steps"
     if outcome["score"] is not None:
         line += f", evaluation return {outcome['score']:.5g}{_PARTIAL * outcome['partial']}"
@@ -23,7 +23,7 @@ def of_run(folder: Path, outcome: "RunOutcome") -> str:
 
 
 def of_seeds(folder: Path, summary: Mapping[str, Any]) -> str:
-    """A line for each seed and one for their mean, from the content of `summary.json`."""
+    """Format the content of `summary.json`: a line for each seed, and one for their mean score."""
     lines = [of_run(folder / name, run) for name, run in summary["runs"].items()]
     if "mean" in summary:
         spread = f"{summary['mean']:.5g} +- {summary['std']:.3g}"
@@ -34,7 +34,7 @@ def of_seeds(folder: Path, summary: Mapping[str, Any]) -> str:
 
 
 def of_score(score: "Score") -> str:
-    """An evaluation's return, or its wins, draws and losses if it was a match."""
+    """Format an evaluation's mean return, or its wins, draws and losses if it was a match."""
     if score.by_team:
         records = [("", (score.wins, score.draws, score.losses))]
         records += [(f"  as team {team}: ", record) for team, record in score.by_team.items()]
@@ -49,9 +49,9 @@ def of_score(score: "Score") -> str:
 
 
 def pooled(scores: Mapping[str, "Score"]) -> dict[str, Any]:
-    """The scores of several seeds as JSON data.
+    """Return the scores of several seeds, and their averages, as data for JSON.
 
-    `std_return` is the deviation of the seeds' means.
+    `std_return` is the standard deviation of the seeds' mean returns.
     """
     means = [score.mean_return for score in scores.values()]
     rates = [score.success_rate for score in scores.values() if score.success_rate is not None]
@@ -64,7 +64,7 @@ def pooled(scores: Mapping[str, "Score"]) -> dict[str, Any]:
 
 
 def of_scores(scores: Mapping[str, "Score"]) -> str:
-    """A line for each seed's evaluation, and one for their mean."""
+    """Format a line for each seed's evaluation, and one for their mean return."""
     total = "return {mean_return:.5g} +- {std_return:.3g}".format(**pooled(scores))
     lines = [f"{name}: {of_score(score)}" for name, score in scores.items()]
     note = _PARTIAL * any(score.cut or score.faults for score in scores.values())

@@ -29,7 +29,10 @@ class ActingPolicy(eqx.Module):
         return action, self.policy.remember(memory, action)
 
     def act_per_lane(self, policy_input: PolicyInput, keys: jax.Array) -> tuple[Action, jax.Array]:
-        """Like a call, but with `keys[lane]`, so that no lane's draw depends on the batch."""
+        """Like `__call__`, but with one key for each lane, so that lanes sample independently.
+
+        A lane's action then does not depend on which other lanes are in the batch.
+        """
         if self.deterministic:
             return self(policy_input, keys)
         return jax.vmap(lambda one, key: take(self(take(one, None), key), 0))(policy_input, keys)
@@ -56,8 +59,9 @@ class ActingPolicy(eqx.Module):
 class HostPolicy:
     """Calls an `ActingPolicy` with NumPy arrays.
 
-    At one call for each tick, overhead outweighs arithmetic. So the weights are flattened once,
-    unused columns are not passed, and everything comes back in a single array.
+    It is called at every tick, and the overhead of a call costs more than the arithmetic. So the
+    weights are flattened once, an empty mask or memory and an unused key are not passed, and all
+    results come back in a single array.
     """
 
     def __init__(self, acting_policy: ActingPolicy) -> None:

@@ -1,4 +1,4 @@
-"""The actions of each lane's unfinished episode, from which `resume` rebuilds its environment."""
+"""Recording the actions of unfinished episodes, which a resumed run replays to restore them."""
 
 import numpy as np
 
@@ -14,7 +14,11 @@ class ActionLog:
         self._width = width
 
     def extend(self, actions: np.ndarray, ages: np.ndarray) -> None:
-        """Take in `actions[time, lane, width]`, after which the episodes are `ages[lane]` long."""
+        """Append a block's `actions[time, lane, width]`, and drop the actions of finished episodes.
+
+        `ages[lane]` is the number of decisions in each lane's current episode at the end of the
+        block. A lane whose episode is longer than `MAX_LENGTH` keeps no actions.
+        """
         for lane, (pieces, age) in enumerate(zip(self._pieces, ages.tolist(), strict=True)):
             if age <= len(actions) or age > MAX_LENGTH:
                 pieces.clear()
@@ -22,15 +26,17 @@ class ActionLog:
                 pieces.append(actions[max(len(actions) - age, 0) :, lane].copy())
 
     def pack(self) -> np.ndarray:
-        """Return all lanes' actions end to end, as `float32[decisions, width]`."""
+        """Return the actions of all lanes, concatenated by lane: `float32[decisions, width]`."""
         pieces = [piece for lane in self._pieces for piece in lane]
         return np.concatenate([np.zeros((0, self._width), np.float32), *pieces])
 
     @staticmethod
     def unpack(packed: np.ndarray, ages: np.ndarray) -> np.ndarray | None:
-        """Turn the result of `pack` into `[time, lane, width]`, or None if actions are missing.
+        """Convert the result of `pack` back to actions `[time, lane, width]`.
 
-        Shorter episodes are padded at the front, so that every lane ends at the last tick.
+        `ages[lane]` is the length of each lane's episode. Shorter episodes are padded with zeros at
+        the front, so that every lane ends at the last tick. Returns None if `packed` lacks some
+        actions, as it does for an episode longer than `MAX_LENGTH`.
         """
         if len(packed) != ages.sum():
             return None

@@ -18,7 +18,7 @@ PREFIX = "lanes."
 """The start of the name of each of a collector's tensors in a checkpoint."""
 
 Interruptible = Callable[[], AbstractContextManager[None]]
-"""Gives a context inside which Ctrl-C may raise. A collector steps environments inside it."""
+"""Returns a context manager in which Ctrl-C may raise. Collectors step environments inside it."""
 
 
 class Request(NamedTuple):
@@ -34,7 +34,7 @@ class Request(NamedTuple):
     total_steps: int = 2**63
     """The step at which the job ends."""
     episode_starts: np.ndarray | None = None
-    """From a curriculum, `[tick, lane, size]`: how an episode starts if one ends at that tick."""
+    """A curriculum's start states, `[tick, lane, size]`, for a lane that resets after that tick."""
 
 
 class Block(NamedTuple):
@@ -43,13 +43,13 @@ class Block(NamedTuple):
     steps: Steps | None
     """What the learner trains on. None for an offline learner, which samples its own dataset."""
     outcomes: StepOutcomes | None
-    """The task's own rewards and episode ends in those steps, for metrics and curricula."""
+    """The environment's original rewards and the episode ends, for metrics and curricula."""
     seconds: Mapping[str, float] = {}
     """The time that collecting took, by phase: `environment` and `acting`."""
     has_masks: bool = False
-    """Whether the environment gave an action mask that its spaces had not promised."""
+    """Whether the environment supplied an action mask, though it may have declared none."""
     has_wrapped_rewards: bool = False
-    """Whether wrappers made the learner's reward differ from the task's own."""
+    """Whether a wrapper changed any reward that the learner trains on."""
     transitions: AgentTransitions | None = None
     """In a scene, the same steps in the order in which they happened."""
 
@@ -67,7 +67,7 @@ class Collector(abc.ABC):
         """Begin the run's first episodes, with a curriculum's `episode_starts[lane, size]`."""
 
     def begin(self, request: Request) -> None:
-        """Say what the next block is to be. In a scene, the agents act on this request at once."""
+        """Set the request for the next block. A scene's agents switch to its policy at once."""
         self._request = request
 
     @abc.abstractmethod
@@ -89,7 +89,10 @@ class Collector(abc.ABC):
     def restore(
         self, tensors: Tensors, policy: Policy, episode_starts: np.ndarray | None = None
     ) -> str | None:
-        """Continue from a checkpoint's `tensors`. Returns None, or why episodes had to restart."""
+        """Continue the episodes in a checkpoint's `tensors`, and return None.
+
+        If they cannot be continued, begin new episodes and return the reason, for a warning.
+        """
 
     def restart(
         self, tensors: Tensors, policy: Policy, episode_starts: np.ndarray | None = None

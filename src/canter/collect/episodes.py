@@ -1,4 +1,4 @@
-"""Adding steps up into episodes, on the host and in double precision."""
+"""Accumulating episodes' returns and lengths from steps, in NumPy and in double precision."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -19,7 +19,11 @@ class StepOutcomes(NamedTuple):
     """
 
     reward: np.ndarray
-    """The task's own reward, before any wrapper changed it."""
+    """The environment's original reward, from which episode returns are computed.
+
+    The learner's reward differs from this one if a wrapper scales or clips rewards.
+    `envs/wrappers/own_reward.py` decides where among the wrappers this reward is read.
+    """
     first: np.ndarray
     decided: np.ndarray
     faulty: np.ndarray
@@ -45,7 +49,7 @@ class Episodes(NamedTuple):
     returns: np.ndarray
     lengths: np.ndarray
     success: np.ndarray
-    """1 or 0 as the environment reported it, or else -1 or `UNKNOWABLE`."""
+    """1 or 0 as the environment reported it, -1 if it reported nothing, or `UNKNOWABLE`."""
     faulty: np.ndarray
     """Whether a NaN or an infinity ended the episode. That step adds to no return or length."""
     cut: np.ndarray
@@ -55,15 +59,19 @@ class Episodes(NamedTuple):
 
     @property
     def success_rate(self) -> float | None:
-        """The share of successes, or None if no episode reported a success or a failure.
+        """The share of successful episodes, or None if none reported a success or a failure.
 
-        Beside episodes that did report one, an episode that reported nothing counts as a failure.
+        Otherwise an episode that reported nothing counts as a failure. `UNKNOWABLE` episodes are
+        left out.
         """
         known = self.success[self.success != UNKNOWABLE]
         return float(np.mean(known == 1)) if np.any(known >= 0) else None
 
     def count_where(self, flags: np.ndarray) -> int:
-        """How many episodes have a true flag, or where there are games, how many games have one."""
+        """Count the episodes whose `flags[episode]` is true.
+
+        If `games` is set, count the games that have at least one such episode instead.
+        """
         return int(flags.sum()) if self.games is None else len(np.unique(self.games[flags]))
 
     def at(self, index: np.ndarray) -> "Episodes":
@@ -89,7 +97,7 @@ class EpisodeTracker:
     def add(
         self, outcomes: StepOutcomes, env_info: EnvInfo | None = None, *, with_faults: bool = False
     ) -> Episodes:
-        """Take in the next steps, which may have more lanes than the earlier ones.
+        """Add the next block of steps to the running totals. The number of lanes may have grown.
 
         Returns the episodes that ended in these steps, ordered by time and then by lane. Episodes
         that a fault ended are left out, unless `with_faults` is set. Without an `env_info`, no
@@ -112,7 +120,7 @@ class EpisodeTracker:
         return Episodes(returns, lengths, np.where(faulty, -1, outcomes.success[ends]), faulty, cut)
 
     def give_up(self, lanes: np.ndarray) -> Episodes:
-        """The unfinished episodes in the lanes with these indices, as episodes that were cut."""
+        """Return these lanes' unfinished episodes, marked as cut. The tracker is not changed."""
         cut = np.ones(len(lanes), bool)
         return Episodes(self.returns[lanes], self.lengths[lanes], np.full(len(cut), -1), ~cut, cut)
 
@@ -120,10 +128,11 @@ class EpisodeTracker:
 def _was_shortened(
     env_info: EnvInfo, outcomes: StepOutcomes, ends: np.ndarray, lengths: np.ndarray
 ) -> np.ndarray:
-    """`bool[episode]`: whether each episode at `ends` ended before the task would have ended it.
+    """Return `bool[episode]`: whether each episode that ends at `ends[time, lane]` was cut.
 
-    A wrapper that ends episodes is part of the task, unless the task has a reward threshold, which
-    was registered for whole episodes.
+    An episode is cut if `env.max_steps` ended it before the environment's own limit. An episode
+    that a wrapper ended is cut only if the task has a reward threshold, since the threshold was
+    registered for whole episodes. Otherwise the wrapper counts as part of the task.
     """
     ended_by = EndedBy.UNKNOWN.value if outcomes.ended_by is None else outcomes.ended_by[ends]
     is_at_limit = (ended_by == EndedBy.UNKNOWN.value) & (lengths >= (env_info.max_steps or 0))

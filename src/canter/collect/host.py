@@ -47,13 +47,15 @@ class HostRollout:
         *,
         obeys_late_masks: bool = False,
     ) -> None:
-        """With `obeys_late_masks`, a policy made without masks still chooses among allowed actions.
+        """`memory` is the policy's initial memory, `[lane, size]`, and by default zero.
 
-        Training cannot do that, because its losses would not know the masks.
+        A *late mask* is an action mask from an environment that declared none. With
+        `obeys_late_masks`, the policy chooses only actions that such a mask allows. Training cannot
+        do that, because its losses would not know the masks.
         """
         records, sizes = envs.records, policy.policy.memory
         self.memory = np.zeros((envs.lanes, sizes.size), np.float32) if memory is None else memory
-        """`[lane, size]`, for the next decision. It is zero where that opens an episode."""
+        """The policy's memory for the next decision, `[lane, size]`. Zero at an episode's start."""
         self.acting_seconds = 0.0
         self._envs, self._policy, self._recurrent = envs, HostPolicy(policy), sizes.recurrent
         # Looking a field up costs more than reading it, so each view is made once.
@@ -90,7 +92,7 @@ class HostRollout:
         self._history_bytes[self._ticks] = self._bytes
 
     def steps(self) -> Steps:
-        """The block's ticks so far. Most arrays are views of `history`."""
+        """Return the block's ticks so far as `Steps`. Most arrays are views of `history`."""
         env_info, ticks = self._envs.env_info, self._ticks
         behaviour, before, after = (
             env_info.behaviour,
@@ -135,7 +137,7 @@ class HostCollector(Collector):
     def reset(
         self, seed: int, episodes: np.ndarray, episode_starts: np.ndarray | None = None
     ) -> None:
-        """Begin the episodes with these `[lane]` numbers, each from `seed` plus its number."""
+        """Reset every lane to the episode number `episodes[lane]`, with `seed` plus that number."""
         records = self.envs.records
         records["idle"], records["episode"] = False, episodes
         records["episode_start"] = 0 if episode_starts is None else episode_starts

@@ -73,7 +73,10 @@ class RolloutState(eqx.Module):
     def tick_without_reset(
         self, envs: JaxEnvs, policy: ActingPolicy, keys: jax.Array
     ) -> tuple[Self, Steps]:
-        """Take one step in every lane from its own `keys[lane]`. The steps have no time axis."""
+        """Take one step in every lane, with the randomness of `keys[lane]`, and reset no lane.
+
+        Returns the new state, and steps that have no time axis.
+        """
         acting_keys, env_keys = jax.vmap(jax.random.split, out_axes=1)(keys)
         return self._tick(
             policy,
@@ -115,7 +118,7 @@ class JaxCollector(Collector):
     """
 
     rollout_state: RolloutState
-    """Joined over the devices, as `Shards` describes."""
+    """The state of all lanes, as a pytree that is joined over the devices (see `Shards`)."""
 
     def __init__(self, envs: JaxEnvs, seed: int, memory_size: int, shards: Shards) -> None:
         """`seed` is the run's, and `envs` has this rank's lanes."""
@@ -146,7 +149,10 @@ class JaxCollector(Collector):
         return state, steps, (StepOutcomes.of(steps), has_choices)
 
     def outcomes(self, summary: RolloutSummary) -> StepOutcomes:
-        """This rank's outcomes from a joined `summary`. Raises if a mask allowed no action."""
+        """Return this rank's `[time, lane]` outcomes from the joined `summary` of `rollout`.
+
+        Raises an error if an action mask allowed no action.
+        """
         outcomes, has_choices = zip(*self.shards.split(summary), strict=True)
         self.envs.check_stayed_open(np.concatenate(has_choices))
         return self.shards.gather_lanes(outcomes)

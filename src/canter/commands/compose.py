@@ -62,7 +62,7 @@ def compose(
     force: bool = False,
     progress: bool = True,
 ) -> Agent:
-    """Train an agent that does what all of `runs` do at once, with no new environment steps.
+    """Train an agent for the weighted sum of the runs' soft Q-functions, with no environment steps.
 
     Args:
         runs: Two or more run folders of `softq`, with the same spaces, and their checkpoints.
@@ -125,7 +125,10 @@ class ParentRun:
 
 
 def _replay_shares(folder: RunFolder, prefix: str) -> list[Tensors]:
-    """Each device's tensors, from the newest checkpoint of which every rank's part is whole."""
+    """Return each device's tape tensors, from the newest checkpoint that is intact on all ranks.
+
+    The list is empty if there is no such checkpoint.
+    """
     newest = functools.partial(folder.checkpoints.newest, lambda name: prefix in name)
     limit = None
     while first := newest(at_most=limit):
@@ -210,7 +213,7 @@ def _check_alike(paths: list[Path], policies: list[Policy]) -> None:
 def _trained(
     policy: ComposedPolicy, parents: list[ParentRun], updates: int, seed: int, display: Display
 ) -> tuple[ComposedPolicy, list[dict[str, float]]]:
-    """Train the policy's sampler on the parents' states. Returns it with the rows of metrics."""
+    """Train the sampler on states from the parents' replays. Return the policy and metrics rows."""
     tapes = [tape for parent in parents for tape in parent.tapes]
     settings = parents[0].settings.learner
     assert isinstance(settings, SoftQSettings)

@@ -34,7 +34,7 @@ class OtherPolicies(NamedTuple):
 
     companions: Mapping[str, Policy] = {}
     opponents: Mapping[str, Policy] | None = None
-    """None if there is no match, and empty for a match against random play."""
+    """The opponents' policies. None if there is no match, and empty for random opponents."""
 
 
 def evaluate(
@@ -93,7 +93,10 @@ def score_agent(
     *,
     deterministic: bool,
 ) -> Score:
-    """Score `agent` over the settings' `evaluation.episodes`, from their `seed`.
+    """Score `agent` over `evaluation.episodes` episodes, starting from the `seed` in `layers`.
+
+    `render` also films or displays the first episodes, and `bvh` is a file for the character's
+    motion.
 
     `given` is the environment or the factory that came from Python, if there is one.
     """
@@ -123,7 +126,10 @@ def score_agent(
 def find_environment(
     agent: Agent, layers: SettingLayers, given: object
 ) -> tuple[Settings, EnvFactory]:
-    """The settings, with the `env` settings that `agent` was trained under, and their factory."""
+    """Load the plugins, and return the settings and the factory of the environment to play in.
+
+    The `env` settings that `agent` was trained under serve as defaults.
+    """
     layers.load_plugins()
     settings = provisional_settings(layers, {"env": agent.behaviour.env_settings})
     with layers.locating():
@@ -140,9 +146,10 @@ def open_runner(
     *,
     keeps_info: bool = False,
 ) -> tuple[EpisodeRunner, VideoRecorder | None]:
-    """Open environments for `policy` to play, and with `render` a recorder. `stack` closes both.
+    """Open environments for `policy`, and return their runner and a video recorder.
 
-    With `keeps_info`, steps carry the entries of `info` that hindsight needs.
+    The recorder is None without `render`. `stack` closes both. With `keeps_info`, steps carry the
+    `info` values that hindsight needs.
     """
     if is_scene(factory):
         return _open_scene_runner(policy, settings, factory, others, stack, render)

@@ -90,7 +90,10 @@ def _values(
 
 
 def _as_episode(pipeline: Pipeline, policy_input: PolicyInput, action: Action | None) -> Rows:
-    """Return a batch as the rows `[time, 1]` of one episode, with frames stacked by a tape."""
+    """Treat the batch of inputs as one episode, and return its tape rows, `[time, 1]`.
+
+    The rows pass through a temporary tape, which stacks frames as in training.
+    """
     count, frames = len(policy_input.memory), pipeline.policy.behaviour.frame_stack
     tape = Tape.empty(pipeline.row_layout, count, 1, frames)
     rows = take(tape.rows, (slice(None), 0))

@@ -16,10 +16,10 @@ _STOP = getattr(signal, "CTRL_BREAK_EVENT", signal.SIGINT)
 
 
 def run_side_by_side(commands: Mapping[str, Sequence[str]], at_once: int) -> list[str]:
-    """Run the named commands, `at_once` at a time, and return the names of those that failed.
+    """Run the named commands, at most `at_once` at a time. Return the names of those that failed.
 
-    Each command's standard error is passed on under its name. A signal is passed on to the
-    commands, and raised here once they have ended.
+    Each line of a command's standard error is printed with the command's name in front. On a
+    signal, the commands are interrupted, and the signal's exception is raised once they have ended.
     """
     started: list[subprocess.Popen[bytes]] = []
     starting, is_stopping = threading.Lock(), threading.Event()

@@ -1,4 +1,4 @@
-"""Several seeds of one run: starting them, resuming them and summing them up."""
+"""Several seeds of one run: starting them, resuming them and summarising their scores."""
 
 import contextlib
 import copy
@@ -52,7 +52,7 @@ log = logging.getLogger(__name__)
 
 
 _FUSED = 0
-"""In place of a number of processes: one compiled program trains all seeds."""
+"""The process count which means that one compiled program trains all seeds."""
 
 
 class SeedsError(RunError):
@@ -66,10 +66,10 @@ class SeedsError(RunError):
 def start_seeds(
     layers: SettingLayers, count: int, out: Path | None, caller: Caller | None, *, force: bool
 ) -> list[Agent]:
-    """Train `count` seeds, from the settings' own seed upwards, and return their results.
+    """Train `count` seeds, counting up from the `seed` setting, and return their result agents.
 
-    `caller` is None for the command line. Seeds may then train in processes of their own, which
-    leave their results in `out` and return none.
+    `caller` is None for the command line. The seeds may then train in separate processes, in which
+    case the results are only in `out` and the returned list is empty.
     """
     env = caller.env if caller else None
     with run_threads(layers, {}):
@@ -112,7 +112,10 @@ def resume_seeds(parent: SeedFolder, changes: SettingLayers, caller: Caller | No
 def _write_seeds(
     parent: SeedFolder, layers: SettingLayers, seeds: list[int], env: object, *, is_fused: bool
 ) -> None:
-    """Write each seed's settings. Older runs give way only if these settings prove to train."""
+    """Write each seed's `config.yaml`, replacing any older runs in `parent`.
+
+    Older runs are replaced only after a trial run of the new settings has reached its first update.
+    """
     runs = {seed: parent.run(seed) for seed in seeds} | (parent.runs if parent.exists else {})
     old = [run for run in runs.values() if run.holds_run]
     with ExitStack() as stack:
@@ -146,9 +149,9 @@ def _check_seed_changes(run: RunFolder, layers: SettingLayers) -> None:
 
 
 def _processes_for(layers: SettingLayers, env: object, resumed_run: RunFolder | None = None) -> int:
-    """How many seeds can run side by side, or `_FUSED`.
+    """Return how many seeds can train in parallel processes, or `_FUSED` for a JAX environment.
 
-    The run is built once to find out, which also finds any mistake before it costs anything.
+    The run is built once to find out, which also reports mistakes in the settings before training.
     """
     if rank_count() > 1:
         raise UsageError("a distributed run trains one seed. Start a run for each seed.")
@@ -189,7 +192,10 @@ def _use_one_device(layers: SettingLayers, stack: ExitStack) -> None:
 
 
 def _train_stored(parent: SeedFolder, processes: int, caller: Caller | None) -> list[Agent]:
-    """Resume every seed in `parent`, and write their summary however that ends."""
+    """Resume every seed in `parent`, and write their summary even if training fails.
+
+    Returns the result agents, or an empty list if the seeds trained in separate processes.
+    """
     folders = [RunFolder.existing(run.path) for run in parent.runs.values()]
     try:
         # A new process would lack the caller's callback, objects and registered environments.
@@ -262,7 +268,10 @@ def _raise_for_failed(
 
 
 def summarise(parent: SeedFolder) -> Values:
-    """Each seed's outcome under `runs`, and the `mean` and `std` of the seeds that have a score."""
+    """Return a dict with each seed's `RunOutcome` under `runs`, and their scores' `mean` and `std`.
+
+    Seeds without a readable agent are left out. If no seed has a score, so are `mean` and `std`.
+    """
     runs = {}
     for folder in parent.runs.values():
         with contextlib.suppress(UsageError):

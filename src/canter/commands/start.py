@@ -63,7 +63,7 @@ def train_run(
     Args:
         resumes: Continue the run in `folder`. `layers` are then its settings, with any changes.
         force: Replace a run that is already in `folder`.
-        until_first_update: Stop there, which shows that the settings can train.
+        until_first_update: Stop after the first update, as a check that the settings can train.
     """
     manifest = folder.checkpoints.newest_body() if folder and resumes else {}
     with ExitStack() as stack, layers.locating():

@@ -29,25 +29,25 @@ from canter.distributed.coordinator import (
 )
 
 _HEARTBEAT_SECONDS = 30
-"""A rank that has been silent for so long is given up, and the others end."""
+"""A rank that sends no heartbeat for this long counts as dead, and the other ranks exit."""
 _PARTING_SECONDS = 1
-"""A failed rank waits so long, since JAX ends all ranks as soon as the coordinator is gone."""
+"""How long a failed rank waits to exit. JAX ends all ranks as soon as the coordinator is gone."""
 _GIVE_FLAGS = "Give --coordinator, --rank and --size."
 
 
 @dataclass(frozen=True)
 class Cluster:
-    """The `--distributed` flags of one process. What is None is read from Open MPI or Slurm."""
+    """The `--distributed` flags of one process. A flag left None is read from Open MPI or Slurm."""
 
     coordinator: str | None = None
     rank: int | None = None
     size: int | None = None
     timeout: int = 120
-    """The seconds within which all ranks must have met."""
+    """The seconds within which all ranks must have connected."""
 
     @contextmanager
     def joined(self) -> Iterator[None]:
-        """Join the other ranks for the length of the block.
+        """Connect to the other ranks for the duration of the `with` block.
 
         After a failure the process exits here, since JAX would wait for the other ranks at exit.
         """
@@ -98,7 +98,7 @@ class Cluster:
         try:
             address = self._address(deadline)
             where = str(address)
-            # At its own time limit JAX aborts the process, so a shorter one is kept from outside.
+            # At its own time limit JAX aborts the process, so enforce a shorter limit here.
             meeting = ThreadPoolExecutor(1).submit(
                 jax.distributed.initialize,
                 where,
@@ -147,8 +147,8 @@ def _launchers_address() -> str:
 def _talk_on_coordinators_network(coordinator: Address) -> None:
     """Make the CPU devices exchange their data on the network where the coordinator is.
 
-    Left alone, they listen wherever their host's name leads, which may be another network. JAX has
-    no public way to choose. If its private way changes, its own choice stands.
+    By default they listen on the address that their host name resolves to, which may be on another
+    network. JAX has no public API for this choice. If its private API changes, the default applies.
     """
     if coordinator.is_loopback:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")  # The same, for GPUs.

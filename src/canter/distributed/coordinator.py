@@ -119,10 +119,11 @@ def network_addresses() -> list[str]:
 
 
 def reachable_address(text: str) -> Address:
-    """Like `Address.parse`, but for a machine whose own name leads to loopback, as on Debian.
+    """Resolve `HOST:PORT` to an address that other machines can reach, where possible.
 
-    Other machines find such a name on the network. So the machine's network address is taken, if
-    it has exactly one.
+    On Debian, a machine's own host name resolves to loopback, while other machines resolve it to a
+    network address. In that case this returns the machine's network address, if it has exactly one.
+    Otherwise the result is the same as that of `Address.parse`.
     """
     address = Address.parse(text)
     if address.is_loopback and not names_loopback(text) and len(own := network_addresses()) == 1:
@@ -160,13 +161,18 @@ class LauncherJob(NamedTuple):
 
     @property
     def port(self) -> int:
-        """The coordinator's port. It follows from the job's name, so two jobs do not meet."""
+        """The coordinator's port: `JAX_COORDINATOR_PORT`, or else a hash of the job's name.
+
+        The hash keeps two jobs on one machine from choosing the same port.
+        """
         usual = _DYNAMIC_PORTS[zlib.crc32(self.name.encode()) % len(_DYNAMIC_PORTS)]
         return int(os.environ.get("JAX_COORDINATOR_PORT") or usual)
 
 
 def agree_on_address(given: Address, rank: int, size: int, deadline: float) -> Address:
-    """Loopback if all ranks prove to be on one machine, and else `given`. Every rank calls this.
+    """Return a loopback address if all ranks are on one machine, or else `given`.
+
+    Every rank must call this.
 
     No launcher says where the ranks are, so each checks in with rank 0 first. Raises
     `TimeoutError` at the `deadline`, which is a time of `time.monotonic`.
@@ -186,7 +192,7 @@ def _is_own(address: Address) -> bool:
 
 
 def _count_ranks(given: Address, local: Address, size: int, deadline: float) -> bytes:
-    """On rank 0: wait for every other rank, and tell them whether all are on this machine."""
+    """On rank 0, wait for every other rank, then send and return `_ALL_HERE` or `_SPREAD`."""
     missing, answer = {b"%d" % rank for rank in range(1, size)}, _ALL_HERE
     with ExitStack() as connections:
         waiting = []
@@ -199,7 +205,7 @@ def _count_ranks(given: Address, local: Address, size: int, deadline: float) -> 
                 ready, _, _ = select.select(servers, [], [], min(_POLL_SECONDS, _left(deadline)))
                 for server in ready:
                     connection = connections.enter_context(server.accept()[0])
-                    if (name := _hear(connection)) in missing:
+                    if (name := _read_rank(connection)) in missing:
                         missing.remove(name)
                         waiting.append(connection)
                         answer = answer if server is servers[0] else _SPREAD
@@ -210,8 +216,8 @@ def _count_ranks(given: Address, local: Address, size: int, deadline: float) -> 
     return answer
 
 
-def _hear(connection: socket.socket) -> bytes:
-    """The rank's number that a connection sends, or nothing if the connection stays silent."""
+def _read_rank(connection: socket.socket) -> bytes:
+    """Return the rank number that a connection sends, or `b""` on a timeout or an error."""
     connection.settimeout(_LOOPBACK_ONLY_SECONDS)
     with suppress(OSError):
         return connection.recv(16)
@@ -219,7 +225,7 @@ def _hear(connection: socket.socket) -> bytes:
 
 
 def _check_in(address: Address, rank: int, deadline: float) -> bytes:
-    """On another rank: report to rank 0, and return its answer."""
+    """On any other rank, send its number to rank 0, and return `_ALL_HERE` or `_SPREAD`."""
     while True:
         seconds = _left(deadline)
         with suppress(OSError), socket.create_connection(address, seconds) as connection:

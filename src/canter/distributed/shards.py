@@ -41,7 +41,10 @@ class Shards:
         return jax.jit(function, donate_argnums=tuple(donated))
 
     def build(self, make: Callable[[int], PyTree]) -> PyTree:
-        """Join the parts that `make(n)` returns for this process's `n`th device, using them up."""
+        """Return a joined pytree whose part on this process's `n`th device is `make(n)`.
+
+        JAX arrays that `make` returns may be donated to the result, so do not use them afterwards.
+        """
         return make(0)
 
     def split(self, tree: PyTree) -> list[PyTree]:
@@ -61,7 +64,7 @@ class Shards:
         return self.build(parts.__getitem__)
 
     def keys(self, rng: np.random.Generator) -> np.ndarray:
-        """Raw keys `[device, 2]` for this process's devices. No two in the run are alike."""
+        """Draw raw random keys `[device, 2]` for this process's devices. No two in a run match."""
         return draw_keys(rng, self.count)[self.own]
 
     def scatter_lanes(self, tree: PyTree, axis: int = 1) -> list[PyTree]:
@@ -78,12 +81,12 @@ class Shards:
         return [jax.tree.map(functools.partial(share, n), tree) for n in range(count)]
 
     def gather_lanes(self, parts: Sequence[PyTree]) -> PyTree:
-        """The inverse of `scatter_lanes`, for `[time, lane]` leaves."""
+        """Merge parts whose arrays are `[time, lane]` into one pytree. Undoes `scatter_lanes`."""
         return jax.tree.map(lambda *x: np.stack(x, axis=2).reshape(len(x[0]), -1), *parts)
 
 
 class MeshShards(Shards):
-    """Several devices. Each leaf of a joined pytree has a leading axis of devices."""
+    """Several devices. Each array of a joined pytree has a leading axis of devices."""
 
     def __init__(self, devices: Sequence[jax.Device]) -> None:
         """`devices` are those of all processes, in the order of their ranks."""

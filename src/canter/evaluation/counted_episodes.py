@@ -1,4 +1,4 @@
-"""Choosing which agents' episodes in a scene count, and giving up those that never end."""
+"""Choosing which agents' episodes in a scene are scored, and cutting those that never end."""
 
 import sys
 from collections.abc import Iterable, Iterator, Mapping
@@ -17,15 +17,17 @@ _BLOCK_STEPS = 256
 
 
 class CountedEpisodes:
-    """Packs the transitions of the evaluated agents into blocks of steps, from one reset on.
+    """Selects the episodes that count towards a score, and packs their transitions into blocks.
 
-    An episode counts from the agent's first observation until the agent ends, meets a fault, has
-    made `limit` decisions or falls silent. An episode that a crashed Unity player takes with it
-    is dropped, and a later one counts in its place.
+    One instance serves from one reset of the scene to the next. An episode is *admitted*, and so
+    counts, at the agent's first observation. It is over when the agent is done, has a fault, has
+    made `limit` decisions or has long sent no entry. In the last two cases it is *given up*, which
+    means cut. An episode that is lost when a Unity player crashes is dropped, and a later one
+    counts in its place.
     """
 
     def __init__(self, policy: ActingPolicy, lanes: int, limit: int, wanted: int | None) -> None:
-        """Only the first `wanted` episodes to begin count, or with None all of them."""
+        """`wanted` is how many episodes count, in the order in which they begin. None means all."""
         self.policy, self.group = policy, PolicyGroup(policy, lanes)
         self.finished = 0
         """How many counted episodes have ended or been given up."""
@@ -35,7 +37,7 @@ class CountedEpisodes:
         self._open: set[int] = set()
         """The numbers of the counted episodes that are under way."""
         self._numbers_seen = 0
-        """How many of the table's episodes have been admitted or passed over."""
+        """How many of the agent table's episodes have been either admitted or skipped."""
         self._ticks = self._last_news = 0
         """The ticks so far, and the latest tick that had an entry for an evaluated agent."""
         self._is_admitting = True
@@ -45,11 +47,14 @@ class CountedEpisodes:
         return self.finished >= self._wanted
 
     def stop_admitting(self) -> None:
-        """Count no further episodes, so that the scene can be reset when the open ones are over."""
+        """Admit no new episodes, so that the scene can be reset when the counted ones are over."""
         self._is_admitting = False
 
     def is_stuck(self, scene: MultiAgentEnv) -> bool:
-        """Whether no episode is admitted any more, and no counted agent will decide again."""
+        """Whether admission has stopped, and every agent with an unfinished episode has left.
+
+        Only counted episodes are considered. If none is unfinished, the answer is also true.
+        """
         if self._is_admitting:
             return False
         held = scene.held_rewards()
@@ -62,9 +67,10 @@ class CountedEpisodes:
         *,
         admits: bool,
     ) -> Iterator[PlayedSteps]:
-        """Take in one tick's transitions of all groups, and yield any blocks that are complete.
+        """Record one tick's transitions of all policy groups, and yield any completed blocks.
 
-        Episodes that begin at this tick count only if it `admits` them.
+        If `admits` is false, no new episode is admitted at this tick. Episodes that have reached
+        the limit, or whose agents have long sent no entry, are cut.
         """
         self._ticks += 1
         if (transitions := by_group.get(self.group)) is not None:
@@ -78,7 +84,10 @@ class CountedEpisodes:
             yield from self.flush()
 
     def give_up_all(self, scene: MultiAgentEnv) -> Iterator[PlayedSteps]:
-        """Cut every counted episode that is under way, and yield the blocks that say so."""
+        """Cut every unfinished counted episode, and yield the remaining steps as blocks.
+
+        The last block lists the lanes of those episodes in `given_up`.
+        """
         return self._give_up(self._open_lanes(), scene.held_rewards())
 
     def flush(self) -> Iterator[PlayedSteps]:
@@ -96,7 +105,7 @@ class CountedEpisodes:
         self.finished += len(ended)
 
     def _admit(self) -> None:
-        """Count the episodes that have just begun, and forget those that the table has dropped."""
+        """Admit episodes that have just begun, and forget those that the agent table dropped."""
         numbers = self._table.records["episode"][list(self._table.lanes.values())]
         self._open.intersection_update(numbers.tolist())
         new = range(self._numbers_seen, self._table.episode_count)
@@ -112,9 +121,10 @@ class CountedEpisodes:
     def _give_up_overdue(
         self, latest: Iterable[AgentTransitions], scene: MultiAgentEnv
     ) -> Iterator[PlayedSteps]:
-        """Cut the counted episodes that have reached the limit, or whose agents have fallen silent.
+        """Cut counted episodes that are at the limit, or whose agents have long sent no entry.
 
-        After that, or once any agent at all has reached the limit, no episode is admitted.
+        Admission stops if any episode is cut, or if any agent in the `latest` transitions has
+        reached the limit, even an agent that is not evaluated.
         """
         table, held = self._table, scene.held_rewards()
         is_at_limit = table.records["length"] >= self._limit
@@ -133,10 +143,11 @@ class CountedEpisodes:
     def _give_up(
         self, lane_by_agent: Mapping[int, int], held: Mapping[int, float]
     ) -> Iterator[PlayedSteps]:
-        """Cut these agents' episodes. `held` has the last rewards of agents that have left.
+        """Cut these agents' episodes, and yield the blocks that hold their last steps.
 
-        Such an agent gets one more step for that reward. The game holds its final observation back
-        too, so the step repeats the previous one.
+        `held` has, by agent id, the final rewards that the scene still holds for agents that have
+        left. Each such agent gets one more step, which carries that reward. The scene also
+        withholds the final observation, so the step repeats the previous observation.
         """
         if not lane_by_agent:
             return

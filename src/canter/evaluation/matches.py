@@ -29,7 +29,10 @@ def plan_match(
     opponents: Mapping[str, Policy],
     games: int,
 ) -> Match:
-    """Share `games` out evenly among the teams that have agents of the policy's behaviour."""
+    """Return a `Match` that divides `games` evenly among the teams that `policy` can play as.
+
+    The scene is first played at random, to discover its teams.
+    """
     _discover_teams(scene)
     if len(scene.teams) < 2:
         raise UsageError(f"{scene.label} has only one team, so there is nobody to play against.")
@@ -42,7 +45,10 @@ def plan_match(
 
 
 def match_score(match: Match, points: list[float | None], episodes: Episodes, limit: int) -> Score:
-    """The score of a match, from each game's `points` and the evaluated agents' `episodes`."""
+    """Return a match's score, from each game's `points` and the evaluated agents' `episodes`.
+
+    A game whose points are None was cut at `limit` steps. It counts as a draw, with a warning.
+    """
     games, counts = len(points), Counter(zip(match.teams, points, strict=True))
     by_team = {
         team: (counts[team, 1], counts[team, 0.5] + counts[team, None], counts[team, 0])

@@ -43,11 +43,11 @@ class Match(NamedTuple):
 
 
 class SceneEpisodeRunner:
-    """Plays a scene that has a single copy, and counts the episodes of one behaviour's agents.
+    """Plays a scene that has a single copy, and scores the episodes of one behaviour's agents.
 
-    In PettingZoo each batch is one game. Unity has no games, so there the first agents' episodes
-    to begin are counted, or in a match the first results. A scene is reset when an agent has
-    reached the limit on decisions and no counted episode is left to finish.
+    In PettingZoo, each batch of `batches` is one game. Unity has no games, so the first `count`
+    agent episodes to begin are scored, or in a match the first `count` results. The scene is reset
+    when an agent has reached the limit on decisions and no scored episode is left to finish.
     """
 
     def __init__(
@@ -56,10 +56,13 @@ class SceneEpisodeRunner:
         companions: Callable[[], Mapping[str, Policy]] = dict,
         match: Match | None = None,
     ) -> None:
-        """`companions` returns the other behaviours' policies. Any that it lacks act at random."""
+        """`companions` returns other behaviours' policies. Any without one acts at random."""
         self.has_games, self.match = isinstance(scene, PettingZooEnv), match
         self.points: list[float | None] = []
-        """For each game of the latest match: 1, 0.5 or 0, or None if the game was given up."""
+        """The evaluated team's points in each game of the latest match.
+
+        1 is a win, 0.5 a draw and 0 a loss. None marks a game that was cut.
+        """
         self._scene, self._companions = scene, companions
 
     @property
@@ -172,10 +175,11 @@ class _Lineup:
 def behaviour_played_by(
     policy: Policy, scene: MultiAgentEnv, companions: Mapping[str, Policy]
 ) -> str | None:
-    """The name of the behaviour that `policy` plays, among those that the scene has shown.
+    """Return the name of the scene's behaviour that `policy` plays, or None if none fits yet.
 
     That is the policy's own name if the scene has it, and otherwise the first behaviour that the
-    policy fits and that has no companion.
+    policy fits and that has no companion. Raises a `UsageError` if the policy does not fit the
+    behaviour of its own name, or the scene's only behaviour.
     """
     own = policy.behaviour.name
     for name in (

@@ -31,29 +31,36 @@ class EpisodeRunner(Protocol):
 
     @property
     def env_info(self) -> EnvInfo | None:
-        """The environment's limits, or None in a scene whose agents have not appeared yet."""
+        """The environment's spaces and limits, or None in a scene that has no agents yet."""
 
     @property
     def has_games(self) -> bool:
-        """Whether each batch is one game of several agents, and a `count` is a number of games."""
+        """Whether the environment is played in PettingZoo games.
+
+        If so, the `count` of `batches` is a number of games, and each batch is one game.
+        """
 
     def batches(
         self, policy: ActingPolicy, count: int, seed: int, max_steps: int, *, observed: bool
     ) -> Iterator[Iterator[PlayedSteps]]:
-        """For each batch of episodes that are played together from one reset, the batch's steps.
+        """Play `count` episodes in batches, and yield an iterator over each batch's blocks.
 
-        Each batch must be read to its end before the next is asked for. `observed` says whether
-        the caller needs observations and actions.
+        A *batch* is the set of episodes that are played together after one reset. Each iterator
+        must be exhausted before the next is requested. `observed` says whether the caller needs
+        observations and actions.
         """
 
 
 class Observer(Protocol):
-    """Is shown every step that `play_episodes` plays. An observer changes no result."""
+    """Receives every block of steps that `play_episodes` plays. It cannot change the results."""
 
     def on_steps(self, played: PlayedSteps) -> None: ...
 
     def on_batch_end(self) -> None:
-        """All episodes so far are over, and the next steps come from a new reset."""
+        """Called when the episodes that were played together since one reset are all over.
+
+        Any further steps belong to new episodes, after another reset.
+        """
 
 
 def play_episodes(

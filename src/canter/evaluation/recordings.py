@@ -56,7 +56,10 @@ class EpisodeRecorder:
             self._finished.append((lane, pieces))
 
     def _as_recording(self, steps: Steps) -> Recording:
-        """Turn one episode's `[time]` steps into rows, of which the first has no action."""
+        """Convert one episode's `[time]` steps to a `Recording`, with one row for each observation.
+
+        The first row holds the initial observation, with a zero action and reward.
+        """
         behaviour, leaves = self._behaviour, self._behaviour.observation.leaves
         inputs = jax.tree.map(lambda x, y: np.concatenate([x[:1], y]), steps.before, steps.after)
         rows = jax.tree.map(

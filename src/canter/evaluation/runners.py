@@ -25,7 +25,7 @@ from canter.experience.tape import row_bytes
 _BLOCK_TICKS = 64
 """The ticks in a block that holds observations."""
 _OUTCOME_TICKS, _OUTCOME_STEPS = 1024, 2**16
-"""The ticks in a compiled block of rewards and flags alone, and the steps that it aims to hold."""
+"""For a compiled block without observations: its most ticks, and its target number of steps."""
 
 _Row = tuple[Steps, JaxEnvState | None]
 """What a compiled block keeps of a tick: the steps, and the environments' state for a video."""
@@ -48,7 +48,10 @@ class HostEpisodeRunner:
         batch_size: int | None = None,
         before_step: Callable[[], None] | None = None,
     ) -> None:
-        """Only the first `batch_size` lanes count, by default all."""
+        """Episodes are played in the first `batch_size` lanes, by default in all.
+
+        `before_step` is called before each tick.
+        """
         self.env_info, self._envs, self._before_step = envs.env_info, envs, before_step
         self._batch_size = batch_size or envs.lanes
 
@@ -232,5 +235,5 @@ def _step_keys(seeds: np.ndarray | jax.Array, ticks: np.ndarray | jax.Array) -> 
 
 
 def _only_where(is_counted: np.ndarray | jax.Array, steps: Steps) -> Steps:
-    """Mark the steps outside `is_counted` as idle."""
+    """Return `steps` with `decided` and `first` cleared wherever `is_counted` is false."""
     return updated(steps, decided=steps.decided & is_counted, first=steps.first & is_counted)

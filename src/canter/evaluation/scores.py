@@ -44,7 +44,10 @@ class Score:
 
     @classmethod
     def of(cls, played: Episodes, count: int) -> "Score":
-        """Sum up what `play_episodes` returned for this `count`, and warn of any faults."""
+        """Compute the score of what `play_episodes` returned, and log a warning about any faults.
+
+        `count` is the number of episodes, or of games, that were requested.
+        """
         if faults := played.count_where(played.faulty):
             log.warning(f"NaN or infinity ended {faults} of {count} evaluation episodes.")
         mean, deviation = float(played.returns.mean()), float(played.returns.std())
@@ -52,7 +55,7 @@ class Score:
         return cls(count, mean, deviation, played.success_rate, returns, faults, cut=cut)
 
     def as_dict(self) -> dict[str, object]:
-        """What `canter eval --json` prints. Fields after `returns` appear only if they apply."""
+        """Return what `canter eval --json` prints: the fields, except any at their defaults."""
         usual = {field.name: field.default for field in dataclasses.fields(self)}
         return {k: x for k, x in dataclasses.asdict(self).items() if x != usual[k]}
 
@@ -75,7 +78,10 @@ class Evaluator:
     def score(
         self, policy: Policy, episodes: int, seed: int, *, deterministic: bool = True
     ) -> Score:
-        """Play and sum up `episodes` episodes. The first time that any is cut, log a warning."""
+        """Play `episodes` episodes from `seed`, and return their `Score`.
+
+        The first call in which an episode is cut logs a warning.
+        """
         played = self.play(policy, episodes, seed, deterministic=deterministic)
         score = Score.of(played, episodes)
         if score.cut and not self._has_warned_of_cut:
@@ -90,12 +96,15 @@ class Evaluator:
     def play(
         self, policy: Policy, episodes: int, seed: int, *, deterministic: bool = True
     ) -> Episodes:
-        """The result of each episode that `score` would sum up."""
+        """Play the same episodes as `score`, and return each episode's result."""
         acting_policy = ActingPolicy(policy, deterministic=deterministic)
         return play_episodes(self.runner, acting_policy, episodes, seed, self._max_steps)
 
     def unshortened(self, env_info: EnvInfo) -> "Evaluator":
-        """An evaluator that plays to the task's own limit, where the settings stop sooner."""
+        """Return an evaluator that plays to the task's own limit, even if settings stop sooner.
+
+        It is built on the first call, which may open another environment, and then reused.
+        """
         if self._unshortened is None:
             own_limit = env_info.own_limit if env_info.is_shortened else env_info.max_steps
             runner, limit = self.runner, min(own_limit or DEFAULT_LIMIT, _LONGEST_WHOLE)
@@ -109,6 +118,9 @@ class Evaluator:
 
 
 def evaluation_lanes(episodes: int, most: int) -> int:
-    """The fewest lanes that play `episodes` in as few batches as `most` lanes would."""
+    """Return the fewest lanes that need no more batches for `episodes` than `most` lanes do.
+
+    For 10 episodes and at most 8 lanes that is 5, since two batches are needed either way.
+    """
     batches = -(-episodes // most)
     return -(-episodes // batches)

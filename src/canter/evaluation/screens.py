@@ -45,7 +45,10 @@ def frame_stride(fps: float) -> int:
 
 @contextlib.contextmanager
 def video(path: Path, fps: float) -> Iterator[FrameSink]:
-    """Write frames to `path`. The file appears only when the context ends without an error."""
+    """Yield a function that appends a frame to the video at `path`.
+
+    The file appears only when the context ends without an error.
+    """
     check_video(path)
     with (
         replacing(path) as scratch,
@@ -97,7 +100,10 @@ def _gif(path: Path, fps: float) -> Iterator[FrameSink]:
 
 @contextlib.contextmanager
 def window(title: str, fps: float) -> Iterator[FrameSink]:
-    """Show frames in a window, `fps` a second. Closing the window raises `KeyboardInterrupt`."""
+    """Yield a function that displays a frame in a window, at most `fps` times a second.
+
+    That function raises `KeyboardInterrupt` if the user has closed the window.
+    """
     check_display()
     pygame = import_extra("pygame", "video")
     pygame.display.init()

@@ -58,7 +58,10 @@ class RenderOptions(NamedTuple):
 
 
 class GameCamera:
-    """One PettingZoo game, as `scene`, that is set up to render. `Camera` explains `on_step`."""
+    """Opens one PettingZoo game for rendering, and holds it as `scene`.
+
+    `on_step` is called at each step with a function that renders the frame, as in `Camera`.
+    """
 
     def __init__(
         self,
@@ -103,7 +106,7 @@ class GameCamera:
 
 
 class VideoRecorder:
-    """Plays an evaluation's episodes once more, in an instance that renders, and shows the frames.
+    """Replays an evaluation's episodes in a rendering instance, for a video file or a window.
 
     `runner` has to play the instance that `camera` renders.
     """
@@ -129,10 +132,10 @@ class VideoRecorder:
         *,
         fresh: bool = True,
     ) -> Self:
-        """Build an instance of a single-agent environment, and raise now if it cannot render.
+        """Return a recorder for a single-agent environment, and raise now if it cannot render.
 
-        With no file to write, an environment that gives no pictures may open its own window.
-        An environment object is copied if a `fresh` instance is asked for.
+        If there is no file to write, an environment that returns no frames may open its own window.
+        With `fresh`, an environment object that the user passed in is copied first.
         """
         try:
             camera, has_window = Camera(factory, stack, PICTURES, fresh=fresh), options.on_screen
@@ -150,7 +153,7 @@ class VideoRecorder:
         return cls(camera, runner, max_steps, has_window=has_window)
 
     def film(self, policy: ActingPolicy, episodes: int, seed: int, file: Path | None) -> None:
-        """Show the first `episodes` of the evaluation from `seed`, and write them to `file`."""
+        """Play `episodes` episodes from `seed`, and send the frames to `file` and any window."""
         camera, runner, frames = self._camera, self._runner, itertools.count()
         stride, title = frame_stride(camera.fps), runner.env_info.label if runner.env_info else ""
         sinks: list[FrameSink] = []

@@ -25,7 +25,7 @@ class Config:
 
     file: TrainerFile
     tree: Tree
-    """The plain data that `file` was validated from. Its keys know where they were written."""
+    """The nested dicts that `file` was validated from. Each `Key` records its line or flag."""
     path: Path | None
 
     @classmethod
@@ -46,7 +46,10 @@ class Config:
         return config
 
     def trainer(self, behaviour: str) -> TrainerSection:
-        """The section for `behaviour`, or else `default_settings`."""
+        """Return the section for `behaviour`, or else `default_settings`.
+
+        Raises a `UsageError` if the file has neither.
+        """
         if found := self.file.behaviors.get(behaviour, self.file.default_settings):
             return found
         names = list(self.file.behaviors)
@@ -57,7 +60,7 @@ class Config:
         )
 
     def origin(self, behaviour: str, key: str) -> str:
-        """The file and line of a behaviour's dotted `key`, for errors in its translation."""
+        """Format where a behaviour's dotted `key` was written, as `FILE, line N (key)`."""
         home = (
             ["behaviors", behaviour] if behaviour in self.file.behaviors else ["default_settings"]
         )
@@ -87,9 +90,10 @@ def _as_lessons(parameter: object) -> object:
 
 
 def _with_defaults(tree: Tree, *, is_whole: bool) -> Tree:
-    """Merge each behaviour over `default_settings`, whose rewards default to the extrinsic one.
+    """Return `tree` with each behaviour's section merged over `default_settings`.
 
-    With `is_whole`, the behaviours already hold their defaults.
+    If `default_settings` has no `reward_signals`, behaviours inherit the extrinsic signal. With
+    `is_whole`, the behaviours already hold their defaults, and nothing is merged.
     """
     behaviours = section(tree, "behaviors")
     blocks = {name: _tidied(section(behaviours, name)) for name in behaviours}
@@ -126,7 +130,7 @@ def _with_flags(tree: Tree, flags: Flags) -> Tree:
     tree = overlaid(tree, flags.keys)
     saving, asked = section(tree, "checkpoint_settings"), section(flags.keys, "checkpoint_settings")
     if asked.get("initialize_from") and not (asked.get("resume") or asked.get("load_model")):
-        # Against the file, the command line wins. Otherwise resuming does.
+        # --initialize-from overrides a `resume` in the file, but not the flag --resume.
         saving |= {"resume": False, "load_model": False}
     return tree | {"checkpoint_settings": saving}
 

@@ -52,7 +52,9 @@ class MLAgentsCurriculum:
             self._returns[behaviour].extend(returns)
 
     def review(self, progress: Mapping[str, float], scene: MultiAgentEnv) -> None:
-        """Move on from each lesson whose criteria are met.
+        """Advance each parameter whose lesson's criteria are met, and send the new samplers.
+
+        The scene is also reset if a finished lesson has `require_reset`.
 
         `progress` is the share of its steps that each behaviour has taken.
         """

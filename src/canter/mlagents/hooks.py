@@ -38,7 +38,7 @@ class ModelHook(Hook):
         self._results, self._summaries, self._lessons = results, summaries, lessons
         self._exported: int | None = None
         self._own_steps: set[int] = set()
-        """The steps whose models are Canter's. A user's file may have a name of the same form."""
+        """The steps whose models Canter wrote. Only these are deleted, never a user's file."""
 
     def on_start(self, job: Job) -> None:
         self._own_steps = set(self._results.behaviour(job.behaviour).checkpoints.steps())
@@ -58,7 +58,10 @@ class ModelHook(Hook):
             log.warning(str(error))
 
     def _export(self, job: Job) -> None:
-        """Export the latest saved agent, unless that is done, and remove pruned steps' models."""
+        """Export the latest saved agent, unless its step has been exported already.
+
+        This also deletes the models of pruned checkpoints, and updates `training_status.json`.
+        """
         run = self._results.behaviour(job.behaviour)
         policy, provenance = read_agent(run.agent)
         if self._exported == (step := provenance.step):

@@ -1,4 +1,7 @@
-"""Nested dicts whose keys remember where they were written, even after a merge or a rename."""
+"""Nested dicts for trainer files, whose keys record their source line for error messages.
+
+A key keeps its source when dicts are merged, or when the key is renamed.
+"""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -13,7 +16,10 @@ Tree = Values
 
 
 class Key(str):
-    """A dict key that also holds its `place`: a file and line, or a flag."""
+    """A string key that also records where the user wrote it.
+
+    `place` is that location, such as `ppo.yaml, line 3` or `--run-id`.
+    """
 
     place: str
 
@@ -24,22 +30,22 @@ class Key(str):
 
 
 def renamed(key: str, name: str) -> Key:
-    """A key called `name`, with the place of `key`."""
+    """Return a new `Key` with the text `name` and the source location of `key`."""
     return Key(name, place_of(key))
 
 
 def place_of(key: str) -> str:
-    """Where `key` was written, or "" for a plain string."""
+    """Return the file and line, or the flag, that `key` came from. A plain string has ""."""
     return getattr(key, "place", "")
 
 
 def located(key: str, problem: str) -> str:
-    """An error message of the form `place: key: problem`."""
+    """Format a message as `FILE, line N: key: problem`, without the location if it is unknown."""
     return f"{place_of(key)}: {key}: {problem}".removeprefix(": ")
 
 
 def read_tree(path: Path) -> Tree:
-    """Read a YAML file, making each key a `Key` with its line."""
+    """Read a YAML file into nested dicts, in which each key is a `Key` with its file and line."""
     content, lines = read_yaml(path)
     if not isinstance(content, dict):
         found = "is empty" if content is None else f"holds a {type(content).__name__}"
@@ -60,7 +66,11 @@ def read_tree(path: Path) -> Tree:
 
 
 def key_at(tree: object, path: Iterable[str | int]) -> str:
-    """The deepest key along `path` that has a place, or "" if none has."""
+    """Follow `path` into `tree`, and return the last key on the way that has a source location.
+
+    `path` holds dict keys and list indices. Names that `tree` lacks are skipped. Returns "" if no
+    key has a location.
+    """
     found = ""
     for name in path:
         if isinstance(tree, list) and isinstance(name, int):
@@ -72,7 +82,10 @@ def key_at(tree: object, path: Iterable[str | int]) -> str:
 
 
 def overlaid(below: Tree, above: Tree, *, deep: bool = True) -> Tree:
-    """Merge `above` over `below`, keeping the places of the keys that win."""
+    """Return the two trees merged. If both have a key, `above` supplies its value and location.
+
+    With `deep`, dicts under the same key are merged too, instead of replaced.
+    """
     merged = {key: value for key, value in below.items() if key not in above}
     for key, value in above.items():
         are_sections = deep and isinstance(value, dict) and isinstance(below.get(key), dict)
@@ -81,7 +94,10 @@ def overlaid(below: Tree, above: Tree, *, deep: bool = True) -> Tree:
 
 
 def section(tree: Tree, name: str) -> Tree:
-    """A shallow copy of the section `name`, or {} if it is absent or null."""
+    """Return a shallow copy of the dict `tree[name]`, or {} if that is absent or null.
+
+    Raises a `UsageError` if the value is anything else.
+    """
     if not isinstance(value := tree.get(name), dict | None):
         problem = "should be a section of `key: value` lines."
         raise UsageError(located(key_at(tree, [name]) or name, problem))

@@ -39,7 +39,7 @@ def env_section(config: Config) -> Values:
 
 
 def behaviour_layers(config: Config, name: str, inputs: Values | None) -> SettingLayers:
-    """Return one behaviour's settings, each with its place in the ML-Agents file.
+    """Return one behaviour's Canter settings, each with its source line in the trainer file.
 
     `inputs` describes the game's sensors, as `network.inputs` does. None means that no game is
     running and the file is only being checked, so its demonstrations need not exist.

@@ -46,7 +46,10 @@ def keeping_old_results(results: ResultsFolder) -> Iterator[None]:
 
 
 def settle_old_results(path: Path) -> None:
-    """If a process was killed while it replaced the results at `path`, keep one of the two runs."""
+    """Finish or undo a `--force` replacement at `path` whose process was killed.
+
+    The new run is kept if it has saved an update. Otherwise the old run is restored.
+    """
     if (path / _WAITING).exists() or (path / _MOVING).exists():
         with RunFolder(path).locked():
             _settle(path, is_mistaken=False)

@@ -44,7 +44,7 @@ class ResultsFolder:
         return RunFolder(self.path / folder_name(name))
 
     def check_is_canters(self, fix: str) -> None:
-        """Refuse a folder that another program wrote, with `fix` as the advice.
+        """Raise a `UsageError` if another program wrote this folder. `fix` ends the message.
 
         Canter cannot read the weights of `mlagents-learn`, and never changes its files.
         """
@@ -75,7 +75,7 @@ class ResultsFolder:
         return any(each.get("updates") for each in counters)
 
     def own_files(self) -> list[Path]:
-        """Every file that Canter wrote here, but for the players' logs."""
+        """Return every file that Canter wrote here, except the Unity players' logs."""
         notes = (x for x in self._status.values() if isinstance(x, dict))
         listed = {Path(x["file_path"]).name for own in notes for x in own.get("checkpoints", ())}
         files = [self.configuration, self.timers]
@@ -101,7 +101,12 @@ class ResultsFolder:
         }
 
     def record_model(self, name: str, step: int, notes: dict[str, float | None]) -> None:
-        """List a behaviour's new model in the status, after its earlier models that still exist."""
+        """Add the model that the behaviour `name` exported at `step` to the in-memory status.
+
+        The model becomes the `final_checkpoint`, and earlier models whose files are gone are
+        removed from the list. `reward` is popped from `notes` and stored with the model. Any other
+        notes, such as `elo`, are stored with the behaviour. `write_status` saves the status.
+        """
         run, own = self.behaviour(name), self._status.setdefault(name, {})
         models, state = models_in(run), str(run.checkpoints.folder / str(step))
         entry = {"steps": step, "file_path": str(models[step]), "reward": notes.pop("reward")}

@@ -32,7 +32,7 @@ from canter.unity.launching import find_player
 
 
 def run_unity(flags: Flags) -> None:
-    """Run `canter unity`. Whatever can be checked without the game is checked before it starts."""
+    """Run `canter unity`. All checks that need no game are made before the game starts."""
     with ExitStack() as stack:
         display = stack.enter_context(Display())
         config = Config.read(flags)

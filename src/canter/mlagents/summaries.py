@@ -43,14 +43,18 @@ _TAGS = {
 class Summaries:
     """Prints and logs one behaviour's summary every `summary_freq` steps, as ML-Agents does.
 
-    The episodes' numbers are written as soon as a period ends. The learner's numbers for that
-    period follow with its next update.
+    Episode statistics are written as soon as such a period ends. The learner's metrics for the
+    period are written with its next row of metrics.
     """
 
     def __init__(
         self, name: str, every: int, step: int, began: float, lessons: Mapping[str, int]
     ) -> None:
-        """`began` is a `time.monotonic`. The owner of `lessons` keeps their numbers up to date."""
+        """`every` is the `summary_freq`, and `step` is the step to count from.
+
+        `began` is the run's start, from `time.monotonic`. `lessons` holds each parameter's lesson
+        number, which the caller keeps up to date.
+        """
         self.step = self._reported = step
         self.events: EventFile | None = None
         self.mean_reward: float | None = None
@@ -60,7 +64,7 @@ class Summaries:
         self._values: dict[tuple[str, Aggregation], list[float]] = defaultdict(list)
 
     def start_training(self, step: int, events: EventFile) -> None:
-        """Count on from `step`, and write to TensorBoard too. Without this, the agents only act."""
+        """Switch from inference to training: count from `step`, and also write to TensorBoard."""
         self.step = self._reported = step
         self.events, self.is_training = events, True
 

@@ -35,11 +35,14 @@ from canter.training.run_writer import read_config
 log = logging.getLogger(__name__)
 
 _OF_THE_START = ("seed", "learner.initial_temperature", "learner.group_size")
-"""Settings that were settled before the first step, and so stay as they were."""
+"""Settings that are decided at the start of a run. A resume keeps their stored values."""
 
 
 def weights_to_start_from(config: Config, name: str) -> Path | None:
-    """The run or agent file that `init_path` or `--initialize-from` names for this behaviour."""
+    """Return the run or agent file that this behaviour starts from, or None if there is none.
+
+    The path comes from the behaviour's `init_path`, from `--initialize-from`, or from both.
+    """
     saving, own = config.file.checkpoint_settings, config.trainer(name).init_path
     other = saving.initialize_from and ResultsFolder(
         Path(saving.results_dir, saving.initialize_from)
@@ -56,7 +59,7 @@ def weights_to_start_from(config: Config, name: str) -> Path | None:
 
 @dataclass
 class UnityJobs:
-    """Builds the job of each behaviour that a game shows, and keeps the results folder current."""
+    """Builds a job for each behaviour that appears in the game, and updates the results folder."""
 
     config: Config
     results: ResultsFolder
@@ -128,7 +131,10 @@ class UnityJobs:
         return builder.new_job(build(), options, read_warm_start(layers)[0], folder)
 
     def _observe(self, step: MultiAgentStep, observed: Mapping[str, AgentTransitions]) -> None:
-        """ML-Agents writes summaries and ends lessons at any step, and not only after updates."""
+        """Update the summaries and the curriculum with one step of the scene.
+
+        ML-Agents writes summaries and ends lessons at any step, and not only after updates.
+        """
         for summaries in self._summaries.values() if step.statistics else ():
             summaries.add_statistics(step.statistics)
         for name, transitions in observed.items():

@@ -11,7 +11,7 @@ from canter.mlagents import schema
 from canter.mlagents.schema import NetworkSection, POCASection, SACSection, TrainerSection
 
 Entries = Iterator[tuple[str, Values]]
-"""Pairs of a trainer file's dotted key and the Canter settings, by dotted key, that it gives."""
+"""Pairs of a trainer file's dotted key and the Canter settings that it translates to."""
 
 _VISION = {"nature_cnn": "nature", "fully_connected": "flat"}
 _LEAST_EPSILON, _LEAST_BETA = 0.1, 1e-5
@@ -20,7 +20,7 @@ _ACTION_RANGE = 3
 _SAC_BLOCK = 128
 """The steps that SAC collects between two blocks of updates."""
 _NOVELTY = 0.2
-"""What a step of ML-Agents' curiosity and RND roughly pays, before `strength`."""
+"""The typical reward per step of ML-Agents' curiosity and RND, before `strength` scales it."""
 _ALL = 10**9
 
 
@@ -68,7 +68,7 @@ def _under(prefix: str, entries: Entries) -> Entries:
 
 
 def _hyperparameters(trainer: TrainerSection) -> SACSection | POCASection:
-    """The trainer's `hyperparameters` with their real type. PPO's extend POCA's."""
+    """Return `hyperparameters` with its type narrowed. `PPOSection` subclasses `POCASection`."""
     assert isinstance(trainer.hyperparameters, SACSection | POCASection)
     return trainer.hyperparameters
 

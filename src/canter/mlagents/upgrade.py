@@ -167,7 +167,10 @@ def _with_new_names(tree: Tree) -> Tree:
 
 
 def _is_true(entry: Tree) -> bool:
-    """The truth value in a dict of at most one key. Old files are YAML 1.1, with `yes` and `on`."""
+    """Parse the only value in `entry` as a boolean. An empty dict is false.
+
+    Old files are YAML 1.1, in which `yes` and `on` are true as well.
+    """
     for key, value in entry.items():
         try:
             return TypeAdapter(bool).validate_python(value)

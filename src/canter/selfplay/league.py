@@ -1,4 +1,4 @@
-"""Which of a scene's teams is learning, and the Elo ratings that their games give."""
+"""Tracking which of a scene's teams is learning, and updating Elo ratings from their games."""
 
 from collections.abc import Iterable
 from statistics import fmean
@@ -14,7 +14,11 @@ RATING = "self_play/rating"
 
 
 def rating_change(rating: float, opponent: float, points: float, step: float) -> float:
-    """Elo's change of a player's rating, after a game in which it got 1, 0.5 or 0 `points`."""
+    """Return the change in a player's Elo `rating` after one game.
+
+    `opponent` is the other player's rating. `points` is 1 for a win, 0.5 for a draw and 0 for a
+    loss. `step` is Elo's K factor.
+    """
     return step * (points - 1 / (1 + 10 ** ((opponent - rating) / 400)))
 
 
@@ -64,7 +68,11 @@ class League:
                     rival.rating -= change
 
     def count(self, steps: int, every: int) -> bool:
-        """Count steps that have been learned from. Returns True if another team now learns."""
+        """Add learned `steps`, and return whether it has now become another team's turn to learn.
+
+        The turn passes after `every` steps, or when the learning team has taken all its steps.
+        Passing the turn resets the scene.
+        """
         self._steps += steps
         return (
             self._pass_on()
@@ -73,7 +81,7 @@ class League:
         )
 
     def pass_on_if_finished(self) -> bool:
-        """Let the next team learn if this one has taken all its steps, and say whether it does."""
+        """Pass the turn if the learning team has taken all its steps. Return whether it passed."""
         return self.finished.issuperset(self.teams.get(self.learning, ())) and self._pass_on()
 
     def _pass_on(self) -> bool:
@@ -91,6 +99,9 @@ class League:
         return {"counts": np.array([self._steps, self._changed_at, self.learning])}
 
     def restore(self, tensors: Tensors) -> None:
-        """Take the counts of the newest checkpoint. Each behaviour's checkpoint holds a copy."""
+        """Restore the step counts and the learning team, unless newer ones are already restored.
+
+        Each behaviour's checkpoint holds a copy, and the copies may be from different steps.
+        """
         if tensors["counts"][0] >= self._steps:
             self._steps, self._changed_at, self._learning = tensors["counts"].tolist()

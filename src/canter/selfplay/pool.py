@@ -47,14 +47,17 @@ class SnapshotPool:
         return self.opponents[team]
 
     def count_opposing(self, steps: int) -> None:
-        """Count the opponents' steps. Every `swap_every`, all are redrawn, even in mid-episode."""
+        """Count the opponents' steps, and redraw all opponents every `swap_every` steps.
+
+        An opponent may therefore change in the middle of an episode.
+        """
         self._opposing_steps += steps
         if self._opposing_steps >= self.settings.swap_every:
             self._opposing_steps = 0
             self.opponents.clear()
 
     def bookmark(self) -> Callable[[], Tensors]:
-        """A function that returns the pool's tensors as they are now, for a checkpoint.
+        """Capture the pool's state, and return a function that converts it to checkpoint tensors.
 
         An opponent that has dropped out of the window is stored too, before the snapshots.
         """

@@ -82,7 +82,7 @@ def check_shared(folder: RunFolder) -> None:
 
 
 def agreed_checkpoint(checkpoints: Checkpoints, rank: int) -> Checkpoint | None:
-    """This rank's part of the newest checkpoint of which every rank's part is whole."""
+    """Return this rank's part of the newest checkpoint that is intact on all ranks, or None."""
     limit = None
     while True:
         checkpoint = checkpoints.newest(rank=rank, at_most=limit)

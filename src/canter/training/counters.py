@@ -18,7 +18,7 @@ PHASES = ("environment", "acting", "updating", "evaluating", "saving")
 
 
 class Counters(BaseModel):
-    """How far a job has come, and what it has measured since its last row of metrics.
+    """A job's progress counts, and what it has measured since its last row of metrics.
 
     Every checkpoint stores the counters, so a resumed run writes the rows that an unbroken one
     would. The names of the fields are the keys in that file, and must not change.
@@ -47,7 +47,7 @@ class Counters(BaseModel):
     sums: dict[str, tuple[float, float]] = {}
     """For each metric, its total and its weight since `reported_step`."""
     tells_success: bool = False
-    """Whether any episode so far has said if it succeeded."""
+    """Whether any episode so far has reported a success or a failure."""
     open_returns: list[float] = []
     """For each lane, the return of its unfinished episode."""
     open_lengths: list[int] = []
@@ -66,15 +66,16 @@ class Counters(BaseModel):
             self.seconds_by_phase[phase] += seconds
 
     def add_metric(self, name: str, mean: float, weight: float = 1) -> None:
-        """Add a value to the weighted mean that the next row gives under `name`. NaN is ignored."""
+        """Add a value to the weighted mean of the metric `name`. NaN and infinity are ignored."""
         if math.isfinite(mean):
             total, so_far = self.sums.get(name, (0.0, 0.0))
             self.sums[name] = (total + mean * weight, so_far + weight)
 
     def add_statistic(self, statistic: Statistic) -> None:
-        """Combine a number that a game reports with those since the last row, as the game asks.
+        """Accumulate a statistic that a Unity game has sent, as the metric `game/NAME`.
 
-        A row holds one number for each metric, so a histogram is given as its mean.
+        Its `aggregation` selects the sum, the latest value or the mean since the last row of
+        metrics. A row holds one number for each metric, so a histogram is reduced to its mean.
         """
         name, value = f"game/{statistic.name}", statistic.value
         if statistic.aggregation not in ("sum", "latest"):
@@ -84,7 +85,7 @@ class Counters(BaseModel):
             self.sums[name] = (earlier + value, 1.0)
 
     def row(self) -> dict[str, float]:
-        """The next row of metrics."""
+        """Return the next row of metrics: counts, timings, and the means since the last row."""
         elapsed = max(self.seconds - self.reported_seconds, 1e-9)
         return {
             "step": self.step,
@@ -99,7 +100,10 @@ class Counters(BaseModel):
         }
 
     def close_row(self, measured: Mapping[str, float]) -> None:
-        """Begin the next row. `measured` holds the written row's evaluation, if it had one."""
+        """Reset the sums after a row of metrics has been written.
+
+        If `measured` holds an evaluation's metrics, they are stored as the latest score.
+        """
         self.reported_step, self.reported_seconds, self.sums = self.step, self.seconds, {}
         if "eval/mean_return" in measured:
             self.evaluated_step, self.score = self.step, measured["eval/mean_return"]

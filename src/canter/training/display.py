@@ -21,11 +21,11 @@ _SHOWN = (
     ("eval", "eval/mean_return", CUT_SHORT_METRICS["eval"]),
     ("Elo", RATING, ()),
 )
-"""Each number's label, its metric, and the metrics that say its episodes did not run to the end."""
+"""For each displayed number: its label, its metric, and the metrics that mark it "cut short"."""
 
 
 class Display(logging.Handler):
-    """Shows a job's progress, and while it is entered also what Canter logs.
+    """Displays a job's progress. As a context manager, it also prints Canter's log messages.
 
     A `quiet` display shows only warnings.
     """
@@ -88,7 +88,11 @@ class Display(logging.Handler):
             self._bar.update(self._env_info, completed=step, description=self._status(step))
 
     def report(self, row: Mapping[str, float], *, is_last: bool) -> None:
-        """Show the returns in a row of metrics. Without a terminal, print a line if one is due."""
+        """Update the displayed scores from a row of metrics.
+
+        Without a terminal, print a status line every few seconds, after an evaluation, and at the
+        end.
+        """
         for label, name, cuts in _SHOWN:
             if name in row:
                 is_cut = any(row.get(cut) for cut in cuts)

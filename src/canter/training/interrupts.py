@@ -9,9 +9,9 @@ from typing import Self
 
 
 class Interrupts:
-    """While this is entered, a signal is raised only inside `allowed` or by `check`.
+    """A context manager that defers signals, so that they raise only in `allowed` or `check`.
 
-    Ctrl-C becomes `KeyboardInterrupt`, and any other `SystemExit(128 + its number)`.
+    Ctrl-C raises `KeyboardInterrupt`. SIGTERM and SIGHUP raise `SystemExit(128 + signal number)`.
     """
 
     may_save = True
@@ -34,7 +34,7 @@ class Interrupts:
 
     @contextmanager
     def allowed(self) -> Iterator[None]:
-        """Let a signal raise at once inside this block, whose work can be thrown away half done."""
+        """Let a signal raise at once in the `with` block, whose work must be safe to abandon."""
         self._is_allowed = True
         try:
             self.check()

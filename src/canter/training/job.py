@@ -38,19 +38,19 @@ class Iteration(NamedTuple):
     block: Block
     """Its `outcomes` are those of all ranks, and its `seconds` include the update."""
     metrics: dict[str, float]
-    """The learner's and the collector's."""
+    """The metrics of the learner and of the collector."""
 
 
 @dataclass(frozen=True)
 class JobOptions:
-    """How a job differs from a lone job of `canter train`, apart from its settings."""
+    """A job's options that are not settings. The defaults suit a single job of `canter train`."""
 
     runner: SceneRunner | None = None
     """The scene, if the job trains one of a scene's behaviours."""
     stores_scene: bool = False
     """Whether the job's checkpoints hold the scene's own state."""
     lessons: "Hook | None" = None
-    """The scene's curriculum, if this is the job by whose episodes the lessons advance."""
+    """The hook of the scene's curriculum, if this job's episodes decide when lessons advance."""
     shows_progress: bool = True
     deterministic: bool = False
     """Whether the agents take their most likely actions also while they train."""
@@ -124,14 +124,14 @@ class Job:
             hook.before_iteration(self)
 
     def record(self, iteration: Iteration) -> None:
-        """Count an iteration's steps and metrics, and show the iteration to the hooks."""
+        """Add an iteration's steps and metrics to the counters, and call `Hook.on_iteration`."""
         self._has_unsaved, self.counters.updates = True, self.trainer.updates
         self.counters.add_iteration(*iteration, self.parts.env_info)
         for hook in self.hooks:
             hook.on_iteration(self, iteration)
 
     def do_what_is_due(self) -> None:
-        """Evaluate, report and save, as far as the step count calls for them."""
+        """Evaluate, write a row of metrics and save, each only if it is due at the current step."""
         counters, report = self.counters, None
         if counters.step > counters.reported_step:
             measured = {k: x for hook in self.hooks for k, x in hook.measure(self).items()}
@@ -186,7 +186,10 @@ class Job:
         )
 
     def open_writer(self, folder: RunFolder) -> RunWriter:
-        """Write to this folder from now on. The caller has locked it, and closes the writer."""
+        """Open and return a `RunWriter` for `folder`, which the job uses from now on.
+
+        The caller must have locked the folder, and must close the writer.
+        """
         self.writer = RunWriter(
             folder,
             self.settings,
@@ -212,7 +215,7 @@ class Job:
 
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:
-        """Add the time that the block takes to the metric `time/PHASE`."""
+        """Add the time spent inside the `with` block to the metric `time/PHASE`."""
         began = time.perf_counter()
         yield
         self.counters.seconds_by_phase[phase] += time.perf_counter() - began

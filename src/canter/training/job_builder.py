@@ -64,7 +64,7 @@ class JobBuilder:
 
     @functools.cached_property
     def interrupts(self) -> Interrupts:
-        """Holds signals back from its first use on, which is when there is a run to lose."""
+        """The run's `Interrupts`. Signals are deferred from the first access, once a run exists."""
         return self.stack.enter_context(AgreedInterrupts() if rank_count() > 1 else Interrupts())
 
     def new_job(
@@ -189,16 +189,17 @@ class JobBuilder:
 
 
 def read_warm_start(layers: SettingLayers, behaviour: str = "") -> tuple[WarmStart | None, Values]:
-    """Read the `warm_start` setting's agent, and the default settings that it hands down.
+    """Return the agent that `warm_start` names, and the default settings inherited from it.
 
-    If that run has no behaviour of this name, its first behaviour is taken.
+    Without that setting, the result is `(None, {})`. If the named run has no behaviour called
+    `behaviour`, its first behaviour is used.
     """
     path = layers.get("warm_start")
     if not isinstance(path, str):
         return None, {}
     own = RunFolder(Path(path)).others.get(folder_name(behaviour))
     warm = WarmStart.read(own.path if own else Path(path))
-    # A clone goes on to learn by playing, unless there is more for it to clone.
+    # An agent trained offline continues with the default learner, unless `cloning.demos` is set.
     is_done = is_offline(warm.learner) and not layers.get("cloning.demos")
     kind = layers.get("learner.kind") or (DEFAULT_LEARNER if is_done else warm.learner)
     return warm, warm.defaults(str(kind))

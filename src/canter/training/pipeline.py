@@ -1,4 +1,4 @@
-"""The compiled half of an iteration: from one behaviour's collected steps to its new weights."""
+"""The compiled update of an iteration: from one behaviour's collected steps to its new weights."""
 
 from collections.abc import Collection
 from typing import Self
@@ -38,11 +38,11 @@ from canter.rewards.streams import RewardStreams
 from canter.training.replay_updater import HindsightPlan, ReplayUpdater, UpdateArgs
 
 _MODEL, _PLAN, _REWARDS, _CLONING = range(4)
-"""The uses of an iteration's key. The numbers are part of what a seed means."""
+"""Arguments of `UpdateArgs.key_for`. Changing these numbers would change every seed's results."""
 _SATURATED = 0.99
 """A continuous action counts as saturated beyond this share of its bound."""
 _STATISTICS_SAMPLE = 1024
-"""Demonstrated observations that update the normaliser in each iteration of an offline run."""
+"""How many demonstrated observations update the normaliser in each offline iteration."""
 
 
 def stored_lanes(tensors: Tensors, behaviour: Behaviour) -> int:
@@ -162,7 +162,7 @@ class Pipeline(eqx.Module):
             pipeline, store, more = pipeline.complete(store, plan, args)
             return pipeline, store, metrics | more
         # An update must see the inputs that acting saw, so the normaliser moves only after it. The
-        # first is the exception: a new policy hardly heeds its inputs, which may be in any units.
+        # first is the exception: a new policy barely reacts to inputs, which may be in any units.
         moved = self.normalising(steps.before.observation, steps.kept).policy.preprocessor
         pipeline = self._with_preprocessor(self.policy.preprocessor.or_else(moved))
         pipeline, store, metrics = bind(pipeline, args.hyperparameters)._learn(store, steps, args)
@@ -263,8 +263,8 @@ class Pipeline(eqx.Module):
     ) -> Self:
         """Return the pipeline with the policy's normaliser updated by `[time, lane]` observations.
 
-        Only the observations that are `present` count, and of those the entries named in `only`, if
-        given.
+        `present[time, lane]` selects the observations that count. If `only` is given, just those
+        observation leaves are updated. Nothing changes if the learner has `holds_normaliser` set.
         """
         preprocessor = self.policy.preprocessor.including(observation, present, only)
         return self if self.learner.holds_normaliser else self._with_preprocessor(preprocessor)
@@ -300,7 +300,11 @@ class Pipeline(eqx.Module):
         return tape, tape.newest(present.sum(0), len(present))
 
     def _after_seeing(self, steps: Steps, tape: Tape, args: UpdateArgs) -> tuple[Self, Metrics]:
-        """Update and train the reward streams with new `steps`, and measure those steps."""
+        """Update the reward streams' statistics and models with new `steps`.
+
+        Returns the new pipeline, and metrics of the streams and of the steps' actions and
+        observations.
+        """
         key = args.key_for(_REWARDS)
         rewards, metrics = self.rewards.including(steps, tape, args.demonstrations, key)
         if (codec := self.policy.behaviour.codec).continuous:

@@ -41,7 +41,7 @@ class UpdateArgs(NamedTuple):
     """The vector from `split_hyperparameters`, or None if the pipeline still holds the values."""
 
     def key_for(self, use: int) -> jax.Array:
-        """Derive the key of a part other than the learner, which uses `key` itself."""
+        """Derive a random key for the purpose numbered `use`. The learner uses `key` itself."""
         return jax.random.fold_in(as_key(~self.key), use)
 
 
@@ -107,7 +107,8 @@ class ReplayUpdater(eqx.Module):
     ) -> tuple[Learner, Store, Metrics]:
         """Run `args.updates` updates. Return the learner, the store and the mean metrics.
 
-        The store has new priorities. With hindsight, the windows are those of the `planned` plan.
+        The returned store has updated priorities. With hindsight, the windows and goals come from
+        the `HindsightPlan` in `planned`, and are not drawn here.
         """
 
         # The tape stays out of the loop's state, where XLA might copy it.

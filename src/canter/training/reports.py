@@ -34,7 +34,10 @@ class Report:
 
     @cached_property
     def agent(self) -> Agent:
-        """The agent at this step. Read it during the callback; it then stays as it is."""
+        """A copy of the agent, made on first access. Read it during the callback, not later.
+
+        Further training does not change the copy.
+        """
         return self._make_agent()
 
     def log(self, name: str, value: float) -> None:
@@ -45,7 +48,10 @@ class Report:
             self._row[str(name)] = float(value)
 
     def stop(self) -> None:
-        """Save and end the run after this row; of several seeds, only this one. It can resume."""
+        """Save and end the run after this row of metrics. The run can be resumed.
+
+        In a run of several seeds, only this row's seed stops.
+        """
         self.stop_requested = True
 
 

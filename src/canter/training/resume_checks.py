@@ -14,7 +14,10 @@ from canter.training.run_writer import Manifest, fixed_settings, read_config
 
 
 def check_same_learner(layers: SettingLayers, folder: RunFolder) -> None:
-    """Refuse another learner before validation, to which its settings would be many mistakes."""
+    """Raise a `SettingError` if `learner.kind` differs from the stored run's.
+
+    Call this before validation, which would instead report the old learner's settings as mistakes.
+    """
     stored = {"learner.kind": read_config(folder).get("learner.kind")}
     _refuse_changed(stored, {"learner.kind": layers.get("learner.kind")})
 

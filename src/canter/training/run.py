@@ -12,11 +12,11 @@ log = logging.getLogger(__name__)
 
 
 def run(executor: Executor, interrupts: Interrupts) -> None:
-    """Train the executor's jobs to their ends. Each job's `result` then holds its agent.
+    """Train the executor's jobs until they end. Each job's `result` then holds its agent.
 
-    Everything periodic is decided from step counts, never from the clock. So a run can stop between
-    any two actions here and resume with the same next one, and all ranks of a multi-host run take
-    the same actions. On an error or a signal, every job saves what it can.
+    Everything periodic is decided from step counts, never from the clock. So a resumed run
+    continues with the action that an unbroken run would have taken next, and all ranks of a
+    multi-host run take the same actions. On an error or a signal, every job saves what it can.
     """
 
     def for_each(jobs: Iterable[Job], action: Callable[[Job], None]) -> None:

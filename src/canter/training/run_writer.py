@@ -24,7 +24,7 @@ from canter.training.counters import Counters
 log = logging.getLogger(__name__)
 
 COMPOSED = "compose"
-"""What an agent of `canter compose` has in place of its learner's kind."""
+"""The value of `Provenance.learner` for an agent that `canter compose` made."""
 
 
 class Manifest(BaseModel):
@@ -44,7 +44,7 @@ class Manifest(BaseModel):
 class RunWriter:
     """Writes one job's metrics, agents and checkpoints into a run folder that has been locked.
 
-    In a multi-host run, the other ranks write their parts of each checkpoint and nothing else.
+    In a multi-host run, ranks other than 0 write only their own parts of each checkpoint.
     """
 
     def __init__(

@@ -54,7 +54,7 @@ class SceneJobs:
         resumes: bool = False,
         force: bool = False,
     ) -> None:
-        """`inherited` holds the default settings that a warm start hands down."""
+        """`inherited` holds the default settings that come from a warm start's agent."""
         self._builder, self._layers, self._folder = builder, layers, folder
         self._resumes, self._force = resumes, force
         self._traits, self._inherited = scene_traits(factory), inherited
@@ -137,7 +137,7 @@ class SceneJobs:
         )
 
     def _policies(self) -> dict[str, Policy]:
-        """By behaviour, the job's result once that is chosen, and until then its latest policy."""
+        """Return each behaviour's policy: its job's result if chosen, or else its latest policy."""
         return {job.behaviour: (job.result or job.trainer).policy for job in self.executor.jobs}
 
     @functools.cached_property
@@ -159,9 +159,11 @@ class SceneJobs:
 
 
 def _for_another(layers: SettingLayers, behaviour: str) -> SettingLayers:
-    """The layers for a behaviour that is not the first, if they come from a run's `config.yaml`.
+    """Return the settings for a behaviour other than the scene's first.
 
-    That file describes the sensors of the run's first behaviour, which may not be this one's.
+    `layers` is returned unchanged unless it comes from a run's `config.yaml`, which describes the
+    sensors of that run's first behaviour. Then this behaviour's own `config.yaml` replaces that
+    file, or if there is none, `network.inputs` is removed.
     """
     if not (layers.file and (run := RunFolder(layers.file.parent)).agent.exists()):
         return layers
@@ -189,7 +191,7 @@ def _check_fits_a_scene(settings: Settings, factory: EnvFactory) -> None:
 
 
 def _check_teams_and_groups(settings: Settings, scene: MultiAgentEnv) -> None:
-    """Refuse self-play without teams and POCA without groups, where the scene tells them early."""
+    """Refuse self-play without teams and POCA without groups, if that is known before any step."""
     kind, roles = settings.learner.kind, scene.behaviours.values()
     if settings.self_play and isinstance(scene, PettingZooEnv) and scene.team_count == 1:
         problem = f"it needs two teams, and {scene.label} has one. Part its agents in env.agents."

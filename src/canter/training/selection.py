@@ -1,4 +1,4 @@
-"""What evaluations decide: whether the task is solved, the best agent, and the run's result."""
+"""Using evaluations to decide when a task is solved, and which agent is best and is the result."""
 
 import logging
 from collections.abc import Callable
@@ -27,18 +27,22 @@ from canter.training.run_writer import RunWriter
 log = logging.getLogger(__name__)
 
 _TIE = 0.1
-"""Mean returns that differ by at most this many deviations of an episode's return are a tie."""
+"""Two mean returns tie if they differ by at most this many standard deviations of the returns."""
 
 
 def reward_threshold(env_info: EnvInfo, settings: Settings) -> float | None:
-    """The mean return at which the run ends, or None if the run has no use for one."""
+    """Return the mean evaluation return at which the run stops early, or None if there is none.
+
+    It is None if the environment has no reward threshold, `steps` is set, evaluation is off, or
+    `env.max_steps` makes returns incomparable with the threshold.
+    """
     threshold, limit = env_info.reward_threshold, settings.env.max_steps
     if threshold is None or settings.steps is not None or not settings.evaluation.every:
         return None
     if limit and env_info.own_limit:
         # The threshold was set for the task's own limit. Longer episodes have other returns.
         return threshold if limit <= env_info.own_limit else None
-    # With no limit to compare against, a short env.max_steps alone could keep the costs low enough.
+    # If rewards are negative, a short env.max_steps alone could lift returns above the threshold.
     return None if limit and threshold <= 0 else threshold
 
 
@@ -55,14 +59,17 @@ class Selection:
         self._settings, self._env_info, self._counters = settings, env_info, counters
         self.best = best
         self._replayed: set[int] = set()
-        """The steps of the agents that `with_whole_score` has played again."""
+        """The training steps of the agents that `with_whole_score` has evaluated again."""
 
     def with_whole_score(
         self, policy: Policy, provenance: Provenance, play_whole: Callable[[Policy], Score]
     ) -> Provenance:
-        """Score an agent again to the task's own limit, if its cut evaluation outscores the best.
+        """Return `provenance`, with a score from whole episodes if that could make it the best.
 
-        A cut return proves nothing, so such an agent can be neither kept nor passed over.
+        The return of a cut episode cannot be compared with that of a whole one. So if the agent's
+        evaluation was cut too short, `play_whole` evaluates it again to the task's own limit. That
+        is skipped if the cut score is already below the best agent's. The stored best agent is also
+        evaluated again, and `best` updated, if its own evaluation now proves too short.
         """
 
         def replayed(policy: Policy, provenance: Provenance) -> Provenance:
@@ -79,7 +86,10 @@ class Selection:
         return provenance if held and provenance.score < held[0] else replayed(policy, provenance)
 
     def offer(self, policy: Policy, provenance: Provenance) -> bool:
-        """Keep this agent if it is the best so far, and say whether. A tie goes to the later."""
+        """Store a copy of the agent in `best` if it ranks highest, and return whether it did.
+
+        Of two agents with equal scores, the one from the later step ranks higher.
+        """
         if (merit := self._merit(provenance)) is None:
             return False
         if self.best and (held := self._merit(self.best[1])) and merit <= held:
@@ -95,7 +105,12 @@ class Selection:
         evaluating: Callable[[], AbstractContextManager[None]],
         afresh: bool,
     ) -> Agent:
-        """Rank 0 compares the two agents, inside `evaluating`, and tells the others who won."""
+        """Return the run's result: the best agent if it beats `latest`, and otherwise `latest`.
+
+        Rank 0 plays the comparison inside the context `evaluating()`, stores it in the writer's
+        folder, and sends the winner to the other ranks. A stored comparison of the same two agents
+        is reused, unless `afresh` is set.
+        """
         comparison = None
         if rank() == 0:
             if writer and not afresh and self._settings.evaluation.result == "better":
@@ -115,16 +130,20 @@ class Selection:
         return agent
 
     def _has_choice(self, latest: Provenance) -> bool:
-        """Whether the best agent is another than the latest, and their scores can be compared."""
+        """Whether there is a best agent other than the latest, and the settings allow comparing."""
         settings, curriculum = self._settings, self._settings.curriculum
-        # Lessons and supplied options train for other episodes than those of an evaluation.
+        # Self-play and all curricula but `reverse` train on a task that evaluations do not play.
         changes_task = settings.self_play or (curriculum and curriculum.kind != "reverse")
         if changes_task or settings.evaluation.result == "latest" or not settings.evaluation.every:
             return False
         return bool(self.best and self.best[1] != latest)
 
     def compare(self, evaluator: Evaluator, latest: Agent) -> Comparison:
-        """Play both agents in the same whole episodes, which are not those that picked the best."""
+        """Play the best and the latest agent from the same seeds, and return the comparison.
+
+        The seeds differ from those of the periodic evaluations that picked the best agent. Episodes
+        run to the task's own limit, unless the task appears never to end.
+        """
         assert self.best
         if not self._is_endless(latest.provenance):
             evaluator = evaluator.unshortened(self._env_info)
@@ -143,7 +162,11 @@ class Selection:
         )
 
     def _merit(self, provenance: Provenance) -> tuple[float, int] | None:
-        """What agents are ordered by, or None if this one's evaluation proves nothing."""
+        """Return the key by which agents are ranked: the Elo rating or the score, then the step.
+
+        Returns None for an unrated agent that has no score, or whose evaluation had a fault or was
+        cut too short.
+        """
         if provenance.rating is not None:
             return provenance.rating, provenance.step
         if provenance.score is None or provenance.faults or self._is_too_short(provenance):
@@ -151,10 +174,12 @@ class Selection:
         return provenance.score, provenance.step
 
     def _is_too_short(self, provenance: Provenance) -> bool:
-        """Whether a setting ended some of this evaluation's episodes too early to compare them.
+        """Whether this evaluation's episodes were cut too early for its score to be compared.
 
-        A task without any limit may never end, and then its only score is the return over a fixed
-        length. A length below the default serves only while no episode has ever been seen to end.
+        A task without a step limit may never end, so its only possible score is the return over a
+        fixed length. In such a task, a cut is accepted if the evaluation's limit is at least
+        `DEFAULT_LIMIT`, or if no episode has ever been seen to end. A cut is also accepted for an
+        agent that has an Elo rating, or that `with_whole_score` has already evaluated again.
         """
         if not provenance.cut or provenance.rating is not None or provenance.step in self._replayed:
             return False
@@ -163,7 +188,11 @@ class Selection:
         return not (is_long or self._is_endless(provenance))
 
     def _is_endless(self, provenance: Provenance) -> bool:
-        """Whether no episode has ended: in training, in this evaluation or in the best agent's."""
+        """Whether the task has no step limit, and no episode of it has been seen to end.
+
+        This considers training, this evaluation and the best agent's evaluation. It is always false
+        for an offline learner, which plays no training episodes.
+        """
         if (
             self._env_info.max_steps
             or self._counters.episodes
@@ -175,10 +204,10 @@ class Selection:
 
 
 def best_wins(best: Episodes, latest: Episodes) -> bool:
-    """Whether the best agent has shown that it plays better than the latest.
+    """Whether the best agent's episodes beat the latest agent's, by mean return.
 
-    An episode that a fault ended gets the lowest return that either agent had. A tie goes to fewer
-    faults, then to the latest.
+    An episode that a fault ended gets the lowest return that either agent had. In a tie, as `_TIE`
+    defines it, the agent with fewer faults wins, and with equal faults the latest.
     """
     lowest = min(best.returns.min(), latest.returns.min())
     of_best, of_latest = (np.where(each.faulty, lowest, each.returns) for each in (best, latest))

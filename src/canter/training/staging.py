@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 
 class StagedRun:
-    """The jobs of a new run, while the older run at `path` is still in their place.
+    """Tracks the jobs of a new run that writes to a hidden folder while `path` holds an older run.
 
     If `commit` has not been called when `stack` closes, the new run is discarded.
     """

@@ -48,7 +48,11 @@ class Trainer:
         self.updates = 0
         """The learner's gradient steps, as of the latest iteration."""
         self.is_sound = True
-        """False while a compiled call has the arrays, and for good once they have gone bad."""
+        """Whether `pipeline` and `store` are safe to save.
+
+        False from when their arrays are donated to an update until `checked` accepts its result. It
+        stays false if the update failed or diverged.
+        """
         self._set_lanes(parts.envs.lanes if parts.envs else parts.settings.env.count)
         # The traced settings travel in `UpdateArgs`, so that their values are in no program.
         pipeline, hyperparameters = split_hyperparameters(parts.pipeline)
@@ -154,7 +158,7 @@ class Trainer:
         return merged(pipelines, mostly_alike=True) | merged(tapes) | refilled
 
     def restore(self, tensors: Tensors) -> None:
-        """Continue exactly, from a checkpoint that was written on as many devices as there are."""
+        """Continue exactly, from a checkpoint that was written on the same number of devices."""
         self._set_lanes(int(tensors.get(LANE_COUNT, self._lanes)))
         parts, prefix = separated(tensors, len(self.shards.own)), self._prefix
         template, build = self._initial.with_lanes(self._width), self.shards.build
@@ -163,7 +167,10 @@ class Trainer:
         self._refilled_from = int(tensors.get(_REFILLED, 0))
 
     def restore_without_tape(self, tensors: Tensors, step: int) -> None:
-        """Continue from a checkpoint of another number of devices, whose tape does not fit."""
+        """Restore the weights from a checkpoint of another number of devices, with a new tape.
+
+        The stored tape does not fit the devices, so the replay's warm-up starts again at `step`.
+        """
         self._set_lanes(int(tensors.get(LANE_COUNT, self._lanes)))
         template = self._initial.with_lanes(stored_lanes(tensors, self._initial.policy.behaviour))
         self._start_from(template.restored(tensors, self._prefix).with_lanes(self._width))
@@ -187,11 +194,15 @@ class Trainer:
         self._lanes, self._width = lanes, -(-lanes // len(self.shards.own))
 
     def _empty_store(self) -> Store:
-        """One device's store."""
+        """Allocate an empty store for one device."""
         return jax.jit(lambda: self._initial.empty_store(self._width, self.shards.count))()
 
     def _joined(self, steps: Steps) -> Steps:
-        """This rank's steps, with what hindsight adds to them, spread over the devices."""
+        """Divide this rank's steps among its devices, and return them as a joined pytree.
+
+        Hindsight's columns are added first. If the steps have more lanes than the tape, the
+        pipeline and the tape are enlarged.
+        """
         if hindsight := self._initial.hindsight:
             steps = Endings.annotated(steps, hindsight.goals, self._goal_reward_fn)
         lanes = steps.first.shape[1]

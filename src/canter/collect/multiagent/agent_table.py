@@ -14,7 +14,10 @@ from canter.envs.multiagent.base import entry_dtype
 from canter.networks.policy import Policy
 
 PATIENCE = 1000
-"""If lanes run out, an agent that was silent for this many ticks of its copy loses its lane."""
+"""When lanes run out, an agent loses its lane after this many ticks without an entry.
+
+The number is multiplied by the number of copies of the scene.
+"""
 
 
 class AgentTransitions(NamedTuple):
@@ -41,7 +44,10 @@ class AgentTransitions(NamedTuple):
 
     @property
     def ended(self) -> "AgentTransitions":
-        """The transitions that are `last`, whose `before` thus holds a whole episode's totals."""
+        """The transitions that end an episode without a fault.
+
+        Their `before` records hold the return and the length of the whole episode.
+        """
         return self.at(self.last)
 
     def at(self, index: np.ndarray | list[int]) -> "AgentTransitions":
@@ -76,7 +82,7 @@ class AgentTable:
     """
 
     def __init__(self, policy: Policy, lanes: int) -> None:
-        """The number of `lanes` doubles whenever there are more agents."""
+        """`lanes` is the initial number of lanes. It doubles whenever the agents outnumber it."""
         self.records = np.zeros(lanes, _record_dtype(policy))
         """`[lane]`: each agent's latest observation, action and memory, and its totals."""
         self.lanes: dict[int, int] = {}
@@ -89,8 +95,11 @@ class AgentTable:
         self._leaves = tuple(policy.behaviour.observation.leaves)
         self._entry_dtype = entry_dtype(policy.behaviour)
         self._masks: np.ndarray | None = None
-        """`bool[asking, choice]`, if the scene gives masks to a policy that stores none."""
-        # A lane is used again as late as can be, so that all of a replay's lanes fill evenly.
+        """The scene's action masks, `bool[agent, choice]`, for the agents in `asking`.
+
+        None unless the scene's entries have masks and a layout that differs from the policy's.
+        """
+        # A freed lane is reused as late as possible, so that all of a replay's lanes fill evenly.
         self._free = deque(range(lanes))
         self._ticks = 0
 
@@ -100,13 +109,16 @@ class AgentTable:
         return self._ticks - self.records["heard"]
 
     def occupancy(self) -> tuple[np.ndarray, np.ndarray]:
-        """Two `bool[lane]`: the lanes that have an agent, and those whose agent is not new."""
+        """Return two `bool[lane]`: lanes with an agent, and lanes with one from an earlier tick."""
         is_occupied = np.zeros(len(self.records), bool)
         is_occupied[list(self.lanes.values())] = True
         return is_occupied, is_occupied & (self.records["came"] < self._ticks)
 
     def receive(self, entries: np.ndarray) -> AgentTransitions:
-        """Take in one tick's entries, and return the transitions that they complete.
+        """Record one tick's entries, and return the transitions that they complete.
+
+        New agents get a lane, and finished agents free theirs. `asking` becomes the lanes of the
+        agents that need an action.
 
         Final entries are handled first, because an agent may end and start again in one tick. The
         final entry of an agent that has no lane is ignored.
@@ -133,7 +145,7 @@ class AgentTable:
         return transitions
 
     def act(self, policy: HostPolicy, key: np.ndarray) -> np.ndarray:
-        """Choose the actions, `[agent, continuous + branches]`, of the agents that are `asking`."""
+        """Choose, record and return actions `[agent, continuous + branches]` for `asking` lanes."""
         began, records, lanes = time.perf_counter(), self.records, self.asking
         width, recurrent = records["action"].shape[1], records["recalled"].shape[1]
         if not len(lanes):
@@ -171,7 +183,7 @@ class AgentTable:
         self._ticks, self.episode_count = tensors["counts"].tolist()
 
     def resume(self, entries: np.ndarray) -> bool:
-        """After `restore`, take in the entries that the replayed scene gave, in place of `receive`.
+        """Set `asking` from the replayed scene's entries. After `restore`, this replaces `receive`.
 
         Returns whether those agents have the same observations as when the state was saved.
         """
@@ -218,7 +230,10 @@ class AgentTable:
         return transitions
 
     def _admit(self, lanes: np.ndarray, entries: np.ndarray) -> None:
-        """Give a lane to each agent whose value in `lanes` is negative, and write it there."""
+        """Assign a free lane to each new agent, and start its record.
+
+        A new agent is marked by a negative value in `lanes`, which is overwritten in place.
+        """
         (new,) = np.nonzero(lanes < 0)
         if len(new) > len(self._free):
             copies = self.records["copy"].max() + 1

@@ -38,14 +38,14 @@ log = logging.getLogger(__name__)
 LANE_COUNT = f"{PREFIX}stored"
 """The tensor that holds the number of lanes that the behaviour's tape has grown to."""
 _STEPS_TO_APPEAR = 1000
-"""The steps within which a scene should have shown its teams and groups."""
+"""After this many steps, check that self-play has two teams and that POCA has groups."""
 
 
 class MultiAgentCollector(Collector):
     """Collects one behaviour's steps from a `SceneRunner`, which all behaviours share.
 
-    A block ends between a step of the scene and the answer to that step, so an agent that has just
-    asked gets its action from the updated policy.
+    A block ends after the scene has sent observations and before actions are chosen for them. So
+    the agents that are waiting get their actions from the updated policy.
     """
 
     def __init__(
@@ -64,14 +64,14 @@ class MultiAgentCollector(Collector):
         """Join `runner` as the participant of the behaviour `info`. `seed` is the run's.
 
         Args:
-            copies: A block has this many times the requested `rollout` of decisions.
+            copies: The number of copies of the scene. A block has `copies * rollout` decisions.
             mates: How many groupmates each step carries for the critic, as POCA needs.
             stores_scene: Whether this behaviour's `state` includes the scene's own state.
             replay_actions: Whether `restore` replays the unfinished episodes.
         """
         self._runner, self._name, self._lanes = runner, info.name, info.lanes
         self._copies, self._stores_scene, self._replays = copies, stores_scene, replay_actions
-        # Behaviours share the run's seed, and must not explore in step.
+        # Behaviours share the run's seed, and must not draw the same exploration noise.
         self._seed = seed + zlib.crc32(self._name.encode())
         self._group_tracker = GroupTracker(policy, mates) if mates else None
         if mates and isinstance(runner.env, PettingZooEnv):
@@ -229,7 +229,10 @@ class MultiAgentCollector(Collector):
         return None
 
     def _bookmark(self) -> Callable[[], Tensors]:
-        """A function that returns the state as it is now. The costly part waits for that call."""
+        """Capture the current state, and return a function that converts it to tensors later.
+
+        The conversion is costly, and is needed only if a checkpoint is written.
+        """
         # These keys are names in checkpoints.
         now = {
             "roster": self._learners.agent_table.state(),
@@ -245,12 +248,15 @@ class MultiAgentCollector(Collector):
         return (self._opponents and self._opponents.group_of(team)) or self._learners
 
     def _drop_requests(self) -> None:
-        """Leave the agents that have asked unanswered, because the scene restarts."""
+        """Cancel the pending requests for actions, because the scene is being reset."""
         self._groups.drop_requests()
         self._has_asked = False
 
     def _check_teams_and_groups(self, transitions: AgentTransitions) -> None:
-        """Check during the run what Unity shows only as its agents play."""
+        """Raise if self-play has only one team, and warn if POCA has no agent in a group.
+
+        Unity reveals teams and groups only as agents play, so the check runs at `_STEPS_TO_APPEAR`.
+        """
         self._has_seen_groups |= bool(transitions.before["group"].any())
         step = self._request.step
         if not step < _STEPS_TO_APPEAR <= step + len(transitions.lanes):

@@ -11,16 +11,16 @@ from canter.collect.multiagent.scene_runner import SceneRunner
 from canter.envs.multiagent.base import BehaviourInfo, MultiAgentEnv, MultiAgentStep
 
 SceneTicks = Iterator[tuple[MultiAgentStep, dict[PolicyGroup, AgentTransitions]]]
-"""Steps of a scene, each with the transitions that it completed, by the agents' group."""
+"""Steps of a scene, each with the transitions that it completed, by `PolicyGroup`."""
 
 
 def scene_ticks(
     scene: MultiAgentEnv, group_for: Callable[[str, int], PolicyGroup], rng: np.random.Generator
 ) -> SceneTicks:
-    """Step `scene` once for each item, without end.
+    """Step `scene` forever, and yield each step with the transitions that it completed.
 
-    `group_for(behaviour, team)` returns the group that those agents belong to, and has to return
-    the same group each time. `rng` draws all sampled actions. The dictionary of transitions is
+    `group_for(behaviour, team)` returns the `PolicyGroup` of those agents, and must return the same
+    object for the same arguments. `rng` draws all sampled actions. The dictionary of transitions is
     reused for the next step.
     """
     runner = SceneRunner(scene)

@@ -32,7 +32,7 @@ class GroupTracker:
     """
 
     def __init__(self, policy: Policy, mates: int) -> None:
-        """Each record has room for this many `mates`."""
+        """`mates` is the most groupmates that a mates record holds."""
         behaviour, self._recurrent, self._size = policy.behaviour, policy.memory.recurrent, mates
         self._leaves = tuple(behaviour.observation.leaves)
         self._entry_dtype = entry_dtype(behaviour)
@@ -96,7 +96,11 @@ class GroupTracker:
     def columns(
         self, mates: np.ndarray, moment: Literal["before", "after"]
     ) -> dict[str, np.ndarray]:
-        """The tape's extra columns, for the rows that the transitions start from or lead to."""
+        """Return the groupmates' data as extra columns of the tape, by column name.
+
+        With `before`, the columns are for the tape rows that the transitions start from. With
+        `after`, they are for the rows that the transitions lead to.
+        """
         own = mates[moment]
         columns = {groups.SEEN + name: own["seen"][name] for name in self._leaves}
         columns |= {groups.MEMORY: own["memory"], groups.PRESENT: own["present"]}
@@ -125,7 +129,11 @@ class GroupTracker:
     def _with_released(
         self, transitions: AgentTransitions, mates: np.ndarray, table: AgentTable
     ) -> tuple[AgentTransitions, np.ndarray]:
-        """Prepend each held transition whose group has stepped or gone, or whose lane is reused."""
+        """Release the held transitions that are ready, and return them before `transitions`.
+
+        A held transition is ready once a groupmate has stepped, no groupmate is left, or its lane
+        has been reused. The mates records are returned in the same order.
+        """
         released: list[tuple[AgentTransitions, np.ndarray]] = []
         (_, has_stayed), held, self.held = table.occupancy(), self.held, []
         for transition, own in held:
@@ -146,7 +154,11 @@ class GroupTracker:
     def _without_held(
         self, transitions: AgentTransitions, mates: np.ndarray, entries: np.ndarray
     ) -> tuple[AgentTransitions, np.ndarray]:
-        """Hold back the transitions of agents that have just left a group that has no entry."""
+        """Move the transitions that must wait into `held`, and return the others.
+
+        A transition waits if its agent has just left a group whose remaining agents have no entry
+        in this tick.
+        """
         if not mates["has_left"].any():
             return transitions, mates
         has_entry = np.isin(transitions.before["group"], entries["group"][~entries["done"]])
@@ -162,7 +174,11 @@ class GroupTracker:
         return mates
 
     def _gather(self, candidates: np.ndarray, is_mate: np.ndarray) -> np.ndarray:
-        """`[agent, mate]`: for each agent, the first candidates in `is_mate[agent, candidate]`."""
+        """Return each agent's groupmates, `[agent, mate]`, as `is_mate[agent, candidate]` says.
+
+        Unused slots are zero. Groupmates that do not fit are dropped, with a warning the first
+        time.
+        """
         rows, columns = np.nonzero(is_mate)
         ranks = np.arange(len(rows)) - np.searchsorted(rows, rows)
         fits = ranks < self._size

@@ -22,19 +22,22 @@ class Opponents:
     def __init__(self, league: League, pool: SnapshotPool, lanes: int) -> None:
         self.league, self.pool, self._lanes = league, pool, lanes
         self.groups: dict[int, PolicyGroup] = {}
-        """By team."""
+        """The `PolicyGroup` of each team that has been an opponent, by team id."""
         self.steps = 0
         """The opponents' steps since the latest `after_update`."""
         self._followed: dict[int, RatedPolicy] = {}
 
     def set_latest(self, policy: Policy) -> None:
-        """Call this after every update, which has donated the previous policy's arrays."""
+        """Set the policy that is being trained. It also becomes a snapshot if the pool has none.
+
+        Call this after every update, because an update donates the previous policy's arrays.
+        """
         self._latest, self._followed = policy, {}
         if not self.pool.snapshots:
             self.pool.add_snapshot(policy)
 
     def group_of(self, team: int) -> PolicyGroup | None:
-        """The group of an opposing team, or None for the team that is learning."""
+        """Return an opposing team's `PolicyGroup`, or None for the team that is learning."""
         if team == self.league.learning:
             return None
         if team not in self.groups:
@@ -67,7 +70,10 @@ class Opponents:
         return self.league.count(after - before, settings.team_every)
 
     def bookmark(self) -> Callable[[], Tensors]:
-        """A function that returns the state as it is now. The costly part waits for that call."""
+        """Capture the current state, and return a function that converts it to tensors later.
+
+        The conversion is costly, and is needed only if a checkpoint is written.
+        """
         pool = self.pool.bookmark()
         tables = {team: group.agent_table.state() for team, group in self.groups.items()}
         # These keys are names in checkpoints.

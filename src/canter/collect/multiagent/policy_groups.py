@@ -17,11 +17,11 @@ class PolicyGroup:
         self.set_policy(policy)
 
     def set_policy(self, policy: ActingPolicy) -> None:
-        """The agents keep their memories, so the new policy must have the same architecture."""
+        """Replace the policy. Agents keep their memories, so the architecture must not change."""
         self._policy = HostPolicy(policy)
 
     def act(self, rng: np.random.Generator) -> np.ndarray:
-        """The actions, `[agent, continuous + branches]`, of the agents that are asking."""
+        """Return actions `[agent, continuous + branches]` for the agents that await one."""
         return self.agent_table.act(self._policy, draw_keys(rng))
 
 
@@ -36,10 +36,13 @@ class PolicyGroups:
         self.known: dict[PolicyGroup, None] = {}
         """The groups that have had agents, as an ordered set."""
         self._asking: dict[PolicyGroup, np.ndarray | None] = {}
-        """For each group, which of the asking agents are its own. None stands for all."""
+        """For each policy group, a mask of its agents among all that await an action.
+
+        None means that all of those agents belong to the group.
+        """
 
     def receive(self, entries: np.ndarray) -> dict[PolicyGroup, AgentTransitions]:
-        """Take in one tick's entries, and return each group's completed transitions."""
+        """Pass one tick's entries to their policy groups, and return each one's new transitions."""
         return {group: group.agent_table.receive(x) for group, x in self._divided(entries).items()}
 
     def resume(self, entries: np.ndarray) -> bool:
@@ -47,11 +50,14 @@ class PolicyGroups:
         return all(group.agent_table.resume(x) for group, x in self._divided(entries).items())
 
     def drop_requests(self) -> None:
-        """Leave the agents that are asking unanswered, because the scene restarts."""
+        """Cancel the pending requests for actions, because the scene is being reset."""
         self._asking = {}
 
     def act(self, rng: np.random.Generator) -> np.ndarray | None:
-        """The asking agents' actions, in the order of their entries. None if no entries came."""
+        """Return actions for the agents that await one, in the order of their entries.
+
+        Returns None if no entries have been received since the previous call.
+        """
         asking, self._asking, actions = self._asking, {}, None
         for group, is_own in asking.items():
             own = group.act(rng)

@@ -12,20 +12,20 @@ from canter.envs.multiagent.base import BehaviourInfo, MultiAgentEnv, MultiAgent
 from canter.selfplay.league import League
 
 StepObserver = Callable[[MultiAgentStep, Mapping[str, AgentTransitions]], None]
-"""Is called with each step of a scene, and by behaviour the transitions that will be trained on."""
+"""A callback that gets each step of a scene, and each behaviour's transitions to train on."""
 
 
 class Participant(Protocol):
     """Chooses the actions of one behaviour's agents."""
 
     def act(self) -> np.ndarray | None:
-        """`[agent, action]` for the agents that asked in the latest step, or None if none did."""
+        """Return actions `[agent, action]` for the agents that await one, or None if none does."""
 
     def forget(self, copies: Collection[int]) -> None:
         """Drop the unfinished episodes in these copies of the scene, which have restarted."""
 
     def observe(self, step: MultiAgentStep) -> AgentTransitions | None:
-        """Take in the behaviour's part of a step, and return the transitions to train on."""
+        """Record the behaviour's entries in `step`. Return the transitions to train on, or None."""
 
 
 class SceneRunner:
@@ -37,7 +37,10 @@ class SceneRunner:
         """By behaviour. Every behaviour of the scene must have one before its first step."""
         self.observers: list[StepObserver] = []
         self.on_new_behaviour: Callable[[BehaviourInfo], None] = _refuse
-        """Has to add a participant for the behaviour. Unity may show a new one at any step."""
+        """Called for each new behaviour, and must add its participant to `participants`.
+
+        In Unity, a new behaviour may appear at any step.
+        """
 
     def admit_behaviours(self) -> None:
         """Call `on_new_behaviour` for each behaviour of the scene that has no participant yet."""
@@ -45,7 +48,10 @@ class SceneRunner:
             self.on_new_behaviour(info)
 
     def tick(self, interruptible: Interruptible = nullcontext) -> MultiAgentStep:
-        """Answer the agents that asked in the latest step, and pass on and return the next step."""
+        """Send the participants' actions to the scene, and return the scene's next step.
+
+        The step is first passed to the league, the participants and the observers.
+        """
         participants, league = self.participants, self.league
         actions = {name: participant.act() for name, participant in participants.items()}
         with interruptible():

@@ -11,13 +11,14 @@ from canter.envs.multiagent.base import training_reward
 from canter.networks.policy import Policy
 
 _MOST_PADDING, _FEWEST_TICKS = 8, 64
-"""A block ends early at this many times the size of its quota, but not before this many ticks."""
+"""Limits on padding. `StepPacker.is_full` explains how they end a block early."""
 
 
 class StepPacker:
-    """Gathers transitions into a block. Each lane's fill the block from its first row on.
+    """Packs agents' transitions into one block of `[time, lane]` steps.
 
-    So the time axis counts an agent's own decisions, and not the scene's ticks.
+    A lane's `n`th transition in the block goes to time `n`, and the rest of the lane is padding. So
+    the time axis counts an agent's own decisions, and not the scene's ticks.
     """
 
     def __init__(self, policy: Policy, group_tracker: GroupTracker | None = None) -> None:
@@ -25,7 +26,7 @@ class StepPacker:
         self.count = 0
         """The number of transitions in the unfinished block."""
         self.shape = 0, 0
-        """The ticks and the lanes of the blocks. It rarely changes, as each shape is compiled."""
+        """The blocks' padded shape, `(ticks, lanes)`. It rarely changes, as each shape compiles."""
         self._behaviour, self._recurrent = policy.behaviour, policy.memory.recurrent
         self._group_tracker = group_tracker
         self._transitions: list[AgentTransitions] = []
@@ -35,7 +36,11 @@ class StepPacker:
     def add(
         self, transitions: AgentTransitions, lanes: int, mates: np.ndarray | None = None
     ) -> None:
-        """Add transitions from a table of this many `lanes`, with `GroupTracker`'s records."""
+        """Append one tick's transitions to the block.
+
+        `lanes` is the number of lanes in the `AgentTable`. `mates` holds the transitions' mates
+        records, if there is a `GroupTracker`.
+        """
         if lanes > len(self._counts):
             self._counts = np.pad(self._counts, (0, lanes - len(self._counts)))
         if len(transitions.lanes):
@@ -47,7 +52,9 @@ class StepPacker:
     def is_full(self, quota: int) -> bool:
         """Whether the block has `quota` transitions, or would be mostly padding if it grew.
 
-        The second case arises when a few agents decide far more often than the others.
+        The second case arises when a few agents decide far more often than the others. The block
+        then ends when its padded size reaches `_MOST_PADDING * quota`, but not before its longest
+        lane has `_FEWEST_TICKS` transitions.
         """
         most = max(_MOST_PADDING * quota // max(len(self._counts), 1), _FEWEST_TICKS)
         return self.count >= quota or (
@@ -55,10 +62,11 @@ class StepPacker:
         )
 
     def take(self) -> tuple[AgentTransitions, Steps]:
-        """End the block, and return its transitions in the order they came, and as steps.
+        """Empty the packer, and return its transitions in order of arrival and as padded `Steps`.
 
-        The steps' `reward` is the learner's. Their `own_reward` is the game's own for the agent,
-        with the group's reward.
+        In the steps, `reward` is what the learner trains on, and `own_reward` is the agent's reward
+        before any wrapper. Both include the group reward. With a `GroupTracker`, `reward` also
+        includes the groupmates' rewards.
         """
         transitions = AgentTransitions.joined(self._transitions)
         order, counts = np.argsort(transitions.lanes, kind="stable"), np.bincount(transitions.lanes)

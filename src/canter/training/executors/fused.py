@@ -67,7 +67,7 @@ class FusedExecutor(Executor):
 
 
 class ThreadedProgram:
-    """Calls the program of an ordinary run for each job, from one thread for each core."""
+    """Runs the single-seed compiled iteration once for each job, in one thread for each core."""
 
     def __init__(self, jobs: Sequence[Job]) -> None:
         self._shards = jobs[0].trainer.shards
@@ -142,7 +142,10 @@ class _SeedView(Shards):
 
 
 def _iterate(job: Job, state: _State, inputs: _Inputs) -> tuple[_State, _Outputs]:
-    """One iteration on one device, as a pure function. `job` gives only what is static."""
+    """Collect and learn once on one device, as a pure function.
+
+    Only constants are read from `job`: its environment and its rollout length.
+    """
     (pipeline, store, rollout_state), collector = state, _collector_of(job)
     policy = ActingPolicy(pipeline.policy, inputs.random_share)
     rollout_state, steps, summary = collector.rollout(

@@ -26,7 +26,7 @@ class MultiAgentExecutor(Executor):
     def __init__(
         self, runner: SceneRunner, make_job: Callable[[BehaviourInfo], Job], interrupts: Interrupts
     ) -> None:
-        """`make_job` builds the job of a behaviour when the scene first shows that behaviour."""
+        """`make_job` builds a behaviour's job when that behaviour first appears in the scene."""
         super().__init__([])
         self._runner, self._make_job, self._interrupts = runner, make_job, interrupts
         self._collectors: dict[Job, MultiAgentCollector] = {}
@@ -85,7 +85,7 @@ class MultiAgentExecutor(Executor):
         return not awaited
 
     def _observe(self, step: MultiAgentStep, _: Mapping[str, AgentTransitions]) -> None:
-        """Pass on what a Unity game has to tell all jobs: its statistics, and a player's crash."""
+        """Add a Unity game's statistics to all jobs' metrics, and save them if a player crashed."""
         for job in self.jobs:
             for statistic in step.statistics:
                 job.counters.add_statistic(statistic)

@@ -16,7 +16,11 @@ class Hook:
     """
 
     def set_up(self, job: Job, checkpoint: Tensors | None) -> None:
-        """Called before the environments are reset. On resume, `checkpoint` includes `state`."""
+        """Called before the environments are reset.
+
+        `checkpoint` is None for a new job. On resume, it includes the tensors that `state`
+        returned.
+        """
 
     def on_start(self, job: Job) -> None:
         """Called once the job is ready to train, for a new job and for a resumed one."""

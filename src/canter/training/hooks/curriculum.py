@@ -1,4 +1,4 @@
-"""Running a curriculum: telling the environments how to start, and the curriculum how it went."""
+"""Running a curriculum: sending its choices to the environments, and episode results back to it."""
 
 from typing import NamedTuple, Protocol
 
@@ -21,7 +21,7 @@ class _Finished(NamedTuple):
     """The episodes that ended in one iteration. Every field is `[episode]`."""
 
     tickets: np.ndarray
-    """Which of the curriculum's draws each episode began with."""
+    """The id that the curriculum attached to each episode's start, to match the result to it."""
     returns: np.ndarray
     lengths: np.ndarray
     success: np.ndarray
@@ -31,7 +31,7 @@ class _Sender(Protocol):
     """Passes a curriculum's choices on to one kind of environment."""
 
     prefix: str
-    """Where the curriculum's tensors are in a checkpoint."""
+    """The prefix of the names of the curriculum's tensors in a checkpoint."""
 
     def set_up(self, job: Job, tensors: Tensors | None) -> None: ...
 
@@ -45,7 +45,7 @@ class _Sender(Protocol):
 
 
 class CurriculumHook(Hook):
-    """Gives a curriculum the results of finished episodes, and stores it in checkpoints."""
+    """Passes finished episodes' results to a curriculum, and stores its state in checkpoints."""
 
     def __init__(self, curriculum: Curriculum, sender: _Sender) -> None:
         self._curriculum, self._sender = curriculum, sender
@@ -119,7 +119,7 @@ class StartSender:
         return _Finished(ended, episodes.returns, episodes.lengths, episodes.success)
 
     def after_iteration(self, job: Job) -> None:
-        """The curriculum moves on when the next starts are drawn."""
+        """Do nothing. The curriculum advances when the next starts are drawn."""
 
     def state(self) -> Tensors:
         return {
@@ -155,7 +155,7 @@ class SamplerSender:
             self._send_samplers()
 
     def before_iteration(self, job: Job) -> None:
-        """The scene already has the samplers."""
+        """Do nothing. The scene already has the samplers."""
 
     def finished(self, job: Job, iteration: Iteration) -> _Finished:
         assert iteration.block.transitions

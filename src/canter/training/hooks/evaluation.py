@@ -101,7 +101,10 @@ class EvaluationHook(Hook):
         )
 
     def _on_first_rank(self, score: Callable[[Evaluator, int], Score]) -> Score:
-        """Call `score` on rank 0, which alone has an evaluator, and tell the other ranks."""
+        """Call `score(evaluator, seed)` on rank 0, and return its result on every rank.
+
+        Only rank 0 has an evaluator.
+        """
         job, own = self._job, None
         if job.parts.evaluator:
             # The same episodes every time, so that the best agent is not just the luckiest.

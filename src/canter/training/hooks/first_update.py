@@ -8,7 +8,10 @@ from canter.training.hooks.base import Hook
 from canter.training.job import Iteration, Job
 
 _MOST_STEPS = 20_000
-"""How long a behaviour that learns waits for others, which may act rarely or learn in turns."""
+"""Once a behaviour has updated and taken this many steps, stop waiting for the others.
+
+The other behaviours may act rarely, or may be waiting for their turn to learn.
+"""
 
 
 class FirstUpdateHook(Hook):
@@ -41,7 +44,7 @@ class FirstUpdateHook(Hook):
             )
 
     def stop_jobs(self) -> None:
-        """An action that ends the run."""
+        """Ask every job to stop. Add this to `actions` to end a run at its first update."""
         for job in self.jobs:
             job.is_stopping = True
 

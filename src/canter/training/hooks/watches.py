@@ -50,9 +50,10 @@ class FaultWatch(Hook):
 
 
 class GoalRewardWatch(Hook):
-    """Watches for rewards that a goal environment pays, and its `compute_reward` does not give.
+    """Checks that a goal environment's `step` returns the same rewards as its `compute_reward`.
 
-    The first such reward gets a warning. If most of `WINDOW` steps have one, the job stops.
+    The first mismatch logs a warning. If more than half of `WINDOW` steps mismatch, the job fails,
+    unless `env.check_goal_rewards` is off.
     """
 
     WINDOW = 1000
@@ -106,7 +107,7 @@ class LateMaskWatch(Hook):
 
 
 class RewardWrapperWatch(Hook):
-    """Says once that the learner's reward is not the reward that returns are made of."""
+    """Logs once that wrappers change the learner's reward, while returns use the original one."""
 
     def __init__(self) -> None:
         self._has_told = False
