@@ -91,7 +91,7 @@ class Steps(eqx.Module):
     opening_extras: dict[str, jax.Array] = eqx.field(default_factory=dict)
     """Values of `extras` for the first row of an episode. A column left out is zero there."""
     own_reward: jax.Array | None = None
-    """The task's reward before any wrapper changed it, which episode returns are summed from.
+    """The task's own reward, which returns are summed from. Wrappers may change `reward`.
 
     None if it equals `reward`.
     """

@@ -58,14 +58,17 @@ class League:
             teams = self.teams
             ours = [self.pools[name] for name in teams[result.team]]
             for team in sorted(teams.keys() - {result.team}):
-                rivals = [self.pools[name].opponent(team) for name in teams[team]]
-                own, other = fmean(x.latest.rating for x in ours), fmean(x.rating for x in rivals)
+                opponents = [self.pools[name].opponent(team) for name in teams[team]]
+                own, other = (
+                    fmean(x.latest.rating for x in ours),
+                    fmean(x.rating for x in opponents),
+                )
                 step = ours[0].settings.rating_step / (len(teams) - 1)
                 change = rating_change(own, other, result.points, step)
                 for pool in ours:
                     pool.latest.rating += change
-                for rival in rivals:
-                    rival.rating -= change
+                for opponent in opponents:
+                    opponent.rating -= change
 
     def count(self, steps: int, every: int) -> bool:
         """Add learned `steps`, and return whether it has now become another team's turn to learn.

@@ -75,7 +75,7 @@ class Display(logging.Handler):
         if not self._quiet and sys.stderr is not None and sys.stderr.isatty():
             columns = BarColumn(bar_width=None), TextColumn("{task.description}")
             self._bar = Progress(*columns, console=Console(stderr=True), redirect_stdout=False)
-            self._env_info = self._bar.add_task("compiling", total=total, completed=step)
+            self._task = self._bar.add_task("compiling", total=total, completed=step)
             self._bar.start()
 
     def advance(self, step: int) -> None:
@@ -85,7 +85,7 @@ class Display(logging.Handler):
         if not self._has_compiled:  # The first iteration says little about the rest.
             self._origin, self._has_compiled = (step, now), True
         if self._bar:
-            self._bar.update(self._env_info, completed=step, description=self._status(step))
+            self._bar.update(self._task, completed=step, description=self._status(step))
 
     def report(self, row: Mapping[str, float], *, is_last: bool) -> None:
         """Update the displayed scores from a row of metrics.
@@ -99,7 +99,7 @@ class Display(logging.Handler):
                 self._returns[label] = _short(row[name]) + " (cut short)" * is_cut
         is_due = time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES
         if self._bar:
-            self._bar.update(self._env_info, description=self._status(int(row["step"])))
+            self._bar.update(self._task, description=self._status(int(row["step"])))
         elif not self._quiet and (is_due or is_last or "eval/mean_return" in row):
             self._last_line = time.monotonic()
             self._print(self._status(int(row["step"])))

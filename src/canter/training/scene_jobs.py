@@ -192,11 +192,11 @@ def _check_fits_a_scene(settings: Settings, factory: EnvFactory) -> None:
 
 def _check_teams_and_groups(settings: Settings, scene: MultiAgentEnv) -> None:
     """Refuse self-play without teams and POCA without groups, if that is known before any step."""
-    kind, roles = settings.learner.kind, scene.behaviours.values()
+    kind, behaviours = settings.learner.kind, scene.behaviours.values()
     if settings.self_play and isinstance(scene, PettingZooEnv) and scene.team_count == 1:
         problem = f"it needs two teams, and {scene.label} has one. Part its agents in env.agents."
         raise SettingError("self_play", problem)
-    if LEARNERS[kind].reads_groups and roles and max(role.group_size for role in roles) < 2:
+    if LEARNERS[kind].reads_groups and behaviours and max(x.group_size for x in behaviours) < 2:
         raise SettingError(
             "env.agents",
             f"{kind} needs groups, and no two agents of one behaviour and team are in one. "

@@ -72,19 +72,19 @@ class ParameterChannel(SideChannel):
 
 
 class StatisticsChannel(SideChannel):
-    """Receives the metrics of Unity's `StatsRecorder`, and appends them to `heard`."""
+    """Receives the metrics of Unity's `StatsRecorder`, and appends them to `received`."""
 
     id = uuid.UUID("a1d8f7b7-cec8-50f9-b78b-d3e165a78520")
 
     def __init__(self) -> None:
-        self.heard: list[Statistic] = []
+        self.received: list[Statistic] = []
 
     def receive(self, payload: bytes) -> None:
         end = 4 + int.from_bytes(payload[:4], "little")
         # As in Unity, what lies past a payload's end reads as zero.
         value, code = struct.unpack("<fI", payload[end : end + 8].ljust(8, b"\0"))
         aggregation = AGGREGATIONS[code if code < len(AGGREGATIONS) else 0]
-        self.heard.append(Statistic(payload[4:end].decode(errors="replace"), value, aggregation))
+        self.received.append(Statistic(payload[4:end].decode(errors="replace"), value, aggregation))
 
 
 def frames_in(data: bytes) -> Iterator[tuple[uuid.UUID, bytes]]:

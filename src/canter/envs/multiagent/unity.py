@@ -231,7 +231,7 @@ class UnityEnv:
     def _statistics(self) -> tuple[Statistic, ...]:
         found: list[Statistic] = []
         for player in self._waiting:
-            reported, player.statistics.heard = player.statistics.heard, []
+            reported, player.statistics.received = player.statistics.received, []
             found += (x for x in reported if x.aggregation != "latest" or player.number == 0)
         return tuple(found)
 
