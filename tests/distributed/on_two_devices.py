@@ -195,7 +195,7 @@ def test_run_with_every_reward_and_with_cloning(tmp_path):
 def test_run_leaves_a_replay_that_can_be_composed_from_after_it_has_wrapped(tmp_path):
     settings = tiny("softq", replay={"size": 64}, learner={"warmup": 1000})
     agent = canter.train(WALK, steps=96, out=tmp_path, settings=settings)
-    tapes = composition.Parent.read(tmp_path, agent.policy).tapes
+    tapes = composition.ParentRun.read(tmp_path, agent.policy).tapes
     assert sum(tape.ring.size.sum() for tape in tapes) == 64
     windows = [tape.window(*tape.ring.draw(jax.random.key(0), 64), 1) for tape in tapes]
     first, second = (window.rows.policy_input.observation["observation"] for window in windows)
