@@ -1,1 +1,1 @@
-"""The settings schema, the layers in which users write settings, and how they are resolved."""
+"""The settings schema, and how a user's files, flags and arguments resolve to `Settings`."""

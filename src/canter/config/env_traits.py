@@ -37,4 +37,4 @@ class EnvTraits:
     is_dataset: bool = False
     """Whether there is no environment, so that `behaviour` comes from demonstrations."""
     row_bytes: Callable[[Settings], int] | None = None
-    """Gives the size of one row of the tape, which also depends on the networks' memory."""
+    """Returns the bytes in one row of the tape, which also depends on the networks' memory."""

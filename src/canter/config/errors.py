@@ -1,4 +1,4 @@
-"""Rewording pydantic's validation errors as one sentence for each wrong setting."""
+"""Turning pydantic's validation errors into one sentence for each wrong setting."""
 
 import difflib
 from collections.abc import Iterator
@@ -23,8 +23,9 @@ def explain(
 ) -> Iterator[SettingError]:
     """Yield a `SettingError` for each of the first few problems in `error`.
 
-    Which keys exist depends on the learner's `kind`, the `curriculum`'s kind as the user wrote it,
-    and the `rewards` section. They serve to suggest the key that was meant.
+    The other arguments decide which keys exist, so that an error can suggest the key that was
+    meant. `kind` is the learner's kind, `curriculum` is `curriculum.kind` as the user wrote it, and
+    `rewards` is the `rewards` section.
     """
     for detail in error.errors()[:_MOST_PROBLEMS]:
         path = [str(part) for part in detail["loc"]]
@@ -38,7 +39,7 @@ def explain(
 
 
 def _unknown(path: list[str], kind: str, curriculum: object) -> str:
-    """Say what is wrong with a key that the schema lacks, and which key was probably meant."""
+    """Return the message for a key that the schema lacks, with the key probably meant."""
     key, name, section = ".".join(path), path[-1], "".join(f"{part}." for part in path[:-1])
     if section.startswith("env.wrappers."):
         return f"no such setting. {suggest(name, WrapperSettings.model_fields)}"

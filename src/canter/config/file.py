@@ -25,7 +25,10 @@ def config_text(settings: Settings, folder: Path) -> str:
 
 
 def layers_text(values: Values, folder: Path) -> str:
-    """Return a `config.yaml` without defaults, for a run that has not opened its environment."""
+    """Return the text of a `config.yaml` that holds only `values`, with no defaults added.
+
+    It is for a run that has not yet opened its environment. Paths are made relative to `folder`.
+    """
     return format_yaml(
         map_paths(_storable_section(values | {"version": VERSION}), relative, folder)
     )

@@ -1,4 +1,4 @@
-"""Settings as the user wrote them, in layers, with the place that each one came from."""
+"""Settings as the user wrote them, and the file line or flag that each one came from."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -24,7 +24,7 @@ _PLUGIN_FLAG = "--plugin"
 
 
 class SettingLayers:
-    """Unvalidated settings from files, flags and arguments, of which later layers win.
+    """Unvalidated settings. Each file, flag or argument is a layer that overrides earlier ones.
 
     Each key remembers its place, such as "run.yaml, line 3" or "--set", for error messages. A path
     is made absolute as it is added. `config.resolve` turns the layers into `Settings`.
@@ -41,7 +41,10 @@ class SettingLayers:
         self._additions: list[tuple[Values, str]] = []
 
     def over(self, file: Path) -> "SettingLayers":
-        """Return new layers: `file`, with every layer of these on top that is not a file."""
+        """Return new `SettingLayers`: `file` first, then this object's flags and arguments.
+
+        Files that were added to this object are left out.
+        """
         layers = SettingLayers()
         layers.add_file(file)
         for values, place in self._additions:
@@ -95,7 +98,10 @@ class SettingLayers:
         self.add({key.strip(): parse_yaml(value, f"--set {key}")}, "--set")
 
     def get(self, key: str) -> Any:
-        """Return the unvalidated value of a dotted key, or None. A kind is spelt as registered."""
+        """Return the unvalidated value of a dotted key, or None if it is not set.
+
+        The name of a kind is returned in its registered letter case, such as `sac` for `SAC`.
+        """
         # Respelling waits until now, since a plugin may have added the kind after it was written.
         path = key.split(".")
         value: object = with_canonical_kinds({path[0]: self.values.get(path[0])})
@@ -119,7 +125,7 @@ class SettingLayers:
 
     @contextmanager
     def locating(self) -> Iterator[None]:
-        """Turn a `SettingError` in this block into a `UsageError` with the setting's place."""
+        """Re-raise a `SettingError` as a `UsageError` that says where the setting was written."""
         try:
             yield
         except SettingError as error:
@@ -134,12 +140,15 @@ class SettingLayers:
         return f"{place}: {error}" if place else str(error)
 
     def _anchored(self, values: Values, folder: Path) -> Values:
-        """Return one layer with its paths made absolute, starting from `folder`."""
+        """Return `values` with shorthand expanded, and paths made absolute from `folder`."""
         return map_paths(_spelt_out(values), absolute, folder, self.get("env.id"))
 
 
 def clears_critic(values: Values) -> bool:
-    """Whether `values` set `network.critic` to null, which `merge` takes for an empty section."""
+    """Whether `values` sets `network.critic` to null.
+
+    Callers need to ask, because `merge` treats a null as an empty section and keeps the old keys.
+    """
     network = values.get("network")
     return isinstance(network, dict) and network.get("critic", {}) is None
 
@@ -154,7 +163,7 @@ def _spelt_out(values: Values) -> Values:
 
 
 def _native(value: object, depth: int) -> object:
-    """Return `value` with Python's own types in place of NumPy's scalars and of paths."""
+    """Return `value` with NumPy scalars as Python scalars, and with paths as strings."""
     if depth > MAX_DEPTH:
         raise UsageError(f"the settings are nested deeper than the limit of {MAX_DEPTH} levels.")
     if isinstance(value, Mapping):

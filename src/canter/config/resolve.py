@@ -22,9 +22,10 @@ from canter.learners.kinds import LEARNERS, is_offline, keeps_replay
 
 DISCRETE_GOAL_LEARNER = "dqn"
 MEMORY_BUDGET = 2 * 10**9
-"""The most bytes of a replay or a many-agent rollout whose size is left to Canter."""
+"""The most bytes that a replay or a many-agent rollout takes, if Canter chooses its size."""
 ROWS_PER_ROLLOUT_STEP = 4
-"""A collected step has a row before it and a row after it, and the tape copies both."""
+"""Tape rows of memory that one collected step needs: a row before the step, a row after it, and the
+tape's copy of each."""
 _STEPS_PER_AGENT = 32
 """About twice as far as GAE looks ahead with the default `gamma` and `gae_lambda`."""
 
@@ -83,19 +84,26 @@ def provisional_settings(layers: SettingLayers, inherited: Values | None = None)
 
 
 def may_use_hindsight(layers: SettingLayers, inherited: Values) -> bool:
-    """Whether goals would change any default, so that the environment should be asked for them."""
+    """Whether the run would use hindsight if its environment turned out to have goals.
+
+    That is so if no learner is named, or if the named one keeps a replay and hindsight is not
+    turned off. Otherwise the environment need not be inspected for goals.
+    """
     kind = _named_learner(layers, inherited)
     return not kind or (keeps_replay(kind) and layers.get("hindsight.strategy") != "none")
 
 
 def _named_learner(layers: SettingLayers, inherited: Values) -> str | None:
-    """The learner that the user or a warm start chose. Validation reports an unknown one."""
+    """Return the kind of learner that the user or a warm start chose, or None if neither did.
+
+    An unknown kind also returns None, and validation reports it later.
+    """
     kind = layers.get("learner.kind") or inherited.get("learner", {}).get("kind")
     return kind if isinstance(kind, str) and kind in LEARNERS else None
 
 
 def _for_goals(sources: _Sources) -> Values:
-    """A goal environment gets hindsight, and a replay learner that suits its actions."""
+    """Return the defaults for a goal environment: hindsight, and a suitable replay learner."""
     layers, env, inherited = sources
     if not (env.goal_behaviour and may_use_hindsight(layers, inherited)):
         return {}
@@ -107,16 +115,17 @@ def _for_goals(sources: _Sources) -> Values:
 
 
 def _for_instances(sources: _Sources) -> Values:
-    """One environment and no evaluation, where further instances are costly or unsafe.
+    """Return the defaults for `env.count` and for whether the run evaluates.
 
-    A Unity player is slow to start. A user's own object may be a robot or hold a connection, so it
-    is copied only on request.
+    Unity and a user's own object default to one environment and no evaluation. A Unity player is
+    slow to start. A user's object may be a robot or hold a connection, so it is copied only on
+    request. Self-play, and a dataset with no environment, default to no evaluation too.
     """
     layers, env, inherited = sources
     kind = _named_learner(layers, inherited)
     is_single = env.is_object or env.is_unity
     if env.is_multiagent:
-        # Against itself, a policy's return says nothing.
+        # In self-play, the return does not measure progress.
         evaluates = not is_single and layers.get("self_play") is None
     else:
         evaluates = not (env.is_dataset or (is_single and not layers.get("evaluation")))
@@ -128,7 +137,10 @@ def _for_instances(sources: _Sources) -> Values:
 
 
 def _declared_by_env(sources: _Sources) -> Values:
-    """How the inputs are to be read, and for a dataset also how its steps were recorded."""
+    """Return the defaults that the environment or the dataset declares.
+
+    These are `network.inputs` and, for a dataset, the `env` settings that it was recorded with.
+    """
     env = sources.env
     return merge(
         {} if env.inputs is None else {"network": {"inputs": env.inputs}},
@@ -137,7 +149,7 @@ def _declared_by_env(sources: _Sources) -> Values:
 
 
 def _fit_instance_limit(sources: _Sources, settings: Settings) -> Values:
-    """Share an environment's `max_instances` between training, evaluation and video."""
+    """Return defaults that keep training, evaluation and video within `max_instances`."""
     most = sources.env.max_instances
     if most == 1:
         return {"env": {"count": 1}, "evaluation": {"every": 0}}
@@ -147,14 +159,14 @@ def _fit_instance_limit(sources: _Sources, settings: Settings) -> Values:
 
 
 def _fit_learner(sources: _Sources, settings: Settings) -> Values:
-    """The learner's defaults for these spaces, this network and this number of environments."""
+    """Return the learner's defaults for the run's spaces, network and number of environments."""
     _, env, inherited = sources
     if not env.behaviour:
         return {}
     learner = LEARNERS[settings.learner.kind]
     defaults = learner.defaults_for(problem_of(settings, env.behaviour))
     if env.inputs is not None or "inputs" in inherited.get("network", {}):
-        # A warm start's weights, for one, must go on reading the inputs as they did.
+        # Declared or inherited inputs win: warm-started weights must read them as before.
         defaults.get("network", {}).pop("inputs", None)
     if learner.reads_groups and env.group_size > 1:
         return merge(defaults, {"learner": {"group_size": env.group_size}})
@@ -162,18 +174,19 @@ def _fit_learner(sources: _Sources, settings: Settings) -> Values:
 
 
 def _fit_cloning(sources: _Sources, settings: Settings) -> Values:
-    """Cloning beside a replay learner, with or without hindsight."""
+    """Return the `cloning` defaults for a replay learner, which depend on hindsight."""
     if not (sources.env.behaviour and settings.cloning and settings.replay):
         return {}
-    # Until it has met a reward, a replay learner follows an untrained critic. With fewer steps of
-    # cloning than of its own, it would undo them.
+    # Until its first reward, a replay learner follows an untrained critic. Its own updates would
+    # undo the cloning updates if it made more of its own.
     return {"cloning": {"updates": 2.0} | ({"q_filter": True} if settings.relabels else {})}
 
 
 def _fit_sequences(sources: _Sources, settings: Settings) -> Values:
-    """With memory, make a rollout hold one training window, and a batch four.
+    """For a recurrent network, return sizes so that a rollout holds one window and a batch four.
 
-    Where the user has set the rollout or the batch, `network.sequence` shrinks instead.
+    A window is `network.sequence` steps. If the user has set the rollout or the batch, the sequence
+    shrinks to fit instead. Raises a `SettingError` if the user has also set a longer sequence.
     """
     if not (sources.env.behaviour and settings.network.has_memory):
         return {}
@@ -208,7 +221,7 @@ def _fit_agents(sources: _Sources, settings: Settings) -> Values:
 
 
 def _fit_replay(sources: _Sources, settings: Settings) -> Values:
-    """Keep the replay within `MEMORY_BUDGET`."""
+    """Return a smaller default for `replay.size`, if the replay would exceed `MEMORY_BUDGET`."""
     if not (sources.env.row_bytes and settings.replay):
         return {}
     most = MEMORY_BUDGET // sources.env.row_bytes(settings)

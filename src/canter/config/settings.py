@@ -127,12 +127,12 @@ class Settings(Section):
 
     @property
     def total_steps(self) -> int:
-        """The most decisions that the run takes, also when `steps` is not set."""
+        """The run's limit in decisions: `steps`, or `DEFAULT_STEPS` if that is not set."""
         return self.steps or DEFAULT_STEPS
 
     @property
     def relabels(self) -> bool:
-        """Whether hindsight gives replayed steps new goals."""
+        """Whether hindsight relabels the goals of replayed steps."""
         return self.hindsight is not None and self.hindsight.strategy != "none"
 
     @property

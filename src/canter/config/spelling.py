@@ -45,7 +45,10 @@ def with_canonical_kinds(values: Mapping[str, object]) -> dict[str, object]:
 
 
 def _stream_name(name: str, section: object) -> str:
-    """A stream that gives no kind is named after its kind. Any other name is the user's own."""
+    """Return a reward stream's name, respelt as a registered kind if its section has no `kind`.
+
+    Without a `kind`, the name itself says the kind. With one, the name is the user's and is kept.
+    """
     has_kind = isinstance(section, dict) and section.get("kind")
     return REWARDS.spelling(name) if isinstance(name, str) and not has_kind else name
 
@@ -53,7 +56,7 @@ def _stream_name(name: str, section: object) -> str:
 def _respelt(
     section: dict[str, object], path: Sequence[str], spell: Callable[[str], str]
 ) -> dict[str, object]:
-    """Apply `spell` to the text at `path`, in which `*` stands for every key."""
+    """Return a copy of `section` with `spell` applied to the text at `path`. `*` is any key."""
     name, *rest = path
     result = dict(section)
     for key in section if name == "*" else section.keys() & {name}:

@@ -54,6 +54,9 @@ def _is_player(name: str) -> bool:
 
 
 def _is_demonstrations(name: str) -> bool:
-    """Any folder counts, so that a wrong folder is refused for holding no demonstrations."""
+    """Whether `name` is to be read as demonstrations, and not as an environment's id.
+
+    Any folder counts, so that the error for a wrong folder says that it holds no demonstrations.
+    """
     is_folder = os.path.isdir(name)  # noqa: PTH112 - Path's own raises on what is no path at all.
     return name not in gymnasium.registry and (is_folder or holds_demonstrations(name))

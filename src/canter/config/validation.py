@@ -16,10 +16,10 @@ DEFAULT_LEARNER, GOAL_LEARNER = "ppo", "sac"
 
 
 def validate(layers: SettingLayers, defaults: Values) -> Settings:
-    """Return the settings that `layers` give over `defaults`, over the learner's own defaults.
+    """Merge the learner's defaults, `defaults` and `layers`, and return validated `Settings`.
 
-    This is one pass of `resolve`, which is what other packages call. A `UsageError` lists the
-    wrong settings, each with the place where it was written.
+    A later one of the three overrides an earlier one. Raises a `UsageError` that lists the wrong
+    settings, each with where it was written. Other packages call `resolve`, which calls this.
     """
     with layers.locating():
         usual = GOAL_LEARNER if asks_for_hindsight(layers) else DEFAULT_LEARNER
@@ -73,7 +73,7 @@ def _check_sections(layers: SettingLayers, values: Values, kind: str) -> None:
 
 
 def _check_demonstrations(settings: Settings) -> None:
-    """Raise a `SettingError` for a use of demonstrations that the learner cannot make."""
+    """Raise a `SettingError` if the learner cannot use demonstrations as the settings ask."""
     kind, cloning = settings.learner.kind, settings.cloning
     if is_offline(kind):
         _check_offline(settings)

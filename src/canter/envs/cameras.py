@@ -1,4 +1,4 @@
-"""Rendering: one instance of an environment that can give a picture after each of its steps."""
+"""Rendering: one instance of an environment that can be rendered after each of its steps."""
 
 import ctypes.util
 import logging
@@ -39,7 +39,7 @@ class NoPicturesError(UsageError):
 
 
 class Camera:
-    """One lane of an environment, as `envs`, that is set up to render.
+    """One instance of an environment that is set up to render. `envs` steps it as a single lane.
 
     After each simulator step, the callback `on_step` receives a function that returns the current
     picture as `uint8[height, width, 3]`. So a frame that is skipped is never rendered.
@@ -48,7 +48,11 @@ class Camera:
     envs: Envs
 
     def __init__(self, factory: EnvFactory, stack: ExitStack, mode: str, *, fresh: bool) -> None:
-        """Build the instance, which `stack` closes, and render once to find what is missing."""
+        """Build the instance, and render once so that a missing renderer is reported at once.
+
+        `stack` closes the instance. `mode` is the render mode. If `fresh` is true, a user's
+        environment object is copied.
+        """
         self.on_step: Callable[[Callable[[], np.ndarray]], None] = lambda render: None
         self._label, self._mode = factory.label, mode
         if factory.backend == "gymnasium":
@@ -64,9 +68,11 @@ class Camera:
         self._render_once()
 
     def expose(self, lanes: JaxEnvState | None = None) -> None:
-        """Call `on_step`. Whoever steps a vector or a JAX environment has to call this.
+        """Call `on_step` with a function that renders the current frame.
 
-        A JAX environment is rendered at the first of its `lanes`.
+        For a single Gymnasium environment this happens automatically. For a vector or a JAX
+        environment, the caller must call it after each step. For JAX, `lanes` is the batched state,
+        whose first lane is rendered.
         """
         self.on_step(lambda: self._picture(lanes))
 
@@ -131,7 +137,7 @@ class Camera:
 
 
 class _Exposing(gymnasium.Wrapper):
-    """Calls the camera after each step: inside any action repeat, and before the next reset."""
+    """Calls `Camera.expose` after each step: inside any action repeat, and before a reset."""
 
     def __init__(self, env: gymnasium.Env, camera: Camera) -> None:
         super().__init__(env)
@@ -162,7 +168,7 @@ def as_rgb(picture: np.ndarray, label: str) -> np.ndarray:
 
 @contextmanager
 def needing_opengl(label: str) -> Iterator[None]:
-    """Turn a renderer's lack of a library into an error that says what to install."""
+    """Re-raise a failure to load OpenGL or a rendering package as a `UsageError` with the fix."""
     try:
         yield
     except Exception as error:

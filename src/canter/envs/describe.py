@@ -19,9 +19,10 @@ from canter.envs.settings import EnvSettings
 def describe(
     observation: spaces.Space, action: spaces.Space, settings: EnvSettings, *, masked: bool
 ) -> Behaviour:
-    """The `Behaviour` of an environment with these spaces.
+    """Return the `Behaviour` of an environment with these Gymnasium spaces.
 
-    If it is `masked`, an `action_mask` entry of the observation counts as the mask instead.
+    If `masked` is true and some action is discrete, the behaviour has action masks, and an
+    `action_mask` key of the observation is left out of the observation space.
     """
     action_space = action_codec(action).space
     masked = masked and has_choices(action)
@@ -39,7 +40,10 @@ def describe(
 def describe_observation(
     observation: spaces.Space, settings: EnvSettings, *, masked: bool
 ) -> Space:
-    """The space that the agent sees: without `env.drop`'s entries, nor the mask if `masked`."""
+    """Return the observation `Space` that the agent sees, with `env.offsets` applied.
+
+    The paths in `env.drop` are left out, and so is `action_mask` if `masked` is true.
+    """
     dropped, known = _dropped(settings), [path for path, _ in _entries(observation, ())]
     for path in dropped:
         if path not in known:

@@ -19,7 +19,7 @@ class EnvInfo:
     reward_threshold: float | None = None
     """The return at which the environment counts as solved."""
     info: InfoLayout = field(default_factory=dict)
-    """The entries of each step's `info` that are stored for hindsight."""
+    """The keys of each step's `info` that are stored for hindsight, with their shapes and types."""
     start_size: int = 0
     """The length of the vector by which a curriculum chooses an episode's start."""
     own_limit: int | None = None

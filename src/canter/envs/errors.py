@@ -44,10 +44,11 @@ def blamed_on(label: str) -> Iterator[None]:
 
 @contextmanager
 def attempt(what: str) -> Iterator[None]:
-    """Run the user's code where its failure is acceptable. A failure is logged at debug level.
+    """Suppress any exception from the user's code in this block, and log it at debug level.
 
-    Such code may raise any error, or even exit, so no narrower catch is possible. Use this only
-    where the caller has a fallback, or where the run itself will report the same failure.
+    `what` names the work in the log. User code may raise any error, or even exit, so no narrower
+    catch is possible. Use this only where the caller has a fallback, or where the run itself will
+    report the same failure.
     """
     try:
         yield

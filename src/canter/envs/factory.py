@@ -43,10 +43,11 @@ class EnvFactory:
     given: Any = None
     """A function or an environment object from Python, which takes the place of `settings.id`."""
     spec: EnvSpec | None = None
-    """The entry in Gymnasium's registry, carried along because a worker's registry may lack it."""
+    """The environment's entry in Gymnasium's registry, kept since a worker's registry may lack
+    it."""
     info: tuple[str, ...] | None = None
-    """Unless None, the numeric entries of each step's `info` are stored, for hindsight. The tuple
-    names further entries to store, which the first step may lack."""
+    """If None, no `info` is stored. Otherwise the numeric values in each step's `info` are stored
+    for hindsight, and the tuple names further keys to store, which the first step may lack."""
     episode_starts: EpisodeStarts | None = None
     """How a curriculum's start vector is passed to the environment's `reset`."""
     spare: list[Any] = field(default_factory=list)
@@ -57,7 +58,7 @@ class EnvFactory:
     """Undoes the changes that building an instance makes to the user's own data."""
     placement: Placement = "unchecked"
     worker_findings: "dict[bool, Findings]" = field(default_factory=dict)
-    """The results of `findings_in_worker` by its `compares`, which save starting more workers."""
+    """The cached results of `findings_in_worker`, keyed by its `compares` argument."""
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self.settings, self.given, self.spec, self.info, self.episode_starts)
@@ -91,7 +92,7 @@ class EnvFactory:
 
     @property
     def backend(self) -> str:
-        """`env.backend`, which does not apply to a function or an object from Python."""
+        """`env.backend`, or always "gymnasium" for a function or an object passed from Python."""
         return self.settings.backend if self.given is None else "gymnasium"
 
     @property
@@ -128,7 +129,11 @@ class EnvFactory:
 
     @property
     def max_instances(self) -> int | None:
-        """How many instances can run at a time, if a trial or the peeked instance sets a limit."""
+        """How many instances can run at a time, or None if no limit is known.
+
+        It is 1 if the placement is "alone", and otherwise the `max_instances` attribute of the
+        instance that `peek` has built.
+        """
         if self.placement == "alone":
             return 1
         most = attribute_of(self.spare[0], "max_instances") if self.spare else None

@@ -35,9 +35,10 @@ def is_kind(value: object, *names: str) -> bool:
 
 
 def lane_spaces(env: object) -> tuple[Any, Any]:
-    """The observation space and the action space of `env`, or of one lane if it is a vector.
+    """Return the observation and action spaces of `env`, or of one lane if it is a vector.
 
-    A space that `env` lacks is None. An inner layer, for one, may leave it to its wrappers.
+    A space that `env` lacks is None. For example, an inner environment may leave its wrappers to
+    declare it.
     """
     prefix = "single_" if isinstance(env, VectorEnv) else ""
     return getattr(env, f"{prefix}observation_space", None), getattr(

@@ -43,7 +43,8 @@ _NOT_FOR_A_BATCH = {
 def open_envs(factory: EnvFactory, count: int, *, fresh: bool = False) -> Envs:
     """Open `count` lanes, or as many as a vector environment has. The caller closes them.
 
-    A ready environment object itself serves as the first lane, unless `fresh` asks for copies.
+    If the user passed an environment object, that object is the first lane. If `fresh` is true,
+    only copies of it are used.
     """
     settings = factory.settings
     if factory.backend == "envpool":
@@ -97,7 +98,7 @@ def as_jax_env(built: object, factory: EnvFactory) -> JaxEnv | None:
 
 
 def _is_bare_task(factory: EnvFactory) -> bool:
-    """Whether this is a built-in JAX task with no wrappers, which need not run on the host."""
+    """Whether this is a built-in JAX task without wrappers, so that it can be compiled."""
     return is_built_in(factory.spec) and not factory.settings.wrappers
 
 
@@ -111,7 +112,7 @@ def _open_singles(
         reads_task = is_built_in(factory.spec) and not factory.has_own_wrapper
         base = first.unwrapped
         _check_takes_options(attribute_of(base, "task") if reads_task else base, factory)
-        # Timing takes random actions, which `restore: false` rules out, and uses an instance up.
+        # Timing takes random actions, which `restore: false` forbids, in an extra instance.
         may_time = settings.workers == "auto" and settings.restore and owned
         if may_time and min(core_count(), count) > 1:
             envs.append(factory.build())
@@ -129,7 +130,7 @@ def _open_singles(
 
 
 def _try_workers(factory: EnvFactory, count: int, workers: int) -> WorkerEnvs | None:
-    """Start workers, or return None if they cannot build the environment that this process does."""
+    """Return `WorkerEnvs`, or None if workers fail or build a different environment. Logs why."""
     try:
         is_same = factory.placement != "unproven" or workers_agree(factory)
         return WorkerEnvs(factory, count, workers) if is_same else None
@@ -146,7 +147,10 @@ def report_failed_workers(factory: EnvFactory, error: CanterError) -> None:
 
 
 def useful_workers(seconds: float, count: int, cores: int) -> int:
-    """How many workers pay off for `count` instances whose step takes `seconds`. 0 means none."""
+    """Return how many workers to use for `count` instances whose step takes `seconds` each.
+
+    Returns 0 if stepping in this process is expected to be as fast.
+    """
     workers = min(cores, count, int(seconds * count / _WORTHWHILE_SECONDS))
     return workers if workers > 1 else 0
 
@@ -186,7 +190,10 @@ def _check_takes_options(env: JaxEnv | gymnasium.Env | None, factory: EnvFactory
 
 
 def _refuse_settings(factory: EnvFactory, **reasons: str) -> None:
-    """Raise a `SettingError` if an `env` setting that `reasons` names is set, and say why."""
+    """Raise a `SettingError` if any of the named `env` settings is not at its default.
+
+    Each keyword is a setting's name, and its value is the reason that the error states.
+    """
     for name, reason in reasons.items():
         if getattr(factory.settings, name) != EnvSettings.model_fields[name].default:
             raise SettingError(

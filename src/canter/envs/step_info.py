@@ -1,4 +1,4 @@
-"""The numeric entries of a step's `info`, which hindsight stores for `compute_reward`."""
+"""The numeric values in a step's `info`, which hindsight stores for `compute_reward`."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -9,11 +9,12 @@ from canter.envs.aliases import Info
 from canter.envs.wrappers.own_reward import OWN_REWARD, VECTOR_REWARD
 
 MAX_VALUES = 256
-"""A larger entry is more likely a picture than something that a reward depends on."""
+"""The largest `info` array that is stored. A larger one is probably a picture, not a reward's
+input."""
 
 
 class InfoEntry(NamedTuple):
-    """One numeric entry of `info`. It is stored as float32, and as zero if a step lacks it."""
+    """The shape and type of one numeric key of `info`. It is stored as float32, or 0 if absent."""
 
     shape: tuple[int, ...]
     kind: str
@@ -25,7 +26,10 @@ class InfoEntry(NamedTuple):
         return {"f": float, "b": bool}.get(self.kind, int)
 
     def restored(self, values: np.ndarray) -> np.ndarray:
-        """Stored `values` in their original kind of type, or as floats if any is a fraction."""
+        """Cast stored float32 `values` back to float64, int64 or bool, according to `kind`.
+
+        If any value is fractional, the result is float64 whatever `kind` says.
+        """
         if self.kind == "f" or (values % 1).any():
             return values.astype(np.float64)
         return values.astype(bool if self.kind == "b" else np.int64)
@@ -35,7 +39,10 @@ InfoLayout = dict[str, InfoEntry]
 
 
 def layout_of(info: Info, named: Iterable[str]) -> InfoLayout:
-    """The numeric entries of one `info`, plus a float for each `named` entry that it lacks."""
+    """Return an `InfoEntry` for each numeric key of `info`, sorted by key.
+
+    A key in `named` that `info` lacks is included as a float scalar.
+    """
     layout = dict.fromkeys(named, InfoEntry((), "f"))
     for name, value in info.items():
         try:

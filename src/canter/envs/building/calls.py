@@ -15,7 +15,7 @@ T = TypeVar("T")
 def call_with(
     function: Callable[..., T], kwargs: Values, key: str, *, copies_objects: bool = True
 ) -> T:
-    """Call `function` with its own copy of `kwargs`, as `own_copy` makes it.
+    """Return `function(**kwargs)`, with the arguments first copied by `own_copy`.
 
     Raises a `SettingError` for the setting `key` if `function` does not accept these arguments.
     """

@@ -51,10 +51,10 @@ class _Change:
         return before is None or is_empty or (isinstance(before, Real) and before == 0)
 
     def spoils_later_calls(self, *, has_flag: bool) -> bool:
-        """Whether this change has to be undone before each call. Ask after the second call.
+        """Whether this change has to be undone before each call. Valid only after the second call.
 
-        `has_flag` says that another variable looks like an "already done" flag, by which the
-        user's code makes its change only once on purpose.
+        `has_flag` is true if another variable looks like an "already done" flag, with which the
+        user's code deliberately makes its change only once.
         """
         if self.began_blank:
             return False
@@ -74,7 +74,10 @@ class _Change:
         return not (is_counter or is_pool)
 
     def _step(self) -> float | None:
-        """How far each call moved a number or a collection's length, if both moved it equally."""
+        """Return how much each of the two calls changed a number, or a collection's length.
+
+        Returns None if the two amounts differ or are zero, or if the variable has no such size.
+        """
         values = self.before, self.after, self.variable.read()
         sizes = [len(x) if isinstance(self.variable, Contents) else x for x in values]
         if not all(isinstance(size, Real) for size in sizes):
@@ -90,10 +93,14 @@ class Configuration:
         self._calls = 0
         self._changes: list[_Change] = []
         self._used_up: list[tuple[Variable, list[object]]] = []
-        """Variables with an iterator that the first call read to its end, and its items."""
+        """Each variable whose iterator the first call exhausted, with the items that it yielded."""
 
     def call(self, build: Callable[[], T], roots: list[object], label: str) -> T:
-        """Return `build()`. `roots` are the function and the arguments that `build` uses."""
+        """Return `build()`, after undoing the harmful changes that earlier calls made.
+
+        `roots` are the function and the arguments that `build` uses, whose data is watched. `label`
+        names the environment in the log. The second call may run `build` twice.
+        """
         self._calls += 1
         if self._calls == 1:
             return self._first_call(build, roots)
@@ -110,7 +117,7 @@ class Configuration:
 
     @contextlib.contextmanager
     def rewound(self) -> Iterator[None]:
-        """Put the original data back for the time of a block, in which the factory is pickled."""
+        """Restore the original data inside a `with` block, so that the factory can be pickled."""
         present = [(change.variable, change.variable.read()) for change in self._changes]
         self._rewind()
         try:
@@ -120,7 +127,7 @@ class Configuration:
                 variable.write(value)
 
     def restore(self) -> None:
-        """Put the original data back after a run, so that the factory can serve another."""
+        """Restore the original data after a run, so that another run can use the factory."""
         if self._calls > 1:  # Until the second call, a change may be a counter's.
             self._rewind()
 
@@ -131,7 +138,7 @@ class Configuration:
             variable.write(iter(items))
 
     def _first_call(self, build: Callable[[], T], roots: list[object]) -> T:
-        """Return `build()`, and record the variables that it changes or uses up."""
+        """Return `build()`, and record the variables it changes and the iterators it exhausts."""
         variables = variables_of(roots, psutil.virtual_memory().available // 4).values()
         values = [(variable, variable.read()) for variable in variables]
         recorders = [(variable, _Recorder(x)) for variable, x in values if _is_plain_iterator(x)]
@@ -153,7 +160,11 @@ class Configuration:
         return env
 
     def _second_call(self, build: Callable[[], T]) -> T | None:
-        """Keep only the changes that spoil later calls. Returns the instance if there are none."""
+        """Build a second instance, to find out which recorded changes would harm later calls.
+
+        Only the harmful changes stay in `_changes`. Returns the instance if there are none.
+        Otherwise it closes the instance and returns None. It also returns None if building fails.
+        """
         changes, self._changes, env = self._changes, [], None
         self._rewind()
         # A failure that rewinding does not cure is raised by the next call.
@@ -179,7 +190,11 @@ def _keys_left(variable: Variable) -> set[object]:
 
 @contextlib.contextmanager
 def _constructors_watched(changes: list[_Change]) -> Iterator[None]:
-    """Note which variables are handed to an `__init__`, and which change while one runs."""
+    """Within this block, set `is_argument` and `is_by_constructor` on each of `changes`.
+
+    A profile hook sees which variables are passed to an `__init__`, and which change while one
+    runs. Nothing is set if a profiler is already active.
+    """
     outermost: FrameType | None = None
     on_entry: list[object] = []
 
@@ -211,7 +226,7 @@ def _constructors_watched(changes: list[_Change]) -> Iterator[None]:
 
 
 class _Recorder:
-    """Stands in for an iterator, and keeps the items that are taken from it until `stop`."""
+    """A proxy for an iterator, which records the items that it yields until `stop` is called."""
 
     def __init__(self, iterator: Iterator[object]) -> None:
         self.iterator, self.has_ended = iterator, False

@@ -23,10 +23,11 @@ _STREAMS = (Iterator, np.random.Generator, np.random.RandomState, random.Random)
 
 
 def own_copy(value: Any, *, copies_objects: bool = True) -> Any:
-    """Copy an argument for one instance, so that the instance can change it and harm no other.
+    """Return a copy of a constructor's argument, so that instances cannot change each other's.
 
-    Functions, random generators, iterators, environments and whatever cannot be copied are passed
-    as they are. So is a large array. Without `copies_objects`, only plain data is copied.
+    Functions, random generators, iterators, environments, large arrays and whatever cannot be
+    copied are returned as they are. If `copies_objects` is false, only dicts, lists, tuples and
+    arrays are copied.
     """
     again = functools.partial(own_copy, copies_objects=copies_objects)
     if type(value) is dict:
@@ -45,7 +46,7 @@ def own_copy(value: Any, *, copies_objects: bool = True) -> Any:
 
 
 def with_own_arguments(function: Callable[..., T], *, copies_objects: bool) -> Callable[..., T]:
-    """Copy the arguments that a `functools.partial` holds. Other functions are returned as is."""
+    """Return a `functools.partial` with its arguments copied, or any other function unchanged."""
     if type(function) is not functools.partial:
         return function
     args, keywords = own_copy((function.args, function.keywords), copies_objects=copies_objects)
@@ -68,7 +69,10 @@ def copy_of(env: T) -> T:
 
 
 def copies_exactly(base: object) -> bool:
-    """Whether `copy_of` and `pickled` are known to keep all attributes of an unwrapped `base`."""
+    """Whether `copy_of` and `pickled` are known to keep every attribute of `base`.
+
+    `base` is an unwrapped environment.
+    """
     if _is_mujoco(base):
         with attempt("Copying a MuJoCo environment's attributes"):
             return bool(copy.deepcopy(vars(base)))

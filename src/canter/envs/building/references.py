@@ -20,7 +20,10 @@ def split_file_reference(reference: str) -> tuple[Path, str] | None:
 
 
 def reference_to(target: object) -> str | None:
-    """The reference by which another process can import a function or a class, or None."""
+    """Return the `module:name` or `file.py:name` by which another process can import `target`.
+
+    Returns None if the function or class is not at the top level of a module, or is in `__main__`.
+    """
     module = inspect.getmodule(target)
     name = getattr(target, "__qualname__", "")
     # Importing a script that has no `__main__` guard would run it again.
@@ -32,7 +35,10 @@ def reference_to(target: object) -> str | None:
 
 
 def resolve(reference: str, key: str) -> Any:
-    """The object that a reference names. `key` is the setting to blame if there is none."""
+    """Import and return the object that a reference names.
+
+    Raises a `SettingError` for the setting `key` if there is no such object.
+    """
     home, _, name = reference.rpartition(":")
     module = load_file(Path(home), key) if home.endswith(".py") else import_named(home, key)
     if not hasattr(module, name):
@@ -46,7 +52,7 @@ def resolve(reference: str, key: str) -> Any:
 
 
 def import_named(module: str, key: str) -> ModuleType:
-    """Import a module by its name. `key` is the setting to blame if there is no such module."""
+    """Import a module by name. Raises a `SettingError` for the setting `key` if it is missing."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
@@ -58,7 +64,7 @@ def import_named(module: str, key: str) -> ModuleType:
 
 
 def load_file(path: Path, key: str) -> ModuleType:
-    """Import a Python file, once. `key` is the setting to blame if there is no such file."""
+    """Import a Python file once. Raises a `SettingError` for the setting `key` if it is absent."""
     path = path.resolve()
     if not path.is_file():
         others = [other.name for other in path.parent.glob("*.py")]

@@ -29,7 +29,10 @@ def unknown_id(name: str, known: list[str], registry: str) -> SettingError:
 
 
 def look_up(name: str) -> EnvSpec | None:
-    """The entry for `name` in Gymnasium's registry, or None if `name` refers to a function."""
+    """Return the `EnvSpec` that Gymnasium registers as `name`, or None if `name` is a function's.
+
+    An id without a version means the latest version. Raises a `SettingError` for an unknown id.
+    """
     if name.endswith(".py"):
         raise SettingError("env.id", f"say what to call in that file, as in `{name}:make`.")
     if references.split_file_reference(name):
@@ -61,7 +64,7 @@ def registered_game(name: str) -> Callable[..., object]:
 
 
 def creator_of(spec: EnvSpec) -> Callable[..., object]:
-    """The class or the function that a registry entry names, imported if need be."""
+    """Return the class or function that is the entry point of `spec`, importing it if needed."""
     entry_point = spec.entry_point
     return entry_point if callable(entry_point) else load_env_creator(str(entry_point))
 

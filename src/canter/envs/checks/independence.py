@@ -4,7 +4,7 @@ An environment may be random in ways that no seed controls. So a difference coun
 is the same in every one of many control runs, and another in every one of as many test runs.
 Instances that agree at once cost one run of each kind.
 
-Where play changes a variable that both instances refer to, the trial looks harder: it plays longer
+If playing changes a variable that both instances refer to, the test is stricter: it plays longer
 episodes to their end, and a noisy value counts if no test run is within the control runs' range.
 """
 
@@ -26,7 +26,7 @@ class Frame(NamedTuple):
     """Everything that an instance returns from one reset or step, as numbers to compare."""
 
     values: np.ndarray
-    """`[n]`: its observations, rewards and flags. The size may change from step to step."""
+    """`[n]`: the observations, rewards and done flags. The size may change from step to step."""
     is_last: bool
     """Whether an episode has just ended."""
 
@@ -51,17 +51,18 @@ _GENERATORS: dict[type, Callable[[int], object]] = {
     random.Random: random.Random,
 }
 _RESTARTS = (1, 2, 3, 5, 9)
-"""The frames before which the other instance begins a new episode."""
+"""The indices of the first instance's frames before which the second instance is reset."""
 _IS_TEST = [bit == "1" for bit in "01101001100101101100011100100110"]
 """The order of control and test runs. It has no period that a cycle of episodes could match."""
 _BROAD_RUNS = 8
-"""After this many, only the earliest difference is followed up, which keeps the runs short."""
+"""After this many runs, only the earliest difference is tested further, so later runs are short."""
 
 
 def disturb_each_other(first: Play, second: Play, envs: Sequence[object] = ()) -> bool:
-    """Whether playing `second` changes what happens in `first`.
+    """Whether stepping or resetting the instance `second` changes the results of `first`.
 
-    `envs` are the two environments behind the plays, if they are in this process.
+    `envs` are the two environment objects, if they are in this process. They are searched for
+    variables that they share.
     """
     ours, theirs = [variables_of([env], LARGE_BYTES) for env in envs] or [{}, {}]
     shared = [variable for identity, variable in ours.items() if identity in theirs]
@@ -72,7 +73,10 @@ def disturb_each_other(first: Play, second: Play, envs: Sequence[object] = ()) -
 
 @contextlib.contextmanager
 def _own_generators_seeded(play: Play, variables: Sequence[Variable]) -> Iterator[Play]:
-    """Yield a `play` that seeds the generators in `variables`, whose noise could hide sharing."""
+    """Yield a version of `play` that also seeds the random generators held in `variables`.
+
+    Their noise could otherwise hide shared state. The original generators are restored on exit.
+    """
     found = [(each, each.read()) for each in variables if not isinstance(each, Contents)]
     generators = [(variable, value) for variable, value in found if type(value) in _GENERATORS]
 
@@ -112,7 +116,7 @@ def _is_disturbed(first: Play, second: Play, shared: Sequence[Variable]) -> bool
         expected, has_ended = _first_trace(first, *_LONG)
     if _differ(first, accompanied, expected, allows_noise=True):
         return True
-    # An episode that is too long to play out cannot show that its shared state is harmless.
+    # If no episode could be played to its end, shared per-episode state is assumed to be harmful.
     return not has_ended and _hold_episode_state(first, changed)
 
 
@@ -140,11 +144,13 @@ def _differ(
     test_is_steady: bool = False,
     allows_noise: bool = False,
 ) -> bool:
-    """Whether some value always differs between runs of `control` and of `test`.
+    """Whether some value always differs between runs of `control` and runs of `test`.
 
-    `like` is one run of `control`. It is empty if that run failed, which training will report.
-    With `test_is_steady`, a value counts only if it is also the same in every test run. With
-    `allows_noise`, a value may vary between control runs, if no test run falls within its range.
+    `like` is one earlier run of `control`, which sets the length and the shapes to compare. If it
+    is empty, that run failed, which training will report, and the result is False. If
+    `test_is_steady` is true, a value counts only if it is also the same in every test run. If
+    `allows_noise` is true, a value may vary between control runs, provided that no test run falls
+    within its range.
     """
     if not like or np.array_equal(_values(like, like), _values(_trace(test, len(like)), like)):
         return False
@@ -180,7 +186,10 @@ def _differ(
 
 
 def _first_trace(play: Play, most_frames: int, seconds: float) -> tuple[_Trace, bool]:
-    """A run to the end of an episode if the limits allow, and whether an episode did end."""
+    """Play with seed 0 until an episode ends, or `most_frames` or `seconds` is reached.
+
+    Returns the trace, and whether an episode ended. If the instance raises, returns `([], True)`.
+    """
     trace: _Trace = []
     has_ended, deadline = False, np.inf
     with attempt("A trial run"):
@@ -210,7 +219,10 @@ def _trace(play: Play, length: int, seeders: Sequence[_Seeder] = ()) -> _Trace:
 
 
 def _values(trace: _Trace, like: _Trace) -> np.ndarray:
-    """`[n]`: the values of `trace`, with `_MISSING` where a frame is not shaped as in `like`."""
+    """Return all frames of `trace` as one flat array, with the layout of the trace `like`.
+
+    A frame that is absent, or has another shape than in `like`, is filled with `_MISSING`.
+    """
     frames = [
         values
         if values is not None and values.shape == model.shape
@@ -240,7 +252,7 @@ def _unseeded_generators(play: Play) -> list[_Seeder]:
 
 @contextlib.contextmanager
 def global_generators_kept() -> Iterator[None]:
-    """Put NumPy's and Python's global generators back, so that a trial changes no result."""
+    """Restore NumPy's and Python's global random state on exit, so a trial changes no result."""
     states = np.random.get_state(), random.getstate()
     try:
         yield

@@ -1,4 +1,4 @@
-"""Making sure that every instance is the user's environment, before a run builds many.
+"""Checking, before a run builds many instances, that each behaves as the user's own does.
 
 Users test a single instance. Several instances may share the state of a module or a class, and a
 copy of an environment object may lack what the user changed in the original.
@@ -47,10 +47,11 @@ _MOST_PROCESSES = 64
 def check_instances(
     factory: EnvFactory, count: int, *, may_use_processes: bool = True
 ) -> EnvFactory:
-    """Try spare instances, and return `factory` with the findings: its `placement` and `env.masks`.
+    """Test spare instances, and return `factory` updated with the results.
 
-    `count` is the number of instances that would be in use at a time. Hardware is never tried:
-    that is an environment with `env.restore` off, or with `max_instances`.
+    The tests may change its `placement`, `env.masks` and `env.workers`. `count` is the number of
+    instances that would be in use at a time. An environment that may be hardware is never tested:
+    one with `env.restore` off, or with `max_instances`.
     """
     settings, compares = factory.settings, needs_comparison(factory, count)
     if not settings.restore or _needs_no_trial(factory):
@@ -74,7 +75,7 @@ def check_instances(
 
 
 def needs_comparison(factory: EnvFactory, count: int) -> bool:
-    """Whether the settings call for trying two of `count` instances side by side."""
+    """Whether a run with `count` instances must first test that two of them are independent."""
     settings = factory.settings
     # If the user gives each instance its own process, two in one process may not work at all.
     are_apart = factory.builds_in_workers and settings.asked_workers >= settings.count
@@ -82,10 +83,10 @@ def needs_comparison(factory: EnvFactory, count: int) -> bool:
 
 
 def needed_offsets(factory: EnvFactory) -> Offsets:
-    """What to subtract from each observation entry that is too far from zero for float32.
+    """Return the offset for each observation leaf that is too far from zero for float32.
 
-    The result is empty for most environments. An instance is looked at where the run will build
-    it: in a worker if `env.workers` gives a number, and otherwise in this process.
+    The result is empty for most environments. The instance is measured where the run will build it:
+    in a worker if `env.workers` is a positive number, and otherwise in this process.
     """
     if factory.is_unity or _needs_no_trial(factory):
         return {}
@@ -96,7 +97,10 @@ def needed_offsets(factory: EnvFactory) -> Offsets:
 
 
 def findings_in_worker(factory: EnvFactory, *, compares: bool) -> Findings:
-    """Learn in one worker all that a run needs to know of an instance, and keep the answer."""
+    """Build and test an instance in a short-lived worker, and return its `Findings`.
+
+    If `compares` is true, two instances are also compared. The result is cached in `factory`.
+    """
     if compares not in factory.worker_findings:
         examine_there = functools.partial(_examine_in_worker, compares=compares)
         factory.worker_findings[compares] = in_worker(factory, examine_there)
@@ -142,7 +146,11 @@ def _examine_here(factory: EnvFactory, *, compares: bool) -> Findings:
 def _kept_apart(
     factory: EnvFactory, count: int, findings: Findings, *, may_use_processes: bool
 ) -> EnvFactory:
-    """For instances that disturb each other: a process each if that helps, else one instance."""
+    """Return `factory` with a placement for instances that disturb each other, and log why.
+
+    The placement is "own process" if separate workers are allowed and cure the problem, and
+    otherwise "alone".
+    """
     problem, fix = "its instances disturb each other", "Keep all state in `self`"
     if not may_use_processes or count > _MOST_PROCESSES:
         return _alone(factory, problem, fix)

@@ -25,13 +25,14 @@ Samples = dict[str, np.ndarray]
 
 _RESETS, _STEPS = 3, 8
 _SUSPECT = 1e3
-"""A user's own object takes trial steps only for an element that is at least so large."""
+"""A user's own object is stepped for measuring only if an observed element exceeds this size."""
 
 
 def find_offsets(env: Any, factory: EnvFactory) -> Offsets:
-    """The offsets that a few resets and steps of `env` call for, by the name of the leaf.
+    """Reset and step `env` a few times, and return the offsets that it needs, by leaf name.
 
-    Only Gymnasium and PettingZoo environments can give float64, so any other kind gets none.
+    The result is empty if measuring fails. It is also empty unless `env` is a Gymnasium or a
+    PettingZoo environment, since only those can return float64.
     """
     if not (is_single(env) or is_game(env) or isinstance(env, VectorEnv)):
         return {}
@@ -67,7 +68,7 @@ def _first_observation(env: Any, seed: int) -> SpaceValue:
 
 
 def _stacked(space: Space, seen: list[Samples]) -> Samples:
-    """`[sample, *leaf.shape]` for each leaf that may get an offset."""
+    """Stack the observations `seen` as `[sample, *leaf.shape]`, for each fixed-size real leaf."""
     return {
         name: np.concatenate([np.array(each[name]).reshape(-1, *leaf.shape) for each in seen])
         for name, leaf in space.leaves.items()

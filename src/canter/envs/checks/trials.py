@@ -36,10 +36,10 @@ _MASK_STEPS, _MASK_STEPS_IF_MENTIONED, _MASK_SECONDS = 32, 2000, 2.0
 
 
 class Findings(NamedTuple):
-    """What the trial of an environment has shown."""
+    """The results of testing spare instances of an environment before a run."""
 
     has_late_masks: bool = False
-    """A mask appears after a step, and none at the first reset."""
+    """Whether the first reset has no action mask, but a later step has one."""
     share_state: bool = False
     """Playing one instance changes what happens in another."""
     copy_differs: bool = False
@@ -53,9 +53,10 @@ class Findings(NamedTuple):
 
 
 def examine(first: GymEnv, factory: EnvFactory, *, compares: bool) -> Findings:
-    """Look for masks that appear after a step, and if `compares`, try two instances side by side.
+    """Test for action masks that appear after the first reset, and optionally compare instances.
 
-    `first` is an instance that `factory` has already built. It takes steps only if it is the user's
+    If `compares` is true, two instances are tested for shared state and for equal behaviour.
+    `first` is an instance that `factory` has already built. It is stepped only if it is the user's
     object, which its copy has to match, or if no other instance is built.
     """
     if is_single(first) and attribute_of(first, "max_instances"):
@@ -80,13 +81,16 @@ def examine(first: GymEnv, factory: EnvFactory, *, compares: bool) -> Findings:
 
 
 def trial_factory(factory: EnvFactory) -> EnvFactory:
-    """`factory` for trials: without a curriculum, and obeying a mask whenever one appears."""
+    """Return a copy of `factory` for trials: with no curriculum and no stored `info`.
+
+    Its environments obey a mask whenever one appears, unless `env.masks` is `reset`.
+    """
     masks = "reset" if factory.settings.masks == "reset" else "always"
     return dataclasses.replace(factory, info=None, episode_starts=None).with_settings(masks=masks)
 
 
 def on_trial(env: GymEnv, factory: EnvFactory) -> SyncEnvs | VectorEnvs:
-    """Put `env` behind its adapter for a trial. Closing `env` is left to the caller."""
+    """Return `env` in a `HostEnvs` adapter that is set up for a trial. The caller closes `env`."""
     plain = trial_factory(factory)
     if isinstance(env, gymnasium.vector.VectorEnv):
         return VectorEnvs(env, plain.settings, plain.label, owned=False)
@@ -154,7 +158,11 @@ def allowed_action(codec: ActionCodec, mask: SpaceValue, rng: np.random.Generato
 
 
 def _has_late_masks(env: GymEnv, factory: EnvFactory, steps: int) -> bool:
-    """Whether a mask appears within `steps`, or within many more if the user's code names one."""
+    """Whether `env` has no mask at reset, but returns one within `steps` random steps.
+
+    Many more steps are tried if the user's code mentions a mask. Always False unless `env.masks` is
+    `auto` and some action is discrete.
+    """
     if factory.settings.masks != "auto" or not has_choices(lane_spaces(env)[1]):
         return False
     steps = _MASK_STEPS_IF_MENTIONED if mentions_masks(env) else steps

@@ -43,7 +43,7 @@ class Variable:
 
     @property
     def identity(self) -> Hashable:
-        """Equal for two `Variable`s that stand for the same place."""
+        """A key that is equal for two `Variable`s that refer to the same storage."""
         return id(self.owner), self.key
 
     def read(self) -> Any:
@@ -139,7 +139,7 @@ def variables_of(roots: Iterable[object], most_bytes: int) -> dict[Hashable, Var
 
 
 def _parts(value: object, packages: set[str]) -> Iterator[object]:
-    """The variables in `value`, and the other objects that it leads to."""
+    """Yield the `Variable`s that `value` holds, and the other objects to search from it."""
     if isinstance(value, dict):
         yield from (Variable(value, key) for key in itertools.islice(value, _MOST_ITEMS))
     elif isinstance(value, (*_COLLECTIONS, tuple)):
@@ -203,7 +203,10 @@ def _entry_point(spec: EnvSpec) -> object:
 
 
 def _layers(root: object) -> list[object]:
-    """`root`, and if it is a wrapper of any library, the environments inside it."""
+    """Return `root` and, if it is an environment wrapper, every environment inside it.
+
+    For an `EnvSpec`, returns only its entry point.
+    """
     if isinstance(root, EnvSpec):
         return [_entry_point(root)]
     own = getattr(root, "__dict__", {}) if _is_env(root) else {}
@@ -221,7 +224,10 @@ def _is_table(value: object) -> bool:
 
 
 def _bytes_to_copy(data: Any) -> int | None:
-    """The size of an array or a table. None for an array of objects, a read-only one or a file."""
+    """Return the bytes of an array or a table, or None if it is not to be copied.
+
+    Object arrays, read-only arrays and memory-mapped arrays are not copied.
+    """
     if not isinstance(data, np.ndarray):
         return int(data.size) * 8
     is_plain = not (data.dtype.hasobject or isinstance(data, np.memmap))
@@ -240,7 +246,10 @@ def _package_of(value: object) -> str:
 
 
 def _is_own(value: object, packages: set[str]) -> bool:
-    """Whether `value` is the user's code: not installed, or in the environment's `packages`."""
+    """Whether `value` is the user's code: from outside installed libraries, or from `packages`.
+
+    `packages` are the top-level packages that define the environment.
+    """
     package = _package_of(value)
     if package in _FRAMEWORKS or package in sys.stdlib_module_names:
         return False

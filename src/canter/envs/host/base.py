@@ -36,6 +36,6 @@ class HostEnvs(Protocol):
 
     @property
     def goal_reward_fn(self) -> GoalRewardFn:
-        """Gives the rewards of the environment's `compute_reward` for relabelled goals."""
+        """A function that calls the environment's `compute_reward` on relabelled goals."""
 
     def close(self) -> None: ...

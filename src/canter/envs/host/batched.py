@@ -14,7 +14,7 @@ from canter.envs.host.step_buffer import StepBuffer
 
 
 class BatchedEnvs:
-    """`HostEnvs` for a `Simulator`. Its episodes are those that single environments would play."""
+    """`HostEnvs` for a `Simulator`. It plays the same episodes as separate instances would."""
 
     replayable = True
     placement = "in one batch"

@@ -21,7 +21,7 @@ class BoundsWatch:
         }
 
     def check(self, history: np.ndarray) -> None:
-        """Check the observations in `[time, lane]` records of the step buffer."""
+        """Warn of out-of-bounds observations in `history`: `[time, lane]` step buffer records."""
         kept = (history["decided"] & ~history["faulty"])[..., None]
         for name, leaf in list(self._watched.items()):
             values = history["outcome"][name].reshape(*history.shape, leaf.size)

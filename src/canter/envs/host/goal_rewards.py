@@ -63,7 +63,7 @@ class HostGoalRewardFn:
 class _GoalFunction:
     """`compute_reward` or `compute_terminated`, called on a whole batch if it can take one.
 
-    Only trying can tell: every convention has the same three arguments, and many functions that
+    The signature does not tell: every convention has the same three arguments. Many functions that
     take single goals give a wrong answer for a batch instead of raising. So each convention is
     compared with single calls: on a trial batch at first, and then on the last row of each batch.
     """
@@ -88,7 +88,7 @@ class _GoalFunction:
         return answers
 
     def _quickest(self, achieved: _Table, desired: _Table, info: _Table) -> _Convention:
-        """The quickest convention that gives the same answers as single calls."""
+        """Return the fastest calling convention whose results match one call for each goal."""
         # Each goal is also paired with itself, so that the answers are sure to differ.
         some = np.arange(_TRIAL_SIZE) % _count(achieved)
         trial = [
@@ -117,7 +117,7 @@ class _GoalFunction:
     def _with_arrays(
         self, achieved: _Table, desired: _Table, info: _Table | np.ndarray
     ) -> np.ndarray:
-        """Pass batched goals, and `info` as a dict of batches."""
+        """Call the function once with batched goals, and with `info` as a dict of arrays."""
         answers = self._function(self._space.join(achieved), self._space.join(desired), info)
         return np.asarray(answers, np.float64).reshape(_count(achieved))
 

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 Lanes = slice | np.ndarray
 Columns = Mapping[str, SpaceValue]
-"""One batch for each observation leaf, and one under `MASK_KEY` if there are masks.
+"""For each observation leaf, its values in several lanes, and any masks under `MASK_KEY`.
 
 A lane whose mask is None may take every action.
 """
@@ -49,7 +49,7 @@ def step_buffer_dtype(env_info: EnvInfo) -> np.dtype:
         ("info", [(name, np.float32, entry.shape) for name, entry in env_info.info.items()]),
         # Where the lane stands now: at the outcome, or at the start of its next episode.
         ("current", behaviour.view_dtype),
-        # For a behaviour without masks, one that the environment gives all the same.
+        # A mask that the environment returned although its behaviour was built without masks.
         ("has_late_mask", bool),
         ("late_mask", bool, (sum(behaviour.codec.branches) - behaviour.mask_size,)),
         ("age", np.int64),  # decisions so far in this episode
@@ -120,13 +120,15 @@ class StepBuffer:
             raise self.failure(lane, error) from None
 
     def write_masks(self, lanes: np.ndarray, masks: Sequence[SpaceValue]) -> None:
-        """Replace the masks under which `lanes` choose next."""
+        """Replace the action masks that apply to the next action of each of `lanes`."""
         self._write({MASK_KEY: self._current[MASK_KEY]}, lanes, {MASK_KEY: masks})
 
     def choose(self, continuous: ArrayLike = 0, preferences: np.ndarray | int = 1) -> None:
-        """Set every lane's action. Each branch takes its most preferred allowed choice.
+        """Write an action for every lane without a policy, as trials and random walks need.
 
-        `preferences[lane, choice]` are positive. The defaults give the most neutral action.
+        `continuous` is the continuous part. Each branch takes the allowed choice with the highest
+        `preferences[lane, choice]`, which must be positive. The defaults are zeros and the first
+        allowed choice.
         """
         self._continuous[:] = continuous
         if branches := self.behaviour.codec.branches:
@@ -144,12 +146,16 @@ class StepBuffer:
         return True
 
     def write_info(self, lane: int, info: Info) -> None:
-        """Store the entries of one lane's `info` that `EnvInfo.info` lists."""
+        """Store the values of one lane's `info` for the keys that `EnvInfo.info` lists.
+
+        A missing value is stored as zero. So is a value that does not fit, with one warning per
+        key.
+        """
         for name, column in self._info.items():
             try:
                 column[lane] = info.get(name, 0)
             except (ValueError, TypeError):
-                # It may well be one that no reward depends on.
+                # Not an error, since the reward may not depend on this key.
                 column[lane] = 0
                 if name not in self._odd_info:
                     self._odd_info.add(name)
@@ -204,7 +210,7 @@ class StepBuffer:
         return lanes[:0] if broken is None else lanes[broken]
 
     def failure(self, lane: int, problem: object) -> EnvError:
-        """An error that names the environment, the lane and the episode's step."""
+        """Return an `EnvError` for `problem` that names the environment, lane and episode step."""
         age = self.age[lane]
         moment = f"step {age} of its episode" if age else "reset"
         return EnvError(
@@ -243,7 +249,11 @@ class StepBuffer:
                     raise self.failure(lane, problem) from None
 
     def _mark_faults(self, lanes: Lanes, broken: np.ndarray | None, rewards: _Numbers) -> None:
-        """Flag and zero the `lanes` with a `broken` observation or a reward that is not finite."""
+        """Mark as faulty each of `lanes` whose observation or reward is not finite.
+
+        `broken` is the result of `_not_finite` for the observations. A faulty lane's reward and
+        real-valued observations are zeroed. Raises an `EnvError` if a reward is None.
+        """
         self.faulty[lanes] = ~(np.abs(self.reward[lanes]) < FINITE_LIMIT)
         if broken is not None:
             self.faulty[lanes] |= broken
@@ -277,7 +287,10 @@ class StepBuffer:
 
 
 def _is_surely_finite(values: np.ndarray) -> bool:
-    """A test in one NumPy call, as it runs at every tick. False means: check each value."""
+    """Return True if all values are finite. False means that each value has to be checked.
+
+    It takes only one NumPy call, because it runs at every tick.
+    """
     return float(np.vdot(values, values)) < FINITE_LIMIT**2
 
 

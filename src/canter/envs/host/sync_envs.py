@@ -149,7 +149,10 @@ class SyncEnvs:
         self.attach(np.zeros(self.lanes, step_buffer_dtype(self.env_info)), 0, self.lanes)
 
     def _sample_info(self) -> Info:
-        """The `info` of one neutral step. All lanes step, so that workers change no result."""
+        """Reset, take one step with a default action, and return the first lane's `info`.
+
+        All lanes are stepped, so that no result depends on how lanes are split over workers.
+        """
         self._attach_own()
         self.reset(0)
         self.buffer.choose()
@@ -196,7 +199,10 @@ class SyncEnvs:
     def _columns(
         self, lanes: Sequence[int], observations: Sequence[SpaceValue], infos: Sequence[Info]
     ) -> Columns:
-        """Regroup the observations and masks of `lanes` into one batch for each leaf."""
+        """Regroup the observations and masks of `lanes` by leaf, as `Columns`.
+
+        If the behaviour has no masks, a mask that appears anyway is recorded in the step buffer.
+        """
         space = self.env_info.behaviour.observation
         masked = self.env_info.behaviour.masked
         is_watching = self._mask_readers and not masked
@@ -241,7 +247,10 @@ def native_actions(space: Space, batches: Mapping[str, np.ndarray]) -> Sequence[
 
 
 def _shows_masks(envs: Sequence[gymnasium.Env], read_mask: MaskReader) -> bool:
-    """Whether the environment has masks by the time of its first reset."""
+    """Whether the environment declares action masks, or returns one from its first reset.
+
+    Unless masks are declared, this resets all of `envs`.
+    """
     if read_mask.is_declared:
         return True
     # All are reset, not just one, so that no result depends on how lanes are split over workers.

@@ -53,7 +53,7 @@ class VectorEnvs:
         reseed: Callable[[int], VectorEnv] | None = None,
         info: tuple[str, ...] | None = None,
     ) -> None:
-        """Only an `owned` vector is closed. `info` is as in `EnvFactory`.
+        """`close` closes `env` only if `owned` is true. `info` is as in `EnvFactory.info`.
 
         `reseed` builds a new vector from a seed, for EnvPool, which takes a seed only when built.
         """
@@ -123,7 +123,7 @@ class VectorEnvs:
         self.records = self._buffer.records
 
     def _sample_info(self) -> Info:
-        """The first lane's `info` after one neutral step."""
+        """Reset, take one step with a default action, and return the first lane's `info`."""
         self.reset(self.lanes)
         self._buffer.choose()
         with blamed_on(self.env_info.label):
@@ -169,13 +169,20 @@ class VectorEnvs:
         self._restart(broken)
 
     def _start(self, lanes: np.ndarray, observations: SpaceValue, info: Info) -> np.ndarray:
-        """Record new episodes in `lanes`. Returns `bool[lane]`: which are not finite."""
+        """Record the first observations of new episodes where the `bool[lane]` `lanes` is true.
+
+        Returns `bool[lane]`, which is true where such an observation holds NaN or infinity.
+        """
         numbers = np.flatnonzero(lanes)
         columns = {name: _pick(x, numbers) for name, x in self._columns(observations, info).items()}
         return np.isin(np.arange(self.lanes), self._buffer.write_starts(numbers, columns))
 
     def _restart(self, lanes: np.ndarray) -> None:
-        """Reset the `bool[lane]` lanes that the vector does not reset by itself."""
+        """Explicitly reset the lanes where the `bool[lane]` `lanes` is true.
+
+        A vector that cannot reset single lanes is reset whole. A lane whose first observation is
+        not finite is reset again, up to `MAX_RESET_ATTEMPTS` times.
+        """
         for _ in range(MAX_RESET_ATTEMPTS):
             if not lanes.any():
                 return
@@ -214,7 +221,10 @@ class VectorEnvs:
         return columns
 
     def _with_finals(self, columns: Columns, ended: np.ndarray, info: Info) -> Columns:
-        """`columns` with the final observations that same-step mode puts in `info`."""
+        """Return `columns` with each ended lane's final observation and mask, taken from `info`.
+
+        In same-step autoreset mode, `step` returns the next episode's first observation instead.
+        """
         behaviour, label = self.env_info.behaviour, self.env_info.label
         if "final_obs" not in info:
             raise EnvError(f"{label} resets in the same step, but gives no 'final_obs'")
@@ -231,7 +241,10 @@ class VectorEnvs:
 
 
 def with_goal_rules(env: VectorEnv) -> GymEnv:
-    """The object with a vector's `compute_reward`: the vector, or one of its environments."""
+    """Return the object on which to call `compute_reward`: the vector, or one environment of it.
+
+    For an `AsyncVectorEnv`, that environment is a new, already closed instance in this process.
+    """
     inner = env.unwrapped
     env = env.env if isinstance(env, AdjustedVector) else env
     if attribute_of(env, "compute_reward") is None:

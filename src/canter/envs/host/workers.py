@@ -104,6 +104,6 @@ class EnvWorker(Worker):
 
 
 def _map_records(path: Path, dtype: np.dtype) -> np.ndarray:
-    """The file's bytes as records that every process mapping it shares."""
+    """Memory-map the file as an array of records, shared with every process that maps it."""
     with path.open("r+b") as file:
         return np.frombuffer(mmap.mmap(file.fileno(), 0), dtype)

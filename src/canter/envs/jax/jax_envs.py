@@ -161,7 +161,11 @@ class JaxEnvs:
         return jnp.stack([branch.any(-1) for branch in branches], axis=-1)
 
     def check_stayed_open(self, is_open: np.ndarray) -> None:
-        """Raise an `EnvError` if `open_branches` found a closed one. Compiled code cannot raise."""
+        """Raise an `EnvError` if a mask has forbidden every choice of some branch.
+
+        `is_open` is `bool[lane, branch]`, from `open_branches`. The check runs on the host, because
+        compiled code cannot raise.
+        """
         if not is_open.all():
             lane, branch = np.argwhere(~is_open)[0]
             raise EnvError(f"{self.env_info.label}, environment {lane}: {closed_branch(branch)}")
@@ -231,7 +235,10 @@ class JaxEnvs:
     def _read(
         self, state: PyTree, raw: PyTree, info: Info, call: str
     ) -> tuple[Observation, jax.Array]:
-        """The observation by leaf, and the mask, from the results of `call`: reset or step."""
+        """Return the observation by leaf and the action mask, from a reset's or a step's results.
+
+        `call` is "reset" or "step", for error messages.
+        """
         behaviour = self.env_info.behaviour
         observation = {}
         for name, value in behaviour.observation.split(raw).items():
@@ -302,5 +309,5 @@ def _is_sane(values: jax.Array) -> jax.Array:
 
 
 def _strong(state: PyTree) -> PyTree:
-    """Remove weak types, so that a state read from a checkpoint runs the very same program."""
+    """Remove JAX's weak types, so that a state restored from a checkpoint needs no recompiling."""
     return jax.tree.map(lambda leaf: jnp.asarray(leaf).astype(jnp.asarray(leaf).dtype), state)

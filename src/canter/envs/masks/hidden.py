@@ -1,4 +1,4 @@
-"""An observation's `action_mask` entry that a wrapper such as `FlattenObservation` hides."""
+"""Recovering an observation's `action_mask` that a wrapper such as `FlattenObservation` hides."""
 
 import copy
 import functools
@@ -13,7 +13,11 @@ from canter.envs.wrappers.layers import Overrides
 
 
 class ObservationTap:
-    """Keeps `pick(observation)` of the latest `reset` or `step` of one layer, as `latest`."""
+    """Intercepts `reset` and `step` of one wrapper or environment, `layer`, to read observations.
+
+    `latest` holds a copy of `pick(observation)` from the most recent call, or None before the
+    first.
+    """
 
     def __init__(
         self, layer: object, overrides: Overrides, pick: Callable[[SpaceValue], object]
@@ -30,11 +34,16 @@ class ObservationTap:
 
 
 class HiddenMask(ObservationTap):
-    """Takes the mask from an inner layer's observation, and adds it to the outermost `info`."""
+    """Reads the mask from an inner environment's observation, to add it to the outermost `info`."""
 
     @classmethod
     def find(cls, layers: Sequence[GymEnv], overrides: Overrides) -> Self | None:
-        """Tap the inner layer that observes a mask for the same action space. None if none does."""
+        """Return a `HiddenMask` on the first inner wrapper or environment that observes a mask.
+
+        `layers` is the result of `layers_of`. The inner action space must equal the outermost one.
+        Returns None if no such mask exists, if the outermost observation already has a mask, or if
+        no action is discrete.
+        """
         seen, actions = lane_spaces(layers[0])
         if has_mask_entry(seen) or not has_choices(actions):
             return None

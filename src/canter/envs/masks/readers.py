@@ -19,7 +19,10 @@ METHOD = "action_masks"
 
 
 def info_keys(*, looks_everywhere: bool) -> tuple[str, ...]:
-    """The entries of `info` that may hold a mask. `env.masks: reset` reads only the first."""
+    """Return the keys of `info` that may hold a mask.
+
+    `looks_everywhere` is false for `env.masks: reset`, which reads only `action_mask`.
+    """
     return (MASK_KEY, METHOD) if looks_everywhere else (MASK_KEY,)
 
 
@@ -33,10 +36,11 @@ def mask_in(info: Mapping[str, SpaceValue], keys: Sequence[str]) -> SpaceValue:
 
 
 class MaskReader:
-    """Reads the mask of one environment, single or vector, after its reset or step.
+    """Reads the action mask of one environment, single or vector, after its reset or step.
 
-    The first of these counts: the observation's entry, `action_masks`, an entry of `info`, and
-    `action_mask`. Each of the two attributes may be an array or a method without arguments.
+    It tries these in order: the observation's `action_mask` key, the attribute `action_masks`,
+    `info`, and the attribute `action_mask`. Each attribute may be an array or a method without
+    arguments.
     """
 
     def __init__(self, env: GymEnv, *, reads_attribute: bool = True) -> None:
@@ -48,11 +52,11 @@ class MaskReader:
 
     @property
     def is_declared(self) -> bool:
-        """Whether the environment shows that it has masks, before any reset."""
+        """Whether the observation space has a mask key, or the environment has `action_masks`."""
         return self._is_observed or self._method.exists
 
     def from_method(self) -> SpaceValue:
-        """What `action_masks` gives now, or None."""
+        """Return the mask from `action_masks`. None if there is none, or the observation has it."""
         return None if self._is_observed else self._method.read()
 
     def __call__(self, observation: SpaceValue, info: Info | None) -> SpaceValue:
@@ -69,7 +73,7 @@ class MaskReader:
 
 
 class MaskWatch:
-    """A test for masks that is quick enough for every step of environments that have none."""
+    """A cheap test for whether a mask may have appeared, for each step of an unmasked task."""
 
     def __init__(self, readers: Sequence[MaskReader]) -> None:
         attributes = [x for reader in readers for x in (reader._method, reader._attribute)]
@@ -86,7 +90,7 @@ class MaskWatch:
 
 
 class _MaskAttribute:
-    """Reads the attribute or method `name` from the outermost layer that has it.
+    """Reads the attribute or method `name` from the outermost wrapper or environment with it.
 
     An environment may create the attribute at any step, so every `read` looks for it again.
     """
@@ -94,7 +98,8 @@ class _MaskAttribute:
     def __init__(self, layers: list[GymEnv], name: str) -> None:
         self._name = name
         self.layers: list[tuple[GymEnv, dict[str, object], bool]] = []
-        """Each layer that may have the mask, its `vars`, and whether its class has the name."""
+        """Each wrapper or environment that may have the attribute, with its `vars` and whether its
+        class defines the attribute."""
         for layer in layers:
             own = getattr(layer, "__dict__", {})
             in_class = hasattr(type(layer), name) or (name not in own and hasattr(layer, name))

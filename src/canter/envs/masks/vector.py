@@ -71,7 +71,10 @@ class VectorMasks:
 
 
 def lane_info(info: Info, lane: int, keys: Iterable[str]) -> Info:
-    """One lane's entries of a vector's `info`, in which `_KEY` says which lanes have `KEY`."""
+    """Return one lane's values for `keys` from a vector's batched `info`.
+
+    A key is left out if the lane lacks it. Gymnasium's `info["_KEY"]` says which lanes have `KEY`.
+    """
     return {
         key: unbatch(info[key], lane)
         for key in keys

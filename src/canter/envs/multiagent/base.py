@@ -41,7 +41,7 @@ class TeamResult(NamedTuple):
 
 
 class MultiAgentStep(NamedTuple):
-    """One step of a scene: the news from every copy that is waiting for actions."""
+    """One step of a scene: the entries and events of every copy that is waiting for actions."""
 
     entries: dict[str, np.ndarray]
     """The entries by behaviour, each `[entry]` of `entry_dtype`.
@@ -96,7 +96,7 @@ class MultiAgentEnv(Protocol):
         """Run the scene until some copy needs actions, and return that step."""
 
     def answer(self, actions: Mapping[str, np.ndarray]) -> None:
-        """Give the actions for the latest step, by behaviour.
+        """Supply the actions for the step that `receive` last returned, by behaviour name.
 
         Each array is `[entry, continuous + branches]`, with a row for each entry that is not done.
         """
@@ -111,21 +111,24 @@ class MultiAgentEnv(Protocol):
         """Have later episodes draw the environment parameter `name` from `sampler`."""
 
     def held_rewards(self) -> dict[int, float]:
-        """By agent id, the last reward of each agent that has left a game which still goes on.
+        """Return the pending final reward of each agent that has left an unfinished game, by id.
 
-        The final entry of such an agent is held back, because the game may yet pay the agent.
+        The final entry of such an agent is held back, because the game may still reward the agent.
         """
 
     def bookmark(self) -> Callable[[], dict[str, np.ndarray]]:
-        """Mark the present state, which must be between a `receive` and its `answer`.
+        """Return a function that serialises the scene's current state as tensors for `restore`.
 
-        Marking is cheap. Calling the result, at any later time, gives the tensors for `restore`.
+        Call this between a `receive` and its `answer`. It is cheap, and the returned function can
+        be called at any later time.
         """
 
     def restore(self, tensors: dict[str, np.ndarray], *, replays: bool) -> MultiAgentStep | str:
-        """Go back to a bookmark, by replaying the logged actions if `replays` allows that.
+        """Return the scene to the state in `tensors`, from `bookmark`, by replaying its actions.
 
-        Returns the step that awaited its answer there, or else the reason why episodes restart.
+        Actions are replayed only if `replays` is true. Returns the step that was awaiting its
+        actions at the bookmark. If the state cannot be restored, returns the reason as text, and
+        the episodes restart.
         """
 
     def close(self) -> None:
@@ -144,7 +147,7 @@ def entry_dtype(behaviour: Behaviour) -> np.dtype:
         ("seen", behaviour.view_dtype),
         # `agent` and `group` are unique among all copies. Group 0 is none.
         *[(name, np.int64) for name in ("copy", "agent", "team", "group")],
-        # Both pay for the agent's previous action.
+        # Both are rewards for the agent's previous action.
         *[(name, np.float64) for name in ("reward", "group_reward")],
         # `interrupted` is a `done` by truncation. `faulty` marks a NaN or an infinity.
         *[(flag, bool) for flag in ("done", "interrupted", "faulty")],

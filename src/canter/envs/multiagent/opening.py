@@ -27,7 +27,10 @@ _NOT_FOR_UNITY = {
 
 
 def is_scene(factory: EnvFactory) -> bool:
-    """Whether `factory` gives a multi-agent environment: Unity, or a PettingZoo game."""
+    """Whether `factory` builds a multi-agent environment: Unity, or a PettingZoo game.
+
+    Raises a `SettingError` if `env.agents` is set for anything but a PettingZoo game.
+    """
     has_game = not factory.is_unity and _builds_game(factory)
     if factory.settings.agents and not has_game:
         raise SettingError("env.agents", "it is for PettingZoo's environments. Remove it.")
@@ -37,9 +40,9 @@ def is_scene(factory: EnvFactory) -> bool:
 def open_scene(
     factory: EnvFactory, seed: int, beside: MultiAgentEnv | None = None, *, is_contest: bool = False
 ) -> MultiAgentEnv:
-    """Open a scene with `env.count` copies.
+    """Open a scene with `env.count` copies of the game or the Unity player.
 
-    A scene for evaluation is opened `beside` the scene for training. With `is_contest`, which is
+    To open a scene for evaluation, pass the training scene as `beside`. If `is_contest` is true, as
     for self-play and matches, the scene reports who wins each game.
     """
     if not factory.is_unity:

@@ -8,10 +8,10 @@ from canter.envs.multiagent.base import TeamResult
 
 
 class OutcomeRule:
-    """ML-Agents' rule for wins and losses: an agent's last reward decides by its sign.
+    """ML-Agents' rule for wins and losses: the sign of an agent's last reward decides.
 
-    An agent gives a result when it ends and no agent of its group plays on. An end by a time limit
-    or a NaN is a draw, which moves no rating.
+    An agent produces a result when its episode ends and no agent of its POCA group is still
+    playing. An episode that a time limit or a NaN ends is a draw, which changes no rating.
     """
 
     def __init__(self) -> None:
@@ -21,7 +21,11 @@ class OutcomeRule:
     def results(
         self, step: Iterable[np.ndarray], restarted: Collection[int]
     ) -> tuple[TeamResult, ...]:
-        """Take in each behaviour's entries of one step, and return the results that they decide."""
+        """Update which agents are playing, and return the results that this step decides.
+
+        `step` holds one array of entries for each behaviour. `restarted` lists the copies that were
+        reset, whose agents are forgotten.
+        """
         if restarted:
             self._playing = {k: x for k, x in self._playing.items() if x[0] not in restarted}
         entries = [

@@ -46,8 +46,8 @@ class UnityEnv:
     """The `MultiAgentEnv` of `env.count` Unity players, or of the Editor.
 
     A step holds the entries of every player that is waiting. A player that crashes is started
-    again, within the limits in its settings. The players' ports lie `first_port` above the ports
-    that the settings give, so that a scene for evaluation can run beside the scene for training.
+    again, within the limits in its settings. `first_port` is added to the port in the settings, so
+    that an evaluation scene can run at the same time as the training scene.
     """
 
     def __init__(
@@ -160,7 +160,11 @@ class UnityEnv:
         return player
 
     def _next_calls(self) -> list[tuple[Player, bytes | None]]:
-        """Every player's pending message. At intervals, each silent player is listed with None."""
+        """Wait briefly for messages, and return `(player, message)` for each player that sent one.
+
+        Every `_POLL_SECONDS`, the other players are listed too, with None, so that the caller
+        checks that they are alive.
+        """
         calls: dict[Player, bytes | None] = {}
         with contextlib.suppress(queue.Empty):
             while not (calls and self._calls.empty()):
@@ -191,7 +195,10 @@ class UnityEnv:
     def _read(
         self, player: Player, report: Report, entries: dict[str, list[np.ndarray]]
     ) -> list[_Asking]:
-        """Add the report's records to `entries`, and return the agents that await actions."""
+        """Append the agents in a player's message to `entries`, as records by behaviour name.
+
+        Returns how many agents await actions, for each behaviour and team that has any.
+        """
         askings = []
         try:
             # A map's order changes from one process to the next.

@@ -16,7 +16,8 @@ from canter.unity.sensors import Sensor, observation_space
 
 _CHANNELS_FIRST_SINCE = (3,)
 _INTERLEAVED = ((3,), (4, 0, 0))
-"""The first and the last package that declare images channels first, but send channels last."""
+"""The first and last ML-Agents versions that declare images channels first, but send them channels
+last."""
 
 
 def split_name(key: str) -> tuple[str, int]:
@@ -26,7 +27,7 @@ def split_name(key: str) -> tuple[str, int]:
 
 
 class UnityBehaviour:
-    """The spaces, sensors and actions of one Unity behaviour, taken from its `first` agent.
+    """The spaces, sensors and actions of one Unity behaviour, read from one agent's message.
 
     `package` is the version of the game's ML-Agents package, which decides the layout of images.
     The methods raise a `ValueError` that says what is wrong with a malformed message.

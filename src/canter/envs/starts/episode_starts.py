@@ -69,7 +69,7 @@ class SuppliedStarts:
     size = 1
 
     def options(self, start: "np.ndarray | jax.Array") -> Info:
-        """The function's options for this step. It is called once while the step stays the same."""
+        """Return the function's `options` for the step `start[0]`. The latest result is cached."""
         if (step := int(start[0])) not in self._latest:
             options = self._supplied(step)
             self._latest.clear()
@@ -117,7 +117,7 @@ class Resettable(gymnasium.Wrapper):
 
 
 def lacks_for_states(env: gymnasium.Env) -> list[str]:
-    """The methods that `env` lacks for being reset to a state. A `MujocoEnv` needs none."""
+    """Return the names in `RESETTABLE` that `env` lacks. A `MujocoEnv` may do without both."""
     base = env.unwrapped
     is_mujoco = all(hasattr(base, name) for name in ("model", "data", "set_state", "_get_obs"))
     lacking = [name for name in RESETTABLE if not env.has_wrapper_attr(name)]
@@ -125,7 +125,11 @@ def lacks_for_states(env: gymnasium.Env) -> list[str]:
 
 
 def resettable(env: gymnasium.Env) -> gymnasium.Env:
-    """Insert `Resettable` just outside the layer with `reset_to`. Wrappers see a usual reset."""
+    """Insert a `Resettable` around the wrapper or environment that has `reset_to`.
+
+    If none has, it goes around the innermost environment. The wrappers outside it see an ordinary
+    reset. They are changed in place, and the outermost is returned.
+    """
     if isinstance(env, Resettable):
         return env
     if hasattr(env, "reset_to") or not isinstance(env, gymnasium.Wrapper):

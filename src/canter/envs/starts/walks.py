@@ -60,7 +60,7 @@ class Walker(abc.ABC):
 
     @abc.abstractmethod
     def _play(self, origins: np.ndarray, actions: _Actions, rng: np.random.Generator) -> _Walks:
-        """Take the `actions` from each origin."""
+        """Reset to each of `origins` and take its `actions`. Returns the `_Walks` arrays."""
 
 
 class _Unending(SyncEnvs):

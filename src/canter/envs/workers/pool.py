@@ -29,7 +29,7 @@ from canter.envs.workers.process import CALL, DONE, FAILED, STEP, Worker
 T = TypeVar("T")
 
 _START_ALLOWANCE = 5
-"""How many times `env.timeout` a call may take that is not a step."""
+"""The timeout of a call other than a step, as a multiple of `env.timeout`."""
 _SECONDS_TO_CLOSE = 3
 _PROGRAM = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[2]); "
@@ -102,7 +102,10 @@ class WorkerPool:
             process.end(deadline)
 
     def _watch(self) -> None:
-        """Pipes cannot time out on Windows, so a late worker is killed, which ends the read."""
+        """Run the watchdog thread, which kills a worker whose reply is overdue.
+
+        Reading a pipe cannot time out on Windows, and killing the worker ends the read.
+        """
         interval = min(self._timeout / 4, 0.5)
         while not self._closed.wait(interval):
             for process in self._processes:
@@ -153,7 +156,11 @@ class _Process:
         return value
 
     def check(self, elapsed: float) -> None:
-        """Counts the watchdog's own ticks, so time spent suspended is not held against a worker."""
+        """Kill the worker if its reply is overdue. Otherwise count `elapsed` against its timeout.
+
+        If the worker has died, its children are killed. The watchdog counts its own intervals and
+        does not read the clock, so that time spent suspended does not count.
+        """
         patience = self._patience
         if patience is None:
             return
@@ -198,7 +205,10 @@ class _Process:
 
 
 def _registrations() -> list[bytes]:
-    """What this process has added to Gymnasium's registry, for a factory that calls `make`."""
+    """Pickle each spec that this process has added to Gymnasium's registry.
+
+    Workers need them if the user's factory calls `gymnasium.make`.
+    """
     pickles = []
     for spec in gymnasium.registry.values():
         if not _home_of(spec.entry_point).startswith("gymnasium.envs."):

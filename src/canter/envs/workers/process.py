@@ -32,7 +32,7 @@ _SECONDS_AWAKE = 0.002
 class Worker:
     """The object in a worker process whose methods a `WorkerPool` calls.
 
-    Each kind of environment has a subclass. This class alone serves to `inspect` one instance.
+    Each kind of environment has a subclass. `in_worker` uses the base class itself.
     """
 
     factory: EnvFactory
@@ -66,7 +66,7 @@ class Worker:
         return function(self.envs[0], self.factory)
 
     def step(self) -> None:
-        """Answer `WorkerPool.step`. Only a worker that shares memory with the trainer needs to."""
+        """Step the environments for `WorkerPool.step`. Only shared-memory workers implement it."""
         raise NotImplementedError
 
 
@@ -91,7 +91,7 @@ def serve(worker: Worker, requests: IO[bytes], replies: IO[bytes]) -> None:
 
 
 def _reply_bytes(value: object) -> bytes:
-    """Plain pickle is quicker, but cannot name a class that the user's script has defined."""
+    """Pickle `value`, falling back to the slower cloudpickle for a class from the user's script."""
     try:
         return pickle.dumps(value)
     except (pickle.PicklingError, AttributeError):
@@ -99,7 +99,10 @@ def _reply_bytes(value: object) -> bytes:
 
 
 def _next_request(requests: IO[bytes]) -> bytes:
-    """Stay awake briefly before blocking: waking an idle core can take longer than a tick."""
+    """Return the next request's first byte, or empty bytes once the pipe is closed.
+
+    It polls briefly before it blocks, because waking an idle core can take longer than a tick.
+    """
     if hasattr(os, "sched_yield"):
         deadline = time.perf_counter() + _SECONDS_AWAKE
         while not select.select([requests], [], [], 0)[0] and time.perf_counter() < deadline:
@@ -121,7 +124,7 @@ def main(worker: Worker, trainer_id: int) -> None:
 
 
 def _follow(trainer_id: int) -> None:
-    """End this process after the trainer's, even if an environment is stuck in a step."""
+    """Wait until the trainer's process has ended, and then exit, even if a step is stuck."""
     with contextlib.suppress(psutil.Error):
         trainer = psutil.Process(trainer_id)
         while trainer.is_running() and trainer.status() != psutil.STATUS_ZOMBIE:

@@ -16,7 +16,8 @@ from canter.envs.wrappers.own_reward import OWN_REWARD
 class ActionRepeat(gymnasium.Wrapper):
     """Repeats each action `times` times, and adds up the rewards.
 
-    It stops early when the episode ends or, if it `heeds_masks`, when a mask forbids the action.
+    It stops early when the episode ends. If `heeds_masks` is true, it also stops when a mask
+    forbids the action.
     """
 
     def __init__(self, env: gymnasium.Env, times: int, *, heeds_masks: bool = True) -> None:

@@ -35,7 +35,7 @@ from canter.envs.wrappers.probes import Signal
 
 _FRAME_SKIPS = (wrappers.MaxAndSkipObservation, wrappers.AtariPreprocessing)
 _WIDE_OBSERVATION = "canter.observation"
-"""The entry of `info` that takes a float64 observation past a vector's float32 buffer."""
+"""The `info` key that carries a float64 observation, which a vector's buffer would round."""
 
 
 @dataclass
@@ -47,9 +47,10 @@ class Adjustments:
     hidden_mask: HiddenMask | None = None
     switched_off: Normalized = field(default_factory=Normalized)
     has_other_units: bool = False
-    """Whether the scored reward may differ from the one that a threshold was registered for."""
+    """Whether the scored reward may be on another scale than the registered reward threshold."""
     may_skip_frames: bool = False
-    """Whether an episode's length may not show that `env.max_steps` has ended the episode."""
+    """Whether a wrapper may take several inner steps for each of its own. An episode's length then
+    does not tell whether `env.max_steps` ended it."""
 
     @property
     def normalized(self) -> frozenset[Signal]:
@@ -63,10 +64,10 @@ class Adjustments:
     def plan(
         self, env: GymEnv, built: GymEnv, settings: EnvSettings, *, holds_registered: bool = False
     ) -> None:
-        """Inspect the wrappers of `env`, and set up the adjustments that they need.
+        """Inspect the wrappers of `env`, and fill in this object with the adjustments they need.
 
-        `built` is the layer of `env` that `env.wrappers` were put around. `holds_registered` says
-        that `env` is a vector of registered environments.
+        `built` is the environment inside `env` as it was before the `env.wrappers` setting was
+        applied. `holds_registered` is true if `env` is a vector of registered environments.
         """
         layers = layers_of(env)
         idle: list[GymWrapper] = []
@@ -115,7 +116,7 @@ class Adjustments:
 
 
 class Adjusted(gymnasium.Wrapper):
-    """Applies `Adjustments` to a single environment, and says what ended each episode."""
+    """Applies `Adjustments` to one environment, and adds `ENDED_BY` to an episode's last `info`."""
 
     def __init__(self, env: gymnasium.Env, adjustments: Adjustments) -> None:
         super().__init__(env)
@@ -170,7 +171,7 @@ def _with_wide_observations(
 
 
 class AdjustedVector(VectorWrapper):
-    """Applies `Adjustments` to a vector, and says which episodes a wrapper has ended."""
+    """Applies `Adjustments` to a vector, and sets `ENDED_BY` where a wrapper ended an episode."""
 
     def __init__(self, env: VectorEnv, adjustments: Adjustments) -> None:
         super().__init__(env)
@@ -192,7 +193,10 @@ class AdjustedVector(VectorWrapper):
 
 
 def adjusted(env: gymnasium.Env, built: gymnasium.Env, settings: EnvSettings) -> gymnasium.Env:
-    """`env` in an `Adjusted` wrapper if it needs one. `env.wrappers` were put around `built`."""
+    """Return `env` in an `Adjusted` wrapper, or unchanged if it needs no adjustment.
+
+    `built` is the environment inside `env` as it was before the `env.wrappers` setting was applied.
+    """
     adjustments = Adjustments()
     adjustments.plan(env, built, settings)
     return Adjusted(env, adjustments) if adjustments.are_needed else env
@@ -234,7 +238,7 @@ def adjustments_of(env: GymEnv) -> Adjustments:
 
 
 class _LaneReport(NamedTuple):
-    """What a vector needs to know of one environment's `Adjustments`. It can be pickled."""
+    """A picklable summary of the `Adjustments` of one environment inside a vector."""
 
     switched_off: Normalized
     has_other_units: bool

@@ -21,7 +21,10 @@ _FROM_CANTER = "canter.reset"
 
 
 def in_each_process(vector: AsyncVectorEnv, function: Callable[[gymnasium.Env], T]) -> list[T]:
-    """`function(env)` for each environment. The function and its results are pickled."""
+    """Call `function(env)` in each of the vector's processes, and return the results.
+
+    The function and its results are pickled. A failure in any process is raised here.
+    """
     vector.set_attr(_VISITOR, _Visitor(function))
     results = list(vector.call(_VISITOR))
     for result in results:

@@ -1,4 +1,4 @@
-"""Looking through the wrappers around a Gymnasium environment, and overriding their methods."""
+"""Listing the wrappers around a Gymnasium environment, and overriding their methods."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ def wrappers_of(env: GymEnv) -> list[GymWrapper]:
 
 
 def layers_of(env: GymEnv) -> list[GymEnv]:
-    """The layers of an environment: its wrappers, outermost first, then the environment itself."""
+    """Return `env` and each wrapper inside it, outermost first, ending with the unwrapped one."""
     return [env, *(wrapper.env for wrapper in wrappers_of(env))]
 
 

@@ -12,7 +12,7 @@ from canter.tasks import is_built_in
 
 
 class StepLimit(gymnasium.wrappers.TimeLimit):
-    """The limit that `env.max_steps` sets. Its class tells it from the environment's own."""
+    """The `TimeLimit` for `env.max_steps`, a subclass so as to differ from the task's own limit."""
 
 
 def own_limit(env: gymnasium.Env, replaced: EnvSpec | None = None) -> int | None:
@@ -42,9 +42,10 @@ def reached_limits(env: gymnasium.Env) -> list[gymnasium.wrappers.TimeLimit]:
 
 
 def threshold_for(spec: object, limit: int | None) -> float | None:
-    """The reward threshold in `spec`, unless it was registered for episodes of another length.
+    """Return the reward threshold in `spec`, or None if it has none or it does not apply.
 
-    `limit` is the environment's own, which `gymnasium.make(max_episode_steps=...)` can change.
+    It does not apply if `limit`, the environment's own episode limit, differs from the registered
+    limit, as after `gymnasium.make(max_episode_steps=...)`.
     """
     registered = gymnasium.registry.get(getattr(spec, "id", ""))
     if registered and registered.max_episode_steps not in (None, limit):
@@ -53,7 +54,10 @@ def threshold_for(spec: object, limit: int | None) -> float | None:
 
 
 def vector_limits(env: VectorEnv) -> tuple[int | None, float | None]:
-    """The episode limit and the reward threshold, wherever this kind of vector keeps them."""
+    """Return the longest episode limit of a vector's lanes, and its reward threshold.
+
+    Either is None if it is unknown. The threshold is also None if the lanes' limits differ.
+    """
     inner = env.unwrapped
     spec: Any = inner.envs[0].spec if isinstance(inner, SyncVectorEnv) else env.spec
     if hasattr(spec, "config"):
@@ -69,7 +73,10 @@ def vector_limits(env: VectorEnv) -> tuple[int | None, float | None]:
 
 
 def envpool_limit(spec: Any) -> int | None:
-    """The episode limit in EnvPool's `spec`, which holds the largest integer if there is none."""
+    """Return the episode limit in EnvPool's `spec`, or None if it has no limit.
+
+    EnvPool marks the lack of a limit with the largest int32.
+    """
     limit = spec.config.max_episode_steps
     return limit if 0 < limit < 2**31 - 1 else None
 

@@ -2,7 +2,7 @@
 
 A wrapper's statistics differ from instance to instance, and are in no checkpoint and no export.
 The wrappers outside a normaliser were written for normalised values and now get raw ones, so each
-must be one that does the same to both.
+must treat raw and normalised values alike.
 """
 
 import functools
@@ -53,10 +53,11 @@ class Normalized:
 def switch_off_normalizers(
     env: GymEnv, overrides: Overrides, beneath: Normalized, *, may_copy: bool
 ) -> tuple[Normalized, list[GymWrapper]]:
-    """Add `overrides` that switch off the normalising wrappers of `env`, and their clips.
+    """Add to `overrides` what disables the normalising wrappers of `env`, and the clips after them.
 
-    Returns what they would have normalised, and the wrappers that now do nothing. `beneath` is what
-    a vector's own environments normalised. `may_copy` allows stepping copies of user wrappers.
+    Returns the signals that they would have normalised, and the wrappers that now do nothing. For a
+    vector, `beneath` holds the signals whose normalisers were disabled in its environments. If
+    `may_copy` is true, copies of the user's wrappers may be stepped to probe them.
     """
     found, idle = beneath, []
     for layer in reversed(wrappers_of(env)):
@@ -111,9 +112,10 @@ def _method_of(layer: GymWrapper, signal: Signal) -> str | None:
 
 
 def _is_normalizers_clip(layer: GymWrapper, signal: Signal) -> bool:
-    """Whether a transforming wrapper only clips, which the agent's normalisers do too.
+    """Whether a Gymnasium wrapper only clips the signal, so that it can be switched off.
 
-    Any other wrapper stays. It is refused if it would treat raw values wrongly.
+    The agent's normalisers clip too. Raises a `UsageError` for a transforming wrapper that is no
+    such clip and would treat raw values differently from normalised ones.
     """
     method = _method_of(layer, signal)
     if not method or isinstance(layer, _KEEP_VALUES) or is_users(type(layer)):
@@ -130,7 +132,11 @@ def _is_normalizers_clip(layer: GymWrapper, signal: Signal) -> bool:
 def _adapt_users_wrapper(
     layer: GymWrapper, signal: Signal, overrides: Overrides, *, may_copy: bool
 ) -> None:
-    """Undo the wrapper's clip and keep the rest of its work, or refuse the wrapper."""
+    """Probe a user's wrapper outside a normaliser, and make it safe for raw values.
+
+    If the wrapper clips the signal, `overrides` undoes the clip and keeps the rest of its work.
+    Raises a `UsageError` if the wrapper depends on normalised values in any other way.
+    """
     if not (_method_of(layer, signal) or any(map(is_users, (type(layer).step, type(layer).reset)))):
         return
     # A marker such as `Monitor` changes nothing, and would log the made-up episodes.
@@ -167,9 +173,10 @@ def _reads_observations(layer: GymWrapper, responses: probes.Responses) -> bool:
 
 
 class _PassThroughCheck:
-    """Checks at every step that a user's wrapper passes the signal on, as probes can miss cases.
+    """Raises a `UsageError` at any step in which a user's wrapper changes the signal.
 
-    A wrapper that clips to `bounds` must do no more than that, and its clip is undone.
+    It is needed because probes can miss cases. If `bounds` is given, the wrapper may clip to those
+    bounds, and the clip is undone.
     """
 
     def __init__(

@@ -1,6 +1,7 @@
-"""The task's own reward: which layer of an environment gives it, and reading it there.
+"""The task's own reward: finding the wrapper or environment that returns it, and reading it.
 
-The learner trains on the reward that leaves the outermost wrapper. Returns add up the task's own.
+The learner trains on the reward that leaves the outermost wrapper. Reported returns add up the
+task's own reward.
 """
 
 import copy
@@ -25,9 +26,10 @@ _REWARD_WRAPPERS = (
 
 
 def task_depth(layers: Sequence[GymEnv], built: GymEnv, registered: int | None) -> int:
-    """The index in `layers`, outermost first, of the layer that gives the task's own reward.
+    """Return the index in `layers` of the wrapper or environment whose reward is the task's own.
 
-    `built` is the layer that `env.wrappers` are put around. `registered` is `registered_depth`.
+    `layers` is the result of `layers_of`. `built` is the environment as it was before the
+    `env.wrappers` setting was applied. `registered` is the result of `registered_depth`.
     """
     outer = list(enumerate(layers[:-1]))
     if marked := [n for n, layer in outer if is_marker(layer)]:
@@ -40,9 +42,10 @@ def task_depth(layers: Sequence[GymEnv], built: GymEnv, registered: int | None) 
 
 
 def registered_depth(layers: Sequence[GymEnv]) -> int | None:
-    """The index in `layers` of the registered environment, or None if it is not registered.
+    """Return the index in `layers` at which the registered environment begins, or None.
 
-    Wrappers that the entry point applies are part of it. `gymnasium.make` puts its checks around.
+    None means that the environment is not registered. The wrappers that its entry point applies
+    count as part of it. The boundary is the outermost checking wrapper that `gymnasium.make` adds.
     """
     if getattr(layers[-1], "spec", None) is None:
         return None
@@ -61,18 +64,21 @@ def may_change_reward(wrapper: GymEnv) -> bool:
 
 
 class RewardMeter:
-    """Adds up the rewards that one layer gives. A wrapper may step that layer many times."""
+    """Adds up the rewards of one inner wrapper or environment, by overriding its `step`.
+
+    An outer wrapper may call that `step` many times in one of its own steps.
+    """
 
     def __init__(self, layer: GymEnv, overrides: Overrides) -> None:
         self._step = overrides.get(layer, "step")
         self._total: float | np.ndarray = 0.0
         self.terminated: bool | np.ndarray = False
         self.truncated: bool | np.ndarray = False
-        """This flag and `terminated` are those of the layer's latest step."""
+        """This flag and `terminated` come from the latest metered step."""
         overrides.set(layer, "step", self._measure)
 
     def take(self) -> float | np.ndarray:
-        """The sum since the last call: a number, or `[lane]` for a vector environment."""
+        """Return the sum since the last call, and reset it. For a vector, the sum is `[lane]`."""
         total, self._total = self._total, 0.0
         return total
 

@@ -23,7 +23,7 @@ _MAX_STEPS = 1000
 
 
 class Responses(NamedTuple):
-    """What a wrapper gives for each of `SAMPLES`. Every field is `[sample, value]`."""
+    """A wrapper's outputs for each input in `SAMPLES`. Every field is `[sample, value]`."""
 
     reset: np.ndarray
     """The observation of `reset`."""
@@ -42,7 +42,10 @@ def method_responses(layer: GymWrapper, method: str, signal: Signal) -> np.ndarr
 
 
 def keeps_order(layer: GymWrapper, method: str) -> bool:
-    """Whether a wrapper's `method` leaves small observations the same, but for shape and type."""
+    """Whether a wrapper's `method` keeps the values of a small observation, and their order.
+
+    It may change the shape and the dtype.
+    """
     shape = _shape(layer, "observation")
     ramp = np.linspace(0.01, 0.1, int(np.prod(shape)))
     given = flat(getattr(layer, method)(ramp.reshape(shape).copy()))
@@ -50,7 +53,11 @@ def keeps_order(layer: GymWrapper, method: str) -> bool:
 
 
 def step_responses(layer: GymWrapper, signal: Signal) -> Responses | None:
-    """The results of one reset and one step of copies of a wrapper. None if a copy cannot run."""
+    """Reset and step a copy of the wrapper for each of `SAMPLES`, and return the outputs.
+
+    Each copy wraps a fake environment that returns the sample as `signal`. Returns None if a copy
+    cannot run.
+    """
     with attempt(f"Probing a copy of {type(layer).__name__}"), np.errstate(all="ignore"):
         rows = [_play(layer, signal, x) for x in SAMPLES]
         return Responses(*map(np.array, zip(*rows, strict=True)))
@@ -117,7 +124,11 @@ def is_identity(results: np.ndarray) -> bool:
 
 
 def ignores_scale(results: np.ndarray, signal: Signal) -> bool:
-    """Whether a function with these responses gives the same, normalised before or after it."""
+    """Whether a transform with these `[sample, value]` responses is safe to apply to raw values.
+
+    That is so for an affine function of observations. For rewards, it is so if the result depends
+    only on the reward's sign, or is the reward times a factor that depends only on its sign.
+    """
     zero, up, down = results[4], results[6], results[2]
     if signal == "observation":  # Any affine function.
         expected = zero + SAMPLES[:, None] * (results[7] - zero) / SAMPLES[7]

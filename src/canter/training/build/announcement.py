@@ -42,7 +42,10 @@ def announce(parts: JobParts) -> None:
 
 
 def _shortened_limit(parts: JobParts) -> int | None:
-    """The length at which evaluations cut episodes, if that is below the task's own limit."""
+    """Return the length at which evaluations cut episodes, if it is below the task's own limit.
+
+    Returns None otherwise, and for a run that does not evaluate.
+    """
     env_info, evaluation = parts.env_info, parts.settings.evaluation
     if not (evaluation.every and env_info.max_steps):
         return None

@@ -17,7 +17,7 @@ from canter.envs.starts.walks import open_walker
 def open_curriculum(
     run: Settings, factory: EnvFactory, stack: ExitStack
 ) -> tuple[Curriculum, EpisodeStarts]:
-    """Return the curriculum, and the form in which environments take its episode starts."""
+    """Return the curriculum, and the `EpisodeStarts` that turns its choices into reset options."""
     if isinstance(settings := run.curriculum, SuppliedSettings):
         function = settings.function
         if not (callable(function) or (isinstance(function, str) and ":" in function)):

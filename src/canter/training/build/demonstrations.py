@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 class DemoData(NamedTuple):
-    """A job's demonstrations, by the dotted key of the section that reads them, as `cloning`."""
+    """A job's demonstrations, keyed by the settings section that uses them, such as `cloning`."""
 
     tapes: dict[str, Demonstrations]
     checksums: dict[str, int]
@@ -26,7 +26,7 @@ class DemoData(NamedTuple):
 
 
 def read_recordings(settings: Settings) -> dict[str, Recording]:
-    """Read the demonstrations of each section that needs some, keyed as `DemoData` is.
+    """Read the demonstrations of each settings section that needs some, by its dotted key.
 
     Sections that name the same demonstrations share one copy.
     """
@@ -80,7 +80,7 @@ def report_changes(before: Mapping[str, int], now: Mapping[str, int], settings: 
 
 @contextmanager
 def _blaming(key: str) -> Iterator[None]:
-    """Report a `UsageError` in this block as a fault of the section's `demos` setting."""
+    """Re-raise a `UsageError` in this block as a `SettingError` for the setting `{key}.demos`."""
     try:
         yield
     except UsageError as error:

@@ -47,7 +47,7 @@ class OpenedEnv(NamedTuple):
 
     env_info: EnvInfo
     traits: EnvTraits
-    """With the fields that only the open environment could fill in."""
+    """The environment's traits, now including those that are known only once it is open."""
     envs: Envs | BehaviourInfo | None = None
     """For an offline run, these are the environments to evaluate in, if it names any."""
     factory: EnvFactory | None = None
@@ -75,14 +75,14 @@ def find_factory(settings: Settings, given: object, stack: ExitStack) -> EnvFact
 
 
 def scene_traits(factory: EnvFactory) -> EnvTraits:
-    """Return what can be told about a multi-agent environment before it is opened."""
+    """Return the traits of a multi-agent environment that are known before it is opened."""
     return EnvTraits(is_object=factory.is_object, is_unity=factory.is_unity, is_multiagent=True)
 
 
 def single_agent_traits(
     layers: SettingLayers, factory: EnvFactory | None, inherited: Values
 ) -> EnvTraits:
-    """Return what can be told about a single-agent environment before it is opened.
+    """Return the traits of a single-agent environment that are known before it is opened.
 
     Raises a `SettingError` if the user asks for hindsight and the environment has no goals.
     """
@@ -143,7 +143,7 @@ def open_for_offline(
     traits: EnvTraits,
     stack: ExitStack,
 ) -> OpenedEnv:
-    """Open the environment that gives an offline run its spaces and its evaluations."""
+    """Open the environment that an offline run takes its spaces from, and evaluates in."""
     most = 1 if factory.is_object else settings.env.count
     factory = check_instances(factory, most, may_use_processes=False)
     factory = with_offsets(layers, settings, factory)

@@ -58,7 +58,10 @@ def open_video_recorder(
 
 
 def video_options(settings: Settings, factory: EnvFactory | None) -> RenderOptions:
-    """Check `evaluation.video` as far as that needs no instance, and return the clips' format."""
+    """Return the options for evaluation videos, after the checks that need no environment instance.
+
+    Raises a `SettingError` for `evaluation.video` if the run cannot record videos.
+    """
     options = RenderOptions(Path(f"clip.{settings.evaluation.video}"))
     with blaming_video_setting():
         if factory:
@@ -71,7 +74,7 @@ def video_options(settings: Settings, factory: EnvFactory | None) -> RenderOptio
 
 @contextmanager
 def blaming_video_setting() -> Iterator[None]:
-    """Report a `UsageError` as a fault of the setting `evaluation.video`."""
+    """Re-raise a `UsageError` in this block as a `SettingError` for `evaluation.video`."""
     try:
         yield
     except UsageError as error:

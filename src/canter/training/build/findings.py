@@ -1,7 +1,8 @@
-"""Recording in the settings what tests of an environment have found.
+"""Testing an environment before a run, and writing the results into the run's settings.
 
-A finding is no default: it is added as the topmost layer, over what the user wrote. So the run
-stores it, and a resumed run works as it began.
+The results are such settings as `env.placement`, `env.masks` and `env.offsets`. Unlike defaults,
+they override what the user wrote, as they are added to the `SettingLayers` last. The run stores
+them in its `config.yaml`, so a resumed run uses the same values as at its start.
 """
 
 import logging
@@ -23,9 +24,11 @@ log = logging.getLogger(__name__)
 
 
 def checked_factory(layers: SettingLayers, settings: Settings, factory: EnvFactory) -> EnvFactory:
-    """Test spare instances, and return `factory` with the placement, masks and offsets found.
+    """Test spare instances, and return `factory` with the resulting placement, masks and offsets.
 
-    The findings also go into `layers`. A resumed run keeps those of its start.
+    The results are also added to `layers` as settings. If only one instance can be used, that
+    includes turning evaluation off and lowering `env.count`, and a reverse curriculum raises a
+    `SettingError`. A resumed run keeps the results that it stored at its start.
     """
     if not settings.env.asked_workers:
         factory.peek()  # It may have `max_instances`.
@@ -49,7 +52,11 @@ def checked_factory(layers: SettingLayers, settings: Settings, factory: EnvFacto
 
 
 def _tested_once(factory: EnvFactory, count: int) -> EnvFactory:
-    """Test the instances unless a stored run has: a second test, limited in time, may differ."""
+    """Return `factory` after `check_instances`, or unchanged if a resumed run stored the results.
+
+    The tests have time limits, so repeating them could change the results. A resumed run is tested
+    only if it now needs several instances that were never compared, and it keeps its `env.masks`.
+    """
     if factory.settings.placement is None:
         return check_instances(factory, count)
     if factory.placement != "unchecked" or not needs_comparison(factory, count):
@@ -59,7 +66,10 @@ def _tested_once(factory: EnvFactory, count: int) -> EnvFactory:
 
 
 def store_game_placement(layers: SettingLayers, scene: MultiAgentEnv, count: int) -> None:
-    """Record whether a PettingZoo scene could open all `count` games, or only one."""
+    """Add `env.placement` to `layers`, for a PettingZoo scene that was asked for several games.
+
+    It is "alone" if the scene could open only one of the `count` games, and otherwise "any".
+    """
     if isinstance(scene, PettingZooEnv) and count > 1:
         layers.add({"env.placement": "alone" if scene.game_count == 1 else "any"}, "")
 
@@ -79,7 +89,10 @@ def with_offsets(layers: SettingLayers, settings: Settings, factory: EnvFactory)
 
 
 def take_over_normalizers(layers: SettingLayers, env_info: EnvInfo) -> None:
-    """Turn on the agent's normalisers in place of the normalising wrappers that Canter disabled."""
+    """Add settings to `layers` that turn on the agent's own observation or reward normaliser.
+
+    This is done, and logged, for each signal whose normalising wrapper Canter has switched off.
+    """
     keys = {"observation": "network.normalize", "reward": "rewards.extrinsic.normalize"}
     if signals := sorted(env_info.normalized):
         layers.add({keys[signal]: True for signal in signals}, "")

@@ -28,15 +28,17 @@ from canter.training.pipeline import Pipeline
 
 _FLOAT = 4
 _STATE_COPIES = 2
-"""Beside the state lie the initial weights, and an update's gradients or a checkpoint."""
+"""Memory for the networks and optimisers, as a multiple of their size. Besides the training state,
+it holds the initial weights, and an update's gradients or a checkpoint."""
 _ROWS_PER_REPLAYED_STEP = 2
-"""On its way into the replay, a collected step has a row before it and a row after it."""
+"""Tape rows that a collected step needs before it is in the replay: one before it, one after."""
 _DRAWING_BYTES = 24
-"""Bytes for each weight while a matrix is drawn: three float64 arrays of a QR decomposition."""
+"""Bytes for each weight while a matrix is initialised: a QR decomposition's three float64
+arrays."""
 
 
 class MemoryNeed(NamedTuple):
-    """One use of memory, such as the replay, with the words that an error message needs."""
+    """One use of memory, such as the replay: its size, and how an error message describes it."""
 
     bytes: int
     what: str
@@ -53,7 +55,7 @@ class Footprint:
     ) -> None:
         self.settings, self._envs = settings, envs
         self.pipeline = Pipeline.create(settings, env_info.behaviour, env_info.info, blank=True)
-        """Its arrays have shapes, and take no memory."""
+        """A pipeline whose arrays are only shapes, and take no memory."""
 
     @property
     def row(self) -> int:
@@ -74,7 +76,7 @@ class Footprint:
         return [networks, *shares, passing]
 
     def on_host(self) -> MemoryNeed:
-        """Return the host memory in which NumPy draws the initial weights of the largest layer."""
+        """Return the host memory that NumPy needs to initialise the largest weight matrix."""
         matrices = [x for name, x in named_leaves(self.pipeline).items() if name.endswith("weight")]
         largest = max((matrix.size for matrix in matrices), default=0)
         what = f"the {largest:,} initial weights of the largest layer"
@@ -105,7 +107,7 @@ class Footprint:
         )
 
     def _relabelled(self) -> MemoryNeed:
-        """Hindsight draws the batches of all updates that follow a rollout at once."""
+        """Return the memory for hindsight's new goals, sampled at once for a rollout's updates."""
         learner, hindsight, steps, goal = self.settings.learner, self.pipeline.hindsight, 0, 0
         if hindsight and isinstance(learner, ReplayLearnerSettings):
             steps = int(self._steps * learner.updates_per_step) * learner.batch
@@ -144,7 +146,7 @@ class Footprint:
         ]
 
     def _evaluation(self) -> MemoryNeed:
-        """A JAX environment plays all episodes of an evaluation side by side."""
+        """Return the memory for a JAX environment's evaluation, whose episodes all run at once."""
         evaluation = self.settings.evaluation
         episodes = (
             evaluation.episodes if isinstance(self._envs, JaxEnvs) and evaluation.every else 0
@@ -155,6 +157,6 @@ class Footprint:
 
 
 def _activation_bytes(network: object) -> int:
-    """The bytes of every layer's output and its gradient, for one sample."""
+    """The bytes of every network layer's output and its gradient, for one sample."""
     biases = [leaf for name, leaf in named_leaves(network).items() if name.endswith("bias")]
     return 2 * _FLOAT * size_of(biases)

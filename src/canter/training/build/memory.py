@@ -56,7 +56,7 @@ def check_replay_fits(rows: int, row_bytes: int, shards: Shards) -> None:
 
 
 def _sharers(shards: Shards) -> int:
-    """How many of this process's devices draw on one memory."""
+    """How many of this process's devices share one memory: all CPU devices, or one accelerator."""
     return len(shards.own) if shards.device.platform == "cpu" else 1
 
 
@@ -67,7 +67,10 @@ def _total(needs: Sequence[MemoryNeed]) -> int:
 def _setting_to_lower(
     settings: Settings, needs_of: Callable[[Settings], list[MemoryNeed]]
 ) -> str | None:
-    """The setting that would save the most memory at its default, if any would save a tenth."""
+    """Return the key of the setting that would save the most memory if reset to its default.
+
+    Returns None if no setting would save more than a tenth.
+    """
     totals: dict[str | None, float] = {None: 0.9 * _total(needs_of(settings))}
     for key, field, value in each_setting(settings):
         is_size = type(field.default) in (int, float, tuple, dict) or "network.critic." in key

@@ -52,11 +52,11 @@ class JobParts:
     shards: Shards
     evaluator: Evaluator | None
     pipeline: Pipeline
-    """With freshly drawn weights."""
+    """The learner's pipeline, with newly initialised weights."""
     demonstrations: DemoData
     video_recorder: VideoRecorder | None
     curriculum: Curriculum | None
-    """None in a scene too, whose jobs share one curriculum."""
+    """None if the run has no curriculum. Also None in a scene, whose jobs share one curriculum."""
 
     @property
     def actor(self) -> jax.Device | None:
@@ -71,7 +71,8 @@ def build_parts(
 ) -> JobParts:
     """Build the parts of a single-agent or offline job. `stack` closes whatever is opened.
 
-    What tests of the environment find is added to `layers`, so that the run stores it.
+    The results of testing the environment, such as `env.placement`, are added to `layers`, so that
+    the run stores them.
     """
     traits = single_agent_traits(layers, factory, inherited)
     settings = resolve(layers, traits, inherited)
@@ -113,7 +114,7 @@ def _build(
     recordings: dict[str, Recording],
     stack: ExitStack,
 ) -> JobParts:
-    """The steps that follow the opening of the environment, which are the same for every kind."""
+    """Resolve the final settings for an open environment of any kind, and build the job's parts."""
     env_info, behaviour = opened.env_info, opened.env_info.behaviour
 
     def tape_row_bytes(settings: Settings) -> int:

@@ -48,9 +48,10 @@ def check_divides(key: str, total: int, devices: int) -> None:
 
 
 def acting_device(settings: Settings, policy: Policy, shards: Shards) -> jax.Device | None:
-    """Return the CPU if the policy is to act there beside an accelerator, and otherwise None.
+    """Return the CPU if the policy acts there while an accelerator learns, and otherwise None.
 
-    A fixed rule decides and no timing, since devices round differently and a resume must be exact.
+    The choice follows a fixed rule and is never timed, because devices round differently and a
+    resume must be exact.
     """
     is_small = size_of(policy.weights) < _MOST_WEIGHTS_ON_CPU
     is_small &= all(each.form != "image" for each in policy.preprocessor.plan)

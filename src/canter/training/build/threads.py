@@ -26,7 +26,11 @@ def run_threads(
 
 
 def report_threads(stored: int | None, parts: JobParts) -> None:
-    """On resume, log if the thread count differs from the `stored` one or the machine's usual."""
+    """On resume, log if the thread count differs from the checkpoint's or the machine's default.
+
+    `stored` is the checkpoint's count. Nothing is logged if it is None, or if the run neither
+    learns nor acts on the CPU.
+    """
     if stored is None or not (parts.shards.device.platform == "cpu" or parts.actor):
         return
     now, usual = thread_count(), default_thread_count()
@@ -49,7 +53,7 @@ def report_threads(stored: int | None, parts: JobParts) -> None:
 
 
 def _as_count(value: object) -> int | None:
-    """Return a thread count, or None. Validation reports a bad value later, with its place."""
+    """Return `value` as a thread count, or None if it is not one. Validation reports that later."""
     try:
         count = parse_count(value)
     except ValueError:

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 _POLICY = "learner.policy."
 _FREE = ("deviation", "squash", "log_std", "sequence", "burn_in")
-"""The network's settings that shape only its head, or no weights at all."""
+"""The `network` settings that a warm start may change. They affect only the head, or no weights."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class WarmStart:
     tensors: Tensors
     """The newest checkpoint's learned tensors, without optimisers. Empty for an agent file."""
     reward_scale: Values
-    """The settings of `rewards.extrinsic` that gave the critics' values their units."""
+    """The settings of `rewards.extrinsic` that set the scale of the stored critics' values."""
     critic: Values | None
     """The `network.critic` section that the checkpoint's critics were built with."""
 
@@ -54,7 +54,7 @@ class WarmStart:
 
         def is_learned(name: str) -> bool:
             name = name.removeprefix(prefix)
-            # The critics' values are those of the rewards as they stand, so the two go together.
+            # The critics were trained on the reward streams' current state, so both are kept.
             is_kept = name.startswith(("learner.", "rewards.")) and "running_return" not in name
             return is_kept and ".optimiser." not in name and not name.startswith("rewards.clock.")
 
@@ -89,7 +89,7 @@ class WarmStart:
         return {"learner": learner, "network": network, "env": env, "rewards": rewards}
 
     def apply(self, pipeline: Pipeline, kind: str) -> Pipeline:
-        """Return the new run's `pipeline`, whose learner is a `kind`, with the inherited weights.
+        """Return the new run's `pipeline` with the inherited weights. `kind` is its learner's kind.
 
         Raises a `SettingError` if the spaces or the network differ from the earlier run's.
         """
@@ -124,7 +124,7 @@ class WarmStart:
         return updated(pipeline, learner=pipeline.learner.with_targets_level())
 
     def _has_critics_for(self, network: NetworkSettings) -> bool:
-        """Whether the stored critics have the sizes that the new run's `network` asks for."""
+        """Whether the stored critics have the sizes that `network` asks for. Warns if not."""
         stored = NetworkSettings.model_validate(network.model_dump() | {"critic": self.critic})
         fits = stored.for_critic == network.for_critic
         if self.tensors and not fits:
@@ -132,9 +132,10 @@ class WarmStart:
         return fits
 
     def _report_other_actions(self, squash: bool) -> None:
-        """Warn that another `network.squash` changes the actions, or refuse it after cloning.
+        """Warn that a changed `network.squash` makes the same weights produce other actions.
 
-        A cloned policy is worth only its actions. Other learners hand on useful features too.
+        If the earlier run was offline, raise a `SettingError` instead: a cloned policy is useful
+        only for its actions, while other learners' weights also carry useful features.
         """
         problem = (
             f"{self.path} and this run differ in network.squash, so the same weights give other "

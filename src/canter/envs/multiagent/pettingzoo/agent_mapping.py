@@ -1,4 +1,4 @@
-"""Giving each agent of a PettingZoo environment its behaviour, its team and its group."""
+"""Assigning each agent of a PettingZoo environment a behaviour, a team and a POCA group."""
 
 import dataclasses
 import fnmatch
@@ -28,7 +28,7 @@ def spaces_in(env: GameEnv, agent: Hashable) -> AgentSpaces:
 
 
 class AgentSlot(NamedTuple):
-    """Where one named agent belongs. The slot is the same in every copy of the game."""
+    """One named agent's number, behaviour, team and POCA group, the same in every game copy."""
 
     number: int
     """Counts the agents in the order in which they became known."""
@@ -74,7 +74,10 @@ class AgentMapping:
         return len(self._teams)
 
     def add(self, agent: Hashable, spaces: AgentSpaces) -> AgentSlot:
-        """Give a slot to a new agent. One that the game did not list is added when it appears."""
+        """Create and return the slot of a new agent, adding its behaviour if that is new too.
+
+        An agent that is not in `possible_agents` is added when it first appears.
+        """
         wanted, name = self._settings_of(agent), self._behaviour_name(agent, spaces)
         label = (agent,) if wanted.team is None and self._is_contest else wanted.team
         team = self._teams.setdefault(label, len(self._teams))
@@ -93,7 +96,7 @@ class AgentMapping:
         return BehaviourInfo(env_info, len(slots) * count, placement, {}, max(sizes, default=0))
 
     def _settings_of(self, agent: Hashable) -> AgentSettings:
-        """The entries of `env.agents` that match the agent's name, with later ones winning."""
+        """Merge the sections of `env.agents` whose pattern matches the agent. Later ones win."""
         rules = self._settings.agents.items()
         fitting = (x for pattern, x in rules if fnmatch.fnmatchcase(str(agent), pattern))
         return AgentSettings(**merge(*(each.model_dump(exclude_none=True) for each in fitting)))

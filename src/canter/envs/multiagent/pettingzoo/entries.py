@@ -1,4 +1,4 @@
-"""What a PettingZoo game tells one agent, and packing such entries into a scene's records."""
+"""One agent's result from a PettingZoo reset or step, and packing such entries into records."""
 
 from collections import deque
 from collections.abc import Hashable, Mapping, Sequence
@@ -21,11 +21,14 @@ _NUMBERS = (int, float, np.generic)
 
 
 class AgentEntry(NamedTuple):
-    """What a game tells one agent after a reset or a step. It shares no array with the game."""
+    """One agent's observation, reward and done flags after a reset or a step.
+
+    It shares no array with the game.
+    """
 
     agent: Hashable
     observation: object
-    """None in an entry that only pays an agent which is not in the game."""
+    """None in an entry that only carries a reward for an agent that is not in the game."""
     reward: Reward
     """All that the agent has earned since its last entry, on any agent's turn."""
     terminated: bool
@@ -44,7 +47,7 @@ class AgentEntry(NamedTuple):
 
 
 PlacedEntry: TypeAlias = tuple[int, AgentSlot, AgentEntry]
-"""An entry, after the number of its game among the scene's copies and its agent's slot."""
+"""`(copy, slot, entry)`: an entry, with the index of its game copy and its agent's slot."""
 
 
 def new_entry(
@@ -66,7 +69,7 @@ def new_entry(
 
 
 def late_reward(agent: Hashable, reward: Reward) -> AgentEntry:
-    """An entry that only pays an agent which is not in the game."""
+    """Return an entry with no observation, for a reward to an agent that is not in the game."""
     return new_entry(agent, None, reward, True, False, None)
 
 
@@ -88,10 +91,10 @@ def copied(value: object) -> object:
 def as_records(
     placed: Sequence[PlacedEntry], behaviour: Behaviour, *, is_metered: bool
 ) -> np.ndarray:
-    """One behaviour's entries as `[entry]` records of `entry_dtype`.
+    """Pack one behaviour's entries into an `[entry]` array of `entry_dtype`.
 
-    If `is_metered`, a reward may be a `RewardPair`. Raises a `ValueError` or a `TypeError` for an
-    observation or a mask that does not fit the behaviour.
+    If `is_metered` is true, a reward may be a `RewardPair`. Raises a `ValueError` or a `TypeError`
+    for an observation or a mask that does not fit the behaviour.
     """
     copies, slots, entries = zip(*placed, strict=True)
     records: np.ndarray = np.zeros(len(placed), entry_dtype(behaviour))
@@ -120,7 +123,10 @@ def as_records(
 
 
 def _with_wrapped_rewards(records: np.ndarray, rewards: Sequence[Reward]) -> np.ndarray:
-    """Write the wrapped half of each `RewardPair`, and return the rewards that are scored."""
+    """Write the rewards after wrappers into `records`, and return the game's own rewards.
+
+    Where either reward is not finite, the wrapped reward is returned instead.
+    """
     own, wrapped = np.array([RewardPair.of(reward) for reward in rewards], np.float64).T
     is_finite = np.abs(wrapped) < FINITE_LIMIT
     records["is_wrapped"], records["wrapped_reward"] = True, np.where(is_finite, wrapped, 0)

@@ -37,10 +37,10 @@ log = logging.getLogger(__name__)
 _MAX_LOGGED_ACTIONS = 100_000
 """A longer game is not replayed, so that one which never ends cannot fill the memory."""
 _MOST_HELD = 32
-"""How many agents that have left can still be paid, in a game that lists fewer agents."""
+"""The limit on held-back final entries in one game, unless `possible_agents` is longer."""
 
 _ActionPairs: TypeAlias = Iterator[tuple[np.ndarray, object]]
-"""Each action twice: as the row that is stored, and as the value that the game takes."""
+"""Yields each action in two forms: the flat array that is logged, and the game's own form."""
 
 
 @dataclass
@@ -60,7 +60,7 @@ class PettingZooEnv:
     """The `MultiAgentEnv` of `env.count` copies of a game. Each copy steps once in each `receive`.
 
     Game `n` is reset with `seed + n`, and copy `c` plays the games `c`, `c + count` and so on.
-    A scene for evaluation is opened `beside` the scene for training, which then closes both. The
+    An evaluation scene gets the training scene as `beside`, and is closed with that scene. The
     evaluation scene always runs in this process.
     """
 
@@ -78,7 +78,8 @@ class PettingZooEnv:
         self.label, self._seed, self._is_contest = factory.label, seed, is_contest
         self._settings, self._beside = factory.settings, beside
         self._is_disturbed = False
-        """Whether another scene may have played the instance of the first copy."""
+        """Whether another scene may have stepped the first copy's instance, which then needs a
+        replay."""
         self._instances: GameInstances = (
             beside._instances if beside else GameInstances(factory, is_contest=is_contest)
         )
@@ -99,7 +100,7 @@ class PettingZooEnv:
         self.team_count = self._mapping.team_count
         """How many teams the game's agents form, including teams that have not yet played."""
         self.pooled: set[str] = set()
-        """The behaviours whose learner pays each agent its groupmates' rewards too."""
+        """The behaviours whose learner adds groupmates' rewards to each agent's own."""
         most_held = max(self._mapping.listed_count, _MOST_HELD)
         self._most_held = most_held if factory.settings.late_rewards else 0
         self._warnings: set[str] = beside._warnings if beside else set()
@@ -212,7 +213,10 @@ class PettingZooEnv:
     def _take_actions(
         self, episode: _Episode, chosen: Mapping[str, _ActionPairs]
     ) -> tuple[object, ...]:
-        """Take an action from `chosen`, by behaviour, for each asking agent, and log them."""
+        """Return the next action in `chosen` for each agent that must act, and log the actions.
+
+        `chosen` holds an iterator of actions for each behaviour name, and this advances them.
+        """
         slots = self._mapping.slots
         pairs = [next(chosen[slots[entry.agent].behaviour]) for entry in episode.asking]
         rows, actions = zip(*pairs, strict=True)
@@ -224,7 +228,10 @@ class PettingZooEnv:
         return _Episode(number, options, EpisodeRewards(copy, self._most_held, self.pooled))
 
     def _credit(self, reply: GameReply) -> list[PlacedEntry]:
-        """Take in a step or a reset, and return the entries that are ready to be learned from."""
+        """Update a copy's episode from a step or a reset, and return the entries to learn from.
+
+        Final entries may be held back for late rewards: see `EpisodeRewards`.
+        """
         copy, entries, asking, options = reply
         if options is not None and not asking:
             raise EnvError(f"{self.label} has no agent that is to act after a reset.")
@@ -245,7 +252,7 @@ class PettingZooEnv:
         return self._mapping.add(entry.agent, self._copies.spaces_of(copy, entry.agent))
 
     def _rewind(self) -> bool:
-        """Replay the first copy to where it was, and return whether that succeeded."""
+        """Replay the first copy's logged actions, and return whether it reached the same state."""
         old = self._episodes[0]
         if not self._settings.restore or len(old.action_log) >= _MAX_LOGGED_ACTIONS:
             return False
@@ -290,7 +297,7 @@ class PettingZooEnv:
         return mask is None or bool(allows(as_mask(mask, codec), action, codec))
 
     def _records(self, placed: list[PlacedEntry]) -> dict[str, np.ndarray]:
-        """The entries as records by behaviour. New behaviours and teams are noted on the way."""
+        """Pack the entries into records by behaviour, and update `behaviours` and `teams`."""
         self._list_behaviours()
         by_behaviour: dict[str, list[PlacedEntry]] = defaultdict(list)
         for each in placed:
@@ -307,7 +314,10 @@ class PettingZooEnv:
         return records
 
     def _behaviour_for(self, name: str, entries: Iterable[AgentEntry]) -> Behaviour:
-        """The behaviour `name`, made masked if an entry has a mask that the start did not show."""
+        """Return the behaviour `name`, as a masked copy if an entry has an unexpected mask.
+
+        The first unexpected mask logs a warning.
+        """
         behaviour = self._mapping.behaviours[name]
         is_settled = behaviour.masked or self._settings.masks == "reset"
         if is_settled or not behaviour.codec.branches or all(x.mask is None for x in entries):

@@ -21,7 +21,8 @@ from canter.envs.wrappers.layers import Overrides
 class Game(abc.ABC):
     """A PettingZoo environment whose resets and steps return a list of `AgentEntry`.
 
-    With `late_rewards`, an agent that is paid while it is not in the game gets an entry too.
+    If `late_rewards` is true, an agent that gets a reward while it is not in the game gets an entry
+    too.
     """
 
     def __init__(self, env: GameEnv, *, late_rewards: bool) -> None:
@@ -35,7 +36,7 @@ class Game(abc.ABC):
         self._max_steps: int | None = None
         self._action_repeat = 1
         self.codec_of = functools.cache(lambda agent: action_codec(env.action_space(agent)))
-        """Gives the `ActionCodec` of an agent's action space."""
+        """Returns the `ActionCodec` of an agent's action space."""
         self._reset_env, self._step_env = env.reset, env.step
 
     def configure(self, settings: EnvSettings) -> None:
@@ -106,14 +107,20 @@ class Game(abc.ABC):
         return self._finish([x if x.terminated else x._replace(truncated=True) for x in entries])
 
     def _finish(self, entries: list[AgentEntry]) -> list[AgentEntry]:
-        """Add masks to the entries, note who is `asking`, and mark the game's last entries."""
+        """Return the entries with masks added, and set `asking` to the entries that are not done.
+
+        If every entry is done, the game is over, and all are marked `is_last`.
+        """
         if self._mask_of:
             entries = [_with_mask(entry, self._mask_of) for entry in entries]
         self.asking = [entry for entry in entries if not (entry.terminated or entry.truncated)]
         return entries if self.asking else [AgentEntry._make((*x[:-1], True)) for x in entries]
 
     def _with_own_rewards(self, entries: list[AgentEntry]) -> list[AgentEntry]:
-        """Pair each reward with the game's own, if a meter reads those beneath the wrappers."""
+        """Return the entries with each reward as a `RewardPair`, or unchanged if there is no meter.
+
+        An entry is added for each agent that has left and still has a reward in the meter.
+        """
         if not (meter := self.meter):
             return entries
         entries = [x._replace(reward=meter.pair(x.agent, x.reward)) for x in entries]
@@ -129,11 +136,11 @@ class Game(abc.ABC):
 
     @abc.abstractmethod
     def _count(self, decided: list[AgentEntry]) -> int:
-        """Count the decisions of these agents, and return the number that `max_steps` limits."""
+        """Count one decision for the agents in `decided`. Returns the count `max_steps` limits."""
 
     @abc.abstractmethod
     def _waiting_entries(self) -> list[AgentEntry]:
-        """An entry for each agent that is in the game and is not `asking`."""
+        """Return an entry for each agent that is still in the game, but whose turn it is not."""
 
 
 class ParallelGame(Game):
@@ -220,7 +227,11 @@ class TurnGame(Game):
         ]
 
     def _until_a_turn(self, entries: list[AgentEntry]) -> list[AgentEntry]:
-        """Step past the agents that have ended, adding their entries, until an agent must act."""
+        """Step past the agents that have ended, until an agent must act or the game is over.
+
+        Returns `entries`, then the final entries of the agents that ended, and then the entry of
+        the agent that must act, if there is one.
+        """
         env, ended = self.env, set()
         while agents := env.agents:
             entry = new_entry(env.agent_selection, *env.last())
@@ -251,9 +262,10 @@ class TurnGame(Game):
         return entries
 
     def _move(self, action: object) -> list[AgentEntry]:
-        """Make a move, and return entries for what the move pays to agents that have left.
+        """Step the game, and return entries for the rewards of agents that have already left.
 
-        `last()` never shows such a reward, so it is read from the game's two tables of rewards.
+        `last()` never returns such a reward, so it is read from the game's `rewards` and
+        `_cumulative_rewards`.
         """
         env = self.env
         table, before = getattr(env, "rewards", {}), self._rewards_of_gone()
@@ -275,7 +287,7 @@ class TurnGame(Game):
 
 
 def game_of(env: GameEnv, *, late_rewards: bool = True) -> Game:
-    """The kind of `Game` that suits `env`."""
+    """Return `env` as a `ParallelGame` or a `TurnGame`, whichever matches its API."""
     return (ParallelGame if is_parallel(env) else TurnGame)(env, late_rewards=late_rewards)
 
 

@@ -41,10 +41,11 @@ class GameInstances:
     def open(
         self, count: int, *, may_use_workers: bool, factory: EnvFactory
     ) -> tuple[SyncGames | WorkerGames, AgentMapping]:
-        """`count` new copies of the game, and the mapping of their agents to behaviours.
+        """Return `count` new copies of the game, and the mapping of their agents to behaviours.
 
-        Once `is_single`, the result is one copy, which shares the first instance with any others.
-        `factory` builds the new instances. It is the run's, or the run's with a `render_mode`.
+        If `is_single` is true, there is only one copy, and it uses the same instance as every other
+        scene of the run. `factory` builds the new instances. It is the run's factory, possibly with
+        a `render_mode` added.
         """
         self._factory = factory
         settings = self._settings
@@ -81,7 +82,7 @@ class GameInstances:
         return taken
 
     def _build(self) -> Game:
-        # One that proves unusable stays open, since closing it could free what the first needs.
+        # An unusable instance stays open, since closing it could free what the first needs.
         self._games.append(self._as_game(self._factory.build(fresh=bool(self._games))))
         if len(self._games) == 2 and self._needs_trial and (problem := self._trial(*self._games)):
             self.is_single = True
@@ -89,7 +90,7 @@ class GameInstances:
         return self._games[-1]
 
     def _trial(self, first: Game, second: Game) -> str | None:
-        """Why the two instances cannot both be used, or None if they can."""
+        """Test two instances. Returns the reason why both cannot be used, or None if they can."""
         label, is_object, settings = self._factory.label, self._factory.is_object, self._settings
         if is_object and not copies_exactly(first.env.unwrapped):
             return f"A copy of {label} runs its constructor again, and loses any later change"
@@ -105,7 +106,12 @@ class GameInstances:
         return None
 
     def _workers_if_possible(self, count: int, workers: int, sample: Game) -> WorkerGames | None:
-        """The workers that `env.workers` asks for, unless they would not play the user's game."""
+        """Start and return the workers that `env.workers` asks for.
+
+        Warns and returns None if only one instance is allowed, or if a worker's copy of the user's
+        object would differ from the object. `sample` is an instance in this process to compare
+        with.
+        """
         label, is_copied = self._factory.label, self._factory.is_object
         if self.is_single:
             problem = f"{label} can have only one instance, which evaluation may need too"
@@ -121,9 +127,13 @@ class GameInstances:
         return None
 
     def _workers_if_faster(self, count: int) -> WorkerGames | None:
-        """The workers of `env.workers: auto`, or None if stepping in process is as good."""
+        """For `env.workers: auto`, time a step, and start and return workers if they are faster.
+
+        Returns None if they are not, if the game may not be timed, or if workers cannot build the
+        same game.
+        """
         factory, cores = self._factory, core_count()
-        # Timing takes random actions, which `restore: false` rules out, and uses an instance up.
+        # Timing takes random actions, which `restore: false` forbids, in an extra instance.
         if self.is_single or factory.is_object or not self._settings.restore:
             return None
         if min(cores, count) < 2:
@@ -163,7 +173,7 @@ class GameInstances:
         self._workers = None
 
     def _describe(self, local: list[Game]) -> tuple[SyncGames, AgentMapping]:
-        """Configure the games of this process, and read the agents' spaces from the first."""
+        """Return the `local` games as configured `SyncGames`, and the first one's agent mapping."""
         with blamed_on(self._factory.label):
             games = SyncGames(local, self._settings)
             return games, map_agents(local[0], self._settings, is_contest=self._is_contest)

@@ -1,4 +1,4 @@
-"""Looking through the wrappers and conversions around a PettingZoo game."""
+"""Listing the wrappers around a PettingZoo game, including parallel and AEC conversions."""
 
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -12,12 +12,15 @@ GameEnv: TypeAlias = "AECEnv | ParallelEnv"
 
 
 def is_parallel(env: object) -> bool:
-    """Whether `env` has PettingZoo's parallel interface, in which all agents act at once."""
+    """Whether `env` is a PettingZoo `ParallelEnv`, as opposed to a turn-based `AECEnv`.
+
+    Only the class of `env` itself counts, and not the class of a game that it wraps.
+    """
     return is_kind(env, "ParallelEnv")
 
 
 def game_layers(env: GameEnv) -> list[GameEnv]:
-    """The wrappers of `env`, outermost first, and then the game itself."""
+    """Return `env` and each wrapper inside it, outermost first, ending with the unwrapped game."""
     layers = [env]
     while True:
         layer = layers[-1]
@@ -25,7 +28,7 @@ def game_layers(env: GameEnv) -> list[GameEnv]:
         inner = [x for x in held if _wraps(layer, x) and not any(x is y for y in layers)]
         if not inner:
             return layers
-        # A wrapper may hold a shortcut to the game, beside the next wrapper.
+        # A wrapper may refer to both the unwrapped game and the next wrapper. Take the wrapper.
         layers.append(next((x for x in inner if x is not x.unwrapped), inner[0]))
 
 

@@ -1,4 +1,4 @@
-"""The masks of a PettingZoo game that are in neither an agent's observation nor its `info`."""
+"""Finding a PettingZoo game's action masks outside the agents' observations and `info`s."""
 
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -20,9 +20,13 @@ MaskOf = Callable[[Hashable], object]
 
 
 def find_masks(layers: Sequence[GameEnv], overrides: Overrides) -> MaskOf | None:
-    """A function that reads masks from these `game_layers`, or None if there are none to read.
+    """Return a function from an agent to its current action mask, or None if none is needed.
 
-    A mask comes from a method or an attribute, or else from an observation that a wrapper hides.
+    `layers` are the game's wrappers, outermost first, and then the game. The function reads an
+    `action_masks` or `action_mask` method or attribute of any of them, or else a mask in an inner
+    observation that an outer wrapper removes. Reading such an observation may add to `overrides`.
+
+    Returns None if there is no such source, or if every agent's observation already has a mask.
     """
     agents = list(getattr(layers[0], "possible_agents", ()))
     if agents and all(has_mask_entry(layers[0].observation_space(x)) for x in agents):
@@ -41,7 +45,7 @@ def find_masks(layers: Sequence[GameEnv], overrides: Overrides) -> MaskOf | None
 
 
 class _Attribute:
-    """A `MaskOf` that reads one layer's attribute `name`, which is a value or a method."""
+    """A `MaskOf` that reads the attribute or method `name` of one wrapper or game, `layer`."""
 
     def __init__(self, layer: GameEnv, name: str, acts_at_once: bool) -> None:
         self._layer, self._name, self._acts_at_once = layer, name, acts_at_once
@@ -61,7 +65,12 @@ class _Attribute:
         return None if as_given_mask(value) is None else self._share_of(agent, value)
 
     def _share_of(self, agent: Hashable, value: SpaceValue) -> object:
-        """The agent's mask in `value`: a dict by agent, a row for each agent, or a single mask."""
+        """Return the agent's mask from `value`, or None if `value` has no mask for the agent.
+
+        `value` is a dict by agent, an array with one mask for each agent, or a single mask. In a
+        turn-based game, a single mask belongs to the agent whose turn it is. Asking for another
+        agent's then raises a `UsageError` if `aec_to_parallel` makes all agents act at once.
+        """
         layer = self._layer
         everyone = list(getattr(layer, "possible_agents", None) or layer.agents)
         if isinstance(value, Mapping):
@@ -83,7 +92,7 @@ class _Attribute:
 
 
 def _has_own(layer: GameEnv, name: str) -> bool:
-    """Whether this layer itself has the attribute. `hasattr` would also search inner layers."""
+    """Whether this wrapper or game itself has the attribute. `hasattr` would search inner ones."""
     return name in vars(layer) or hasattr(type(layer), name)
 
 
@@ -96,7 +105,7 @@ def _observes_mask(layer: GameEnv, outermost: GameEnv, agent: Hashable) -> bool:
 
 
 def _observed(layer: GameEnv, overrides: Overrides) -> MaskOf:
-    """A `MaskOf` that reads the mask in the observations of an inner layer."""
+    """Return a `MaskOf` that reads the mask in the observations of an inner wrapper or game."""
     if not is_parallel(layer):
         return lambda agent: _mask_entry(layer.observe(agent))
     tap = ObservationTap(layer, overrides, lambda x: {k: _mask_entry(x[k]) for k in x})

@@ -12,7 +12,7 @@ from canter.envs.wrappers.layers import Overrides
 
 
 class RewardPair(NamedTuple):
-    """One reward as the game paid it, and as it left the game's outermost wrapper.
+    """One reward in two versions: the game's own, and the one after all of its wrappers.
 
     Pairs add up like numbers, and `float(pair)` is the game's own reward.
     """
@@ -43,9 +43,10 @@ Reward: TypeAlias = float | RewardPair
 
 
 class GameMeter(abc.ABC):
-    """Adds up each agent's rewards at `layers[depth]`, beneath the wrappers that may change them.
+    """Adds up each agent's rewards beneath the wrappers that may change them.
 
-    The meter takes the place of that layer's `step`, which a wrapper may call many times a step.
+    `layers` are the game's wrappers, outermost first, and then the game. The meter overrides the
+    `step` of `layers[depth]`, which an outer wrapper may call many times in one of its own steps.
     """
 
     def __init__(self, layers: Sequence[GameEnv], depth: int, overrides: Overrides) -> None:
@@ -63,7 +64,11 @@ class GameMeter(abc.ABC):
         self._has_stepped = False
 
     def pair(self, agent: Hashable, wrapped: Reward) -> RewardPair:
-        """Pair the agent's `wrapped` reward with what the game has paid it since the last call."""
+        """Return a `RewardPair` of the agent's accumulated own reward and the reward `wrapped`.
+
+        The accumulated reward is reset to zero. Raises a `UsageError` if a wrapper has added or
+        renamed the agent.
+        """
         assert not isinstance(wrapped, RewardPair)
         if agent not in self._known:
             layer = self._layer
@@ -73,7 +78,10 @@ class GameMeter(abc.ABC):
         return RewardPair(self._unpaid.pop(agent, 0.0), wrapped)
 
     def owed_beside(self, playing: Iterable[Hashable]) -> list[Hashable]:
-        """The agents that have played, are no longer `playing`, and have an unpaid reward."""
+        """Return the agents that have played, are not in `playing`, and have a reward pending.
+
+        A reward is pending until `pair` has returned it.
+        """
         return [k for k, x in self._unpaid.items() if x and k in self._known and k not in playing]
 
     def check(self, *, is_over: bool) -> None:
@@ -93,7 +101,7 @@ class GameMeter(abc.ABC):
 
     @abc.abstractmethod
     def _measure(self, action: object) -> object:
-        """Call the layer's real `step`, add up the rewards, and return its result."""
+        """Call the overridden `step`, add up each agent's reward, and return the step's result."""
 
 
 class _ParallelMeter(GameMeter):
@@ -107,7 +115,7 @@ class _ParallelMeter(GameMeter):
 
 
 class _TurnMeter(GameMeter):
-    """Reads a turn-based game's tables of rewards at each move, before a wrapper edits them."""
+    """Reads a turn-based game's reward dicts after each move, before a wrapper can edit them."""
 
     def restart(self) -> None:
         super().restart()
@@ -132,20 +140,24 @@ class _TurnMeter(GameMeter):
         return result
 
     def _tables(self) -> list[dict[Hashable, float]]:
-        """Two tables by agent: the latest rewards, and the cumulative rewards."""
+        """Return copies of the game's `rewards` and `_cumulative_rewards`, each by agent."""
         tables = self._layer.rewards, self._layer._cumulative_rewards
         return [{agent: float(x) for agent, x in table.items()} for table in tables]
 
 
 def find_meter(layers: Sequence[GameEnv], overrides: Overrides) -> GameMeter | None:
-    """A meter for these `game_layers`, or None if none of the wrappers may change rewards."""
+    """Return a meter for the game's own rewards, or None if no wrapper may change rewards.
+
+    `layers` are the game's wrappers, outermost first, and then the game. The meter adds itself to
+    `overrides`.
+    """
     changing = [n for n, layer in enumerate(layers[:-1]) if _may_change_rewards(layer)]
     if not changing:
         return None
     depth = len(layers) - 1
     if is_parallel(layers[depth]):
         return _ParallelMeter(layers, depth, overrides)
-    # The penalty for an illegal move is the game's own, though this wrapper pays it.
+    # The penalty for an illegal move counts as the game's own, though a wrapper returns it.
     for n in reversed(range(changing[-1] + 1, depth)):
         if is_parallel(layers[n]):
             break

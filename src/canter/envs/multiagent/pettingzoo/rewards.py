@@ -24,7 +24,7 @@ class EpisodeRewards:
         copy: The number of the game among the scene's copies.
         most_held: How many final entries may be held at once, which bounds the lanes of a game
             that keeps making new agents. With 0, rewards after an agent has left are not counted.
-        pooled: The behaviours whose learner pays each agent its groupmates' rewards too. Such an
+        pooled: The behaviours whose learner adds groupmates' rewards to an agent's own. Such an
             agent ends at once if a groupmate plays on, and that groupmate gets its late rewards.
     """
 
@@ -33,7 +33,7 @@ class EpisodeRewards:
         self.held: dict[AgentSlot, AgentEntry] = {}
         """The final entries that are being held back."""
         self.has_lost_reward = False
-        """Whether a reward came for an agent whose final entry could be held no longer."""
+        """Whether a late reward came for an agent whose final entry had already been released."""
         self._playing: dict[AgentSlot, None] = {}
         self._left: set[AgentSlot] = set()
         self._owed: dict[AgentSlot, Reward] = {}
@@ -41,7 +41,11 @@ class EpisodeRewards:
         self._returns: dict[AgentSlot, float] = defaultdict(float)
 
     def credit(self, placed: list[PlacedEntry], *, is_over: bool) -> list[PlacedEntry]:
-        """Take in the entries of one step, and return the entries that are ready for learning."""
+        """Credit one step's rewards, and return the entries that are ready for learning.
+
+        The result omits final entries that are now held back, and includes earlier ones that are
+        now released. `is_over` says that the game has ended, which releases them all.
+        """
         for _, slot, entry in placed:
             if entry.terminated or entry.truncated or slot not in self._playing:
                 break
@@ -62,7 +66,7 @@ class EpisodeRewards:
         return [(self._copy, slot, entry) for slot, entry in ready]
 
     def add_to_returns(self, placed: list[PlacedEntry]) -> None:
-        """Count these entries' rewards towards `results`."""
+        """Add the entries' rewards to their agents' returns, from which `results` finds winners."""
         for _, slot, entry in placed:
             self._returns[slot] += float(entry.reward)
 
@@ -124,7 +128,10 @@ class EpisodeRewards:
         return entry._replace(reward=entry.reward + owed) if owed else entry
 
     def _mate_of(self, slot: AgentSlot, slots: Iterable[AgentSlot]) -> AgentSlot | None:
-        """The first of `slots` that pools its rewards with `slot`, if any does."""
+        """Return the first of `slots` in the same group as `slot`, if that group pools rewards.
+
+        Returns None if there is no such slot.
+        """
         if not (slot.group and slot.behaviour in self._pooled):
             return None
         return next((other for other in slots if other.group == slot.group), None)

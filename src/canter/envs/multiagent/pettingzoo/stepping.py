@@ -29,8 +29,9 @@ from canter.envs.workers.process import Worker
 GameRequest: TypeAlias = tuple[int, Sequence[object] | None, int | None, Values | None]
 """What to do with one copy of the game: `(copy, actions, seed, options)`.
 
-The copy takes a step with the `actions`, or with None abandons its game. If that leaves no game in
-play and there is a `seed`, the copy is reset. Options of None are drawn from the parameters.
+The copy takes a step with `actions`. If `actions` is None, it abandons its game instead. If the
+game is then over or abandoned, and `seed` is not None, the copy is reset with `seed` and `options`.
+If `options` is None, they are drawn from the samplers of `set_parameters`.
 """
 
 GameReply: TypeAlias = tuple[int, list[AgentEntry], list[AgentEntry], Values | None]
@@ -66,7 +67,7 @@ class SyncGames:
         self._parameters = parameters
 
     def spaces_of(self, copy: int, agent: Hashable) -> AgentSpaces:
-        """The spaces of an agent that the latest reply of this copy has named."""
+        """Return the spaces of an agent that appeared in the latest reply of this copy."""
         return spaces_in(self.local[copy - self._first].env, agent)
 
     def _draw_options(self, seed: int) -> Values:
@@ -79,7 +80,7 @@ class SyncGames:
 
 
 class WorkerGames:
-    """`count` copies of a game, spread over worker processes. The methods are `SyncGames`'."""
+    """`count` copies of a game, spread over worker processes, with the methods of `SyncGames`."""
 
     def __init__(self, factory: EnvFactory, count: int, workers: int) -> None:
         self.local: list[Game] = []
@@ -118,7 +119,7 @@ class GameWorker(Worker):
     """The part of `WorkerGames` that runs in each worker process, around a `SyncGames`."""
 
     def prepare(self, share: range) -> bool:
-        """Return whether any of the games has a reward meter."""
+        """Set up the games numbered `share`, and return whether any of them has a reward meter."""
         self._described: set[Hashable] = set()
         games = [game_of(x, late_rewards=self.factory.settings.late_rewards) for x in self.envs]
         self._games = SyncGames(games, self.factory.settings, share.start)

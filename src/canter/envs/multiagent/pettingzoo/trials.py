@@ -31,7 +31,10 @@ class RandomPlayer:
         self._game = game
 
     def play(self, seed: int) -> Iterator[list[AgentEntry]]:
-        """The entries of each reset and step, without end. The seed decides the actions too."""
+        """Yield the entries of each reset and step, game after game, without end.
+
+        `seed` determines both the games' seeds and the random actions.
+        """
         game, rng = self._game, np.random.default_rng([seed, 1])
         for number in itertools.count():
             yield game.start(seed + number, None)
@@ -45,7 +48,11 @@ class RandomPlayer:
 
 
 def map_agents(game: Game, settings: EnvSettings, *, is_contest: bool) -> AgentMapping:
-    """Map the game's agents to behaviours, which are masked if a few steps show any mask."""
+    """Return the `AgentMapping` of the game's agents, with masked behaviours if it has masks.
+
+    This resets the game. If the reset leaves it open whether there are masks, and the settings
+    allow, it also plays up to `_MASK_STEPS` random steps to look for one.
+    """
     env, entries = game.env, game.start(0, None)
     keys = info_keys(looks_everywhere=settings.masks != "reset")
     infos = [entry.info for entry in entries if entry.info]
@@ -68,9 +75,11 @@ def map_agents(game: Game, settings: EnvSettings, *, is_contest: bool) -> AgentM
 
 
 def seconds_to_gain(game: Game, settings: EnvSettings) -> float:
-    """The median cost of a step, less the cost of sending its actions and entries both ways.
+    """Estimate the seconds of each game step that worker processes could take over.
 
-    The result is zero for a game that fails here, because the run itself will report the failure.
+    It times a few random steps. The result is the median of a step's duration minus twice the time
+    to pickle and unpickle its actions and entries, and is at least zero. It is also zero for a game
+    that fails here, because the run itself will report the failure.
     """
     gains: list[float] = []
     rng, deadline = np.random.default_rng(0), time.perf_counter() + _TIMED_SECONDS
@@ -90,13 +99,16 @@ def seconds_to_gain(game: Game, settings: EnvSettings) -> float:
 
 
 def trial_play(game: Game, settings: EnvSettings) -> Play:
-    """Random play of `game`, in the form in which `checks.independence` compares instances."""
+    """Return a `Play` that steps `game` with random allowed actions, for comparing instances.
+
+    `checks.independence` compares the `Frame`s that it yields, one for each reset and step.
+    """
     player = RandomPlayer(game, settings)
     return lambda seed: (Frame(values_of(x), not game.asking) for x in player.play(seed))
 
 
 def values_of(entries: list[AgentEntry]) -> np.ndarray:
-    """`[n]`: every number in the entries, by which two plays of a game are compared."""
+    """Return the entries' observations, rewards and done flags as one flat array, to compare."""
     numbers = _numbers([(x.observation, x.reward, x.terminated, x.truncated) for x in entries])
     return np.concatenate([np.zeros(0, np.float32), *numbers])
 

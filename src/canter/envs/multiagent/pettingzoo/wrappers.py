@@ -17,7 +17,11 @@ _MODULES = {
 
 
 def pettingzoo_wrapper(name: str, key: str) -> str:
-    """The `module:Name` of a wrapper that Gymnasium lacks, or else a `SettingError` for `key`."""
+    """Return the `module:Name` reference of PettingZoo's wrapper `name`.
+
+    It is called for a name that Gymnasium lacks. Raises a `SettingError` for the setting `key` if
+    PettingZoo lacks it too.
+    """
     modules = _MODULES if importlib.util.find_spec("pettingzoo") else {}
     known = {
         each: f"{module}:{each}"
