@@ -119,7 +119,7 @@ def test_two_lines_compose_into_their_point(parents, cli):
         (["walk"], "the runs' observation spaces differ"),
         ([parents[0], "--weights=1"], "should be 2 numbers"),
     ]:
-        result = cli("compose", parents[2], *arguments, "--out=refused")
+        result = cli("compose", parents[1], *arguments, "--out=refused")
         assert (result.code, message in result.err) == (2, True), result.err
     assert not Path("refused").exists()
 
