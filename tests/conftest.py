@@ -4,7 +4,6 @@ import subprocess
 import sys
 from dataclasses import dataclass
 from importlib.metadata import version
-from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -24,6 +23,9 @@ QUICK_COMPILER = (
 def pytest_configure(config):
     # One compile cache for all tests and the processes that they start, apart from the user's.
     os.environ["XDG_CACHE_HOME"] = str(config.rootpath / ".pytest_cache")
+    # The processes that tests start can import the shared environments too.
+    paths = [str(config.rootpath / "tests/support"), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     # Tiny tasks spend their time compiling, and these make that four times as quick.
     os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_COMPILER))
     if "PYTEST_XDIST_WORKER" in os.environ:
@@ -77,7 +79,7 @@ def python(tmp_path):
     """Run a new Python process in an empty folder, with the tests' helpers importable."""
 
     def run(*arguments, **variables):
-        env = os.environ | {"PYTHONPATH": str(Path(__file__).with_name("support"))} | variables
+        env = os.environ | variables
         command = [sys.executable, *map(str, arguments)]
         done = subprocess.run(
             command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=300, check=False
