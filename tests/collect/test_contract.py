@@ -111,14 +111,14 @@ _SESSIONS = {}
 
 def on_kinds(*, without=()):
     kinds = [pytest.param(x, marks=MARKS.get(x, ())) for x in KINDS if x not in without]
-    return pytest.mark.parametrize("session", kinds, indirect=True)
+    return pytest.mark.parametrize("collecting", kinds, indirect=True)
 
 
 on_every_kind, on_environments = on_kinds(), on_kinds(without=["dataset"])
 
 
 @pytest.fixture
-def session(request, tmp_path):
+def collecting(request, tmp_path):
     """Three iterations of a collector, and the last one again from a restored collector."""
 
     def collect(iteration):
@@ -158,8 +158,8 @@ def lane_histories(*blocks):
     return histories
 
 
-def all_steps(session):
-    return [step for lane in lane_histories(*session.blocks).values() for step in lane]
+def all_steps(collecting):
+    return [step for lane in lane_histories(*collecting.blocks).values() for step in lane]
 
 
 def are_equal(some, others):
@@ -167,9 +167,9 @@ def are_equal(some, others):
 
 
 @on_every_kind
-def test_a_block_has_the_steps_that_were_asked_for(session):
-    for block in session.blocks:
-        if session.kind == "dataset":
+def test_a_block_has_the_steps_that_were_asked_for(collecting):
+    for block in collecting.blocks:
+        if collecting.kind == "dataset":
             assert (block.steps, block.outcomes) == (None, None)
             continue
         count, asked = block.steps.decided.sum(), COUNT * ROLLOUT
@@ -177,7 +177,7 @@ def test_a_block_has_the_steps_that_were_asked_for(session):
         assert (block.outcomes.decided == block.steps.decided).all()
         if block.transitions:  # A scene's block ends with a whole tick, of at most four agents.
             assert asked <= count == len(block.transitions.lanes) < asked + 4
-        elif session.kind == "vector NextStep":  # A reset takes a tick of its own.
+        elif collecting.kind == "vector NextStep":  # A reset takes a tick of its own.
             assert block.steps.decided.size == asked
             assert (block.steps.decided[1:] == ~block.steps.last[:-1]).all()
         else:
@@ -185,8 +185,8 @@ def test_a_block_has_the_steps_that_were_asked_for(session):
 
 
 @on_environments
-def test_each_step_starts_where_the_lanes_previous_one_ended_unless_it_is_first(session):
-    for history in lane_histories(*session.blocks).values():
+def test_each_step_starts_where_the_lanes_previous_one_ended_unless_it_is_first(collecting):
+    for history in lane_histories(*collecting.blocks).values():
         assert history[0].first
         for previous, step in itertools.pairwise(history):
             assert step.first == (previous.last or previous.faulty)
@@ -194,8 +194,8 @@ def test_each_step_starts_where_the_lanes_previous_one_ended_unless_it_is_first(
 
 
 @on_environments
-def test_an_episode_ends_with_its_final_observation_and_not_the_next_ones_first(session):
-    kept = [step for step in all_steps(session) if not step.faulty]
+def test_an_episode_ends_with_its_final_observation_and_not_the_next_ones_first(collecting):
+    kept = [step for step in all_steps(collecting) if not step.faulty]
     for step in kept:
         assert step.after[:2] == [step.before[0] + 1, step.before[1]]
         assert (step.reward, step.last) == (1, step.after[0] == LENGTH)
@@ -203,49 +203,49 @@ def test_an_episode_ends_with_its_final_observation_and_not_the_next_ones_first(
 
 
 @on_environments
-def test_only_the_tasks_own_end_is_terminal(session):
-    endings = {(x.after[1] == TRUNCATES, x.terminal) for x in all_steps(session) if x.last}
+def test_only_the_tasks_own_end_is_terminal(collecting):
+    endings = {(x.after[1] == TRUNCATES, x.terminal) for x in all_steps(collecting) if x.last}
     assert endings == {(True, False), (False, True)}
-    assert not any(step.terminal for step in all_steps(session) if not step.last)
+    assert not any(step.terminal for step in all_steps(collecting) if not step.last)
 
 
 @on_environments
-def test_a_fault_is_marked_blanked_and_never_a_proper_end(session):
-    steps = all_steps(session)
+def test_a_fault_is_marked_blanked_and_never_a_proper_end(collecting):
+    steps = all_steps(collecting)
     assert all(step.faulty for step in steps if step.before[:2] == [1, BREAKS])
     assert {(step.before[1], step.last) for step in steps if step.faulty} == {(BREAKS, False)}
-    for block in session.blocks:
+    for block in collecting.blocks:
         assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(block.steps))
 
 
 @on_environments
-def test_returns_and_lengths_start_anew_after_a_fault(session):
+def test_returns_and_lengths_start_anew_after_a_fault(collecting):
     """An agent of a scene plays on after a fault, and so has two sound steps left."""
     tracker, lengths = EpisodeTracker(), set()
-    for block in session.blocks:
+    for block in collecting.blocks:
         episodes = tracker.add(block.outcomes)
         assert episodes.returns.tolist() == episodes.lengths.tolist()
         lengths.update(episodes.lengths.tolist())
         if block.transitions:  # Lessons and Unity's summaries read these totals.
             ended = block.transitions.ended.before
             assert sorted(ended["return"]) == sorted(ended["length"]) == sorted(episodes.returns)
-    assert lengths == ({LENGTH, 2} if session.blocks[0].transitions else {LENGTH})
+    assert lengths == ({LENGTH, 2} if collecting.blocks[0].transitions else {LENGTH})
 
 
 @on_every_kind
-def test_only_a_committed_block_changes_the_state(session):
-    assert are_equal(session.uncommitted, session.saved)
-    assert are_equal(session.committed, session.saved) == (session.kind == "dataset")
-    assert all(name.startswith("lanes.") for name in session.committed)
+def test_only_a_committed_block_changes_the_state(collecting):
+    assert are_equal(collecting.uncommitted, collecting.saved)
+    assert are_equal(collecting.committed, collecting.saved) == (collecting.kind == "dataset")
+    assert all(name.startswith("lanes.") for name in collecting.committed)
 
 
 @on_every_kind
-def test_a_restored_collector_repeats_the_next_block_or_says_why_episodes_restart(session):
-    if session.kind.startswith(("vector", "unity")):
-        assert "cannot be put back" in session.restart_reason
-        firsts = [history[0] for history in lane_histories(session.resumed).values()]
+def test_a_restored_collector_repeats_the_next_block_or_says_why_episodes_restart(collecting):
+    if collecting.kind.startswith(("vector", "unity")):
+        assert "cannot be put back" in collecting.restart_reason
+        firsts = [history[0] for history in lane_histories(collecting.resumed).values()]
         assert {(step.first, step.before[0]) for step in firsts} == {(True, 0)}
     else:
-        assert session.restart_reason is None
-        if session.kind != "dataset":
-            assert lane_histories(session.resumed) == lane_histories(session.blocks[2])
+        assert collecting.restart_reason is None
+        if collecting.kind != "dataset":
+            assert lane_histories(collecting.resumed) == lane_histories(collecting.blocks[2])
