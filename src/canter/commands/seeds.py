@@ -215,18 +215,22 @@ def _train_here(
     runs: Sequence[tuple[SettingLayers, RunFolder | None]], caller: Caller, *, is_fused: bool
 ) -> list[Agent]:
     """Train the seeds in this process: all at once if they are fused, and otherwise in turn."""
-    results: list[Agent | None] = []
     if is_fused:
-        results += (job.result for job in _train_fused(runs, caller))
-    for layers, folder in () if is_fused else runs:
-        try:
-            results.append(train_run(layers, folder, caller, resumes=folder is not None))
-        except RunError as error:
-            log.warning(f"seed-{layers.get('seed')} has failed: {error}")
-            results.append(None)
+        results = [job.result for job in _train_fused(runs, caller)]
+    else:
+        results = [_train_one(layers, folder, caller) for layers, folder in runs]
     failed = [f"seed-{x.get('seed')}" for (x, _), y in zip(runs, results, strict=True) if not y]
     _raise_for_failed(failed, runs[0][1], results)
     return list(filter(None, results))
+
+
+def _train_one(layers: SettingLayers, folder: RunFolder | None, caller: Caller) -> Agent | None:
+    """Train one seed and return its result, or warn and return None if it fails."""
+    try:
+        return train_run(layers, folder, caller, resumes=folder is not None)
+    except RunError as error:
+        log.warning(f"seed-{layers.get('seed')} has failed: {error}")
+        return None
 
 
 def _train_fused(

@@ -82,18 +82,19 @@ class JobBuilder:
                 "evaluation.video", "clips go into the run folder. Give one as `out`."
             )
         job = self._started(parts, options, warm)
-        config = folder and config_text(parts.settings, folder.path)
         job.interrupts = self.interrupts
-        if not (folder and config):
+        if not folder:
             return job
+        config = config_text(parts.settings, folder.path)
         if rank() == 0:
             self.stack.enter_context(folder.locked())
             folder.check_free(force=force)  # Again: another process may have been quicker.
-        is_staging = self._staged is not None and not self._staged.is_committed
-        if not is_staging and gather(rank() == 0 and folder.holds_run)[0]:
-            self._staged, is_staging = StagedRun(folder.path, self.stack), True
+        if self._staged and self._staged.is_committed:  # A behaviour has appeared late.
+            self._staged = None
+        if not self._staged and gather(rank() == 0 and folder.holds_run)[0]:
+            self._staged = StagedRun(folder.path, self.stack)
             self.first_update.actions.append(self._staged.commit)
-        if self._staged and is_staging:
+        if self._staged:
             self._staged.add(job, folder)
             folder = self._staged.replacement.staged(folder)
         if rank() == 0:
