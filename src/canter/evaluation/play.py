@@ -9,6 +9,7 @@ from canter.collect.acting_policy import ActingPolicy
 from canter.collect.episodes import Episodes, EpisodeTracker, StepOutcomes
 from canter.core.records import Steps
 from canter.envs.env_info import EnvInfo
+from canter.evaluation.action_variation import ActionVariation
 
 DEFAULT_LIMIT = 10_000
 """Decisions after which an episode is given up, if the environment declares no limit."""
@@ -20,7 +21,7 @@ class PlayedSteps(NamedTuple):
     steps: Steps
     """As NumPy arrays. `decided` and `first` are false outside the episodes that count.
 
-    If there is no observer, `before`, `action` and `after` may be None.
+    If there is no observer, `before` and `after` may be None.
     """
     given_up: np.ndarray = np.zeros(0, int)
     """The indices of the lanes whose unfinished episodes are cut after these steps."""
@@ -47,7 +48,7 @@ class EpisodeRunner(Protocol):
 
         A *batch* is the set of episodes that are played together after one reset. Each iterator
         must be exhausted before the next is requested. `observed` says whether the caller needs
-        observations and actions.
+        observations.
         """
 
 
@@ -70,6 +71,7 @@ def play_episodes(
     seed: int,
     max_steps: int | None = None,
     observers: Sequence[Observer] = (),
+    variation: ActionVariation | None = None,
 ) -> Episodes:
     """Play `count` episodes, or `count` games if the environment has games, and return the results.
 
@@ -78,7 +80,7 @@ def play_episodes(
     episode that is begun is counted, because the first ones to finish would be the short ones.
 
     An episode is cut after `max_steps` decisions: by default the environment's own limit, or else
-    `DEFAULT_LIMIT`.
+    `DEFAULT_LIMIT`. The episodes' actions are added to `variation`, if one is given.
     """
     limit, results = episode_limit(runner, max_steps), []
     batches = runner.batches(policy, count, seed, limit, observed=bool(observers))
@@ -89,6 +91,8 @@ def play_episodes(
             finished.append(tracker.add(outcomes, runner.env_info, with_faults=True))
             finished.append(tracker.give_up(played.given_up))
             lanes += [np.nonzero(outcomes.ends)[1], played.given_up]
+            if variation:
+                variation.add(played.steps)
             for observer in observers:
                 observer.on_steps(played)
         for observer in observers:

@@ -115,7 +115,7 @@ class _BatchState(NamedTuple):
 class JaxEpisodeRunner:
     """Plays episodes of a JAX environment in a compiled loop, which stops when all have ended.
 
-    Without an observer, all episodes are one batch, and only rewards and flags leave the device.
+    Without an observer, all episodes are one batch, and no observation leaves the device.
     """
 
     has_games = False
@@ -189,7 +189,7 @@ class JaxEpisodeRunner:
             moved, steps = rollout.tick_without_reset(envs, policy, keys)
             steps = _only_where(playing, steps)
             if not observed:
-                steps = updated(steps, before=None, action=None, after=None, extras={})
+                steps = updated(steps, before=None, after=None, extras={})
             playing &= ~(steps.last | steps.faulty)
             # A finished lane repeats its last step, so the environment never sees a final state.
             batch = _BatchState(select(playing, moved, rollout), playing, tick + 1, has_choices)

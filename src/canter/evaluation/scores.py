@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from canter.collect.acting_policy import ActingPolicy
 from canter.collect.episodes import Episodes
 from canter.envs.env_info import EnvInfo
+from canter.evaluation.action_variation import ActionVariation
 from canter.evaluation.play import DEFAULT_LIMIT, EpisodeRunner, episode_limit, play_episodes
 from canter.networks.policy import Policy
 
@@ -76,13 +77,20 @@ class Evaluator:
         self._has_warned_of_cut = False
 
     def score(
-        self, policy: Policy, episodes: int, seed: int, *, deterministic: bool = True
+        self,
+        policy: Policy,
+        episodes: int,
+        seed: int,
+        *,
+        deterministic: bool = True,
+        variation: ActionVariation | None = None,
     ) -> Score:
         """Play `episodes` episodes from `seed`, and return their `Score`.
 
-        The first call in which an episode is cut logs a warning.
+        The first call in which an episode is cut logs a warning. The episodes' actions are added to
+        `variation`, if one is given.
         """
-        played = self.play(policy, episodes, seed, deterministic=deterministic)
+        played = self.play(policy, episodes, seed, deterministic=deterministic, variation=variation)
         score = Score.of(played, episodes)
         if score.cut and not self._has_warned_of_cut:
             self._has_warned_of_cut = True
@@ -94,11 +102,19 @@ class Evaluator:
         return score
 
     def play(
-        self, policy: Policy, episodes: int, seed: int, *, deterministic: bool = True
+        self,
+        policy: Policy,
+        episodes: int,
+        seed: int,
+        *,
+        deterministic: bool = True,
+        variation: ActionVariation | None = None,
     ) -> Episodes:
         """Play the same episodes as `score`, and return each episode's result."""
         acting_policy = ActingPolicy(policy, deterministic=deterministic)
-        return play_episodes(self.runner, acting_policy, episodes, seed, self._max_steps)
+        return play_episodes(
+            self.runner, acting_policy, episodes, seed, self._max_steps, variation=variation
+        )
 
     def unshortened(self, env_info: EnvInfo) -> "Evaluator":
         """Return an evaluator that plays to the task's own limit, even if settings stop sooner.

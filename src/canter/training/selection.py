@@ -36,8 +36,15 @@ def reward_threshold(env_info: EnvInfo, settings: Settings) -> float | None:
     It is None if the environment has no reward threshold, `steps` is set, evaluation is off, or
     `env.max_steps` makes returns incomparable with the threshold.
     """
+    if settings.steps is not None or not settings.evaluation.every:
+        return None
+    return comparable_threshold(env_info, settings)
+
+
+def comparable_threshold(env_info: EnvInfo, settings: Settings) -> float | None:
+    """Return the environment's reward threshold, unless `env.max_steps` makes it meaningless."""
     threshold, limit = env_info.reward_threshold, settings.env.max_steps
-    if threshold is None or settings.steps is not None or not settings.evaluation.every:
+    if threshold is None:
         return None
     if limit and env_info.own_limit:
         # The threshold was set for the task's own limit. Longer episodes have other returns.

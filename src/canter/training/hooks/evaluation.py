@@ -1,5 +1,6 @@
 """Evaluating a job's policy as it trains, keeping the best agent, and choosing the result."""
 
+import functools
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -10,13 +11,14 @@ from canter.collect.acting_policy import ActingPolicy
 from canter.core.errors import CanterError
 from canter.core.ranks import gather
 from canter.core.seeds import Purpose, episode_seed
+from canter.evaluation.action_variation import ActionVariation
 from canter.evaluation.multiagent import NoAgentsError
 from canter.evaluation.scores import Evaluator, Score
 from canter.networks.policy import Policy
 from canter.training.hooks.base import Hook
 from canter.training.job import Iteration, Job
 from canter.training.reports import Report
-from canter.training.selection import Selection
+from canter.training.selection import Selection, comparable_threshold
 
 log = logging.getLogger(__name__)
 
@@ -46,8 +48,9 @@ class EvaluationHook(Hook):
     def measure(self, job: Job) -> Mapping[str, float]:
         if self._has_no_agents or not self._is_due(job):
             return {}
+        variation = ActionVariation(job.parts.env_info.behaviour.codec)
         try:
-            score = self._on_first_rank(self._film_and_score)
+            score = self._on_first_rank(functools.partial(self._film_and_score, variation))
         except NoAgentsError:  # The scene's other behaviours must not lose their run for this.
             self._has_no_agents = True
             log.warning(f"{job.behaviour} plays too rarely to be evaluated, so it gets no score.")
@@ -58,6 +61,9 @@ class EvaluationHook(Hook):
             job.trainer.policy, provenance, self._score_whole_episodes
         )
         values = {name: getattr(score, name) for name in _METRICS} | {"cut": score.cut or None}
+        values["action_variation"] = gather(variation.value)[0]
+        if not score.cut:
+            values["reward_threshold"] = comparable_threshold(job.parts.env_info, job.settings)
         return {f"eval/{name}": value for name, value in values.items() if value is not None}
 
     def on_report(self, job: Job, report: Report) -> None:
@@ -84,7 +90,7 @@ class EvaluationHook(Hook):
         shortest, longest = _AUTO_GAPS
         return job.counters.step >= last + min(max(last // 2, shortest), longest)
 
-    def _film_and_score(self, evaluator: Evaluator, seed: int) -> Score:
+    def _film_and_score(self, variation: ActionVariation, evaluator: Evaluator, seed: int) -> Score:
         job, policy = self._job, self._job.trainer.policy
         if (recorder := job.parts.video_recorder) and job.writer:
             file = job.writer.clip(job.counters.step)
@@ -92,7 +98,7 @@ class EvaluationHook(Hook):
                 recorder.film(ActingPolicy(policy, deterministic=True), 1, seed, file)
             except CanterError as error:  # A clip is not worth the run.
                 log.warning(f"There is no clip of step {job.counters.step:,}: {error}")
-        return evaluator.score(policy, job.settings.evaluation.episodes, seed)
+        return evaluator.score(policy, job.settings.evaluation.episodes, seed, variation=variation)
 
     def _score_whole_episodes(self, policy: Policy) -> Score:
         env_info, episodes = self._job.parts.env_info, self._job.settings.evaluation.episodes
