@@ -15,8 +15,8 @@ from canter.config.resolve import resolve
 from canter.core.system.onnx_runtime import OnnxRunner
 from canter.maths.moments import RunningMoments
 from canter.maths.outliers import OutlierLimit
-from canter.report.checks import findings
 from canter.report.histories import read_histories
+from canter.training.diagnosis.checks import findings
 
 EVERYWHERE = np.ones(64, bool)
 

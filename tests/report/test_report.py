@@ -10,14 +10,13 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 from gymnasium import spaces
-from helpers import WALK, rows, tiny
+from helpers import NIM, WALK, rows, tiny
 from PIL import Image
 from tasks import Quiz
 
 import canter
 from canter.agent.file import FORMAT
 from canter.core.settings import merge
-from canter.report.checks import findings
 from canter.report.curves import Curve, band, estimate, thinned
 from canter.report.episodes import latest_episodes
 from canter.report.groups import grouped
@@ -25,6 +24,7 @@ from canter.report.histories import read_histories
 from canter.report.page import write_report
 from canter.report.pictures import pictures
 from canter.runs.seed_folder import SeedFolder
+from canter.training.diagnosis.checks import findings
 from canter.training.run_writer import COMPOSED
 
 MARKUP = "<img src=x onerror=\"document.title='ran'\"> & $x^$"
@@ -143,6 +143,7 @@ def test_no_two_groups_share_a_colour(trained):
     ("changes", "title"),
     [
         ({}, None),
+        ({"policy/kl": 0.09, "policy/clipped_share": 0.5}, "Updates are too large"),
         ({"policy/entropy": -7}, "Entropy collapsed"),
         ({"critic/explained_variance": 0.01}, "The critic explains nothing"),
         ({"policy/saturated_share": 0.9}, "Actions are saturated"),
@@ -153,7 +154,7 @@ def test_no_two_groups_share_a_colour(trained):
     ],
 )
 def test_each_check_fires_alone(trained, tmp_path, changes, title):
-    healthy = {"time/environment": 0, "critic/explained_variance": 0.5}
+    healthy = {"time/environment": 0, "critic/explained_variance": 0.5, "policy/kl": 0.01}
     run = copy_of(trained, tmp_path / "run", healthy | changes)
     assert titles(run) == ([title] if title else [])
 
@@ -171,6 +172,13 @@ def test_real_runs_that_go_wrong_are_found_out(tmp_path):
     assert "No reward was ever seen" in found("unpaid", lambda secret, action: 0)
     greedy = found("greedy", lambda secret, action: action.sum() + rng.normal(0, 0.1))
     assert greedy >= {"Actions are saturated", "The critic explains nothing"}
+
+
+@pytest.mark.slow
+def test_a_game_is_told_from_a_single_agents_task(trained, tmp_path):
+    canter.train(NIM, steps=128, out=tmp_path, settings=tiny(evaluation={"every": 128}))
+    assert "eval/action_variation" in rows(tmp_path)[-1]
+    assert [run.is_scene for run in read_histories([tmp_path, trained])] == [True, False]
 
 
 def test_a_cut_line_and_a_run_with_no_episode_still_give_a_report(trained, tmp_path):

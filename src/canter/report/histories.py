@@ -1,54 +1,33 @@
 """What a report reads of each run: its settings, its spaces and its metrics."""
 
-import itertools
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
-import numpy as np
 from pydantic import ValidationError
 
 from canter.agent.file import FORMAT, AgentMetadata
+from canter.collect.multiagent.collector import LANE_COUNT
 from canter.config.paths import absolute, map_paths, relative
-from canter.core.behaviour import Behaviour
 from canter.core.errors import UsageError
 from canter.core.settings import Values
 from canter.runs.folder import RunFolder
-from canter.runs.metrics import Row, read_rows
+from canter.runs.metrics import read_rows
 from canter.runs.seed_folder import SeedFolder
 from canter.runs.yaml_files import read_yaml
-
-
-class Series(NamedTuple):
-    """The finite values of one metric, with the step and the time of each."""
-
-    steps: np.ndarray
-    seconds: np.ndarray
-    values: np.ndarray
-
-    @property
-    def recent_mean(self) -> float:
-        """The mean of the last tenth of the values."""
-        return float(self.values[-max(len(self.values) // 10, 1) :].mean())
+from canter.training.diagnosis.history import History, series_by_name
 
 
 @dataclass(frozen=True)
-class RunHistory:
-    """The settings, spaces and metrics of one run, or of one behaviour of a run."""
+class RunHistory(History):
+    """The `History` in a run folder.
+
+    File paths in its settings are relative to the folder that `name` is relative to.
+    """
 
     name: str
     folder: RunFolder
-    settings: Values
-    """Settings by dotted key. File paths are relative to the folder that `name` is relative to."""
-    behaviour: Behaviour | None
-    """None until the run has saved an agent."""
-    metrics: dict[str, Series]
-
-    def last(self, name: str) -> float | None:
-        """The latest value of the metric `name`, or None if the run has none."""
-        return float(self.metrics[name].values[-1]) if name in self.metrics else None
 
 
 def read_histories(paths: Sequence[Path]) -> list[RunHistory]:
@@ -94,7 +73,17 @@ def _history(folder: RunFolder, base: Path) -> RunHistory:
         settings["learner.kind"] = metadata.provenance.learner
     name = (path.relative_to(base) if path.is_relative_to(base) else path).as_posix()
     behaviour = metadata.behaviour if metadata else None
-    return RunHistory(name, folder, settings, behaviour, _columns(list(read_rows(path))))
+    metrics = series_by_name(list(read_rows(path)))
+    return RunHistory(settings, behaviour, metrics, _is_scene(folder), name, folder)
+
+
+def _is_scene(folder: RunFolder) -> bool:
+    """Whether the run's checkpoint is that of a scene. No setting says so."""
+    try:
+        checkpoint = folder.checkpoints.newest(lambda name: name == LANE_COUNT)
+    except (UsageError, OSError):  # The run may be replacing it.
+        return False
+    return bool(checkpoint and checkpoint.tensors)
 
 
 def _flattened(section: Values, prefix: str = "") -> Iterator[tuple[str, object]]:
@@ -110,17 +99,3 @@ def _agent_metadata(folder: RunFolder) -> AgentMetadata | None:
         return AgentMetadata.model_validate(FORMAT.read(folder.agent, wanted=lambda name: False)[1])
     except (UsageError, ValidationError):
         return None
-
-
-def _columns(rows: list[Row]) -> dict[str, Series]:
-    def column(name: str) -> np.ndarray:
-        cells = [row.get(name) for row in rows]
-        return np.array([x if isinstance(x, int | float) else np.nan for x in cells], float)
-
-    columns = {name: column(name) for name in set(itertools.chain.from_iterable(rows))}
-    steps, seconds = column("step"), np.nan_to_num(column("seconds"))
-    return {
-        name: Series(steps[is_there], seconds[is_there], values[is_there])
-        for name, values in sorted(columns.items())
-        if (is_there := np.isfinite(values)).any()
-    }

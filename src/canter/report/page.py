@@ -11,7 +11,6 @@ import numpy as np
 
 from canter.core.errors import UsageError
 from canter.report.charts import STYLE, ReportFigure, chart
-from canter.report.checks import findings, time_shares
 from canter.report.curves import estimate
 from canter.report.groups import SeedGroup, differences, grouped
 from canter.report.histories import RunHistory, read_histories
@@ -19,10 +18,12 @@ from canter.report.pictures import pictures
 from canter.runs.files import replacing
 from canter.runs.metrics import CUT_SHORT_METRICS
 from canter.training.counters import PHASES
+from canter.training.diagnosis.checks import findings, time_shares
 
 _SCORES = ("eval/mean_return", "eval/success_rate", "episode/return", "episode/success_rate")
 _LEARNING = (*_SCORES, "self_play/rating")
-_UNCHARTED = ("step", "seconds", "updates", "episodes", "faults", "eval/faults", "eval/cut")
+_TOTALS = ("step", "seconds", "updates", "episodes", "faults")
+_UNCHARTED = (*_TOTALS, "eval/faults", "eval/cut", "eval/reward_threshold")
 _MOST_CHARTS = 60
 """The most charts in one section, since a game may report any number of statistics."""
 

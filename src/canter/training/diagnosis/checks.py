@@ -2,10 +2,13 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
-from canter.report.histories import RunHistory
+import numpy as np
+
 from canter.training.counters import PHASES
+from canter.training.diagnosis.finding import EXPLORE, Cause, Finding
+from canter.training.diagnosis.history import History
+from canter.training.diagnosis.progress import lack_of_progress, may_need_advice
 
 _COLLAPSED = 0.01
 """The entropy counts as collapsed below this fraction of a discrete choice's maximum entropy.
@@ -15,7 +18,10 @@ fraction of half the action's range.
 """
 _LEAST_EXPLAINED, _MOST_SATURATED, _MOST_WAITING = 0.05, 0.8, 0.7
 _FEWEST_ROWS = 10
-"""The critic is not judged until there are this many rows of metrics."""
+"""The critic and the updates are not judged until there are this many rows of metrics."""
+_MOST_KL, _MOST_CLIPPED = 0.05, 0.3
+"""PPO's updates are too large if the KL divergence and the clipped share are both above these."""
+_USUAL_KL = 0.02
 _USUAL_SIZES = (1e-3, 1e2)
 """Networks learn badly from unnormalised observations or rewards outside these magnitudes."""
 _SCALED = {
@@ -24,31 +30,45 @@ _SCALED = {
 }
 
 
-class Finding(NamedTuple):
-    """One problem found in a run, with advice."""
-
-    title: str
-    text: str
+def findings(run: History) -> list[Finding]:
+    """Every problem found in `run`. If it has not learned, that is the first."""
+    return [*_progress(run), *_learning(run), *_environment(run), *_faults(run)]
 
 
-def findings(run: RunHistory) -> list[Finding]:
-    """Every problem found in `run`.
+def closing_warning(run: History) -> Finding | None:
+    """The one finding, if any, that is worth a warning when `run` ends.
 
-    Badly scaled inputs cause collapsed entropy, a useless critic and saturated actions, so a bad
-    scale is reported in place of those three.
+    That is a failure to learn, or else updates that are too large. The other findings about
+    learning are often harmless, so they appear only as the cause of a failure.
     """
-    learning = [*_scale(run)] or [*_entropy(run), *_critic(run), *_saturation(run)]
-    return [*learning, *_reward(run), *_environment(run), *_faults(run)]
+    serious = [*_progress(run), *_updates(run)]
+    return serious[0] if serious and may_need_advice(run) else None
 
 
-def time_shares(run: RunHistory) -> dict[str, float]:
+def time_shares(run: History) -> dict[str, float]:
     """The fraction of the run's time that each phase took."""
     seconds = {phase: run.last(f"time/{phase}") or 0 for phase in PHASES}
     total = sum(seconds.values())
     return {phase: spent / total for phase, spent in seconds.items()} if total > 0 else {}
 
 
-def _scale(run: RunHistory) -> Iterator[Finding]:
+def _progress(run: History) -> Iterator[Finding]:
+    if finding := lack_of_progress(run, [each.cause for each in _learning(run) if each.cause]):
+        yield finding
+
+
+def _learning(run: History) -> list[Finding]:
+    """The problems that can keep a run from learning, with the likeliest cause first.
+
+    Badly scaled inputs cause collapsed entropy, saturated actions and a useless critic, so a bad
+    scale is reported in place of those three.
+    """
+    scale = [*_scale(run)]
+    symptoms = [] if scale else [*_entropy(run), *_saturation(run), *_critic(run)]
+    return [*_reward(run), *scale, *_updates(run), *symptoms]
+
+
+def _scale(run: History) -> Iterator[Finding]:
     for noun, key in _SCALED.items():
         sizes = run.metrics.get(f"{noun}/raw_size")
         # The largest, since a policy that has given up may stop earning or moving.
@@ -58,10 +78,38 @@ def _scale(run: RunHistory) -> Iterator[Finding]:
                 f"The {noun}s are badly scaled",
                 f"They reach the learner unnormalised, with a size of about {size:.2g}, and "
                 f"networks learn best from sizes near 1. Train again with {key}: true.",
+                Cause(f"the {noun}s are unnormalised, of size {size:.2g}", f"set {key}: true"),
             )
 
 
-def _entropy(run: RunHistory) -> Iterator[Finding]:
+def _updates(run: History) -> Iterator[Finding]:
+    # TRPO has no clipped share. It keeps its own KL divergence within the bound that it is given.
+    kls, shares = run.metrics.get("policy/kl"), run.metrics.get("policy/clipped_share")
+    if not (run.behaviour and kls and shares and len(kls.values) >= _FEWEST_ROWS):
+        return
+    # Medians over the whole run, because a falling learning rate makes the last updates small.
+    kl, share = float(np.median(kls.values)), float(np.median(shares.values))
+    # With separate ratios, each dimension and branch is clipped alone, and their divergences add.
+    ratios = run.behaviour.codec.width if run.settings.get("learner.separate_ratios") else 1
+    if kl / ratios <= _MOST_KL or share <= _MOST_CLIPPED:
+        return
+    limit = run.settings.get("learner.adaptive_kl")
+    is_limited = isinstance(limit, int | float) and limit <= _MOST_KL
+    remedy = (
+        "lower learner.learning_rate"
+        if is_limited or ratios > 1
+        else f"set learner.adaptive_kl: {_USUAL_KL}"
+    )
+    facts = f"a KL divergence of {kl:.2g}, with {share:.0%} of the samples clipped"
+    yield Finding(
+        "Updates are too large",
+        f"A typical update has {facts}. Such updates can undo what the policy has learned. To "
+        f"make them smaller, {remedy}.",
+        Cause(f"updates are too large, at {facts}", remedy),
+    )
+
+
+def _entropy(run: History) -> Iterator[Finding]:
     if not (run.behaviour and "policy/entropy" in run.metrics):
         return
     codec, entropy = run.behaviour.codec, run.metrics["policy/entropy"]
@@ -74,10 +122,16 @@ def _entropy(run: RunHistory) -> Iterator[Finding]:
             f"From about step {step:,.0f}, the policy has all but stopped trying other actions. "
             "That is fine if it has solved the task. If not, raise the entropy's weight or target, "
             "or lower learner.learning_rate.",
+            Cause(
+                f"the policy all but stopped exploring at about step {step:,.0f}",
+                "raise learner.entropy"
+                if "learner.entropy" in run.settings
+                else "lower learner.learning_rate",
+            ),
         )
 
 
-def _critic(run: RunHistory) -> Iterator[Finding]:
+def _critic(run: History) -> Iterator[Finding]:
     explained = run.metrics.get("critic/explained_variance")
     if (
         explained
@@ -89,10 +143,17 @@ def _critic(run: RunHistory) -> Iterator[Finding]:
             f"Its explained variance is {explained.recent_mean:.2f}, where 0 is no better than a "
             "constant. That is harmless once every episode earns the same. Otherwise the "
             "observation may lack what decides the return: try network.memory, or a lower gamma.",
+            Cause(
+                "the observation lacks what decides the return, since the critic's explained "
+                f"variance is {explained.recent_mean:.2f}",
+                "lower rewards.extrinsic.gamma"
+                if run.settings.get("network.memory")
+                else "set network.memory",
+            ),
         )
 
 
-def _saturation(run: RunHistory) -> Iterator[Finding]:
+def _saturation(run: History) -> Iterator[Finding]:
     share = run.metrics.get("policy/saturated_share")
     if share and share.recent_mean > _MOST_SATURATED:
         yield Finding(
@@ -100,10 +161,14 @@ def _saturation(run: RunHistory) -> Iterator[Finding]:
             f"{share.recent_mean:.0%} of the continuous actions are at a bound, where the policy "
             "learns little. Unless full power is right for the task, widen the bounds, or lower "
             "learner.learning_rate.",
+            Cause(
+                f"{share.recent_mean:.0%} of the continuous actions are at a bound",
+                "lower learner.learning_rate",
+            ),
         )
 
 
-def _reward(run: RunHistory) -> Iterator[Finding]:
+def _reward(run: History) -> Iterator[Finding]:
     paid = run.metrics.get("reward/nonzero_share")
     successes = run.metrics.get("episode/success_rate")
     is_unpaid = paid and not paid.values.any()
@@ -121,11 +186,13 @@ def _reward(run: RunHistory) -> Iterator[Finding]:
             "train for longer"
         )
         yield Finding(
-            "No reward was ever seen", f"In {run.last('step'):,.0f} steps {fact}, so {advice}."
+            "No reward was ever seen",
+            f"In {run.last('step'):,.0f} steps {fact}, so {advice}.",
+            Cause(f"{fact} in training", f"check the reward, or {EXPLORE}"),
         )
 
 
-def _environment(run: RunHistory) -> Iterator[Finding]:
+def _environment(run: History) -> Iterator[Finding]:
     if (share := time_shares(run).get("environment", 0)) > _MOST_WAITING:
         yield Finding(
             "The environment is the bottleneck",
@@ -134,7 +201,7 @@ def _environment(run: RunHistory) -> Iterator[Finding]:
         )
 
 
-def _faults(run: RunHistory) -> Iterator[Finding]:
+def _faults(run: History) -> Iterator[Finding]:
     steps, evaluated = run.last("faults") or 0, run.metrics.get("eval/faults")
     episodes = evaluated.values.sum() if evaluated else 0
     if steps or episodes:

@@ -1,0 +1,1 @@
+"""Finding out from its metrics whether a run has learned, and what went wrong."""
