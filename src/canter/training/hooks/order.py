@@ -5,6 +5,7 @@ from canter.training.display import Display
 from canter.training.hooks.base import Hook
 from canter.training.hooks.checkpoints import CheckpointHook
 from canter.training.hooks.curriculum import CurriculumHook, StartSender
+from canter.training.hooks.diagnosis import DiagnosisHook
 from canter.training.hooks.evaluation import EvaluationHook
 from canter.training.hooks.first_update import FirstUpdateHook
 from canter.training.hooks.reporting import CallbackHook, ProgressHook
@@ -35,6 +36,7 @@ def job_hooks(
         RewardWrapperWatch(),
         GoalRewardWatch(),
         FaultWatch(),
+        DiagnosisHook(),  # Hooks end in reverse, so its warning is among the last lines.
         EvaluationHook(),
         *options.hooks,
         CallbackHook(callback) if callback else None,
