@@ -106,7 +106,7 @@ def _open_singles(
     factory: EnvFactory, first: gymnasium.Env, count: int, *, owned: bool
 ) -> HostEnvs:
     """Open `count` Gymnasium environments: in workers if `auto` finds that faster, else here."""
-    settings, envs = factory.settings, [first]
+    settings, envs, seconds = factory.settings, [first], None
     try:
         # A built-in task's adapter passes no options on, but a user's own wrapper may read them.
         reads_task = is_built_in(factory.spec) and not factory.has_own_wrapper
@@ -116,14 +116,18 @@ def _open_singles(
         may_time = settings.workers == "auto" and settings.restore and owned
         if may_time and min(core_count(), count) > 1:
             envs.append(factory.build())
-            workers = useful_workers(step_seconds(envs[-1]), count, core_count())
+            seconds = step_seconds(envs[-1])
+            workers = useful_workers(seconds, count, core_count())
             close_all([envs.pop()])
             if workers and (spread := _try_workers(factory, count, workers)):
                 close_all(envs)
+                spread.step_seconds = seconds
                 return spread
         for _ in instances_that_fit(count - len(envs)):
             envs.append(factory.build())
-        return SyncEnvs(envs, factory, borrowed=0 if owned else 1)
+        here = SyncEnvs(envs, factory, borrowed=0 if owned else 1)
+        here.step_seconds = seconds
+        return here
     except BaseException:
         close_all(envs if owned else envs[1:])
         raise

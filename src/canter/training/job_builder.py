@@ -154,7 +154,7 @@ class JobBuilder:
         if conflict or trained.masked != found.masked:
             problem = conflict or "action masks have appeared or gone since then."
             raise SettingError("env.id", problem)
-        announce(parts)
+        announce(parts, is_resumed=True)
         log.info(f"Resuming from step {checkpoint.step:,}.")
         report_threads(manifest.threads, parts)
         report_changes(manifest.demonstrations, parts.demonstrations.checksums, parts.settings)

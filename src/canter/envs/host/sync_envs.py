@@ -47,6 +47,8 @@ class SyncEnvs:
 
     replayable = True
     placement = "in process"
+    step_seconds: float | None = None
+    """How long one instance's step takes, if `env.workers: auto` has timed it."""
 
     def __init__(
         self, envs: Sequence[gymnasium.Env], factory: EnvFactory, borrowed: int = 0

@@ -25,6 +25,8 @@ class WorkerEnvs:
 
     replayable = True
     records: np.ndarray
+    step_seconds: float | None = None
+    """How long one instance's step takes, if `env.workers: auto` has timed it."""
 
     def __init__(self, factory: EnvFactory, lanes: int, workers: int) -> None:
         self.lanes, self.workers = lanes, workers

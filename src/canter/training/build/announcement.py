@@ -6,6 +6,7 @@ from canter.config.settings import Settings
 from canter.core.ranks import rank_count
 from canter.envs.multiagent.base import BehaviourInfo
 from canter.networks.settings import InputSettings, NetworkSettings
+from canter.training.build.learner_advice import slow_steps_advice
 from canter.training.build.parts import JobParts
 from canter.training.build.placement import describe_devices
 from canter.training.selection import reward_threshold
@@ -13,7 +14,7 @@ from canter.training.selection import reward_threshold
 log = logging.getLogger(__name__)
 
 
-def announce(parts: JobParts) -> None:
+def announce(parts: JobParts, *, is_resumed: bool = False) -> None:
     """Log the job's method, stopping rule, environments, devices, sizes and inputs."""
     settings, env_info = parts.settings, parts.env_info
     goal = f"{settings.total_steps:,} steps"
@@ -38,6 +39,8 @@ def announce(parts: JobParts) -> None:
     lines += [f"{key}: {tape}" for key, tape in parts.demonstrations.tapes.items()]
     plan = parts.pipeline.policy.preprocessor.plan
     lines += [str(x) for x in plan if x.form != "vector" or _is_customised(x.settings)]
+    if not is_resumed and (advice := slow_steps_advice(parts)):  # A resume keeps its learner.
+        lines += [advice]
     log.info("\n  ".join(lines))
 
 
