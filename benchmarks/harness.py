@@ -1,6 +1,7 @@
 """What the benchmark programs share: running a contender as a process of its own, and tables."""
 
 import argparse
+import importlib.util
 import json
 import os
 import subprocess
@@ -64,7 +65,11 @@ def train(
     """`canter train` with dotted `settings`, and the rows of metrics that it wrote."""
     flags = [f"--set={key}={json.dumps(value)}" for key, value in settings.items()]
     finished = run([*CANTER, "train", target, "--out", out, "--force", *flags], cache=cache)
-    return finished, [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+    return finished, read_metrics(out)
+
+
+def read_metrics(out: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
 
 
 def score(out: Path, *flags: str, episodes: int = 100) -> dict[str, Any]:
@@ -77,8 +82,23 @@ def steady_rate(rows: Sequence[dict[str, Any]], after: int) -> float:
     return (rows[-1]["step"] - first["step"]) / (rows[-1]["seconds"] - first["seconds"])
 
 
+def commit() -> str:
+    """The commit of the Canter that the runs import, with `+` if its source has been edited."""
+    git = ["git", "-C", Path(importlib.util.find_spec("canter").origin).parent]
+    try:
+        name = run([*git, "rev-parse", "--short", "HEAD"]).output.strip()
+        edits = run([*git, "--no-optional-locks", "status", "--porcelain", "."]).output
+    except (OSError, SystemExit):  # There is no git, or no repository.
+        return "unknown"
+    return name + "+" * bool(edits)
+
+
+def table_row(cells: Iterable[Any]) -> str:
+    return "| " + " | ".join(map(str, cells)) + " |"
+
+
 def print_row(cells: Iterable[Any]) -> None:
-    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+    print(table_row(cells), flush=True)
 
 
 def print_header(*names: str) -> None:
