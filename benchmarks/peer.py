@@ -4,6 +4,8 @@ The job names the `library`, `algo`, `env`, `envs`, `vector`, `threads`, `steps`
 `arguments`, and perhaps its `policy`, `device` and `frames`. With `after`, it measures the rate
 from that step on. With `threshold`, it stops at the first evaluation that reaches it;
 with `hindsight`, the arguments of its replay buffer, that is a rate of success.
+`normalize` is RL Zoo's: observations and rewards go through `VecNormalize`. In `policy_kwargs`,
+`activation_fn` is the name of a class in `torch.nn`.
 """
 
 import importlib
@@ -27,6 +29,10 @@ from stable_baselines3.common.vec_env import (
 )
 
 
+def is_normalized(job: dict[str, Any]) -> bool:
+    return "hindsight" in job or job.get("normalize", False)
+
+
 class Watch(BaseCallback):
     """Acts between an update and the next rollout, so that whole iterations are timed."""
 
@@ -37,20 +43,30 @@ class Watch(BaseCallback):
         self.evaluated, self.score = 0, float("-inf")
         if "threshold" in job:
             self.evaluation_env = make_vec_env(job["env"], job["episodes"], seed=job["seed"] + 1000)
-            if "hindsight" in job:
-                self.evaluation_env = VecNormalize(self.evaluation_env, training=False)
+            if is_normalized(job):
+                self.evaluation_env = VecNormalize(
+                    self.evaluation_env, training=False, norm_reward=False
+                )
 
     def _on_rollout_start(self) -> None:
         job, step = self.job, self.model.num_timesteps
         if self.origin is None and step >= job.get("after", 0):
             self.origin = step, time.perf_counter()
-        if "threshold" in job and step >= self.evaluated + job["every"]:
-            self.evaluated = step
-            self.score = self._evaluate()
+        if "threshold" in job and step // job["every"] > self.evaluated // job["every"]:
+            self.evaluated, self.score = step, self._evaluate()
+
+    def _on_training_end(self) -> None:
+        # Canter too evaluates once more when its budget is spent.
+        if "threshold" in self.job and self.score < self.job["threshold"]:
+            self.evaluated, self.score = self.model.num_timesteps, self._evaluate()
 
     def _evaluate(self) -> float:
         arguments = self.model, self.evaluation_env, self.job["episodes"]
+        if is_normalized(self.job):
+            sync_envs_normalization(self.training_env, self.evaluation_env)
         if "hindsight" not in self.job:
+            # Like Canter's, each evaluation plays from the same starts.
+            self.evaluation_env.seed(self.job["seed"] + 1000)
             return evaluate_policy(*arguments)[0]
         successes = []
 
@@ -58,7 +74,6 @@ class Watch(BaseCallback):
             if step["done"]:
                 successes.append(step["info"]["is_success"])
 
-        sync_envs_normalization(self.training_env, self.evaluation_env)
         evaluate_policy(*arguments, callback=note)
         return sum(successes) / len(successes)
 
@@ -76,6 +91,11 @@ def main(job: dict[str, Any]) -> None:
         name: LinearSchedule(value, 0, 1) if name in job.get("schedules", ()) else value
         for name, value in job["arguments"].items()
     }
+    if activation := arguments.get("policy_kwargs", {}).get("activation_fn"):
+        activation_fn = getattr(torch.nn, activation)
+        arguments["policy_kwargs"] = arguments["policy_kwargs"] | {"activation_fn": activation_fn}
+    if job.get("normalize"):
+        env = VecNormalize(env, gamma=arguments.get("gamma", 0.99))
     if "hindsight" in job:
         env = VecNormalize(env)
         arguments |= {
@@ -89,7 +109,8 @@ def main(job: dict[str, Any]) -> None:
     model.learn(job["steps"], callback=watch)
     step, began = watch.origin
     rate = (model.num_timesteps - step) / (time.perf_counter() - began)
-    print(json.dumps({"rate": rate, "steps": model.num_timesteps, "score": float(watch.score)}))
+    evaluation = {"evaluated": watch.evaluated, "score": float(watch.score)}
+    print(json.dumps({"rate": rate, "steps": model.num_timesteps} | evaluation))
 
 
 if __name__ == "__main__":
