@@ -13,6 +13,8 @@ from canter.core.settings import Section, setting
 from canter.core.tensors import named_leaves, stored
 from canter.core.trees import PyTree, Tree, filled, updated
 
+MOMENTUM = 0.9
+
 
 class _AdamSettings(Section):
     """Adam's constants, as a section so that the gradient's limit can be traced."""
@@ -51,9 +53,14 @@ class Adam(eqx.Module):
         if (limit := self.settings.max_norm) is not None:
             flat *= limit / jnp.maximum(jnp.sqrt(flat @ flat), limit)
         state = optax.ScaleByAdamState(self.count, self.first_moment, self.second_moment)
-        direction, state = optax.scale_by_adam(eps=self.settings.epsilon).update(flat, state)
+        adam = optax.scale_by_adam(b1=MOMENTUM, eps=self.settings.epsilon)
+        direction, state = adam.update(flat, state)
         optimiser = updated(self, count=state.count, first_moment=state.mu, second_moment=state.nu)
-        return moved(weights, -rate * direction), optimiser
+        return moved(weights, -rate * optimiser._reshaped(direction, flat, weights)), optimiser
+
+    def _reshaped(self, direction: jax.Array, gradient: jax.Array, weights: PyTree) -> jax.Array:
+        """The flat direction of a step, given Adam's. The moments already include `gradient`."""
+        return direction
 
 
 def size_of(tree: PyTree) -> int:
