@@ -37,9 +37,10 @@ def plain_ppo(env: str, canter_steps: int) -> Work:
 
 def actor_critic(kind: str, policy_delay: int, hidden: list[int]) -> dict[str, Any]:
     learner = {"kind": kind, "batch": 256, "warmup": 100, "updates_per_step": 1}
+    plain = {"atoms": None, "critic_optimiser": "adam", "hold": 1}
     return {
-        "learner": learner | {"policy_delay": policy_delay},
-        "network": {"hidden": hidden, "activation": "relu"},
+        "learner": learner | plain | {"policy_delay": policy_delay},
+        "network": {"hidden": hidden, "activation": "relu", "layer_norm": False},
         "metrics": {"every": 128},
     }
 
@@ -81,6 +82,7 @@ WORKS = {
                 "target_every": 2500,
             },
             "network": {"hidden": [64, 64], "activation": "relu", "normalize": False},
+            "network.layer_norm": False,
             "replay": {"n_step": 1},
         },
         peer={"algo": "DQN", "arguments": {}},

@@ -19,9 +19,9 @@ from canter.agent.file import FORMAT, Provenance, write_agent
 from canter.agent.result import Comparison, _ResultFile
 from canter.networks.composed import ComposedPolicy
 
-NETWORK_KEYS = """hidden activation layer_norm normalize normalizer inputs vision shared_encoder
-    attention hypernetwork memory previous_action sequence burn_in deviation squash mean_scale
-    log_std"""
+NETWORK_KEYS = """hidden activation layer_norm residual normalize normalizer inputs vision
+    shared_encoder attention hypernetwork memory previous_action sequence burn_in deviation squash
+    mean_scale log_std"""
 
 
 def keys(text):

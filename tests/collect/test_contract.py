@@ -19,10 +19,12 @@ from canter.collect.acting_policy import ActingPolicy
 from canter.collect.base import Request
 from canter.collect.dataset import DatasetCollector
 from canter.collect.episodes import EpisodeTracker
+from canter.collect.held_noise import HeldNoise
 from canter.collect.host import HostCollector
 from canter.collect.jax import JaxCollector
 from canter.collect.multiagent.collector import MultiAgentCollector
 from canter.collect.multiagent.scene_runner import SceneRunner
+from canter.core.trees import updated
 from canter.distributed.shards import Shards
 from canter.envs.describe import describe
 from canter.envs.factory import EnvFactory
@@ -249,3 +251,32 @@ def test_a_restored_collector_repeats_the_next_block_or_says_why_episodes_restar
         assert collecting.restart_reason is None
         if collecting.kind != "dataset":
             assert lane_histories(collecting.resumed) == lane_histories(collecting.blocks[2])
+
+
+@pytest.mark.parametrize("kind", ["host", "vector SameStep", "jax", "turn-based game"])
+def test_held_noise_lasts_across_blocks_and_ends_with_its_episode(kind, tmp_path):
+    # Nearly every interval is longer than an episode.
+    held = HeldNoise(np.array([1, 2], np.uint32), np.float32(1), longest=2**20)
+    with ExitStack() as stack:
+        collector, policy = KINDS[kind](stack, tmp_path)
+        policy = jax.tree.map(np.zeros_like, policy)  # Its action is then the noise alone.
+        policy = updated(policy, preprocessor=new_policy(policy.behaviour).preprocessor)
+        collector.start(policy)
+        blocks, step = [], 0
+        for iteration in range(12):
+            collector.begin(Request(ActingPolicy(policy, held_noise=held), 5, iteration, step))
+            blocks.append(collector.collect().steps)
+            collector.commit(lambda: policy)
+            step += int(blocks[-1].decided.sum())
+    within, across = [], []
+    for lane in range(COUNT):
+        taken = [
+            (x.action.continuous[tick, lane, 0], x.last[tick, lane], x.first[tick, lane])
+            for x in blocks
+            for tick in np.flatnonzero(x.kept[:, lane])
+        ]
+        for (before, has_ended, _), (noise, _, is_first) in itertools.pairwise(taken):
+            within += [noise == before] * (not is_first)
+            across += [noise == before] * bool(has_ended)
+    assert np.mean(within) > 0.8
+    assert across and not any(across)

@@ -31,7 +31,7 @@ def written(values):
 
 def test_the_user_overrides_a_warm_start_which_overrides_a_fitted_default():
     env, inherited = EnvTraits(behaviour=STEERING, count=4), {"learner": {"batch": 32}}
-    assert resolve(written({}), env).learner.batch == 128
+    assert resolve(written({}), env).learner.batch == 256
     assert resolve(written({}), env, inherited).learner.batch == 32
     assert resolve(written({"learner.batch": 8}), env, inherited).learner.batch == 8
 
@@ -127,3 +127,36 @@ def test_building_a_plain_run_validates_four_times(monkeypatch):
     with ExitStack() as stack:
         build_parts(layers, find_factory(provisional_settings(layers), None, stack), {}, stack)
     assert len(calls) == 4
+
+
+@pytest.mark.parametrize(
+    ("limit", "gamma", "hold"), [(None, 0.99, 64), (2, 0.99, 1), (30, 0.99, 10), (1000, 0.995, 64)]
+)
+def test_the_discount_and_the_hold_suit_the_time_limit(limit, gamma, hold):
+    settings = resolve(written({}), EnvTraits(behaviour=CHOOSING, max_steps=limit))
+    assert (settings.rewards["extrinsic"].gamma, settings.learner.hold) == (gamma, hold)
+
+
+@pytest.mark.parametrize(
+    ("kind", "given", "follower", "neutral"),
+    [
+        ("ppo", {"learning_rate": 0}, "critic_learning_rate", None),
+        ("ppo", {"entropy": 0.1}, "final_entropy", None),
+        ("ppo", {"gae_lambda": 1}, "final_gae_lambda", None),
+        ("sac", {"schedule": "cosine"}, "final_rate_share", 0),
+    ],
+)
+def test_no_default_overrides_part_of_what_the_user_chose(kind, given, follower, neutral):
+    def value(**learner):
+        layers = written({"learner": {"kind": kind, **learner}})
+        return getattr(resolve(layers, EnvTraits(behaviour=STEERING)).learner, follower)
+
+    assert value() != neutral
+    assert value(**given) == neutral
+
+
+def test_a_preset_lies_beneath_the_user_and_above_the_fitted_defaults():
+    layers = written({"preset": "large", "learner.batch": 32})
+    settings = resolve(layers, EnvTraits(behaviour=STEERING))
+    assert (settings.learner.kind, settings.learner.batch) == ("sac", 32)
+    assert (settings.learner.atoms, settings.network.for_critic.hidden) == (101, (256, 256))

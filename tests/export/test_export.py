@@ -42,6 +42,7 @@ def picture(*shape, dtype=np.uint8):
 
 
 CASES = {
+    "residual blocks": (spaces.Box(-1, 1, (3,)), MIXED, {"residual": True}),
     "every leaf and action": (NESTED, MIXED, {"inputs": ROLES, "layer_norm": True}),
     "all memory": (NESTED, MIXED, {"memory": 5, "previous_action": True, "frames": 3}),
     "state deviation": (

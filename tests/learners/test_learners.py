@@ -189,7 +189,7 @@ def test_the_kl_limit_ends_an_update_early(tmp_path):
 
 
 def test_the_learning_rate_falls_over_the_runs_total(tmp_path):
-    canter.train(WALK, steps=256, out=tmp_path, settings=tiny())
+    canter.train(WALK, steps=256, out=tmp_path, settings=tiny(learner={"adaptive_kl": 100}))
     canter.resume(tmp_path, steps=512)
     assert [row["policy/learning_rate"] for row in rows(tmp_path)] == approx(
         [0.01, 0.005, 0.005, 0.0025]

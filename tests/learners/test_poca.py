@@ -59,7 +59,7 @@ def test_only_poca_learns_to_give_itself_up(kind, sections, is_solved, tmp_path)
     settings = tiny(
         kind,
         env=PAIR | {"kwargs": {"length": 5}},
-        learner={"learning_rate": 0.003, "entropy": 0.1},
+        learner={"learning_rate": 0.003, "entropy": 0.1, "hold": 1},
         network={"attention": 16, "normalize": False},
         checkpoint={"every": 15_000},
     )

@@ -31,18 +31,23 @@ def target_biases(learner):
     return [critic.head.bias for critic in learner.ensemble.targets]
 
 
+def mean_targets(learner, transitions):
+    bootstrap = learner.bootstrap(transitions, KEY)
+    return np.ravel(learner.ensemble.n_step_targets(learner.policy, transitions, bootstrap).mean)
+
+
 def test_the_soft_target_takes_the_lesser_critic_and_sums_n_steps():
     sac, transitions = two_windows(Counter, "sac", temperature=0.5)
     sac = having(sac, target_biases, [7], [4])
     _, log_prob = sac.policy.actor(np.zeros((2, 1)), np.zeros((2, 0))).continuous.sample(KEY)
-    assert np.ravel(sac.soft_targets(transitions, KEY)) == from_ends(4 - 0.5 * log_prob)
+    assert mean_targets(sac, transitions) == from_ends(4 - 0.5 * log_prob)
 
 
 @pytest.mark.slow
 def test_the_discrete_soft_target_is_an_expectation_over_allowed_choices():
     sac, transitions = two_windows(Ladder, "sac", temperature=0.5)
     sac = having(sac, target_biases, [2, 6, 1000], [9, 9, 1000])
-    assert np.ravel(sac.soft_targets(transitions, KEY)) == from_ends(4 + 0.5 * math.log(2))
+    assert mean_targets(sac, transitions) == from_ends(4 + 0.5 * math.log(2))
 
 
 def test_the_double_q_target_is_picked_online_among_allowed_choices():
@@ -70,13 +75,13 @@ def test_the_td3_target_takes_the_target_actor_with_clipped_noise():
     td3, transitions = two_windows(Counter, "td3", target_noise=1000, target_noise_clip=0.25)
     td3 = having(sloped(td3), lambda td3: [td3.target_actor.head.mean.bias], [math.atanh(0.5)])
     signs = np.sign(np.ravel(jax.random.normal(KEY, (2, 1))))
-    assert np.ravel(td3.targets(transitions, KEY)) == from_ends(5.5 + 0.25 * signs)
+    assert mean_targets(td3, transitions) == from_ends(5.5 + 0.25 * signs)
 
 
 def test_ddpg_has_one_critic_no_target_noise_and_can_clip_its_targets():
     ddpg, transitions = two_windows(Counter, "ddpg", target_clip=[0, 5.5])
     ddpg = having(ddpg, target_biases, [8])
-    assert np.ravel(ddpg.targets(transitions, KEY)) == approx([5, 5.5])
+    assert mean_targets(ddpg, transitions) == approx([5, 5.5])
 
 
 def quiz(action_space, mark):

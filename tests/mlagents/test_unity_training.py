@@ -263,7 +263,7 @@ def test_a_player_is_a_target_for_any_learner(kind, cli, tmp_path):
         kind, env={"count": 1, "kwargs": {"port": base_port()}}, evaluation={"every": 2000}
     )
     settings["learner"] |= (
-        {"rollout": 128, "target_kl": 0.1} if kind == "trpo" else {"updates_per_step": 0.25}
+        {"rollout": 128, "target_kl": 0.1} if kind == "trpo" else {"updates_per_step": 0.5}
     )
     settings["curriculum"] = {"parameters": {"big_wall_height": lessons}}
     agent = canter.train(player, steps=5000, out="run", settings=settings)

@@ -87,7 +87,8 @@ def exploring(kind, *streams):
             rewards=rewards, steps=40_000, learner={"entropy": 0.05, "learning_rate": 0.003}
         )
     replay = {"size": 12_000, "n_step": 1}
-    return tiny(kind, rewards=rewards, steps=30_000, learner={"exploration": 0.02}, replay=replay)
+    learner = {"exploration": 0.02, "hold": 1}  # Held choices can open the lock with no stream.
+    return tiny(kind, rewards=rewards, steps=30_000, learner=learner, replay=replay)
 
 
 def opens_the_lock(settings, seed):

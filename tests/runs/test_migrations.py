@@ -37,7 +37,8 @@ def test_a_users_own_file_gets_todays_defaults(tmp_path):
     (file := tmp_path / "config.yaml").write_text("version: 1\nlearner: {kind: td3}\n")
     (layers := SettingLayers()).add_file(file)
     settings = by_key(layers)
-    assert not [key for key, old in ADDED_IN_VERSION_2.items() if settings[key] == old]
+    unchanged = [key for key, old in ADDED_IN_VERSION_2.items() if settings[key] == old]
+    assert unchanged == ["network.residual", "preset"]  # These two are off by default.
     assert (settings["network.normalize"], settings["version"]) == (True, 2)
 
 

@@ -41,6 +41,8 @@ def settings_for(case):
         settings["network"]["normalize"] = False
     if case.actions == "continuous" and not is_on_policy:
         settings["network"]["hidden"] = [32, 32]  # Q has to multiply the action by what it sees.
+    if (case.learner, case.actions, case.mask) == ("ppo", "branches", True):
+        settings["learner"]["entropy"] = 0.2  # Or most runs give up the joker before they learn it.
     if case.learner in ("td3", "ddpg"):  # Or one run in ten sticks at a bound.
         settings["learner"]["action_penalty"] = 0.1
     if (case.learner, case.observation) == ("dqn", "entities"):  # Or one run in eight falls short.

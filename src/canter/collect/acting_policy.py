@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from canter.collect.held_noise import HeldNoise
 from canter.core.records import Action, Observation, PolicyInput
 from canter.core.trees import as_key, select, take
 from canter.maths.distributions import ActionDistribution, Branches
@@ -21,6 +22,8 @@ class ActingPolicy(eqx.Module):
     random_share: jax.Array | None = None
     """The chance of a uniformly random action in place of the policy's."""
     deterministic: bool = eqx.field(static=True, default=False)
+    held_noise: HeldNoise | None = None
+    """If this is set, a collector acts through `act_with_held_noise`."""
 
     def __call__(self, policy_input: PolicyInput, key: jax.Array) -> tuple[Action, jax.Array]:
         """Return each lane's action and next memory. One `key` serves all lanes."""
@@ -36,6 +39,13 @@ class ActingPolicy(eqx.Module):
         if self.deterministic:
             return self(policy_input, keys)
         return jax.vmap(lambda one, key: take(self(take(one, None), key), 0))(policy_input, keys)
+
+    def act_with_held_noise(
+        self, policy_input: PolicyInput, episodes: jax.Array, ages: jax.Array
+    ) -> tuple[Action, jax.Array]:
+        """Like `__call__`, with keys from each lane's episode number and its age in decisions."""
+        assert self.held_noise
+        return self.act_per_lane(policy_input, self.held_noise.keys(episodes, ages))
 
     def _pick(self, distribution: ActionDistribution, mask: jax.Array, key: jax.Array) -> Action:
         if self.deterministic:
@@ -69,6 +79,14 @@ class HostPolicy:
         self._weights = [w if isinstance(w, jax.Array) else jax.device_put(w) for w in weights]
         self._choose = _compiled(structure)
         self._draws = not acting_policy.deterministic
+        self._holds_noise = acting_policy.held_noise is not None
+
+    def key_for(self, key: np.ndarray, episodes: np.ndarray, ages: np.ndarray) -> np.ndarray:
+        """Return what a collector passes as `key`, given a newly drawn one.
+
+        Held noise needs no new key. It takes each lane's episode number and age, `uint32[lane, 2]`.
+        """
+        return np.array([episodes, ages], np.uint32).T if self._holds_noise else key
 
     def __call__(
         self,
@@ -79,7 +97,7 @@ class HostPolicy:
     ) -> np.ndarray:
         """Return the actions and next memories, `float32[lane, continuous + branches + memory]`.
 
-        `key` is raw: `uint32[2]` for all lanes, or `uint32[lane, 2]`.
+        `key` is raw: `uint32[2]` for all lanes, or `uint32[lane, 2]`. See also `key_for`.
         """
         chosen = self._choose(
             self._weights,
@@ -107,8 +125,13 @@ def _compiled(structure: jax.tree_util.PyTreeDef) -> Callable[..., jax.Array]:
             jnp.zeros((lanes, 0)) if memory is None else memory,
         )
         policy = jax.tree.unflatten(structure, weights)
-        act = policy.act_per_lane if key is not None and key.ndim == 2 else policy
-        action, after = act(policy_input, key if key is None else as_key(key))
+        if key is None:
+            action, after = policy(policy_input, key)
+        elif policy.held_noise:
+            action, after = policy.act_with_held_noise(policy_input, *key.T)
+        else:
+            act = policy.act_per_lane if key.ndim == 2 else policy
+            action, after = act(policy_input, as_key(key))
         return jnp.concatenate([action.continuous, action.discrete.astype("f"), after], axis=1)
 
     return jax.jit(choose)

@@ -62,7 +62,7 @@ class HostRollout:
         leaves = envs.env_info.behaviour.observation.leaves
         self._observation = {name: records["current"][name] for name in leaves}
         self._mask, self._bytes = records["current"][MASK_KEY], records.view(np.uint8)
-        self._action, self._age = records["action"], records["age"]
+        self._action, self._age, self._episode = (records[x] for x in ("action", "age", "episode"))
         self._has_late_mask = records["has_late_mask"] if obeys_late_masks else None
 
     def begin_block(self, ticks: int) -> None:
@@ -79,6 +79,7 @@ class HostRollout:
         began, masks, has_late = time.perf_counter(), self._mask, self._has_late_mask
         if has_late is not None and np.count_nonzero(has_late):
             masks = self._envs.records["late_mask"] | ~has_late[:, None]
+        key = self._policy.key_for(key, self._episode, self._age)
         chosen = self._policy(self._observation, masks, self.memory, key)
         width = self._action.shape[1]
         self._action[:], memory = chosen[:, :width], chosen[:, width:]

@@ -13,18 +13,18 @@ import numpy as np
 from canter.collect.acting_policy import ActingPolicy
 from canter.collect.base import PREFIX, Block, Collector, Interruptible
 from canter.collect.episodes import StepOutcomes
-from canter.core.ranks import own_lanes, rank_count
+from canter.core.ranks import own_lanes, rank, rank_count
 from canter.core.records import INFO, Action, PolicyInput, Steps
 from canter.core.seeds import SEED_RANGE, Purpose, episode_seed, generator
 from canter.core.tensors import Tensors, from_tensors, stored, to_tensors
-from canter.core.trees import as_key, select, updated
+from canter.core.trees import PyTree, as_key, select, updated
 from canter.distributed.layouts import merged, separated
 from canter.distributed.shards import Shards
 from canter.envs.jax.jax_envs import JaxEnvs, JaxEnvState, JaxStepResult, finite
 from canter.networks.policy import Policy
 
-RolloutInputs = tuple[jax.Array, jax.Array | None]
-"""A raw key, and a curriculum's `episode_starts[tick, lane, size]` if there is one."""
+RolloutInputs = tuple[jax.Array, jax.Array | None, jax.Array]
+"""The `key` in raw form, the `episode_starts` and the `clocks` of `RolloutState.collect`."""
 RolloutSummary = tuple[StepOutcomes, jax.Array]
 """A rollout's outcomes, and `bool[lane, branch]`: whether the mask always allowed some choice."""
 
@@ -54,21 +54,30 @@ class RolloutState(eqx.Module):
         ticks: int,
         key: jax.Array,
         episode_starts: jax.Array | None = None,
+        clocks: jax.Array | None = None,
     ) -> tuple[Self, Steps]:
         """Take `ticks` steps in every lane, and reset each lane whose episode ends.
 
         An episode that begins after a tick uses `episode_starts[tick, lane, size]`.
+
+        Held noise needs a number for each episode, and takes the lane's clock at the episode's
+        start. `clocks[lane]` is `uint32`: each lane's clock now, which advances by one each tick.
         """
 
-        def tick(state: Self, given: tuple[jax.Array, jax.Array | None]) -> tuple[Self, Steps]:
-            acting_key, env_key = jax.random.split(given[0])
-            return state._tick(
-                policy,
-                lambda policy_input: policy(policy_input, acting_key),
-                lambda action: envs.step(state.envs, action, env_key, given[1]),
-            )
+        def tick(state: Self, given: PyTree) -> tuple[Self, Steps]:
+            tick_key, starts, elapsed = given
+            acting_key, env_key = jax.random.split(tick_key)
 
-        return jax.lax.scan(tick, self, (jax.random.split(key, ticks), episode_starts))
+            def act(policy_input: PolicyInput) -> tuple[Action, jax.Array]:
+                if not policy.held_noise:
+                    return policy(policy_input, acting_key)
+                ages = state.envs.age.astype(jnp.uint32)
+                return policy.act_with_held_noise(policy_input, clocks + elapsed - ages, ages)
+
+            return state._tick(policy, act, lambda x: envs.step(state.envs, x, env_key, starts))
+
+        each_tick = jax.random.split(key, ticks), episode_starts, jnp.arange(ticks, dtype="uint32")
+        return jax.lax.scan(tick, self, each_tick)
 
     def tick_without_reset(
         self, envs: JaxEnvs, policy: ActingPolicy, keys: jax.Array
@@ -124,6 +133,9 @@ class JaxCollector(Collector):
         """`seed` is the run's, and `envs` has this rank's lanes."""
         self.envs, self.shards = envs, shards
         self._seed, self._memory_size = seed, memory_size
+        # The lanes' clocks start far apart, so that their episodes get different numbers.
+        rng = generator(seed, Purpose.HELD_NOISE, rank=rank())
+        self._first_clocks = rng.integers(2**32, size=envs.lanes, dtype=np.uint32)
 
     def start(self, policy: Policy, episode_starts: np.ndarray | None = None) -> None:
         first = episode_seed(self._seed, Purpose.EPISODES)
@@ -132,19 +144,23 @@ class JaxCollector(Collector):
         start = jax.jit(functools.partial(RolloutState.start, self.envs, self._memory_size))
         self.rollout_state = self.shards.build(lambda number: start(*parts[number]))
 
-    def rollout_inputs(self, iteration: int, episode_starts: np.ndarray | None) -> RolloutInputs:
-        """The `inputs` of `rollout` for one iteration, joined over the devices."""
-        keys = self.shards.keys(generator(self._seed, Purpose.ACTING, iteration))
-        return self.shards.join(
-            list(zip(keys, self.shards.scatter_lanes(episode_starts), strict=True))
+    def rollout_inputs(
+        self, iteration: int, step: int, episode_starts: np.ndarray | None
+    ) -> RolloutInputs:
+        """The `inputs` of `rollout` for the iteration after `step`, joined over the devices."""
+        shards, ticks_so_far = self.shards, step // (self.envs.lanes * rank_count())
+        keys = shards.keys(generator(self._seed, Purpose.ACTING, iteration))
+        clocks = shards.scatter_lanes(self._first_clocks + np.uint32(ticks_so_far % 2**32), axis=0)
+        return shards.join(
+            list(zip(keys, shards.scatter_lanes(episode_starts), clocks, strict=True))
         )
 
     def rollout(
         self, state: RolloutState, policy: ActingPolicy, inputs: RolloutInputs, ticks: int
     ) -> tuple[RolloutState, Steps, RolloutSummary]:
         """Take `ticks` steps in one device's lanes. This is a pure function."""
-        key, episode_starts = inputs
-        state, steps = state.collect(self.envs, policy, ticks, as_key(key), episode_starts)
+        key, episode_starts, clocks = inputs
+        state, steps = state.collect(self.envs, policy, ticks, as_key(key), episode_starts, clocks)
         has_choices = self.envs.open_branches(steps.before.mask).all(0)
         return state, steps, (StepOutcomes.of(steps), has_choices)
 
@@ -160,7 +176,7 @@ class JaxCollector(Collector):
     def collect(self, interruptible: Interruptible = nullcontext) -> Block:
         request, shards = self._request, self.shards
         rollout = shards.compile(functools.partial(self.rollout, ticks=request.rollout))
-        inputs = self.rollout_inputs(request.iteration, request.episode_starts)
+        inputs = self.rollout_inputs(request.iteration, request.step, request.episode_starts)
         self._pending, steps, summary = rollout(
             self.rollout_state, shards.replicate(request.policy), inputs
         )

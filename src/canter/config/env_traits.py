@@ -26,6 +26,8 @@ class EnvTraits:
 
     behaviour: Behaviour | None = None
     """The spaces that the policy is built for."""
+    max_steps: int | None = None
+    """No episode has more decisions than this."""
     count: int | None = None
     """How many single-agent environments were opened, over all ranks."""
     inputs: Mapping[str, object] | None = None

@@ -5,8 +5,9 @@ A setting takes its value from the first of these that has one:
 1. The layers: files, flags and arguments.
 2. What the run inherits, as from a warm start.
 3. The kind of environment: `_for_goals`, `_for_instances` and `_declared_by_env`.
-4. The rules of `_FITTING_RULES`, which read other settings. A later rule overrides an earlier one.
-5. The learner's own `defaults`, and then the schema's.
+4. The `preset`, which also chooses the learner for a goal environment.
+5. The rules of `_FITTING_RULES`, which read other settings. A later rule overrides an earlier one.
+6. The learner's own `defaults`, and then the schema's.
 """
 
 import math
@@ -14,6 +15,7 @@ from typing import NamedTuple
 
 from canter.config.env_traits import EnvTraits
 from canter.config.layers import SettingLayers
+from canter.config.presets import preset_defaults
 from canter.config.settings import Settings, problem_of
 from canter.config.validation import GOAL_LEARNER, asks_for_hindsight, validate
 from canter.core.errors import SettingError, UsageError
@@ -28,6 +30,14 @@ ROWS_PER_ROLLOUT_STEP = 4
 tape's copy of each."""
 _STEPS_PER_AGENT = 32
 """About twice as far as GAE looks ahead with the default `gamma` and `gae_lambda`."""
+_FOLLOWERS = {
+    "learning_rate": "critic_learning_rate",
+    "schedule": "final_rate_share",
+    "entropy": "final_entropy",
+    "gae_lambda": "final_gae_lambda",
+}
+"""If the user gives one of these `learner` settings, the default beside it would partly override
+that choice, and so is not applied."""
 
 
 class _Sources(NamedTuple):
@@ -54,9 +64,10 @@ def resolve(
         UsageError: A setting is wrong. The message says where that setting was written.
     """
     sources = _Sources(layers, env or EnvTraits(), inherited or {})
-    preferred = merge(
-        _for_goals(sources), _for_instances(sources), _declared_by_env(sources), sources.inherited
-    )
+    with layers.locating():
+        preset = preset_defaults(layers)
+    for_env = merge(_for_goals(sources), preset, _for_instances(sources), _declared_by_env(sources))
+    preferred = merge(for_env, sources.inherited)
     settings, fitted = validate(layers, preferred), merge()
     for rule in _FITTING_RULES:
         with layers.locating():
@@ -74,10 +85,12 @@ def provisional_settings(layers: SettingLayers, inherited: Values | None = None)
     the settings are refused only if they suit none of the default learners.
     """
     errors = []
+    with layers.locating():
+        preset = preset_defaults(layers)
     for kind in (None, GOAL_LEARNER, DISCRETE_GOAL_LEARNER):
         guess = {"learner": {"kind": kind}} if kind else {}
         try:
-            return validate(layers, merge(guess, inherited or {}))
+            return validate(layers, merge(guess, preset, inherited or {}))
         except UsageError as error:
             errors.append(error)
     raise errors[0]
@@ -160,11 +173,16 @@ def _fit_instance_limit(sources: _Sources, settings: Settings) -> Values:
 
 def _fit_learner(sources: _Sources, settings: Settings) -> Values:
     """Return the learner's defaults for the run's spaces, network and number of environments."""
-    _, env, inherited = sources
+    layers, env, inherited = sources
     if not env.behaviour:
         return {}
     learner = LEARNERS[settings.learner.kind]
-    defaults = learner.defaults_for(problem_of(settings, env.behaviour))
+    defaults = learner.defaults_for(problem_of(settings, env.behaviour, env.max_steps))
+    for name, follower in _FOLLOWERS.items():
+        if layers.get(f"learner.{name}") is not None:
+            defaults.get("learner", {}).pop(follower, None)
+    if settings.self_play:  # A rating has to measure the policy, and not its exploration.
+        defaults.get("learner", {}).pop("hold", None)
     if env.inputs is not None or "inputs" in inherited.get("network", {}):
         # Declared or inherited inputs win: warm-started weights must read them as before.
         defaults.get("network", {}).pop("inputs", None)

@@ -87,6 +87,9 @@ class Settings(Section):
     """All settings of a run, validated and frozen. A null section is not in use."""
 
     version: Count = setting(VERSION, "The version of this settings format.", ge=1)
+    preset: Literal["large"] | None = setting(
+        None, "A named set of defaults. `large` is FlashSAC's recipe, for a GPU.", fixed=True
+    )
     env: EnvSettings = EnvSettings()
     steps: Count | None = setting(
         None, "The run's total decisions. Null: until the reward threshold, or 1M.", ge=1
@@ -175,10 +178,11 @@ class Settings(Section):
         return LEARNERS[value["kind"]].Settings.model_validate(value)
 
 
-def problem_of(settings: Settings, behaviour: Behaviour) -> Problem:
+def problem_of(settings: Settings, behaviour: Behaviour, max_steps: int | None = None) -> Problem:
     """Return what a learner is told about its task: the spaces, the network and a few counts."""
     streams, relabels = len(settings.streams), settings.relabels
-    return Problem(behaviour, settings.network, settings.env.count, streams, relabels)
+    lanes, budget = settings.env.count, settings.total_steps
+    return Problem(behaviour, settings.network, lanes, streams, relabels, budget, max_steps)
 
 
 def each_setting(section: BaseModel, prefix: str = "") -> Iterator[tuple[str, FieldInfo, object]]:

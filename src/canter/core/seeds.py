@@ -27,6 +27,7 @@ class Purpose(IntEnum):
     OPENINGS = 5
     WALKS = 6
     OPPONENTS = 7
+    HELD_NOISE = 8
 
 
 def generator(seed: int, purpose: Purpose, counter: int = 0, rank: int = 0) -> np.random.Generator:

@@ -15,6 +15,7 @@ from canter.networks.encoders import ConvEncoder, ResNet
 from canter.networks.heads import Head
 from canter.networks.layers import EPSILON, Dense, LayerNorm
 from canter.networks.lstm import LSTM
+from canter.networks.residual import BatchNorm, ResidualMLP
 
 Rule = TypeVar("Rule", bound=Callable[..., object])
 
@@ -101,6 +102,22 @@ def _mlp(body: MLP, features: Value) -> Value:
             outputs += emit(body.hypernetwork, goal, features)
         features = _ACTIVATIONS[body.activation](emit(norm, outputs) if norm else outputs)
     return features
+
+
+@export_rule(BatchNorm)
+def _batch_norm(norm: BatchNorm, inputs: Value) -> Value:
+    return (inputs - norm.mean) * (norm.scale / np.sqrt(norm.variance + EPSILON)) + norm.offset
+
+
+@export_rule(ResidualMLP)
+def _residual_mlp(body: ResidualMLP, features: Value) -> Value:
+    features = emit(body.norms[0], features) @ body.weights[0]
+    for first in range(1, len(body.weights), 2):
+        inner = features
+        for index in (first, first + 1):
+            inner = emit(body.norms[index], inner @ body.weights[index]).op("Relu")
+        features += inner
+    return features / ((features * features).mean() + EPSILON).op("Sqrt") * body.scale
 
 
 @export_rule(Hypernetwork)

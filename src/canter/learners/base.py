@@ -23,6 +23,8 @@ from canter.networks.settings import NetworkSettings
 
 State = TypeVar("State")
 
+_FEW_DIMENSIONS = 3
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -35,11 +37,31 @@ class Problem:
     """The number of reward streams. A critic has one output for each."""
     relabels: bool = False
     """Whether hindsight gives replayed steps new goals."""
+    steps: int = 1_000_000
+    """The run's budget of decisions."""
+    max_steps: int | None = None
+    """The most decisions in an episode. None if there is no limit, and in `create`."""
 
     @property
     def has_images(self) -> bool:
         """Whether any leaf of the observation is read as an image."""
         return any(each.form == "image" for each in plan_inputs(self.behaviour, self.network))
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the task is learned without images, memory or hindsight."""
+        return not (self.has_images or self.network.has_memory or self.relabels)
+
+    @property
+    def suitable_hold(self) -> int:
+        """A default for `learner.hold`: up to 64 decisions, and at most a third of an episode.
+
+        With many continuous dimensions, held noise topples a body more often than it finds a
+        reward, so none is held.
+        """
+        if self.behaviour.codec.continuous > _FEW_DIMENSIONS:
+            return 1
+        return 64 if self.max_steps is None else min(max(self.max_steps // 3, 1), 64)
 
 
 class Update(NamedTuple, Generic[State]):

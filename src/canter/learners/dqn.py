@@ -104,7 +104,12 @@ class DQN(Learner):
     @classmethod
     def defaults_for(cls, problem: Problem) -> Values:
         # DQN explores with `epsilon`, so it needs no `random_share` of random actions.
-        return merge(replay_defaults.defaults_for(problem), {"learner": {"random_share": 0.0}})
+        defaults = merge(replay_defaults.defaults_for(problem), {"learner": {"random_share": 0.0}})
+        if not problem.is_plain:
+            return defaults
+        learner = {"hold": problem.suitable_hold}
+        modern = {"learner": learner, "network": {"layer_norm": True}, "replay": {"n_step": 3}}
+        return merge(defaults, modern)
 
     @classmethod
     def create(

@@ -1,7 +1,7 @@
 """Proximal policy optimisation (Schulman et al. 2017)."""
 
 import abc
-from typing import Generic, Self, TypeVar
+from typing import ClassVar, Generic, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,8 @@ from canter.core.records import Action, Batch, Metrics, Rows
 from canter.core.repetition import repeat
 from canter.core.settings import Number, Values, setting
 from canter.core.tensors import stored
-from canter.core.trees import PyTree, select, updated
+from canter.core.trees import PyTree, filled, select, updated
+from canter.learners import ppo_defaults
 from canter.learners.base import Learner, Problem, Update
 from canter.learners.rollout import Minibatch, Rollout, Samples
 from canter.learners.settings import RolloutLearnerSettings
@@ -29,6 +30,9 @@ CriticType = TypeVar("CriticType")
 
 _MAX_LOG_RATIO = 20.0
 """A cap on log-ratios: far outside any clip range, but with a finite exponential."""
+_RATE_FACTORS = (0.5, 1.2)
+"""The least and the greatest factor by which one update changes the actor's learning rate."""
+_LEAST_RATE_SHARE = 1e-3
 
 
 class PPOSettings(RolloutLearnerSettings):
@@ -42,6 +46,9 @@ class PPOSettings(RolloutLearnerSettings):
     )
     final_clip: Number | None = setting(
         None, "`clip` moves linearly to this over the run.", traced=True, ge=0
+    )
+    final_gae_lambda: Number | None = setting(
+        None, "`gae_lambda` moves linearly to this.", traced=True, ge=0, le=1
     )
     entropy: Number = setting(0.01, "The weight of the entropy bonus.", traced=True, ge=0)
     final_entropy: Number | None = setting(
@@ -58,6 +65,13 @@ class PPOSettings(RolloutLearnerSettings):
     )
     separate_ratios: bool = setting(
         False, "Clip a ratio for each dimension and branch, and average the dimensions' entropy."
+    )
+    adaptive_kl: Number | None = setting(
+        0.02,
+        "The actor's learning rate is lowered as needed to keep the KL divergence of each update "
+        "near this. Null: it is not.",
+        traced=True,
+        gt=0,
     )
     target_kl: Number | None = setting(
         None, "End an update before the first minibatch whose KL divergence exceeds this.",
@@ -88,26 +102,21 @@ class ClippedLearner(Learner, Generic[CriticType]):
     """PPO's update of the policy by the clipped objective. PPO and POCA each add their critic."""
 
     Settings = PPOSettings
+    # A trained policy has found the reward already.
+    warm_defaults: ClassVar[Values] = {"hold": 1}
 
     policy: Policy = stored("policy")
     critic: CriticType = stored("critic")
     actor_optimiser: Adam = stored("optimiser.actor")
     """The optimiser of the actor and of the shared encoders."""
     critic_optimiser: Adam = stored("optimiser.critic")
+    rate_share: jax.Array | None = stored("rate_share")
+    """The share of its scheduled learning rate that the actor uses. None without `adaptive_kl`."""
     settings: PPOSettings = traced()
 
     @classmethod
     def defaults_for(cls, problem: Problem) -> Values:
-        learner: Values = {"rollout": max(2048 // problem.lanes, 16)}
-        network: Values = {}
-        if problem.behaviour.codec.continuous:
-            # With a narrow Gaussian, a small gradient step changes the probabilities a lot. An
-            # entropy bonus would widen the Gaussian without limit.
-            learner |= {"learning_rate": 5e-4, "batch": 128, "entropy": 0.0}
-        if problem.has_images:
-            learner |= {"learning_rate": 5e-4, "epochs": 4}
-            network |= {"hidden": [128], "activation": "relu"}
-        return {"learner": learner, "network": network}
+        return ppo_defaults.defaults_for(problem)
 
     @classmethod
     def create(
@@ -116,7 +125,8 @@ class ClippedLearner(Learner, Generic[CriticType]):
         critic = cls.new_critic(problem, policy, rng)
         actor_optimiser = Adam(policy.weights, settings.max_grad_norm, epsilon=1e-5)
         critic_optimiser = Adam(critic, settings.max_grad_norm, epsilon=1e-5)
-        return cls(policy, critic, actor_optimiser, critic_optimiser, settings)
+        rate_share = None if settings.adaptive_kl is None else filled(1)
+        return cls(policy, critic, actor_optimiser, critic_optimiser, rate_share, settings)
 
     @classmethod
     @abc.abstractmethod
@@ -129,7 +139,8 @@ class ClippedLearner(Learner, Generic[CriticType]):
 
     def update(self, batch: Batch, progress: jax.Array, key: jax.Array) -> Update[Self]:
         settings, limit = self.settings, self.settings.target_kl
-        rollout = Rollout.of(batch, self, settings, self._log_probs)
+        trace = anneal(settings.gae_lambda, settings.final_gae_lambda, "linear", progress)
+        rollout = Rollout.of(batch, self, settings, self._log_probs, trace)
         minibatches = rollout.shuffle(settings, key)
 
         def step(learner: Self, index: jax.Array) -> tuple[Self, Metrics]:
@@ -145,8 +156,26 @@ class ClippedLearner(Learner, Generic[CriticType]):
 
         learner, metrics = repeat(step, self, minibatches.count, too_far)
         metrics |= rollout.metrics
-        metrics["policy/learning_rate"] = jnp.float32(settings.rates(progress)[0])
-        return Update(learner, metrics)
+        metrics["policy/learning_rate"] = jnp.float32(self._rates(progress)[0])
+        return Update(learner._with_rate_adapted(metrics["policy/kl"]), metrics)
+
+    def _rates(self, progress: jax.Array) -> tuple[jax.Array | float, jax.Array | float]:
+        """Return the actor's and the critic's learning rates."""
+        actor, critic = self.settings.rates(progress)
+        return actor if self.rate_share is None else actor * self.rate_share, critic
+
+    def _with_rate_adapted(self, kl: jax.Array) -> Self:
+        """Return the learner with a new `rate_share`, after an update with this KL divergence.
+
+        The divergence grows about as the square of the rate. The fourth root therefore corrects
+        half of the error, so that one noisy update does not swing the rate.
+        """
+        if self.rate_share is None or self.settings.adaptive_kl is None:
+            return self
+        # Rounding can make a tiny divergence negative. An update without samples has NaN.
+        factor = (self.settings.adaptive_kl / jnp.maximum(kl, 1e-12)) ** 0.25
+        share = self.rate_share * jnp.where(jnp.isnan(kl), 1, jnp.clip(factor, *_RATE_FACTORS))
+        return updated(self, rate_share=jnp.clip(share, _LEAST_RATE_SHARE, 1))
 
     def _log_probs(self, distribution: ActionDistribution, action: Action) -> jax.Array:
         """Return the log-probabilities of `action`, `[sample, ratio]`.
@@ -161,7 +190,7 @@ class ClippedLearner(Learner, Generic[CriticType]):
     def _descend(self, minibatch: Minibatch, progress: jax.Array) -> tuple[Self, Metrics]:
         """Take one gradient step of the actor and of the critic."""
         weights, critic = self.policy.weights, self.critic
-        actor_rate, critic_rate = self.settings.rates(progress)
+        actor_rate, critic_rate = self._rates(progress)
         gradients, metrics = jax.grad(self._loss, (0, 1), has_aux=True)(
             weights, critic, minibatch, progress
         )

@@ -33,6 +33,26 @@ def defaults_for(problem: Problem) -> Values:
     return merge(defaults, _for_hindsight(problem)) if problem.relabels else defaults
 
 
+def for_actor_critic(problem: Problem) -> Values:
+    """Return `defaults_for`, with what SAC and TD3 add for continuous control from vectors."""
+    codec = problem.behaviour.codec
+    if codec.branches or not problem.is_plain:
+        return defaults_for(problem)
+    learner = {
+        "atoms": 51,
+        "critic_optimiser": "muon",
+        "batch": 128,
+        "updates_per_step": 1.0,
+        "policy_delay": 2,
+        # An actor as quick as its critics settles on their early errors.
+        "learning_rate": 3e-4,
+        "critic_learning_rate": 1e-3,
+        "warmup": min(max(problem.steps // 6, 1000), 5000),
+        "hold": problem.suitable_hold,
+    }
+    return merge(defaults_for(problem), {"learner": learner, "network": {"layer_norm": True}})
+
+
 def _for_hindsight(problem: Problem) -> Values:
     inputs = {each.name: each for each in plan_inputs(problem.behaviour, problem.network)}
     goals = [inputs.get(f"observation.{key}") for key in (DESIRED, ACHIEVED)]

@@ -81,6 +81,7 @@ class Rollout(eqx.Module):
         learner: Learner,
         settings: RolloutLearnerSettings,
         log_prob_of: LogProb = ActionDistribution.log_prob,
+        trace: jax.Array | float | None = None,
     ) -> Self:
         """Compute the values, log-probabilities and GAE advantages of a collected `batch`.
 
@@ -94,7 +95,7 @@ class Rollout(eqx.Module):
         assess = functools.partial(_assess, learner, log_prob_of)
         values, baselines, log_prob = _in_blocks(lambda part: assess(*part), (rows, action), used)
         values = values.reshape(ticks + 1, lanes, -1)
-        trace: jax.Array | float = settings.gae_lambda
+        trace = settings.gae_lambda if trace is None else trace
         if settings.horizon:
             trace = jnp.where(piece_ends(valid, settings.horizon)[..., None], 0, trace)
         advantages = generalised_advantages(batch.rewards, batch.discounts, values, valid, trace)

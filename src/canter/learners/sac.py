@@ -14,13 +14,13 @@ from canter.core.errors import SettingError
 from canter.core.hyperparameters import traced
 from canter.core.records import Action, Batch, Metrics, Rows
 from canter.core.repetition import once_in
-from canter.core.settings import Count, Number, Values, merge, setting
+from canter.core.settings import Number, Values, merge, setting
 from canter.core.tensors import stored
 from canter.core.trees import filled, updated
 from canter.learners import replay_defaults
 from canter.learners.base import Learner, Problem, Update
-from canter.learners.ensemble import CriticFit, Ensemble
-from canter.learners.settings import ReplayLearnerSettings
+from canter.learners.ensemble import Bootstrap, CriticFit, Ensemble
+from canter.learners.settings import ActorCriticSettings
 from canter.learners.transitions import Transitions
 from canter.maths.distributions import ActionDistribution
 from canter.maths.optimiser import Adam
@@ -30,12 +30,11 @@ from canter.networks.preprocessing import Inputs
 from canter.networks.trunk import Trunk
 
 
-class SACSettings(ReplayLearnerSettings):
+class SACSettings(ActorCriticSettings):
     """The `learner` section of SAC."""
 
     in_reward_units = ("temperature",)
 
-    policy_delay: Count = setting(1, "Critic updates for each update of the actor.", ge=1)
     temperature: Number | None = setting(
         None, "A fixed weight for the entropy bonus. Null tunes it automatically.",
         traced=True, ge=0,
@@ -65,7 +64,10 @@ class SAC(Learner):
     """
 
     Settings = SACSettings
-    defaults = merge(replay_defaults.DEFAULTS, {"network": {"deviation": "state", "squash": True}})
+    defaults = merge(
+        replay_defaults.DEFAULTS,
+        {"learner": {"policy_delay": 1}, "network": {"deviation": "state", "squash": True}},
+    )
 
     policy: Policy = stored("policy")
     ensemble: Ensemble = stored("critics")
@@ -77,8 +79,12 @@ class SAC(Learner):
 
     @classmethod
     def defaults_for(cls, problem: Problem) -> Values:
-        defaults = replay_defaults.defaults_for(problem)
-        if not problem.behaviour.codec.continuous:
+        defaults = replay_defaults.for_actor_critic(problem)
+        dimensions = problem.behaviour.codec.continuous
+        if "atoms" in defaults["learner"]:
+            falling = {"schedule": "linear", "final_rate_share": 0.5}
+            defaults["learner"] |= falling | {"target_entropy": -dimensions / 2}
+        if not dimensions:
             # A discrete action's entropy is never negative. So an entropy bonus that starts larger
             # than the rewards accumulates in the Q-values, and dominates them for a long time.
             defaults["learner"] |= {"initial_temperature": 0.01}
@@ -99,7 +105,7 @@ class SAC(Learner):
         log_temperatures = filled(math.log(settings.initial_temperature), parts)
         return cls(
             policy=policy,
-            ensemble=Ensemble(2, policy, problem.streams, settings.max_grad_norm, rng),
+            ensemble=Ensemble(2, policy, problem.streams, settings, rng),
             log_temperatures=log_temperatures,
             actor_optimiser=Adam(policy.actor, settings.max_grad_norm),
             temperature_optimiser=Adam(log_temperatures),
@@ -127,8 +133,9 @@ class SAC(Learner):
         settings, transitions = self.settings, Transitions.of(batch)
         critic_key, actor_key = jax.random.split(key)
         actor_rate, critic_rate = settings.rates(progress)
-        targets = self.soft_targets(transitions, critic_key)
-        ensemble, policy, fit = self.ensemble.fitted(self.policy, transitions, targets, critic_rate)
+        ensemble, policy, fit = self.ensemble.fitted(
+            self.policy, transitions, self.bootstrap(transitions, critic_key), critic_rate
+        )
         learner, metrics = once_in(
             settings.policy_delay,
             self.updates,
@@ -137,22 +144,21 @@ class SAC(Learner):
         )
         return Update(learner, fit.metrics | metrics, fit.errors)
 
-    def soft_targets(self, transitions: Transitions, key: jax.Array) -> jax.Array:
-        """Return the critics' n-step targets `[sample, stream]` (the paper's equations 3 and 5)."""
+    def bootstrap(self, transitions: Transitions, key: jax.Array) -> Bootstrap:
+        """Return the policy's next actions, with their entropy bonus (the paper's equation 3)."""
         later = self.policy.read(transitions.later)
         action, entropies = _draw(transitions.end_distribution(self.policy.actor, later), key)
-        values = self.ensemble.least_at_ends(transitions, later, *action)
         # The actor maximises the sum over streams, so each carries an equal share of the bonus.
-        bonus = (entropies * self.temperatures).sum(-1, keepdims=True) / values.shape[-1]
-        return transitions.targets(values + bonus)
+        bonus = (entropies * self.temperatures).sum(-1, keepdims=True) / transitions.total.shape[-1]
+        return Bootstrap(later, *action, bonus)
 
     def _update_actor(
         self, transitions: Transitions, fit: CriticFit, rate: jax.Array | float, key: jax.Array
     ) -> tuple[Self, Metrics]:
         weights, temperatures = transitions.weights, self.temperatures
 
-        def loss(actor: Actor) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
-            distribution = actor.over(fit.inputs, transitions.rows)
+        def loss(actor: Actor) -> tuple[jax.Array, tuple[Actor, jax.Array, jax.Array]]:
+            distribution, actor = actor.in_training(fit.inputs, transitions.rows)
             action, entropies = _draw(distribution, key)
             values = self.ensemble.least(fit.features, *action).sum(-1)
             if transitions.imitation is not None:
@@ -161,12 +167,13 @@ class SAC(Learner):
             value = weighted_mean(values, weights)
             entropies = weighted_mean(entropies, weights)
             greatest = weighted_mean(distribution.discrete.greatest_entropies(), weights)
-            return -value - (temperatures * entropies).sum(), (entropies, greatest)
+            return -value - (temperatures * entropies).sum(), (actor, entropies, greatest)
 
-        (total, (entropies, greatest)), gradient = jax.value_and_grad(loss, has_aux=True)(
+        (total, (actor, entropies, greatest)), gradient = jax.value_and_grad(loss, has_aux=True)(
             self.policy.actor
         )
-        actor, optimiser = self.actor_optimiser.step(self.policy.actor, gradient, rate)
+        actor, optimiser = self.actor_optimiser.step(actor, gradient, rate)
+        actor = updated(actor, body=actor.body.constrained())
         learner = updated(self, policy=updated(self.policy, actor=actor), actor_optimiser=optimiser)
         return learner._update_temperatures(entropies, greatest, rate), {
             "policy/loss": total,

@@ -1,9 +1,10 @@
 """The settings that learners share."""
 
 from collections.abc import Mapping
-from typing import ClassVar
+from typing import Annotated, ClassVar, Literal
 
 import jax
+from pydantic import Field
 
 from canter.core.settings import Count, Number, Section, Values, setting
 from canter.maths.schedules import Shape, anneal
@@ -20,7 +21,10 @@ class LearnerSettings(Section):
     critic_learning_rate: Number | None = setting(
         None, "Adam's step size for the critic. Null means `learning_rate`.", traced=True, ge=0
     )
-    schedule: Shape = setting("linear", "How learning rates fall to zero over the run.")
+    schedule: Shape = setting("linear", "How learning rates fall over the run.")
+    final_rate_share: Number = setting(
+        0.0, "The share of each learning rate that `schedule` ends at.", traced=True, ge=0, le=1
+    )
     max_grad_norm: Number | None = setting(
         0.5, "Each network's gradient is scaled down to this length. Null turns it off.",
         traced=True, gt=0,
@@ -42,10 +46,27 @@ class LearnerSettings(Section):
         """Return the actor's and the critic's learning rates at `progress`, from 0 to 1."""
         actor, critic = self.learning_rate, self.critic_learning_rate
         critic = actor if critic is None else critic
-        return anneal(actor, 0, self.schedule, progress), anneal(critic, 0, self.schedule, progress)
+
+        def scheduled(rate: float) -> jax.Array | float:
+            return anneal(rate, rate * self.final_rate_share, self.schedule, progress)
+
+        return scheduled(actor), scheduled(critic)
 
 
-class RolloutLearnerSettings(LearnerSettings):
+class ExploringLearnerSettings(LearnerSettings):
+    """The settings of a learner that collects its own experience."""
+
+    hold: Count = setting(
+        1, "Exploration noise is held for up to this many decisions. 1 draws it anew each time.",
+        ge=1, le=2**20,
+    )  # fmt: skip
+    hold_until: Number | None = setting(
+        None, "The share of the run over which holds shrink to one decision. Null: they never do.",
+        gt=0,
+    )  # fmt: skip
+
+
+class RolloutLearnerSettings(ExploringLearnerSettings):
     """The settings of an on-policy learner, whose `update` gets each whole rollout."""
 
     epochs: Count = setting(10, "Passes over each rollout.", ge=1)
@@ -72,7 +93,7 @@ class OfflineLearnerSettings(LearnerSettings):
     )
 
 
-class ReplayLearnerSettings(LearnerSettings):
+class ReplayLearnerSettings(ExploringLearnerSettings):
     """The settings of an off-policy learner, whose `update` gets one batch from the replay."""
 
     warmup: Count = setting(1000, "Steps of uniformly random actions before any update.", ge=0)
@@ -82,4 +103,18 @@ class ReplayLearnerSettings(LearnerSettings):
     updates_per_step: Number = setting(0.5, "Gradient steps for each agent decision.", gt=0)
     tau: Number = setting(
         0.01, "How far each update moves the target networks.", traced=True, gt=0, le=1
+    )
+
+
+class ActorCriticSettings(ReplayLearnerSettings):
+    """The settings that SAC and TD3 share."""
+
+    critic_optimiser: Literal["adam", "muon"] = setting(
+        "adam", "With `muon`, Muon steps the critics' hidden layers, and Adam all the rest."
+    )
+    policy_delay: Count = setting(2, "Critic updates for each update of the actor.", ge=1)
+    atoms: Annotated[Count, Field(ge=3, le=1001)] | None = setting(
+        None,
+        "Each critic learns the return's distribution over this many values. Null: only its mean.",
+        fixed=True,
     )

@@ -17,8 +17,8 @@ from canter.core.tensors import stored
 from canter.core.trees import updated
 from canter.learners import replay_defaults
 from canter.learners.base import Learner, Problem, Update
-from canter.learners.ensemble import CriticFit, Ensemble
-from canter.learners.settings import ReplayLearnerSettings
+from canter.learners.ensemble import Bootstrap, CriticFit, Ensemble
+from canter.learners.settings import ActorCriticSettings
 from canter.learners.transitions import Transitions
 from canter.maths.optimiser import Adam
 from canter.networks.layers import Initialiser
@@ -27,7 +27,7 @@ from canter.networks.preprocessing import Inputs
 from canter.networks.trunk import Trunk
 
 
-class TD3Settings(ReplayLearnerSettings):
+class TD3Settings(ActorCriticSettings):
     """The `learner` section of TD3 and DDPG. Noise is in units in which actions span -1 to 1."""
 
     in_reward_units = ("target_clip", "action_penalty")
@@ -35,7 +35,6 @@ class TD3Settings(ReplayLearnerSettings):
     critics: Count = setting(
         2, "The number of Q-functions. A target uses their lowest value.", fixed=True, ge=1, le=64
     )
-    policy_delay: Count = setting(2, "Critic updates for each update of the actor.", ge=1)
     action_noise: Number = setting(
         0.1, "The standard deviation of the exploration noise.", traced=True, ge=0
     )
@@ -84,7 +83,7 @@ class TD3(Learner):
         # Far from a sparse reward the critic is flat, and would let actions drift to their bounds.
         searching = {"action_noise": 0.2, "action_penalty": 1.0}
         learner = searching if problem.relabels else {}
-        return merge(replay_defaults.defaults_for(problem), {"learner": learner})
+        return merge(replay_defaults.for_actor_critic(problem), {"learner": learner})
 
     @classmethod
     def create(
@@ -96,9 +95,10 @@ class TD3(Learner):
                 f"{settings.kind} needs squashed actions: its actor would climb the critic far "
                 "past the bounds. Set it to true.",
             )
-        policy, limit = policy.with_noise(settings.action_noise), settings.max_grad_norm
-        ensemble = Ensemble(settings.critics, policy, problem.streams, limit, rng)
-        return cls(policy, policy.actor, ensemble, Adam(policy.actor, limit), settings)
+        policy = policy.with_noise(settings.action_noise)
+        ensemble = Ensemble(settings.critics, policy, problem.streams, settings, rng)
+        optimiser = Adam(policy.actor, settings.max_grad_norm)
+        return cls(policy, policy.actor, ensemble, optimiser, settings)
 
     @property
     def updates(self) -> jax.Array:
@@ -117,8 +117,9 @@ class TD3(Learner):
     def update(self, batch: Batch, progress: jax.Array, key: jax.Array) -> Update[Self]:
         settings, transitions = self.settings, Transitions.of(batch)
         actor_rate, critic_rate = settings.rates(progress)
-        targets = self.targets(transitions, key)
-        ensemble, policy, fit = self.ensemble.fitted(self.policy, transitions, targets, critic_rate)
+        ensemble, policy, fit = self.ensemble.fitted(
+            self.policy, transitions, self.bootstrap(transitions, key), critic_rate
+        )
         learner, metrics = once_in(
             settings.policy_delay,
             self.updates,
@@ -127,8 +128,8 @@ class TD3(Learner):
         )
         return Update(learner, fit.metrics | metrics, fit.errors)
 
-    def targets(self, transitions: Transitions, key: jax.Array) -> jax.Array:
-        """Return the critics' n-step targets `[sample, stream]` (the paper's equations 10, 14)."""
+    def bootstrap(self, transitions: Transitions, key: jax.Array) -> Bootstrap:
+        """Return the target actor's next actions, with their noise (the paper's equation 14)."""
         settings, later = self.settings, self.policy.read(transitions.later)
         action = transitions.end_distribution(self.target_actor, later).mode()
         continuous = action.continuous
@@ -136,24 +137,26 @@ class TD3(Learner):
             noise = settings.target_noise * jax.random.normal(key, continuous.shape)
             noise = jnp.clip(noise, -settings.target_noise_clip, settings.target_noise_clip)
             continuous = jnp.clip(continuous + noise, -1, 1)
-        values = self.ensemble.least_at_ends(transitions, later, continuous, action.discrete)
-        return jnp.clip(transitions.targets(values), *(settings.target_clip or ()))
+        no_bonus = jnp.zeros((len(continuous), 1))
+        return Bootstrap(later, continuous, action.discrete, no_bonus, settings.target_clip)
 
     def _update_actor(
         self, transitions: Transitions, fit: CriticFit, rate: jax.Array | float
     ) -> tuple[Self, Metrics]:
         settings = self.settings
 
-        def loss(actor: Actor) -> jax.Array:
-            action = actor.over(fit.inputs, transitions.rows).mode()
-            value = self.ensemble.critics[0](fit.features[0], action.continuous, action.discrete)
+        def loss(actor: Actor) -> tuple[jax.Array, Actor]:
+            distribution, actor = actor.in_training(fit.inputs, transitions.rows)
+            action = distribution.mode()
+            value = self.ensemble.least(fit.features[:1], action.continuous, action.discrete)
             penalty = settings.action_penalty * jnp.square(action.continuous).mean(-1)
             if transitions.imitation is not None:
                 penalty += transitions.imitation_loss(action.continuous)
-            return weighted_mean(penalty - value.sum(-1), transitions.weights)
+            return weighted_mean(penalty - value.sum(-1), transitions.weights), actor
 
-        total, gradient = jax.value_and_grad(loss)(self.policy.actor)
-        actor, optimiser = self.actor_optimiser.step(self.policy.actor, gradient, rate)
+        (total, actor), gradient = jax.value_and_grad(loss, has_aux=True)(self.policy.actor)
+        actor, optimiser = self.actor_optimiser.step(actor, gradient, rate)
+        actor = updated(actor, body=actor.body.constrained())
         learner = updated(
             self,
             policy=updated(self.policy, actor=actor),
@@ -170,3 +173,7 @@ class DDPG(TD3):
     defaults = merge(
         TD3.defaults, {"learner": {"critics": 1, "policy_delay": 1, "target_noise": 0}}
     )
+
+    @classmethod
+    def defaults_for(cls, problem: Problem) -> Values:
+        return merge(super().defaults_for(problem), {"learner": {"policy_delay": 1}})

@@ -19,6 +19,12 @@ _ACTION_RANGE = 3
 """ML-Agents' PPO clips its actions to this magnitude, and then divides them by it."""
 _SAC_BLOCK = 128
 """The steps that SAC collects between two blocks of updates."""
+_PLAIN_SAC = {
+    "learner.critic_optimiser": "adam",
+    "learner.atoms": None,
+    "learner.target_entropy": None,
+}
+"""Where Canter's own SAC differs from ML-Agents', and a trainer file has no key to say so."""
 _NOVELTY = 0.2
 """The typical reward per step of ML-Agents' curiosity and RND, before `strength` scales it."""
 _ALL = 10**9
@@ -36,6 +42,7 @@ def translate(
     if trainer.even_checkpoints and keep > 0:
         every = max(trainer.max_steps // keep, 1)
     yield "trainer_type", {"learner.kind": trainer.trainer_type, "learner.max_grad_norm": None}
+    yield "trainer_type", {"learner.hold": 1, "network.layer_norm": False}
     yield "max_steps", {"steps": trainer.max_steps, "evaluation.every": 0}
     yield "summary_freq", {"metrics.every": trainer.summary_freq}
     yield "checkpoint_interval", {"checkpoint.every": every}
@@ -87,12 +94,14 @@ def _learning(trainer: TrainerSection) -> Entries:
             "init_entcoef",
             {"learner.initial_temperature": own.init_entcoef, "network.log_std": 0},
         )
+        yield "tau", _PLAIN_SAC
         yield "steps_per_update", {"learner.updates_per_step": 1 / own.steps_per_update}
         yield "steps_per_update", {"learner.rollout": _SAC_BLOCK if not memory else 4 * _SAC_BLOCK}
         return
     scale = {"network.mean_scale": 1 / _ACTION_RANGE, "network.log_std": -math.log(_ACTION_RANGE)}
     yield "buffer_size", {"learner.rollout": own.buffer_size}
     yield "num_epoch", {"learner.epochs": own.num_epoch}
+    yield "learning_rate", {"learner.adaptive_kl": None}
     yield "lambd", {"learner.gae_lambda": own.lambd}
     yield "beta", {"learner.entropy": own.beta}
     yield "epsilon", {"learner.clip": own.epsilon, "learner.separate_ratios": True, **scale}

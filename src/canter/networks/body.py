@@ -3,13 +3,16 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from typing import Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 
+from canter.core.errors import SettingError
 from canter.core.tensors import static, stored
 from canter.networks.layers import Dense, Initialiser, LayerNorm, standardised
+from canter.networks.residual import ResidualMLP
 from canter.networks.settings import Activation, NetworkSettings
 
 Dropout = Callable[[int, jax.Array], jax.Array]
@@ -82,3 +85,27 @@ class MLP(eqx.Module):
             features = ACTIVATIONS[self.activation](norm(outputs) if norm else outputs)
             features = dropout(index, features) if dropout else features
         return features
+
+    def in_training(self, features: jax.Array) -> tuple[jax.Array, Self]:
+        """The output, and these layers unchanged. `ResidualMLP` moves its statistics here."""
+        return self(features), self
+
+    def constrained(self) -> Self:
+        """These layers unchanged. `ResidualMLP` rescales its weights here, after each step."""
+        return self
+
+
+Body = MLP | ResidualMLP
+
+
+def new_body(inputs: int, settings: NetworkSettings, rng: Initialiser, goal_size: int = 0) -> Body:
+    """Build the hidden layers of an actor or a critic. `MLP` explains `goal_size`."""
+    if not settings.residual:
+        return MLP(inputs, settings, rng, goal_size)
+    if goal_size:
+        problem = "residual blocks have no hypernetwork. Turn this off, or the inputs' `goal`."
+        raise SettingError("network.residual", problem)
+    if len(set(settings.hidden)) != 1:
+        problem = f"its blocks need one width, as in [128, 128], not {list(settings.hidden)}."
+        raise SettingError("network.residual", f"{problem} Change `hidden`, or turn this off.")
+    return ResidualMLP(inputs, settings.hidden[0], len(settings.hidden), rng)

@@ -1,5 +1,7 @@
 """Value networks. Each gives one value for each reward stream."""
 
+from typing import NamedTuple, Self
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -8,9 +10,10 @@ from canter.core import groups
 from canter.core.errors import SettingError
 from canter.core.records import Action, Rows
 from canter.core.tensors import static, stored
-from canter.core.trees import PyTree, merge_leading
+from canter.core.trees import PyTree, merge_leading, updated
+from canter.maths.return_distributions import Returns, unit_atoms
 from canter.networks.attention import Attention
-from canter.networks.body import MLP
+from canter.networks.body import Body, new_body
 from canter.networks.layers import Dense, Initialiser
 from canter.networks.memory import encode_action
 from canter.networks.policy import Policy
@@ -25,12 +28,12 @@ class Critic(eqx.Module):
     """A state-value network V(s), with its own trunk and one output for each reward stream."""
 
     trunk: Trunk = stored("trunk")
-    body: MLP = stored("body")
+    body: Body = stored("body")
     head: Dense = stored("head")
 
     def __init__(self, policy: Policy, streams: int, rng: Initialiser) -> None:
         self.trunk = policy.critic_trunk(rng)
-        self.body = MLP(self.trunk.size, policy.settings.for_critic, rng, self.trunk.goal_size)
+        self.body = new_body(self.trunk.size, policy.settings.for_critic, rng, self.trunk.goal_size)
         self.head = Dense(self.body.size, streams, rng)
 
     def __call__(self, features: jax.Array) -> jax.Array:
@@ -45,36 +48,73 @@ class Critic(eqx.Module):
         return self(self.trunk(inputs, rows.critic_memory[0])[0])
 
 
+class QInput(NamedTuple):
+    """The arguments of a `QCritic`."""
+
+    features: jax.Array
+    continuous: jax.Array
+    choices: jax.Array
+
+
 class QCritic(eqx.Module):
     """An action-value network Q(s, a), with its own trunk and a value for each reward stream.
 
     The action's continuous vector is an input. Each discrete choice has an output of its own.
+
+    With `atoms`, the critic is categorical: it outputs a distribution over that many values from -1
+    to 1. Its owner decides what return the value 1 stands for.
     """
 
     trunk: Trunk = stored("trunk")
-    body: MLP = stored("body")
+    body: Body = stored("body")
     head: Dense = stored("head")
     streams: int = static()
     branches: int = static()
+    atoms: int = static()
+    """The number of atoms, or 1 if the critic outputs only the mean."""
 
-    def __init__(self, policy: Policy, streams: int, rng: Initialiser) -> None:
+    def __init__(
+        self, policy: Policy, streams: int, rng: Initialiser, atoms: int | None = None
+    ) -> None:
         codec = policy.behaviour.codec
+        self.streams, self.branches, self.atoms = streams, len(codec.branches), atoms or 1
         self.trunk = policy.critic_trunk(rng)
         inputs = self.trunk.size + codec.continuous
-        self.body = MLP(inputs, policy.settings.for_critic, rng, self.trunk.goal_size)
-        self.head = Dense(self.body.size, streams * max(sum(codec.branches), 1), rng)
-        self.streams = streams
-        self.branches = len(codec.branches)
+        self.body = new_body(inputs, policy.settings.for_critic, rng, self.trunk.goal_size)
+        outputs = streams * self.atoms * max(sum(codec.branches), 1)
+        self.head = Dense(self.body.size, outputs, rng, gain=0.01 if atoms else 1.0)
 
     def __call__(self, features: jax.Array, continuous: jax.Array, choices: jax.Array) -> jax.Array:
         """The values `[sample, stream]` of actions, for the trunk's `features[sample, size]`.
 
         `continuous` is `[sample, dimensions]`, and `choices` is as `over_choices` describes.
         """
-        outputs = self.head(self.body(jnp.concatenate([features, continuous], axis=-1)))
-        if not self.branches:
-            return outputs
-        return over_choices(outputs.reshape(len(outputs), self.streams, -1), choices, self.branches)
+        hidden = self.body(jnp.concatenate([features, continuous], axis=-1))
+        return self._returns(hidden, choices).mean
+
+    def in_training(self, given: QInput, beside: QInput | None) -> tuple[Returns, Self]:
+        """Return the estimates `[sample, stream, atom]` of `given`, and the new critic.
+
+        Any batch norms use the statistics of `given` and `beside` together. Replayed actions and
+        the policy's own differ, and their values are comparable only if both are normalised alike
+        (Bhatt et al. 2024).
+        """
+        parts = [jnp.concatenate([x.features, x.continuous], -1) for x in (given, beside) if x]
+        hidden, body = self.body.in_training(jnp.concatenate(parts))
+        return self._returns(hidden[: len(given.features)], given.choices), updated(self, body=body)
+
+    def _returns(self, hidden: jax.Array, choices: jax.Array) -> Returns:
+        outputs = self.head(hidden)
+        if self.atoms > 1:
+            outputs = jax.nn.softmax(outputs.reshape(-1, self.atoms))
+        if self.branches:
+            by_choice = outputs.reshape(len(hidden), self.streams, -1, self.atoms).swapaxes(2, 3)
+            by_choice = by_choice.reshape(len(hidden), self.streams * self.atoms, -1)
+            outputs = over_choices(by_choice, choices, self.branches)
+        outputs = outputs.reshape(len(hidden), self.streams, self.atoms)
+        if self.atoms == 1:
+            return Returns(outputs, jnp.ones_like(outputs))
+        return Returns(jnp.broadcast_to(unit_atoms(self.atoms), outputs.shape), outputs)
 
 
 def over_choices(values: jax.Array, choices: jax.Array, branches: int) -> jax.Array:
@@ -96,7 +136,7 @@ class GroupCritic(eqx.Module):
 
     trunk: Trunk = stored("trunk")
     attention: Attention = stored("attention")
-    body: MLP = stored("body")
+    body: Body = stored("body")
     head: Dense = stored("head")
 
     def __init__(self, policy: Policy, streams: int, rng: Initialiser) -> None:
@@ -112,7 +152,7 @@ class GroupCritic(eqx.Module):
         size = self.trunk.size + policy.memory.recurrent
         widths = {_OBSERVED: size, _ACTED: size + codec.continuous + sum(codec.branches)}
         self.attention = Attention(widths, 0, settings.attention, rng)
-        self.body = MLP(settings.attention + 1, settings, rng)
+        self.body = new_body(settings.attention + 1, settings, rng)
         self.head = Dense(self.body.size, streams, rng)
 
     def members(self, policy: Policy, rows: Rows) -> jax.Array:

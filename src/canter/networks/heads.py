@@ -12,7 +12,7 @@ from canter.core.records import Action
 from canter.core.tensors import static, stored
 from canter.core.trees import filled
 from canter.maths.distributions import ActionDistribution, Branches, Gaussian, by_branch, is_tied
-from canter.networks.body import MLP
+from canter.networks.body import Body, new_body
 from canter.networks.layers import Dense, Initialiser
 from canter.networks.settings import NetworkSettings
 
@@ -55,9 +55,9 @@ class Head(eqx.Module, Generic[Distribution]):
         codec: ActionCodec,
         settings: NetworkSettings,
         rng: Initialiser,
-    ) -> tuple[MLP, Self]:
+    ) -> tuple[Body, Self]:
         """Build the actor's hidden layers and a head. `features` is the trunk's output width."""
-        body = MLP(features, settings, rng, goal_size)
+        body = new_body(features, settings, rng, goal_size)
         return body, cls(body.size, codec, settings, rng)
 
     @abc.abstractmethod

@@ -14,7 +14,7 @@ from canter.core.records import Action, PolicyInput, Rows
 from canter.core.tensors import static, stored
 from canter.core.trees import filled, merge_leading, take, updated
 from canter.maths.distributions import ActionDistribution
-from canter.networks.body import MLP
+from canter.networks.body import Body
 from canter.networks.heads import Head
 from canter.networks.inputs import InputSpec, plan_inputs
 from canter.networks.kinds import HEADS
@@ -29,7 +29,7 @@ class Actor(eqx.Module):
     """The trunk, hidden layers and head of a policy: the weights that critics do not share."""
 
     trunk: Trunk = stored("trunk")
-    body: MLP = stored("body")
+    body: Body = stored("body")
     head: Head = stored("head")
 
     def __call__(self, features: jax.Array, mask: jax.Array) -> ActionDistribution:
@@ -43,6 +43,12 @@ class Actor(eqx.Module):
         """
         features, _ = self.trunk(inputs, rows.policy_input.memory[0])
         return self(features, merge_leading(rows.policy_input.mask))
+
+    def in_training(self, inputs: Inputs, rows: Rows) -> tuple[ActionDistribution, Self]:
+        """Like `over`, but any batch norms use the rows' statistics. Also returns the new actor."""
+        features, _ = self.trunk(inputs, rows.policy_input.memory[0])
+        hidden, body = self.body.in_training(features)
+        return self.head(hidden, merge_leading(rows.policy_input.mask)), updated(self, body=body)
 
 
 class Policy(eqx.Module):

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from canter.core.actions import ActionCodec
+from canter.core.errors import SettingError
 from canter.core.records import Action
 from canter.core.tensors import stored
 from canter.core.trees import filled
@@ -133,6 +134,9 @@ class SamplerHead(Head[ImplicitDistribution]):
         settings: NetworkSettings,
         rng: Initialiser,
     ) -> tuple[MLP, Self]:
+        if settings.residual:
+            problem = "soft Q's networks have no residual blocks. Turn this off, or use sac."
+            raise SettingError("network.residual", problem)
         empty = MLP(features, NetworkSettings(hidden=()), rng)
         return empty, cls(features, goal_size, codec.continuous, settings, rng)
 

@@ -74,6 +74,12 @@ class NetworkSettings(Section):
     )  # fmt: skip
     activation: Activation = setting("tanh", "The activation after each dense layer.", fixed=True)
     layer_norm: bool = setting(False, "Normalise each dense layer's output.", fixed=True)
+    residual: bool = setting(
+        False,
+        "Each of `hidden` is a residual block with batch norms and ReLUs, 4 times as wide "
+        "inside. `activation` and `layer_norm` are then unused.",
+        fixed=True,
+    )
     normalize: bool = setting(
         True, "Standardise Box observations by their running mean and deviation.", fixed=True
     )

@@ -5,6 +5,8 @@ default needs nothing here. A setting that did not exist yet gets the value that
 earlier release did.
 """
 
+from collections.abc import Collection
+
 from canter.core.settings import Values, merge
 
 SETTINGS_VERSION = 2
@@ -20,10 +22,25 @@ ADDED_IN_VERSION_2: Values = {
     "env.scored_reward": "wrapped",
     "evaluation.result": "latest",
     "network.normalizer": "plain",
+    "network.residual": False,
+    "preset": None,
     "rewards.extrinsic.normalizer": "plain",
     "rewards.extrinsic.unit": "return",
 }
 """The settings that version 1 lacks, by dotted key, each with the value that version 1 implies."""
+
+ADDED_TO_LEARNERS_IN_VERSION_2: dict[str, Values] = {
+    "gae_lambda": {"hold": 1, "hold_until": None},
+    "value_clip": {"adaptive_kl": None},
+    "updates_per_step": {"hold": 1, "hold_until": None},
+    "initial_temperature": {"critic_optimiser": "adam", "atoms": None},
+    "critics": {"critic_optimiser": "adam", "atoms": None},
+}
+"""The same for the `learner` section, whose settings depend on the learner.
+
+A learner gets each group that is listed under a setting that it has. Going by its settings, and not
+by its kind, also covers a plugin that subclasses a learner.
+"""
 
 
 def migrated_settings(values: Values) -> Values:
@@ -33,7 +50,13 @@ def migrated_settings(values: Values) -> Values:
     changed: Values = {"version": SETTINGS_VERSION}
     if _ignored_workers(env := values.get("env") or {}) and env.get("workers"):
         changed["env"] = {"workers": "auto"}
-    return merge(_nested(ADDED_IN_VERSION_2), values, changed)
+    added = {"learner": _added_to_learner(values.get("learner") or {})}
+    return merge(_nested(ADDED_IN_VERSION_2), added, values, changed)
+
+
+def _added_to_learner(names: Collection[str]) -> Values:
+    """Return the settings that a version 1 learner lacks, given the `names` of those it has."""
+    return merge(*(x for name, x in ADDED_TO_LEARNERS_IN_VERSION_2.items() if name in names))
 
 
 def _ignored_workers(env: Values) -> bool:
@@ -55,7 +78,9 @@ def migrated_body(format_name: str, version: int, body: Values) -> Values:
         return _migrated_agent(body)
     if "agent" not in body:  # The files of ranks other than 0 hold only tensors.
         return body
-    fixed = ADDED_IN_VERSION_2 | body["fixed"]
+    own = [key.removeprefix("learner.") for key in body["fixed"]]
+    added = {f"learner.{name}": value for name, value in _added_to_learner(own).items()}
+    fixed = ADDED_IN_VERSION_2 | added | body["fixed"]
     return body | {"agent": _migrated_agent(body["agent"]), "fixed": fixed}
 
 

@@ -39,6 +39,8 @@ from canter.training.replay_updater import HindsightPlan, ReplayUpdater, UpdateA
 
 _MODEL, _PLAN, _REWARDS, _CLONING = range(4)
 """Arguments of `UpdateArgs.key_for`. Changing these numbers would change every seed's results."""
+_OPTIONAL_STATE = ("rewards.clock.", "learner.rate_share")
+"""State that a checkpoint may lack, because a resume can switch on the setting that needs it."""
 _SATURATED = 0.99
 """A continuous action counts as saturated beyond this share of its bound."""
 _STATISTICS_SAMPLE = 1024
@@ -271,8 +273,8 @@ class Pipeline(eqx.Module):
 
     def restored(self, tensors: Tensors, prefix: str) -> Self:
         """Return the pipeline with the state in the `tensors` whose names start with `prefix`."""
-        # The setting that asks for the clock detector may have changed since the checkpoint.
-        unseen = to_tensors(self.rewards.clock, f"{prefix}rewards.clock.")
+        optional = tuple(prefix + name for name in _OPTIONAL_STATE)
+        unseen = {k: x for k, x in to_tensors(self, prefix).items() if k.startswith(optional)}
         return from_tensors(self, unseen | tensors, prefix)
 
     def seeded(self, store: Store, steps: Steps) -> tuple[Self, Store]:

@@ -2,18 +2,20 @@
 
 import functools
 import math
+from zlib import crc32
 
 import jax
 import numpy as np
 
 from canter.collect.acting_policy import ActingPolicy
+from canter.collect.held_noise import HeldNoise
 from canter.collect.multiagent.collector import LANE_COUNT
 from canter.core.errors import RunError
 from canter.core.goals import GoalRewardFn
 from canter.core.hyperparameters import split_hyperparameters
-from canter.core.ranks import own_lanes
+from canter.core.ranks import own_lanes, rank
 from canter.core.records import Metrics, Steps
-from canter.core.seeds import Purpose, generator
+from canter.core.seeds import Purpose, draw_keys, generator
 from canter.core.tensors import Tensors, to_tensors
 from canter.core.trees import PyTree, to_device, updated
 from canter.distributed.layouts import merged, separated
@@ -21,7 +23,7 @@ from canter.envs.multiagent.base import BehaviourInfo
 from canter.experience.demonstrations import Demonstrations
 from canter.experience.store import Store
 from canter.hindsight.endings import Endings
-from canter.learners.settings import ReplayLearnerSettings
+from canter.learners.settings import ExploringLearnerSettings, ReplayLearnerSettings
 from canter.networks.policy import Policy
 from canter.training.build.parts import JobParts
 from canter.training.pipeline import Pipeline, stored_lanes
@@ -62,6 +64,9 @@ class Trainer:
         self._replay_demonstrations = demonstrations.pop("replay", None)
         self._demonstrations = self.shards.replicate(demonstrations)
         self._prefix, self._refilled_from = f"{parts.env_info.behaviour.name}.", 0
+        # A scene's behaviours share the run's seed, and must not draw the same noise.
+        seed = self.settings.seed + crc32(self._prefix.encode())
+        self._noise_seed: PyTree = draw_keys(generator(seed, Purpose.HELD_NOISE, rank=rank()))
         learner, compile_ = self.settings.learner, self.shards.compile
         self._learn, self._prepare, self._complete = (
             compile_(method, (0, 1))
@@ -81,7 +86,17 @@ class Trainer:
     def acting_policy(self, step: int, *, deterministic: bool = False) -> ActingPolicy:
         """The current policy, with the exploration that it has at this step of the run."""
         # With no random actions, a leaner program acts.
-        return ActingPolicy(self.policy, self.random_share(step) or None, deterministic)
+        random_share = self.random_share(step) or None
+        return ActingPolicy(self.policy, random_share, deterministic, self.held_noise(step))
+
+    def held_noise(self, step: int) -> HeldNoise | None:
+        """How exploration noise is held at this step, or None if the learner never holds it."""
+        learner = self.settings.learner
+        if not isinstance(learner, ExploringLearnerSettings) or learner.hold == 1:
+            return None
+        progress, until = step / self.settings.total_steps, learner.hold_until
+        strength: PyTree = np.float32(1 if until is None else max(1 - progress / until, 0))
+        return HeldNoise(self._noise_seed, strength, learner.hold)
 
     def random_share(self, step: int) -> PyTree:
         """The chance of a uniformly random action, or None for a learner without a replay."""

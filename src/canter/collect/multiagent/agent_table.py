@@ -157,6 +157,7 @@ class AgentTable:
         masks = seen[MASK_KEY][padded]
         if self._masks is not None:
             masks = self._masks.take(np.arange(len(padded)), axis=0, mode="clip")
+        key = policy.key_for(key, records["episode"][padded], records["length"][padded])
         chosen = policy(observation, masks, memory, key)[: len(lanes)]
         records["action"][lanes] = chosen[:, :width]
         if memory.size:

@@ -120,7 +120,9 @@ def _build(
     def tape_row_bytes(settings: Settings) -> int:
         return row_bytes(Pipeline.create(settings, behaviour, blank=True).row_layout)
 
-    traits = dataclasses.replace(opened.traits, behaviour=behaviour, row_bytes=tape_row_bytes)
+    traits = dataclasses.replace(
+        opened.traits, behaviour=behaviour, max_steps=env_info.max_steps, row_bytes=tape_row_bytes
+    )
     settings = resolve(layers, traits, inherited)
     envs = None if is_offline(settings.learner.kind) else opened.envs
     shards = shards_for(settings, splits_lanes=traits.count is not None)

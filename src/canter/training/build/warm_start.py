@@ -42,6 +42,8 @@ class WarmStart:
     """The settings of `rewards.extrinsic` that set the scale of the stored critics' values."""
     critic: Values | None
     """The `network.critic` section that the checkpoint's critics were built with."""
+    critic_head: Values
+    """The `learner` settings that the outputs of the checkpoint's critics were built with."""
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -69,7 +71,8 @@ class WarmStart:
         fixed = checkpoint.body["fixed"] if checkpoint else {}
         keys = {name: f"rewards.extrinsic.{name}" for name in ("normalize", "unit", "normalizer")}
         reward_scale = {name: fixed[key] for name, key in keys.items() if key in fixed}
-        return cls(path, policy, learner, tensors, reward_scale, fixed.get("network.critic"))
+        head = {"atoms": fixed["learner.atoms"]} if "learner.atoms" in fixed else {}
+        return cls(path, policy, learner, tensors, reward_scale, fixed.get("network.critic"), head)
 
     def defaults(self, kind: str) -> Values:
         """Return the settings that a new run with a learner of this `kind` inherits as defaults."""
@@ -83,6 +86,7 @@ class WarmStart:
         learner = {
             "kind": kind,
             **(LEARNERS[kind].warm_defaults if kind in LEARNERS else {}),
+            **(self.critic_head if kind == self.learner else {}),
         }
         rewards = {"extrinsic": self.reward_scale if kind == self.learner else {}}
         env = behaviour.env_settings

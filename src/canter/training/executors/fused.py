@@ -12,6 +12,7 @@ import numpy as np
 
 from canter.collect.acting_policy import ActingPolicy
 from canter.collect.base import Block
+from canter.collect.held_noise import HeldNoise
 from canter.collect.jax import JaxCollector, RolloutInputs, RolloutState, RolloutSummary
 from canter.core.errors import RunError
 from canter.core.ranks import all_lanes
@@ -33,6 +34,7 @@ class _Inputs(NamedTuple):
     """What the fused call takes at each iteration, besides the state."""
 
     random_share: jax.Array | None
+    held_noise: HeldNoise | None
     rollout: RolloutInputs
     update: UpdateArgs
 
@@ -102,7 +104,7 @@ class VmappedProgram:
     def __init__(self, jobs: Sequence[Job]) -> None:
         self._jobs = jobs
         update_axes: PyTree = dict.fromkeys(UpdateArgs._fields, 0) | {"demonstrations": None}
-        axes: PyTree = (0, 0, UpdateArgs(**update_axes))
+        axes: PyTree = (0, 0, 0, UpdateArgs(**update_axes))
         iterate = jax.vmap(functools.partial(_iterate, jobs[0]), (0, _Inputs(*axes)))
         self._iterate = jax.jit(iterate, donate_argnums=0)
         stack = jax.jit(lambda states: jax.tree.map(lambda *leaves: jnp.stack(leaves), *states))
@@ -147,7 +149,7 @@ def _iterate(job: Job, state: _State, inputs: _Inputs) -> tuple[_State, _Outputs
     Only constants are read from `job`: its environment and its rollout length.
     """
     (pipeline, store, rollout_state), collector = state, _collector_of(job)
-    policy = ActingPolicy(pipeline.policy, inputs.random_share)
+    policy = ActingPolicy(pipeline.policy, inputs.random_share, held_noise=inputs.held_noise)
     rollout_state, steps, summary = collector.rollout(
         rollout_state, policy, inputs.rollout, job.settings.learner.rollout
     )
@@ -158,9 +160,11 @@ def _iterate(job: Job, state: _State, inputs: _Inputs) -> tuple[_State, _Outputs
 
 def _inputs_of(job: Job) -> _Inputs:
     trainer, iteration, step = job.trainer, job.counters.iterations, job.counters.step
+    devices = len(trainer.shards.own)
     return _Inputs(
-        trainer.shards.join([trainer.random_share(step)] * len(trainer.shards.own)),
-        _collector_of(job).rollout_inputs(iteration, job.next_starts),
+        trainer.shards.join([trainer.random_share(step)] * devices),
+        trainer.shards.join([trainer.held_noise(step)] * devices),
+        _collector_of(job).rollout_inputs(iteration, step, job.next_starts),
         trainer.update_args(iteration, step, _steps_in_rollout(job)),
     )
 

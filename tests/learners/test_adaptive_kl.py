@@ -1,0 +1,38 @@
+"""PPO's control of its own learning rate."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import WALK, new_pipeline, opened, rows, tiny
+from pytest import approx
+
+import canter
+
+
+@pytest.mark.slow
+def test_a_rate_that_is_far_too_high_is_lowered_until_updates_have_the_right_size(tmp_path):
+    late = {}
+    for target in (0.002, 1000):
+        learner = {"adaptive_kl": target, "learning_rate": 0.03, "schedule": "constant"}
+        canter.train(WALK, steps=5120, out=tmp_path / str(target), settings=tiny(learner=learner))
+        late[target] = np.median([row["policy/kl"] for row in rows(tmp_path / str(target))[20:]])
+    assert late[0.002] == approx(0.002, rel=0.5)
+    assert late[1000] > 0.01
+
+
+@pytest.mark.parametrize(
+    ("kl", "share"), [(0.02, 0.5), (0.32, 0.25), (0, 0.6), (-1e-9, 0.6), (np.nan, 0.5)]
+)
+def test_every_divergence_gives_a_usable_rate(kl, share):
+    with opened(WALK) as envs:
+        ppo = new_pipeline(envs.env_info.behaviour, tiny(), blank=True).learner
+    halved = ppo._with_rate_adapted(jnp.float32(1e9))
+    assert halved._with_rate_adapted(jnp.float32(kl)).rate_share == approx(share)
+
+
+@pytest.mark.slow
+def test_a_resume_can_turn_it_on(tmp_path):
+    canter.train(WALK, steps=256, out=tmp_path, settings=tiny(learner={"adaptive_kl": None}))
+    canter.resume(tmp_path, steps=512, settings={"learner.adaptive_kl": 1e-9})
+    rates = [row["policy/learning_rate"] for row in rows(tmp_path)]
+    assert rates == approx([0.01, 0.005, 0.005, 0.0025 / 2])
