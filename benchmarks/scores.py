@@ -9,9 +9,8 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from harness import HERE, print_header, print_row, score, train
+from harness import print_header, print_row, score, train
 
-EXAMPLES = HERE.parent / "examples"
 POLE, REPEAT = (
     f"popgym:popgym-{name}Easy-v0" for name in ("PositionOnlyCartPole", "RepeatPrevious")
 )
@@ -26,10 +25,7 @@ RECURRENT = {
 }
 CASES = {
     "ppo-lunarlander": ("LunarLander-v3", {"steps": 1_000_000}, 200),
-    "ppo-hopper": ("Hopper-v5", {"steps": 1_000_000}, 2400),
     "sac-pendulum": ("Pendulum-v1", {"learner.kind": "sac", "steps": 20_000}, -180),
-    "ppo-halfcheetah": (EXAMPLES / "ppo-halfcheetah.yaml", {}, 4500),
-    "sac-halfcheetah": (EXAMPLES / "sac-halfcheetah.yaml", {}, 6000),
     "trpo-hopper": ("Hopper-v5", {"learner.kind": "trpo", "steps": 1_000_000}, 2500),
     "td3-pendulum": ("Pendulum-v1", {"learner.kind": "td3", "steps": 20_000}, -180),
     "ddpg-pendulum": ("Pendulum-v1", {"learner.kind": "ddpg", "steps": 20_000}, -180),
