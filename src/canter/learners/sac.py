@@ -29,6 +29,12 @@ from canter.networks.policy import Actor, Policy
 from canter.networks.preprocessing import Inputs
 from canter.networks.trunk import Trunk
 
+_MOST_DIMENSIONS_FOR_N_STEP = 6
+"""An n-step return includes the cost of the noise in each dimension of the replayed actions.
+
+With more dimensions, it can make all values negative, and the agent learns to end its episodes.
+"""
+
 
 class SACSettings(ActorCriticSettings):
     """The `learner` section of SAC."""
@@ -82,8 +88,9 @@ class SAC(Learner):
         defaults = replay_defaults.for_actor_critic(problem)
         dimensions = problem.behaviour.codec.continuous
         if "atoms" in defaults["learner"]:
-            falling = {"schedule": "linear", "final_rate_share": 0.5}
+            falling = {"schedule": "linear", "final_rate_share": 0.1}
             defaults["learner"] |= falling | {"target_entropy": -dimensions / 2}
+            defaults["replay"] = {"n_step": 3 if dimensions <= _MOST_DIMENSIONS_FOR_N_STEP else 1}
         if not dimensions:
             # A discrete action's entropy is never negative. So an entropy bonus that starts larger
             # than the rewards accumulates in the Q-values, and dominates them for a long time.
