@@ -135,7 +135,7 @@ class Ensemble(eqx.Module):
         targets = self.n_step_targets(policy, transitions, bootstrap)
         ensemble = self._with_bound_raised(transitions, bootstrap)
         loss = functools.partial(ensemble._loss, policy, transitions, bootstrap, targets)
-        gradient, (critics, fit) = jax.grad(loss, has_aux=True)((policy.shared, self.critics))
+        gradient, (critics, fit) = jax.grad(loss, has_aux=True)((policy.shared, ensemble.critics))
         (shared, critics), optimiser = self.optimiser.step((policy.shared, critics), gradient, rate)
         critics = [updated(critic, body=critic.body.constrained()) for critic in critics]
         ensemble = updated(ensemble, critics=critics, optimiser=optimiser)
@@ -183,6 +183,8 @@ class Ensemble(eqx.Module):
 
         No return is larger than that of the best or the worst transition, repeated for ever. So the
         atoms cover every value in any units, and never depend on the critics' own estimates.
+        The critics' outputs are shares of the bound, so they shrink as it rises. Otherwise one rare
+        reward would multiply every value that had been learned.
         """
         if self.bound is None:
             return self
@@ -190,7 +192,15 @@ class Ensemble(eqx.Module):
         gain = jnp.abs(transitions.total) + jnp.abs(weighted_mean(bootstrap.bonus, weights))
         for_ever = gain / jnp.maximum(1 - discount, 1 / _LONGEST_HORIZON)
         greatest = max_over_devices(jnp.where(weights[:, None] > 0, for_ever, 0).max(0))
-        return updated(self, bound=jnp.maximum(self.bound, greatest))
+        bound = jnp.maximum(self.bound, greatest)
+        factors = jnp.where(self.optimiser.count > 0, self.bound / bound, 1)
+        critics, targets = jax.lax.cond(
+            (factors < 1).any(),
+            lambda both: [[critic.scaled(factors) for critic in each] for each in both],
+            lambda both: both,
+            [list(self.critics), list(self.targets)],
+        )
+        return updated(self, critics=critics, targets=targets, bound=bound)
 
     def _in_reward_units(self, estimate: Returns) -> Returns:
         if self.bound is None:

@@ -5,6 +5,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+_UNREACHED = 1e-7
+"""Keeps the logit finite for an atom on which no return lands."""
+
 
 class Returns(NamedTuple):
     """A distribution of returns. A plain estimate is one with a single atom."""
@@ -44,6 +47,18 @@ def projected(returns: Returns, count: int) -> jax.Array:
     index = (below + count * jnp.arange(len(values))[:, None]).ravel()
     flat = jnp.zeros(len(values) * count).at[index].add((probs - upper).ravel())
     return flat.at[index + 1].add(upper.ravel()).reshape(*leading, count)
+
+
+def scaled_logits(factor: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+    """Return an affine map of logits that multiplies a distribution's returns by `factor`.
+
+    The map is a matrix `[count, count]` and an offset `[count]`, for `factor` between 0 and 1. An
+    atom's new logit is the average over the atoms that land near it, so the result is approximate,
+    but it lies in the scaled range.
+    """
+    each = Returns(factor * unit_atoms(count)[:, None], jnp.ones((count, 1)))
+    shares = projected(each, count) + _UNREACHED
+    return shares / shares.sum(0), jnp.log(shares.sum(0))
 
 
 def _atom(index: jax.Array, count: int) -> jax.Array:

@@ -11,7 +11,7 @@ from canter.core.errors import SettingError
 from canter.core.records import Action, Rows
 from canter.core.tensors import static, stored
 from canter.core.trees import PyTree, merge_leading, updated
-from canter.maths.return_distributions import Returns, unit_atoms
+from canter.maths.return_distributions import Returns, scaled_logits, unit_atoms
 from canter.networks.attention import Attention
 from canter.networks.body import Body, new_body
 from canter.networks.layers import Dense, Initialiser
@@ -102,6 +102,15 @@ class QCritic(eqx.Module):
         parts = [jnp.concatenate([x.features, x.continuous], -1) for x in (given, beside) if x]
         hidden, body = self.body.in_training(jnp.concatenate(parts))
         return self._returns(hidden[: len(given.features)], given.choices), updated(self, body=body)
+
+    def scaled(self, factors: jax.Array) -> Self:
+        """Return a categorical critic whose values are about `factors[stream]` times this one's."""
+        matrices, offsets = jax.vmap(lambda factor: scaled_logits(factor, self.atoms))(factors)
+        rows = jnp.concatenate([self.head.weight, self.head.bias[None]])
+        old = rows.reshape(len(rows), self.streams, -1, self.atoms)
+        new = jnp.einsum("rsca,sab->rscb", old, matrices).at[-1].add(offsets[:, None])
+        rows = new.reshape(rows.shape)
+        return updated(self, head=updated(self.head, weight=rows[:-1], bias=rows[-1]))
 
     def _returns(self, hidden: jax.Array, choices: jax.Array) -> Returns:
         outputs = self.head(hidden)
