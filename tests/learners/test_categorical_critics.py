@@ -1,10 +1,12 @@
 """Critics that learn the distribution of the return, and the large preset that is built on them."""
 
+import itertools
+
 import gymnasium
 import jax
 import numpy as np
 import pytest
-from helpers import WALK, assert_resumes_exactly, tiny
+from helpers import WALK, assert_resumes_exactly, rows, tiny
 from pytest import approx
 from tasks import UNIT, Counter, Quiz
 
@@ -38,6 +40,21 @@ def test_the_atoms_reach_values_that_no_episode_returns(weight, tmp_path):
     timeless = lambda: Blind(Counter())  # noqa: E731
     canter.train(timeless, steps=1500, out=tmp_path, settings=settings)
     assert canter.load_critic(tmp_path).values([[0]]) == approx([10 * weight], rel=0.03)
+
+
+@pytest.mark.slow
+def test_one_rare_reward_does_not_multiply_the_values(tmp_path):
+    """Each step costs 1, for a value of -10. The prize raises the atoms' range 50-fold."""
+    steps = itertools.count()
+    paying = lambda _: 50 if next(steps) == 1400 else -1  # noqa: E731
+    task = lambda: gymnasium.wrappers.TransformReward(Blind(Counter()), paying)  # noqa: E731
+    extrinsic = {"gamma": 0.9, "normalize": False, "past_time_limits": True}
+    learner = {"tau": 0.1, "schedule": "constant"}
+    settings = tiny("td3", learner=learner, rewards={"extrinsic": extrinsic}, metrics={"every": 64})
+    canter.train(task, steps=1800, out=tmp_path, settings=settings)
+    assert max(row["episode/return"] for row in rows(tmp_path)) > -3
+    values = [row["critic/value"] for row in rows(tmp_path) if row["step"] > 1200]
+    assert values == approx([-10] * len(values), abs=5)
 
 
 class Blind(gymnasium.ObservationWrapper):
@@ -87,3 +104,11 @@ def test_the_large_preset_learns_keeps_its_weights_unit_and_resumes_exactly(tmp_
 def test_what_the_preset_cannot_do_is_refused(settings, expected):
     with pytest.raises(canter.UsageError, match=expected):
         canter.train(WALK, steps=8, settings=settings)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "other"), [("ppo", "learner"), ("sac", "network")])
+def test_a_warm_start_cannot_undo_the_preset(kind, other, tmp_path):
+    canter.train(WALK, steps=1, out=tmp_path, settings=tiny(kind))
+    with pytest.raises(canter.UsageError, match=f"preset: .* trained with another {other}"):
+        canter.train(WALK, steps=1, warm_start=tmp_path, settings={"preset": "large"})

@@ -77,6 +77,7 @@ OLD = {"eval/action_variation": None, "eval/reward_threshold": None}
         (returns(-200, -200, variation=0), STUCK),
         (returns(rising(20, 60), 60, variation=0, threshold=475), STUCK),
         (returns(rising(20, 60), 60, threshold=475), STALLED),
+        (returns(rising(13, 22), 9), STALLED),  # Only the held noise has faded.
         (returns(rising(-50, 1300), rising(900, 1300), threshold=6000) | LEAPING, LARGE),
     ],
 )
@@ -146,8 +147,8 @@ def test_the_warning_gives_the_returns_a_cause_and_a_remedy():
     assert closing_warning(history(LOST, action=SWITCH)).text == (
         "In 100,000 steps, training returns went from -200 to -200, and evaluations went from -200 "
         "to -200. The reward threshold is -110. The likely cause is that all training episodes "
-        "earned the same, so none shows a better way. Next, raise learner.hold, which holds "
-        "exploration noise for more decisions."
+        "earned the same, so none shows a better way. Next, set learner.hold: 32 and "
+        "learner.hold_until: 0.2, to hold exploration noise for several decisions."
     )
     assert "fine if no higher return is possible" in closing_warning(history(LOST | OLD)).text
 
@@ -159,6 +160,29 @@ def test_another_finding_is_given_as_the_cause():
     assert text.endswith("set learner.adaptive_kl: 0.02.")
     limited = history(falling, {"learner.adaptive_kl": 0.02})
     assert closing_warning(limited).text.endswith("lower learner.learning_rate.")
+
+
+def test_updates_of_the_size_that_was_asked_for_are_not_too_large():
+    assert title(history(LEAPING, {"learner.adaptive_kl": 0.07})) is None
+
+
+def test_a_policy_that_hardly_changes_is_not_blamed_on_the_observation():
+    frozen = {"policy/kl": 0, "policy/clipped_share": 0, "critic/explained_variance": 0}
+    text = closing_warning(history(returns(np.linspace(20, 10, ROWS), 9) | frozen)).text
+    assert text.endswith("raise learner.learning_rate.")
+
+
+@pytest.mark.parametrize(
+    ("settings", "action", "remedy"),
+    [
+        ({"learner.hold": 1, "replay.size": 9}, LEVER, "set learner.hold: 32, to"),
+        ({"learner.hold": 64, "replay.size": 9}, LEVER, "raise learner.hold, to"),
+        ({"learner.hold": 64, "learner.hold_until": 0.2}, SWITCH, "raise learner.hold_until"),
+        ({}, spaces.Box(-1, 1, (8,)), "add a curriculum"),
+    ],
+)
+def test_the_way_to_explore_more_follows_from_the_settings(settings, action, remedy):
+    assert remedy in closing_warning(history(LOST, settings, action=action)).text
 
 
 def test_the_divergences_of_separate_ratios_are_not_added_up():

@@ -44,3 +44,14 @@ def preset_defaults(layers: SettingLayers) -> Values:
         problem = f"{name} is a recipe for {own}, not {chosen}. Remove this, or use {own}."
         raise SettingError("preset", problem)
     return PRESETS[name]
+
+
+def check_preset_fits(layers: SettingLayers, inherited: Values) -> None:
+    """Raise a `SettingError` if what is `inherited` from a warm start would undo the preset."""
+    if not (preset := preset_defaults(layers)):
+        return
+    for section, name in (("learner", "kind"), ("network", "residual")):
+        found, wanted = inherited[section][name], preset[section][name]
+        if found != wanted and layers.get(f"{section}.{name}") is None:
+            problem = f"the warm start was trained with another {section}, which has to stay."
+            raise SettingError("preset", f"{problem} Remove this, or start afresh.")

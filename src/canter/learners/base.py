@@ -23,7 +23,8 @@ from canter.networks.settings import NetworkSettings
 
 State = TypeVar("State")
 
-_FEW_DIMENSIONS = 3
+FEW_DIMENSIONS = 3
+"""With more continuous dimensions than this, the noise of exploration weighs on every return."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ class Problem:
         With many continuous dimensions, held noise topples a body more often than it finds a
         reward, so none is held.
         """
-        if self.behaviour.codec.continuous > _FEW_DIMENSIONS:
+        if self.behaviour.codec.continuous > FEW_DIMENSIONS:
             return 1
         return 64 if self.max_steps is None else min(max(self.max_steps // 3, 1), 64)
 

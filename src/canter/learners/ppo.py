@@ -137,6 +137,9 @@ class ClippedLearner(Learner, Generic[CriticType]):
     def updates(self) -> jax.Array:
         return self.critic_optimiser.count
 
+    def inherits(self, name: str) -> bool:
+        return name != "rate_share"  # Like the optimisers, the learning rate starts afresh.
+
     def update(self, batch: Batch, progress: jax.Array, key: jax.Array) -> Update[Self]:
         settings, limit = self.settings, self.settings.target_kl
         trace = anneal(settings.gae_lambda, settings.final_gae_lambda, "linear", progress)

@@ -31,7 +31,8 @@ ADDED_IN_VERSION_2: Values = {
 
 ADDED_TO_LEARNERS_IN_VERSION_2: dict[str, Values] = {
     "gae_lambda": {"hold": 1, "hold_until": None},
-    "value_clip": {"adaptive_kl": None},
+    "value_clip": {"adaptive_kl": None, "final_gae_lambda": None},
+    "schedule": {"final_rate_share": 0.0},
     "updates_per_step": {"hold": 1, "hold_until": None},
     "initial_temperature": {"critic_optimiser": "adam", "atoms": None},
     "critics": {"critic_optimiser": "adam", "atoms": None},

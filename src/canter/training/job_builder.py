@@ -15,6 +15,7 @@ from canter.collect.jax import JaxCollector
 from canter.collect.multiagent.collector import MultiAgentCollector
 from canter.config.file import config_text
 from canter.config.layers import SettingLayers
+from canter.config.presets import check_preset_fits
 from canter.config.validation import DEFAULT_LEARNER
 from canter.core.errors import SettingError, setting_hint
 from canter.core.ranks import gather, rank, rank_count
@@ -203,7 +204,10 @@ def read_warm_start(layers: SettingLayers, behaviour: str = "") -> tuple[WarmSta
     # An agent trained offline continues with the default learner, unless `cloning.demos` is set.
     is_done = is_offline(warm.learner) and not layers.get("cloning.demos")
     kind = layers.get("learner.kind") or (DEFAULT_LEARNER if is_done else warm.learner)
-    return warm, warm.defaults(str(kind))
+    inherited = warm.defaults(str(kind))
+    with layers.locating():
+        check_preset_fits(layers, inherited)
+    return warm, inherited
 
 
 def _collector_for(parts: JobParts, options: JobOptions) -> Collector:

@@ -6,7 +6,7 @@ from canter.config.settings import Settings
 from canter.core.ranks import rank_count
 from canter.envs.multiagent.base import BehaviourInfo
 from canter.networks.settings import InputSettings, NetworkSettings
-from canter.training.build.learner_advice import slow_steps_advice
+from canter.training.build.learner_advice import expected_step_interval, slow_steps_advice
 from canter.training.build.parts import JobParts
 from canter.training.build.placement import describe_devices
 from canter.training.selection import reward_threshold
@@ -39,7 +39,8 @@ def announce(parts: JobParts, *, is_resumed: bool = False) -> None:
     lines += [f"{key}: {tape}" for key, tape in parts.demonstrations.tapes.items()]
     plan = parts.pipeline.policy.preprocessor.plan
     lines += [str(x) for x in plan if x.form != "vector" or _is_customised(x.settings)]
-    if not is_resumed and (advice := slow_steps_advice(parts)):  # A resume keeps its learner.
+    advice = slow_steps_advice(parts, expected_step_interval(parts))
+    if advice and not is_resumed:  # A resume keeps its learner.
         lines += [advice]
     log.info("\n  ".join(lines))
 
@@ -76,7 +77,8 @@ def _sizes(settings: Settings) -> str:
 
 def _layers(network: NetworkSettings) -> str:
     widths = "x".join(map(str, network.hidden))
-    layers = f"{network.activation} layers of {widths}" if widths else "no hidden layers"
+    kind = "residual blocks" if network.residual else f"{network.activation} layers"
+    layers = f"{kind} of {widths}" if widths else "no hidden layers"
     return f"an LSTM of {network.memory}, " * bool(network.memory) + layers
 
 

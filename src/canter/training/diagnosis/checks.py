@@ -6,7 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from canter.training.counters import PHASES
-from canter.training.diagnosis.finding import EXPLORE, Cause, Finding
+from canter.training.diagnosis.exploration import exploration_remedy
+from canter.training.diagnosis.finding import Cause, Finding
 from canter.training.diagnosis.history import History
 from canter.training.diagnosis.progress import lack_of_progress, may_need_advice
 
@@ -21,7 +22,9 @@ _FEWEST_ROWS = 10
 """The critic and the updates are not judged until there are this many rows of metrics."""
 _MOST_KL, _MOST_CLIPPED = 0.05, 0.3
 """PPO's updates are too large if the KL divergence and the clipped share are both above these."""
-_USUAL_KL = 0.02
+_PAST_LIMIT = 1.5
+"""Updates are as large as the settings ask for, up to this many times `learner.adaptive_kl`."""
+_USUAL_KL, _LEAST_KL = 0.02, 1e-6
 _USUAL_SIZES = (1e-3, 1e2)
 """Networks learn badly from unnormalised observations or rewards outside these magnitudes."""
 _SCALED = {
@@ -65,7 +68,7 @@ def _learning(run: History) -> list[Finding]:
     """
     scale = [*_scale(run)]
     symptoms = [] if scale else [*_entropy(run), *_saturation(run), *_critic(run)]
-    return [*_reward(run), *scale, *_updates(run), *symptoms]
+    return [*_reward(run), *scale, *_updates(run), *_tiny_updates(run), *symptoms]
 
 
 def _scale(run: History) -> Iterator[Finding]:
@@ -91,13 +94,12 @@ def _updates(run: History) -> Iterator[Finding]:
     kl, share = float(np.median(kls.values)), float(np.median(shares.values))
     # With separate ratios, each dimension and branch is clipped alone, and their divergences add.
     ratios = run.behaviour.codec.width if run.settings.get("learner.separate_ratios") else 1
-    if kl / ratios <= _MOST_KL or share <= _MOST_CLIPPED:
+    limit = run.settings.get("learner.adaptive_kl") or 0
+    if kl / ratios <= _MOST_KL or kl <= _PAST_LIMIT * limit or share <= _MOST_CLIPPED:
         return
-    limit = run.settings.get("learner.adaptive_kl")
-    is_limited = isinstance(limit, int | float) and limit <= _MOST_KL
     remedy = (
         "lower learner.learning_rate"
-        if is_limited or ratios > 1
+        if limit or ratios > 1
         else f"set learner.adaptive_kl: {_USUAL_KL}"
     )
     facts = f"a KL divergence of {kl:.2g}, with {share:.0%} of the samples clipped"
@@ -107,6 +109,19 @@ def _updates(run: History) -> Iterator[Finding]:
         f"make them smaller, {remedy}.",
         Cause(f"updates are too large, at {facts}", remedy),
     )
+
+
+def _tiny_updates(run: History) -> Iterator[Finding]:
+    # The largest, since updates rightly shrink once the policy has settled.
+    kls = run.metrics.get("policy/kl")
+    is_ppo = "policy/clipped_share" in run.metrics
+    if is_ppo and kls and len(kls.values) >= _FEWEST_ROWS and kls.values.max() < _LEAST_KL:
+        fact = f"no update had a KL divergence of even {_LEAST_KL:g}"
+        yield Finding(
+            "Updates are too small",
+            f"The policy has hardly changed: {fact}. Raise learner.learning_rate.",
+            Cause(f"updates are too small, as {fact}", "raise learner.learning_rate"),
+        )
 
 
 def _entropy(run: History) -> Iterator[Finding]:
@@ -188,7 +203,7 @@ def _reward(run: History) -> Iterator[Finding]:
         yield Finding(
             "No reward was ever seen",
             f"In {run.last('step'):,.0f} steps {fact}, so {advice}.",
-            Cause(f"{fact} in training", f"check the reward, or {EXPLORE}"),
+            Cause(f"{fact} in training", f"check the reward, or {exploration_remedy(run)}"),
         )
 
 

@@ -2,9 +2,6 @@
 
 from typing import NamedTuple
 
-EXPLORE = "raise learner.hold, which holds exploration noise for more decisions"
-"""The remedy for a policy that has not come upon a better way to act."""
-
 
 class Cause(NamedTuple):
     """A likely reason why a run has not learned, and one thing to try. Each is a clause."""

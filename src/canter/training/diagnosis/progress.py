@@ -10,7 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from canter.training.diagnosis.curves import ReturnCurve, evaluation_curve, training_curve
-from canter.training.diagnosis.finding import EXPLORE, Cause, Finding
+from canter.training.diagnosis.exploration import exploration_remedy
+from canter.training.diagnosis.finding import Cause, Finding
 from canter.training.diagnosis.history import History
 
 _FEWEST_STEPS = 20_000
@@ -24,11 +25,6 @@ _STUCK, _STILL = 0.02, 0.25
 """The most `eval/action_variation` of a policy that takes one action, and of one that is still."""
 _NEAR_ZERO = 0.03
 """A return counts as zero within this share of what untrained play loses."""
-
-_UNTRIED = Cause("the run is too short or explores too little", f"train for longer, or {EXPLORE}")
-_SETTLED = Cause("the policy settled before it found a better way to act", EXPLORE)
-_COSTLY = Cause("acting has a cost, and the policy stopped before it found a reward", EXPLORE)
-_ALL_EQUAL = Cause("all training episodes earned the same, so none shows a better way", EXPLORE)
 
 
 def may_need_advice(run: History) -> bool:
@@ -53,19 +49,29 @@ def lack_of_progress(run: History, causes: Sequence[Cause]) -> Finding | None:
     if not (training := training_curve(run)):
         return None
     returns = _Returns(run, training, evaluation_curve(run))
+    explore = exploration_remedy(run)
     # With equal returns, no setting of the update can help. Zeros have a check of their own.
     if training.first.mean and np.allclose(training.means, training.first.mean, atol=0):
-        causes = [_ALL_EQUAL]
+        reason = "all training episodes earned the same, so none shows a better way"
+        causes = [Cause(reason, explore)]
 
     if returns.is_still:
         verb = "has" if returns.threshold is not None else "may have"
-        return returns.finding(f"The policy {verb} learned to stand still", _COSTLY)
+        costly = Cause(
+            "acting has a cost, and the policy stopped before it found a reward", explore
+        )
+        return returns.finding(f"The policy {verb} learned to stand still", costly)
     if returns.is_one_action and (returns.is_flat or returns.is_far_short):
-        return returns.finding("The policy is stuck on one action", [*causes, _SETTLED][0])
+        settled = Cause("the policy settled before it found a better way to act", explore)
+        return returns.finding("The policy is stuck on one action", [*causes, settled][0])
+    untried = Cause(
+        "the run is too short or explores too little", f"train for longer, or {explore}"
+    )
     if returns.is_flat:
-        return returns.finding("The run shows no sign of learning", [*causes, _UNTRIED][0])
-    if returns.is_stalled and returns.is_far_short:
-        return returns.finding("Evaluations are no better than the first", [*causes, _UNTRIED][0])
+        return returns.finding("The run shows no sign of learning", [*causes, untried][0])
+    # Training returns may rise only because exploration noise fades, so these are judged alone.
+    if returns.is_stalled and (returns.is_far_short or not returns.may_beat_untrained_play):
+        return returns.finding("Evaluations are no better than the first", [*causes, untried][0])
     return None
 
 
@@ -94,12 +100,17 @@ class _Returns:
     @property
     def is_flat(self) -> bool:
         """Whether neither curve has risen, and evaluations are no better than untrained play."""
-        run, training, evaluations = self.run, self.training, self.evaluations
+        if self.may_beat_untrained_play or (self.evaluations and self.evaluations.has_risen):
+            return False
+        return not self.training.has_risen
+
+    @property
+    def may_beat_untrained_play(self) -> bool:
+        """Whether recent evaluations are above untrained play, or that play is not known."""
+        run, evaluations = self.run, self.evaluations
         if run.metrics["episode/return"].steps[0] > _START * (run.last("step") or 0):
-            return False
-        if evaluations and (evaluations.has_risen or evaluations.recent.is_above(training.first)):
-            return False
-        return not training.has_risen
+            return True
+        return bool(evaluations and evaluations.recent.is_above(self.training.first))
 
     @property
     def is_stalled(self) -> bool:

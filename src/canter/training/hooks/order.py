@@ -9,6 +9,7 @@ from canter.training.hooks.diagnosis import DiagnosisHook
 from canter.training.hooks.evaluation import EvaluationHook
 from canter.training.hooks.first_update import FirstUpdateHook
 from canter.training.hooks.reporting import CallbackHook, ProgressHook
+from canter.training.hooks.slow_steps import SlowStepsHook
 from canter.training.hooks.watches import (
     FaultWatch,
     GoalRewardWatch,
@@ -36,6 +37,7 @@ def job_hooks(
         RewardWrapperWatch(),
         GoalRewardWatch(),
         FaultWatch(),
+        SlowStepsHook(),
         DiagnosisHook(),  # Hooks end in reverse, so its warning is among the last lines.
         EvaluationHook(),
         *options.hooks,
