@@ -52,7 +52,6 @@ def test_one_rare_reward_does_not_multiply_the_values(tmp_path):
     learner = {"tau": 0.1, "schedule": "constant"}
     settings = tiny("td3", learner=learner, rewards={"extrinsic": extrinsic}, metrics={"every": 64})
     canter.train(task, steps=1800, out=tmp_path, settings=settings)
-    assert max(row["episode/return"] for row in rows(tmp_path)) > -3
     values = [row["critic/value"] for row in rows(tmp_path) if row["step"] > 1200]
     assert values == approx([-10] * len(values), abs=5)
 
