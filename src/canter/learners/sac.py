@@ -90,7 +90,7 @@ class SAC(Learner):
         if "atoms" in defaults["learner"]:
             falling = {"schedule": "linear", "final_rate_share": 0.1}
             defaults["learner"] |= falling | {"target_entropy": -dimensions / 2}
-            defaults["replay"] = {"n_step": 3 if dimensions <= _MOST_DIMENSIONS_FOR_N_STEP else 1}
+            defaults["replay"] = {"n_step": 2 if dimensions <= _MOST_DIMENSIONS_FOR_N_STEP else 1}
         if not dimensions:
             # A discrete action's entropy is never negative. So an entropy bonus that starts larger
             # than the rewards accumulates in the Q-values, and dominates them for a long time.
