@@ -18,7 +18,7 @@ import canter
 sys.path.append(str(HERE.parent / "tests/support"))
 from races import build_torcs, by_rule, drive
 
-MIMIC, TORCS = (HERE.parent / "examples" / name for name in ("mimic.yaml", "trpo-torcs.yaml"))
+MIMIC, TORCS = "canter/Mimic-v0", HERE.parent / "examples/trpo-torcs.yaml"
 WALK, RUN = "humanoid3d_walk.txt", "humanoid3d_run.txt"
 STARTS = 32
 ENOUGH = 0.95, 0.07
@@ -28,7 +28,7 @@ ENOUGH = 0.95, 0.07
 def perform(act: Callable[[np.ndarray], Any], clip: str | None, seed: int) -> tuple[float, ...]:
     """The success, the mean link error and the mean seconds, over evenly spread start frames."""
     successes, errors = 0, []
-    with closing(gymnasium.make("canter/Mimic-v0", clips=clip)) as env:
+    with closing(gymnasium.make(MIMIC, clips=clip)) as env:
         for start in range(STARTS):
             (observation, info), flags = env.reset(seed=seed + start), [False]
             while not any(flags):
@@ -50,7 +50,8 @@ def imitate(names: Sequence[str], budget: int, seeds: Sequence[int], out: Path) 
         return any(perform(lambda x: report.agent.act(x)[0], x, 100)[1] > ENOUGH[1] for x in clips)
 
     for seed in seeds:
-        given = {"env.kwargs.clips": clips} if names else {}
+        given = {"evaluation": {"every": 200_000, "episodes": STARTS}}
+        given |= {"env.kwargs.clips": clips} if names else {}
         agent = canter.train(MIMIC, None, budget, seed, out, given, watch, force=True)
         for clip in clips:
             success, error, _ = perform(lambda x: agent.act(x)[0], clip, 0)  # noqa: B023
@@ -89,7 +90,8 @@ def cores(seeds: Sequence[int], out: Path) -> None:
         rates = []
         for count in (1, 2):
             os.sched_setaffinity(0, everywhere[:count])
-            rows = train(MIMIC, out, {"seed": seed, "steps": 100_000, "evaluation.every": 0})[1]
+            settings = {"seed": seed, "steps": 100_000, "env.count": 128, "evaluation.every": 0}
+            rows = train(MIMIC, out, settings)[1]
             rates.append(steady_rate(rows, 20_000))
         print_row([seed, *(f"{rate:,.0f}" for rate in rates), f"{rates[1] / rates[0]:.2f}"])
     os.sched_setaffinity(0, everywhere)

@@ -4,7 +4,6 @@ import dataclasses
 import json
 import shutil
 from contextlib import closing
-from pathlib import Path
 
 import gymnasium
 import mujoco
@@ -25,7 +24,6 @@ from canter.motion.rewards import ImitationReward, PoseDifferences
 from canter.motion.settings import ImitationRewardSettings, MimicSettings
 
 MIMIC, WALK = "canter/Mimic-v0", generated_walk()
-EXAMPLE = Path(__file__).parents[2] / "examples/mimic.yaml"
 STILL = np.zeros(body.ANGLE_COUNT)
 STANDING = Clip(np.tile([0, 0, 0.8814, 1, *np.zeros(31)], (31, 1)), loops=True)
 
@@ -223,8 +221,8 @@ def test_mistakes_are_refused_at_the_start(cli, kwargs, said):
 
 
 @pytest.mark.slow
-def test_the_example_learns_to_stay_up():
-    agent = canter.train(EXAMPLE, steps=240_000, settings={"evaluation.every": 0})
-    idle = canter.train(EXAMPLE, steps=1, settings={"learner.learning_rate": 0})
-    scores = [canter.evaluate(each, EXAMPLE, 32).mean_return for each in (idle, agent)]
+def test_the_default_learner_learns_to_stay_up():
+    agent = canter.train(MIMIC, steps=240_000, settings={"env.count": 128, "evaluation.every": 0})
+    idle = canter.train(MIMIC, steps=1, settings={"learner.learning_rate": 0})
+    scores = [canter.evaluate(each, MIMIC, 32).mean_return for each in (idle, agent)]
     assert scores[1] > 1.25 * scores[0], scores
