@@ -16,7 +16,7 @@ from works import actor_critic
 import canter
 from canter.learners.sac import SAC
 
-TASKS = ("Hopper-v5", "HalfCheetah-v5", "Walker2d-v5", "Ant-v5", "Humanoid-v5")
+TASKS = ("HalfCheetah-v5", "Walker2d-v5", "Ant-v5", "Humanoid-v5")
 
 
 class TracedError(Exception):

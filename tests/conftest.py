@@ -4,6 +4,7 @@ import subprocess
 import sys
 from dataclasses import dataclass
 from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -11,6 +12,7 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
+MAPPINGS = Path("/proc/self/maps")
 QUICK_COMPILER = (
     "--xla_backend_optimization_level=0",
     "--xla_cpu_parallel_codegen_split_count=1",
@@ -47,6 +49,18 @@ def configured_jax():
     from canter.core.system.runtime import configure_jax
 
     configure_jax()
+
+
+@pytest.fixture(autouse=True)
+def room_for_programs(request):
+    """Linux allows a process 65,530 memory mappings, and a compiled program takes hundreds."""
+    yield
+    is_countable = request.node.get_closest_marker("slow") and MAPPINGS.exists()
+    if is_countable and MAPPINGS.read_bytes().count(b"\n") > 45_000:
+        import jax  # Not before `pytest_configure` has set its flags.
+
+        jax.clear_caches()
+        gc.collect()
 
 
 @dataclass

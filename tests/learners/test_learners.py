@@ -114,9 +114,9 @@ def test_a_fixed_temperature_gives_the_boltzmann_policy(tmp_path):
 
 @pytest.mark.slow
 def test_the_temperature_is_tuned_to_the_target_entropy_with_a_delayed_actor(tmp_path):
-    settings = tiny(
-        "sac", learner={"target_entropy": -1.5, "policy_delay": 2, "updates_per_step": 1}
-    )
+    # At a falling rate, the temperature would stop before it had settled.
+    learner = {"policy_delay": 2, "updates_per_step": 1, "schedule": "constant"}
+    settings = tiny("sac", learner=learner | {"target_entropy": -1.5})
     canter.train(parabola, steps=6000, out=tmp_path, settings=settings)
     assert np.mean([row["policy/entropy"] for row in rows(tmp_path)[-10:]]) == approx(-1.5, abs=0.2)
     counts = load_file(tmp_path / "checkpoints/6016/state.safetensors")

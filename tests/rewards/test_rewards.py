@@ -87,8 +87,9 @@ def exploring(kind, *streams):
             rewards=rewards, steps=40_000, learner={"entropy": 0.05, "learning_rate": 0.003}
         )
     replay = {"size": 12_000, "n_step": 1}
-    learner = {"exploration": 0.02, "hold": 1}  # Held choices can open the lock with no stream.
-    return tiny(kind, rewards=rewards, steps=30_000, learner=learner, replay=replay)
+    # With held choices or layer norms, DQN can open the lock with no stream.
+    plain = {"learner": {"exploration": 0.02, "hold": 1}, "network": {"layer_norm": False}}
+    return tiny(kind, rewards=rewards, steps=30_000, replay=replay, **plain)
 
 
 def opens_the_lock(settings, seed):

@@ -169,7 +169,7 @@ def test_a_replay_that_cannot_fit_is_refused_with_its_size(tmp_path):
         (WALK, {"learner.kind": "td3", "network.squash": False}, "td3 needs squashed actions"),
         (WALK, {"learner": {"kind": "trpo", "kl_step": 0.1, "target_kl": 1}}, "must lie between"),
         (WALK, {"learner.kind": "sac", "network.squash": False}, "network.squash"),
-        (WALK, {"learner.kind": "sac", "replay.size": 4}, "Raise it to 8"),
+        (WALK, {"learner.kind": "sac", "replay.size": 4}, "Raise it to 12"),
         (WALK, {"replay.n_step": 3}, "ppo keeps no replay"),
         (f"{TASKS}:walk_vector", {"env.count": 3}, "vector of 4"),
     ],
