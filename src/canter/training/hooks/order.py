@@ -9,12 +9,12 @@ from canter.training.hooks.diagnosis import DiagnosisHook
 from canter.training.hooks.evaluation import EvaluationHook
 from canter.training.hooks.first_update import FirstUpdateHook
 from canter.training.hooks.reporting import CallbackHook, ProgressHook
-from canter.training.hooks.slow_steps import SlowStepsHook
 from canter.training.hooks.watches import (
     FaultWatch,
     GoalRewardWatch,
     LateMaskWatch,
     RewardWrapperWatch,
+    SlowStepWatch,
 )
 from canter.training.job import JobOptions
 from canter.training.reports import Callback
@@ -37,7 +37,7 @@ def job_hooks(
         RewardWrapperWatch(),
         GoalRewardWatch(),
         FaultWatch(),
-        SlowStepsHook(),
+        SlowStepWatch(),
         DiagnosisHook(),  # Hooks end in reverse, so its warning is among the last lines.
         EvaluationHook(),
         *options.hooks,

@@ -5,8 +5,9 @@ import math
 from collections import deque
 
 from canter.core.errors import RunError, setting_hint
-from canter.core.ranks import greatest
+from canter.core.ranks import greatest, rank, rank_count
 from canter.envs.jax.jax_envs import JaxEnvs
+from canter.training.build.learner_advice import expected_step_interval, slow_steps_advice
 from canter.training.hooks.base import Hook
 from canter.training.job import Iteration, Job
 
@@ -120,3 +121,18 @@ class RewardWrapperWatch(Hook):
                 "Wrappers change the reward. The learner trains on the changed reward, and returns "
                 + ("are the game's own." if job.options.runner else f"are the {own}.")
             )
+
+
+class SlowStepWatch(Hook):
+    """Times the steps of an early rollout, unless the run's first lines already had a timing."""
+
+    TIMED_ITERATION = 2
+    """The first iteration may include the environment's start-up."""
+
+    def on_iteration(self, job: Job, iteration: Iteration) -> None:
+        if job.counters.iterations != self.TIMED_ITERATION or job.options.runner or rank():
+            return
+        if iteration.steps and expected_step_interval(job.parts) is None:
+            seconds = iteration.block.seconds.get("environment", 0)
+            if advice := slow_steps_advice(job.parts, seconds * rank_count() / iteration.steps):
+                log.info(f"{job.parts.env_info.label}: {advice}.")
