@@ -5,10 +5,9 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from canter.core.records import Metrics
-from canter.core.trees import PyTree
+from canter.core.trees import PyTree, blended
 
 State = TypeVar("State")
 
@@ -66,6 +65,6 @@ def trailed(target: State, online: State, tau: float, period: int, counter: jax.
     """
 
     def move(target: State) -> tuple[State, Metrics]:
-        return optax.incremental_update(online, target, tau), {}
+        return blended(target, online, tau), {}
 
     return once_in(period, counter, move, target)[0]

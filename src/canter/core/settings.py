@@ -31,7 +31,7 @@ _WORDING = {
 class Section(BaseModel):
     """An immutable group of settings. Unknown keys are refused, and choices ignore letter case."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
     @model_validator(mode="before")
     @classmethod

@@ -65,6 +65,11 @@ def select(condition: jax.Array, if_true: Tree, if_false: Tree) -> Tree:
     return jax.tree.map(choose, if_true, if_false)
 
 
+def blended(old: Tree, new: Tree, share: jax.Array | float) -> Tree:
+    """Move every pytree leaf of `old` a `share` of the way towards that of `new`."""
+    return jax.tree.map(lambda before, after: share * after + (1 - share) * before, old, new)
+
+
 def merge_leading(tree: Tree, axes: int = 2) -> Tree:
     """Flatten the first `axes` axes of every pytree leaf into one."""
     return jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, axes), tree)

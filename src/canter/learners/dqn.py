@@ -5,7 +5,6 @@ from typing import ClassVar, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import optax
 
 from canter.core.devices import weighted_mean
 from canter.core.hyperparameters import traced
@@ -175,7 +174,10 @@ class DQN(Learner):
         inputs = updated(self.policy, shared=network.shared).read(transitions.rows)
         values = self._of(network.over(inputs, transitions.rows), transitions.action.discrete)
         errors, limit = values - targets, self.settings.huber
-        losses = optax.l2_loss(errors) if limit is None else optax.huber_loss(errors, delta=limit)
+        losses = jnp.square(errors) / 2
+        if limit is not None:  # Huber's loss, whose slope stops growing at the limit.
+            sizes = jnp.abs(errors)
+            losses = jnp.where(sizes > limit, limit * (sizes - limit / 2), losses)
         loss = weighted_mean(losses.mean(-1), transitions.weights)
         value = weighted_mean(values.sum(-1), transitions.weights)
         return loss, (jnp.abs(errors).sum(-1), {"critic/loss": loss, "critic/value": value})

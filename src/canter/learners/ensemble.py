@@ -7,12 +7,11 @@ from typing import NamedTuple, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import optax
 
 from canter.core.devices import max_over_devices, weighted_mean
 from canter.core.records import Action, Metrics, Rows, stream_values
 from canter.core.tensors import named_leaves, stored
-from canter.core.trees import PyTree, filled, updated
+from canter.core.trees import PyTree, blended, filled, updated
 from canter.learners.settings import ActorCriticSettings
 from canter.learners.transitions import Transitions
 from canter.maths.distributions import one_hot
@@ -143,7 +142,7 @@ class Ensemble(eqx.Module):
 
     def with_targets_moved(self, tau: float) -> Self:
         """Return the ensemble after a Polyak update of the target networks, at the rate `tau`."""
-        return updated(self, targets=optax.incremental_update(self.critics, self.targets, tau))
+        return updated(self, targets=blended(self.targets, self.critics, tau))
 
     def _loss(
         self,

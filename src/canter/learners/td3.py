@@ -4,7 +4,6 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
-import optax
 from pydantic import field_validator
 
 from canter.core.devices import weighted_mean
@@ -14,7 +13,7 @@ from canter.core.records import Action, Batch, Metrics, Rows
 from canter.core.repetition import once_in
 from canter.core.settings import Count, Number, Values, merge, setting
 from canter.core.tensors import stored
-from canter.core.trees import updated
+from canter.core.trees import blended, updated
 from canter.learners import replay_defaults
 from canter.learners.base import Learner, Problem, Update
 from canter.learners.ensemble import Bootstrap, CriticFit, Ensemble
@@ -160,7 +159,7 @@ class TD3(Learner):
         learner = updated(
             self,
             policy=updated(self.policy, actor=actor),
-            target_actor=optax.incremental_update(actor, self.target_actor, settings.tau),
+            target_actor=blended(self.target_actor, actor, settings.tau),
             ensemble=self.ensemble.with_targets_moved(settings.tau),
             actor_optimiser=optimiser,
         )

@@ -5,7 +5,6 @@ from typing import Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import optax
 
 from canter.core.devices import mean_over_devices
 from canter.core.hyperparameters import traced
@@ -14,6 +13,7 @@ from canter.core.tensors import named_leaves, stored
 from canter.core.trees import PyTree, Tree, filled, updated
 
 MOMENTUM = 0.9
+_SQUARES_DECAY = 0.999
 
 
 class _AdamSettings(Section):
@@ -52,10 +52,13 @@ class Adam(eqx.Module):
         flat = mean_over_devices(flatten(gradient))
         if (limit := self.settings.max_norm) is not None:
             flat *= limit / jnp.maximum(jnp.sqrt(flat @ flat), limit)
-        state = optax.ScaleByAdamState(self.count, self.first_moment, self.second_moment)
-        adam = optax.scale_by_adam(b1=MOMENTUM, eps=self.settings.epsilon)
-        direction, state = adam.update(flat, state)
-        optimiser = updated(self, count=state.count, first_moment=state.mu, second_moment=state.nu)
+        count = self.count + (self.count < jnp.iinfo(jnp.int32).max)
+        first = (1 - MOMENTUM) * flat + MOMENTUM * self.first_moment
+        second = (1 - _SQUARES_DECAY) * flat**2 + _SQUARES_DECAY * self.second_moment
+        # Both moments start at zero, and these divisors remove that bias (Kingma and Ba 2015).
+        mean, mean_square = first / (1 - MOMENTUM**count), second / (1 - _SQUARES_DECAY**count)
+        direction = mean / (jnp.sqrt(mean_square) + self.settings.epsilon)
+        optimiser = updated(self, count=count, first_moment=first, second_moment=second)
         return moved(weights, -rate * optimiser._reshaped(direction, flat, weights)), optimiser
 
     def _reshaped(self, direction: jax.Array, gradient: jax.Array, weights: PyTree) -> jax.Array:
