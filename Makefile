@@ -3,18 +3,19 @@ PYTHON ?= python3
 SCRIPTS := $(if $(filter Windows_NT,$(OS)),Scripts,bin)
 BIN := .venv/$(SCRIPTS)
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+KERNELS := $(wildcard src/canter/native/*.cc src/canter/native/*.h)
 
-.PHONY: demo test quick lint bytecode docs release proto peers
+.PHONY: demo test quick lint native bytecode docs release proto peers
 
 demo: .venv/.base  ## Train an agent and score it.
 	$(BIN)/canter train CartPole-v1 --out runs/demo --force
 	$(BIN)/canter eval runs/demo
 
-test: lint bytecode .venv/.node  ## Every check that CI runs.
+test: lint native bytecode .venv/.node  ## Every check that CI runs.
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 	XLA_FLAGS= PJRT_NPROC=2 $(BIN)/pytest --numprocesses 2 tests/training/optimised.py
 
-quick: lint bytecode  ## Without the tests that are marked slow.
+quick: lint native bytecode  ## Without the tests that are marked slow.
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slow"
 
 lint: .venv/.dev
@@ -22,6 +23,11 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+native: src/canter/native/built/baseline.bin  ## Compile the kernels again, if they have changed.
+
+src/canter/native/built/baseline.bin: hatch_build.py $(KERNELS) | .venv/.dev
+	$(BIN)/python hatch_build.py
 
 # Where PYTHONDONTWRITEBYTECODE is set, each process that a test starts would compile the source anew.
 bytecode: .venv/.dev

@@ -1,6 +1,6 @@
 """`python -m canter` is the `canter` command."""
 
-from canter.cli import main
+from canter.cli import start
 
 if __name__ == "__main__":
-    main()
+    start()

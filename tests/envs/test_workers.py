@@ -9,7 +9,17 @@ import time
 import gymnasium
 import psutil
 import pytest
-from helpers import TASKS, WALK, checkpoint_steps, final_state, opened, timeless, tiny, weights
+from helpers import (
+    TASKS,
+    WALK,
+    checkpoint_steps,
+    collect,
+    final_state,
+    opened,
+    timeless,
+    tiny,
+    weights,
+)
 from tasks import Walk
 
 import canter
@@ -37,6 +47,15 @@ def test_the_number_of_workers_changes_nothing(tmp_path):
     for other in ("3", "auto"):
         assert final_state(tmp_path / other) == final_state(tmp_path / "0")
         assert timeless(tmp_path / other) == timeless(tmp_path / "0")
+
+
+def test_the_timeout_is_for_one_step_even_if_a_worker_plays_a_whole_block():
+    def slow():
+        return gymnasium.wrappers.TransformReward(Walk(), lambda r: time.sleep(0.1) or r)
+
+    with opened(slow, count=1, workers=1, timeout=2) as envs:
+        envs.step = None  # The trainer takes no part in a tick.
+        assert collect(envs, ticks=35).decided.sum() == 35
 
 
 def test_the_trials_before_a_run_share_one_worker(monkeypatch):

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 from gymnasium import spaces
-from helpers import new_pipeline, new_policy, opened, tiny
+from helpers import new_pipeline, new_policy, opened, restless_agent, tiny
 from pytest import approx
 from riddle import picture
 from safetensors.numpy import load_file
@@ -13,7 +13,7 @@ from tasks import Quiz
 import canter
 from canter.core.tensors import to_tensors
 from canter.experience.tape import row_bytes
-from canter.networks.convolution import convolve_by_product, convolve_natively, max_pool
+from canter.networks.convolution import convolve_by_product, convolve_with_xla, max_pool
 from canter.networks.kinds import ENCODERS
 
 
@@ -31,7 +31,7 @@ def test_the_convolution_and_its_gradients_are_those_of_lax_conv(kernel, stride)
     rng = np.random.default_rng(0)
     assert_same_with_gradients(
         jax.jit(lambda images, weight: convolve_by_product(images, weight, stride)),
-        jax.jit(lambda images, weight: convolve_natively(images, weight, stride)),
+        jax.jit(lambda images, weight: convolve_with_xla(images, weight, stride)),
         rng.standard_normal((2, 13, 18, 3), np.float32),
         rng.standard_normal((kernel, kernel, 3, 5), np.float32),
     )
@@ -130,8 +130,9 @@ def test_each_encoder_is_trained_and_sees(kind, shared, tmp_path):
     assert bool(filters) == (kind != "flat")
 
 
+@pytest.mark.slow
 def test_images_taken_in_blocks_give_the_same_features_and_gradients(monkeypatch):
-    policy = new_policy(behaviour_of(spaces.Box(0, 255, (20, 20, 1), np.uint8)))
+    policy = new_policy(behaviour_of(spaces.Box(0, 255, (20, 20, 1), np.uint8)), vision="resnet")
     images = np.random.default_rng(0).integers(256, size=(1, 5, 20, 20, 1), dtype=np.uint8)
     inputs = policy.preprocessor({"observation": images}, None, np.zeros((1, 5), bool))
 
@@ -143,6 +144,27 @@ def test_images_taken_in_blocks_give_the_same_features_and_gradients(monkeypatch
     monkeypatch.setattr("canter.networks.trunk._BLOCK_VALUES", 2 * 20 * 20)
     for found, expected in zip(results(), whole, strict=True):
         assert found == approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("shape", "frames"),
+    [((22, 21), 3), ((22, 21, 3), 2), ((3, 22, 21), 2), ((2, 22, 21, 3), 1), ((2, 3, 22, 21), 2)],
+)
+def test_the_native_kernel_reads_bytes_in_any_layout_as_jax_does(shape, frames, monkeypatch):
+    space = spaces.Box(0, 255, shape, np.uint8)
+    policy = restless_agent(space, spaces.Discrete(2), frames=frames).policy
+    stack = (frames,) * (frames > 1)
+    images = np.random.default_rng(0).integers(256, size=(1, 3, *stack, *shape), dtype=np.uint8)
+
+    def features():
+        inputs = policy.preprocessor({"observation": images}, None, np.zeros((1, 3), bool))
+        return policy.shared(inputs).leaves["observation"]
+
+    assert "u8[3," in (program := str(jax.make_jaxpr(features)()))
+    assert "canter_convolve" in program
+    found = np.array(jax.jit(lambda: features())())
+    monkeypatch.setattr("canter.native.convolution.is_available", lambda: False)
+    assert found == approx(np.array(jax.jit(lambda: features())()), abs=1e-4)
 
 
 def test_an_agent_refuses_pictures_on_another_scale():

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from canter.agent.file import Provenance, find_behaviour, read_agent, write_agent
-from canter.agent.inputs import as_action, as_policy_input
+from canter.agent.inputs import InputReader, as_action
 from canter.agent.result import choice_of, describe_choice, find_chosen, has_other_best
 from canter.collect.acting_policy import ActingPolicy, HostPolicy
 from canter.core.behaviour import Behaviour
@@ -45,11 +45,13 @@ class Agent:
             for deterministic in (True, False)
         }
         self._rng = np.random.default_rng()
+        self._inputs = InputReader(policy, needs_mask=provenance.trained_with_masks)
+        self._behaviour = policy.behaviour
 
     @property
     def behaviour(self) -> Behaviour:
         """The spaces that this agent was trained for."""
-        return self.policy.behaviour
+        return self._behaviour
 
     def act(
         self,
@@ -69,8 +71,8 @@ class Agent:
                 it gets neither. For any other agent, all actions are then allowed.
             deterministic: Take the most likely action. Otherwise each call draws anew.
         """
-        policy_input = self._policy_input(observation, memory, mask, batched=False)
-        actions, memories = self._choose(policy_input, deterministic)
+        inputs = self._inputs.arrays(observation, memory, mask, batched=False)
+        actions, memories = self._choose(inputs, deterministic)
         leaves = self.behaviour.action.leaves
         action = {
             name: batch[0, ...] if leaves[name].kind == "box" else batch[0]
@@ -86,8 +88,8 @@ class Agent:
         deterministic: bool = True,
     ) -> tuple[Any, np.ndarray | None]:
         """Like `act`, but with a leading batch axis on every array, as in a vector environment."""
-        policy_input = self._policy_input(observations, memory, mask, batched=True)
-        actions, memories = self._choose(policy_input, deterministic)
+        inputs = self._inputs.arrays(observations, memory, mask, batched=True)
+        actions, memories = self._choose(inputs, deterministic)
         return self.behaviour.action.join(actions), memories
 
     def log_prob(
@@ -106,7 +108,7 @@ class Agent:
             raise UsageError(
                 f"this agent's {self.policy.head_kind} head has no density. Draw from it instead."
             )
-        policy_input = self._policy_input(observations, memory, mask, batched=True)
+        policy_input = self._inputs(observations, memory, mask, batched=True)
         action = as_action(self.behaviour, actions, len(policy_input.memory))
         return (
             np.asarray(_log_prob(self.policy, policy_input, action))
@@ -131,25 +133,14 @@ class Agent:
 
         return export_policy(self.policy, self.provenance, Path(path), target)
 
-    def _policy_input(
-        self, observation: object, memory: ArrayLike | None, mask: object, *, batched: bool
-    ) -> PolicyInput:
-        needed = self.provenance.trained_with_masks
-        return as_policy_input(
-            self.policy, observation, memory, mask, batched=batched, needs_mask=needed
-        )
-
     def _choose(
-        self, policy_input: Any, deterministic: bool
+        self, inputs: tuple[dict[str, np.ndarray], np.ndarray, np.ndarray], deterministic: bool
     ) -> tuple[Mapping[str, np.ndarray], np.ndarray | None]:
         key = None if deterministic else draw_keys(self._rng)
-        choose = self._host_policies[bool(deterministic)]
-        chosen = choose(policy_input.observation, policy_input.mask, policy_input.memory, key)
-        codec = self.behaviour.codec
-        actions = codec.decode(
-            chosen[:, : codec.continuous], chosen[:, codec.continuous : codec.width]
-        )
-        return actions, chosen[:, codec.width :] if self.policy.memory.size else None
+        chosen, codec = self._host_policies[bool(deterministic)](*inputs, key), self.behaviour.codec
+        split, width = codec.continuous, codec.width
+        actions = codec.decode(chosen[:, :split], chosen[:, split:width])
+        return actions, chosen[:, width:] if chosen.shape[1] > width else None
 
     def __reduce__(self) -> tuple[type["Agent"], tuple[Policy, Provenance]]:
         return type(self), (jax.device_get(self.policy), self.provenance)

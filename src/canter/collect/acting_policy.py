@@ -1,7 +1,8 @@
 """Choosing actions: as a pure function for compiled code, and as one compiled call from NumPy."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 import equinox as eqx
 import jax
@@ -9,8 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from canter.collect.held_noise import HeldNoise
+from canter.collect.native_policy import Packer, can_pack
 from canter.core.records import Action, Observation, PolicyInput
-from canter.core.trees import as_key, select, take
+from canter.core.system.trace_cache import cached_jit
+from canter.core.trees import as_key, filled, select, take
 from canter.maths.distributions import ActionDistribution, Branches
 from canter.networks.policy import Policy
 
@@ -67,26 +70,20 @@ class ActingPolicy(eqx.Module):
 
 
 class HostPolicy:
-    """Calls an `ActingPolicy` with NumPy arrays.
+    """Calls an `ActingPolicy` with NumPy arrays: as a native kernel if it can be, else with JAX.
 
-    It is called at every tick, and the overhead of a call costs more than the arithmetic. So the
-    weights are flattened once, an empty mask or memory and an unused key are not passed, and all
-    results come back in a single array.
+    It is called at every tick, and the overhead of a JAX call costs more than the arithmetic. So
+    the weights are flattened once, an empty mask or memory and an unused key are not passed, and
+    all results come back in a single array.
     """
 
     def __init__(self, acting_policy: ActingPolicy) -> None:
-        weights, structure = jax.tree.flatten(acting_policy)
-        self._weights = [w if isinstance(w, jax.Array) else jax.device_put(w) for w in weights]
-        self._choose = _compiled(structure)
+        leaves, tree = jax.tree.flatten(acting_policy)
+        self._structure, packer = _prepared(tree, tuple(map(np.shape, leaves)))
+        self.native = packer(leaves) if packer else None
+        self.holds_noise = acting_policy.held_noise is not None
         self._draws = not acting_policy.deterministic
-        self._holds_noise = acting_policy.held_noise is not None
-
-    def key_for(self, key: np.ndarray, episodes: np.ndarray, ages: np.ndarray) -> np.ndarray:
-        """Return what a collector passes as `key`, given a newly drawn one.
-
-        Held noise needs no new key. It takes each lane's episode number and age, `uint32[lane, 2]`.
-        """
-        return np.array([episodes, ages], np.uint32).T if self._holds_noise else key
+        self._weights = [] if packer else _on_one_device(leaves)
 
     def __call__(
         self,
@@ -97,41 +94,61 @@ class HostPolicy:
     ) -> np.ndarray:
         """Return the actions and next memories, `float32[lane, continuous + branches + memory]`.
 
-        `key` is raw: `uint32[2]` for all lanes, or `uint32[lane, 2]`. See also `key_for`.
+        `key` is raw: `uint32[2]` for all lanes, or `uint32[lane, 2]`. If the policy `holds_noise`,
+        it is the result of `noise_positions` instead.
         """
-        chosen = self._choose(
-            self._weights,
-            observation,
-            mask if mask.size else None,
-            memory if memory.size else None,
-            key if self._draws else None,
-        )
-        return np.asarray(chosen)
+        key = key if self._draws else None
+        if self.native:
+            return self.native(observation, mask, memory, key)
+        mask_or_none, memory_or_none = (x if x.size else None for x in (mask, memory))
+        arguments = self._weights, observation, mask_or_none, memory_or_none, key
+        return np.asarray(cached_jit(_choose)(self._structure, *arguments)[0])
+
+
+def _on_one_device(arrays: list[jax.Array]) -> list[jax.Array]:
+    """Commit `arrays` to their device. JAX would compile twice for committed and other arrays."""
+    device = next((x.device for x in arrays if isinstance(x, jax.Array)), None)
+    device = device or jax.device_put(0).device
+    return [x if getattr(x, "committed", False) else jax.device_put(x, device) for x in arrays]
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _Structure:
+    """The pytree structure of an `ActingPolicy`, as an argument that is compiled in."""
+
+    tree: jax.tree_util.PyTreeDef
 
 
 @functools.lru_cache(maxsize=32)
-def _compiled(structure: jax.tree_util.PyTreeDef) -> Callable[..., jax.Array]:
-    def choose(
-        weights: list[jax.Array],
-        observation: Observation,
-        mask: jax.Array | None,
-        memory: jax.Array | None,
-        key: jax.Array | None,
-    ) -> jax.Array:
-        lanes = len(next(iter(observation.values())))
-        policy_input = PolicyInput(
-            observation,
-            jnp.zeros((lanes, 0), bool) if mask is None else mask,
-            jnp.zeros((lanes, 0)) if memory is None else memory,
-        )
-        policy = jax.tree.unflatten(structure, weights)
-        if key is None:
-            action, after = policy(policy_input, key)
-        elif policy.held_noise:
-            action, after = policy.act_with_held_noise(policy_input, *key.T)
-        else:
-            act = policy.act_per_lane if key.ndim == 2 else policy
-            action, after = act(policy_input, as_key(key))
-        return jnp.concatenate([action.continuous, action.discrete.astype("f"), after], axis=1)
+def _prepared(
+    tree: jax.tree_util.PyTreeDef, shapes: tuple[tuple[int, ...], ...]
+) -> tuple[_Structure, Packer | None]:
+    """What all policies of one structure share. JAX finds a program fastest by the same object."""
+    blank = jax.tree.unflatten(tree, [filled(0, *shape) for shape in shapes])
+    return _Structure(tree), Packer(blank) if can_pack(blank.policy) else None
 
-    return jax.jit(choose)
+
+def _choose(
+    structure: _Structure,
+    weights: list[jax.Array],
+    observation: Observation,
+    mask: jax.Array | None,
+    memory: jax.Array | None,
+    key: jax.Array | None,
+) -> tuple[jax.Array]:
+    lanes = len(next(iter(observation.values())))
+    policy_input = PolicyInput(
+        observation,
+        jnp.zeros((lanes, 0), bool) if mask is None else mask,
+        jnp.zeros((lanes, 0)) if memory is None else memory,
+    )
+    policy = jax.tree.unflatten(structure.tree, weights)
+    if key is None:
+        action, after = policy(policy_input, key)
+    elif policy.held_noise:
+        action, after = policy.act_with_held_noise(policy_input, *key.T)
+    else:
+        act = policy.act_per_lane if key.ndim == 2 else policy
+        action, after = act(policy_input, as_key(key))
+    return (jnp.concatenate([action.continuous, action.discrete.astype("f"), after], axis=1),)

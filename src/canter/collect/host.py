@@ -6,7 +6,7 @@ from contextlib import nullcontext
 
 import numpy as np
 
-from canter.collect.acting_policy import ActingPolicy, HostPolicy
+from canter.collect.acting_policy import HostPolicy
 from canter.collect.action_log import ActionLog
 from canter.collect.base import PREFIX, Block, Collector, Interruptible
 from canter.collect.episodes import StepOutcomes
@@ -19,6 +19,8 @@ from canter.core.tensors import Tensors, to_tensors, under
 from canter.core.trees import assembled
 from canter.envs.host.base import HostEnvs
 from canter.envs.host.bounds import BoundsWatch
+from canter.envs.host.rollout import HostRollout
+from canter.envs.host.workers import WorkerEnvs
 from canter.envs.multiagent.base import NOT_REPEATED
 from canter.networks.policy import Policy
 
@@ -29,93 +31,28 @@ _RESULT_FIELDS = (
 """The fields that `Steps` takes over from the step buffer unchanged."""
 
 
-class HostRollout:
-    """Steps host environments with a policy, and keeps the ticks of the current block.
+def steps_of(rollout: HostRollout) -> Steps:
+    """Return the ticks of the rollout's current block as `Steps`. Most arrays are views."""
+    env_info, ticks = rollout.env_info, rollout.ticks
+    behaviour, memories = env_info.behaviour, rollout.memories[:, :ticks]
+    before, after = rollout.history[:ticks], rollout.history[1 : ticks + 1]
 
-    Training and evaluation both step through this class: `begin_block`, then `tick` up to the
-    block's length, then `steps`.
-    """
+    def policy_input(view: np.ndarray, memory: np.ndarray) -> PolicyInput:
+        leaves = {name: view[name] for name in behaviour.observation.leaves}
+        return assembled(PolicyInput, observation=leaves, mask=view[MASK_KEY], memory=memory)
 
-    history: np.ndarray
-    """`[tick + 1, lane]`: the step buffer's records before the block, and after each tick."""
-
-    def __init__(
-        self,
-        envs: HostEnvs,
-        policy: ActingPolicy,
-        memory: np.ndarray | None = None,
-        *,
-        obeys_late_masks: bool = False,
-    ) -> None:
-        """`memory` is the policy's initial memory, `[lane, size]`, and by default zero.
-
-        A *late mask* is an action mask from an environment that declared none. With
-        `obeys_late_masks`, the policy chooses only actions that such a mask allows. Training cannot
-        do that, because its losses would not know the masks.
-        """
-        records, sizes = envs.records, policy.policy.memory
-        self.memory = np.zeros((envs.lanes, sizes.size), np.float32) if memory is None else memory
-        """The policy's memory for the next decision, `[lane, size]`. Zero at an episode's start."""
-        self.acting_seconds = 0.0
-        self._envs, self._policy, self._recurrent = envs, HostPolicy(policy), sizes.recurrent
-        # Looking a field up costs more than reading it, so each view is made once.
-        leaves = envs.env_info.behaviour.observation.leaves
-        self._observation = {name: records["current"][name] for name in leaves}
-        self._mask, self._bytes = records["current"][MASK_KEY], records.view(np.uint8)
-        self._action, self._age, self._episode = (records[x] for x in ("action", "age", "episode"))
-        self._has_late_mask = records["has_late_mask"] if obeys_late_masks else None
-
-    def begin_block(self, ticks: int) -> None:
-        """Make room for a new block of at most `ticks` ticks."""
-        records, self._ticks = self._envs.records, 0
-        self.history = np.empty((ticks + 1, len(records)), records.dtype)
-        # As bytes, a tick is logged with one plain copy instead of one for each field.
-        self._history_bytes = self.history.view(np.uint8)
-        self._history_bytes[0] = self._bytes
-        self._memories = np.empty((2, ticks, len(records), self._recurrent), np.float32)
-
-    def tick(self, key: np.ndarray) -> None:
-        """Choose an action in every lane and step the environments. `HostPolicy` explains `key`."""
-        began, masks, has_late = time.perf_counter(), self._mask, self._has_late_mask
-        if has_late is not None and np.count_nonzero(has_late):
-            masks = self._envs.records["late_mask"] | ~has_late[:, None]
-        key = self._policy.key_for(key, self._episode, self._age)
-        chosen = self._policy(self._observation, masks, self.memory, key)
-        width = self._action.shape[1]
-        self._action[:], memory = chosen[:, :width], chosen[:, width:]
-        self.acting_seconds += time.perf_counter() - began
-        self._envs.step()
-        if memory.size:
-            self._memories[0, self._ticks] = self.memory[:, : self._recurrent]
-            self._memories[1, self._ticks] = memory[:, : self._recurrent]
-            self.memory = np.where(self._age[:, None] > 0, memory, np.float32(0))
-        self._ticks += 1
-        self._history_bytes[self._ticks] = self._bytes
-
-    def steps(self) -> Steps:
-        """Return the block's ticks so far as `Steps`. Most arrays are views of `history`."""
-        env_info, ticks = self._envs.env_info, self._ticks
-        behaviour, before, after = (
-            env_info.behaviour,
-            self.history[:ticks],
-            self.history[1:][:ticks],
-        )
-
-        def policy_input(view: np.ndarray, memory: np.ndarray) -> PolicyInput:
-            leaves = {name: view[name] for name in behaviour.observation.leaves}
-            return assembled(PolicyInput, observation=leaves, mask=view[MASK_KEY], memory=memory)
-
-        continuous, discrete = np.split(after["action"], [behaviour.codec.continuous], axis=-1)
-        return assembled(
-            Steps,
-            before=policy_input(before["current"], self._memories[0, :ticks]),
-            action=assembled(Action, continuous=continuous, discrete=discrete.astype(np.int32)),
-            after=policy_input(after["outcome"], self._memories[1, :ticks]),
-            first=before["age"] == 0,
-            extras={INFO + name: after["info"][name] for name in env_info.info},
-            opening_extras={},
-            **{name: after[name] for name in _RESULT_FIELDS},
-        )
+    actions, split = after["action"], behaviour.codec.continuous
+    continuous, discrete = actions[..., :split], actions[..., split:].astype(np.int32)
+    return assembled(
+        Steps,
+        before=policy_input(before["current"], memories[0]),
+        action=assembled(Action, continuous=continuous, discrete=discrete),
+        after=policy_input(after["outcome"], memories[1]),
+        first=before["age"] == 0,
+        extras={INFO + name: after["info"][name] for name in env_info.info},
+        opening_extras={},
+        **{name: after[name] for name in _RESULT_FIELDS},
+    )
 
 
 class HostCollector(Collector):
@@ -146,16 +83,16 @@ class HostCollector(Collector):
         self._committed = records.copy()
 
     def collect(self, interruptible: Interruptible = nullcontext) -> Block:
-        began, request, records = time.perf_counter(), self._request, self.envs.records
+        began, request, envs = time.perf_counter(), self._request, self.envs
         rng = generator(self._seed, Purpose.ACTING, request.iteration, rank())
-        rollout = HostRollout(self.envs, request.policy, self._memory)
-        rollout.begin_block(request.rollout)
+        policy, keys = HostPolicy(request.policy), draw_keys(rng, request.rollout)
+        rollout = HostRollout(envs, policy, self._memory, request.policy.policy.memory.recurrent)
         with interruptible():
-            for tick, key in enumerate(draw_keys(rng, request.rollout)):
-                if request.episode_starts is not None:
-                    records["episode_start"] = request.episode_starts[tick]
-                rollout.tick(key)
-        history, steps, acting = rollout.history, rollout.steps(), rollout.acting_seconds
+            if policy.native and isinstance(envs, WorkerEnvs):
+                envs.play(rollout, policy.native, keys, request.episode_starts)
+            else:
+                rollout.play(keys, request.episode_starts)
+        history, steps, acting = rollout.history, steps_of(rollout), rollout.acting_seconds
         self._pending = history, rollout.memory
         self._bounds.check(history[1:])
         return Block(

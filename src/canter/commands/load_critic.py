@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from canter.agent.inputs import as_action, as_policy_input
+from canter.agent.inputs import InputReader, as_action
 from canter.config.resolve import resolve
 from canter.core.errors import UsageError, suggest
 from canter.core.records import Action, PolicyInput, Rows
@@ -52,9 +52,8 @@ class RunCritic:
         if actions is None and policy.settings.previous_action:
             raise UsageError("this critic sees the previous action. Give the episode's `actions`.")
         needs_mask = self._needs_mask and actions is None
-        policy_input = as_policy_input(
-            policy, observations, None, mask, batched=True, for_critic=True, needs_mask=needs_mask
-        )
+        read = InputReader(policy, for_critic=True, needs_mask=needs_mask)
+        policy_input = read(observations, None, mask, batched=True)
         count = len(policy_input.memory)
         action = None if actions is None else as_action(policy.behaviour, actions, count)
         values = _values(self._pipeline, policy_input, action)

@@ -11,6 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from canter.core.devices import LANE_AXIS, in_order
 from canter.core.seeds import draw_keys
+from canter.core.system.trace_cache import cached_jit
 from canter.core.trees import PyTree, to_device, unstacked
 
 Program = Callable[..., PyTree]
@@ -40,12 +41,16 @@ class Shards:
         """Compile a function of parts into a function of joined pytrees."""
         return jax.jit(function, donate_argnums=tuple(donated))
 
+    def compile_update(self, function: Program, states: int) -> Program:
+        """Like `compile`, for a function that `cached_jit` accepts. It explains `states`."""
+        return cached_jit(function, states)
+
     def build(self, make: Callable[[int], PyTree]) -> PyTree:
         """Return a joined pytree whose part on this process's `n`th device is `make(n)`.
 
         JAX arrays that `make` returns may be donated to the result, so do not use them afterwards.
         """
-        return make(0)
+        return jax.device_put(make(0), self.device)
 
     def split(self, tree: PyTree) -> list[PyTree]:
         """This process's parts of a joined pytree. They are valid until that pytree is donated."""
@@ -105,6 +110,9 @@ class MeshShards(Shards):
         # With the check, a learner would have to mark which of its values differ between devices.
         mapped = jax.shard_map(on_part, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
         return jax.jit(mapped, donate_argnums=tuple(donated), out_shardings=self._sharding)
+
+    def compile_update(self, function: Program, states: int) -> Program:
+        return self.compile(function, range(states))
 
     def build(self, make: Callable[[int], PyTree]) -> PyTree:
         parts = []

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from canter.collect.acting_policy import ActingPolicy
-from canter.collect.host import HostRollout
+from canter.collect.acting_policy import ActingPolicy, HostPolicy
+from canter.collect.host import steps_of
 from canter.collect.jax import RolloutState
 from canter.core.errors import UsageError
 from canter.core.records import Rows, Steps
@@ -17,6 +17,7 @@ from canter.core.seeds import SEED_RANGE
 from canter.core.system.capacity import available_bytes, gigabytes
 from canter.core.trees import as_key, select, unstacked, updated
 from canter.envs.host.base import HostEnvs
+from canter.envs.host.rollout import HostRollout
 from canter.envs.jax.jax_envs import JaxEnvs, JaxEnvState
 from canter.envs.opening import Envs
 from canter.evaluation.play import PlayedSteps
@@ -74,7 +75,11 @@ class HostEpisodeRunner:
         records, seeds = self._envs.records, _episode_seeds(seed, numbers)
         records["episode"] = numbers
         self._envs.reset(seed)
-        rollout = HostRollout(self._envs, policy, obeys_late_masks=True)
+        sizes = policy.policy.memory
+        memory = np.zeros((len(records), sizes.size), np.float32)
+        rollout = HostRollout(
+            self._envs, HostPolicy(policy), memory, sizes.recurrent, obeys_late_masks=True
+        )
         idle, last, faulty, age = (records[name] for name in ("idle", "last", "faulty", "age"))
         playing, unfinished = is_counted.copy(), is_counted.copy()
         idle[:] = ~playing
@@ -94,7 +99,7 @@ class HostEpisodeRunner:
                     idle[:] = ~playing
                     if not playing.any():
                         break
-            steps = _only_where(counted[: row + 1], rollout.steps())
+            steps = _only_where(counted[: row + 1], steps_of(rollout))
             if not playing.any() or ticks[-1] + 1 == max_steps:
                 yield PlayedSteps(steps, np.flatnonzero(unfinished))
                 return

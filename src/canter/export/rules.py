@@ -11,7 +11,7 @@ from canter.export.graph import Operand, Value, concat
 from canter.networks.attention import ATTENTION_HEADS, Attention
 from canter.networks.body import MLP, Hypernetwork
 from canter.networks.convolution import Convolution
-from canter.networks.encoders import ConvEncoder, ResNet
+from canter.networks.encoders import NEGATIVE_SLOPE, ConvEncoder, ResNet
 from canter.networks.heads import Head
 from canter.networks.layers import EPSILON, Dense, LayerNorm
 from canter.networks.lstm import LSTM
@@ -186,7 +186,7 @@ def _convolution(layer: Convolution, images: Value) -> Value:
 def _conv_encoder(encoder: ConvEncoder, images: Value) -> Value:
     planes = images.transpose(0, 3, 1, 2)
     for layer in encoder.layers:
-        planes = _convolved(layer, planes).op("LeakyRelu", alpha=0.01)
+        planes = _convolved(layer, planes).op("LeakyRelu", alpha=NEGATIVE_SLOPE)
     return _flattened(planes)
 
 

@@ -1,5 +1,6 @@
 """Weighted means and variances, of one batch and of everything seen so far."""
 
+from types import ModuleType
 from typing import Literal, Self
 
 import equinox as eqx
@@ -76,20 +77,26 @@ class RunningMoments(eqx.Module):
     def deviation(self) -> jax.Array:
         """The standard deviation, with a floor that keeps it above zero."""
         if not self.is_robust:
-            return jnp.sqrt(self.variance + _EPSILON)
-        return jnp.maximum(jnp.sqrt(self.variance), self._resolution)
+            return self._xp.sqrt(self.variance + _EPSILON)
+        return self._xp.maximum(self._xp.sqrt(self.variance), self._resolution)
 
     @property
     def divisor(self) -> jax.Array:
         """What to divide `value - mean` by: the deviation, or a huge number for a constant."""
         if not self.ignores_constants:
             return self.deviation
-        return jnp.where(self.deviation > self._resolution, self.deviation, _IGNORING)
+        deviation = self.deviation
+        return self._xp.where(deviation > self._resolution, deviation, _IGNORING)
 
     @property
     def _resolution(self) -> jax.Array:
         """The smallest deviation that float32 rounding cannot explain."""
-        return jnp.maximum(_ROUNDING * jnp.abs(self.mean), NEGLIGIBLE)
+        return self._xp.maximum(_ROUNDING * abs(self.mean), NEGLIGIBLE)
+
+    @property
+    def _xp(self) -> ModuleType:
+        """NumPy for moments that are on the host, so that reading them compiles nothing."""
+        return self.mean.__array_namespace__()
 
     def including(self, values: jax.Array, present: jax.Array) -> Self:
         """A copy whose moments also cover the `values` where `present` is set (Chan et al. 1979).

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 
 from canter.core.tensors import static, stored
 from canter.core.trees import filled
+from canter.native import convolution as native
+from canter.native.convolution import ByteImages
 from canter.networks.layers import Initialiser, orthogonal
 
 
@@ -37,14 +39,23 @@ class Convolution(eqx.Module):
         self.stride = stride
         self.padding = padding
 
-    def __call__(self, images: jax.Array) -> jax.Array:
-        if self.padding:
-            images = jnp.pad(images, [(0, 0), *[(self.padding, self.padding)] * 2, (0, 0)])
-        convolve = convolve_by_product if jax.default_backend() == "cpu" else convolve_natively
-        return convolve(images, self.weight, self.stride) + self.bias
+    def __call__(self, images: jax.Array | ByteImages) -> jax.Array:
+        """Convolve `float32[batch, height, width, inputs]`. Only the native kernel takes bytes."""
+        return self.with_leaky_relu(images, negative_slope=1)
+
+    def with_leaky_relu(self, images: jax.Array | ByteImages, negative_slope: float) -> jax.Array:
+        """Convolve, and multiply negative outputs by `negative_slope`, which must be above 0."""
+        weight, bias, stride, padding = self.weight, self.bias, self.stride, self.padding
+        if native.is_available():
+            return native.convolve(images, weight, bias, stride, padding, negative_slope)
+        assert not isinstance(images, ByteImages)
+        images = jnp.pad(images, [(0, 0), (padding, padding), (padding, padding), (0, 0)])
+        convolve = convolve_by_product if jax.default_backend() == "cpu" else convolve_with_xla
+        outputs = convolve(images, weight, stride) + bias
+        return outputs if negative_slope == 1 else jax.nn.leaky_relu(outputs, negative_slope)
 
 
-def convolve_natively(images: jax.Array, weight: jax.Array, stride: int) -> jax.Array:
+def convolve_with_xla(images: jax.Array, weight: jax.Array, stride: int) -> jax.Array:
     """Convolve without padding, with XLA's own operator, which is the fast way on accelerators."""
     return jax.lax.conv_general_dilated(
         images, weight, (stride, stride), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC")
@@ -54,7 +65,7 @@ def convolve_natively(images: jax.Array, weight: jax.Array, stride: int) -> jax.
 def convolve_by_product(images: jax.Array, weight: jax.Array, stride: int) -> jax.Array:
     """Convolve without padding as one matrix product, whose gradient is far faster on a CPU.
 
-    The result equals that of `convolve_natively`. The stride is first folded into the channels
+    It stands in where the native kernel is missing. The stride is first folded into the channels
     (space-to-depth), so the patches come from a few contiguous slices, and not many strided ones.
     """
     kernel, outputs = len(weight), weight.shape[-1]

@@ -9,8 +9,12 @@ import equinox as eqx
 import jax
 
 from canter.core.tensors import stored
+from canter.core.trees import PyTree
 from canter.networks.convolution import Convolution, max_pool
 from canter.networks.layers import Initialiser
+
+NEGATIVE_SLOPE = 0.01
+"""The slope of a `ConvEncoder`'s leaky ReLUs below zero."""
 
 
 class Encoder(eqx.Module):
@@ -48,9 +52,10 @@ class ConvEncoder(ImageEncoder):
             for inputs, (filters, kernel, stride) in zip(channels, self.design, strict=False)
         ]
 
-    def __call__(self, images: jax.Array) -> jax.Array:
+    def __call__(self, images: PyTree) -> jax.Array:
+        """`images` may be `ByteImages`, if there is a layer."""
         for layer in self.layers:
-            images = jax.nn.leaky_relu(layer(images))
+            images = layer.with_leaky_relu(images, NEGATIVE_SLOPE)
         return images.reshape(len(images), -1)
 
 
@@ -95,7 +100,7 @@ class ResidualStage(eqx.Module):
             for _ in range(2)
         ]
 
-    def __call__(self, images: jax.Array) -> jax.Array:
+    def __call__(self, images: PyTree) -> jax.Array:
         images = max_pool(self.entry(images), window=3, stride=2)
         for first, second in self.blocks:
             images += second(jax.nn.swish(first(jax.nn.swish(images))))
@@ -112,7 +117,8 @@ class ResNet(ImageEncoder):
     def __init__(self, shape: tuple[int, ...], rng: Initialiser) -> None:
         self.stages = [ResidualStage(*pair, rng) for pair in ((shape[-1], 16), (16, 32), (32, 32))]
 
-    def __call__(self, images: jax.Array) -> jax.Array:
+    def __call__(self, images: PyTree) -> jax.Array:
+        """`images` may be `ByteImages`."""
         for stage in self.stages:
             images = stage(images)
         return jax.nn.swish(images).reshape(len(images), -1)

@@ -15,6 +15,7 @@ from canter.core.tensors import static, stored
 from canter.core.trees import select, updated
 from canter.maths.distributions import one_hot
 from canter.maths.moments import Normalizer, RunningMoments
+from canter.native.convolution import ByteImages
 from canter.networks.inputs import InputSpec
 
 CLIP = 10.0
@@ -37,6 +38,17 @@ class RawLeaf(eqx.Module):
     def prepared(self, samples: jax.Array) -> jax.Array:
         """Preprocess some `samples` of `raw`, giving `float32[sample, *spec.shape]`."""
         return _prepared(self.spec, self.moments, samples[None])[0]
+
+    def as_bytes(self, samples: jax.Array) -> ByteImages:
+        """Like `prepared`, for an image of bytes, in the form that the native convolution reads."""
+        spec, (height, width, channels) = self.spec, self.spec.shape
+        is_planar = spec.channels_first or len(spec.leaf.shape) == 2
+        inner = 1 if is_planar else spec.leaf.shape[-1]
+        # The channels of one frame come last, where the statistics expect them.
+        every_byte = jnp.arange(256.0)[:, None, None] / spec.scale
+        levels = jnp.broadcast_to(every_byte, (256, spec.frames, channels // spec.frames))
+        levels = _standardised(levels, self.moments).reshape(256, channels).T
+        return ByteImages(samples.reshape(len(samples), -1, height, width, inner), levels)
 
 
 class Inputs(NamedTuple):
@@ -149,13 +161,16 @@ def _prepared(spec: InputSpec, moments: RunningMoments | None, raw: jax.Array) -
         values = _one_hot(spec.leaf, frames.reshape(*frames.shape[:3], spec.leaf.size))
     else:
         values = _scaled(spec, frames)
-    if moments:
-        values = jnp.clip((values - moments.mean) / moments.divisor, -CLIP, CLIP)
+    values = _standardised(values, moments)
     if spec.form == "image":
         values = jnp.moveaxis(values, 2, -2)
     elif spec.form == "entities":
         values = _tagged(values, _is_real(frames))
     return values.reshape(*raw.shape[:2], *spec.shape)
+
+
+def _standardised(values: jax.Array, moments: RunningMoments | None) -> jax.Array:
+    return jnp.clip((values - moments.mean) / moments.divisor, -CLIP, CLIP) if moments else values
 
 
 def _statistics_shape(spec: InputSpec) -> tuple[int, ...]:

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 
 from canter.core.errors import SettingError, UsageError
 from canter.core.tensors import static, stored
-from canter.core.trees import merge_leading
+from canter.core.trees import PyTree, merge_leading
+from canter.native import convolution as native
 from canter.networks.attention import Attention
-from canter.networks.encoders import Encoder
+from canter.networks.encoders import ConvEncoder, Encoder, Match3, Nature, ResNet, Simple
 from canter.networks.inputs import InputSpec
 from canter.networks.kinds import ENCODERS
 from canter.networks.layers import Initialiser, check_float32
@@ -47,27 +48,32 @@ class Encoders(eqx.Module):
 def _encoded(encoder: Encoder, leaf: RawLeaf) -> jax.Array:
     """Preprocess and encode a raw leaf, giving `[time * batch, features]`.
 
-    On a CPU the samples go through in blocks that fit the cache, and only the results of matrix
-    products are kept for the gradient. Recomputing the other activations is quicker than fetching
-    them from memory.
+    On a CPU the samples go through in blocks that fit the cache, and only the results of products
+    and convolutions are kept for the gradient. Recomputing the other activations is quicker than
+    fetching them from memory. An encoder that is all native kernels has no other activations.
     """
+    is_native = type(encoder) in (Simple, Nature, Match3, ResNet) and native.is_available()
+    read: PyTree = leaf.as_bytes if is_native and leaf.raw.dtype == jnp.uint8 else leaf.prepared
 
     def encode(samples: jax.Array) -> jax.Array:
-        return encoder(leaf.prepared(samples))
+        return encoder(read(samples))
 
     samples = merge_leading(leaf.raw)
     count, most = len(samples), max(_BLOCK_VALUES // math.prod(leaf.spec.shape), 1)
-    if count <= most or jax.default_backend() != "cpu":
+    is_all_native = is_native and isinstance(encoder, ConvEncoder)
+    if count <= most or is_all_native or jax.default_backend() != "cpu":
         return encode(samples)
     # The largest power of two, because it divides most batches.
     size = 1 << (most.bit_length() - 1)
     padded = jnp.pad(samples, [(0, -count % size)] + [(0, 0)] * (samples.ndim - 1))
-    checkpointed = jax.checkpoint(
-        encode, policy=jax.checkpoint_policies.dots_saveable, prevent_cse=False
-    )
+    checkpointed = jax.checkpoint(encode, policy=_is_product, prevent_cse=False)
     return merge_leading(jax.lax.map(checkpointed, padded.reshape(-1, size, *samples.shape[1:])))[
         :count
     ]
+
+
+def _is_product(primitive: PyTree, *_: object, **__: object) -> bool:
+    return primitive.name in ("dot_general", "conv_general_dilated", native.TARGET)
 
 
 def _build(spec: InputSpec, rng: Initialiser) -> Encoder:

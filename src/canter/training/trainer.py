@@ -68,10 +68,9 @@ class Trainer:
         seed = self.settings.seed + crc32(self._prefix.encode())
         self._noise_seed: PyTree = draw_keys(generator(seed, Purpose.HELD_NOISE, rank=rank()))
         learner, compile_ = self.settings.learner, self.shards.compile
-        self._learn, self._prepare, self._complete = (
-            compile_(method, (0, 1))
-            for method in (Pipeline.learn, Pipeline.prepare, Pipeline.complete)
-        )
+        self._learn = self.shards.compile_update(Pipeline.learn, states=2)
+        self._prepare = compile_(Pipeline.prepare, (0, 1))
+        self._complete = self.shards.compile_update(Pipeline.complete, states=2)
         self._learn_offline = compile_(
             functools.partial(Pipeline.learn_offline, updates=learner.rollout, batch=learner.batch),
             (0,),

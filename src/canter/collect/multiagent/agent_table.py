@@ -10,6 +10,7 @@ import numpy as np
 from canter.collect.acting_policy import HostPolicy
 from canter.core.masks import MASK_KEY
 from canter.core.tensors import Tensors, as_records, as_tensors
+from canter.envs.host.rollout import noise_positions
 from canter.envs.multiagent.base import entry_dtype
 from canter.networks.policy import Policy
 
@@ -150,14 +151,16 @@ class AgentTable:
         width, recurrent = records["action"].shape[1], records["recalled"].shape[1]
         if not len(lanes):
             return np.zeros((0, width), np.float32)
-        # A power of two, so that only a few sizes are ever compiled.
-        padded = lanes.take(np.arange(1 << (len(lanes) - 1).bit_length()), mode="clip")
+        padded = lanes
+        if not policy.native:  # A power of two, so that only a few sizes are ever compiled.
+            padded = lanes.take(np.arange(1 << (len(lanes) - 1).bit_length()), mode="clip")
         seen, memory = records["seen"], records["memory"][padded]
         observation = {name: seen[name][padded] for name in self._leaves}
         masks = seen[MASK_KEY][padded]
         if self._masks is not None:
             masks = self._masks.take(np.arange(len(padded)), axis=0, mode="clip")
-        key = policy.key_for(key, records["episode"][padded], records["length"][padded])
+        if policy.holds_noise:
+            key = noise_positions(records["episode"][padded], records["length"][padded])
         chosen = policy(observation, masks, memory, key)[: len(lanes)]
         records["action"][lanes] = chosen[:, :width]
         if memory.size:

@@ -37,6 +37,13 @@ def enable_compile_cache() -> None:
     compilation_cache.reset_cache()
 
 
+def local_cache_folder() -> Path | None:
+    """The compile cache's folder, or None if the cache is off or on another machine."""
+    folder = jax.config.values["jax_compilation_cache_dir"]
+    is_on = folder and jax.config.values["jax_enable_compilation_cache"]
+    return Path(folder) if is_on and "://" not in str(folder) else None
+
+
 def _read_or_remove(
     read: Callable[..., tuple[object, object]], key: str, *arguments: object, **options: object
 ) -> tuple[object, object]:
@@ -48,9 +55,9 @@ def _read_or_remove(
     try:
         return read(key, *arguments, **options)
     except Exception:
-        if "://" in (folder := str(jax.config.values["jax_compilation_cache_dir"])):
+        if (folder := local_cache_folder()) is None:
             raise  # Leave the errors of a remote cache to JAX.
-        Path(folder, f"{key}-cache").unlink(missing_ok=True)
+        (folder / f"{key}-cache").unlink(missing_ok=True)
         return None, None
 
 
@@ -63,7 +70,8 @@ def trim(folder: Path, max_bytes: int) -> None:
     if stamp.exists() and time.time() - stamp.stat().st_mtime < _SECONDS_BETWEEN_TRIMS:
         return
     stamp.touch()
-    programs = {file: file.stat() for file in folder.glob("*-cache")}
+    files = (*folder.glob("*-cache"), *folder.glob("*-traced"))
+    programs = {file: file.stat() for file in files}
     for file in sorted(programs, key=lambda file: -programs[file].st_atime):
         max_bytes -= programs[file].st_size
         if max_bytes < 0:

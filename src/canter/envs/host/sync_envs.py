@@ -195,7 +195,7 @@ class SyncEnvs:
     def _check_arity(self, lanes: Sequence[int], results: list[EnvResult], call: str) -> None:
         names = _RETURNED[call]
         for lane, result in zip(lanes, results, strict=True):
-            if not isinstance(result, tuple | list) or len(result) != len(names):
+            if not isinstance(result, (tuple, list)) or len(result) != len(names):
                 raise self.buffer.failure(lane, f"{call}() should return ({', '.join(names)})")
 
     def _columns(

@@ -1,6 +1,7 @@
 """Gymnasium environments spread over a few worker processes, each stepping many of them."""
 
 import contextlib
+import dataclasses
 import mmap
 import os
 import tempfile
@@ -13,11 +14,13 @@ from canter.core.errors import SettingError
 from canter.core.goals import GoalBatch, GoalRewards
 from canter.envs.env_info import EnvInfo
 from canter.envs.factory import EnvFactory
+from canter.envs.host.rollout import HostRollout
 from canter.envs.host.step_buffer import step_buffer_dtype
 from canter.envs.host.sync_envs import SyncEnvs
 from canter.envs.kinds import is_single
 from canter.envs.workers.pool import WorkerPool
 from canter.envs.workers.process import Worker
+from canter.native.actor import NativeActor
 
 
 class WorkerEnvs:
@@ -45,6 +48,27 @@ class WorkerEnvs:
 
     def step(self) -> None:
         self._pool.step()
+
+    def play(
+        self,
+        rollout: HostRollout,
+        actor: NativeActor,
+        keys: np.ndarray,
+        episode_starts: np.ndarray | None,
+    ) -> None:
+        """Do what `rollout.play` would, but each worker acts for its own lanes.
+
+        The workers then wait for each other once for the block, and not at every tick.
+        """
+        shares = [slice(share.start, share.stop) for share in self._pool.shares]
+        arguments = {
+            number: (actor, keys, None if episode_starts is None else episode_starts[:, lanes])
+            for number, lanes in enumerate(shares)
+        }
+        histories, seconds = zip(*self._pool.call("play", arguments, is_step=True), strict=True)
+        rollout.begin_block(len(keys))
+        np.concatenate(histories, axis=1, out=rollout.history.view(np.uint8))
+        rollout.ticks, rollout.acting_seconds = len(keys), max(seconds)
 
     def goal_reward_fn(self, goal_batch: GoalBatch) -> GoalRewards:
         return self._pool.call_first("goal_reward_fn", goal_batch)
@@ -100,6 +124,15 @@ class EnvWorker(Worker):
 
     def step(self) -> None:
         self.adapter.step()
+
+    def play(
+        self, actor: NativeActor, keys: np.ndarray, episode_starts: np.ndarray | None
+    ) -> tuple[np.ndarray, float]:
+        """Play a block, and return its history as bytes and the seconds that acting took."""
+        actor = dataclasses.replace(actor, first_lane=self._lanes.start)
+        rollout = HostRollout(self.adapter, actor, np.zeros((len(self._lanes), 0), np.float32))
+        rollout.play(keys, episode_starts, after_tick=self.report_progress)
+        return rollout.history.view(np.uint8), rollout.acting_seconds
 
     def goal_reward_fn(self, goal_batch: GoalBatch) -> GoalRewards:
         return self.adapter.goal_reward_fn(goal_batch)

@@ -24,7 +24,7 @@ from canter.core.errors import EnvError, SettingError
 from canter.envs.building.copies import pickled
 from canter.envs.errors import attempt
 from canter.envs.factory import EnvFactory
-from canter.envs.workers.process import CALL, DONE, FAILED, STEP, Worker
+from canter.envs.workers.process import BUSY, CALL, DONE, FAILED, STEP, Worker
 
 T = TypeVar("T")
 
@@ -143,8 +143,10 @@ class _Process:
             pass  # It is dead, which `receive` reports.
 
     def receive(self, timeout: float) -> Any:
-        self._patience = timeout
-        kind = b"" if self._replies.closed else self._replies.read(1)
+        kind = BUSY
+        while kind == BUSY:
+            self._patience = timeout
+            kind = b"" if self._replies.closed else self._replies.read(1)
         self._patience = None
         if kind == DONE:
             return None
@@ -175,6 +177,7 @@ class _Process:
     def ask_to_end(self) -> None:
         with contextlib.suppress(OSError):
             self._requests.close()
+        self._replies.close()  # A worker in the middle of a block notices only this.
 
     def end(self, deadline: float) -> None:
         with contextlib.suppress(subprocess.TimeoutExpired):

@@ -2,6 +2,7 @@
 
 Requests arrive on standard input and replies leave on what was standard output. A request is
 either a pickled method call, or the single byte `STEP`, which is answered with a single byte.
+A call that takes many steps sends `BUSY` bytes before its reply, to show that it is not stuck.
 """
 
 import contextlib
@@ -25,7 +26,8 @@ from canter.envs.errors import attempt, close_all, user_traceback
 from canter.envs.factory import EnvFactory
 
 STEP, CALL = b"s", b"c"
-DONE, VALUE, FAILED = b"d", b"v", b"f"
+DONE, VALUE, FAILED, BUSY = b"d", b"v", b"f", b"b"
+_SECONDS_BETWEEN_REPORTS = 0.02
 _SECONDS_AWAKE = 0.002
 
 
@@ -36,9 +38,18 @@ class Worker:
     """
 
     factory: EnvFactory
+    replies: IO[bytes]
 
     def __init__(self) -> None:
         self.envs: list[Any] = []
+        self._reported_at = 0.0
+
+    def report_progress(self) -> None:
+        """Restart the trainer's timeout. Raises an `OSError` if the trainer has stopped waiting."""
+        if (now := time.monotonic()) > self._reported_at + _SECONDS_BETWEEN_REPORTS:
+            self._reported_at = now
+            self.replies.write(BUSY)
+            self.replies.flush()
 
     def register(self, specs: list[bytes]) -> None:
         """Add the trainer's pickled entries to this process's Gymnasium registry."""
@@ -72,6 +83,7 @@ class Worker:
 
 def serve(worker: Worker, requests: IO[bytes], replies: IO[bytes]) -> None:
     """Answer requests until the trainer closes the pipe, and then close the environments."""
+    worker.replies = replies
     while kind := _next_request(requests):
         try:
             if kind == STEP:
@@ -88,6 +100,8 @@ def serve(worker: Worker, requests: IO[bytes], replies: IO[bytes]) -> None:
             replies.write(reply)
             replies.flush()
     close_all(worker.envs)
+    with contextlib.suppress(OSError):  # Otherwise Python warns of the bytes that nobody read.
+        replies.close()
 
 
 def _reply_bytes(value: object) -> bytes:

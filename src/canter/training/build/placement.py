@@ -8,6 +8,7 @@ from canter.core.ranks import rank_count
 from canter.core.system.runtime import find_devices
 from canter.distributed.shards import Shards
 from canter.maths.optimiser import size_of
+from canter.native.library import why_no_kernels
 from canter.networks.policy import Policy
 
 _MOST_WEIGHTS_ON_CPU = 200_000
@@ -66,4 +67,6 @@ def describe_devices(shards: Shards, actor: jax.Device | None) -> str:
     kind = "CPU" if device.platform == "cpu" else device.device_kind
     where = f"the {kind}" if shards.count == 1 else f"{shards.count} {kind} devices"
     processes = f" in {rank_count()} processes" * (rank_count() > 1)
-    return f"learning on {where}{processes}" + ", acting on the CPU" * bool(actor)
+    reason = why_no_kernels() if (actor or device).platform == "cpu" else None
+    slower = f"; slower without the native kernels, as {reason}" if reason else ""
+    return f"learning on {where}{processes}" + ", acting on the CPU" * bool(actor) + slower

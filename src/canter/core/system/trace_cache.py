@@ -1,0 +1,162 @@
+"""A cache of traced programs, so that a second run does not trace what the first has compiled.
+
+JAX's compile cache is keyed by the traced program, so it saves the compiling but not the tracing,
+which takes longer than a small task takes to learn. This cache is keyed by all that tracing reads:
+Canter's code, the libraries' versions, JAX's options, and the arguments' structure and shapes.
+
+Canter cannot tell when a user's code has changed. So a program is always traced anew if its
+arguments hold a user's class, or if a user has replaced one of Canter's functions.
+"""
+
+import contextlib
+import functools
+import hashlib
+import io
+import os
+import pickle
+import site
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import FunctionType
+
+import equinox as eqx
+import jax
+import jaxlib
+import numpy as np
+
+from canter.core.system.compile_cache import local_cache_folder
+from canter.core.trees import PyTree
+from canter.native import convolution
+
+_PACKAGE = Path(__file__).parents[2]
+_KNOWN_PACKAGES = {"canter", "builtins", "copyreg", "equinox", "jax", "jaxlib", "numpy"}
+_LOADED_AFTER = time.time() - 10
+"""Canter's modules were read from disk after this time. Importing them takes a few seconds."""
+
+
+class _NotCacheableError(Exception):
+    """A program depends on something that the key cannot describe."""
+
+
+@functools.cache
+def cached_jit(function: Callable[..., PyTree], states: int = 0) -> Callable[..., PyTree]:
+    """Like `jax.jit` for one device, but a program is traced once for all processes.
+
+    `function` must be defined at the top of a module or class of Canter's, and returns a tuple. The
+    first `states` arguments are donated, and the first `states` results are their new values, with
+    the same structure. All other results are arrays, or plain dicts and tuples of arrays.
+
+    JAX commits the results to their device, and compiles again when an argument becomes committed.
+    So place the first states with `jax.device_put(state, device)`.
+    """
+
+    @functools.wraps(function)
+    def traced(*arguments: PyTree) -> PyTree:
+        structure: PyTree
+        leaves, structure = jax.tree.flatten(arguments)
+        of_states = structure.children()[:states]
+
+        def flat(*leaves: jax.Array) -> PyTree:
+            results = function(*structure.unflatten(leaves))
+            return [x.flatten_up_to(results[n]) for n, x in enumerate(of_states)], results[states:]
+
+        try:
+            file = _file_for(function, structure, [jax.typeof(leaf) for leaf in leaves])
+        except _NotCacheableError:
+            return function(*arguments)
+        new_states, others = _read_or_trace(file, flat, leaves).call(*leaves)
+        return (*map(jax.tree.unflatten, of_states, new_states), *others)
+
+    return jax.jit(traced, donate_argnums=tuple(range(states)))
+
+
+def _read_or_trace(
+    file: Path, flat: Callable[..., PyTree], leaves: list[jax.Array]
+) -> jax.export.Exported:
+    """The program in `file`. If that is missing or damaged, `flat` is traced and stored there."""
+    size = hashlib.sha256().digest_size
+    with contextlib.suppress(OSError):
+        stored = file.read_bytes()
+        if stored[:size] == hashlib.sha256(stored[size:]).digest():
+            return jax.export.deserialize(bytearray(stored[size:]))
+    shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in leaves]
+    allowed = [jax.export.DisabledSafetyCheck.custom_call(convolution.TARGET)]
+    program = jax.export.export(jax.jit(flat), disabled_checks=allowed)(*shapes).serialize()
+    with contextlib.suppress(OSError):  # A full or read-only disk costs some speed, and no more.
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(hashlib.sha256(program).digest() + program)
+    # The first run compiles what later runs will read, so that they find it in the compile cache.
+    return jax.export.deserialize(program)
+
+
+def _file_for(function: Callable[..., PyTree], structure: object, shapes: list[object]) -> Path:
+    """The cache file of `function`, for arguments of this pytree structure and these shapes."""
+    if (folder := local_cache_folder()) is None:
+        raise _NotCacheableError
+    versions = [library.__version__ for library in (jax, jaxlib, np, eqx)]
+    options = {name: str(value) for name, value in jax.config.values.items()}
+    options.pop("jax_compilation_cache_dir")
+    machine = jax.default_backend(), convolution.is_available()
+    name = function.__module__, function.__qualname__
+    key = [name, structure, repr(shapes), versions, options, machine]
+    try:
+        _KeyPickler(text := io.BytesIO()).dump([key, _source_files(), list(_definitions())])
+    except (pickle.PicklingError, AttributeError, TypeError):
+        raise _NotCacheableError from None
+    return folder / f"{function.__name__}-{hashlib.sha256(text.getvalue()).hexdigest()}-traced"
+
+
+class _KeyPickler(pickle.Pickler):
+    """Writes equal values as equal bytes, and refuses users' classes. Nothing is ever unpickled."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.fast = True  # Otherwise the bytes depend on which equal objects are the same object.
+
+    def persistent_id(self, value: object) -> object:
+        if isinstance(value, set | frozenset):  # Their order differs between processes.
+            return sorted(value)
+        is_code = isinstance(value, type | FunctionType)
+        if is_code and value.__module__.partition(".")[0] not in _KNOWN_PACKAGES:
+            raise _NotCacheableError
+        return None
+
+
+@functools.cache
+def _source_files() -> list[tuple[str, int, int]]:
+    """The path, size and time of each of Canter's files."""
+    files = []
+    for folder, subfolders, names in os.walk(_PACKAGE):
+        subfolders[:] = (name for name in subfolders if name != "__pycache__")
+        for file in (Path(folder, name) for name in names):
+            status = file.stat()
+            if max(status.st_mtime, status.st_ctime) > _LOADED_AFTER:
+                raise _NotCacheableError  # This process may be running the file's older text.
+            files.append((str(file), status.st_size, status.st_mtime_ns))
+    return sorted(files)
+
+
+def _definitions() -> Iterator[str]:
+    """Describe the constants and functions of Canter's loaded modules and of their classes.
+
+    These differ from the files if a program has assigned to them, as an experiment or a test may.
+    """
+    for name in sorted({name for name in sys.modules if name.startswith("canter.")} - {__name__}):
+        members = list(vars(sys.modules[name]).values())
+        classes = [x for x in members if isinstance(x, type) and x.__module__ == name]
+        for value in members + [value for kind in classes for value in vars(kind).values()]:
+            if isinstance(value, int | float | str):
+                yield repr(value)
+            elif isinstance(value, FunctionType):
+                if not _is_installed(value.__globals__.get("__file__")):
+                    raise _NotCacheableError
+                yield value.__qualname__
+
+
+@functools.cache
+def _is_installed(file: str | None) -> bool:
+    """Whether `file` belongs to Canter, to Python or to an installed library."""
+    homes = str(_PACKAGE), sys.prefix, sys.base_prefix, site.getusersitepackages()
+    return file is not None and any(map(Path(file).is_relative_to, homes))

@@ -1,0 +1,1 @@
+"""Kernels in C++ for the CPU: convolution, and acting with a small policy. Both are optional."""

@@ -1,0 +1,101 @@
+"""Traced programs are reused by later processes, and never when the code may differ."""
+
+import equinox as eqx
+import jax
+import numpy as np
+import pytest
+
+from canter.core.system import trace_cache
+from canter.maths import moments
+from canter.maths.moments import RunningMoments
+
+
+def deviation_after(state, values):
+    deviation_after.traces += 1
+    state = state.including(values, np.ones(len(values), bool))
+    return state, {"deviation": state.deviation}
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    """Calls the function as a new process would. Returns its result, and whether it was traced."""
+    monkeypatch.setattr(trace_cache, "local_cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(trace_cache, "_source_files", list)
+
+    def call(state=None, count=3):
+        deviation_after.traces = 0
+        state = jax.device_put(state or RunningMoments.empty(1))
+        compiled = trace_cache.cached_jit.__wrapped__(deviation_after, 1)
+        after, results = compiled(state, np.full((count, 1), 2, np.float32))
+        assert jax.tree.structure(after) == jax.tree.structure(state)
+        return float(results["deviation"][0]), deviation_after.traces > 0
+
+    assert call() == (pytest.approx(1e-4), True)
+    return call
+
+
+def test_a_program_is_traced_once_for_each_structure_and_shape(run):
+    assert run() == (pytest.approx(1e-4), False)
+    assert run(count=4)[1]
+    assert run(RunningMoments.empty(1, normalizer="robust"))[1]
+    assert not run(RunningMoments.empty(1, normalizer="robust"))[1]
+
+
+def test_a_changed_constant_is_noticed(run, monkeypatch):
+    monkeypatch.setattr(moments, "_EPSILON", 0.25)
+    assert run() == (0.5, True)
+
+
+def test_a_replaced_method_is_always_traced(run, monkeypatch):
+    for variance in (4, 9):
+        replacement = lambda self, *_, v=variance: eqx.tree_at(  # noqa: E731
+            lambda x: x.variance, self, self.variance * v
+        )
+        monkeypatch.setattr(RunningMoments, "including", replacement)
+        assert run() == (pytest.approx(variance**0.5), True)
+
+
+class OwnMoments(RunningMoments):
+    pass
+
+
+def test_a_users_class_is_always_traced(run):
+    assert [run(OwnMoments.empty(1))[1] for _ in range(2)] == [True, True]
+
+
+def test_another_source_file_or_option_is_noticed(run, monkeypatch):
+    with jax.default_matmul_precision("bfloat16"):
+        assert run()[1]
+    monkeypatch.setattr(trace_cache, "_source_files", lambda: [("moments.py", 1, 2)])
+    assert run()[1]
+
+
+def test_nothing_is_cached_if_a_file_changed_after_it_may_have_been_imported(monkeypatch):
+    monkeypatch.setattr(trace_cache, "_LOADED_AFTER", 0)
+    with pytest.raises(trace_cache._NotCacheableError):
+        trace_cache._source_files.__wrapped__()
+
+
+def test_a_damaged_file_is_replaced(run, tmp_path):
+    [file] = tmp_path.glob("*-traced")
+    file.write_bytes(file.read_bytes()[:-9])
+    assert [run()[1] for _ in range(2)] == [True, False]
+
+
+@pytest.mark.slow
+def test_a_second_process_traces_no_update_and_ends_with_the_same_weights(python, tmp_path):
+    script = """
+import hashlib, jax, pickle
+import canter
+from canter.core.system import trace_cache
+from helpers import WALK, tiny, weights
+trace_cache._LOADED_AFTER = float("inf")  # A developer may have just saved a file.
+export, exports = jax.export.export, []
+jax.export.export = lambda *x, **named: exports.append(x) or export(*x, **named)
+agent = canter.train(WALK, steps=256, settings=tiny(network={"previous_action": True}))
+print(len(exports), hashlib.sha256(pickle.dumps(weights(agent))).hexdigest())
+"""
+    cache = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache")}
+    first, second = (python("-c", script, **cache).out.split() for _ in range(2))
+    assert (first[0], second[0]) == ("2", "0")
+    assert first[1] == second[1]
