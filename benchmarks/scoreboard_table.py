@@ -106,7 +106,7 @@ def _cells(row: Row, by_seed: dict[int, Result]) -> list[str]:
     if not runs:
         return [*task, "not run", "", target, "", _number(reference.score), "", source, "", ""]
     mean = statistics.fmean(each.score for each in runs)
-    if row.target is not None:
+    if row.target is not None and len(runs) == len(SEEDS):
         target += ", met" if mean >= row.target else ", missed"
     return [
         *task,

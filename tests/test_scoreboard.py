@@ -120,8 +120,14 @@ def test_the_summary_weighs_rows_alike_and_says_what_is_missing():
     assert "| Mean share of the tuning rows | 75% (only 3 of 6 runs) |" in text
     assert "| Mean share of the set-aside rows | not run |" in text
     assert "random play | ppo-CartPole-v1 seed 2 (only 3 of 9 runs) |" in text
-    assert "| -100.8 | -120.0, met | -200.0 | -100.8 | 100% |" in text
+    assert "| -100.8 | -120.0 | -200.0 | -100.8 | 100% |" in text
     assert "| Acrobot-v1 | PPO | 1M | not run |" in text
+
+
+@pytest.mark.parametrize(("last", "verdict"), [(-160, "met"), (-161, "missed")])
+def test_a_target_is_judged_by_the_mean_of_all_seeds(last, verdict):
+    results = [result(CAR, n, x, random=-200) for n, x in enumerate((-100, -100, last), start=1)]
+    assert f"| -120.0, {verdict} |" in tables([CAR], results)
 
 
 def test_sac_is_compared_with_flashsac_by_raw_scores():

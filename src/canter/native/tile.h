@@ -14,7 +14,7 @@
 #endif
 
 // WIDTH is the floats in a vector. ROWS is as many rows of a tile as the registers hold.
-// The tests define both, to check each shape of tile on any machine.
+// scripts/check_kernels.py defines both, to check each shape of tile on any machine.
 #ifndef WIDTH
 #if defined(__AVX512F__)
 constexpr int WIDTH = 16, ROWS = 12;
