@@ -66,7 +66,7 @@ class Shards:
 
     def join(self, parts: Sequence[PyTree]) -> PyTree:
         """A joined pytree from one part for each of this process's devices."""
-        return self.build(parts.__getitem__)
+        return parts[0]
 
     def keys(self, rng: np.random.Generator) -> np.ndarray:
         """Draw raw random keys `[device, 2]` for this process's devices. No two in a run match."""
@@ -129,6 +129,9 @@ class MeshShards(Shards):
 
     def replicate(self, tree: PyTree) -> PyTree:
         return self.join([jax.device_get(tree)] * len(self.own))
+
+    def join(self, parts: Sequence[PyTree]) -> PyTree:
+        return self.build(parts.__getitem__)
 
     def _joined(self, *entries: jax.Array) -> jax.Array:
         shape = self.count, *entries[0].shape[1:]
