@@ -13,6 +13,7 @@ from tasks import Walk
 
 import canter
 from canter import Agent
+from canter.agent.file import Provenance
 from canter.cli.options import other_policies
 from canter.collect.episodes import Episodes
 from canter.core.seeds import Purpose, episode_seed
@@ -20,6 +21,7 @@ from canter.evaluation.scores import Evaluator
 from canter.training.selection import Selection, best_wins
 
 TURNCOAT = f"{Path(__file__)}:Turncoat"
+UNTRAINED = Provenance(learner="ppo", step=0)
 FIRST_TRAINING_SEED = episode_seed(0, Purpose.EPISODES)
 
 
@@ -168,7 +170,7 @@ def test_each_behaviour_has_a_result_and_plays_beside_the_others(tmp_path, monke
     def play(evaluator, policy, *_, **__):
         """Later agents score less. It notes which companions the evaluator would field."""
         companions.append(
-            {k: weights(Agent(x, None)) for k, x in evaluator.runner._companions().items()}
+            {k: weights(Agent(x, UNTRAINED)) for k, x in evaluator.runner._companions().items()}
         )
         return episodes(str(-len(companions)))._replace(success=np.zeros(1))
 
@@ -182,8 +184,8 @@ def test_each_behaviour_has_a_result_and_plays_beside_the_others(tmp_path, monke
     for latest in (False, True):
         caplog.clear()
         cast = other_policies(tmp_path, "kicker", str(tmp_path), latest=latest)
-        assert weights(Agent(cast.opponents["keeper"], None)) == weights(keeper)
-        assert (weights(Agent(cast.companions["keeper"], None)) == weights(keeper)) != latest
+        assert weights(Agent(cast.opponents["keeper"], UNTRAINED)) == weights(keeper)
+        assert (weights(Agent(cast.companions["keeper"], UNTRAINED)) == weights(keeper)) != latest
         taken = [message.split("taking the ")[1].split()[0] for message in caplog.messages]
         assert taken == ["latest" if latest else "best", "best", "best"]
 

@@ -80,10 +80,12 @@ class HostPolicy:
     def __init__(self, acting_policy: ActingPolicy) -> None:
         leaves, tree = jax.tree.flatten(acting_policy)
         self._structure, packer = _prepared(tree, tuple(map(np.shape, leaves)))
-        self.native = packer(leaves) if packer else None
+        device = _device_of(leaves)
+        self.native = packer(leaves) if packer and device.platform == "cpu" else None
         self.holds_noise = acting_policy.held_noise is not None
         self._draws = not acting_policy.deterministic
-        self._weights = [] if packer else _on_one_device(leaves)
+        # JAX would compile once for weights that are committed to a device, and again for others.
+        self._weights = [] if self.native else [_committed(leaf, device) for leaf in leaves]
 
     def __call__(
         self,
@@ -105,11 +107,14 @@ class HostPolicy:
         return np.asarray(cached_jit(_choose)(self._structure, *arguments)[0])
 
 
-def _on_one_device(arrays: list[jax.Array]) -> list[jax.Array]:
-    """Commit `arrays` to their device. JAX would compile twice for committed and other arrays."""
-    device = next((x.device for x in arrays if isinstance(x, jax.Array)), None)
-    device = device or jax.device_put(0).device
-    return [x if getattr(x, "committed", False) else jax.device_put(x, device) for x in arrays]
+def _device_of(arrays: list[jax.Array]) -> jax.Device:
+    """The device that holds `arrays`, or JAX's default one if they are all NumPy's."""
+    on_device = (array for array in arrays if isinstance(array, jax.Array))
+    return next((array.device for array in on_device), None) or jax.device_put(0).device
+
+
+def _committed(array: jax.Array, device: jax.Device) -> jax.Array:
+    return array if getattr(array, "committed", False) else jax.device_put(array, device)
 
 
 @jax.tree_util.register_static

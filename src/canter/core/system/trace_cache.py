@@ -93,14 +93,14 @@ def _read_or_trace(
 
 def _file_for(function: Callable[..., PyTree], structure: object, shapes: list[object]) -> Path:
     """The cache file of `function`, for arguments of this pytree structure and these shapes."""
-    if (folder := local_cache_folder()) is None:
+    # A stored program is for one platform. Beside an accelerator, a run may also use the CPU.
+    if (folder := local_cache_folder()) is None or jax.default_backend() != "cpu":
         raise _NotCacheableError
     versions = [library.__version__ for library in (jax, jaxlib, np, eqx)]
     options = {name: str(value) for name, value in jax.config.values.items()}
     options.pop("jax_compilation_cache_dir")
-    machine = jax.default_backend(), convolution.is_available()
     name = function.__module__, function.__qualname__
-    key = [name, structure, repr(shapes), versions, options, machine]
+    key = [name, structure, repr(shapes), versions, options, convolution.is_available()]
     try:
         _KeyPickler(text := io.BytesIO()).dump([key, _source_files(), list(_definitions())])
     except (pickle.PicklingError, AttributeError, TypeError):
