@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from canter.core.system import import_time as _import_time  # noqa: F401
 from canter.tasks import register_tasks
 
 if TYPE_CHECKING:

@@ -1,13 +1,18 @@
 """Traced programs are reused by later processes, and never when the code may differ."""
 
+import functools
+from datetime import datetime
+from pathlib import Path
+
 import equinox as eqx
 import jax
 import numpy as np
 import pytest
 
-from canter.core.system import trace_cache
+from canter.core.system import code_identity, trace_cache
 from canter.maths import moments
 from canter.maths.moments import RunningMoments
+from canter.networks import body, heads
 
 
 def deviation_after(state, values):
@@ -19,8 +24,8 @@ def deviation_after(state, values):
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     """Calls the function as a new process would. Returns its result, and whether it was traced."""
-    monkeypatch.setattr(trace_cache, "local_cache_folder", lambda: tmp_path)
-    monkeypatch.setattr(trace_cache, "_source_files", list)
+    monkeypatch.setattr(trace_cache, "local_cache_folder", functools.partial(Path, tmp_path))
+    monkeypatch.setattr(trace_cache, "source_files", functools.partial(list, ["a file"]))
 
     def call(state=None, count=3):
         deviation_after.traces = 0
@@ -65,15 +70,35 @@ def test_a_users_class_is_always_traced(run):
 
 def test_another_source_file_or_option_is_noticed(run, monkeypatch):
     with jax.default_matmul_precision("bfloat16"):
-        assert run()[1]
-    monkeypatch.setattr(trace_cache, "_source_files", lambda: [("moments.py", 1, 2)])
-    assert run()[1]
+        assert [run()[1] for _ in range(2)] == [True, False]
+    monkeypatch.setattr(trace_cache, "source_files", functools.partial(list, ["another file"]))
+    assert [run()[1] for _ in range(2)] == [True, False]
 
 
 def test_nothing_is_cached_if_a_file_changed_after_it_may_have_been_imported(monkeypatch):
-    monkeypatch.setattr(trace_cache, "_LOADED_AFTER", 0)
-    with pytest.raises(trace_cache._NotCacheableError):
-        trace_cache._source_files.__wrapped__()
+    monkeypatch.setattr(code_identity, "IMPORTED_AT", datetime(2000, 1, 1))
+    with pytest.raises(code_identity.UnknownCodeError):
+        code_identity.source_files.__wrapped__()
+
+
+def test_without_jit_the_python_code_runs(run):
+    with jax.disable_jit():
+        assert run() == (pytest.approx(1e-4), True)
+
+
+def test_a_change_inside_a_tuple_or_a_dict_is_noticed(monkeypatch):
+    seen = {code_identity.definitions()}
+    monkeypatch.setattr(heads, "LOG_STD_RANGE", (-10.0, -3.0))
+    seen.add(code_identity.definitions())
+    monkeypatch.setitem(body.ACTIVATIONS, "tanh", jax.nn.leaky_relu)
+    assert len(seen | {code_identity.definitions()}) == 3
+
+
+@pytest.mark.parametrize("wrap", [property, classmethod, functools.partial, lambda x: {"a": [x]}])
+def test_a_users_function_is_found_inside_a_wrapper(wrap, monkeypatch):
+    monkeypatch.setattr(RunningMoments, "divisor", wrap(lambda _: 1))
+    with pytest.raises(code_identity.UnknownCodeError):
+        code_identity.definitions()
 
 
 def test_a_damaged_file_is_replaced(run, tmp_path):
@@ -87,15 +112,13 @@ def test_a_second_process_traces_no_update_and_ends_with_the_same_weights(python
     script = """
 import hashlib, jax, pickle
 import canter
-from canter.core.system import trace_cache
 from helpers import WALK, tiny, weights
-trace_cache._LOADED_AFTER = float("inf")  # A developer may have just saved a file.
 export, exports = jax.export.export, []
 jax.export.export = lambda *x, **named: exports.append(x) or export(*x, **named)
 agent = canter.train(WALK, steps=256, settings=tiny(network={"previous_action": True}))
 print(len(exports), hashlib.sha256(pickle.dumps(weights(agent))).hexdigest())
 """
     cache = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache")}
-    first, second = (python("-c", script, **cache).out.split() for _ in range(2))
+    first, second = (python("-c", script, PYTHONHASHSEED=n, **cache).out.split() for n in "12")
     assert (first[0], second[0]) == ("2", "0")
     assert first[1] == second[1]

@@ -13,6 +13,8 @@ from canter.collect import acting_policy
 from canter.collect.acting_policy import ActingPolicy, HostPolicy
 from canter.collect.held_noise import HeldNoise
 from canter.core.seeds import draw_keys
+from canter.core.trees import updated
+from canter.networks.layers import Dense
 
 LANES = 53
 VECTOR = spaces.Box(-9, 9, (5,))
@@ -108,3 +110,17 @@ def test_an_action_has_the_same_bits_in_any_share_of_the_lanes(way):
 def test_a_policy_that_it_does_not_mirror_is_left_to_jax(observation, options):
     policy = restless_agent(observation, PUSH, **options).policy
     assert HostPolicy(ActingPolicy(policy)).native is None
+
+
+class Halved(Dense):
+    def __call__(self, inputs):
+        return super().__call__(inputs) / 2
+
+
+@pytest.mark.parametrize(("kind", "outputs"), [(Halved, 3), (Dense, 1)])
+def test_a_policy_in_which_a_plugin_has_replaced_a_layer_is_left_to_jax(kind, outputs):
+    policy = restless_agent(VECTOR, PUSH).policy
+    head = updated(policy.actor.head, mean=kind(8, outputs, np.random.default_rng(0)))
+    changed = updated(policy, actor=updated(policy.actor, head=head))
+    assert HostPolicy(ActingPolicy(policy)).native
+    assert not HostPolicy(ActingPolicy(changed)).native

@@ -8,7 +8,7 @@ from canter.native import library
 def test_a_missing_or_damaged_library_is_named_as_the_reason(tmp_path, monkeypatch):
     assert library.why_no_kernels() is None
     monkeypatch.setattr(library, "FOLDER", tmp_path)
-    assert "without a C++ compiler" in library.why_no_kernels()
+    assert "no C++ compiler" in library.why_no_kernels()
     (tmp_path / "baseline.bin").write_text("for another machine")
     assert "cannot be loaded" in library.why_no_kernels()
     assert library.kernels.__wrapped__() is None

@@ -10,13 +10,10 @@ from canter.core.errors import CanterError, as_command, exit_code
 
 def start() -> None:
     """The entry point of a `canter` process, which owns the interpreter and so tunes it."""
-    # Importing JAX makes a million objects that never die. By default, Python would search them
-    # for garbage many times during the imports, and again at the exit.
+    # Importing JAX makes many objects that never die. By default, Python would search them
+    # for garbage many times during the imports.
     gc.set_threshold(100_000, 20, 20)
-    try:
-        main()
-    finally:
-        gc.freeze()
+    main()
 
 
 def main() -> None:

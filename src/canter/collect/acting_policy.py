@@ -131,7 +131,8 @@ def _prepared(
 ) -> tuple[_Structure, Packer | None]:
     """What all policies of one structure share. JAX finds a program fastest by the same object."""
     blank = jax.tree.unflatten(tree, [filled(0, *shape) for shape in shapes])
-    return _Structure(tree), Packer(blank) if can_pack(blank.policy) else None
+    is_small = type(blank) is ActingPolicy and can_pack(blank.policy)
+    return _Structure(tree), Packer(blank) if is_small else None
 
 
 def _choose(

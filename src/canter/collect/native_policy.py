@@ -8,10 +8,11 @@ import jax
 import numpy as np
 
 from canter.core.trees import PyTree, updated
+from canter.maths.optimiser import size_of
 from canter.native.actor import ACTIVATIONS, PADDING, NativeActor
 from canter.native.library import kernels
 from canter.networks.body import MLP
-from canter.networks.heads import GreedyHead, StochasticHead
+from canter.networks.heads import GreedyHead
 from canter.networks.inputs import InputSpec
 from canter.networks.layers import Dense
 from canter.networks.policy import Policy
@@ -104,21 +105,24 @@ def _sources(numbered: PyTree) -> tuple[list[_Source], list[_Source]]:
 
 def can_pack(policy: Policy) -> bool:
     """Whether the policy is built-in dense layers over vectors, and the kernels are there."""
-    actor = policy.actor
-    if not kernels():
+    if not kernels() or policy.head_kind not in ("stochastic", "greedy") or policy.memory.size:
         return False
-    if type(policy) is not Policy or type(actor.head) not in (StochasticHead, GreedyHead):
+    if not all(map(_is_plain_vector, policy.seen)) or size_of(policy.actor) > _MOST_WEIGHTS:
         return False
-    if type(actor.body) is not MLP or actor.body.hypernetwork or policy.memory.size:
-        return False
-    if sum(layer.weight.size for layer in actor.body.layers) > _MOST_WEIGHTS:
-        return False
-    return all(
-        spec.form == "vector"
-        and not spec.encoder
-        and (spec.leaf.kind == "box" or max(map(abs, spec.leaf.low)) < _EXACT_IN_FLOAT32)
-        for spec in policy.seen
-    )
+    # A plugin's learner may have replaced any layer, so compare with what the settings build.
+    usual = Policy(policy.behaviour, policy.settings, None, policy.head_kind)
+    return isinstance(usual.actor.body, MLP) and _outline(policy) == _outline(usual)
+
+
+def _is_plain_vector(spec: InputSpec) -> bool:
+    is_exact = spec.leaf.kind == "box" or max(map(abs, spec.leaf.low)) < _EXACT_IN_FLOAT32
+    return spec.form == "vector" and not (spec.encoder or spec.settings.goal) and is_exact
+
+
+def _outline(policy: Policy) -> tuple[object, list[tuple[int, ...]]]:
+    """The classes and static fields of all of the policy's parts, and the shapes of its arrays."""
+    leaves, structure = jax.tree.flatten(policy)
+    return structure, [leaf.shape for leaf in leaves]
 
 
 def _inputs(specs: tuple[InputSpec, ...]) -> tuple[np.ndarray, np.ndarray]:

@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 
 import jax
-from google.protobuf.message import DecodeError
 
 from canter.agent.file import read_agent
 from canter.agent.result import read_comparison, run_outcome
@@ -54,6 +53,8 @@ def inspect_path(path: Path) -> Values:
 
 def _model(path: Path) -> Values:
     onnx = import_extra("onnx", "export")
+    from google.protobuf.message import DecodeError  # It comes with onnx.
+
     refuse_lfs_pointer(path)
     try:
         model = onnx.load(path, load_external_data=False)

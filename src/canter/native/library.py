@@ -24,7 +24,7 @@ def why_no_kernels() -> str | None:
     if os.environ.get(_SWITCH) == "0":
         return f"{_SWITCH} is 0"
     if not (FOLDER / "baseline.bin").exists():
-        return "Canter was installed without a C++ compiler (g++ or clang++)"
+        return "the install found no C++ compiler that could build them (pip install -v shows why)"
     try:
         _load("baseline")
     except OSError as error:

@@ -5,19 +5,16 @@ which takes longer than a small task takes to learn. This cache is keyed by all 
 Canter's code, the libraries' versions, JAX's options, and the arguments' structure and shapes.
 
 Canter cannot tell when a user's code has changed. So a program is always traced anew if its
-arguments hold a user's class, or if a user has replaced one of Canter's functions.
+arguments hold a user's class, or if a user has replaced one of Canter's functions. A change
+that a program makes inside another library is not noticed.
 """
 
 import contextlib
 import functools
 import hashlib
 import io
-import os
 import pickle
-import site
-import sys
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from types import FunctionType
 
@@ -26,18 +23,14 @@ import jax
 import jaxlib
 import numpy as np
 
+from canter.core.system.code_identity import UnknownCodeError, definitions, source_files
 from canter.core.system.compile_cache import local_cache_folder
 from canter.core.trees import PyTree
 from canter.native import convolution
 
-_PACKAGE = Path(__file__).parents[2]
 _KNOWN_PACKAGES = {"canter", "builtins", "copyreg", "equinox", "jax", "jaxlib", "numpy"}
-_LOADED_AFTER = time.time() - 10
-"""Canter's modules were read from disk after this time. Importing them takes a few seconds."""
-
-
-class _NotCacheableError(Exception):
-    """A program depends on something that the key cannot describe."""
+_DEBUGGING = ("jax_disable_jit", "jax_debug_nans", "jax_debug_infs")
+"""JAX's options that run a function's Python code, which a stored program would skip."""
 
 
 @functools.cache
@@ -62,9 +55,8 @@ def cached_jit(function: Callable[..., PyTree], states: int = 0) -> Callable[...
             results = function(*structure.unflatten(leaves))
             return [x.flatten_up_to(results[n]) for n, x in enumerate(of_states)], results[states:]
 
-        try:
-            file = _file_for(function, structure, [jax.typeof(leaf) for leaf in leaves])
-        except _NotCacheableError:
+        file = _file_for(function, structure, repr([jax.typeof(leaf) for leaf in leaves]))
+        if file is None:
             return function(*arguments)
         new_states, others = _read_or_trace(file, flat, leaves).call(*leaves)
         return (*map(jax.tree.unflatten, of_states, new_states), *others)
@@ -91,20 +83,22 @@ def _read_or_trace(
     return jax.export.deserialize(program)
 
 
-def _file_for(function: Callable[..., PyTree], structure: object, shapes: list[object]) -> Path:
-    """The cache file of `function`, for arguments of this pytree structure and these shapes."""
+def _file_for(function: Callable[..., PyTree], structure: object, shapes: str) -> Path | None:
+    """The cache file of `function` for such arguments, or None if it must be traced anew."""
+    options = dict(jax.config.values)
     # A stored program is for one platform. Beside an accelerator, a run may also use the CPU.
-    if (folder := local_cache_folder()) is None or jax.default_backend() != "cpu":
-        raise _NotCacheableError
+    if any(map(options.get, _DEBUGGING)) or jax.default_backend() != "cpu":
+        return None
+    if (folder := local_cache_folder()) is None:
+        return None
+    del options["jax_compilation_cache_dir"]
     versions = [library.__version__ for library in (jax, jaxlib, np, eqx)]
-    options = {name: str(value) for name, value in jax.config.values.items()}
-    options.pop("jax_compilation_cache_dir")
     name = function.__module__, function.__qualname__
-    key = [name, structure, repr(shapes), versions, options, convolution.is_available()]
+    key = [name, structure, shapes, versions, repr(options), convolution.is_available()]
     try:
-        _KeyPickler(text := io.BytesIO()).dump([key, _source_files(), list(_definitions())])
-    except (pickle.PicklingError, AttributeError, TypeError):
-        raise _NotCacheableError from None
+        _KeyPickler(text := io.BytesIO()).dump([key, source_files(), definitions()])
+    except (UnknownCodeError, OSError, pickle.PicklingError, AttributeError, TypeError):
+        return None
     return folder / f"{function.__name__}-{hashlib.sha256(text.getvalue()).hexdigest()}-traced"
 
 
@@ -120,43 +114,5 @@ class _KeyPickler(pickle.Pickler):
             return sorted(value)
         is_code = isinstance(value, type | FunctionType)
         if is_code and value.__module__.partition(".")[0] not in _KNOWN_PACKAGES:
-            raise _NotCacheableError
+            raise UnknownCodeError
         return None
-
-
-@functools.cache
-def _source_files() -> list[tuple[str, int, int]]:
-    """The path, size and time of each of Canter's files."""
-    files = []
-    for folder, subfolders, names in os.walk(_PACKAGE):
-        subfolders[:] = (name for name in subfolders if name != "__pycache__")
-        for file in (Path(folder, name) for name in names):
-            status = file.stat()
-            if max(status.st_mtime, status.st_ctime) > _LOADED_AFTER:
-                raise _NotCacheableError  # This process may be running the file's older text.
-            files.append((str(file), status.st_size, status.st_mtime_ns))
-    return sorted(files)
-
-
-def _definitions() -> Iterator[str]:
-    """Describe the constants and functions of Canter's loaded modules and of their classes.
-
-    These differ from the files if a program has assigned to them, as an experiment or a test may.
-    """
-    for name in sorted({name for name in sys.modules if name.startswith("canter.")} - {__name__}):
-        members = list(vars(sys.modules[name]).values())
-        classes = [x for x in members if isinstance(x, type) and x.__module__ == name]
-        for value in members + [value for kind in classes for value in vars(kind).values()]:
-            if isinstance(value, int | float | str):
-                yield repr(value)
-            elif isinstance(value, FunctionType):
-                if not _is_installed(value.__globals__.get("__file__")):
-                    raise _NotCacheableError
-                yield value.__qualname__
-
-
-@functools.cache
-def _is_installed(file: str | None) -> bool:
-    """Whether `file` belongs to Canter, to Python or to an installed library."""
-    homes = str(_PACKAGE), sys.prefix, sys.base_prefix, site.getusersitepackages()
-    return file is not None and any(map(Path(file).is_relative_to, homes))

@@ -27,7 +27,7 @@ ABSENT = object()
 _COLLECTIONS = (list, set, deque)
 _SCALARS = (int, float, str, bytes, np.generic, type(None))
 _MOST_ITEMS, _MOST_OBJECTS = 1000, 20_000
-_LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_LIBRARY_FOLDERS = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 _FRAMEWORKS = ("canter", "gymnasium", "pettingzoo", "builtins", "functools")
 
 

@@ -8,6 +8,7 @@ from canter.core.ranks import rank_count
 from canter.core.system.runtime import find_devices
 from canter.distributed.shards import Shards
 from canter.maths.optimiser import size_of
+from canter.native import convolution
 from canter.native.library import why_no_kernels
 from canter.networks.policy import Policy
 
@@ -68,5 +69,7 @@ def describe_devices(shards: Shards, actor: jax.Device | None) -> str:
     where = f"the {kind}" if shards.count == 1 else f"{shards.count} {kind} devices"
     processes = f" in {rank_count()} processes" * (rank_count() > 1)
     reason = why_no_kernels() if (actor or device).platform == "cpu" else None
+    if not reason and jax.default_backend() == "cpu" and not convolution.is_available():
+        reason = "the convolution was built for another version of JAX (reinstall Canter)"
     slower = f"; slower without the native kernels, as {reason}" if reason else ""
     return f"learning on {where}{processes}" + ", acting on the CPU" * bool(actor) + slower
