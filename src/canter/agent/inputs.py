@@ -86,7 +86,7 @@ def _observation(
 def _masks(behaviour: Behaviour, masks: object, count: int) -> np.ndarray:
     branches = behaviour.codec.branches
     if masks is None:
-        return ~np.zeros((count, behaviour.mask_size), bool)  # A third of the time of `np.ones`.
+        return ~np.zeros((count, behaviour.mask_size), bool)  # `np.ones` is a Python function.
     if not branches:
         raise ValueError("a mask was given, but this agent has no discrete actions")
     try:

@@ -1,4 +1,4 @@
-"""Packs a small policy into a `NativeActor`, which acts in a tenth of the time of a JAX call."""
+"""Packs a small policy into a `NativeActor`, which acts without the overhead of a JAX call."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -86,11 +86,8 @@ class Packer:
 
 def _sources(numbered: PyTree) -> tuple[list[_Source], list[_Source]]:
     """Where the kernel's `Constants` come from, and where its layers' weights do."""
-    body, head, held_noise = (
-        numbered.policy.actor.body,
-        numbered.policy.actor.head,
-        numbered.held_noise,
-    )
+    body, head = numbered.policy.actor.body, numbered.policy.actor.head
+    held_noise = numbered.held_noise
     is_greedy, zero = isinstance(head, GreedyHead), np.zeros((), np.float32)
     constants = [
         np.array(1 if is_greedy else head.mean_scale, np.float32),

@@ -1,7 +1,7 @@
 """TensorBoard's event files.
 
 The field numbers are those of TensorFlow's `event.proto`, `summary.proto` and `tensor.proto`. The
-few messages are encoded here, because importing a library for them takes a sixth of a short run.
+few messages are encoded here, because importing a library for them slows the start of every run.
 """
 
 import contextlib
