@@ -1,6 +1,7 @@
 """Traced programs are reused by later processes, and never when the code may differ."""
 
 import functools
+import sys
 from datetime import datetime
 from pathlib import Path
 
@@ -19,6 +20,15 @@ def deviation_after(state, values):
     deviation_after.traces += 1
     state = state.including(values, np.ones(len(values), bool))
     return state, {"deviation": state.deviation}
+
+
+@pytest.fixture(autouse=True)
+def without_other_tests_plugins(monkeypatch):
+    """Other tests register their own export rules, and a user's function turns the cache off."""
+    needed = "canter.core", "canter.maths", "canter.native", "canter.networks"
+    for name in list(sys.modules):
+        if name.startswith("canter.") and not name.startswith(needed):
+            monkeypatch.delitem(sys.modules, name)
 
 
 @pytest.fixture
