@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from gymnasium import spaces
-from helpers import tiny
+from helpers import rows, tiny
 from pytest import approx
 
 import canter
@@ -62,3 +62,20 @@ def test_by_default_ppo_finds_a_reward_that_takes_a_sustained_push(hold, finds_i
     keep = lambda report: returns.append(report.metrics.get("episode/return", 0))  # noqa: E731
     canter.train(Corridor, steps=8000, settings=settings, callback=keep)
     assert (np.mean(returns[-5:]) > 0.5) == finds_it
+
+
+class Stutter(Corridor):
+    """Ends after 6 steps. It pays if all of an episode's actions were the same."""
+
+    def step(self, action):
+        observation, *_ = super().step(action)
+        return observation, float(abs(self.place) == 6), self.age == 6, False, {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("given", "is_held"), [({}, False), ({"hold_share": None}, True)])
+def test_by_default_no_choice_is_held_through_a_short_episode(given, is_held, tmp_path):
+    learner = {"learning_rate": 0, "hold_until": None} | given
+    canter.train(Stutter, steps=2048, out=tmp_path, settings=tiny(learner=learner))
+    share = np.mean([row["episode/return"] for row in rows(tmp_path)])
+    assert share > 0.4 if is_held else share < 0.15  # With fresh noise it is 1 in 32.

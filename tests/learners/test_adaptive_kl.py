@@ -1,12 +1,15 @@
 """PPO's control of its own learning rate."""
 
+import gymnasium
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from gymnasium import spaces
 from helpers import WALK, new_pipeline, opened, rows, tiny
 from pytest import approx
 
 import canter
+from canter.core.trees import updated
 
 
 @pytest.mark.slow
@@ -26,7 +29,7 @@ def test_a_rate_that_is_far_too_high_is_lowered_until_updates_have_the_right_siz
 def test_every_divergence_gives_a_usable_rate(kl, share):
     with opened(WALK) as envs:
         ppo = new_pipeline(envs.env_info.behaviour, tiny(), blank=True).learner
-    halved = ppo._with_rate_adapted(jnp.float32(1e9))
+    halved = updated(ppo, rate_share=jnp.float32(0.5))
     assert halved._with_rate_adapted(jnp.float32(kl)).rate_share == approx(share)
 
 
@@ -36,3 +39,30 @@ def test_a_resume_can_turn_it_on(tmp_path):
     canter.resume(tmp_path, steps=512, settings={"learner.adaptive_kl": 1e-9})
     rates = [row["policy/learning_rate"] for row in rows(tmp_path)]
     assert rates == approx([0.01, 0.005, 0.005, 0.0025 / 2])
+
+
+class Flash(gymnasium.Env):
+    """Pays at its 300th step, and never before or after."""
+
+    observation_space, action_space = spaces.Box(0, 1, (2,)), spaces.Discrete(3)
+    steps = 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.np_random.random(2, "f"), {}
+
+    def step(self, action):
+        self.steps += 1
+        is_paid, is_over = self.steps == 300, self.steps % 10 == 0
+        return self.np_random.random(2, "f"), float(is_paid), is_over, False, {}
+
+
+@pytest.mark.slow
+def test_the_policy_stays_as_it_is_until_the_first_reward(tmp_path):
+    settings = tiny(env={"count": 1}, learner={"rollout": 64, "schedule": "constant"})
+    canter.train(Flash, steps=640, out=tmp_path, settings=settings)
+    is_paid = [row["reward/nonzero_share"] > 0 for row in rows(tmp_path)]
+    assert is_paid.count(True) == 1
+    assert not any(is_paid[:2] + is_paid[-2:])
+    has_moved = [row["policy/kl"] > 1e-9 for row in rows(tmp_path)]
+    assert has_moved == list(np.logical_or.accumulate(is_paid))

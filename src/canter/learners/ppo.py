@@ -69,7 +69,7 @@ class PPOSettings(RolloutLearnerSettings):
     adaptive_kl: Number | None = setting(
         0.02,
         "The actor's learning rate is lowered as needed to keep the KL divergence of each update "
-        "near this. Null: it is not.",
+        "near this, and is zero until the first reward. Null: the schedule alone sets the rate.",
         traced=True,
         gt=0,
     )
@@ -111,7 +111,10 @@ class ClippedLearner(Learner, Generic[CriticType]):
     """The optimiser of the actor and of the shared encoders."""
     critic_optimiser: Adam = stored("optimiser.critic")
     rate_share: jax.Array | None = stored("rate_share")
-    """The share of its scheduled learning rate that the actor uses. None without `adaptive_kl`."""
+    """The share of its scheduled learning rate that the actor uses. None without `adaptive_kl`.
+
+    It is zero until the first reward.
+    """
     settings: PPOSettings = traced()
 
     @classmethod
@@ -125,7 +128,7 @@ class ClippedLearner(Learner, Generic[CriticType]):
         critic = cls.new_critic(problem, policy, rng)
         actor_optimiser = Adam(policy.weights, settings.max_grad_norm, epsilon=1e-5)
         critic_optimiser = Adam(critic, settings.max_grad_norm, epsilon=1e-5)
-        rate_share = None if settings.adaptive_kl is None else filled(1)
+        rate_share = None if settings.adaptive_kl is None else filled(0)
         return cls(policy, critic, actor_optimiser, critic_optimiser, rate_share, settings)
 
     @classmethod
@@ -157,15 +160,29 @@ class ClippedLearner(Learner, Generic[CriticType]):
         def too_far(metrics: Metrics) -> jax.Array:
             return metrics["policy/kl"] > (jnp.inf if limit is None else limit)
 
-        learner, metrics = repeat(step, self, minibatches.count, too_far)
+        learner = self._started_if_rewarded(batch)
+        actor_rate, _ = learner._rates(progress)
+        learner, metrics = repeat(step, learner, minibatches.count, too_far)
         metrics |= rollout.metrics
-        metrics["policy/learning_rate"] = jnp.float32(self._rates(progress)[0])
+        metrics["policy/learning_rate"] = jnp.float32(actor_rate)
         return Update(learner._with_rate_adapted(metrics["policy/kl"]), metrics)
 
     def _rates(self, progress: jax.Array) -> tuple[jax.Array | float, jax.Array | float]:
         """Return the actor's and the critic's learning rates."""
         actor, critic = self.settings.rates(progress)
         return actor if self.rate_share is None else actor * self.rate_share, critic
+
+    def _started_if_rewarded(self, batch: Batch) -> Self:
+        """Return the learner with its actor's full rate, if `batch` has the run's first reward.
+
+        Before that, the advantages are only the untrained critic's errors. Once standardised, they
+        would move the policy as far as real ones, and it might never come upon the reward.
+        """
+        if self.rate_share is None:
+            return self
+        is_rewarded = weighted_mean(jnp.any(batch.rewards != 0, -1) * 1.0, batch.valid) > 0
+        is_first = is_rewarded & (self.rate_share == 0)
+        return updated(self, rate_share=jnp.where(is_first, 1, self.rate_share))
 
     def _with_rate_adapted(self, kl: jax.Array) -> Self:
         """Return the learner with a new `rate_share`, after an update with this KL divergence.
@@ -178,7 +195,8 @@ class ClippedLearner(Learner, Generic[CriticType]):
         # Rounding can make a tiny divergence negative. An update without samples has NaN.
         factor = (self.settings.adaptive_kl / jnp.maximum(kl, 1e-12)) ** 0.25
         share = self.rate_share * jnp.where(jnp.isnan(kl), 1, jnp.clip(factor, *_RATE_FACTORS))
-        return updated(self, rate_share=jnp.clip(share, _LEAST_RATE_SHARE, 1))
+        least = jnp.where(self.rate_share == 0, 0, _LEAST_RATE_SHARE)
+        return updated(self, rate_share=jnp.clip(share, least, 1))
 
     def _log_probs(self, distribution: ActionDistribution, action: Action) -> jax.Array:
         """Return the log-probabilities of `action`, `[sample, ratio]`.

@@ -9,6 +9,8 @@ _SHORT_RUN = 100_000
 _MANY_DIMENSIONS = 8
 _HOLDING_STEPS = 60_000
 """Held noise biases the policy's gradient, so it serves only at the start, to find the reward."""
+_FOR_CHOICES: Values = {"learner": {"hold_share": 0.33}}
+"""Noise that is held through a whole episode teaches a policy the same choice in every state."""
 
 
 def defaults_for(problem: Problem) -> Values:
@@ -17,7 +19,7 @@ def defaults_for(problem: Problem) -> Values:
     dimensions = problem.behaviour.codec.continuous
     if problem.is_plain:
         defaults = merge(defaults, _for_any_actions(problem), _for_size(problem))
-        return merge(defaults, _for_gaussian(dimensions)) if dimensions else defaults
+        return merge(defaults, _for_gaussian(dimensions) if dimensions else _FOR_CHOICES)
     if dimensions:
         defaults["learner"] |= {"learning_rate": 5e-4, "batch": 128, "entropy": 0.0}
     if problem.has_images:

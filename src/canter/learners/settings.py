@@ -64,6 +64,10 @@ class ExploringLearnerSettings(LearnerSettings):
         None, "The share of the run over which holds shrink to one decision. Null: they never do.",
         gt=0,
     )  # fmt: skip
+    hold_share: Number | None = setting(
+        None, "Holds last at most this share of the mean episode so far. Null: no such limit.",
+        gt=0,
+    )  # fmt: skip
 
 
 class RolloutLearnerSettings(ExploringLearnerSettings):

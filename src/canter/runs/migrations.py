@@ -30,10 +30,10 @@ ADDED_IN_VERSION_2: Values = {
 """The settings that version 1 lacks, by dotted key, each with the value that version 1 implies."""
 
 ADDED_TO_LEARNERS_IN_VERSION_2: dict[str, Values] = {
-    "gae_lambda": {"hold": 1, "hold_until": None},
+    "gae_lambda": {"hold": 1, "hold_until": None, "hold_share": None},
     "value_clip": {"adaptive_kl": None, "final_gae_lambda": None},
     "schedule": {"final_rate_share": 0.0},
-    "updates_per_step": {"hold": 1, "hold_until": None},
+    "updates_per_step": {"hold": 1, "hold_until": None, "hold_share": None},
     "initial_temperature": {"critic_optimiser": "adam", "atoms": None},
     "critics": {"critic_optimiser": "adam", "atoms": None},
 }

@@ -155,7 +155,7 @@ class Job:
         """What the collector is to collect in the next iteration."""
         counters, settings = self.counters, self.settings
         return Request(
-            self.trainer.acting_policy(counters.step, deterministic=self.options.deterministic),
+            self.trainer.acting_policy(counters, deterministic=self.options.deterministic),
             settings.learner.rollout,
             counters.iterations,
             counters.step,

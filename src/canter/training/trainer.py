@@ -26,6 +26,7 @@ from canter.hindsight.endings import Endings
 from canter.learners.settings import ExploringLearnerSettings, ReplayLearnerSettings
 from canter.networks.policy import Policy
 from canter.training.build.parts import JobParts
+from canter.training.counters import Counters
 from canter.training.pipeline import Pipeline, stored_lanes
 from canter.training.replay_updater import UpdateArgs
 
@@ -82,20 +83,24 @@ class Trainer:
         policy = self.shards.first(self.pipeline.policy)
         return jax.device_put(policy, self._acting_device) if self._acting_device else policy
 
-    def acting_policy(self, step: int, *, deterministic: bool = False) -> ActingPolicy:
-        """The current policy, with the exploration that it has at this step of the run."""
+    def acting_policy(self, counters: Counters, *, deterministic: bool = False) -> ActingPolicy:
+        """The current policy, with the exploration that it has at this point of the run."""
         # With no random actions, a leaner program acts.
-        random_share = self.random_share(step) or None
-        return ActingPolicy(self.policy, random_share, deterministic, self.held_noise(step))
+        random_share = self.random_share(counters.step) or None
+        return ActingPolicy(self.policy, random_share, deterministic, self.held_noise(counters))
 
-    def held_noise(self, step: int) -> HeldNoise | None:
-        """How exploration noise is held at this step, or None if the learner never holds it."""
+    def held_noise(self, counters: Counters) -> HeldNoise | None:
+        """How exploration noise is held in the next rollout. None if the learner never holds it."""
         learner = self.settings.learner
         if not isinstance(learner, ExploringLearnerSettings) or learner.hold == 1:
             return None
-        progress, until = step / self.settings.total_steps, learner.hold_until
-        strength: PyTree = np.float32(1 if until is None else max(1 - progress / until, 0))
-        return HeldNoise(self._noise_seed, strength, learner.hold)
+        progress, until = counters.step / self.settings.total_steps, learner.hold_until
+        strength = 1 if until is None else max(1 - progress / until, 0)
+        if learner.hold_share is not None:
+            longest = learner.hold_share * counters.step / max(counters.episodes, 1)
+            strength = min(strength, math.log(longest + 1, learner.hold + 1))
+        scalar: PyTree = np.float32(strength)
+        return HeldNoise(self._noise_seed, scalar, learner.hold)
 
     def random_share(self, step: int) -> PyTree:
         """The chance of a uniformly random action, or None for a learner without a replay."""

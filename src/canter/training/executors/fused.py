@@ -163,7 +163,7 @@ def _inputs_of(job: Job) -> _Inputs:
     devices = len(trainer.shards.own)
     return _Inputs(
         trainer.shards.join([trainer.random_share(step)] * devices),
-        trainer.shards.join([trainer.held_noise(step)] * devices),
+        trainer.shards.join([trainer.held_noise(job.counters)] * devices),
         _collector_of(job).rollout_inputs(iteration, step, job.next_starts),
         trainer.update_args(iteration, step, _steps_in_rollout(job)),
     )
