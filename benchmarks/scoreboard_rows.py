@@ -99,6 +99,11 @@ def _mimic(clip: str) -> Row:
     return Row("canter/Mimic-v0", "ppo", 3_000_000, reference, episodes=32, clip=clip)
 
 
+def _frozen_lake(task: str, steps: int, optimum: float) -> Row:
+    # An episode returns 0 or 1, so the mean needs more episodes.
+    return Row(f"{task}-v1", "ppo", steps, Reference(optimum, "Gymnasium's optimum"), episodes=1000)
+
+
 def _minigrid(task: str, steps: int, score: float) -> Row:
     reference, env = Reference(score, ZOO, 100_000, "v0"), {"drop": ["mission"]}
     return Row(f"minigrid:MiniGrid-{task}-v0", "ppo", steps, reference, env_settings=env)
@@ -132,7 +137,9 @@ _TUNING = (
         env_settings={"max_steps": 200},
     ),
     Row("CartPole-v1", "ppo", 100_000, Reference(500, ZOO, 100_000, "v1")),
+    _frozen_lake("FrozenLake", 300_000, 0.74),
     _minigrid("DoorKey-5x5", 300_000, 0.964),
+    _minigrid("Unlock", 100_000, 0.963),
     _mimic("humanoid3d_walk.txt"),
     _mimic("woody_walk_normal.bvh"),
     _mujoco_sac("HalfCheetah", 9815),
@@ -150,9 +157,8 @@ _SET_ASIDE = (
     Row(
         "InvertedDoublePendulum-v5", "ppo", 1_000_000, Reference(9231.3, TIANSHOU, 1_000_000, "v2")
     ),
-    # An episode returns 0 or 1, so the mean needs more episodes.
-    Row("FrozenLake-v1", "ppo", 300_000, Reference(0.74, "Gymnasium's optimum"), episodes=1000),
-    _minigrid("Unlock", 100_000, 0.963),
+    _frozen_lake("FrozenLake8x8", 1_000_000, 0.91),
+    _minigrid("Empty-Random-5x5", 100_000, 0.968),
     _dm_control("cartpole-swingup", 828.9),
     _dm_control("walker-walk", 847.2),
     _dm_control("ball_in_cup-catch", 969.7),
