@@ -80,7 +80,8 @@ def _summary(rows: Sequence[Row], results: Sequence[Result]) -> list[tuple[str, 
     sac = [row for row in rows if row.reference.source == FLASH_SAC]
     lines = []
     for label, group, measure, combine in (
-        ("Mean share of the tuning rows", tuning, mean_share, statistics.fmean),
+        # One of these references is so low that its row would decide a mean.
+        ("Median share of the tuning rows", tuning, mean_share, statistics.median),
         ("Mean share of the set-aside rows", set_aside, mean_share, statistics.fmean),
         ("SAC's mean fraction of FlashSAC's scores", sac, fraction, statistics.fmean),
         ("SAC's lowest fraction of FlashSAC's scores", sac, fraction, min),

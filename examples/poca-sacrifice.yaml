@@ -3,5 +3,4 @@ env:
   id: sacrifice.py:Sacrifice
   agents: {"*": {group: pair}}
 steps: 60k
-learner: {kind: poca, epochs: 4}
-network: {normalize: false}
+learner: {kind: poca}

@@ -117,7 +117,7 @@ def test_a_missing_clip_is_a_reason_to_skip(monkeypatch, tmp_path):
 def test_the_summary_weighs_rows_alike_and_says_what_is_missing():
     results = [result(POLE, 1, 500), result(POLE, 2, 20), result(CAR, 1, -100.8, random=-200)]
     text = tables([POLE, CAR, ROWS["ppo-Acrobot-v1"]], results)
-    assert "| Mean share of the tuning rows | 75% (only 3 of 6 runs) |" in text
+    assert "| Median share of the tuning rows | 75% (only 3 of 6 runs) |" in text
     assert "| Mean share of the set-aside rows | not run |" in text
     assert "random play | ppo-CartPole-v1 seed 2 (only 3 of 9 runs) |" in text
     assert "| -100.8 | -120.0 | -200.0 | -100.8 | 100% |" in text

@@ -75,7 +75,8 @@ class Stutter(Corridor):
 @pytest.mark.slow
 @pytest.mark.parametrize(("given", "is_held"), [({}, False), ({"hold_share": None}, True)])
 def test_by_default_no_choice_is_held_through_a_short_episode(given, is_held, tmp_path):
-    learner = {"learning_rate": 0, "hold_until": None} | given
+    # Holds do not shrink while the policy is not trained.
+    learner = {"learning_rate": 0, "hold_until": 0.01} | given
     canter.train(Stutter, steps=2048, out=tmp_path, settings=tiny(learner=learner))
-    share = np.mean([row["episode/return"] for row in rows(tmp_path)])
+    share = np.mean([row["episode/return"] for row in rows(tmp_path)[1:]])
     assert share > 0.4 if is_held else share < 0.15  # With fresh noise it is 1 in 32.

@@ -155,6 +155,13 @@ def test_no_default_overrides_part_of_what_the_user_chose(kind, given, follower,
     assert value(**given) == neutral
 
 
+def test_a_hold_that_the_user_chose_is_not_shortened_but_still_ends():
+    for network in ({}, {"memory": 8}):
+        layers = written({"learner.hold": 32, "network": network})
+        learner = resolve(layers, EnvTraits(behaviour=CHOOSING)).learner
+        assert (learner.hold_share, learner.hold_until) == (None, 0.06)
+
+
 def test_a_preset_lies_beneath_the_user_and_above_the_fitted_defaults():
     layers = written({"preset": "large", "learner.batch": 32})
     settings = resolve(layers, EnvTraits(behaviour=STEERING))

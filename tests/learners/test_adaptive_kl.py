@@ -58,11 +58,16 @@ class Flash(gymnasium.Env):
 
 
 @pytest.mark.slow
-def test_the_policy_stays_as_it_is_until_the_first_reward(tmp_path):
+def test_an_untrained_policy_stays_as_it_is_until_the_first_reward(tmp_path):
+    cold, warm = tmp_path / "cold", tmp_path / "warm"
     settings = tiny(env={"count": 1}, learner={"rollout": 64, "schedule": "constant"})
-    canter.train(Flash, steps=640, out=tmp_path, settings=settings)
-    is_paid = [row["reward/nonzero_share"] > 0 for row in rows(tmp_path)]
+    canter.train(Flash, steps=640, out=cold, settings=settings)
+    is_paid = [row["reward/nonzero_share"] > 0 for row in rows(cold)]
     assert is_paid.count(True) == 1
     assert not any(is_paid[:2] + is_paid[-2:])
-    has_moved = [row["policy/kl"] > 1e-9 for row in rows(tmp_path)]
+    has_moved = [row["policy/kl"] > 1e-9 for row in rows(cold)]
     assert has_moved == list(np.logical_or.accumulate(is_paid))
+
+    # A trained policy may be too sure of itself to find a reward that has moved.
+    canter.train(Flash, steps=128, out=warm, settings=settings | {"warm_start": str(cold)})
+    assert all(row["policy/kl"] > 1e-9 for row in rows(warm))

@@ -172,12 +172,27 @@ def test_a_policy_that_hardly_changes_is_not_blamed_on_the_observation():
     assert text.endswith("raise learner.learning_rate.")
 
 
+def test_a_policy_that_waits_for_its_first_reward_is_not_said_to_be_stuck_or_slow():
+    still = {"policy/kl": 0, "policy/clipped_share": 0, "policy/learning_rate": 0}
+    metrics = returns(0, 0, variation=0) | still | {"reward/nonzero_share": 0}
+    settings = {"learner.wait_for_reward": True, "learner.learning_rate": 1e-3}
+    found = findings(history(metrics, settings, action=SWITCH))
+    assert [each.title for each in found] == [FLAT, "No reward was ever seen"]
+    assert found[1].text.endswith("does not train its policy until the first reward.")
+
+
+def test_rare_rewards_are_not_blamed_on_the_observation():
+    rare = {"reward/nonzero_share": np.eye(ROWS)[5] / 1000, "critic/explained_variance": -2}
+    assert "explores too little" in closing_warning(history(returns(0, 0) | rare)).text
+
+
 @pytest.mark.parametrize(
     ("settings", "action", "remedy"),
     [
         ({"learner.hold": 1, "replay.size": 9}, LEVER, "set learner.hold: 32, to"),
         ({"learner.hold": 64, "replay.size": 9}, LEVER, "raise learner.hold, to"),
         ({"learner.hold": 64, "learner.hold_until": 0.2}, SWITCH, "raise learner.hold_until"),
+        ({"learner.hold": 64, "learner.hold_share": 0.1}, SWITCH, "raise learner.hold_share"),
         ({}, spaces.Box(-1, 1, (8,)), "add a curriculum"),
     ],
 )

@@ -35,6 +35,7 @@ _FOLLOWERS = {
     "schedule": "final_rate_share",
     "entropy": "final_entropy",
     "gae_lambda": "final_gae_lambda",
+    "hold": "hold_share",
 }
 """If the user gives one of these `learner` settings, the default beside it would partly override
 that choice, and so is not applied."""

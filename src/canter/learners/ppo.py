@@ -69,9 +69,12 @@ class PPOSettings(RolloutLearnerSettings):
     adaptive_kl: Number | None = setting(
         0.02,
         "The actor's learning rate is lowered as needed to keep the KL divergence of each update "
-        "near this, and is zero until the first reward. Null: the schedule alone sets the rate.",
+        "near this. Null: it is not.",
         traced=True,
         gt=0,
+    )
+    wait_for_reward: bool = setting(
+        True, "The actor's learning rate is zero until the first reward that is not.", fixed=True
     )
     target_kl: Number | None = setting(
         None, "End an update before the first minibatch whose KL divergence exceeds this.",
@@ -103,7 +106,7 @@ class ClippedLearner(Learner, Generic[CriticType]):
 
     Settings = PPOSettings
     # A trained policy has found the reward already.
-    warm_defaults: ClassVar[Values] = {"hold": 1}
+    warm_defaults: ClassVar[Values] = {"hold": 1, "wait_for_reward": False}
 
     policy: Policy = stored("policy")
     critic: CriticType = stored("critic")
@@ -111,10 +114,9 @@ class ClippedLearner(Learner, Generic[CriticType]):
     """The optimiser of the actor and of the shared encoders."""
     critic_optimiser: Adam = stored("optimiser.critic")
     rate_share: jax.Array | None = stored("rate_share")
-    """The share of its scheduled learning rate that the actor uses. None without `adaptive_kl`.
-
-    It is zero until the first reward.
-    """
+    """The share of its scheduled learning rate that the actor uses. None without `adaptive_kl`."""
+    was_rewarded: jax.Array | None = stored("was_rewarded")
+    """1 once any stream has paid a reward, and 0 before. None without `wait_for_reward`."""
     settings: PPOSettings = traced()
 
     @classmethod
@@ -128,8 +130,10 @@ class ClippedLearner(Learner, Generic[CriticType]):
         critic = cls.new_critic(problem, policy, rng)
         actor_optimiser = Adam(policy.weights, settings.max_grad_norm, epsilon=1e-5)
         critic_optimiser = Adam(critic, settings.max_grad_norm, epsilon=1e-5)
-        rate_share = None if settings.adaptive_kl is None else filled(0)
-        return cls(policy, critic, actor_optimiser, critic_optimiser, rate_share, settings)
+        rate_share = None if settings.adaptive_kl is None else filled(1)
+        was_rewarded = filled(0) if settings.wait_for_reward else None
+        optimisers = actor_optimiser, critic_optimiser
+        return cls(policy, critic, *optimisers, rate_share, was_rewarded, settings)
 
     @classmethod
     @abc.abstractmethod
@@ -141,7 +145,8 @@ class ClippedLearner(Learner, Generic[CriticType]):
         return self.critic_optimiser.count
 
     def inherits(self, name: str) -> bool:
-        return name != "rate_share"  # Like the optimisers, the learning rate starts afresh.
+        # Like the optimisers, the learning rate starts afresh.
+        return name not in ("rate_share", "was_rewarded")
 
     def update(self, batch: Batch, progress: jax.Array, key: jax.Array) -> Update[Self]:
         settings, limit = self.settings, self.settings.target_kl
@@ -160,29 +165,30 @@ class ClippedLearner(Learner, Generic[CriticType]):
         def too_far(metrics: Metrics) -> jax.Array:
             return metrics["policy/kl"] > (jnp.inf if limit is None else limit)
 
-        learner = self._started_if_rewarded(batch)
-        actor_rate, _ = learner._rates(progress)
+        learner = self._with_rewards_noted(batch)
         learner, metrics = repeat(step, learner, minibatches.count, too_far)
         metrics |= rollout.metrics
-        metrics["policy/learning_rate"] = jnp.float32(actor_rate)
+        metrics["policy/learning_rate"] = jnp.float32(learner._rates(progress)[0])
         return Update(learner._with_rate_adapted(metrics["policy/kl"]), metrics)
 
     def _rates(self, progress: jax.Array) -> tuple[jax.Array | float, jax.Array | float]:
         """Return the actor's and the critic's learning rates."""
         actor, critic = self.settings.rates(progress)
-        return actor if self.rate_share is None else actor * self.rate_share, critic
+        for factor in (self.rate_share, self.was_rewarded):
+            actor = actor if factor is None else actor * factor
+        return actor, critic
 
-    def _started_if_rewarded(self, batch: Batch) -> Self:
-        """Return the learner with its actor's full rate, if `batch` has the run's first reward.
+    def _with_rewards_noted(self, batch: Batch) -> Self:
+        """Return the learner with `was_rewarded` set, if `batch` has any reward.
 
-        Before that, the advantages are only the untrained critic's errors. Once standardised, they
-        would move the policy as far as real ones, and it might never come upon the reward.
+        Before the first reward, the advantages are only the untrained critic's errors. Once they
+        are standardised, they would move the policy as far as real ones, to no purpose, and it
+        might then never come upon the reward.
         """
-        if self.rate_share is None:
+        if self.was_rewarded is None:
             return self
-        is_rewarded = weighted_mean(jnp.any(batch.rewards != 0, -1) * 1.0, batch.valid) > 0
-        is_first = is_rewarded & (self.rate_share == 0)
-        return updated(self, rate_share=jnp.where(is_first, 1, self.rate_share))
+        share = weighted_mean(jnp.any(batch.rewards != 0, -1).astype(jnp.float32), batch.valid)
+        return updated(self, was_rewarded=jnp.where(share > 0, 1, self.was_rewarded))
 
     def _with_rate_adapted(self, kl: jax.Array) -> Self:
         """Return the learner with a new `rate_share`, after an update with this KL divergence.
@@ -195,8 +201,7 @@ class ClippedLearner(Learner, Generic[CriticType]):
         # Rounding can make a tiny divergence negative. An update without samples has NaN.
         factor = (self.settings.adaptive_kl / jnp.maximum(kl, 1e-12)) ** 0.25
         share = self.rate_share * jnp.where(jnp.isnan(kl), 1, jnp.clip(factor, *_RATE_FACTORS))
-        least = jnp.where(self.rate_share == 0, 0, _LEAST_RATE_SHARE)
-        return updated(self, rate_share=jnp.clip(share, least, 1))
+        return updated(self, rate_share=jnp.clip(share, _LEAST_RATE_SHARE, 1))
 
     def _log_probs(self, distribution: ActionDistribution, action: Action) -> jax.Array:
         """Return the log-probabilities of `action`, `[sample, ratio]`.

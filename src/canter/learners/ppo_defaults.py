@@ -1,4 +1,4 @@
-"""The defaults of PPO and POCA that depend on the task. docs/learners.md has them as a table."""
+"""The defaults of PPO and POCA that depend on the task. docs/settings.md has them as a table."""
 
 import math
 
@@ -15,7 +15,8 @@ _FOR_CHOICES: Values = {"learner": {"hold_share": 0.33}}
 
 def defaults_for(problem: Problem) -> Values:
     """Return the defaults for the problem's spaces, network, time limit and budget."""
-    defaults: Values = {"learner": {"rollout": _rollout(2048, problem)}}
+    hold_until = float(f"{min(0.2, _HOLDING_STEPS / problem.steps):.2g}")
+    defaults: Values = {"learner": {"rollout": _rollout(2048, problem), "hold_until": hold_until}}
     dimensions = problem.behaviour.codec.continuous
     if problem.is_plain:
         defaults = merge(defaults, _for_any_actions(problem), _for_size(problem))
@@ -33,11 +34,7 @@ def _for_any_actions(problem: Problem) -> Values:
     # makes the values too noisy to learn.
     gamma = min(max(1 - 2 / (problem.max_steps or 1), 0.99), 0.995)
     return {
-        "learner": {
-            "critic_learning_rate": 3e-3,
-            "hold": problem.suitable_hold,
-            "hold_until": float(f"{min(0.2, _HOLDING_STEPS / problem.steps):.2g}"),
-        },
+        "learner": {"critic_learning_rate": 3e-3, "hold": problem.suitable_hold},
         "rewards": {"extrinsic": {"gamma": round(gamma, 4)}},
     }
 

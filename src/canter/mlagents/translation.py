@@ -101,7 +101,7 @@ def _learning(trainer: TrainerSection) -> Entries:
     scale = {"network.mean_scale": 1 / _ACTION_RANGE, "network.log_std": -math.log(_ACTION_RANGE)}
     yield "buffer_size", {"learner.rollout": own.buffer_size}
     yield "num_epoch", {"learner.epochs": own.num_epoch}
-    yield "learning_rate", {"learner.adaptive_kl": None}
+    yield "learning_rate", {"learner.adaptive_kl": None, "learner.wait_for_reward": False}
     yield "lambd", {"learner.gae_lambda": own.lambd}
     yield "beta", {"learner.entropy": own.beta}
     yield "epsilon", {"learner.clip": own.epsilon, "learner.separate_ratios": True, **scale}

@@ -48,9 +48,16 @@ class Counters(BaseModel):
     """For each metric, its total and its weight since `reported_step`."""
     tells_success: bool = False
     """Whether any episode so far has reported a success or a failure."""
+    waited_steps: int = 0
+    """The steps after which the policy was not trained, because its learning rate was zero."""
     open_returns: list[float] = []
     """For each lane, the return of its unfinished episode."""
     open_lengths: list[int] = []
+
+    @property
+    def mean_episode_length(self) -> float | None:
+        """The mean length of all finished episodes, or None if none has finished."""
+        return (self.step - sum(self.open_lengths)) / self.episodes if self.episodes else None
 
     def add_iteration(
         self, steps: int, block: Block, metrics: Mapping[str, float], env_info: EnvInfo
@@ -60,6 +67,7 @@ class Counters(BaseModel):
         if block.outcomes:
             self._add_outcomes(block.outcomes, env_info)
         self.rating = metrics.get(RATING)
+        self.waited_steps += steps * (metrics.get("policy/learning_rate") == 0)
         for name in (name for name in metrics if name != RATING):
             self.add_metric(name, metrics[name])
         for phase, seconds in block.seconds.items():

@@ -94,10 +94,11 @@ class Trainer:
         learner = self.settings.learner
         if not isinstance(learner, ExploringLearnerSettings) or learner.hold == 1:
             return None
-        progress, until = counters.step / self.settings.total_steps, learner.hold_until
-        strength = 1 if until is None else max(1 - progress / until, 0)
-        if learner.hold_share is not None:
-            longest = learner.hold_share * counters.step / max(counters.episodes, 1)
+        # Holds shrink because they bias the gradient, which does no harm while the policy waits.
+        progress = (counters.step - counters.waited_steps) / self.settings.total_steps
+        strength = 1 if learner.hold_until is None else max(1 - progress / learner.hold_until, 0)
+        if learner.hold_share and (length := counters.mean_episode_length):
+            longest = math.floor(learner.hold_share * length)
             strength = min(strength, math.log(longest + 1, learner.hold + 1))
         scalar: PyTree = np.float32(strength)
         return HeldNoise(self._noise_seed, scalar, learner.hold)

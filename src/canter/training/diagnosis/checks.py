@@ -67,6 +67,8 @@ def _learning(run: History) -> list[Finding]:
     scale is reported in place of those three.
     """
     scale = [*_scale(run)]
+    if run.is_waiting:  # There has been no update of the policy to judge.
+        return [*_reward(run), *scale]
     symptoms = [] if scale else [*_entropy(run), *_saturation(run), *_critic(run)]
     return [*_reward(run), *scale, *_updates(run), *_tiny_updates(run), *symptoms]
 
@@ -152,6 +154,7 @@ def _critic(run: History) -> Iterator[Finding]:
         explained
         and len(explained.values) >= _FEWEST_ROWS
         and explained.recent_mean < _LEAST_EXPLAINED
+        and not run.is_unrewarded_of_late  # Then there is nothing to explain.
     ):
         yield Finding(
             "The critic explains nothing",
@@ -200,9 +203,10 @@ def _reward(run: History) -> Iterator[Finding]:
             else "only its other rewards or its demonstrations guide it. Check the reward, or "
             "train for longer"
         )
+        waited = " PPO does not train its policy until the first reward." * run.is_waiting
         yield Finding(
             "No reward was ever seen",
-            f"In {run.last('step'):,.0f} steps {fact}, so {advice}.",
+            f"In {run.last('step'):,.0f} steps {fact}, so {advice}.{waited}",
             Cause(f"{fact} in training", f"check the reward, or {exploration_remedy(run)}"),
         )
 

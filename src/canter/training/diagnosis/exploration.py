@@ -13,6 +13,9 @@ def exploration_remedy(run: History) -> str:
         # Held noise biases the gradient of a learner that keeps no replay, so it has to end.
         until = "" if run.uses("replay") else " and learner.hold_until: 0.2"
         return f"set learner.hold: 32{until}, to hold exploration noise for several decisions"
-    if run.settings.get("learner.hold_until"):
+    share, lengths = run.settings.get("learner.hold_share"), run.metrics.get("episode/length")
+    if share and lengths and share * lengths.recent_mean < run.settings["learner.hold"]:
+        return "raise learner.hold_share, to hold exploration noise for more of an episode"
+    if run.settings.get("learner.hold_until") and not run.is_waiting:
         return "raise learner.hold_until, to hold exploration noise for more of the run"
     return "raise learner.hold, to hold exploration noise for more decisions"

@@ -43,6 +43,21 @@ class History:
         names = ("episode/success_rate", "eval/success_rate")
         return [self.metrics[name] for name in names if name in self.metrics]
 
+    @property
+    def is_waiting(self) -> bool:
+        """Whether PPO has yet to train its policy, because no reward has come."""
+        rates = self.metrics.get("policy/learning_rate")
+        waits = (
+            self.settings.get("learner.wait_for_reward") and self.settings["learner.learning_rate"]
+        )
+        return bool(waits and rates and not rates.values.any())
+
+    @property
+    def is_unrewarded_of_late(self) -> bool:
+        """Whether the last tenth of training had no reward at all."""
+        paid = self.metrics.get("reward/nonzero_share")
+        return bool(paid and paid.recent_mean == 0)
+
     def last(self, name: str) -> float | None:
         """The latest value of the metric `name`, or None if the run has none."""
         return float(self.metrics[name].values[-1]) if name in self.metrics else None

@@ -61,7 +61,8 @@ def lack_of_progress(run: History, causes: Sequence[Cause]) -> Finding | None:
             "acting has a cost, and the policy stopped before it found a reward", explore
         )
         return returns.finding(f"The policy {verb} learned to stand still", costly)
-    if returns.is_one_action and (returns.is_flat or returns.is_far_short):
+    # The most likely action of an untrained policy may well be the same everywhere.
+    if returns.is_one_action and not run.is_waiting and (returns.is_flat or returns.is_far_short):
         settled = Cause("the policy settled before it found a better way to act", explore)
         return returns.finding("The policy is stuck on one action", [*causes, settled][0])
     untried = Cause(
