@@ -35,6 +35,8 @@ class Task:
     """Steps between evaluations."""
     episodes: int = 10
     peer_learner: str = "PPO"
+    peer_every: int | None = None
+    """Steps between SB3's evaluations, if its learner needs far fewer steps than Canter's."""
     peer_seeds: tuple[int, ...] = SEEDS
 
     def job(self, side: str, seed: int) -> dict[str, Any]:
@@ -43,12 +45,15 @@ class Task:
         if side != SB3:
             return job | {"seed": seed, "algo": self.learner, "steps": self.steps}
         job |= {"seed": seed, "library": "stable_baselines3", "algo": self.peer_learner}
-        return job | {"vector": "loop"} | ZOO_SETTINGS[self.env, self.peer_learner]
+        job |= {"vector": "loop", "every": self.peer_every or self.every}
+        return job | ZOO_SETTINGS[self.env, self.peer_learner]
 
 
 TASKS = {
     "CartPole": Task("CartPole-v1", 475, "ppo", 100_000, every=8192),
-    "Pendulum": Task("Pendulum-v1", -200, "sac", 20_000, 1000, episodes=20, peer_learner="SAC"),
+    "Pendulum": Task(
+        "Pendulum-v1", -200, "ppo", 50_000, 4096, episodes=20, peer_learner="SAC", peer_every=1000
+    ),
     "LunarLander": Task("LunarLander-v3", 200, "ppo", 1_000_000, every=16_384),
     "Hopper": Task("Hopper-v5", 2400, "ppo", 1_000_000, every=51_200, peer_seeds=(1,)),
     "HalfCheetah": Task("HalfCheetah-v5", 4800, "ppo", 1_000_000, every=51_200, peer_seeds=(1,)),
