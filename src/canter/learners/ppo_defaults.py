@@ -3,10 +3,10 @@
 import math
 
 from canter.core.settings import Values, merge
-from canter.learners.base import FEW_DIMENSIONS, Problem
+from canter.learners.base import Problem
 
 _SHORT_RUN = 100_000
-_MANY_DIMENSIONS = 8
+_NOISY_DIMENSIONS, _MANY_DIMENSIONS = 4, 8
 _HOLDING_STEPS = 60_000
 """Held noise biases the policy's gradient, so it serves only at the start, to find the reward."""
 _FOR_CHOICES: Values = {"learner": {"hold_share": 0.33}}
@@ -59,7 +59,7 @@ def _for_gaussian(dimensions: int) -> Values:
             "final_entropy": 0.0,
             # Trusting the critic more keeps the noise of later actions out of the advantages. That
             # pays where there are more dimensions of noise, and as the critic improves.
-            "gae_lambda": 0.95 if dimensions <= FEW_DIMENSIONS else 0.87,
+            "gae_lambda": 0.87 if dimensions > _NOISY_DIMENSIONS else 0.95,
             "final_gae_lambda": 0.8,
             "adaptive_kl": round(max(0.02, 0.0025 * dimensions), 4),
         },
