@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal, get_args, get_origin
 
 from canter.config.settings import default_settings, each_setting, is_fixed
+from canter.core.atari import AtariSettings
 from canter.core.settings import Section, tracing_of
 from canter.curricula.settings import KINDS, CurriculumSettings
 from canter.learners.kinds import LEARNERS
@@ -130,6 +131,7 @@ def pages() -> dict[Path, str]:
     tables = {"settings.md": settings_table(), "learners.md": combinations_table()}
     tables["features.md"] = features_table()
     tables["unity.md"] = kwargs_table({"": PlayerSettings()})
+    tables["atari.md"] = kwargs_table({"": AtariSettings()})
     tables["torcs.md"] = kwargs_table({"": TorcsSettings()})
     parts = {
         "reward.": ImitationRewardSettings.model_validate({}),

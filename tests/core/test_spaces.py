@@ -10,7 +10,7 @@ from tasks import UNIT
 
 import canter
 from canter.agent.file import Provenance
-from canter.core.spaces import as_stored
+from canter.core.observations import as_stored
 from canter.envs.describe import describe
 from canter.envs.settings import EnvSettings
 

@@ -121,7 +121,7 @@ def test_every_real_number_of_the_built_in_parts_is_traced(kind):
         is_read = key.startswith(SECTIONS) and key not in HOST_ONLY and not is_refused
         if is_read and isinstance(value, float):
             changed.add({key: 0.9 * value}, "")
-    with opened(f"{TASKS}:Doors" if kind == "dqn" else Tagged, 1) as envs:
+    with opened(f"{TASKS}:Doors" if kind in ("dqn", "pqn") else Tagged, 1) as envs:
         (one, values), (other, other_values) = (
             split_hyperparameters(Pipeline.create(resolve(each), envs.env_info.behaviour))
             for each in (layers, changed)

@@ -54,7 +54,9 @@ class Aim(gymnasium.Env):
 
 
 def trained(kind, out=None, sections=None, seed=0, **units):
-    settings = tiny(kind, env={"kwargs": {"discrete": kind == "dqn", **units}}, **sections or {})
+    settings = tiny(
+        kind, env={"kwargs": {"discrete": kind in ("dqn", "pqn"), **units}}, **sections or {}
+    )
     if kind == "td3":  # Else its actor may reach a bound before the critic knows which is right.
         settings["learner"] |= {"policy_delay": 8, "random_share": 0.3, "updates_per_step": 1}
     steps = 4096 if kind in ("ppo", "trpo") else 1024
@@ -62,12 +64,17 @@ def trained(kind, out=None, sections=None, seed=0, **units):
 
 
 def score(agent, **units):
-    kwargs = {"discrete": agent.provenance.learner == "dqn", **units, "pay": 1, "glitch": None}
+    kwargs = {
+        "discrete": agent.provenance.learner in ("dqn", "pqn"),
+        **units,
+        "pay": 1,
+        "glitch": None,
+    }
     return canter.evaluate(agent, Aim, 40, settings={"env.kwargs": kwargs}).mean_return
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["ppo", "trpo", "sac", "td3", "dqn"])
+@pytest.mark.parametrize("kind", ["ppo", "trpo", "sac", "td3", "dqn", "pqn"])
 def test_each_learner_learns_in_any_units_and_values_them_rightly(kind, tmp_path):
     for name, units in {
         "small": {"size": 1e-8, "pay": 1e-6},

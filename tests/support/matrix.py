@@ -26,7 +26,7 @@ class Case(NamedTuple):
 
 
 FEATURES = {
-    "learner": ["ppo", "trpo", "sac", "td3", "ddpg", "dqn", "softq"],
+    "learner": ["ppo", "trpo", "sac", "td3", "ddpg", "dqn", "pqn", "softq"],
     "actions": ["continuous", "discrete", "branches", "hybrid"],
     "observation": ["vector", "cameras", "entities", "goal"],
     "memory": ["none", "lstm", "stack"],
@@ -51,10 +51,13 @@ LABELS = {
 
 _CONTINUOUS_ONLY = [("actions", "discrete"), ("actions", "branches"), ("actions", "hybrid")]
 _CONTINUOUS_LEARNERS = [("learner", "td3"), ("learner", "ddpg"), ("learner", "softq")]
+_DISCRETE_LEARNERS = [("learner", "dqn"), ("learner", "pqn")]
 REFUSED = {
     *itertools.product(_CONTINUOUS_LEARNERS, _CONTINUOUS_ONLY),
-    *itertools.product([("learner", "dqn")], [("actions", "continuous"), ("actions", "hybrid")]),
-    *itertools.product([("learner", "ppo"), ("learner", "trpo")], [("priorities", True)]),
+    *itertools.product(_DISCRETE_LEARNERS, [("actions", "continuous"), ("actions", "hybrid")]),
+    *itertools.product(
+        [("learner", "ppo"), ("learner", "trpo"), ("learner", "pqn")], [("priorities", True)]
+    ),
 }
 MEANINGLESS = set(
     itertools.product([*_CONTINUOUS_LEARNERS, ("actions", "continuous")], [("mask", True)])
@@ -86,6 +89,10 @@ CASES = [
     Case("dqn", "discrete", "cameras", "lstm", mask=True, priorities=True),
     Case("dqn", "branches", "entities", "stack", mask=True),
     Case("dqn", "branches", "goal"),
+    Case("pqn", "branches", "vector", "lstm", mask=True),
+    Case("pqn", "discrete", "cameras", "stack"),
+    Case("pqn", "discrete", "entities"),
+    Case("pqn", "discrete", "goal"),
     Case("softq", "continuous", "vector", "lstm", priorities=True),
     Case("softq", "continuous", "cameras"),
     Case("softq", "continuous", "entities"),

@@ -17,7 +17,7 @@ NO_TRIALS = {"check_instances": False, "masks": "reset"}
 
 
 def settings_for(case):
-    is_on_policy = case.learner in ("ppo", "trpo")
+    is_on_policy = case.learner in ("ppo", "trpo", "pqn")
     delay = {"none": 0, "stack": 1, "lstm": 2}[case.memory]
     riddle = {"observation": case.observation, "actions": case.actions, "mask": case.mask}
     steps = (6144 if is_on_policy else 2560) * (1 + delay)

@@ -19,7 +19,7 @@ def trial_observations(
     values |= {x.name: values[x.name] + values[x.origin] for x in policy.seen if x.origin}
     for name, leaf in leaves.items():
         if leaf.offset and not policy.needs_float64(name):  # The model is given float32.
-            values[name] = leaf.without_offset(leaf.with_offset(values[name]).astype(np.float32))
+            values[name] = leaf.without_offset(leaf.as_given(values[name]).astype(np.float32))
     return {name: values[name].astype(leaf.stored_dtype) for name, leaf in leaves.items()}
 
 

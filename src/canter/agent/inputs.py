@@ -8,8 +8,8 @@ from numpy.typing import ArrayLike
 from canter.core.behaviour import Behaviour
 from canter.core.errors import UsageError
 from canter.core.masks import MASK_KEY, as_mask, check_open, unbatch
+from canter.core.observations import as_stored
 from canter.core.records import Action, PolicyInput
-from canter.core.spaces import as_stored
 from canter.core.trees import assembled
 from canter.networks.policy import Policy
 

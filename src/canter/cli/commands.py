@@ -73,7 +73,7 @@ def train(
     ],
     algo: Annotated[
         str | None,
-        option("--algo", "KIND", "The learner: ppo, trpo, sac, td3, ddpg, dqn, softq, poca or bc."),
+        option("--algo", "KIND", "One of ppo, trpo, sac, td3, ddpg, dqn, pqn, softq, poca, bc."),
     ] = None,
     steps: Steps = None,
     seed: Annotated[int | None, option("--seed", "S", "The seed of all randomness.")] = None,

@@ -4,7 +4,7 @@ A setting takes its value from the first of these that has one:
 
 1. The layers: files, flags and arguments.
 2. What the run inherits, as from a warm start.
-3. The kind of environment: `_for_goals`, `_for_instances` and `_declared_by_env`.
+3. The kind of environment: `_for_goals`, `_for_atari`, `_for_instances` and `_declared_by_env`.
 4. The `preset`, which also chooses the learner for a goal environment.
 5. The rules of `_FITTING_RULES`, which read other settings. A later rule overrides an earlier one.
 6. The learner's own `defaults`, and then the schema's.
@@ -20,6 +20,7 @@ from canter.config.settings import Settings, problem_of
 from canter.config.validation import GOAL_LEARNER, asks_for_hindsight, validate
 from canter.core.errors import SettingError, UsageError
 from canter.core.settings import Values, merge
+from canter.envs.building.registries import atari_spec
 from canter.learners.kinds import LEARNERS, is_offline, keeps_replay
 
 DISCRETE_GOAL_LEARNER = "dqn"
@@ -67,8 +68,10 @@ def resolve(
     sources = _Sources(layers, env or EnvTraits(), inherited or {})
     with layers.locating():
         preset = preset_defaults(layers)
-    for_env = merge(_for_goals(sources), preset, _for_instances(sources), _declared_by_env(sources))
-    preferred = merge(for_env, sources.inherited)
+        for_env = merge(_for_goals(sources), _for_atari(layers, sources.inherited), preset)
+    preferred = merge(
+        for_env, _for_instances(sources), _declared_by_env(sources), sources.inherited
+    )
     settings, fitted = validate(layers, preferred), merge()
     for rule in _FITTING_RULES:
         with layers.locating():
@@ -87,7 +90,7 @@ def provisional_settings(layers: SettingLayers, inherited: Values | None = None)
     """
     errors = []
     with layers.locating():
-        preset = preset_defaults(layers)
+        preset = merge(_for_atari(layers, inherited or {}), preset_defaults(layers))
     for kind in (None, GOAL_LEARNER, DISCRETE_GOAL_LEARNER):
         guess = {"learner": {"kind": kind}} if kind else {}
         try:
@@ -126,6 +129,16 @@ def _for_goals(sources: _Sources) -> Values:
         return {}  # No replay learner can take such actions.
     kind = GOAL_LEARNER if codec.continuous else DISCRETE_GOAL_LEARNER
     return {"learner": {"kind": kind}, "hindsight": {}}
+
+
+def _for_atari(layers: SettingLayers, inherited: Values) -> Values:
+    """Return the defaults for an Atari game, unless the user has another way to preprocess it."""
+    backend = layers.get("env.backend") or inherited.get("env", {}).get("backend")
+    has_own_way = layers.get("env.wrappers") or layers.get("env.kwargs.obs_type") == "ram"
+    is_wanted = str(backend).lower() == "ale" if backend else not has_own_way
+    if not (is_wanted and isinstance(name := layers.get("env.id"), str) and atari_spec(name)):
+        return {}
+    return {"env": {"backend": "ale", "atari": {}, "frame_stack": 4}}
 
 
 def _for_instances(sources: _Sources) -> Values:

@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from canter.core.actions import ActionCodec
+from canter.core.atari import AtariSettings
 from canter.core.masks import MASK_KEY
 from canter.core.spaces import Leaf, Space
 
@@ -35,6 +36,10 @@ class Behaviour:
 
     The default is for the agent files of 0.1.0, which lack this key.
     """
+    image_size: int | None = None
+    """The `env.image_size` by which large images were shrunk."""
+    atari: AtariSettings | None = None
+    """The preprocessing that gives the policy's observations, if it plays an Atari game."""
 
     @cached_property
     def codec(self) -> ActionCodec:
@@ -55,9 +60,13 @@ class Behaviour:
     def env_settings(self) -> dict[str, object]:
         """The `env` settings that an environment needs for this policy to act in it."""
         rows = [leaf.shape[0] for leaf in self.observation.leaves.values() if leaf.ragged]
-        return ({"max_entities": rows[0]} if rows else {}) | {
+        return {
+            **({"max_entities": rows[0]} if rows else {}),
+            # The backend's default for an Atari game would change the observations.
+            **({"atari": self.atari.model_dump()} if self.atari else {"backend": "gymnasium"}),
             "action_repeat": self.action_repeat,
             "frame_stack": self.frame_stack,
+            "image_size": self.image_size,
             "drop": self.dropped,
             "keep_normalizers": self.keeps_normalizers,
             "offsets": self.observation.offsets,

@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
 
+from canter.core import images
+
 if TYPE_CHECKING:
     import jax
 
@@ -53,6 +55,10 @@ class Leaf:
     """
     offset: tuple[float, ...] = ()
     """Subtracted from the environment's values before they are stored: one per element, or none."""
+    full_shape: tuple[int, ...] = ()
+    """The shape in which the environment gives an image that is shrunk to `shape`, or else none."""
+    shrinking: int = 1
+    """The factor by which that image's height and width are shrunk."""
 
     def __post_init__(self) -> None:
         if self.dtype not in _LEAF_DTYPES:
@@ -65,6 +71,8 @@ class Leaf:
             raise ValueError(f"the bounds do not fit shape {self.shape}")
         if self.offset and (len(self.offset) != self.size or self.ragged or not self.is_real):
             raise ValueError(f"an offset needs a Box of real numbers, and {self.size} values here")
+        if self.full_shape and self.shape != _shrunk_shape(self.full_shape, self.shrinking):
+            raise ValueError(f"{self.full_shape} does not shrink to {self.shape}")
         if self.kind == "discrete" and not all(abs(x) < 2**31 for x in self.low + self.high):
             raise ValueError("discrete values must fit in 32 bits")
 
@@ -82,9 +90,41 @@ class Leaf:
         """Subtract the offset from an environment's `values[..., *shape]`, giving stored values."""
         return values - self._shaped_offset if self.offset else values
 
-    def with_offset(self, stored: np.ndarray) -> np.ndarray:
-        """The inverse of `without_offset`."""
+    @property
+    def given_shape(self) -> tuple[int, ...]:
+        """The shape of the environment's values."""
+        return self.full_shape or self.shape
+
+    def shrunk(self, values: Array) -> Array:
+        """Convert `stored_dtype[..., *given_shape]` to `[..., *shape]`."""
+        if not self.full_shape:
+            return values
+        return images.shrunk(values, images.guessed_side_axes(self.full_shape), self.shrinking)
+
+    def as_given(self, stored: np.ndarray) -> np.ndarray:
+        """Values that the environment could have given, which would be stored as `stored`."""
+        if self.full_shape:
+            axes = images.guessed_side_axes(self.full_shape)
+            return images.enlarged(stored, axes, self.shrinking, self.full_shape)
         return stored + self._shaped_offset if self.offset else stored
+
+    def fitted_to(self, side: int | None) -> "Leaf":
+        """The leaf, shrunk if it is an image whose height and width are at least twice `side`."""
+        shape, factor = self.given_shape, 1
+        is_bright = self.low == (0,) and (
+            self.high == (255,) or (self.high == (1,) and self.is_real)
+        )
+        if (
+            side
+            and self.kind == "box"
+            and is_bright
+            and not self.offset
+            and images.is_picture(shape)
+        ):
+            factor = max(min(shape[axis] for axis in images.guessed_side_axes(shape)) // side, 1)
+        if factor == 1:
+            return replace(self, shape=shape, full_shape=(), shrinking=1)
+        return replace(self, shape=_shrunk_shape(shape, factor), full_shape=shape, shrinking=factor)
 
     @cached_property
     def _shaped_offset(self) -> np.ndarray:
@@ -113,7 +153,7 @@ class Leaf:
         if self.ragged:
             return f"up to {self.shape[0]} entities of {self.shape[1] - 1} values"
         low, high = min(self.low, default=0), max(self.high, default=0)
-        return f"{self.kind} {self.dtype}{list(self.shape)} from {low:g} to {high:g}"
+        return f"{self.kind} {self.dtype}{list(self.given_shape)} from {low:g} to {high:g}"
 
 
 @dataclass(frozen=True)
@@ -202,6 +242,16 @@ class Space:
 
         return self._rebuilt(shifted)
 
+    def with_image_size(self, side: int | None) -> "Space":
+        """A copy whose large images are shrunk as `env.image_size` says. None undoes that."""
+
+        def fitted(path: str, node: Leaf | Nest) -> Leaf | Nest:
+            # Hindsight gives stored goals back to the environment's `compute_reward`.
+            is_goal = path.startswith(("achieved_goal", "desired_goal"))
+            return node.fitted_to(side) if isinstance(node, Leaf) and not is_goal else node
+
+        return self._rebuilt(fitted)
+
     @property
     def offsets(self) -> Offsets:
         return {name: leaf.offset for name, leaf in self.leaves.items() if leaf.offset}
@@ -223,6 +273,13 @@ class Space:
         return "; ".join(f"{name}: {leaf}" for name, leaf in self.leaves.items())
 
 
+def _shrunk_shape(shape: tuple[int, ...], factor: int) -> tuple[int, ...]:
+    if factor < 2 or not images.is_picture(shape):
+        raise ValueError(f"{shape} cannot be shrunk by {factor}")
+    axes = images.guessed_side_axes(shape)
+    return tuple(n // factor if axis in axes else n for axis, n in enumerate(shape, -len(shape)))
+
+
 def _walk(node: Leaf | Nest, path: tuple[Key, ...]) -> Iterator[tuple[tuple[Key, ...], Leaf]]:
     if isinstance(node, Leaf):
         yield path, node
@@ -239,78 +296,3 @@ def _build(node: Leaf | Nest, parts: Iterator[object], gap: object) -> object:
         return children
     places = children if gap is None else range(max(children, default=-1) + 1)
     return tuple(children.get(place, gap) for place in places)
-
-
-def as_stored(name: str, leaf: Leaf, values: SpaceValue) -> np.ndarray:
-    """Check a batch of one observation leaf, and return it as `stored_dtype[batch, *shape]`.
-
-    The leaf's offset is subtracted, and a ragged leaf is padded. Raises a `ValueError` that says
-    what does not fit. NaN and infinity in a float leaf are accepted, and so is a float outside its
-    Box: simulators often overstep the bounds that they declare.
-    """
-    if leaf.ragged:
-        return _padded(name, leaf, values)
-    try:
-        batch = np.asarray(values)
-    except ValueError:
-        raise ValueError(f"{name} is ragged, but its space has shape {leaf.shape}") from None
-    if batch.dtype.kind == "f" and batch.shape[1:] == leaf.shape and leaf.is_real:
-        # The common case, which runs at every tick.
-        return leaf.without_offset(batch).astype(np.float32, copy=False)
-    if batch.dtype == object:
-        batch = _as_numbers(batch)
-    if batch.dtype.kind not in "fiub":
-        raise ValueError(f"{name} holds {_first_value_text(batch)}, but its space holds numbers")
-    if batch.shape[1:] != leaf.shape:
-        # A scalar is accepted for a one-element array, and the other way round.
-        if leaf.size != 1 or batch.size != len(batch):
-            raise ValueError(f"{name} has shape {batch.shape[1:]}, but its space has {leaf.shape}")
-        batch = batch.reshape(-1, *leaf.shape)
-    if leaf.kind == "discrete" or not (leaf.is_real or batch.dtype == np.uint8):
-        low, high = leaf.bounds if leaf.kind == "discrete" else (0, 255)
-        flat = batch.reshape(len(batch), leaf.size)
-        fits = (flat >= low) & (flat <= high)
-        if batch.dtype.kind == "f":
-            fits &= flat == np.floor(flat)
-        if not fits.all():
-            raise ValueError(
-                f"{name} holds {_first_value_text(flat[~fits])}, but its space is {leaf}"
-            )
-    return leaf.without_offset(batch).astype(leaf.stored_dtype, copy=False)
-
-
-def _as_numbers(batch: np.ndarray) -> np.ndarray:
-    """Convert an array of objects, such as a table's row, to floats.
-
-    If an item is not a number, returns the objects from that item on, for the error message.
-    """
-    values = np.empty(batch.size)
-    for index, item in enumerate(batch.flat):
-        try:
-            if item is None or isinstance(item, str | bytes):  # NumPy would convert these.
-                raise TypeError
-            values[index] = np.asarray(item, np.float64).item()
-        except (TypeError, ValueError, OverflowError):
-            return batch.ravel()[index:]
-    return values.reshape(batch.shape)
-
-
-def _padded(name: str, leaf: Leaf, sequences: SpaceValue) -> np.ndarray:
-    batch = np.zeros((len(sequences), *leaf.shape), np.float32)
-    most, width = leaf.shape[0], leaf.shape[1] - 1
-    for rows, sequence in zip(batch, sequences, strict=True):
-        try:
-            entities = np.asarray(sequence, np.float32).reshape(len(sequence), width)
-        except (ValueError, TypeError):
-            raise ValueError(f"{name} should be a sequence of {width} values each") from None
-        if len(entities) > most:
-            raise ValueError(
-                f"{name} holds {len(entities)} entities, and there is room for {most}. "
-                "Train with a larger env.max_entities, or leave out the least important"
-            )
-        rows[: len(entities), :width], rows[: len(entities), width] = entities, 1
-    return batch
-
-
-def _first_value_text(values: np.ndarray) -> str:
-    return repr(values.ravel()[:1].tolist())[1:-1][:40]

@@ -34,13 +34,14 @@ def behaviour_of(recording: Recording, settings: EnvSettings) -> Behaviour:
         some = {name: x[:_OFFSET_ROWS] for name, x in recording.observation.items()}
         offsets = offsets_for(space, some)
     return Behaviour(
-        with_offsets(space, offsets),
+        with_offsets(space, offsets).with_image_size(settings.image_size),
         recording.action_space,
         masked=recording.mask is not None,
         action_repeat=recording.action_repeat or settings.action_repeat,
         frame_stack=settings.frame_stack,
         dropped=dropped,
         keeps_normalizers=settings.keep_normalizers,
+        image_size=settings.image_size,
     )
 
 
@@ -115,7 +116,7 @@ def _reads_alike(ours: Leaf, theirs: Leaf) -> bool:
     if "discrete" in (ours.kind, theirs.kind):
         return ours.shape == theirs.shape and _acts_alike(ours, theirs)
     is_convertible = _is_rescaled(ours, theirs) or ours.is_real or not theirs.is_real
-    return is_convertible and _order(theirs.shape, ours.shape) is not None
+    return is_convertible and _order(theirs.shape, ours.given_shape) is not None
 
 
 def _order(recorded: tuple[int, ...], wanted: tuple[int, ...]) -> tuple[int, ...] | None:
@@ -133,13 +134,13 @@ def _is_rescaled(one: Leaf, other: Leaf) -> bool:
 
 
 def _as_leaf(values: np.ndarray, recorded: Leaf, leaf: Leaf) -> np.ndarray:
-    """Convert recorded values to the axis order, scale and type of the environment's `leaf`."""
-    order = _order(values.shape[1:], leaf.shape) or ()
+    """Convert recorded values to the axis order, scale, type and size of the run's `leaf`."""
+    order = _order(values.shape[1:], leaf.given_shape) or ()
     values = values.transpose(0, *(axis + 1 for axis in order))
     if _is_rescaled(recorded, leaf):
         values = values * np.float32(max(leaf.high)) / np.float32(max(recorded.high))
         values = values if leaf.is_real else np.rint(values)
-    return leaf.without_offset(values).astype(leaf.stored_dtype, copy=False)
+    return leaf.shrunk(leaf.without_offset(values).astype(leaf.stored_dtype, copy=False))
 
 
 def _masks(behaviour: Behaviour, recording: Recording, discrete: np.ndarray) -> np.ndarray:

@@ -16,10 +16,11 @@ from gymnasium.envs.registration import EnvSpec
 from canter.core.actions import ActionCodec
 from canter.core.errors import CanterError, UsageError, import_extra, install_hint
 from canter.core.masks import MASK_KEY, as_mask, unbatch
+from canter.core.observations import as_stored
 from canter.core.offsets import is_wide
 from canter.core.recording import Columns, Recording, refuse_lfs_pointer
 from canter.core.settings import Values
-from canter.core.spaces import Leaf, Space, SpaceValue, as_stored
+from canter.core.spaces import Leaf, Space, SpaceValue
 from canter.core.trees import PyTree
 from canter.envs.describe import as_gymnasium, describe, has_mask_entry, paths_of_kind
 from canter.envs.settings import EnvSettings
@@ -63,7 +64,7 @@ def _recording(dataset: Any, metadata: Values, label: str) -> Recording:
     notes = metadata.get("canter", {})
     dropped = notes.get("dropped", [])
     gaps = [path for path in paths_of_kind(space, spaces.Discrete) if path in dropped]
-    settings = EnvSettings(drop=(*paths_of_kind(space, spaces.Text), *gaps))
+    settings = EnvSettings(drop=(*paths_of_kind(space, spaces.Text), *gaps), image_size=None)
     behaviour = describe(space, actions, settings, masked=has_mask_entry(space))
     episodes = []
     for episode in dataset.iterate_episodes():

@@ -58,7 +58,7 @@ class Camera:
         if factory.backend == "gymnasium":
             env = self._open(factory, stack, fresh)
         else:
-            factory = rendering(factory, mode) if factory.backend == "envpool" else factory
+            factory = factory if factory.backend == "gymnax" else rendering(factory, mode)
             self.envs = stack.enter_context(closing(open_envs(factory, 1)))
             env = self.envs.env  # type: ignore[union-attr]
         self._env = env

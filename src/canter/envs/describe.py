@@ -34,13 +34,14 @@ def describe(
         frame_stack=settings.frame_stack,
         dropped=tuple(_dropped(settings)),
         keeps_normalizers=settings.keep_normalizers,
+        image_size=settings.image_size,
     )
 
 
 def describe_observation(
     observation: spaces.Space, settings: EnvSettings, *, masked: bool
 ) -> Space:
-    """Return the observation `Space` that the agent sees, with `env.offsets` applied.
+    """Return the observation `Space` that the agent sees, with its offsets and its images shrunk.
 
     The paths in `env.drop` are left out, and so is `action_mask` if `masked` is true.
     """
@@ -51,7 +52,7 @@ def describe_observation(
             raise SettingError("env.drop", f"the observation has no entry '{path}'. {fix}")
     hidden = [*dropped, MASK_KEY] if masked else dropped
     space = _space("observation", observation, hidden, settings.max_entities)
-    return with_offsets(space, settings.offsets)
+    return with_offsets(space, settings.offsets).with_image_size(settings.image_size)
 
 
 def with_offsets(space: Space, offsets: Offsets | None) -> Space:

@@ -121,7 +121,7 @@ class EnvFactory:
     def peek(self) -> Any:
         """Build an instance to inspect, which the next call of `build` then returns.
 
-        Returns None for EnvPool and gymnax, whose adapters build their own.
+        Returns None for the other backends, whose adapters build their own.
         """
         if not self.spare and self.backend == "gymnasium":
             self.spare.append(self.build(fresh=False))

@@ -14,6 +14,7 @@ from canter.envs.checks.instances import workers_agree
 from canter.envs.checks.trials import step_seconds
 from canter.envs.errors import blamed_on, close_all
 from canter.envs.factory import EnvFactory
+from canter.envs.host.atari import open_atari
 from canter.envs.host.base import HostEnvs
 from canter.envs.host.batched import BatchedEnvs
 from canter.envs.host.envpool import open_envpool
@@ -38,6 +39,8 @@ _NOT_FOR_A_BATCH = {
     "action_repeat": "a batch steps all its environments together, even one whose episode is over",
 }
 """Why a vector environment and EnvPool take none of these settings of `env`."""
+_ON_THREADS = {"envpool": ("EnvPool", open_envpool), "ale": ("ale-py", open_atari)}
+"""The backends that step a vector on threads of their own: each one's name, and its opener."""
 
 
 def open_envs(factory: EnvFactory, count: int, *, fresh: bool = False) -> Envs:
@@ -47,11 +50,14 @@ def open_envs(factory: EnvFactory, count: int, *, fresh: bool = False) -> Envs:
     only copies of it are used.
     """
     settings = factory.settings
-    if factory.backend == "envpool":
+    if factory.backend in _ON_THREADS:
+        library, open_vector = _ON_THREADS[factory.backend]
         _check_takes_options(None, factory)
         _refuse_settings(factory, **_NOT_FOR_A_BATCH)
-        _refuse_workers(factory, "runs on EnvPool's threads, which env.kwargs.num_threads counts")
-        return open_envpool(factory.id, settings, count)
+        _refuse_workers(
+            factory, f"runs on {library}'s threads, which env.kwargs.num_threads counts"
+        )
+        return open_vector(factory.id, settings, count)
     if factory.backend == "gymnax":
         with blamed_on(factory.label):
             return _open_jax(make_gymnax(factory.id, settings), factory, count)

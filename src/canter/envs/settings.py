@@ -2,8 +2,9 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
+from canter.core.atari import AtariSettings
 from canter.core.settings import Count, Number, Section, Values, parse_count_or_auto, setting
 
 Placement = Literal["unchecked", "any", "unproven", "own process", "alone"]
@@ -49,9 +50,10 @@ class EnvSettings(Section):
     id: str | None = setting(
         None, "A registered id, `file.py:make`, `module:make`, `pettingzoo:ID` or `unity:PLAYER`."
     )
-    backend: Literal["gymnasium", "envpool", "gymnax"] = setting(
-        "gymnasium", "The library in which a registered id is looked up.", fixed=True
+    backend: Literal["gymnasium", "envpool", "gymnax", "ale"] = setting(
+        "gymnasium", "The library that runs a registered id. For an Atari game: `ale`.", fixed=True
     )
+    atari: AtariSettings | None = setting(None, "With `ale`: a section with the preprocessing.")
     count: Count = setting(16, "Environments stepped side by side.", fixed=True, ge=1, le=2**20)
     workers: Annotated[int | Literal["auto"], BeforeValidator(parse_count_or_auto)] = setting(
         "auto",
@@ -70,6 +72,12 @@ class EnvSettings(Section):
     )
     frame_stack: Count = setting(
         1, "How many of the latest observations the agent sees.", fixed=True, ge=1, le=256
+    )
+    image_size: Annotated[Count, Field(ge=20)] | None = setting(
+        80,
+        "Images are shrunk by the largest whole factor that leaves both sides at least this long. "
+        "Null: they never are.",
+        fixed=True,
     )
     max_entities: Count = setting(
         32, "The most elements that a Sequence observation may have.", fixed=True, ge=1

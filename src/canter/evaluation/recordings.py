@@ -70,9 +70,9 @@ class EpisodeRecorder:
             info.setdefault("is_success", rows.last & (rows.success > 0))
         return Recording(
             self._label,
-            behaviour.observation,
+            behaviour.observation.with_image_size(None),
             behaviour.action,
-            {name: leaves[name].with_offset(x) for name, x in inputs.observation.items()},
+            {name: leaves[name].as_given(x) for name, x in inputs.observation.items()},
             behaviour.codec.decode(rows.action.continuous, rows.action.discrete),
             rows.reward,
             first=np.arange(len(rows.reward)) == 0,

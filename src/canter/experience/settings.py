@@ -17,6 +17,9 @@ class ReplaySettings(DemoSettings):
         fixed=True, ge=2, lt=2**31,
     )  # fmt: skip
     n_step: Count = setting(1, "Rewards summed before a target bootstraps.", ge=1, le=100)
+    shift: Count = setting(
+        0, "Each replayed image is shifted at random by up to this many pixels.", ge=0, le=64
+    )
     priority: Literal["none", "td"] = setting(
         "none", "`td` draws transitions by the size of their latest error.", fixed=True
     )

@@ -9,7 +9,7 @@ from canter.core.spaces import Leaf
 from canter.export.contracts import BATCH, Arrays, Contract, ModelOutput
 from canter.export.decisions import decide, in_env_units
 from canter.export.graph import Port, Value
-from canter.export.preprocessing import without_offset
+from canter.export.preprocessing import shrunk, without_offset
 
 
 class PlainContract(Contract):
@@ -27,7 +27,7 @@ class PlainContract(Contract):
     def feed(self, observation: Arrays, mask: np.ndarray | None, memory: np.ndarray) -> Arrays:
         inputs = {"memory": memory} | ({} if mask is None else {MASK_KEY: mask.astype(np.float32)})
         for spec in self.policy.seen:
-            values = spec.leaf.with_offset(observation[spec.name])
+            values = spec.leaf.as_given(observation[spec.name])
             if spec.leaf.ragged:
                 values = np.where(values[..., -1:] > 0, values[..., :-1], np.nan)
             inputs[spec.name] = values.astype(self._input_type(spec.name, spec.leaf))
@@ -62,9 +62,9 @@ class PlainContract(Contract):
         meaning = f"the newest observation, as the environment gives it: {leaf}"
         if not leaf.ragged:
             dtype = self._input_type(name, leaf)
-            value = self.graph.input(name, Port(dtype, (BATCH, *leaf.shape), meaning))
+            value = self.graph.input(name, Port(dtype, (BATCH, *leaf.given_shape), meaning))
             value = without_offset(leaf, value, dtype)
-            return value if dtype is np.float32 else value.astype(np.float32)
+            return shrunk(leaf, value if dtype is np.float32 else value.astype(np.float32))
         most, width = leaf.shape[0], leaf.shape[1] - 1
         port = Port(np.float32, (BATCH, f"{name}.count", width), f"{meaning}; rows of NaN pad them")
         rows = self.graph.input(name, port).op("Pad", pads=[0, 0, 0, 0, most, 0], value=np.nan)

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from canter.core.images import guessed_side_axes
 from canter.core.spaces import Leaf
 from canter.export.graph import Value, concat
 from canter.maths.moments import RunningMoments
@@ -37,6 +38,21 @@ def without_offset(leaf: Leaf, raw: Value, dtype: type = np.float32) -> Value:
     if not leaf.offset:
         return raw
     return raw - raw.graph.constant(np.reshape(leaf.offset, leaf.shape), dtype)
+
+
+def shrunk(leaf: Leaf, given: Value) -> Value:
+    """Shrink `float32[batch, *leaf.given_shape]` as `Leaf.shrunk` does."""
+    if not leaf.full_shape:
+        return given
+    axes, window = guessed_side_axes(leaf.full_shape), [leaf.shrinking] * 2
+    others = [axis for axis in range(-len(leaf.shape), 0) if axis not in axes]
+    order = [0, *(axis % given.rank for axis in (*others, *axes))]
+    planes = given.transpose(*order).reshape(0, -1, *(leaf.full_shape[axis] for axis in axes))
+    means = planes.op("AveragePool", kernel_shape=window, strides=window)
+    if not leaf.is_real:  # A little over a half, so that no rounding error sends a half down.
+        means = (means + (0.5 + 0.25 / leaf.shrinking**2)).op("Floor")
+    means = means.reshape(-1, *(leaf.shape[axis] for axis in (*others, *axes)))
+    return means.transpose(*np.argsort(order).tolist())
 
 
 def one_hot(choices: Value, sizes: Sequence[int]) -> Value:

@@ -13,7 +13,7 @@ from canter.export.contracts import BATCH, Arrays, Contract, ModelOutput
 from canter.export.decisions import decide, in_env_units
 from canter.export.graph import Port, Value, concat
 from canter.export.heads import GraphAction
-from canter.export.preprocessing import is_real, without_offset
+from canter.export.preprocessing import is_real, shrunk, without_offset
 from canter.networks.inputs import InputSpec
 from canter.unity import model_rules
 from canter.unity.model_rules import DETERMINISTIC
@@ -42,7 +42,7 @@ class UnityContract(Contract):
             {} if mask is None else {"action_masks": mask}
         )
         for name, spec in self._sensors.items():
-            values = spec.leaf.with_offset(observation[spec.name])
+            values = spec.leaf.as_given(observation[spec.name])
             values = values[..., :-1] if spec.leaf.ragged else values
             if _has_channels_last(spec):
                 values = np.moveaxis(values, -1, -3)
@@ -84,7 +84,7 @@ class UnityContract(Contract):
                 "sensors give it. Subtract its usual value in the environment, and train again."
             )
         observation = {
-            x.name: without_offset(x.leaf, self._observation(name, x))
+            x.name: shrunk(x.leaf, without_offset(x.leaf, self._observation(name, x)))
             for name, x in self._sensors.items()
         }
         shape = BATCH, sum(policy.behaviour.codec.branches)
@@ -108,7 +108,7 @@ class UnityContract(Contract):
     def _observation(self, name: str, spec: InputSpec) -> Value:
         form = "channels first, from 0 to 1" if spec.form == "image" else spec.form
         port = Port(np.float32, (BATCH, *_shape(spec)), f"{spec.name}, {form}: {spec.leaf}")
-        value, shape = self.graph.input(name, port), spec.leaf.shape
+        value, shape = self.graph.input(name, port), spec.leaf.given_shape
         if spec.leaf.ragged:
             return value.concat(is_real(value))
         value = value * _brightest(spec) if _brightest(spec) != 1 else value
@@ -146,10 +146,9 @@ class UnityContract(Contract):
 
 def _shape(spec: InputSpec) -> tuple[int, ...]:
     """Return the shape that Unity's sensor has for this leaf. Images are channels-first."""
-    shape = spec.leaf.shape
+    shape = spec.leaf.given_shape
     if spec.form == "image":
-        height, width, channels = spec.shape
-        return channels // spec.frames, height, width
+        return spec.shape[-1] // spec.frames, *(shape[axis] for axis in spec.side_axes)
     return (shape[0], shape[1] - spec.leaf.ragged) if len(shape) == 2 else (math.prod(shape),)
 
 

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from canter.core.behaviour import Behaviour
+from canter.core.errors import SettingError
 from canter.core.records import Action, Batch, Metrics, Rows
 from canter.core.settings import Values, merge
 from canter.core.trees import select, updated
@@ -44,9 +45,15 @@ class Problem:
     """The most decisions in an episode. None if there is no limit, and in `create`."""
 
     @property
+    def image_sides(self) -> list[int]:
+        """The heights and widths of all leaves of the observation that are read as images."""
+        plan = plan_inputs(self.behaviour, self.network)
+        return [side for each in plan if each.form == "image" for side in each.shape[:2]]
+
+    @property
     def has_images(self) -> bool:
         """Whether any leaf of the observation is read as an image."""
-        return any(each.form == "image" for each in plan_inputs(self.behaviour, self.network))
+        return bool(self.image_sides)
 
     @property
     def is_plain(self) -> bool:
@@ -226,4 +233,18 @@ class Learner(eqx.Module):
                 rows.policy_input, memory=refreshed(rows.policy_input.memory, memory)
             ),
             critic_memory=refreshed(rows.critic_memory, critic_memory),
+        )
+
+
+def refuse_critic_only(policy: Policy, kind: str) -> None:
+    """Raise a `SettingError` if any observation leaf is `critic_only`.
+
+    This check is for learners whose Q-network is part of the policy. `kind` names the learner in
+    the message.
+    """
+    if policy.unseen:
+        raise SettingError(
+            "network.inputs",
+            f"{kind} acts by its critic, so nothing can be critic_only. "
+            "Use sac or ppo, or drop the entry with env.drop.",
         )

@@ -8,6 +8,7 @@ from canter.learners.bc import BC
 from canter.learners.dqn import DQN
 from canter.learners.poca import POCA
 from canter.learners.ppo import PPO
+from canter.learners.pqn import PQN
 from canter.learners.sac import SAC
 from canter.learners.settings import ReplayLearnerSettings
 from canter.learners.softq import SoftQ
@@ -23,6 +24,7 @@ LEARNERS = Registry[type[Learner]](
         "td3": TD3,
         "ddpg": DDPG,
         "dqn": DQN,
+        "pqn": PQN,
         "softq": SoftQ,
         "poca": POCA,
         "bc": BC,

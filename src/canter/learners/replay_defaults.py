@@ -1,12 +1,11 @@
-"""The defaults and checks that replay learners share."""
+"""The defaults that replay learners share."""
 
-from canter.core.errors import SettingError
 from canter.core.goals import ACHIEVED, DESIRED
 from canter.core.settings import Values, merge
 from canter.learners.base import Problem
 from canter.networks.inputs import can_subtract, plan_inputs
-from canter.networks.policy import Policy
 
+_SMALLEST_CAMERA = 64
 DEFAULTS: Values = {
     "env": {"count": 4},
     "learner": {"schedule": "constant", "max_grad_norm": None, "rollout": 8},
@@ -24,12 +23,14 @@ def defaults_for(problem: Problem) -> Values:
     defaults: Values = {"learner": {"rollout": max(32 // problem.lanes, 1)}}
     if problem.has_images:
         defaults["learner"] |= {"batch": 64, "updates_per_step": 0.25, "learning_rate": 3e-4}
+        # A smaller image may be a board, on which a shift would be another position.
+        defaults["replay"] = {"shift": 4 if min(problem.image_sides) >= _SMALLEST_CAMERA else 0}
     if problem.network.has_memory:
         # At a constant learning rate a recurrent policy's return keeps oscillating, and the run may
         # end in a dip.
         defaults["learner"] |= {"updates_per_step": 0.125, "schedule": "linear"}
         # The LSTM states in the replay take much memory, and old ones are stale.
-        defaults["replay"] = {"size": 200_000}
+        defaults = merge(defaults, {"replay": {"size": 200_000}})
     return merge(defaults, _for_hindsight(problem)) if problem.relabels else defaults
 
 
@@ -66,17 +67,3 @@ def _for_hindsight(problem: Problem) -> Values:
         "replay": {"n_step": 1},
         "rewards": {"extrinsic": {"gamma": 0.95}},
     }
-
-
-def refuse_critic_only(policy: Policy, kind: str) -> None:
-    """Raise a `SettingError` if any observation leaf is `critic_only`.
-
-    This check is for learners whose Q-network is part of the policy. `kind` names the learner in
-    the message.
-    """
-    if policy.unseen:
-        raise SettingError(
-            "network.inputs",
-            f"{kind} acts by its critic, so nothing can be critic_only. "
-            "Use sac or ppo, or drop the entry with env.drop.",
-        )

@@ -20,7 +20,7 @@ from canter.core.settings import Count, Values, merge, setting
 from canter.core.tensors import stored
 from canter.core.trees import updated
 from canter.learners import replay_defaults
-from canter.learners.base import Learner, Problem, Update
+from canter.learners.base import Learner, Problem, Update, refuse_critic_only
 from canter.learners.settings import ReplayLearnerSettings
 from canter.learners.transitions import Transitions
 from canter.maths.distributions import log_tanh_slope
@@ -107,7 +107,7 @@ class SoftQ(Learner):
     def create(
         cls, settings: SoftQSettings, problem: Problem, policy: Policy, rng: Initialiser
     ) -> Self:
-        replay_defaults.refuse_critic_only(policy, settings.kind)
+        refuse_critic_only(policy, settings.kind)
         if not policy.settings.squash:
             raise SettingError("network.squash", "softq's sampler ends in tanh. Set it to true.")
         head = policy.actor.head

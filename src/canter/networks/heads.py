@@ -117,7 +117,7 @@ class StochasticHead(Head[ActionDistribution]):
 
 
 class GreedyHead(Head[ActionDistribution]):
-    """A deterministic action with exploration noise, for DQN, DDPG and TD3.
+    """A deterministic action with exploration noise, for DQN, PQN, DDPG and TD3.
 
     Continuous actions get Gaussian noise, and discrete branches are epsilon-greedy. The learner
     sets the amount of noise with `Policy.with_noise`; no gradient trains it.

@@ -6,6 +6,7 @@ from typing import Literal
 
 from canter.core.behaviour import Behaviour
 from canter.core.errors import SettingError, nearest, suggest
+from canter.core.images import SMALLEST_IMAGE, has_channels_first, side_axes
 from canter.core.settings import merge
 from canter.core.spaces import Leaf, Space
 from canter.networks.encoders import ImageEncoder
@@ -19,11 +20,6 @@ _FORMS: dict[str | None, Form] = {"vector": "vector", "image": "image", "entitie
 RESERVED_KINDS = ("auto", *_FORMS)
 """Values of an input's `kind` that name no encoder, so a plugin cannot register them."""
 _AUTO_VISION = ("simple", "match3", "flat")
-_SMALLEST_PICTURE = {2: 20, 3: 5, 4: 5}
-"""The least height and width at which a Box is detected as an image, by its number of axes.
-
-A smaller Box is more likely a table of numbers.
-"""
 
 
 @dataclass(frozen=True)
@@ -60,6 +56,11 @@ class InputSpec:
             return (frames, *leaf.shape) if frames > 1 else leaf.shape
         return (frames * (leaf.size if leaf.kind == "box" else sum(leaf.choices)),)
 
+    @property
+    def side_axes(self) -> tuple[int, int]:
+        """The axes of a raw image's height and width, counted from the end."""
+        return side_axes(self.leaf.shape, self.channels_first)
+
     def would_misread(self, leaf: Leaf) -> bool:
         """Whether this spec would preprocess `leaf` wrongly, although its shape is the same.
 
@@ -75,6 +76,7 @@ class InputSpec:
         layout = f", channels {'first' if self.channels_first else 'last'}" * (self.form == "image")
         roles = ", goal" * self.settings.goal + ", critic only" * self.settings.critic_only
         roles += f", relative to {self.origin}" * bool(self.origin)
+        layout += f", shrunk {self.leaf.shrinking} times" * (self.leaf.shrinking > 1)
         encoder = f", {self.encoder} encoder" if self.encoder else ""
         return f"{self.name}: {self.form} {'x'.join(map(str, self.shape))}{layout}{encoder}{roles}"
 
@@ -188,7 +190,7 @@ def _form(leaf: Leaf, settings: InputSettings, channels_first: bool, key: str) -
         return "image" if issubclass(encoder, ImageEncoder) else "array"
     if leaf.ragged:
         return "entities"
-    least = _SMALLEST_PICTURE.get(len(leaf.shape), math.inf)
+    least = SMALLEST_IMAGE.get(len(leaf.shape), math.inf)
     holds_intensities = leaf.dtype in ("uint8", "bool") or (
         min(leaf.low) == 0 and leaf.high in ((1,), (255,))
     )
@@ -199,7 +201,7 @@ def _form(leaf: Leaf, settings: InputSettings, channels_first: bool, key: str) -
 
 
 def _check_form(name: str, leaf: Leaf, form: Form, settings: InputSettings, key: str) -> None:
-    if form == "image" and len(leaf.shape) not in _SMALLEST_PICTURE:
+    if form == "image" and len(leaf.shape) not in SMALLEST_IMAGE:
         raise SettingError(
             key,
             f"an image has a height, a width and perhaps channels, but {name} is {leaf}. "
@@ -233,16 +235,11 @@ def _image_encoder(kind: str, name: str, sides: tuple[int, int], key: str) -> st
 
 
 def _has_channels_first(shape: tuple[int, ...], settings: InputSettings) -> bool:
-    if len(shape) < 3:
-        return False
-    if settings.channels:
+    if settings.channels and len(shape) >= 3:
         return settings.channels == "first"
-    # Two equal neighbouring axes are the height and the width. Otherwise the channels are the
-    # shorter of the first and the last axis.
-    first, middle, last = shape[-3:]
-    return first != last and (middle == last or (middle != first and first < last))
+    return has_channels_first(shape)
 
 
 def _sides(shape: tuple[int, ...], channels_first: bool) -> tuple[int, int]:
-    height, width = shape[-2:] if channels_first or len(shape) == 2 else shape[-3:-1]
-    return height, width
+    height, width = side_axes(shape, channels_first)
+    return shape[height], shape[width]

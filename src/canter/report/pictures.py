@@ -85,7 +85,7 @@ def _paths(run: RunHistory) -> Iterator[ReportFigure]:
         return
     figure, axes = _square()
     for episode in episodes:
-        track, *goal = (leaves[name].with_offset(episode[name])[:, :2] for name in names)
+        track, *goal = (leaves[name].as_given(episode[name])[:, :2] for name in names)
         look: Values = {"linewidth": 0.8, "marker": "o", "markersize": 2.5, "markevery": [-1]}
         (line,) = axes.plot(*track.T, color=None if goal else _colour_of_heading(track), **look)
         for each in goal:

@@ -12,8 +12,10 @@ from canter.core.settings import Values, merge
 SETTINGS_VERSION = 2
 
 ADDED_IN_VERSION_2: Values = {
+    "env.atari": None,
     "env.check_goal_rewards": False,
     "env.check_instances": False,
+    "env.image_size": None,
     "env.keep_normalizers": True,
     "env.late_rewards": False,
     "env.masks": "reset",
@@ -52,6 +54,7 @@ def migrated_settings(values: Values) -> Values:
     if _ignored_workers(env := values.get("env") or {}) and env.get("workers"):
         changed["env"] = {"workers": "auto"}
     added = {"learner": _added_to_learner(values.get("learner") or {})}
+    added |= {"replay": {"shift": 0}} if values.get("replay") else {}
     return merge(_nested(ADDED_IN_VERSION_2), added, values, changed)
 
 

@@ -23,7 +23,11 @@ from canter.experience.tape import Tape
 from canter.hindsight.relabelling import GoalLabels, Hindsight
 from canter.learners.base import Learner
 from canter.maths.schedules import anneal
+from canter.networks.shifts import with_shifted_images
 from canter.rewards.streams import RewardStreams
+
+_SHIFTS = 4
+"""An argument of `UpdateArgs.key_for`. The pipeline uses the smaller ones."""
 
 
 class UpdateArgs(NamedTuple):
@@ -124,7 +128,13 @@ class ReplayUpdater(eqx.Module):
                 exponent = anneal(*exponents, "linear", args.progress)
                 importance = jnp.where(starts.chance > 0, starts.chance**-exponent, 0)
                 window = updated(window, weights=window.weights * importance)
-            learner, metrics, errors = learner.update(rewards(window), args.progress, update_key)
+            batch = rewards(window)  # Learned rewards were trained on images without shifts.
+            if most := self.replay.shift:
+                key = jax.random.fold_in(args.key_for(_SHIFTS), index)
+                batch = updated(
+                    batch, rows=with_shifted_images(batch.rows, learner.policy, most, key)
+                )
+            learner, metrics, errors = learner.update(batch, args.progress, update_key)
             return (learner, self._prioritised(source, starts, window, errors).priorities), metrics
 
         state, metrics = repeat(step, (learner, store.priorities), args.updates)

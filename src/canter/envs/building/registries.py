@@ -1,6 +1,8 @@
 """Looking an id up in Gymnasium's or PettingZoo's registry, and building its environment."""
 
+import contextlib
 import functools
+import importlib.util
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +20,7 @@ from canter.envs.building import references
 from canter.envs.building.calls import check_signature
 
 _ARGUMENTS_OF_MAKE = ("max_episode_steps", "disable_env_checker")
+_ATARI_CLASS = "ale_py.env:AtariEnv"
 _EXTRA_BY_PACKAGE = {"gymnasium.envs.box2d": "box2d", "gymnasium.envs.mujoco": "mujoco"}
 
 
@@ -43,6 +46,8 @@ def look_up(name: str) -> EnvSpec | None:
     if name not in gymnasium.registry and callable(getattr(module, name, None)):
         return None
     if name not in gymnasium.registry:
+        _register_atari(name)
+    if name not in gymnasium.registry:
         try:
             namespace, base, version = parse_env_id(name)
         except gymnasium.error.Error:
@@ -53,6 +58,24 @@ def look_up(name: str) -> EnvSpec | None:
             raise unknown_id(name, known, "Gymnasium")
         name = latest
     return gymnasium.registry[name]
+
+
+def atari_spec(name: str) -> EnvSpec | None:
+    """Return the `EnvSpec` of the Atari game with the id `name`, or None for any other name.
+
+    It imports no module but ale-py, whatever `name` refers to.
+    """
+    name = name.removeprefix("ale_py:")
+    with contextlib.suppress(SettingError):
+        if ":" not in name and (spec := look_up(name)) and spec.entry_point == _ATARI_CLASS:
+            return spec
+    return None
+
+
+def _register_atari(name: str) -> None:
+    """Import ale-py, which registers its games, if the unknown id `name` may be one of them."""
+    if name.startswith("ALE/") or "NoFrameskip" in name or importlib.util.find_spec("ale_py"):
+        import_extra("ale_py", "atari")
 
 
 def registered_game(name: str) -> Callable[..., object]:

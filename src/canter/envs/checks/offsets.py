@@ -38,6 +38,7 @@ def find_offsets(env: Any, factory: EnvFactory) -> Offsets:
         return {}
     with attempt("Measuring offsets"), global_generators_kept():
         space = describe_observation(_observation_space(env), factory.settings, masked=False)
+        space = space.with_image_size(None)
         is_declared = any(x.is_real and is_wide(np.dtype(x.dtype)) for x in space.leaves.values())
         # Values are often float64 where the space says float32. Hardware is not reset to check.
         may_be_hardware = factory.is_object or attribute_of(env, "max_instances")

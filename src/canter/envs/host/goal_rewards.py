@@ -39,7 +39,7 @@ class HostGoalRewardFn:
         asked, leaves = goal_batch.asked, self._goals.desired.leaves
         achieved, desired = (
             {
-                name: leaf.with_offset(goal[name][asked]).astype(leaf.dtype)
+                name: leaf.as_given(goal[name][asked]).astype(leaf.dtype)
                 for name, leaf in leaves.items()
             }
             for goal in (goal_batch.achieved, goal_batch.desired)

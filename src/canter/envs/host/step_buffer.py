@@ -13,7 +13,8 @@ from numpy.typing import ArrayLike
 
 from canter.core.errors import EnvError
 from canter.core.masks import MASK_KEY, as_mask, check_open, chosen_flags, most_preferred
-from canter.core.spaces import FINITE_LIMIT, as_stored
+from canter.core.observations import as_stored
+from canter.core.spaces import FINITE_LIMIT
 from canter.envs.aliases import Info, SpaceValue
 from canter.envs.env_info import EnvInfo
 

@@ -244,12 +244,12 @@ class JaxEnvs:
         for name, value in behaviour.observation.split(raw).items():
             leaf = behaviour.observation.leaves[name]
             value = jnp.asarray(value).astype(leaf.stored_dtype)
-            if value.shape != leaf.shape and not value.size == leaf.size == 1:
+            if value.shape != leaf.given_shape and not value.size == leaf.size == 1:
                 raise EnvError(
                     f"{self.env_info.label}, {call}: {name} has shape {value.shape}, "
-                    f"but its space has {leaf.shape}"
+                    f"but its space has {leaf.given_shape}"
                 )
-            observation[name] = value.reshape(leaf.shape)
+            observation[name] = leaf.shrunk(value.reshape(leaf.given_shape))
         if not behaviour.masked:
             return observation, jnp.zeros(0, bool)
         if self._mask_is_observed:

@@ -114,7 +114,8 @@ class RewardWrapperWatch(Hook):
         self._has_told = False
 
     def on_iteration(self, job: Job, iteration: Iteration) -> None:
-        if iteration.block.has_wrapped_rewards and not self._has_told:
+        is_told = self._has_told or job.parts.env_info.behaviour.atari  # The first lines say so.
+        if iteration.block.has_wrapped_rewards and not is_told:
             self._has_told = True
             own = "task's own. RecordEpisodeStatistics marks which reward that is"
             log.info(

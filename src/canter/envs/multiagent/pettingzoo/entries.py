@@ -8,7 +8,8 @@ import numpy as np
 
 from canter.core.behaviour import Behaviour
 from canter.core.masks import MASK_KEY, as_mask, check_open
-from canter.core.spaces import FINITE_LIMIT, as_stored
+from canter.core.observations import as_stored
+from canter.core.spaces import FINITE_LIMIT
 from canter.envs.host.step_buffer import success_of
 from canter.envs.masks.readers import METHOD, mask_in
 from canter.envs.multiagent.base import UNKNOWABLE, blank_faults, entry_dtype, unique_id

@@ -1,0 +1,96 @@
+"""The parallelised Q-network (Gallici et al. 2024): Q-learning on rollouts, with no replay.
+
+Many environments and layer norms keep it stable, so it needs no target network either.
+"""
+
+from typing import ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+
+from canter.core.devices import weighted_mean
+from canter.core.hyperparameters import traced
+from canter.core.records import Batch, Metrics
+from canter.core.repetition import repeat
+from canter.core.settings import Count, Number, Values, merge, setting
+from canter.core.trees import updated
+from canter.learners.base import Problem, Update
+from canter.learners.q_learner import QLearner, QNetwork, scheduled_epsilon
+from canter.learners.rollout import Minibatch, Rollout
+from canter.learners.settings import RolloutLearnerSettings
+from canter.maths.optimiser import Adam
+from canter.networks.layers import Initialiser
+from canter.networks.policy import Policy
+
+
+class PQNSettings(RolloutLearnerSettings):
+    """The `learner` section of PQN."""
+
+    epochs: Count = setting(4, "Passes over each rollout.", ge=1)
+    gae_lambda: Number = setting(
+        0.65, "The lambda of the returns: 0 trusts the next Q-value, and 1 the rewards.",
+        traced=True, ge=0, le=1,
+    )  # fmt: skip
+    epsilon: Number = setting(
+        1.0, "The initial chance of a random choice.", traced=True, ge=0, le=1
+    )
+    final_epsilon: Number = setting(
+        0.01, "`epsilon` moves linearly to this.", traced=True, ge=0, le=1
+    )
+    exploration: Number = setting(
+        0.2, "The share of the run over which `epsilon` moves.", traced=True, gt=0, le=1
+    )
+
+
+class PQN(QLearner):
+    """Q-learning towards the lambda-returns of each rollout, with epsilon-greedy exploration."""
+
+    Settings = PQNSettings
+    defaults: ClassVar[Values] = {
+        "learner": {"batch": 128, "max_grad_norm": 10.0},
+        "network": {"hidden": [128, 128], "activation": "relu", "layer_norm": True},
+    }
+
+    settings: PQNSettings = traced()
+
+    @classmethod
+    def defaults_for(cls, problem: Problem) -> Values:
+        defaults: Values = {"learner": {"rollout": max(512 // problem.lanes, 16)}}
+        if problem.has_images:
+            learner = {"epochs": 2, "learning_rate": 5e-4}
+            return merge(defaults, {"learner": learner, "network": {"hidden": [256]}})
+        hold = problem.suitable_hold if problem.is_plain else 1
+        return merge(defaults, {"learner": {"hold": hold}})
+
+    @classmethod
+    def create(
+        cls, settings: PQNSettings, problem: Problem, policy: Policy, rng: Initialiser
+    ) -> Self:
+        policy = policy.with_noise(settings.epsilon)
+        network = QNetwork.of(policy, problem, rng, settings.kind)
+        return cls(policy, network.stream_heads, Adam(network, settings.max_grad_norm), settings)
+
+    def update(self, batch: Batch, progress: jax.Array, key: jax.Array) -> Update[Self]:
+        settings = self.settings
+        # A state's value is its best Q-value, so the rollout's targets are those of Q(lambda).
+        rollout = Rollout.of(batch, self, settings)
+        minibatches = rollout.shuffle(settings, key)
+        _, rate = settings.rates(progress)
+
+        def step(learner: Self, index: jax.Array) -> tuple[Self, Metrics]:
+            minibatch = rollout.take(learner, *minibatches[index])
+            loss, gradient = jax.value_and_grad(learner._loss)(learner.network, minibatch)
+            return learner._stepped(gradient, rate), {"critic/loss": loss}
+
+        learner, metrics = repeat(step, self, minibatches.count)
+        epsilon = scheduled_epsilon(
+            settings.epsilon, settings.final_epsilon, settings.exploration, progress
+        )
+        metrics |= {"policy/epsilon": epsilon, "policy/learning_rate": jnp.float32(rate)}
+        learner = updated(learner, policy=learner.policy.with_noise(epsilon))
+        return Update(learner, metrics | rollout.metrics)
+
+    def _loss(self, network: QNetwork, minibatch: Minibatch) -> jax.Array:
+        rows, samples, counted = minibatch
+        errors = self._chosen_values(network, rows, samples.action) - samples.target
+        return weighted_mean(jnp.square(errors).mean(-1) / 2, counted)
