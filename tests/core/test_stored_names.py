@@ -12,8 +12,9 @@ from canter.curricula.reverse import Round
 from canter.tasks.point import PointState
 
 STORED_FIELDS = {
-    Behaviour: "observation action masked action_repeat frame_stack dropped name keeps_normalizers",
-    Leaf: "kind shape dtype low high ragged offset",
+    Behaviour: "observation action masked action_repeat frame_stack dropped name keeps_normalizers "
+    "image_size atari",
+    Leaf: "kind shape dtype low high ragged offset full_shape shrinking",
     Nest: "kind children",
     Space: "name root",
     Round: "number starts tries wins decisions archive noise walked history",

@@ -63,7 +63,8 @@ def same_noise(monkeypatch):
 def played(kind, **sections):
     """A pipeline, and steps that the devices share unevenly: one lane idles for half the time."""
     rng = np.random.default_rng(0)
-    target, kwargs = (RIDDLE, {"actions": "discrete"}) if kind == "dqn" else (WALK, {})
+    is_discrete = "continuous" not in LEARNERS[kind].actions
+    target, kwargs = (RIDDLE, {"actions": "discrete"}) if is_discrete else (WALK, {})
     with opened(target, 4, kwargs=kwargs) as envs:
         settings = tiny(kind, **sections)
         settings["learner"] |= {"batch": 128} | ({"group_size": 2} if kind == "poca" else {})

@@ -23,6 +23,7 @@ _PLAIN_SAC = {
     "learner.critic_optimiser": "adam",
     "learner.atoms": None,
     "learner.target_entropy": None,
+    "replay.shift": 0,
 }
 """Where Canter's own SAC differs from ML-Agents', and a trainer file has no key to say so."""
 _NOVELTY = 0.2
@@ -42,7 +43,7 @@ def translate(
     if trainer.even_checkpoints and keep > 0:
         every = max(trainer.max_steps // keep, 1)
     yield "trainer_type", {"learner.kind": trainer.trainer_type, "learner.max_grad_norm": None}
-    yield "trainer_type", {"learner.hold": 1, "network.layer_norm": False}
+    yield "trainer_type", {"learner.hold": 1, "network.layer_norm": False, "env.image_size": None}
     yield "max_steps", {"steps": trainer.max_steps, "evaluation.every": 0}
     yield "summary_freq", {"metrics.every": trainer.summary_freq}
     yield "checkpoint_interval", {"checkpoint.every": every}
