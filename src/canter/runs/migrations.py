@@ -12,7 +12,6 @@ from canter.core.settings import Values, merge
 SETTINGS_VERSION = 2
 
 ADDED_IN_VERSION_2: Values = {
-    "env.atari": None,
     "env.check_goal_rewards": False,
     "env.check_instances": False,
     "env.image_size": None,
