@@ -52,11 +52,12 @@ def shrunk(images: "Array", axes: tuple[int, int], factor: int) -> "Array":
     is_bytes = images.dtype == np.uint8
     for axis in axes:
         # Strided slices are many times faster in NumPy than a sum over a short axis.
-        end, after = total.shape[axis] // factor * factor, (slice(None),) * (-1 - axis)
-        first, *others = (total[(..., slice(x, end, factor), *after)] for x in range(factor))
-        total = first.astype(np.uint32 if is_bytes else np.float32)
-        for other in others:
-            total += other
+        end: int = total.shape[axis] // factor * factor
+        after: tuple[slice, ...] = (slice(None),) * (-1 - axis)
+        parts: list[Any] = [total[(..., slice(x, end, factor), *after)] for x in range(factor)]
+        total = parts[0].astype(np.uint32 if is_bytes else np.float32)
+        for part in parts[1:]:
+            total += part
     area = factor**2
     return ((total + area // 2) // area).astype(np.uint8) if is_bytes else total / area
 
