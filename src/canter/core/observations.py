@@ -15,7 +15,7 @@ def as_stored(name: str, leaf: Leaf, values: SpaceValue) -> np.ndarray:
     if leaf.ragged:
         return _padded(name, leaf, values)
     if leaf.full_shape:
-        return leaf.shrunk(as_stored(name, leaf.fitted_to(None), values))
+        return leaf.shrunk(as_stored(name, leaf.unshrunk, values))
     try:
         batch = np.asarray(values)
     except ValueError:

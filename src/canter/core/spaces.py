@@ -95,6 +95,11 @@ class Leaf:
         """The shape of the environment's values."""
         return self.full_shape or self.shape
 
+    @cached_property
+    def unshrunk(self) -> "Leaf":
+        """The leaf as the environment declares it, which every step's images are checked by."""
+        return replace(self, shape=self.given_shape, full_shape=(), shrinking=1)
+
     def shrunk(self, values: Array) -> Array:
         """Convert `stored_dtype[..., *given_shape]` to `[..., *shape]`."""
         if not self.full_shape:
@@ -123,7 +128,7 @@ class Leaf:
         ):
             factor = max(min(shape[axis] for axis in images.guessed_side_axes(shape)) // side, 1)
         if factor == 1:
-            return replace(self, shape=shape, full_shape=(), shrinking=1)
+            return self.unshrunk
         return replace(self, shape=_shrunk_shape(shape, factor), full_shape=shape, shrinking=factor)
 
     @cached_property
