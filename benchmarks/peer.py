@@ -23,10 +23,17 @@ from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import (
     DummyVecEnv,
     SubprocVecEnv,
+    VecEnv,
     VecFrameStack,
     VecNormalize,
     sync_envs_normalization,
 )
+
+
+def make_envs(name: str, count: int, seed: int, vector: type[VecEnv] = DummyVecEnv) -> VecEnv:
+    # SB3 would set a render mode, under which LunarLander simulates its exhaust, up to ten times
+    # more slowly. RL Zoo and Canter set none.
+    return make_vec_env(name, count, seed, env_kwargs={"render_mode": None}, vec_env_cls=vector)
 
 
 def is_normalized(job: dict[str, Any]) -> bool:
@@ -42,7 +49,7 @@ class Watch(BaseCallback):
         self.origin: tuple[int, float] | None = None
         self.evaluated, self.score = 0, float("-inf")
         if "threshold" in job:
-            self.evaluation_env = make_vec_env(job["env"], job["episodes"], seed=job["seed"] + 1000)
+            self.evaluation_env = make_envs(job["env"], job["episodes"], job["seed"] + 1000)
             if is_normalized(job):
                 self.evaluation_env = VecNormalize(
                     self.evaluation_env, training=False, norm_reward=False
@@ -84,7 +91,7 @@ class Watch(BaseCallback):
 def main(job: dict[str, Any]) -> None:
     torch.set_num_threads(job["threads"])
     vector = {"loop": DummyVecEnv, "processes": SubprocVecEnv}[job["vector"]]
-    env = make_vec_env(job["env"], job["envs"], seed=job["seed"], vec_env_cls=vector)
+    env = make_envs(job["env"], job["envs"], job["seed"], vector)
     if "frames" in job:
         env = VecFrameStack(env, job["frames"])
     arguments = {

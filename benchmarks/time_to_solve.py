@@ -38,6 +38,8 @@ class Task:
     peer_every: int | None = None
     """Steps between SB3's evaluations, if its learner needs far fewer steps than Canter's."""
     peer_seeds: tuple[int, ...] = SEEDS
+    peer_threads: int = 1
+    """PyTorch's threads: whichever of 1 and 2 is faster on two cores."""
 
     def job(self, side: str, seed: int) -> dict[str, Any]:
         """The job for `peer.py` if the side is SB3, and otherwise for `train_to_score.py`."""
@@ -45,18 +47,23 @@ class Task:
         if side != SB3:
             return job | {"seed": seed, "algo": self.learner, "steps": self.steps}
         job |= {"seed": seed, "library": "stable_baselines3", "algo": self.peer_learner}
-        job |= {"vector": "loop", "every": self.peer_every or self.every}
+        job |= {
+            "vector": "loop",
+            "threads": self.peer_threads,
+            "every": self.peer_every or self.every,
+        }
         return job | ZOO_SETTINGS[self.env, self.peer_learner]
 
 
+_MUJOCO: dict[str, Any] = {"every": 51_200, "peer_seeds": (1,), "peer_threads": 2}
 TASKS = {
     "CartPole": Task("CartPole-v1", 475, "ppo", 100_000, every=8192),
     "Pendulum": Task(
         "Pendulum-v1", -200, "ppo", 50_000, 4096, episodes=20, peer_learner="SAC", peer_every=1000
     ),
     "LunarLander": Task("LunarLander-v3", 200, "ppo", 1_000_000, every=16_384),
-    "Hopper": Task("Hopper-v5", 2400, "ppo", 1_000_000, every=51_200, peer_seeds=(1,)),
-    "HalfCheetah": Task("HalfCheetah-v5", 4800, "ppo", 1_000_000, every=51_200, peer_seeds=(1,)),
+    "Hopper": Task("Hopper-v5", 2400, "ppo", 1_000_000, **_MUJOCO),
+    "HalfCheetah": Task("HalfCheetah-v5", 4800, "ppo", 1_000_000, **_MUJOCO),
 }
 
 
@@ -123,8 +130,7 @@ def time_task(task: Task, options: argparse.Namespace) -> Iterator[Timing]:
                     yield timing(side, seed, run(command, cache=Path(cache)))
     if "sb3" in options.sides:
         for seed in options.seeds or task.peer_seeds:
-            job = task.job(SB3, seed) | {"threads": options.peer_threads}
-            yield timing(SB3, seed, run_peer(job))
+            yield timing(SB3, seed, run_peer(task.job(SB3, seed)))
 
 
 def latest(timings: Sequence[Timing], task: Task, side: str) -> list[Timing]:
@@ -166,7 +172,6 @@ def main() -> None:
     both = ["canter", "sb3"]
     add("--sides", nargs="*", choices=both, default=both, help="with none, only summarise")
     add("--seeds", nargs="+", type=int, help="by default 1, 2 and 3, or 1 for SB3 on MuJoCo")
-    add("--peer-threads", type=int, default=1, help="PyTorch's threads")
     add("--timings", type=Path, default=HERE.parent / "runs/time_to_solve.jsonl", metavar="FILE")
     options = parser.parse_args()
     if unknown := [name for name in options.tasks if name not in TASKS]:
