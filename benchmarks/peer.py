@@ -14,6 +14,7 @@ import sys
 import time
 from typing import Any
 
+import gymnasium
 import torch
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
@@ -31,9 +32,9 @@ from stable_baselines3.common.vec_env import (
 
 
 def make_envs(name: str, count: int, seed: int, vector: type[VecEnv] = DummyVecEnv) -> VecEnv:
-    # SB3 would set a render mode, under which LunarLander simulates its exhaust, up to ten times
-    # more slowly. RL Zoo and Canter set none.
-    return make_vec_env(name, count, seed, env_kwargs={"render_mode": None}, vec_env_cls=vector)
+    # Given an id, SB3 sets a render mode. LunarLander then simulates its exhaust, and steps up to
+    # ten times more slowly. Canter sets none.
+    return make_vec_env(lambda: gymnasium.make(name), count, seed, vec_env_cls=vector)
 
 
 def is_normalized(job: dict[str, Any]) -> bool:
