@@ -71,6 +71,13 @@ class Problem:
             return 1
         return 64 if self.max_steps is None else min(max(self.max_steps // 3, 1), 64)
 
+    def rollout_for(self, decisions: int) -> int:
+        """Return the `learner.rollout` with which all lanes together make about `decisions`.
+
+        It is at least 16, since a return needs some steps of rewards before it bootstraps.
+        """
+        return max(decisions // self.lanes, 16)
+
 
 class Update(NamedTuple, Generic[State]):
     """The result of `Learner.update`: the new learner, its metrics, and any TD errors."""

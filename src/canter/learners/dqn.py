@@ -14,7 +14,7 @@ from canter.core.tensors import stored
 from canter.core.trees import updated
 from canter.learners import replay_defaults
 from canter.learners.base import Problem, Update
-from canter.learners.q_learner import QLearner, QNetwork, scheduled_epsilon
+from canter.learners.q_learner import QLearner, QLearnerSettings, QNetwork
 from canter.learners.settings import ReplayLearnerSettings
 from canter.learners.transitions import Transitions
 from canter.maths.optimiser import Adam
@@ -22,24 +22,11 @@ from canter.networks.layers import Initialiser
 from canter.networks.policy import Policy
 
 
-class DQNSettings(ReplayLearnerSettings):
+class DQNSettings(QLearnerSettings, ReplayLearnerSettings):
     """The `learner` section of DQN."""
 
     in_reward_units = ("huber",)
 
-    epsilon: Number = setting(
-        1.0,
-        "The initial chance that a discrete action is chosen at random.",
-        traced=True,
-        ge=0,
-        le=1,
-    )
-    final_epsilon: Number = setting(
-        0.05, "`epsilon` moves linearly to this.", traced=True, ge=0, le=1
-    )
-    exploration: Number = setting(
-        0.2, "The share of the run over which `epsilon` moves.", traced=True, gt=0, le=1
-    )
     target_every: Count = setting(1, "Updates between two moves of the target network.", ge=1)
     huber: Number | None = setting(
         None, "Past this error the loss grows only linearly. Null keeps it squared.",
@@ -94,12 +81,8 @@ class DQN(QLearner):
         target = trailed(
             self.target, learner.network, settings.tau, settings.target_every, learner.updates
         )
-        epsilon = scheduled_epsilon(
-            settings.epsilon, settings.final_epsilon, settings.exploration, progress
-        )
-        learner = updated(learner, policy=learner.policy.with_noise(epsilon), target=target)
-        metrics |= {"policy/epsilon": epsilon, "policy/learning_rate": jnp.float32(rate)}
-        return Update(learner, metrics, errors)
+        learner, scheduled = updated(learner, target=target)._annealed(settings, progress)
+        return Update(learner, metrics | scheduled, errors)
 
     def targets(self, transitions: Transitions) -> jax.Array:
         """Return the n-step targets `[sample, stream]`.

@@ -16,7 +16,7 @@ _FOR_CHOICES: Values = {"learner": {"hold_share": 0.33}}
 def defaults_for(problem: Problem) -> Values:
     """Return the defaults for the problem's spaces, network, time limit and budget."""
     hold_until = float(f"{min(0.2, _HOLDING_STEPS / problem.steps):.2g}")
-    defaults: Values = {"learner": {"rollout": _rollout(2048, problem), "hold_until": hold_until}}
+    defaults: Values = {"learner": {"rollout": problem.rollout_for(2048), "hold_until": hold_until}}
     dimensions = problem.behaviour.codec.continuous
     if problem.is_plain:
         defaults = merge(defaults, _for_any_actions(problem), _for_size(problem))
@@ -41,10 +41,10 @@ def _for_any_actions(problem: Problem) -> Values:
 
 def _for_size(problem: Problem) -> Values:
     if problem.behaviour.codec.continuous > _MANY_DIMENSIONS:
-        learner = {"rollout": _rollout(4096, problem), "batch": 512, "epochs": 5}
+        learner = {"rollout": problem.rollout_for(4096), "batch": 512, "epochs": 5}
         return {"learner": learner, "network": {"hidden": [128, 128]}}
     if problem.steps <= _SHORT_RUN:  # Each update can change the policy only so much.
-        return {"learner": {"rollout": _rollout(1024, problem), "batch": 128}}
+        return {"learner": {"rollout": problem.rollout_for(1024), "batch": 128}}
     return {}
 
 
@@ -65,7 +65,3 @@ def _for_gaussian(dimensions: int) -> Values:
         },
         "network": {"activation": "swish", "log_std": round(log_std, 2)},
     }
-
-
-def _rollout(decisions: int, problem: Problem) -> int:
-    return max(decisions // problem.lanes, 16)

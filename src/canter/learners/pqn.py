@@ -13,9 +13,8 @@ from canter.core.hyperparameters import traced
 from canter.core.records import Batch, Metrics
 from canter.core.repetition import repeat
 from canter.core.settings import Count, Number, Values, merge, setting
-from canter.core.trees import updated
 from canter.learners.base import Problem, Update
-from canter.learners.q_learner import QLearner, QNetwork, scheduled_epsilon
+from canter.learners.q_learner import QLearner, QLearnerSettings, QNetwork
 from canter.learners.rollout import Minibatch, Rollout
 from canter.learners.settings import RolloutLearnerSettings
 from canter.maths.optimiser import Adam
@@ -23,7 +22,7 @@ from canter.networks.layers import Initialiser
 from canter.networks.policy import Policy
 
 
-class PQNSettings(RolloutLearnerSettings):
+class PQNSettings(QLearnerSettings, RolloutLearnerSettings):
     """The `learner` section of PQN."""
 
     epochs: Count = setting(4, "Passes over each rollout.", ge=1)
@@ -31,15 +30,6 @@ class PQNSettings(RolloutLearnerSettings):
         0.65, "The lambda of the returns: 0 trusts the next Q-value, and 1 the rewards.",
         traced=True, ge=0, le=1,
     )  # fmt: skip
-    epsilon: Number = setting(
-        1.0, "The initial chance of a random choice.", traced=True, ge=0, le=1
-    )
-    final_epsilon: Number = setting(
-        0.01, "`epsilon` moves linearly to this.", traced=True, ge=0, le=1
-    )
-    exploration: Number = setting(
-        0.2, "The share of the run over which `epsilon` moves.", traced=True, gt=0, le=1
-    )
 
 
 class PQN(QLearner):
@@ -47,7 +37,7 @@ class PQN(QLearner):
 
     Settings = PQNSettings
     defaults: ClassVar[Values] = {
-        "learner": {"batch": 128, "max_grad_norm": 10.0},
+        "learner": {"batch": 128, "max_grad_norm": 10.0, "final_epsilon": 0.01},
         "network": {"hidden": [128, 128], "activation": "relu", "layer_norm": True},
     }
 
@@ -55,7 +45,7 @@ class PQN(QLearner):
 
     @classmethod
     def defaults_for(cls, problem: Problem) -> Values:
-        defaults: Values = {"learner": {"rollout": max(512 // problem.lanes, 16)}}
+        defaults: Values = {"learner": {"rollout": problem.rollout_for(512)}}
         if problem.has_images:
             learner = {"epochs": 2, "learning_rate": 5e-4}
             return merge(defaults, {"learner": learner, "network": {"hidden": [256]}})
@@ -83,12 +73,8 @@ class PQN(QLearner):
             return learner._stepped(gradient, rate), {"critic/loss": loss}
 
         learner, metrics = repeat(step, self, minibatches.count)
-        epsilon = scheduled_epsilon(
-            settings.epsilon, settings.final_epsilon, settings.exploration, progress
-        )
-        metrics |= {"policy/epsilon": epsilon, "policy/learning_rate": jnp.float32(rate)}
-        learner = updated(learner, policy=learner.policy.with_noise(epsilon))
-        return Update(learner, metrics | rollout.metrics)
+        learner, scheduled = learner._annealed(settings, progress)
+        return Update(learner, metrics | scheduled | rollout.metrics)
 
     def _loss(self, network: QNetwork, minibatch: Minibatch) -> jax.Array:
         rows, samples, counted = minibatch

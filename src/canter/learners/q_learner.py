@@ -6,11 +6,12 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from canter.core.records import Action, Rows
-from canter.core.settings import Values
+from canter.core.records import Action, Metrics, Rows
+from canter.core.settings import Number, Values, setting
 from canter.core.tensors import stored
 from canter.core.trees import merge_leading, updated
 from canter.learners.base import Learner, Problem, refuse_critic_only
+from canter.learners.settings import ExploringLearnerSettings
 from canter.maths.distributions import best_choices, one_hot
 from canter.maths.optimiser import Adam
 from canter.maths.schedules import anneal
@@ -53,9 +54,19 @@ class QNetwork(eqx.Module):
         return self(self.actor.trunk(inputs, rows.policy_input.memory[0])[0])
 
 
-def scheduled_epsilon(first: float, last: float, span: float, progress: jax.Array) -> jax.Array:
-    """Return an epsilon that moves linearly from `first` to `last` until `progress` is `span`."""
-    return jnp.float32(anneal(first, last, "linear", jnp.minimum(progress / span, 1)))
+class QLearnerSettings(ExploringLearnerSettings):
+    """The settings of epsilon-greedy exploration."""
+
+    epsilon: Number = setting(
+        1.0, "The initial chance that a discrete action is chosen at random.",
+        traced=True, ge=0, le=1,
+    )  # fmt: skip
+    final_epsilon: Number = setting(
+        0.05, "`epsilon` moves linearly to this.", traced=True, ge=0, le=1
+    )
+    exploration: Number = setting(
+        0.2, "The share of the run over which `epsilon` moves.", traced=True, gt=0, le=1
+    )
 
 
 class QLearner(Learner):
@@ -96,6 +107,14 @@ class QLearner(Learner):
         network, optimiser = self.optimiser.step(self.network, gradient, rate)
         policy = self.policy.with_weights((network.shared, network.actor))
         return updated(self, policy=policy, stream_heads=network.stream_heads, optimiser=optimiser)
+
+    def _annealed(self, settings: QLearnerSettings, progress: jax.Array) -> tuple[Self, Metrics]:
+        """Return the learner with the epsilon for `progress`, and the schedules' metrics."""
+        moved = jnp.minimum(progress / settings.exploration, 1)
+        epsilon = jnp.float32(anneal(settings.epsilon, settings.final_epsilon, "linear", moved))
+        _, rate = settings.rates(progress)
+        metrics = {"policy/epsilon": epsilon, "policy/learning_rate": jnp.float32(rate)}
+        return updated(self, policy=self.policy.with_noise(epsilon)), metrics
 
     def _best(self, values: jax.Array, mask: jax.Array) -> jax.Array:
         return best_choices(values.sum(1), self.policy.behaviour.codec.branches, mask)

@@ -78,7 +78,7 @@ class TRPO(Learner):
     @classmethod
     def defaults_for(cls, problem: Problem) -> Values:
         network = {"hidden": [128], "activation": "relu"} if problem.has_images else {}
-        return {"learner": {"rollout": max(2048 // problem.lanes, 16)}, "network": network}
+        return {"learner": {"rollout": problem.rollout_for(2048)}, "network": network}
 
     @classmethod
     def create(

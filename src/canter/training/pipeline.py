@@ -35,10 +35,8 @@ from canter.networks.preprocessing import Preprocessor
 from canter.rewards.base import Context
 from canter.rewards.extrinsic import ExtrinsicSettings
 from canter.rewards.streams import RewardStreams
-from canter.training.replay_updater import HindsightPlan, ReplayUpdater, UpdateArgs
+from canter.training.replay_updater import HindsightPlan, KeyUse, ReplayUpdater, UpdateArgs
 
-_MODEL, _PLAN, _REWARDS, _CLONING = range(4)
-"""Arguments of `UpdateArgs.key_for`. Changing these numbers would change every seed's results."""
 _OPTIONAL_STATE = ("rewards.clock.", "learner.rate_share")
 """State that a checkpoint may lack, because a resume can switch on the setting that needs it."""
 _SATURATED = 0.99
@@ -193,7 +191,8 @@ class Pipeline(eqx.Module):
         Returns the new pipeline, and metrics that include the `vitals`.
         """
         demos = args.demonstrations["cloning"]
-        positions = jax.random.randint(args.key_for(0), (_STATISTICS_SAMPLE,), 0, demos.held_from)
+        key = args.key_for(KeyUse.STATISTICS)
+        positions = jax.random.randint(key, (_STATISTICS_SAMPLE,), 0, demos.held_from)
         rows, exists = updated(demos.tape, frames=1).read(positions, 0 * positions, 1)
         pipeline = self.normalising(rows.policy_input.observation, exists)
         pipeline = bind(pipeline, args.hyperparameters)
@@ -222,7 +221,7 @@ class Pipeline(eqx.Module):
             self._appended(store, steps),
             self.replay_updater.most_updates(steps.kept.size),
         )
-        model_key, plan_key = args.key_for(_MODEL), args.key_for(_PLAN)
+        model_key, plan_key = args.key_for(KeyUse.MODEL), args.key_for(KeyUse.PLAN)
         pipeline = bind(self, args.hyperparameters)
         assert pipeline.hindsight
         hindsight, metrics = pipeline.hindsight.including(steps)
@@ -307,7 +306,7 @@ class Pipeline(eqx.Module):
         Returns the new pipeline, and metrics of the streams and of the steps' actions and
         observations.
         """
-        key = args.key_for(_REWARDS)
+        key = args.key_for(KeyUse.REWARDS)
         rewards, metrics = self.rewards.including(steps, tape, args.demonstrations, key)
         if (codec := self.policy.behaviour.codec).continuous:
             is_at_bound = jnp.abs(steps.action.continuous) > _SATURATED * codec.limits[1]
@@ -325,7 +324,7 @@ class Pipeline(eqx.Module):
             return updated(self, learner=learner), metrics
         demos, updates = args.demonstrations["cloning"], (self.learner.updates, learner.updates)
         cloner, learner, more = self.cloner.update(
-            learner, demos, updates, args.progress, args.key_for(_CLONING)
+            learner, demos, updates, args.progress, args.key_for(KeyUse.CLONING)
         )
         return updated(self, learner=learner, cloner=cloner), metrics | more
 

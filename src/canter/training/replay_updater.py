@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from enum import IntEnum
 from typing import NamedTuple
 
 import equinox as eqx
@@ -26,8 +27,16 @@ from canter.maths.schedules import anneal
 from canter.networks.shifts import with_shifted_images
 from canter.rewards.streams import RewardStreams
 
-_SHIFTS = 4
-"""An argument of `UpdateArgs.key_for`. The pipeline uses the smaller ones."""
+
+class KeyUse(IntEnum):
+    """What a random key is derived for. Other numbers would change every seed's results."""
+
+    MODEL = 0
+    STATISTICS = 0  # Only offline learners draw this, and they have no model.
+    PLAN = 1
+    REWARDS = 2
+    CLONING = 3
+    SHIFTS = 4
 
 
 class UpdateArgs(NamedTuple):
@@ -44,9 +53,9 @@ class UpdateArgs(NamedTuple):
     hyperparameters: jax.Array | None = None
     """The vector from `split_hyperparameters`, or None if the pipeline still holds the values."""
 
-    def key_for(self, use: int) -> jax.Array:
-        """Derive a random key for the purpose numbered `use`. The learner uses `key` itself."""
-        return jax.random.fold_in(as_key(~self.key), use)
+    def key_for(self, use: KeyUse) -> jax.Array:
+        """Derive a random key for `use`. The learner uses `key` itself."""
+        return jax.random.fold_in(as_key(~self.key), use.value)
 
 
 class HindsightPlan(NamedTuple):
@@ -130,7 +139,7 @@ class ReplayUpdater(eqx.Module):
                 window = updated(window, weights=window.weights * importance)
             batch = rewards(window)  # Learned rewards were trained on images without shifts.
             if most := self.replay.shift:
-                key = jax.random.fold_in(args.key_for(_SHIFTS), index)
+                key = jax.random.fold_in(args.key_for(KeyUse.SHIFTS), index)
                 batch = updated(
                     batch, rows=with_shifted_images(batch.rows, learner.policy, most, key)
                 )
