@@ -115,21 +115,20 @@ class Leaf:
 
     def fitted_to(self, side: int | None) -> "Leaf":
         """The leaf, shrunk if it is an image whose height and width are at least twice `side`."""
-        shape, factor = self.given_shape, 1
-        is_bright = self.low == (0,) and (
-            self.high == (255,) or (self.high == (1,) and self.is_real)
-        )
-        if (
-            side
-            and self.kind == "box"
-            and is_bright
-            and not self.offset
-            and images.is_picture(shape)
-        ):
-            factor = max(min(shape[axis] for axis in images.guessed_side_axes(shape)) // side, 1)
-        if factor == 1:
+        if not (side and self._can_shrink):
+            return self.unshrunk
+        shape = self.given_shape
+        factor = min(shape[axis] for axis in images.guessed_side_axes(shape)) // side
+        if factor < 2:
             return self.unshrunk
         return replace(self, shape=_shrunk_shape(shape, factor), full_shape=shape, shrinking=factor)
+
+    @property
+    def _can_shrink(self) -> bool:
+        """Whether this is an image of intensities. Means would spoil a mask or a map of tiles."""
+        if self.kind != "box" or self.offset or not images.is_picture(self.given_shape):
+            return False
+        return self.low == (0,) and (self.high == (255,) or (self.high == (1,) and self.is_real))
 
     @cached_property
     def _shaped_offset(self) -> np.ndarray:

@@ -38,7 +38,7 @@ _NOT_FOR_A_BATCH = {
     "wrappers": "a wrapper wraps one environment, and this is a whole batch of environments",
     "action_repeat": "a batch steps all its environments together, even one whose episode is over",
 }
-"""Why a vector environment and EnvPool take none of these settings of `env`."""
+"""Why a vector environment, EnvPool and ale-py take none of these settings of `env`."""
 _ON_THREADS = {"envpool": ("EnvPool", open_envpool), "ale": ("ale-py", open_atari)}
 """The backends that step a vector on threads of their own: each one's name, and its opener."""
 
