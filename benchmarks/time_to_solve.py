@@ -39,7 +39,7 @@ class Task:
     """Steps between SB3's evaluations, if its learner needs far fewer steps than Canter's."""
     peer_seeds: tuple[int, ...] = SEEDS
     peer_threads: int = 1
-    """PyTorch's threads: whichever of 1 and 2 is faster on two cores."""
+    """PyTorch's threads. A second one speeds up the MuJoCo tasks, and slows down Pendulum."""
 
     def job(self, side: str, seed: int) -> dict[str, Any]:
         """The job for `peer.py` if the side is SB3, and otherwise for `train_to_score.py`."""
