@@ -129,7 +129,7 @@ WORKS = {
         canter={
             "env.frame_stack": 4,
             "learner": ppo(128, 256, 4),
-            "network": {"vision": "nature", "hidden": [512], "shared_encoder": True},
+            "network": {"vision": "nature", "image_features": 512, "hidden": []},
             "metrics": {"every": 1024},
         },
         peer={
@@ -139,6 +139,6 @@ WORKS = {
             "arguments": {"n_steps": 128, "batch_size": 256, "n_epochs": 4},
         },
         after=1024,
-        steps={"Canter": 3072, "SB3": 3072},
+        steps={"Canter": 5120, "SB3": 4096},
     ),
 }

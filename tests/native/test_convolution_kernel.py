@@ -108,14 +108,15 @@ def test_it_works_under_each_transformation(use):
 def test_bytes_are_read_as_the_floats_that_they_stand_for(planes, inner, padding):
     rng, channels = np.random.default_rng(0), planes * inner
     values = rng.integers(256, size=(5, planes, 9, 11, inner), dtype=np.uint8)
-    levels = rng.standard_normal((channels, 256), np.float32)
-    floats = levels[np.arange(channels), np.moveaxis(values, 1, 3).reshape(5, 9, 11, channels)]
+    centres, scales = (rng.uniform(0, most, channels).astype("f") for most in (255, 0.05))
+    floats = (np.moveaxis(values, 1, 3).reshape(5, 9, 11, channels) - centres) * scales
+    assert (abs(floats) > 2).any()
     filters = rng.standard_normal((3, 3, channels, 5), np.float32), np.ones(5, np.float32)
     found, expected = (
         jax.tree.leaves(
             with_gradients(lambda *x, y=images: convolve(y, *x, 2, padding, 0.01), *filters)
         )
-        for images in (ByteImages(values, levels), floats)
+        for images in (ByteImages(values, centres, scales, 2.0), floats.clip(-2, 2))
     )
     for ours, theirs in zip(found, expected, strict=True):
         assert np.array(ours) == approx(np.array(theirs))

@@ -13,7 +13,7 @@ from canter.collect.held_noise import HeldNoise
 from canter.collect.native_policy import Packer, can_pack
 from canter.core.records import Action, Observation, PolicyInput
 from canter.core.system.trace_cache import cached_jit
-from canter.core.trees import as_key, filled, select, take
+from canter.core.trees import as_key, concatenated, filled, select, take
 from canter.maths.distributions import ActionDistribution, Branches
 from canter.networks.policy import Policy
 
@@ -157,4 +157,4 @@ def _choose(
     else:
         act = policy.act_per_lane if key.ndim == 2 else policy
         action, after = act(policy_input, as_key(key))
-    return (jnp.concatenate([action.continuous, action.discrete.astype("f"), after], axis=1),)
+    return (concatenated([action.continuous, action.discrete, after], axis=1),)

@@ -1,5 +1,6 @@
 """Small operations on pytrees and on the frozen modules made of them."""
 
+from collections.abc import Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import jax
@@ -11,6 +12,9 @@ from numpy.typing import ArrayLike, DTypeLike
 PyTree: TypeAlias = Any
 # A pytree whose type a function preserves.
 Tree = TypeVar("Tree")
+
+_LARGE_ARRAY = 2**15
+"""From this many elements, the time of an operation on a CPU is no longer that of launching it."""
 
 
 def filled(value: ArrayLike, *shape: int, dtype: DTypeLike = np.float32) -> PyTree:
@@ -73,6 +77,23 @@ def blended(old: Tree, new: Tree, share: jax.Array | float) -> Tree:
 def merge_leading(tree: Tree, axes: int = 2) -> Tree:
     """Flatten the first `axes` axes of every pytree leaf into one."""
     return jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, axes), tree)
+
+
+def concatenated(parts: Sequence[jax.Array], axis: int = 0) -> jax.Array:
+    """Like `jnp.concatenate`, but several times as fast on a CPU if the result is large.
+
+    There, XLA fuses a concatenation with the operations before it, into a loop that branches at
+    every element. It copies a slice with vector instructions.
+    """
+    if sum(part.size for part in parts) < _LARGE_ARRAY:
+        return jnp.concatenate(parts, axis)
+    shape, start = list(parts[0].shape), 0
+    shape[axis] = sum(part.shape[axis] for part in parts)
+    whole = jnp.zeros(shape, jnp.result_type(*parts))
+    for part in parts:
+        whole = jax.lax.dynamic_update_slice_in_dim(whole, part.astype(whole.dtype), start, axis)
+        start += part.shape[axis]
+    return whole
 
 
 def all_finite(tree: PyTree) -> jax.Array:

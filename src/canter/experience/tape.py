@@ -11,7 +11,7 @@ import numpy as np
 
 from canter.core.records import Rows, Steps, Window
 from canter.core.tensors import Tensors, from_tensors, static, stored, to_tensors
-from canter.core.trees import merge_leading, take, to_device, updated
+from canter.core.trees import concatenated, merge_leading, take, to_device, updated
 from canter.experience.ring import Ring
 
 _PIECE_BYTES = 2**24
@@ -159,7 +159,7 @@ def rows_of(steps: Steps, critic_memory_size: int = 0) -> tuple[Rows, jax.Array]
     flags = never, steps.last, steps.terminal
     outcomes = Rows(steps.after, steps.action, steps.reward, *flags, blank, steps.extras)
     pairs = jax.tree.map(
-        lambda start, outcome: jnp.stack([start, outcome], axis=1),
+        lambda start, outcome: concatenated([start[:, None], outcome[:, None]], axis=1),
         (starts, steps.first),
         (outcomes, steps.kept),
     )

@@ -11,7 +11,7 @@ from canter.export.graph import Operand, Value, concat
 from canter.networks.attention import ATTENTION_HEADS, Attention
 from canter.networks.body import MLP, Hypernetwork
 from canter.networks.convolution import Convolution
-from canter.networks.encoders import NEGATIVE_SLOPE, ConvEncoder, ResNet
+from canter.networks.encoders import NEGATIVE_SLOPE, ConvEncoder, ResNet, WithDense
 from canter.networks.heads import Head
 from canter.networks.layers import EPSILON, Dense, LayerNorm
 from canter.networks.lstm import LSTM
@@ -188,6 +188,11 @@ def _conv_encoder(encoder: ConvEncoder, images: Value) -> Value:
     for layer in encoder.layers:
         planes = _convolved(layer, planes).op("LeakyRelu", alpha=NEGATIVE_SLOPE)
     return _flattened(planes)
+
+
+@export_rule(WithDense)
+def _with_dense(encoder: WithDense, images: Value) -> Value:
+    return emit(encoder.dense, emit(encoder.encoder, images)).op("Relu")
 
 
 @export_rule(ResNet)

@@ -10,7 +10,7 @@ from canter.core.devices import mean_over_devices
 from canter.core.hyperparameters import traced
 from canter.core.settings import Section, setting
 from canter.core.tensors import named_leaves, stored
-from canter.core.trees import PyTree, Tree, filled, updated
+from canter.core.trees import PyTree, Tree, concatenated, filled, updated
 
 MOMENTUM = 0.9
 _SQUARES_DECAY = 0.999
@@ -73,7 +73,7 @@ def size_of(tree: PyTree) -> int:
 
 def flatten(tree: PyTree) -> jax.Array:
     """Return all arrays of `tree` as one vector, in the order of their stored names."""
-    return jnp.concatenate([leaf.ravel() for _, leaf in sorted(named_leaves(tree).items())])
+    return concatenated([leaf.ravel() for _, leaf in sorted(named_leaves(tree).items())])
 
 
 def moved(tree: Tree, change: jax.Array) -> Tree:

@@ -16,9 +16,9 @@ namespace {
 
 enum Result { IMAGES, FILTERS, OUTPUTS };
 
-// Calls `work(number)` for each number below `count`, on this thread and on any of the pool's that
-// are free. Returns false if memory ran out. It never waits for a thread that has not begun, so it
-// cannot deadlock when it is itself called from the pool.
+// Calls `work(number, scratch)` for each number below `count`, on this thread and on any of the
+// pool's that are free. Returns false if memory ran out. It never waits for a thread that has not
+// begun, so it cannot deadlock when it is itself called from the pool.
 template <class Work>
 bool in_parallel(ffi::ThreadPool& pool, int count, const Work& work) {
   struct Progress {
@@ -27,9 +27,10 @@ bool in_parallel(ffi::ThreadPool& pool, int count, const Work& work) {
   };
   auto progress = std::make_shared<Progress>();  // A late thread may read it after we return.
   auto take_work = [progress, count, &work] {
+    Scratch scratch;
     for (int number; (number = progress->begun++) < count; progress->ended++) {
       try {
-        work(number);
+        work(number, scratch);
       } catch (const std::bad_alloc&) {
         progress->has_failed = true;
       }
@@ -53,15 +54,15 @@ int groups_per_share(const Geometry& g, int batch, Result result) {
 }
 
 ffi::Error convolve(ffi::ThreadPool pool, ffi::AnyBuffer first, ffi::Buffer<ffi::F32> second,
-                    ffi::Buffer<ffi::F32> signs, ffi::Buffer<ffi::F32> levels,
+                    ffi::Buffer<ffi::F32> signs, ffi::Buffer<ffi::F32> scaling,
                     ffi::ResultBuffer<ffi::F32> written, ffi::Span<const int32_t> sizes,
                     float negative_slope) try {
   const Result result = Result(sizes[0]);
-  const int batch = sizes[1], planes = sizes[2], biased = sizes[3];
-  const Geometry g{sizes[4], sizes[5], sizes[6], sizes[7], sizes[8], sizes[9], sizes[10]};
+  const int batch = sizes[1], biased = sizes[2];
+  const Geometry g{sizes[3], sizes[4], sizes[5], sizes[6], sizes[7], sizes[8], sizes[9], sizes[10]};
   auto optional = [](auto& buffer) { return buffer.element_count() ? buffer.typed_data() : nullptr; };
   const Activation activation{negative_slope, optional(signs)};
-  const Images images{first.untyped_data(), optional(levels), planes};
+  const Images images{first.untyped_data(), optional(scaling)};
   const int share = g.group * groups_per_share(g, batch, result), shares = blocks_of(share, batch);
   const int64_t filter_size = int64_t{g.patch + 1} * g.outputs;
   float* target = written->typed_data();
@@ -73,8 +74,8 @@ ffi::Error convolve(ffi::ThreadPool pool, ffi::AnyBuffer first, ffi::Buffer<ffi:
   if (result == IMAGES)
     panels = as_panels(first.typed_data<float>(), g.outputs, g.patch, 1, g.outputs);
 
-  bool has_succeeded = in_parallel(pool, shares, [&](int number) {
-    Convolver convolver(g, activation);
+  bool has_succeeded = in_parallel(pool, shares, [&](int number, Scratch& scratch) {
+    Convolver convolver(g, activation, scratch);
     float* own_sums = sums ? &sums[number * filter_size] : nullptr;
     if (own_sums) std::fill_n(own_sums, filter_size, 0);
     for (int i = number * share, end = at_most(batch, i + share); i < end; i += g.group) {

@@ -1,7 +1,8 @@
 // A 2D convolution and its two gradients, for a few images at a time on one thread.
 //
 // Each is a matrix product with the images' patches, which `multiply` reads in place. Images are
-// [height, width, channel]. The filters are a matrix [patch + 1, outputs] whose last row is the
+// [plane, height, width, inner], where the channel is plane * inner + i, and only images of bytes
+// have more than one plane. The filters are a matrix [patch + 1, outputs] whose last row is the
 // bias, where a patch is [kernel, kernel, channel].
 #pragma once
 
@@ -12,10 +13,13 @@
 
 // The sizes of a convolution, and the tables of offsets that follow from them.
 struct Geometry {
-  int height, width, channels, outputs, kernel, stride, padding;
+  int planes, height, width, channels, outputs, kernel, stride, padding;
+  int inner = channels / planes;
+  int row_size = width * inner;
   int padded_width = width + 2 * padding;
   int image_size = height * width * channels;
-  int padded_size = (height + 2 * padding) * padded_width * channels;
+  int padded_plane = (height + 2 * padding) * padded_width * inner;
+  int padded_size = planes * padded_plane;
   int out_height = (height + 2 * padding - kernel) / stride + 1;
   int out_width = (padded_width - kernel) / stride + 1;
   int pixels = out_height * out_width;
@@ -26,15 +30,16 @@ struct Geometry {
   // Where each output pixel's patch starts, in a group of padded images.
   std::vector<int> patch_starts = table(group * pixels, [this](int p) {
     int image = p / pixels, y = p % pixels / out_width, x = p % out_width;
-    return image * padded_size + (y * padded_width + x) * stride * channels;
+    return image * padded_size + (y * padded_width + x) * stride * inner;
   });
   // Where each element of a patch lies, from the patch's start.
   std::vector<int> in_patch = table(patch, [this](int k) {
-    return k / (kernel * channels) * padded_width * channels + k % (kernel * channels);
+    int y = k / channels / kernel, x = k / channels % kernel, channel = k % channels;
+    return channel / inner * padded_plane + (y * padded_width + x) * inner + channel % inner;
   });
 
-  // Where row `y` of an image starts inside its padding.
-  int padded_row(int y) const { return ((y + padding) * padded_width + padding) * channels; }
+  // Where row `y` of a plane starts inside its padding.
+  int padded_row(int y) const { return ((y + padding) * padded_width + padding) * inner; }
 
   template <class Offset>
   static std::vector<int> table(int count, Offset offset) {
@@ -44,12 +49,17 @@ struct Geometry {
   }
 };
 
-// A batch of images: floats, or bytes [image, plane, height, width, channels / planes] together
-// with the float that each byte stands for in each channel, `levels[channel, 256]`.
+// A batch of images: floats, or bytes together with `scaling[3, plane, width, inner]`. That holds a
+// centre, a scale and a limit, and a byte stands for (byte - centre) * scale, within the limit.
 struct Images {
   const void* data;
-  const float* levels = nullptr;
-  int planes = 1;
+  const float* scaling = nullptr;
+};
+
+// One thread's scratch space, which it keeps from one group of images to the next.
+struct Scratch {
+  Floats padded, deltas;
+  std::vector<int> delta_rows, in_delta;
 };
 
 // A leaky ReLU. Its slope is 1 where `signs`, the outputs of the forward pass, are not negative.
@@ -75,7 +85,7 @@ struct Activation {
 
 // Copies a matrix into panels [columns / COLUMNS, rows, COLUMNS], which `multiply` reads in order.
 inline Floats as_panels(const float* matrix, int rows, int columns, int row_stride,
-                                    int column_stride) {
+                        int column_stride) {
   Floats panels(int64_t{rows} * COLUMNS * blocks_of(COLUMNS, columns));
   for (int start = 0; start < columns; start += COLUMNS)
     for (int64_t r = 0; r < rows; r++)
@@ -85,11 +95,11 @@ inline Floats as_panels(const float* matrix, int rows, int columns, int row_stri
   return panels;
 }
 
-// One thread's scratch space, and the three passes over the `count` images from number `first`.
+// The three passes over the `count` images from number `first`.
 class Convolver {
  public:
-  Convolver(const Geometry& geometry, Activation activation)
-      : g(geometry), activation(activation) {}
+  Convolver(const Geometry& geometry, Activation activation, Scratch& scratch)
+      : g(geometry), activation(activation), scratch(scratch) {}
 
   // `filters` is the whole filter matrix as panels. With `biased` unset, its last row is ignored.
   void outputs(Images images, const float* filters, bool biased, int64_t first, int count,
@@ -114,14 +124,14 @@ class Convolver {
   // Adds to `totals`, the gradient of the filter matrix, given the gradient of the outputs.
   void filter_gradient(Images images, const float* gradient, bool biased, int64_t first, int count,
                        float* totals) {
-    constexpr int DEPTH = 200;  // This many patches stay in the fastest cache.
+    constexpr int DEPTH = 100;  // This many patches stay in the fastest cache.
     const float* source = padded_floats(images, first, count);
     int pixels = count * g.pixels, step = blocks_of(blocks_of(DEPTH, pixels), pixels);
     load_gradient(gradient, first, count);
     for (int p = 0; p < pixels; p += step) {
       int depth = at_most(step, pixels - p);
       for (int column = 0; column < g.outputs; column += COLUMNS) {
-        const float* panel = &deltas[(column / COLUMNS * g.group * g.pixels + p) * COLUMNS];
+        const float* panel = deltas_at(p, column);
         int columns = at_most(COLUMNS, g.outputs - column);
         for (int k = 0; k < g.patch; k += ROWS) {
           int rows = at_most(ROWS, g.patch - k);
@@ -145,71 +155,80 @@ class Convolver {
   void image_gradient(const float* transposed, const float* gradient, int64_t first, int count,
                       float* images) {
     load_gradient(gradient, first, count);
+    auto& [padded, deltas, delta_rows, in_delta] = scratch;
     if (delta_rows.empty()) {
       int panel = g.group * g.pixels * COLUMNS;
       delta_rows = g.table(g.group * g.pixels, [](int p) { return p * COLUMNS; });
       in_delta = g.table(g.outputs, [=](int n) { return n / COLUMNS * panel + n % COLUMNS; });
     }
-    padded.assign(count * g.padded_size, 0);
-    for (int k = 0; k < g.patch; k += COLUMNS) {
-      int columns = at_most(COLUMNS, g.patch - k);
-      const int* places = &g.in_patch[k];
-      bool are_adjacent = places[columns - 1] - places[0] == columns - 1;
-      for (int p = 0; p < count * g.pixels; p += ROWS) {
-        int rows = at_most(ROWS, count * g.pixels - p);
+    if (g.padding) padded.resize(g.group * g.padded_size);
+    float* sums = g.padding ? padded.data() : images + first * g.image_size;
+    std::fill_n(sums, count * g.padded_size, 0);
+    for (int p = 0; p < count * g.pixels; p += ROWS) {
+      int rows = at_most(ROWS, count * g.pixels - p);
+      for (int k = 0; k < g.patch; k += COLUMNS) {
+        int columns = at_most(COLUMNS, g.patch - k);
+        const int* places = &g.in_patch[k];
+        bool are_adjacent = places[columns - 1] - places[0] == columns - 1;
         multiply(tile, deltas.data(), &delta_rows[p], rows, in_delta.data(), g.outputs,
                  transposed + int64_t{k} * g.outputs);
         for (int r = 0; r < rows; r++) {
-          float* patch = &padded[g.patch_starts[p + r]];
+          float* patch = sums + g.patch_starts[p + r];
           if (are_adjacent) tile.add_to(patch + places[0], r, columns);
           else for (int c = 0; c < columns; c++) patch[places[c]] += tile.row(r)[c];
         }
       }
     }
-    for (int i = 0, row = g.width * g.channels; i < count; i++)
+    for (int i = 0; g.padding && i < count; i++)
       for (int y = 0; y < g.height; y++)
-        std::copy_n(&padded[i * g.padded_size + g.padded_row(y)], row,
-                    images + (first + i) * g.image_size + y * row);
+        std::copy_n(&padded[i * g.padded_size + g.padded_row(y)], g.row_size,
+                    images + (first + i) * g.image_size + y * g.row_size);
   }
 
  private:
   // The images as floats with a border of zeros. Most floats need no border, and are not copied.
   const float* padded_floats(Images images, int64_t first, int count) {
     const float* floats = static_cast<const float*>(images.data);
-    if (!images.levels && !g.padding) return floats + first * g.image_size;
-    padded.resize(g.group * g.padded_size);
-    int row = g.width * g.channels, inner = g.channels / images.planes;
-    for (int i = 0; i < count; i++) {
+    if (!images.scaling && !g.padding) return floats + first * g.image_size;
+    scratch.padded.resize(g.group * g.padded_size);
+    for (int plane = 0; plane < count * g.planes; plane++) {
       for (int y = 0; y < g.height; y++) {
-        float* target = &padded[i * g.padded_size + g.padded_row(y)];
-        int64_t image = (first + i) * g.image_size;
-        if (!images.levels) std::copy_n(floats + image + y * row, row, target);
-        for (int c = 0; images.levels && c < g.channels; c++) {
-          const uint8_t* bytes = static_cast<const uint8_t*>(images.data) + image +
-                                 (c / inner * g.height + y) * g.width * inner + c % inner;
-          const float* levels = images.levels + 256 * c;
-          for (int x = 0; x < g.width; x++) target[x * g.channels + c] = levels[bytes[x * inner]];
-        }
+        float* target = &scratch.padded[plane * g.padded_plane + g.padded_row(y)];
+        int64_t start = first * g.image_size + (plane * g.height + y) * g.row_size;
+        if (images.scaling) convert_row(images, start, plane % g.planes, target);
+        else std::copy_n(floats + start, g.row_size, target);
       }
     }
-    return padded.data();
+    return scratch.padded.data();
+  }
+
+  void convert_row(Images images, int64_t start, int plane, float* __restrict target) const {
+    const uint8_t* bytes = static_cast<const uint8_t*>(images.data) + start;
+    const int size = g.row_size, part = g.planes * size;
+    const float *centres = images.scaling + plane * size, *scales = centres + part;
+    const float* limits = scales + part;
+    for (int x = 0; x < size; x++)
+      target[x] = std::min(std::max((bytes[x] - centres[x]) * scales[x], -limits[x]), limits[x]);
   }
 
   // Fills `deltas` with the outputs' gradient from before the activation, as panels.
   void load_gradient(const float* gradient, int64_t first, int count) {
-    deltas.resize(blocks_of(COLUMNS, g.outputs) * g.group * g.pixels * COLUMNS);
+    scratch.deltas.resize(blocks_of(COLUMNS, g.outputs) * g.group * g.pixels * COLUMNS);
     for (int p = 0; p < count * g.pixels; p++) {
       for (int column = 0; column < g.outputs; column += COLUMNS) {
         int64_t position = (first * g.pixels + p) * g.outputs + column;
-        activation.apply(&deltas[(column / COLUMNS * g.group * g.pixels + p) * COLUMNS],
-                         gradient + position, position, at_most(COLUMNS, g.outputs - column));
+        activation.apply(deltas_at(p, column), gradient + position, position,
+                         at_most(COLUMNS, g.outputs - column));
       }
     }
   }
 
+  float* deltas_at(int pixel, int column) {
+    return &scratch.deltas[(column / COLUMNS * g.group * g.pixels + pixel) * COLUMNS];
+  }
+
   const Geometry& g;
   const Activation activation;
+  Scratch& scratch;
   Tile tile;
-  Floats padded, deltas;
-  std::vector<int> delta_rows, in_delta;
 };

@@ -31,8 +31,17 @@ class ByteImages(NamedTuple):
 
     values: jax.Array
     """`uint8[batch, plane, height, width, inner]`. The channel is `plane * inner + i`."""
-    levels: jax.Array
-    """`float32[channel, 256]`: the float that each byte stands for."""
+    centres: jax.Array
+    """`float32[channel]`. A byte stands for `(byte - centre) * scale`, clipped to the `limit`."""
+    scales: jax.Array
+    """`float32[channel]`."""
+    limit: float
+
+    def scaling(self) -> jax.Array:
+        """The centres, scales and limits along each plane's rows, `[3, plane, width, inner]`."""
+        _, planes, _, width, inner = self.values.shape
+        each = jnp.stack([self.centres, self.scales, jnp.full(planes * inner, self.limit)])
+        return jnp.broadcast_to(each.reshape(3, planes, 1, inner), (3, planes, width, inner))
 
 
 class _Pass(NamedTuple):
@@ -40,13 +49,13 @@ class _Pass(NamedTuple):
 
     The filters are a matrix `[kernel * kernel * channels + 1, outputs]`, with the bias last. Two
     more operands may be `_ABSENT`: the forward pass's outputs, whose signs give the activation's
-    slopes, and the `levels` of byte images.
+    slopes, and the `scaling` of byte images.
     """
 
     result: int
-    planes: int
     biased: bool
     """Whether the bias takes part. It does not when the images are a tangent or a gradient."""
+    planes: int
     height: int
     width: int
     channels: int
@@ -87,7 +96,7 @@ def convolve(
     and it must be above 0.
     """
     is_bytes = isinstance(images, ByteImages)
-    values, levels = images if is_bytes else (jnp.asarray(images, jnp.float32), _ABSENT)
+    values = images.values if isinstance(images, ByteImages) else jnp.asarray(images, jnp.float32)
     kernel, _, channels, outputs = weight.shape
     planes, (height, width, inner) = values.shape[1] if is_bytes else 1, values.shape[-3:]
     # The kernel trusts these sizes, and would read outside its arrays.
@@ -97,8 +106,9 @@ def convolve(
         raise ValueError(f"images of {height}x{width} are smaller than the kernel of {kernel}")
     filters = jnp.concatenate([weight.reshape(-1, outputs), bias[None]], dtype=jnp.float32)
     sizes = height, width, channels, outputs, kernel, stride, padding
-    call = _Pass(_OUTPUTS, planes, True, *sizes, negative_slope)
-    return _convolve.bind(values, filters, _ABSENT, jax.lax.stop_gradient(levels), call=call)
+    call = _Pass(_OUTPUTS, True, planes, *sizes, negative_slope)
+    scaling = images.scaling() if isinstance(images, ByteImages) else _ABSENT
+    return _convolve.bind(values, filters, _ABSENT, jax.lax.stop_gradient(scaling), call=call)
 
 
 def _result_type(first: Any, second: Any, *_: object, call: _Pass) -> jax.core.ShapedArray:
@@ -123,29 +133,29 @@ def _call_kernel(*operands: jax.Array, call: _Pass) -> jax.Array:
 
 def _tangent(primals: Any, tangents: Any, *, call: _Pass) -> tuple[jax.Array, Any]:
     """The product rule, with the activation's slopes held as they were in the forward pass."""
-    first, second, signs, levels = primals
+    first, second, signs, scaling = primals
     result = _convolve.bind(*primals, call=call)
     if not signs.size and call.negative_slope != 1:
         signs = result
     terms = []
     if not isinstance(tangents[0], ad.Zero):
         of_first = call._replace(biased=False) if call.inputs[0] == _IMAGES else call
-        terms += [_convolve.bind(tangents[0], second, signs, levels, call=of_first)]
+        terms += [_convolve.bind(tangents[0], second, signs, scaling, call=of_first)]
     if not isinstance(tangents[1], ad.Zero):
-        terms += [_convolve.bind(first, tangents[1], signs, levels, call=call)]
+        terms += [_convolve.bind(first, tangents[1], signs, scaling, call=call)]
     return result, functools.reduce(jnp.add, terms) if terms else jnp.zeros_like(result)
 
 
 def _transposed(gradient: Any, *operands: Any, call: _Pass) -> list[jax.Array | None]:
     """The gradient of whichever input is linear: the pass that has that input as its result."""
-    *inputs, signs, levels = operands
+    *inputs, signs, scaling = operands
     linear = 0 if ad.is_undefined_primal(inputs[0]) else 1
     gradients: list[jax.Array | None] = [None] * 4
     if not isinstance(gradient, ad.Zero):
         arrays = dict(zip(call.inputs, inputs, strict=True)) | {call.result: gradient}
         backward = call._replace(result=call.inputs[linear])
         known = (arrays[role] for role in backward.inputs)
-        gradients[linear] = _convolve.bind(*known, signs, levels, call=backward)
+        gradients[linear] = _convolve.bind(*known, signs, scaling, call=backward)
     return gradients
 
 

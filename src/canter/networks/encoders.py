@@ -11,7 +11,7 @@ import jax
 from canter.core.tensors import stored
 from canter.core.trees import PyTree
 from canter.networks.convolution import Convolution, max_pool
-from canter.networks.layers import Initialiser
+from canter.networks.layers import Dense, Initialiser
 
 NEGATIVE_SLOPE = 0.01
 """The slope of a `ConvEncoder`'s leaky ReLUs below zero."""
@@ -35,6 +35,20 @@ class ImageEncoder(Encoder):
 
     smallest_side: ClassVar[int] = 1
     """The least height and width, in pixels, that the encoder accepts."""
+
+
+class WithDense(Encoder):
+    """Another encoder, followed by the dense layer of `network.image_features` and a ReLU."""
+
+    encoder: Encoder = stored("encoder")
+    dense: Dense = stored("dense")
+
+    def __call__(self, values: jax.Array) -> jax.Array:
+        return self.finished(self.encoder(values))
+
+    def finished(self, encoded: jax.Array) -> jax.Array:
+        """The features `[batch, features]` for the other encoder's output `[batch, size]`."""
+        return jax.nn.relu(self.dense(encoded))
 
 
 class ConvEncoder(ImageEncoder):

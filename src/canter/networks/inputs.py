@@ -38,6 +38,8 @@ class InputSpec:
     """Raw values are divided by this number."""
     normalize: bool
     settings: InputSettings
+    features: int = 0
+    """The width of a dense layer that follows the encoder, or zero if there is none."""
     origin: str | None = None
     """The name of a leaf that is subtracted from this leaf first, as `relative_to` asks."""
 
@@ -78,6 +80,7 @@ class InputSpec:
         roles += f", relative to {self.origin}" * bool(self.origin)
         layout += f", shrunk {self.leaf.shrinking} times" * (self.leaf.shrinking > 1)
         encoder = f", {self.encoder} encoder" if self.encoder else ""
+        encoder += f" with {self.features} features" * bool(self.features)
         return f"{self.name}: {self.form} {'x'.join(map(str, self.shape))}{layout}{encoder}{roles}"
 
 
@@ -172,7 +175,9 @@ def _plan(
     scale = _scale(leaf, form, settings)
     normalize = network.normalize if settings.normalize is None else settings.normalize
     normalize = normalize and leaf.kind == "box"
-    return InputSpec(name, leaf, frames, form, encoder, channels_first, scale, normalize, settings)
+    features = network.image_features if form == "image" else 0
+    reading = channels_first, scale, normalize, settings, features
+    return InputSpec(name, leaf, frames, form, encoder, *reading)
 
 
 def _scale(leaf: Leaf, form: Form, settings: InputSettings) -> float:

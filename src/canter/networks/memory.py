@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from canter.core.records import Action, Observation
-from canter.core.trees import select
+from canter.core.trees import concatenated, select
 from canter.maths.distributions import one_hot
 from canter.networks.inputs import InputSpec
 
@@ -51,7 +51,7 @@ class MemoryLayout:
             newest = observation[spec.name][:, None]
             earlier = flat.reshape(len(flat), spec.frames - 1, *spec.leaf.shape)
             earlier = select(started[:, 0] > 0, earlier.astype(newest.dtype), newest)
-            observation[spec.name] = jnp.concatenate([earlier, newest], axis=1)
+            observation[spec.name] = concatenated([earlier, newest], axis=1)
         return recurrent, previous_action, observation
 
     def pack(self, recurrent: jax.Array, observation: Observation) -> jax.Array:
@@ -62,7 +62,7 @@ class MemoryLayout:
         lanes = len(recurrent)
         frames = [observation[spec.name][:, 1:].reshape(lanes, -1) for spec in self.stacked]
         blank, started = jnp.zeros((lanes, self.previous_action)), jnp.ones((lanes, self.sizes[2]))
-        return jnp.concatenate([recurrent, blank, started, *frames], axis=1, dtype=jnp.float32)
+        return concatenated([recurrent, blank, started, *frames], axis=1)
 
     def with_action(self, memory: jax.Array, encoded: jax.Array) -> jax.Array:
         """Return `memory` with the previous action set to `encoded`, from `encode_action`."""

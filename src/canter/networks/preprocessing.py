@@ -44,11 +44,12 @@ class RawLeaf(eqx.Module):
         spec, (height, width, channels) = self.spec, self.spec.shape
         is_planar = spec.channels_first or len(spec.leaf.shape) == 2
         inner = 1 if is_planar else spec.leaf.shape[-1]
-        # The channels of one frame come last, where the statistics expect them.
-        every_byte = jnp.arange(256.0)[:, None, None] / spec.scale
-        levels = jnp.broadcast_to(every_byte, (256, spec.frames, channels // spec.frames))
-        levels = _standardised(levels, self.moments).reshape(256, channels).T
-        return ByteImages(samples.reshape(len(samples), -1, height, width, inner), levels)
+        values = samples.reshape(len(samples), -1, height, width, inner)
+        if not self.moments:
+            return ByteImages(values, jnp.zeros(channels), jnp.full(channels, 1 / spec.scale), np.inf)
+        # The stacked frames share one set of statistics.
+        mean, divisor = (jnp.tile(x, spec.frames) for x in (self.moments.mean, self.moments.divisor))
+        return ByteImages(values, mean * spec.scale, 1 / divisor / spec.scale, CLIP)
 
 
 class Inputs(NamedTuple):

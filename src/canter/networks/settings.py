@@ -96,6 +96,10 @@ class NetworkSettings(Section):
         "auto", "The image encoder. `auto`: the first of simple, match3 and flat that fits.",
         fixed=True,
     )  # fmt: skip
+    image_features: Count = setting(
+        0, "Each image encoder ends in a dense layer of this width; 0 for none.",
+        fixed=True, ge=0, le=2**16,
+    )  # fmt: skip
     shared_encoder: bool = setting(
         True, "The actor and the critics share their image encoders.", fixed=True
     )

@@ -13,10 +13,10 @@ from canter.core.tensors import static, stored
 from canter.core.trees import PyTree, merge_leading
 from canter.native import convolution as native
 from canter.networks.attention import Attention
-from canter.networks.encoders import ConvEncoder, Encoder, Match3, Nature, ResNet, Simple
+from canter.networks.encoders import ConvEncoder, Encoder, Match3, Nature, ResNet, Simple, WithDense
 from canter.networks.inputs import InputSpec
 from canter.networks.kinds import ENCODERS
-from canter.networks.layers import Initialiser, check_float32
+from canter.networks.layers import Dense, Initialiser, check_float32
 from canter.networks.lstm import LSTM
 from canter.networks.preprocessing import PREVIOUS_ACTION, Inputs, RawLeaf
 from canter.networks.settings import NetworkSettings
@@ -52,6 +52,8 @@ def _encoded(encoder: Encoder, leaf: RawLeaf) -> jax.Array:
     and convolutions are kept for the gradient. Recomputing the other activations is quicker than
     fetching them from memory. An encoder that is all native kernels has no other activations.
     """
+    if isinstance(encoder, WithDense):  # A dense layer is quickest on the whole batch at once.
+        return encoder.finished(_encoded(encoder.encoder, leaf))
     is_native = type(encoder) in (Simple, Nature, Match3, ResNet) and native.is_available()
     read: PyTree = leaf.as_bytes if is_native and leaf.raw.dtype == jnp.uint8 else leaf.prepared
 
@@ -86,7 +88,9 @@ def _build(spec: InputSpec, rng: Initialiser) -> Encoder:
     build: Callable[..., Encoder] = kind
     encoder = build(spec.shape, rng, **spec.settings.options)
     check_float32(encoder, f"the {spec.encoder} encoder")
-    return encoder
+    if not spec.features:
+        return encoder
+    return WithDense(encoder, Dense(_size(encoder, spec), spec.features, rng, math.sqrt(2)))
 
 
 def _size(encoder: Encoder, spec: InputSpec) -> int:

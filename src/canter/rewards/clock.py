@@ -44,11 +44,7 @@ class _ObservedRange(eqx.Module):
         before, after = steps.before.observation[name], steps.after.observation[name]
         per_element = (..., *[None] * self.low.ndim)
         kept, timed_out = steps.kept[per_element], _timed_out(steps)[per_element]
-        extremes = [
-            jnp.where(kept, sign * before.astype(jnp.float32), -FINITE_LIMIT).max((0, 1))
-            for sign in (-1, 1)
-        ]
-        negated_low, high = max_over_devices(jnp.stack(extremes))
+        negated_low, high = max_over_devices(_negated_low_and_high(before, kept))
         has_grown = self.excludes(-negated_low) | self.excludes(high)
         has_grown &= high > -FINITE_LIMIT  # Otherwise no step was kept.
         grown = updated(
@@ -101,6 +97,16 @@ class ClockDetector(eqx.Module):
             )
             is_final |= is_outside.reshape(*is_final.shape, -1).any(-1)
         return _timed_out(rows) & is_final
+
+
+def _negated_low_and_high(values: jax.Array, kept: jax.Array) -> jax.Array:
+    """The extremes `[2, ...]` of the `kept` `values[time, lane, ...]`, or `-FINITE_LIMIT`."""
+    if values.dtype != jnp.uint8:
+        signed = [sign * values.astype(jnp.float32) for sign in (-1, 1)]
+        return jnp.stack([jnp.where(kept, x, -FINITE_LIMIT).max((0, 1)) for x in signed])
+    # A rollout of images would take four times the memory and eight times as long as floats.
+    low, high = values.min((0, 1), where=kept, initial=255), values.max((0, 1), where=kept, initial=0)
+    return jnp.where(kept.any(), jnp.stack([-low.astype(jnp.float32), high]), -FINITE_LIMIT)
 
 
 def _timed_out(records: Steps | Rows) -> jax.Array:

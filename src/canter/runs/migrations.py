@@ -22,6 +22,7 @@ ADDED_IN_VERSION_2: Values = {
     "env.parameter_seed": "episode",
     "env.scored_reward": "wrapped",
     "evaluation.result": "latest",
+    "network.image_features": 0,
     "network.normalizer": "plain",
     "network.residual": False,
     "preset": None,

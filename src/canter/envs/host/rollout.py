@@ -109,6 +109,7 @@ class HostRollout:
         if memory.size:
             self.memories[0, self.ticks] = self.memory[:, : self._recurrent]
             self.memories[1, self.ticks] = memory[:, : self._recurrent]
-            self.memory = np.where(self._age[:, None] > 0, memory, np.float32(0))
+            self.memory = memory.copy()  # With stacked images, `np.where` takes far longer.
+            self.memory[self._age == 0] = 0
         self.ticks += 1
         self._history_bytes[self.ticks] = self._bytes
