@@ -105,11 +105,11 @@ class Convolver {
   void outputs(Images images, const float* filters, bool biased, int64_t first, int count,
                float* outputs) {
     const float* source = padded_floats(images, first, count);
-    for (int column = 0; column < g.outputs; column += COLUMNS) {
-      const float* panel = filters + int64_t{column} * (g.patch + 1);
-      const Vector* bias = reinterpret_cast<const Vector*>(panel + g.patch * COLUMNS);
-      for (int p = 0; p < count * g.pixels; p += ROWS) {
-        int rows = at_most(ROWS, count * g.pixels - p);
+    for (int p = 0; p < count * g.pixels; p += ROWS) {
+      int rows = at_most(ROWS, count * g.pixels - p);
+      for (int column = 0; column < g.outputs; column += COLUMNS) {
+        const float* panel = filters + int64_t{column} * (g.patch + 1);
+        const Vector* bias = reinterpret_cast<const Vector*>(panel + g.patch * COLUMNS);
         multiply(tile, source, &g.patch_starts[p], rows, g.in_patch.data(), g.patch, panel);
         for (int r = 0; r < rows; r++) {
           for (int v = 0; biased && v < VECTORS; v++) tile.sums[r][v] += bias[v];

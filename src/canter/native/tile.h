@@ -71,6 +71,7 @@ inline void multiply(Tile& tile, const float* a, const int* rows, int row_count,
   const float* starts[ROWS];
   Vector sums[ROWS][VECTORS] = {};
   for (int r = 0; r < ROWS; r++) starts[r] = a + rows[at_most(r, row_count - 1)];
+#pragma GCC unroll 2
   for (int k = 0; k < depth; k++, b += b_stride) {
     const Vector* right = reinterpret_cast<const Vector*>(b);
 #pragma GCC unroll 12
