@@ -4,9 +4,11 @@ import argparse
 import importlib.util
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -31,8 +33,13 @@ class Finished:
         return json.loads(self.output.splitlines()[-1])
 
 
-def run(command: Sequence[Any], *, cache: Path | None = None) -> Finished:
-    """Run a command to its end, with JAX's compile cache in `cache` if that is given."""
+def run(
+    command: Sequence[Any], *, cache: Path | None = None, stop_after: float | None = None
+) -> Finished:
+    """Run a command to its end, with JAX's compile cache in `cache` if that is given.
+
+    If it lasts for `stop_after` seconds, it gets a Ctrl-C.
+    """
     # On the path, this folder's own environments can be named as `module:id`.
     paths = [str(HERE), *filter(None, [os.environ.get("PYTHONPATH")])]
     env = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
@@ -42,12 +49,19 @@ def run(command: Sequence[Any], *, cache: Path | None = None) -> Finished:
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         began = time.perf_counter()
         process = subprocess.Popen(list(map(str, command)), stdout=output, stderr=errors, env=env)
-        _, status, usage = os.wait4(process.pid, 0)
+        timer = threading.Timer(stop_after or 0, os.kill, (process.pid, signal.SIGINT))
+        if stop_after:
+            timer.start()
+        try:
+            _, status, usage = os.wait4(process.pid, 0)
+        finally:
+            timer.cancel()
         seconds = time.perf_counter() - began
         process.returncode = os.waitstatus_to_exitcode(status)
         output.seek(0)
         errors.seek(0)
-        if process.returncode:
+        was_stopped = stop_after and process.returncode == 128 + signal.SIGINT
+        if process.returncode and not was_stopped:
             raise SystemExit(f"{command} failed:\n{errors.read()}")
         unit = 1 if sys.platform == "darwin" else 1024
         return Finished(output.read(), seconds, usage.ru_maxrss * unit)

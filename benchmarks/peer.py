@@ -4,8 +4,9 @@ The job names the `library`, `algo`, `env`, `envs`, `vector`, `threads`, `steps`
 `arguments`, and perhaps its `policy`, `device` and `frames`. With `after`, it measures the rate
 from that step on. With `threshold`, it stops at the first evaluation that reaches it;
 with `hindsight`, the arguments of its replay buffer, that is a rate of success.
-`normalize` is RL Zoo's: observations and rewards go through `VecNormalize`. In `policy_kwargs`,
-`activation_fn` is the name of a class in `torch.nn`.
+With `seconds`, it stops once the process is that old, and then evaluates.
+`atari` applies SB3's Atari wrappers. `normalize` is RL Zoo's: observations and rewards go through
+`VecNormalize`. In `policy_kwargs`, `activation_fn` is the name of a class in `torch.nn`.
 """
 
 import importlib
@@ -15,8 +16,10 @@ import time
 from typing import Any
 
 import gymnasium
+import psutil
 import torch
 from stable_baselines3 import HerReplayBuffer
+from stable_baselines3.common.atari_wrappers import AtariWrapper
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
@@ -31,10 +34,17 @@ from stable_baselines3.common.vec_env import (
 )
 
 
-def make_envs(name: str, count: int, seed: int, vector: type[VecEnv] = DummyVecEnv) -> VecEnv:
+def make_envs(
+    job: dict[str, Any], count: int, seed: int, vector: type[VecEnv] = DummyVecEnv
+) -> VecEnv:
+    name, arguments, wrapper = job["env"], {}, None
+    if job.get("atari"):  # The wrapper skips frames itself.
+        name, arguments, wrapper = f"ale_py:{name}", {"frameskip": 1}, AtariWrapper
     # Given an id, SB3 sets a render mode. LunarLander then simulates its exhaust, and steps up to
     # ten times more slowly. Canter sets none.
-    return make_vec_env(lambda: gymnasium.make(name), count, seed, vec_env_cls=vector)
+    make = lambda: gymnasium.make(name, **arguments)  # noqa: E731
+    envs = make_vec_env(make, count, seed, wrapper_class=wrapper, vec_env_cls=vector)
+    return VecFrameStack(envs, job["frames"]) if "frames" in job else envs
 
 
 def is_normalized(job: dict[str, Any]) -> bool:
@@ -49,8 +59,9 @@ class Watch(BaseCallback):
         self.job = job
         self.origin: tuple[int, float] | None = None
         self.evaluated, self.score = 0, float("-inf")
-        if "threshold" in job:
-            self.evaluation_env = make_envs(job["env"], job["episodes"], job["seed"] + 1000)
+        self.deadline = psutil.Process().create_time() + job.get("seconds", float("inf"))
+        if "episodes" in job:
+            self.evaluation_env = make_envs(job, job["episodes"], job["seed"] + 1000)
             if is_normalized(job):
                 self.evaluation_env = VecNormalize(
                     self.evaluation_env, training=False, norm_reward=False
@@ -64,8 +75,9 @@ class Watch(BaseCallback):
             self.evaluated, self.score = step, self._evaluate()
 
     def _on_training_end(self) -> None:
+        self.ended = time.perf_counter()
         # Canter too evaluates once more when its budget is spent.
-        if "threshold" in self.job and self.score < self.job["threshold"]:
+        if "episodes" in self.job and self.score < self.job.get("threshold", float("inf")):
             self.evaluated, self.score = self.model.num_timesteps, self._evaluate()
 
     def _evaluate(self) -> float:
@@ -75,7 +87,8 @@ class Watch(BaseCallback):
         if "hindsight" not in self.job:
             # Like Canter's, each evaluation plays from the same starts.
             self.evaluation_env.seed(self.job["seed"] + 1000)
-            return evaluate_policy(*arguments)[0]
+            # As in RL Zoo, an Atari policy samples. A greedy one can get stuck in a loop.
+            return evaluate_policy(*arguments, deterministic=not self.job.get("atari"))[0]
         successes = []
 
         def note(step: dict[str, Any], _: Any) -> None:
@@ -86,15 +99,13 @@ class Watch(BaseCallback):
         return sum(successes) / len(successes)
 
     def _on_step(self) -> bool:
-        return self.score < self.job.get("threshold", float("inf"))
+        return self.score < self.job.get("threshold", float("inf")) and time.time() < self.deadline
 
 
 def main(job: dict[str, Any]) -> None:
     torch.set_num_threads(job["threads"])
     vector = {"loop": DummyVecEnv, "processes": SubprocVecEnv}[job["vector"]]
-    env = make_envs(job["env"], job["envs"], job["seed"], vector)
-    if "frames" in job:
-        env = VecFrameStack(env, job["frames"])
+    env = make_envs(job, job["envs"], job["seed"], vector)
     arguments = {
         name: LinearSchedule(value, 0, 1) if name in job.get("schedules", ()) else value
         for name, value in job["arguments"].items()
@@ -116,7 +127,7 @@ def main(job: dict[str, Any]) -> None:
     watch = Watch(job)
     model.learn(job["steps"], callback=watch)
     step, began = watch.origin
-    rate = (model.num_timesteps - step) / (time.perf_counter() - began)
+    rate = (model.num_timesteps - step) / (watch.ended - began)
     evaluation = {"evaluated": watch.evaluated, "score": float(watch.score)}
     print(json.dumps({"rate": rate, "steps": model.num_timesteps} | evaluation))
 

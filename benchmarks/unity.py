@@ -35,7 +35,6 @@ LOOPBACK_UP = (
     "os.execvp(sys.argv[1], sys.argv[1:])"
 )
 ISOLATED = ["unshare", "--map-root-user", "--net", sys.executable, "-c", LOOPBACK_UP]
-FEWER_STEPS = {"ppo": 180_000, "sac": 96_000}
 DEMO_SPACES = {
     "Pyramid": {"sensors": [[56], [56], [56], [4]], "actions": [0, [5]]},
     "Hallway": {"sensors": [[105], [3]], "actions": [0, [5]]},
@@ -54,8 +53,19 @@ class Bench:
     def speed(self) -> None:
         """The whole process. The score is the mean reward in its last summary."""
         print_header("File", "Seed", "Seconds", "Score", "mlagents-learn", "Score", "Lead")
-        for kind, steps in FEWER_STEPS.items():
-            self._race(self.data / f"config/{kind}/3DBall.yaml", steps, build_player(self.folder))
+        self._race(self.data / "config/ppo/3DBall.yaml", 180_000, build_player(self.folder))
+
+    def replay(self) -> None:
+        print_header("File", "Seed", "Seconds", "Score", "mlagents-learn", "Score", "Lead")
+        self._race(self.data / "config/sac/3DBall.yaml", 96_000, build_player(self.folder))
+
+    def camera(self) -> None:
+        """On noise with the 84x84 camera, the actions and the 8 agents of Unity's Visual3DBall."""
+        print_header("File", "Seed", "Seconds", "Score", "mlagents-learn", "Score", "Lead")
+        like = {"sensors": [[84, 84, 3]], "actions": [2, []], "length": 200}
+        scene = "--scene=anything", "--names=Visual3DBall", "--agents=8"
+        player = build_player(self.folder, *scene, "--like", json.dumps(like))
+        self._race(self.data / "config/ppo/Visual3DBall.yaml", 20_480, player)
 
     def teams(self) -> None:
         """POCA with self-play, on noise with the spaces and the 32 agents of Unity's SoccerTwos."""
@@ -162,7 +172,7 @@ def rewards(finished: Finished) -> dict[str, list[float]]:
 
 
 if __name__ == "__main__":
-    parts = ["speed", "teams", "ceiling", "crowds", "proof", "files"]
+    parts = ["speed", "replay", "camera", "teams", "ceiling", "crowds", "proof", "files"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=parts, metavar="|".join(parts))
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3], help="tune on others")

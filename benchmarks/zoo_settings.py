@@ -91,3 +91,21 @@ ZOO_SETTINGS = {
         },
     },
 }
+ATARI_PPO = {
+    "algo": "PPO",
+    "policy": "CnnPolicy",
+    "atari": True,
+    "frames": 4,
+    "envs": 8,
+    "steps": 10_000_000,
+    "schedules": ["learning_rate", "clip_range"],
+    "arguments": {
+        "n_steps": 128,
+        "batch_size": 256,
+        "n_epochs": 4,
+        "learning_rate": 2.5e-4,
+        "clip_range": 0.1,
+        "vf_coef": 0.5,
+        "ent_coef": 0.01,
+    },
+}
