@@ -39,14 +39,13 @@ def main() -> None:
     rng = np.random.default_rng(0)
     encoder = jax.device_put(Nature((SIDE, SIDE, FRAMES), rng))
     values = rng.integers(256, size=(REPEATS, BATCH, FRAMES, SIDE, SIDE, 1), dtype=np.uint8)
-    scaling = np.zeros(FRAMES, np.float32), np.full(FRAMES, 1 / 255, np.float32), np.inf
     matrix = rng.standard_normal((PRODUCT_SIDE, PRODUCT_SIDE), np.float32) / PRODUCT_SIDE**0.5
     values, matrix = jax.device_put((values, matrix))
 
     @jax.jit
     def passes(encoder: Nature, values: jax.Array) -> Nature:
-        gradient = jax.grad(lambda encoder, batch: encoder(ByteImages(batch, *scaling)).sum())
-        return jax.lax.map(lambda batch: gradient(encoder, batch), values)
+        gradient = jax.grad(lambda encoder, images: encoder(images).sum())
+        return jax.lax.map(lambda x: gradient(encoder, ByteImages(x, 0.0, 1 / 255, 1.0)), values)
 
     @jax.jit
     def products(matrix: jax.Array) -> jax.Array:

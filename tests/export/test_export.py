@@ -57,6 +57,11 @@ CASES = {
     "nature": (picture(36, 40, 3), VECTOR, {"vision": "nature", "activation": "swish"}),
     "resnet": (picture(2, 17, 16), VECTOR, {"vision": "resnet", "frames": 2}),
     "grey floats": (picture(20, 21, dtype=np.float32), VECTOR, {"shared_encoder": False}),
+    "background": (
+        picture(20, 23, 3),
+        VECTOR,
+        {"subtract_background": True, "image_features": 6, "frames": 2},
+    ),
     "own frames": (picture(2, 6, 7, 3), VECTOR, {"frames": 2}),
     "own frames, channels first": (picture(2, 3, 6, 7), VECTOR, {"vision": "flat"}),
 }

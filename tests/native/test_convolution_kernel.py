@@ -108,7 +108,8 @@ def test_it_works_under_each_transformation(use):
 def test_bytes_are_read_as_the_floats_that_they_stand_for(planes, inner, padding):
     rng, channels = np.random.default_rng(0), planes * inner
     values = rng.integers(256, size=(5, planes, 9, 11, inner), dtype=np.uint8)
-    centres, scales = (rng.uniform(0, most, channels).astype("f") for most in (255, 0.05))
+    centres = rng.uniform(0, 255, (9, 11, channels)).astype(np.float32)
+    scales = rng.uniform(0, 0.05, channels).astype(np.float32)
     floats = (np.moveaxis(values, 1, 3).reshape(5, 9, 11, channels) - centres) * scales
     assert (abs(floats) > 2).any()
     filters = rng.standard_normal((3, 3, channels, 5), np.float32), np.ones(5, np.float32)

@@ -10,6 +10,9 @@ from helpers import collect, new_pipeline, opened, tiny
 from tasks import Quiz
 
 import canter
+from canter.config.env_traits import EnvTraits
+from canter.config.layers import SettingLayers
+from canter.config.resolve import resolve
 from canter.experience.tape import rows_of
 from canter.networks.shifts import with_shifted_images
 
@@ -82,3 +85,21 @@ def test_shifts_teach_positions_that_training_never_showed():
 
     assert score(2) == 1
     assert score(0) < 0.95
+
+
+def test_shifts_are_not_combined_with_a_subtracted_background():
+    space = spaces.Box(0, 255, (64, 64), np.uint8)
+    with opened(
+        lambda: Quiz(space, spaces.Discrete(2), lambda _: (space.sample(), 0), None)
+    ) as envs:
+        behaviour = envs.env_info.behaviour
+
+    def shift_with(subtracts, **replay):
+        layers = SettingLayers()
+        network = {"subtract_background": subtracts}
+        layers.add({"learner": {"kind": "dqn"}, "network": network, "replay": replay}, "")
+        return resolve(layers, EnvTraits(behaviour=behaviour)).replay.shift
+
+    assert (shift_with(False), shift_with(True)) == (4, 0)
+    with pytest.raises(canter.UsageError, match="would not match the background"):
+        shift_with(True, shift=2)

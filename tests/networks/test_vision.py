@@ -150,9 +150,12 @@ def test_images_taken_in_blocks_give_the_same_features_and_gradients(monkeypatch
     ("shape", "frames"),
     [((22, 21), 3), ((22, 21, 3), 2), ((3, 22, 21), 2), ((2, 22, 21, 3), 1), ((2, 3, 22, 21), 2)],
 )
-def test_the_native_kernel_reads_bytes_in_any_layout_as_jax_does(shape, frames, monkeypatch):
-    space = spaces.Box(0, 255, shape, np.uint8)
-    policy = restless_agent(space, spaces.Discrete(2), frames=frames).policy
+@pytest.mark.parametrize("subtracts", [False, True])
+def test_the_native_kernel_reads_bytes_in_any_layout_as_jax_does(
+    shape, frames, subtracts, monkeypatch
+):
+    space, network = spaces.Box(0, 255, shape, np.uint8), {"subtract_background": subtracts}
+    policy = restless_agent(space, spaces.Discrete(2), frames=frames, **network).policy
     stack = (frames,) * (frames > 1)
     images = np.random.default_rng(0).integers(256, size=(1, 3, *stack, *shape), dtype=np.uint8)
 
@@ -167,6 +170,28 @@ def test_the_native_kernel_reads_bytes_in_any_layout_as_jax_does(shape, frames, 
     assert found == approx(np.array(jax.jit(lambda: features())()), abs=1e-4)
 
 
+@pytest.mark.parametrize("unit", [1, 1e-6])
+def test_with_the_background_subtracted_only_what_moves_is_seen(unit):
+    frames = np.repeat(np.float32(unit * PICTURE / 255)[None, None], 256, axis=0)
+    frames[np.arange(256), 0, 5, np.arange(256) // 11] += unit  # A dot crosses the sixth row.
+    network = {"subtract_background": True, "inputs": {"observation": "image"}}
+    policy = new_policy(behaviour_of(spaces.Box(0, 2 * unit, PICTURE.shape)), **network)
+    observation = {"observation": frames}
+    preprocessor = policy.preprocessor.including(observation, np.ones((256, 1), bool))
+    leaf = preprocessor(observation, None, None).unencoded["observation"]
+    seen = np.array(leaf.prepared(frames[0]))[0]
+    assert (seen[5, 0] > 9).all()
+    assert np.delete(seen, 5, axis=0) == approx(0, abs=1e-3)
+
+
+def test_the_actor_and_the_critic_share_an_encoders_dense_layer():
+    behaviour = behaviour_of(spaces.Box(0, 255, (28, 28), np.uint8))
+    pipeline = new_pipeline(behaviour, tiny(network={"image_features": 7, "hidden": []}))
+    weights = to_tensors(pipeline.learner).items()
+    matrices = [x.shape for name, x in weights if name.endswith("weight") and x.ndim == 2]
+    assert [shape for shape in matrices if shape[0] != 7] == [(2 * 2 * 32, 7)]
+
+
 def test_an_agent_refuses_pictures_on_another_scale():
     policy = new_policy(behaviour_of(spaces.Box(0, 255, (20, 20, 1), np.uint8)))
     assert policy.conflict_with(behaviour_of(spaces.Box(0, 255, (20, 20, 1)))) is None
@@ -177,3 +202,11 @@ def test_an_agent_refuses_pictures_on_another_scale():
 def test_an_encoder_with_no_image_to_read_is_refused():
     with pytest.raises(canter.UsageError, match=r"network\.vision: nothing here is taken for an"):
         new_policy(behaviour_of(spaces.Box(0, 255, (4, 4, 3), np.uint8)), vision="nature")
+
+
+@pytest.mark.slow
+def test_pqn_learns_from_a_camera_with_its_defaults_for_one():
+    task, settings = halves(64), {"evaluation": {"every": 0}, "learner": {"rollout": 16}}
+    agent = canter.train(task, algo="pqn", steps=4096, settings=settings)
+    assert agent.policy.settings.subtract_background
+    assert canter.evaluate(agent, task, episodes=40).mean_return == 1

@@ -24,6 +24,15 @@ class Turns(Counter):
         return self.count
 
 
+class Bar(Counter):
+    """A bar in an image of bytes that fades as time passes."""
+
+    observation_space = spaces.Box(0, 255, (2, 2), np.uint8)
+
+    def observe(self):
+        return np.uint8([[255 - self.count, 0], [0, 255]])
+
+
 class Cyclic(Counter):
     """Like the hour of the day, it is back at its start when time runs out."""
 
@@ -45,6 +54,7 @@ class Runner(Counter):
         (Counter, {"length": 8}, True),
         (Countdown, {"length": 8}, True),
         (Turns, {"length": 8}, True),
+        (Bar, {"length": 8}, True),
         (Counter, {"length": 8, "blind": True}, False),
         (Counter, {"length": 8, "terminated": True}, False),
         (Cyclic, {"length": 8}, False),

@@ -24,6 +24,7 @@ from canter.envs.building.registries import atari_spec
 from canter.learners.kinds import LEARNERS, is_offline, keeps_replay
 
 DISCRETE_GOAL_LEARNER = "dqn"
+ATARI_LEARNER = "pqn"
 MEMORY_BUDGET = 2 * 10**9
 """The most bytes that a replay or a many-agent rollout takes, if Canter chooses its size."""
 ROWS_PER_ROLLOUT_STEP = 4
@@ -138,7 +139,11 @@ def _for_atari(layers: SettingLayers, inherited: Values) -> Values:
     is_wanted = str(backend).lower() == "ale" if backend else not has_own_way
     if not (is_wanted and isinstance(name := layers.get("env.id"), str) and atari_spec(name)):
         return {}
-    return {"env": {"backend": "ale", "atari": {}, "frame_stack": 4}}
+    return {
+        "env": {"backend": "ale", "atari": {}, "frame_stack": 4},
+        "learner": {"kind": ATARI_LEARNER},
+        "network": {"previous_action": True},  # With sticky actions, it affects the next step.
+    }
 
 
 def _for_instances(sources: _Sources) -> Values:
@@ -195,6 +200,8 @@ def _fit_learner(sources: _Sources, settings: Settings) -> Values:
     for name, follower in _FOLLOWERS.items():
         if layers.get(f"learner.{name}") is not None:
             defaults.get("learner", {}).pop(follower, None)
+    if layers.get("network.hidden") is not None:  # A layer before the user's could be a bottleneck.
+        defaults.get("network", {}).pop("image_features", None)
     if settings.self_play:  # A rating has to measure the policy, and not its exploration.
         defaults.get("learner", {}).pop("hold", None)
     if env.inputs is not None or "inputs" in inherited.get("network", {}):

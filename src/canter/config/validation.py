@@ -39,6 +39,7 @@ def validate(layers: SettingLayers, defaults: Values) -> Settings:
         raise UsageError("\n".join(map(layers.located, problems))) from None
     with layers.locating():
         _check_demonstrations(settings)
+    _check_shifts(settings)
     # A user's own file gets today's defaults, whichever earlier version it names.
     return settings.model_copy(update={"version": VERSION})
 
@@ -70,6 +71,14 @@ def _check_sections(layers: SettingLayers, values: Values, kind: str) -> None:
         )
     if isinstance(streams := layers.get("rewards"), dict) and streams.get("extrinsic", 0) is None:
         raise SettingError("rewards.extrinsic", "to leave it out, give it `weight: 0`.")
+
+
+def _check_shifts(settings: Settings) -> None:
+    if settings.replay and settings.replay.shift and settings.network.subtract_background:
+        problem = "a shifted image would not match the background that is subtracted from it."
+        raise SettingError(
+            "replay.shift", f"{problem} Turn off this or network.subtract_background."
+        )
 
 
 def _check_demonstrations(settings: Settings) -> None:

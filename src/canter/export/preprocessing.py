@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from canter.core.images import guessed_side_axes
 from canter.core.spaces import Leaf
@@ -21,7 +22,7 @@ def prepared(spec: InputSpec, moments: RunningMoments | None, frames: Frames) ->
     if spec.origin:
         raw = [goal - origin for goal, origin in zip(raw, frames[spec.origin], strict=True)]
     if spec.form == "image":
-        planes = [_scaled(spec, moments, _planes(spec, frame), (-1, 1, 1)) for frame in raw]
+        planes = [_scaled(spec, moments, _planes(spec, frame)) for frame in raw]
         return concat(planes, axis=1).transpose(0, 2, 3, 1)
     if spec.form == "entities":
         ages = np.linspace(1, 0, len(raw))
@@ -30,7 +31,7 @@ def prepared(spec: InputSpec, moments: RunningMoments | None, frames: Frames) ->
     flat = [frame.reshape(-1, spec.leaf.size) for frame in raw]
     if spec.form == "vector" and spec.leaf.kind == "discrete":
         return concat([one_hot(frame - spec.leaf.bounds[0], spec.leaf.choices) for frame in flat])
-    return concat([_scaled(spec, moments, frame, (-1,)) for frame in flat]).reshape(-1, *spec.shape)
+    return concat([_scaled(spec, moments, frame) for frame in flat]).reshape(-1, *spec.shape)
 
 
 def without_offset(leaf: Leaf, raw: Value, dtype: type = np.float32) -> Value:
@@ -69,15 +70,18 @@ def is_real(entities: Value) -> Value:
     return entities.op("Abs").sum().op("Sign")
 
 
-def _scaled(
-    spec: InputSpec, moments: RunningMoments | None, values: Value, layout: tuple[int, ...]
-) -> Value:
-    """Scale and standardise `values`. The statistics are reshaped to `layout` to broadcast."""
+def _scaled(spec: InputSpec, moments: RunningMoments | None, values: Value) -> Value:
+    """Scale and standardise `values`: an image's planes, or else flat along their last axis."""
+
+    def laid_out(statistic: ArrayLike) -> np.ndarray:
+        if spec.form != "image":
+            return np.ravel(statistic)
+        return np.array(statistic, ndmin=3).transpose(2, 0, 1)
+
     values = values / spec.scale if spec.scale != 1 else values
     if moments is None:
         return values
-    mean, divisor = (np.reshape(x, layout) for x in (moments.mean, moments.divisor))
-    return ((values - mean) / divisor).clip(-CLIP, CLIP)
+    return ((values - laid_out(moments.mean)) / laid_out(moments.divisor)).clip(-CLIP, CLIP)
 
 
 def _planes(spec: InputSpec, frame: Value) -> Value:
@@ -95,4 +99,4 @@ def _planes(spec: InputSpec, frame: Value) -> Value:
 def _entities(spec: InputSpec, moments: RunningMoments | None, frame: Value, age: float) -> Value:
     real = is_real(frame)
     tags = [real * 0 + age] * (spec.frames > 1) + [real]
-    return _scaled(spec, moments, frame, (-1,)).concat(*tags)
+    return _scaled(spec, moments, frame).concat(*tags)

@@ -26,6 +26,7 @@ State = TypeVar("State")
 
 FEW_DIMENSIONS = 3
 """With more continuous dimensions than this, the noise of exploration weighs on every return."""
+_SMALLEST_CAMERA = 64
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,11 @@ class Problem:
     def has_images(self) -> bool:
         """Whether any leaf of the observation is read as an image."""
         return bool(self.image_sides)
+
+    @property
+    def has_only_cameras(self) -> bool:
+        """Whether there are images, and all are large. A small one may be a board or a map."""
+        return min(self.image_sides, default=0) >= _SMALLEST_CAMERA
 
     @property
     def is_plain(self) -> bool:

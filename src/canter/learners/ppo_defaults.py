@@ -26,6 +26,8 @@ def defaults_for(problem: Problem) -> Values:
     if problem.has_images:
         defaults["learner"] |= {"learning_rate": 5e-4, "epochs": 4}
         defaults["network"] = {"hidden": [128], "activation": "relu"}
+    if problem.has_only_cameras:
+        defaults["network"] |= {"image_features": 128, "subtract_background": True}
     return defaults
 
 

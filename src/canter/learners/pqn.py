@@ -3,7 +3,7 @@
 Many environments and layer norms keep it stable, so it needs no target network either.
 """
 
-from typing import ClassVar, Self
+from typing import ClassVar, Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,13 +13,30 @@ from canter.core.hyperparameters import traced
 from canter.core.records import Batch, Metrics
 from canter.core.repetition import repeat
 from canter.core.settings import Count, Number, Values, merge, setting
+from canter.core.tensors import named_leaves
 from canter.learners.base import Problem, Update
 from canter.learners.q_learner import QLearner, QLearnerSettings, QNetwork
 from canter.learners.rollout import Minibatch, Rollout
 from canter.learners.settings import RolloutLearnerSettings
+from canter.maths.muon import Muon
 from canter.maths.optimiser import Adam
 from canter.networks.layers import Initialiser
 from canter.networks.policy import Policy
+
+_FOR_CAMERAS: Values = {
+    "learner": {
+        "optimiser": "muon",
+        "learning_rate": 8e-4,
+        "batch": 256,
+        "epochs": 2,
+        "gae_lambda": 0.7,
+        # With no replay, an action's value is learned only while that action is still tried. So a
+        # little exploration for most of the run is better than much at its start.
+        "epsilon": 0.25,
+        "exploration": 0.7,
+    },
+    "network": {"subtract_background": True},
+}
 
 
 class PQNSettings(QLearnerSettings, RolloutLearnerSettings):
@@ -30,6 +47,9 @@ class PQNSettings(QLearnerSettings, RolloutLearnerSettings):
         0.65, "The lambda of the returns: 0 trusts the next Q-value, and 1 the rewards.",
         traced=True, ge=0, le=1,
     )  # fmt: skip
+    optimiser: Literal["adam", "muon"] = setting(
+        "adam", "With `muon`, Muon steps the encoders and hidden layers, and Adam all the rest."
+    )
 
 
 class PQN(QLearner):
@@ -46,6 +66,8 @@ class PQN(QLearner):
     @classmethod
     def defaults_for(cls, problem: Problem) -> Values:
         defaults: Values = {"learner": {"rollout": problem.rollout_for(512)}}
+        if problem.has_only_cameras:
+            return merge(defaults, _FOR_CAMERAS)
         if problem.has_images:
             learner = {"epochs": 2, "learning_rate": 5e-4}
             return merge(defaults, {"learner": learner, "network": {"hidden": [256]}})
@@ -58,7 +80,7 @@ class PQN(QLearner):
     ) -> Self:
         policy = policy.with_noise(settings.epsilon)
         network = QNetwork.of(policy, problem, rng, settings.kind)
-        return cls(policy, network.stream_heads, Adam(network, settings.max_grad_norm), settings)
+        return cls(policy, network.stream_heads, _new_optimiser(network, settings), settings)
 
     def update(self, batch: Batch, progress: jax.Array, key: jax.Array) -> Update[Self]:
         settings = self.settings
@@ -80,3 +102,14 @@ class PQN(QLearner):
         rows, samples, counted = minibatch
         errors = self._chosen_values(network, rows, samples.action) - samples.target
         return weighted_mean(jnp.square(errors).mean(-1) / 2, counted)
+
+
+def _new_optimiser(network: QNetwork, settings: PQNSettings) -> Adam:
+    if settings.optimiser == "adam":
+        return Adam(network, settings.max_grad_norm)
+    hidden = [
+        name
+        for name, leaf in named_leaves(network).items()
+        if leaf.ndim > 1 and {"shared", "encoder", "body"}.intersection(name.split("."))
+    ]
+    return Muon(network, hidden, settings.max_grad_norm)

@@ -5,7 +5,6 @@ from canter.core.settings import Values, merge
 from canter.learners.base import Problem
 from canter.networks.inputs import can_subtract, plan_inputs
 
-_SMALLEST_CAMERA = 64
 DEFAULTS: Values = {
     "env": {"count": 4},
     "learner": {"schedule": "constant", "max_grad_norm": None, "rollout": 8},
@@ -23,8 +22,9 @@ def defaults_for(problem: Problem) -> Values:
     defaults: Values = {"learner": {"rollout": max(32 // problem.lanes, 1)}}
     if problem.has_images:
         defaults["learner"] |= {"batch": 64, "updates_per_step": 0.25, "learning_rate": 3e-4}
-        # A smaller image may be a board, on which a shift would be another position.
-        defaults["replay"] = {"shift": 4 if min(problem.image_sides) >= _SMALLEST_CAMERA else 0}
+        # On a board, a shift would be another position.
+        can_shift = problem.has_only_cameras and not problem.network.subtract_background
+        defaults["replay"] = {"shift": 4 if can_shift else 0}
     if problem.network.has_memory:
         # At a constant learning rate a recurrent policy's return keeps oscillating, and the run may
         # end in a dip.

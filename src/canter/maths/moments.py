@@ -63,6 +63,8 @@ class RunningMoments(eqx.Module):
     is_robust: bool = eqx.field(static=True, default=False)
     ignores_constants: bool = eqx.field(static=True, default=False)
     """Whether an element that has never varied is standardised to zero, whatever its value."""
+    is_pooled: bool = eqx.field(static=True, default=False)
+    """Whether all elements share one deviation, from their mean variance. Each keeps its mean."""
 
     @classmethod
     def empty(
@@ -73,12 +75,20 @@ class RunningMoments(eqx.Module):
         limit = OutlierLimit(*shape, growth=_OUTLIER_GROWTH) if is_robust else None
         return cls(filled(0), *moments, limit, is_robust, is_robust and ignores_constants)
 
+    def pooled(self) -> Self:
+        """A copy whose elements share one deviation, as the pixels of an image should.
+
+        It clips no outliers, because a pixel's rare values are the objects that pass over it.
+        """
+        return updated(self, limit=None, is_pooled=True)
+
     @property
     def deviation(self) -> jax.Array:
         """The standard deviation, with a floor that keeps it above zero."""
+        variance = self.variance.mean() if self.is_pooled else self.variance
         if not self.is_robust:
-            return self._xp.sqrt(self.variance + _EPSILON)
-        return self._xp.maximum(self._xp.sqrt(self.variance), self._resolution)
+            return self._xp.sqrt(variance + _EPSILON)
+        return self._xp.maximum(self._xp.sqrt(variance), self._resolution)
 
     @property
     def divisor(self) -> jax.Array:
@@ -91,7 +101,8 @@ class RunningMoments(eqx.Module):
     @property
     def _resolution(self) -> jax.Array:
         """The smallest deviation that float32 rounding cannot explain."""
-        return self._xp.maximum(_ROUNDING * abs(self.mean), NEGLIGIBLE)
+        size = abs(self.mean).max() if self.is_pooled else abs(self.mean)
+        return self._xp.maximum(_ROUNDING * size, NEGLIGIBLE)
 
     @property
     def _xp(self) -> ModuleType:
@@ -104,6 +115,11 @@ class RunningMoments(eqx.Module):
         `values` is `[*present.shape, *shape]`. Every term of the new variance is non-negative, so
         rounding cannot take the variance below zero.
         """
+        if self.is_pooled and self.mean.ndim > 1:  # XLA is slow with a grey image's axis of size 1.
+            flat = updated(self, mean=self.mean.ravel(), variance=self.variance.ravel())
+            flat = flat.including(values.reshape(*present.shape, -1), present)
+            mean, variance = (x.reshape(self.mean.shape) for x in (flat.mean, flat.variance))
+            return updated(flat, mean=mean, variance=variance)
         limit = self.limit
         if limit:
             limit, values = self._without_outliers(limit, values, present)

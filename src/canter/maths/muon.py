@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from canter.core.tensors import named_leaves, static
-from canter.core.trees import PyTree
+from canter.core.trees import PyTree, concatenated
 from canter.maths.optimiser import MOMENTUM, Adam
 
 _STEP_SIZE = 0.2
@@ -38,7 +38,7 @@ class Muon(Adam):
     """Steps some matrices by Muon, and all other weights by Adam. It stores the same as `Adam`."""
 
     matrices: frozenset[str] = static()
-    """The stored names of the weights that Muon steps."""
+    """The stored names of the weights that Muon steps. A filter is a column of its matrix."""
 
     def __init__(self, weights: PyTree, matrices: Collection[str], max_norm: float | None) -> None:
         super().__init__(weights, max_norm)
@@ -50,9 +50,9 @@ class Muon(Adam):
         for name, leaf in sorted(named_leaves(weights).items()):
             own, start = slice(start, start + leaf.size), start + leaf.size
             if name in self.matrices:
-                step = orthogonalised(nesterov[own].reshape(leaf.shape))
-                step *= _STEP_SIZE * math.sqrt(max(leaf.shape))
-                parts.append((step + _WEIGHT_DECAY * leaf).ravel())
+                step = orthogonalised(nesterov[own].reshape(-1, leaf.shape[-1]))
+                step *= _STEP_SIZE * math.sqrt(max(step.shape))
+                parts.append(step.ravel() + _WEIGHT_DECAY * leaf.ravel())
             else:
                 parts.append(direction[own])
-        return jnp.concatenate(parts)
+        return concatenated(parts)

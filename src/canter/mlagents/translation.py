@@ -118,6 +118,7 @@ def _network(own: NetworkSection, inputs: Values | None) -> Entries:
     # ML-Agents' image encoders end in a dense layer, and Canter's before it.
     hidden = [own.hidden_units] * (max(own.num_layers, 1) + has_images)
     yield "hidden_units", {"network.hidden": hidden, "network.activation": "swish"}
+    yield "hidden_units", {"network.image_features": 0, "network.subtract_background": False}
     yield "normalize", {"network.normalize": own.normalize, "network.normalizer": "plain"}
     yield "normalize", {"network.attention": 128}
     if has_images or inputs is None:

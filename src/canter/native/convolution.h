@@ -49,8 +49,8 @@ struct Geometry {
   }
 };
 
-// A batch of images: floats, or bytes together with `scaling[3, plane, width, inner]`. That holds a
-// centre, a scale and a limit, and a byte stands for (byte - centre) * scale, within the limit.
+// A batch of images: floats, or bytes that stand for (byte - centre) * scale, within a limit.
+// `scaling` then holds an image of centres, an image of scales, and the limit.
 struct Images {
   const void* data;
   const float* scaling = nullptr;
@@ -195,20 +195,20 @@ class Convolver {
       for (int y = 0; y < g.height; y++) {
         float* target = &scratch.padded[plane * g.padded_plane + g.padded_row(y)];
         int64_t start = first * g.image_size + (plane * g.height + y) * g.row_size;
-        if (images.scaling) convert_row(images, start, plane % g.planes, target);
+        if (images.scaling) convert_row(images, start, plane % g.planes, y, target);
         else std::copy_n(floats + start, g.row_size, target);
       }
     }
     return scratch.padded.data();
   }
 
-  void convert_row(Images images, int64_t start, int plane, float* __restrict target) const {
+  void convert_row(Images images, int64_t start, int plane, int y, float* __restrict target) const {
     const uint8_t* bytes = static_cast<const uint8_t*>(images.data) + start;
-    const int size = g.row_size, part = g.planes * size;
-    const float *centres = images.scaling + plane * size, *scales = centres + part;
-    const float* limits = scales + part;
+    const int size = g.row_size;
+    const float* centres = images.scaling + (plane * g.height + y) * size;
+    const float *scales = centres + g.image_size, limit = images.scaling[2 * g.image_size];
     for (int x = 0; x < size; x++)
-      target[x] = std::min(std::max((bytes[x] - centres[x]) * scales[x], -limits[x]), limits[x]);
+      target[x] = std::min(std::max((bytes[x] - centres[x]) * scales[x], -limit), limit);
   }
 
   // Fills `deltas` with the outputs' gradient from before the activation, as panels.

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+from jax.typing import ArrayLike
 
 from canter.native.library import kernels
 
@@ -31,17 +32,23 @@ class ByteImages(NamedTuple):
 
     values: jax.Array
     """`uint8[batch, plane, height, width, inner]`. The channel is `plane * inner + i`."""
-    centres: jax.Array
-    """`float32[channel]`. A byte stands for `(byte - centre) * scale`, clipped to the `limit`."""
-    scales: jax.Array
-    """`float32[channel]`."""
+    centres: ArrayLike
+    """Broadcasts to `[height, width, channel]`. A byte stands for `(byte - centre) * scale`."""
+    scales: ArrayLike
+    """Broadcasts to the same shape."""
     limit: float
+    """The value that a byte stands for is clipped to this magnitude."""
 
     def scaling(self) -> jax.Array:
-        """The centres, scales and limits along each plane's rows, `[3, plane, width, inner]`."""
-        _, planes, _, width, inner = self.values.shape
-        each = jnp.stack([self.centres, self.scales, jnp.full(planes * inner, self.limit)])
-        return jnp.broadcast_to(each.reshape(3, planes, 1, inner), (3, planes, width, inner))
+        """The centres, scales and limit as one vector, laid out as convolution.h describes."""
+        _, planes, height, width, inner = self.values.shape
+
+        def as_planes(values: ArrayLike) -> jax.Array:
+            whole = jnp.broadcast_to(jnp.float32(values), (height, width, planes * inner))
+            return jnp.moveaxis(whole.reshape(height, width, planes, inner), 2, 0).ravel()
+
+        parts = *map(as_planes, (self.centres, self.scales)), jnp.full(1, self.limit)
+        return jnp.concatenate(parts)
 
 
 class _Pass(NamedTuple):

@@ -40,6 +40,8 @@ class InputSpec:
     settings: InputSettings
     features: int = 0
     """The width of a dense layer that follows the encoder, or zero if there is none."""
+    subtracts_background: bool = False
+    """Whether this is an image that is normalised with a mean for each pixel."""
     origin: str | None = None
     """The name of a leaf that is subtracted from this leaf first, as `relative_to` asks."""
 
@@ -79,6 +81,7 @@ class InputSpec:
         roles = ", goal" * self.settings.goal + ", critic only" * self.settings.critic_only
         roles += f", relative to {self.origin}" * bool(self.origin)
         layout += f", shrunk {self.leaf.shrinking} times" * (self.leaf.shrinking > 1)
+        layout += ", background subtracted" * self.subtracts_background
         encoder = f", {self.encoder} encoder" if self.encoder else ""
         encoder += f" with {self.features} features" * bool(self.features)
         return f"{self.name}: {self.form} {'x'.join(map(str, self.shape))}{layout}{encoder}{roles}"
@@ -175,9 +178,11 @@ def _plan(
     scale = _scale(leaf, form, settings)
     normalize = network.normalize if settings.normalize is None else settings.normalize
     normalize = normalize and leaf.kind == "box"
-    features = network.image_features if form == "image" else 0
-    reading = channels_first, scale, normalize, settings, features
-    return InputSpec(name, leaf, frames, form, encoder, *reading)
+    spec = InputSpec(name, leaf, frames, form, encoder, channels_first, scale, normalize, settings)
+    if form != "image":
+        return spec
+    subtracts = normalize and network.subtract_background
+    return replace(spec, features=network.image_features, subtracts_background=subtracts)
 
 
 def _scale(leaf: Leaf, form: Form, settings: InputSettings) -> float:

@@ -21,6 +21,9 @@ from canter.networks.inputs import InputSpec
 CLIP = 10.0
 """A standardised value is clipped to this many deviations from the mean."""
 
+_BACKGROUND_FRAMES = 64
+"""About how many of a rollout's frames update the background. Successive frames hardly differ."""
+
 PREVIOUS_ACTION = "previous_action"
 """The key of the previous action in `Inputs.leaves`."""
 
@@ -46,10 +49,14 @@ class RawLeaf(eqx.Module):
         inner = 1 if is_planar else spec.leaf.shape[-1]
         values = samples.reshape(len(samples), -1, height, width, inner)
         if not self.moments:
-            return ByteImages(values, jnp.zeros(channels), jnp.full(channels, 1 / spec.scale), np.inf)
-        # The stacked frames share one set of statistics.
-        mean, divisor = (jnp.tile(x, spec.frames) for x in (self.moments.mean, self.moments.divisor))
-        return ByteImages(values, mean * spec.scale, 1 / divisor / spec.scale, CLIP)
+            return ByteImages(values, 0.0, 1 / spec.scale, np.inf)
+
+        def of_all_frames(statistic: jax.Array) -> jax.Array:
+            own = jnp.broadcast_to(statistic, (*statistic.shape[:-1], channels // spec.frames))
+            return jnp.tile(own, spec.frames) * spec.scale
+
+        centres, divisors = map(of_all_frames, (self.moments.mean, self.moments.divisor))
+        return ByteImages(values, centres, 1 / divisors, CLIP)
 
 
 class Inputs(NamedTuple):
@@ -67,7 +74,8 @@ class Preprocessor(eqx.Module):
     """Scales and standardises each observation leaf, and lays it out as its `InputSpec` says.
 
     A vector has running statistics for each element, an image for each channel, and entities for
-    each feature. The stacked frames of a leaf share one set of statistics.
+    each feature. With `subtracts_background`, an image has a mean for each pixel, and a single
+    deviation. The stacked frames of a leaf share one set of statistics.
     """
 
     moments: dict[str, RunningMoments] = stored("moments")
@@ -76,14 +84,14 @@ class Preprocessor(eqx.Module):
     def __init__(
         self, plan: tuple[InputSpec, ...], normalizer: Normalizer, *, ignores_constants: bool = True
     ) -> None:
-        self.plan = plan
-        self.moments = {
-            spec.name: RunningMoments.empty(
+        def empty(spec: InputSpec) -> RunningMoments:
+            moments = RunningMoments.empty(
                 *_statistics_shape(spec), normalizer=normalizer, ignores_constants=ignores_constants
             )
-            for spec in plan
-            if spec.normalize
-        }
+            return moments.pooled() if spec.subtracts_background else moments
+
+        self.plan = plan
+        self.moments = {spec.name: empty(spec) for spec in plan if spec.normalize}
 
     def __call__(
         self, observation: Observation, previous_action: jax.Array, first: jax.Array
@@ -117,6 +125,9 @@ class Preprocessor(eqx.Module):
             values, is_counted = _scaled(spec, frames), present[:, :, None]
             if spec.form == "entities":
                 is_counted = is_counted[..., None] & _is_real(frames)
+            elif spec.subtracts_background:
+                step = max(present.size // _BACKGROUND_FRAMES, 1)
+                values, is_counted = values[::step], is_counted[::step]
             elif spec.form == "image":
                 # Subsample the pixels: neighbours are nearly equal, and a rollout has many
                 # millions.
@@ -176,7 +187,8 @@ def _standardised(values: jax.Array, moments: RunningMoments | None) -> jax.Arra
 
 def _statistics_shape(spec: InputSpec) -> tuple[int, ...]:
     if spec.form == "image":
-        return (spec.shape[-1] // spec.frames,)
+        height, width, channels = spec.shape
+        return (height, width) * spec.subtracts_background + (channels // spec.frames,)
     return spec.leaf.shape[-1:] if spec.form == "entities" else spec.leaf.shape
 
 

@@ -100,6 +100,10 @@ class NetworkSettings(Section):
         0, "Each image encoder ends in a dense layer of this width; 0 for none.",
         fixed=True, ge=0, le=2**16,
     )  # fmt: skip
+    subtract_background: bool = setting(
+        False, "Normalising an image subtracts each pixel's own mean, and not its channel's.",
+        fixed=True,
+    )  # fmt: skip
     shared_encoder: bool = setting(
         True, "The actor and the critics share their image encoders.", fixed=True
     )

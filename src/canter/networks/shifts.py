@@ -21,16 +21,15 @@ def with_shifted_images(rows: Rows, policy: Policy, most: int, key: jax.Array) -
     specs = [spec for spec in policy.preprocessor.plan if spec.form == "image"]
     shape = (1 if policy.settings.has_memory else ticks, windows, 2)
     for spec, own_key in zip(specs, jax.random.split(key, len(specs)), strict=True):
-        corners = jax.random.randint(own_key, shape, 0, 2 * most + 1)
-        shift = jax.vmap(jax.vmap(functools.partial(_shifted, spec, most)))
-        corners = jnp.broadcast_to(corners, (ticks, windows, 2))
-        observation[spec.name] = shift(observation[spec.name], corners)
+        shifts = jax.random.randint(own_key, shape, -most, most + 1)
+        shift = jax.vmap(jax.vmap(functools.partial(_shifted, spec)))
+        shifts = jnp.broadcast_to(shifts, (ticks, windows, 2))
+        observation[spec.name] = shift(observation[spec.name], shifts)
     return updated(rows, policy_input=updated(rows.policy_input, observation=observation))
 
 
-def _shifted(spec: InputSpec, most: int, image: jax.Array, corner: jax.Array) -> jax.Array:
-    """Pad one row's `image` by `most`, and crop it to its own size from the `corner[2]`."""
-    margins, starts = [(0, 0)] * image.ndim, [jnp.int32(0)] * image.ndim
-    for axis, start in zip(spec.side_axes, corner, strict=True):
-        margins[axis], starts[axis] = (most, most), start
-    return jax.lax.dynamic_slice(jnp.pad(image, margins, "edge"), starts, image.shape)
+def _shifted(spec: InputSpec, image: jax.Array, shift: jax.Array) -> jax.Array:
+    """Move one row's `image` by `shift[2]` pixels. On a CPU, padding and cropping is far slower."""
+    for axis, pixels in zip(spec.side_axes, shift, strict=True):
+        image = jnp.take(image, jnp.arange(image.shape[axis]) + pixels, axis, mode="clip")
+    return image

@@ -105,7 +105,10 @@ def _negated_low_and_high(values: jax.Array, kept: jax.Array) -> jax.Array:
         signed = [sign * values.astype(jnp.float32) for sign in (-1, 1)]
         return jnp.stack([jnp.where(kept, x, -FINITE_LIMIT).max((0, 1)) for x in signed])
     # A rollout of images would take four times the memory and eight times as long as floats.
-    low, high = values.min((0, 1), where=kept, initial=255), values.max((0, 1), where=kept, initial=0)
+    low, high = (
+        values.min((0, 1), where=kept, initial=255),
+        values.max((0, 1), where=kept, initial=0),
+    )
     return jnp.where(kept.any(), jnp.stack([-low.astype(jnp.float32), high]), -FINITE_LIMIT)
 
 

@@ -69,7 +69,8 @@ class LearnedReward(Reward):
     @classmethod
     def create(cls, settings: LearnedSettings, context: Context, rng: Initialiser) -> Self:
         own = settings.model_dump(include={"hidden", "activation", "normalize"})
-        network = context.network.model_copy(update=own | {"memory": 0, "layer_norm": False})
+        plain = {"memory": 0, "layer_norm": False, "image_features": 0}
+        network = context.network.model_copy(update=own | plain)
         context = dataclasses.replace(context, network=network)
         networks = cls.build(settings, context, rng)
         # An element that is constant in the demonstrations may be the very one that distinguishes

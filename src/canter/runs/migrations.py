@@ -25,6 +25,7 @@ ADDED_IN_VERSION_2: Values = {
     "network.image_features": 0,
     "network.normalizer": "plain",
     "network.residual": False,
+    "network.subtract_background": False,
     "preset": None,
     "rewards.extrinsic.normalizer": "plain",
     "rewards.extrinsic.unit": "return",
