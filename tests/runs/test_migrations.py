@@ -38,7 +38,8 @@ def test_a_users_own_file_gets_todays_defaults(tmp_path):
     (layers := SettingLayers()).add_file(file)
     settings = by_key(layers)
     unchanged = [key for key, old in ADDED_IN_VERSION_2.items() if settings[key] == old]
-    assert unchanged == ["network.residual", "preset"]  # These two are off by default.
+    off_by_default = [f"network.{x}" for x in ("image_features", "residual", "subtract_background")]
+    assert unchanged == [*off_by_default, "preset"]
     assert (settings["network.normalize"], settings["version"]) == (True, 2)
 
 
