@@ -39,7 +39,7 @@ def validate(layers: SettingLayers, defaults: Values) -> Settings:
         raise UsageError("\n".join(map(layers.located, problems))) from None
     with layers.locating():
         _check_demonstrations(settings)
-    _check_shifts(settings)
+        _check_shifts(settings)
     # A user's own file gets today's defaults, whichever earlier version it names.
     return settings.model_copy(update={"version": VERSION})
 
