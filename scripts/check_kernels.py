@@ -15,7 +15,7 @@ sys.path.append(str(ROOT))
 
 from hatch_build import compile_library  # noqa: E402
 
-TILES = {"AVX-512": (16, 12), "AVX2": (8, 6), "NEON": (4, 6), "SSE2": (4, 3)}
+TILES = {"AVX-512": (16, 8), "AVX2": (8, 6), "NEON": (4, 6), "SSE2": (4, 3)}
 """The floats in a vector, and the rows of a tile."""
 TESTS = """
 import ctypes, sys, pytest

@@ -10,6 +10,8 @@
 
 namespace {
 
+constexpr int COLUMNS = NARROW;
+
 enum Activation { TANH, RELU, ELU, SWISH };
 enum Keys { NO_KEY, SHARED_KEY, KEY_PER_LANE, HELD_NOISE };
 
@@ -139,7 +141,7 @@ class Network {
   const float* weights;
   Floats storage;
   std::vector<int> counting;
-  Tile tile;
+  Tile<COLUMNS> tile;
 };
 
 // The random numbers of one lane: row `lane` of the arrays that `key` draws.

@@ -53,38 +53,44 @@ int groups_per_share(const Geometry& g, int batch, Result result) {
   return std::max(blocks_of(most_shares, blocks_of(g.group, batch)), least);
 }
 
-ffi::Error convolve(ffi::ThreadPool pool, ffi::AnyBuffer first, ffi::Buffer<ffi::F32> second,
-                    ffi::Buffer<ffi::F32> signs, ffi::Buffer<ffi::F32> scaling,
-                    ffi::ResultBuffer<ffi::F32> written, ffi::Span<const int32_t> sizes,
-                    float negative_slope) try {
-  const Result result = Result(sizes[0]);
-  const int batch = sizes[1], biased = sizes[2];
-  const Geometry g{sizes[3], sizes[4], sizes[5], sizes[6], sizes[7], sizes[8], sizes[9], sizes[10]};
-  auto optional = [](auto& buffer) { return buffer.element_count() ? buffer.typed_data() : nullptr; };
-  const Activation activation{negative_slope, optional(signs)};
-  const Images images{first.untyped_data(), optional(scaling)};
-  const int share = g.group * groups_per_share(g, batch, result), shares = blocks_of(share, batch);
+// The operands of one call. `first` and `second` are the two arrays that are not the `result`.
+struct Pass {
+  Result result;
+  int batch;
+  bool biased;
+  Images first;
+  const float* second;
+  Activation activation;
+};
+
+// Writes the pass's result to `target`. Throws `std::bad_alloc` if memory runs out.
+template <int COLUMNS>
+void run(ffi::ThreadPool& pool, const Geometry& g, const Pass& pass, float* target) {
+  const Result result = pass.result;
+  const int share = g.group * groups_per_share(g, pass.batch, result);
+  const int shares = blocks_of(share, pass.batch);
   const int64_t filter_size = int64_t{g.patch + 1} * g.outputs;
-  float* target = written->typed_data();
 
   Floats panels;
   std::unique_ptr<float[]> sums(result == FILTERS ? new float[shares * filter_size] : nullptr);
   if (result == OUTPUTS)
-    panels = as_panels(second.typed_data(), g.patch + 1, g.outputs, g.outputs, 1);
-  if (result == IMAGES)
-    panels = as_panels(first.typed_data<float>(), g.outputs, g.patch, 1, g.outputs);
+    panels = as_panels<COLUMNS>(pass.second, g.patch + 1, g.outputs, g.outputs, 1);
+  if (result == IMAGES) {
+    const float* filters = static_cast<const float*>(pass.first.data);
+    panels = as_panels<COLUMNS>(filters, g.outputs, g.patch, 1, g.outputs);
+  }
 
   bool has_succeeded = in_parallel(pool, shares, [&](int number, Scratch& scratch) {
-    Convolver convolver(g, activation, scratch);
+    Convolver<COLUMNS> convolver(g, pass.activation, scratch);
     float* own_sums = sums ? &sums[number * filter_size] : nullptr;
     if (own_sums) std::fill_n(own_sums, filter_size, 0);
-    for (int i = number * share, end = at_most(batch, i + share); i < end; i += g.group) {
+    for (int i = number * share, end = at_most(pass.batch, i + share); i < end; i += g.group) {
       int count = at_most(g.group, end - i);
-      if (result == OUTPUTS) convolver.outputs(images, panels.data(), biased, i, count, target);
-      if (result == IMAGES)
-        convolver.image_gradient(panels.data(), second.typed_data(), i, count, target);
+      if (result == OUTPUTS)
+        convolver.outputs(pass.first, panels.data(), pass.biased, i, count, target);
+      if (result == IMAGES) convolver.image_gradient(panels.data(), pass.second, i, count, target);
       if (result == FILTERS)
-        convolver.filter_gradient(images, second.typed_data(), biased, i, count, own_sums);
+        convolver.filter_gradient(pass.first, pass.second, pass.biased, i, count, own_sums);
     }
   });
   if (!has_succeeded) throw std::bad_alloc();
@@ -93,6 +99,19 @@ ffi::Error convolve(ffi::ThreadPool pool, ffi::AnyBuffer first, ffi::Buffer<ffi:
     for (int number = 0; number < shares; number++)
       for (int64_t i = 0; i < filter_size; i++) target[i] += sums[number * filter_size + i];
   }
+}
+
+ffi::Error convolve(ffi::ThreadPool pool, ffi::AnyBuffer first, ffi::Buffer<ffi::F32> second,
+                    ffi::Buffer<ffi::F32> signs, ffi::Buffer<ffi::F32> scaling,
+                    ffi::ResultBuffer<ffi::F32> written, ffi::Span<const int32_t> sizes,
+                    float negative_slope) try {
+  auto optional = [](auto& array) { return array.element_count() ? array.typed_data() : nullptr; };
+  const Images images{first.untyped_data(), optional(scaling)};
+  const Activation activation{negative_slope, optional(signs)};
+  const bool biased = sizes[2];
+  const Pass pass{Result(sizes[0]), sizes[1], biased, images, second.typed_data(), activation};
+  const Geometry g{sizes[3], sizes[4], sizes[5], sizes[6], sizes[7], sizes[8], sizes[9], sizes[10]};
+  (g.outputs > NARROW ? run<WIDE> : run<NARROW>)(pool, g, pass, written->typed_data());
   return ffi::Error::Success();
 } catch (const std::bad_alloc&) {
   return ffi::Error(ffi::ErrorCode::kResourceExhausted, "Out of memory in a convolution.");

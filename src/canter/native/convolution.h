@@ -50,7 +50,7 @@ struct Geometry {
 };
 
 // A batch of images: floats, or bytes that stand for (byte - centre) * scale, within a limit.
-// `scaling` then holds an image of centres, an image of scales, and the limit.
+// `scaling` then holds an image of centres, a row of scales for each plane, and the limit.
 struct Images {
   const void* data;
   const float* scaling = nullptr;
@@ -69,10 +69,11 @@ struct Activation {
   const float* signs;
 
   // Applies it to `count` values, which stand at `position` among all the outputs.
+  template <int COLUMNS>
   void apply(float* __restrict target, const float* values, int64_t position, int count) const {
     const float *deciding = signs ? signs + position : values, slope = negative_slope;
     if (count == COLUMNS) {
-      for (int v = 0; v < VECTORS; v++) {
+      for (int v = 0; v < COLUMNS / WIDTH; v++) {
         Vector value = reinterpret_cast<const Vector*>(values)[v];
         Vector sign = reinterpret_cast<const Vector*>(deciding)[v];
         reinterpret_cast<Vector*>(target)[v] = sign >= 0 ? value : value * slope;
@@ -84,8 +85,8 @@ struct Activation {
 };
 
 // Copies a matrix into panels [columns / COLUMNS, rows, COLUMNS], which `multiply` reads in order.
-inline Floats as_panels(const float* matrix, int rows, int columns, int row_stride,
-                        int column_stride) {
+template <int COLUMNS>
+Floats as_panels(const float* matrix, int rows, int columns, int row_stride, int column_stride) {
   Floats panels(int64_t{rows} * COLUMNS * blocks_of(COLUMNS, columns));
   for (int start = 0; start < columns; start += COLUMNS)
     for (int64_t r = 0; r < rows; r++)
@@ -95,8 +96,11 @@ inline Floats as_panels(const float* matrix, int rows, int columns, int row_stri
   return panels;
 }
 
-// The three passes over the `count` images from number `first`.
+// The three passes over the `count` images from number `first`, with tiles of COLUMNS columns.
+template <int COLUMNS>
 class Convolver {
+  static constexpr int VECTORS = Tile<COLUMNS>::VECTORS;
+
  public:
   Convolver(const Geometry& geometry, Activation activation, Scratch& scratch)
       : g(geometry), activation(activation), scratch(scratch) {}
@@ -114,8 +118,8 @@ class Convolver {
         for (int r = 0; r < rows; r++) {
           for (int v = 0; biased && v < VECTORS; v++) tile.sums[r][v] += bias[v];
           int64_t position = (first * g.pixels + p + r) * g.outputs + column;
-          activation.apply(outputs + position, tile.row(r), position,
-                           at_most(COLUMNS, g.outputs - column));
+          activation.apply<COLUMNS>(outputs + position, tile.row(r), position,
+                                    at_most(COLUMNS, g.outputs - column));
         }
       }
     }
@@ -206,7 +210,8 @@ class Convolver {
     const uint8_t* bytes = static_cast<const uint8_t*>(images.data) + start;
     const int size = g.row_size;
     const float* centres = images.scaling + (plane * g.height + y) * size;
-    const float *scales = centres + g.image_size, limit = images.scaling[2 * g.image_size];
+    const float* scales = images.scaling + g.image_size + plane * size;
+    const float limit = images.scaling[g.image_size + g.planes * size];
     for (int x = 0; x < size; x++)
       target[x] = std::min(std::max((bytes[x] - centres[x]) * scales[x], -limit), limit);
   }
@@ -217,8 +222,8 @@ class Convolver {
     for (int p = 0; p < count * g.pixels; p++) {
       for (int column = 0; column < g.outputs; column += COLUMNS) {
         int64_t position = (first * g.pixels + p) * g.outputs + column;
-        activation.apply(deltas_at(p, column), gradient + position, position,
-                         at_most(COLUMNS, g.outputs - column));
+        activation.apply<COLUMNS>(deltas_at(p, column), gradient + position, position,
+                                  at_most(COLUMNS, g.outputs - column));
       }
     }
   }
@@ -230,5 +235,5 @@ class Convolver {
   const Geometry& g;
   const Activation activation;
   Scratch& scratch;
-  Tile tile;
+  Tile<COLUMNS> tile;
 };

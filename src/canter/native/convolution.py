@@ -35,7 +35,7 @@ class ByteImages(NamedTuple):
     centres: ArrayLike
     """Broadcasts to `[height, width, channel]`. A byte stands for `(byte - centre) * scale`."""
     scales: ArrayLike
-    """Broadcasts to the same shape."""
+    """Broadcasts to `[channel]`."""
     limit: float
     """The value that a byte stands for is clipped to this magnitude."""
 
@@ -43,11 +43,11 @@ class ByteImages(NamedTuple):
         """The centres, scales and limit as one vector, laid out as convolution.h describes."""
         _, planes, height, width, inner = self.values.shape
 
-        def as_planes(values: ArrayLike) -> jax.Array:
-            whole = jnp.broadcast_to(jnp.float32(values), (height, width, planes * inner))
-            return jnp.moveaxis(whole.reshape(height, width, planes, inner), 2, 0).ravel()
+        def as_planes(values: ArrayLike, rows: int) -> jax.Array:
+            whole = jnp.broadcast_to(jnp.float32(values), (rows, width, planes * inner))
+            return jnp.moveaxis(whole.reshape(rows, width, planes, inner), 2, 0).ravel()
 
-        parts = *map(as_planes, (self.centres, self.scales)), jnp.full(1, self.limit)
+        parts = as_planes(self.centres, height), as_planes(self.scales, 1), jnp.full(1, self.limit)
         return jnp.concatenate(parts)
 
 

@@ -17,7 +17,7 @@
 // scripts/check_kernels.py defines both, to check each shape of tile on any machine.
 #ifndef WIDTH
 #if defined(__AVX512F__)
-constexpr int WIDTH = 16, ROWS = 12;
+constexpr int WIDTH = 16, ROWS = 8;
 #elif defined(__AVX2__)
 constexpr int WIDTH = 8, ROWS = 6;
 #elif defined(__aarch64__)
@@ -26,7 +26,9 @@ constexpr int WIDTH = 4, ROWS = 6;
 constexpr int WIDTH = 4, ROWS = 3;
 #endif
 #endif
-constexpr int COLUMNS = 16, VECTORS = COLUMNS / WIDTH;
+// The two numbers of columns that a tile may have. With one vector in a row, every multiplication
+// needs a load of its own, and the loads set the pace. So WIDE has at least two.
+constexpr int NARROW = 16, WIDE = WIDTH < 16 ? NARROW : 2 * WIDTH;
 
 // The low alignment lets a vector start at any float.
 typedef float Vector __attribute__((vector_size(4 * WIDTH), aligned(4), may_alias));
@@ -46,7 +48,9 @@ using Floats = std::vector<float, LineAllocator<float>>;
 constexpr int at_most(int a, int b) { return a < b ? a : b; }
 constexpr int blocks_of(int size, int count) { return (count + size - 1) / size; }
 
+template <int COLUMNS>
 struct alignas(64) Tile {
+  static constexpr int VECTORS = COLUMNS / WIDTH;
   Vector sums[ROWS][VECTORS];
 
   float* row(int r) { return reinterpret_cast<float*>(sums[r]); }
@@ -66,21 +70,23 @@ struct alignas(64) Tile {
 // The left matrix is never built: two tables of offsets say where its elements lie. So it can be
 // the patches of an image, or their transpose. Rows past `row_count` repeat the last one. Each sum
 // runs in the order of k, so a row's result does not depend on the other rows.
-inline void multiply(Tile& tile, const float* a, const int* rows, int row_count, const int* steps,
-                     int depth, const float* b, int b_stride = COLUMNS) {
+template <int COLUMNS>
+inline void multiply(Tile<COLUMNS>& tile, const float* a, const int* rows, int row_count,
+                     const int* steps, int depth, const float* b, int b_stride = COLUMNS) {
+  constexpr int VECTORS = Tile<COLUMNS>::VECTORS;
   const float* starts[ROWS];
   Vector sums[ROWS][VECTORS] = {};
   for (int r = 0; r < ROWS; r++) starts[r] = a + rows[at_most(r, row_count - 1)];
 #pragma GCC unroll 2
   for (int k = 0; k < depth; k++, b += b_stride) {
     const Vector* right = reinterpret_cast<const Vector*>(b);
-#pragma GCC unroll 12
+#pragma GCC unroll 8
     for (int r = 0; r < ROWS; r++) {
 #pragma GCC unroll 4
       for (int v = 0; v < VECTORS; v++) sums[r][v] += starts[r][steps[k]] * right[v];
     }
   }
-#pragma GCC unroll 12
+#pragma GCC unroll 8
   for (int r = 0; r < ROWS; r++) {
 #pragma GCC unroll 4
     for (int v = 0; v < VECTORS; v++) tile.sums[r][v] = sums[r][v];
