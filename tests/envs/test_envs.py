@@ -262,10 +262,19 @@ def test_a_wrong_name_gets_the_nearest_right_one(target, settings, expected):
 
 @pytest.mark.parametrize(
     ("seconds", "count", "cores", "expected"),
-    [(15e-6, 16, 8, 0), (150e-6, 16, 2, 2), (100e-6, 16, 64, 8), (1.0, 3, 8, 3), (1.0, 16, 1, 0)],
+    [
+        (15e-6, 16, 8, 0),
+        (15e-6, 64, 8, 4),
+        (35e-6, 4, 2, 0),
+        (35e-6, 8, 2, 2),
+        (150e-6, 16, 2, 2),
+        (90e-6, 16, 64, 8),
+        (1.0, 3, 8, 3),
+        (1.0, 16, 1, 0),
+    ],
 )
 def test_workers_are_used_only_where_they_pay(seconds, count, cores, expected):
-    assert useful_workers(seconds * 1.001, count, cores) == expected
+    assert useful_workers(seconds, count, cores) == expected
 
 
 @pytest.mark.slow

@@ -36,7 +36,7 @@ from canter.cli.options import (
     option,
     other_policies,
 )
-from canter.cli.surroundings import new_run_folder, results_only
+from canter.cli.surroundings import freeze_imports, new_run_folder, results_only
 
 app = typer.Typer(
     help="Train reinforcement-learning agents: fast, from one command, and never losing a run.",
@@ -101,6 +101,7 @@ def train(
     from canter.runs.folder import RunFolder
     from canter.runs.seed_folder import SeedFolder
 
+    freeze_imports()
     layers = SettingLayers()
     add_target(layers, target)
     flags = {
@@ -150,6 +151,7 @@ def resume(
     from canter.runs.seed_folder import SeedFolder
     from canter.training.run_writer import read_config
 
+    freeze_imports()
     finish_replacement(run)
     has_seeds = SeedFolder(run).exists and not distributed
     layers = SettingLayers() if has_seeds else read_config(RunFolder.existing(run))
@@ -189,6 +191,8 @@ def evaluate(
     from canter.evaluation.video import RenderOptions
     from canter.runs.seed_folder import SeedFolder
     from canter.training.display import Display
+
+    freeze_imports()
 
     def score(path: Path) -> "canter.Score":
         agent, layers = agent_to_play(
@@ -309,6 +313,7 @@ def unity(context: typer.Context) -> None:
     flags = parse_flags(context.args)
     from canter.mlagents.run import run_unity
 
+    freeze_imports()
     run_unity(flags)
 
 

@@ -1,7 +1,9 @@
-"""Context managers for commands: a new run folder, and a standard output kept for results."""
+"""What surrounds a command's work: its imports, a new run folder, and the standard output."""
 
 import contextlib
 import ctypes
+import functools
+import gc
 import itertools
 import os
 import re
@@ -10,6 +12,17 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from canter.core.errors import UsageError
+
+
+@functools.cache
+def freeze_imports() -> None:
+    """Hide all that exists so far from the garbage collector. Only the first call does anything.
+
+    Python would otherwise spend half a second at exit on taking JAX's modules apart. Call this
+    before any of the user's code is imported, so that its objects are still finalised.
+    """
+    gc.freeze()
+    gc.set_threshold(100_000)  # Tracing makes many objects too, and little garbage.
 
 
 @contextlib.contextmanager

@@ -83,6 +83,9 @@ class Episodes(NamedTuple):
         return Episodes._make(None if x[0] is None else np.concatenate(x) for x in columns)
 
 
+_NO_EPISODES = Episodes(*(np.zeros(0, kind) for kind in (float, int, np.int8, bool, bool)))
+
+
 @dataclass
 class EpisodeTracker:
     """Keeps the return and the length of each lane's unfinished episode, from block to block.
@@ -115,6 +118,8 @@ class EpisodeTracker:
         lengths[carried[: len(self.lengths)]] += self.lengths
         self.returns, self.lengths = returns[bins[-1]], lengths[bins[-1]]
         ends = outcomes.ends if with_faults else kept & outcomes.last
+        if not np.count_nonzero(ends):  # As in most of a replay learner's blocks.
+            return _NO_EPISODES
         returns, lengths, faulty = returns[bins[ends]], lengths[bins[ends]], outcomes.faulty[ends]
         cut = ~faulty & (env_info is not None and _was_shortened(env_info, outcomes, ends, lengths))
         return Episodes(returns, lengths, np.where(faulty, -1, outcomes.success[ends]), faulty, cut)

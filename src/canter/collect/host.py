@@ -105,7 +105,8 @@ class HostCollector(Collector):
 
     def commit(self, get_policy: Callable[[], Policy]) -> dict[str, float]:
         history, self._memory = self._pending
-        self._committed = history[-1].copy()
+        # As bytes, since a copy of records goes field by field.
+        self._committed = history[-1].view(np.uint8).copy().view(history.dtype)
         if self._logs_actions:
             self._action_log.extend(history[1:]["action"], self._committed["age"])
         return {}

@@ -3,6 +3,7 @@
 import functools
 import importlib.metadata
 import logging
+import pkgutil
 from collections.abc import Iterator, Mapping
 from typing import TypeVar
 
@@ -18,11 +19,12 @@ ENTRY_POINTS = "canter.plugins"
 class Registry(Mapping[str, Part]):
     """Maps each `kind` to a part of one family, such as the learners.
 
-    `noun` is what error messages call such a part, as in "there is no learner 'x'".
+    `noun` is what error messages call such a part, as in "there is no learner 'x'". A built-in
+    part may be given as the string `module:name`, and is then imported when it is first used.
     """
 
-    def __init__(self, noun: str, built_in: Mapping[str, Part]) -> None:
-        self.built_in = dict(built_in)
+    def __init__(self, noun: str, built_in: Mapping[str, Part | str]) -> None:
+        self.built_in = tuple(built_in)
         self._noun = noun
         self._parts = dict(built_in)
 
@@ -52,15 +54,19 @@ class Registry(Mapping[str, Part]):
                 f"there is no {self._noun} '{kind}'. {suggest(kind, self._parts)} "
                 f"For one of your own, {own}.",
             )
-        return self._parts[kind]
+        return self[kind]
 
     def installed(self) -> list[Part]:
         """Every registered part, after loading the plugins that installed packages declare."""
         _load_installed_plugins()
-        return list(self._parts.values())
+        return list(self.values())
 
     def __getitem__(self, kind: str) -> Part:
-        return self._parts[kind]
+        part = self._parts[kind]
+        return pkgutil.resolve_name(part) if isinstance(part, str) else part
+
+    def __contains__(self, kind: object) -> bool:
+        return kind in self._parts
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._parts)

@@ -13,6 +13,7 @@ PyTree: TypeAlias = Any
 # A pytree whose type a function preserves.
 Tree = TypeVar("Tree")
 
+_SMALL_ARRAY = 2**10
 _LARGE_ARRAY = 2**15
 """From this many elements, the time of an operation on a CPU is no longer that of launching it."""
 
@@ -98,7 +99,20 @@ def concatenated(parts: Sequence[jax.Array], axis: int = 0) -> jax.Array:
 
 def all_finite(tree: PyTree) -> jax.Array:
     """Whether no pytree leaf holds a NaN or an infinity."""
-    return jnp.all(jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]))
+    floats = [x.ravel() for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.floating)]
+    # Each shape would need kernels of its own, which take longer to compile than they ever run.
+    small = jnp.concatenate([np.zeros(0), *(x for x in floats if x.size < _SMALL_ARRAY)])
+    parts = small, *(x for x in floats if x.size >= _SMALL_ARRAY)
+    return jnp.equal(sum((0 * part).sum() for part in parts), 0)  # Zero times infinity is NaN.
+
+
+def indices_where(flags: jax.Array, size: int) -> jax.Array:
+    """The indices at which `flags[n]` is true, cut or padded with zeros to `int32[size]`.
+
+    `jnp.nonzero` gives the same, from twice as many kernels.
+    """
+    places = jnp.where(flags, jnp.cumsum(flags) - 1, size)
+    return jnp.zeros(size, jnp.int32).at[places].set(jnp.arange(len(flags)), mode="drop")
 
 
 def to_device(tree: Tree) -> Tree:

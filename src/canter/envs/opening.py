@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import math
 from contextlib import closing
 
 import gymnasium
@@ -32,8 +33,10 @@ log = logging.getLogger(__name__)
 
 Envs = HostEnvs | JaxEnvs
 
-_WORTHWHILE_SECONDS = 200e-6
-"""The least work per tick that is worth a worker: a little more than messaging the worker costs."""
+_WORKER_SECONDS = 200e-6
+"""The work per tick that is given to one worker: about twice what messaging the worker costs."""
+_QUICK_STEP_SECONDS = 25e-6
+"""A task with quicker steps is often learned in about the time that starting workers takes."""
 _NOT_FOR_A_BATCH = {
     "wrappers": "a wrapper wraps one environment, and this is a whole batch of environments",
     "action_repeat": "a batch steps all its environments together, even one whose episode is over",
@@ -161,7 +164,8 @@ def useful_workers(seconds: float, count: int, cores: int) -> int:
 
     Returns 0 if stepping in this process is expected to be as fast.
     """
-    workers = min(cores, count, int(seconds * count / _WORTHWHILE_SECONDS))
+    rounded = math.floor if seconds < _QUICK_STEP_SECONDS else math.ceil
+    workers = min(cores, count, rounded(seconds * count / _WORKER_SECONDS))
     return workers if workers > 1 else 0
 
 

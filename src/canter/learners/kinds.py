@@ -4,30 +4,21 @@ from canter.core.behaviour import Behaviour
 from canter.core.errors import SettingError
 from canter.core.registry import Registry
 from canter.learners.base import Learner
-from canter.learners.bc import BC
-from canter.learners.dqn import DQN
-from canter.learners.poca import POCA
-from canter.learners.ppo import PPO
-from canter.learners.pqn import PQN
-from canter.learners.sac import SAC
 from canter.learners.settings import ReplayLearnerSettings
-from canter.learners.softq import SoftQ
-from canter.learners.td3 import DDPG, TD3
-from canter.learners.trpo import TRPO
 
 LEARNERS = Registry[type[Learner]](
     "learner",
     {
-        "ppo": PPO,
-        "trpo": TRPO,
-        "sac": SAC,
-        "td3": TD3,
-        "ddpg": DDPG,
-        "dqn": DQN,
-        "pqn": PQN,
-        "softq": SoftQ,
-        "poca": POCA,
-        "bc": BC,
+        "ppo": "canter.learners.ppo:PPO",
+        "trpo": "canter.learners.trpo:TRPO",
+        "sac": "canter.learners.sac:SAC",
+        "td3": "canter.learners.td3:TD3",
+        "ddpg": "canter.learners.td3:DDPG",
+        "dqn": "canter.learners.dqn:DQN",
+        "pqn": "canter.learners.pqn:PQN",
+        "softq": "canter.learners.softq:SoftQ",
+        "poca": "canter.learners.poca:POCA",
+        "bc": "canter.learners.bc:BC",
     },
 )
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from canter.core.devices import max_over_devices
 from canter.core.tensors import static
+from canter.core.trees import indices_where
 from canter.maths.permutations import permutations
 
 
@@ -31,7 +32,7 @@ class Minibatches(eqx.Module):
 
         `limit` is a static upper bound on the number of valid samples.
         """
-        (indices,) = jnp.nonzero(valid, size=limit)
+        indices = indices_where(valid, limit)
         usable = valid.sum(dtype=jnp.int32)
         size = min(size, limit)
         per_epoch = max_over_devices(-(-usable // size))

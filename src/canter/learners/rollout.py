@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from canter.core.devices import per_device, weighted_mean
 from canter.core.records import Action, Batch, Metrics, Rows, stream_values
 from canter.core.tensors import static
-from canter.core.trees import PyTree, merge_leading, take
+from canter.core.trees import PyTree, indices_where, merge_leading, take
 from canter.learners.base import Learner
 from canter.learners.minibatches import Minibatches
 from canter.learners.settings import RolloutLearnerSettings
@@ -106,7 +106,7 @@ class Rollout(eqx.Module):
         advantages = standardise(advantages.sum(-1), valid)
         estimates = merge_leading((advantages, values, targets, baselines))
         most = ticks // 2  # The window has room for an episode to open before each decision.
-        times = jax.vmap(lambda lane: jnp.nonzero(lane, size=most)[0], 1, 1)(valid)
+        times = jax.vmap(lambda lane: indices_where(lane, most), 1, 1)(valid)
         explained = explained_variance(values.sum(-1), targets.sum(-1), valid)
         burn_in, length = learner.policy.settings.window
         return cls(

@@ -1,13 +1,23 @@
 """The settings that learners share."""
 
 from collections.abc import Mapping
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, NamedTuple
 
 import jax
 from pydantic import Field
 
 from canter.core.settings import Count, Number, Section, Values, setting
 from canter.maths.schedules import Shape, anneal
+
+
+class StepFootprint(NamedTuple):
+    """What one gradient step holds in memory, for the estimate that is made before a run."""
+
+    decisions: int
+    passes: int = 1
+    """How many times each decision goes through the policy."""
+    floats: int = 0
+    """The further floats for each decision."""
 
 
 class LearnerSettings(Section):
@@ -52,6 +62,10 @@ class LearnerSettings(Section):
 
         return scheduled(actor), scheduled(critic)
 
+    def step_footprint(self, collected: int) -> StepFootprint:
+        """Return the size of a gradient step, if an iteration has `collected` this many steps."""
+        return StepFootprint(self.batch)
+
 
 class ExploringLearnerSettings(LearnerSettings):
     """The settings of a learner that collects its own experience."""
@@ -82,6 +96,9 @@ class RolloutLearnerSettings(ExploringLearnerSettings):
         "Decisions after which an advantage bootstraps wholly from the critic. Null: never.",
         ge=1,
     )
+
+    def step_footprint(self, collected: int) -> StepFootprint:
+        return StepFootprint(min(self.batch, collected))
 
 
 class OfflineLearnerSettings(LearnerSettings):

@@ -21,7 +21,7 @@ from canter.core.tensors import stored
 from canter.core.trees import updated
 from canter.learners import replay_defaults
 from canter.learners.base import Learner, Problem, Update, refuse_critic_only
-from canter.learners.settings import ReplayLearnerSettings
+from canter.learners.settings import ReplayLearnerSettings, StepFootprint
 from canter.learners.transitions import Transitions
 from canter.maths.distributions import log_tanh_slope
 from canter.maths.optimiser import Adam
@@ -51,6 +51,10 @@ class SoftQSettings(ReplayLearnerSettings):
     inherit: Literal["both", "q", "sampler"] = setting(
         "both", "The networks that a warm start copies."
     )
+
+    def step_footprint(self, collected: int) -> StepFootprint:
+        passes = max(self.particles, self.value_samples) // 2
+        return StepFootprint(self.batch, passes, floats=self.particles**2 // 4)
 
 
 class SoftQNetwork(eqx.Module):

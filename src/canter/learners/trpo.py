@@ -17,7 +17,7 @@ from canter.learners.base import Learner, MemoryTrunk, Problem, Update
 from canter.learners.baselines import LinearBaseline, NeuralBaseline
 from canter.learners.kl_schedule import KLSchedule
 from canter.learners.rollout import Minibatch, Rollout
-from canter.learners.settings import RolloutLearnerSettings
+from canter.learners.settings import RolloutLearnerSettings, StepFootprint
 from canter.learners.trust_region import StepSearch, trusted_step
 from canter.maths.distributions import ActionDistribution
 from canter.maths.optimiser import moved, size_of
@@ -60,6 +60,9 @@ class TRPOSettings(RolloutLearnerSettings):
         0.001, "The least that `kl_step` takes the bound to.", traced=True, gt=0
     )
     max_kl: Number = setting(0.02, "The most that `kl_step` takes the bound to.", traced=True, gt=0)
+
+    def step_footprint(self, collected: int) -> StepFootprint:
+        return StepFootprint(collected)  # The policy's step reads the whole rollout.
 
 
 class TRPO(Learner):

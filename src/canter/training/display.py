@@ -6,14 +6,14 @@ import logging
 import sys
 import time
 from collections.abc import Mapping
-from typing import Self
-
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
+from typing import TYPE_CHECKING, Self
 
 from canter.core.system.logs import pass_on_unless_console
 from canter.runs.metrics import CUT_SHORT_METRICS
 from canter.selfplay.league import RATING
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 _SECONDS_BETWEEN_LINES = 5.0
 _SHOWN = (
@@ -73,6 +73,9 @@ class Display(logging.Handler):
         self._has_compiled = False
         self._rate = 0.0
         if not self._quiet and sys.stderr is not None and sys.stderr.isatty():
+            from rich.console import Console
+            from rich.progress import BarColumn, Progress, TextColumn
+
             columns = BarColumn(bar_width=None), TextColumn("{task.description}")
             self._bar = Progress(*columns, console=Console(stderr=True), redirect_stdout=False)
             self._task = self._bar.add_task("compiling", total=total, completed=step)

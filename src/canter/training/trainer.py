@@ -17,7 +17,7 @@ from canter.core.ranks import own_lanes, rank
 from canter.core.records import Metrics, Steps
 from canter.core.seeds import Purpose, draw_keys, generator
 from canter.core.tensors import Tensors, to_tensors
-from canter.core.trees import PyTree, to_device, updated
+from canter.core.trees import PyTree, assembled, to_device, updated
 from canter.distributed.layouts import merged, separated
 from canter.envs.multiagent.base import BehaviourInfo
 from canter.experience.demonstrations import Demonstrations
@@ -87,7 +87,13 @@ class Trainer:
         """The current policy, with the exploration that it has at this point of the run."""
         # With no random actions, a leaner program acts.
         random_share = self.random_share(counters.step) or None
-        return ActingPolicy(self.policy, random_share, deterministic, self.held_noise(counters))
+        return assembled(
+            ActingPolicy,
+            policy=self.policy,
+            random_share=random_share,
+            deterministic=deterministic,
+            held_noise=self.held_noise(counters),
+        )
 
     def held_noise(self, counters: Counters) -> HeldNoise | None:
         """How exploration noise is held in the next rollout. None if the learner never holds it."""
@@ -100,8 +106,8 @@ class Trainer:
         if learner.hold_share and (length := counters.mean_episode_length):
             longest = math.floor(learner.hold_share * length)
             strength = min(strength, math.log(longest + 1, learner.hold + 1))
-        scalar: PyTree = np.float32(strength)
-        return HeldNoise(self._noise_seed, scalar, learner.hold)
+        seed, scalar = self._noise_seed, np.float32(strength)
+        return assembled(HeldNoise, seed=seed, strength=scalar, longest=learner.hold)
 
     def random_share(self, step: int) -> PyTree:
         """The chance of a uniformly random action, or None for a learner without a replay."""
@@ -156,7 +162,8 @@ class Trainer:
 
     def checked(self, metrics: Metrics, step: int) -> dict[str, float]:
         """An update's metrics as plain numbers. Raises a `RunError` if the update has diverged."""
-        values = {name: float(value) for name, value in self.shards.split(metrics)[0].items()}
+        # Through NumPy, because JAX's own conversion takes several times as long.
+        values = {k: float(np.asarray(x)) for k, x in self.shards.split(metrics)[0].items()}
         if not values.pop("finite"):
             raise RunError(
                 f"training diverged after step {step:,}: the weights hold NaN or infinity, and "

@@ -13,6 +13,7 @@ from canter.core.system.compile_cache import enable_compile_cache
 log = logging.getLogger(__name__)
 
 _EXACT_GPU_FLAG = "--xla_gpu_deterministic_ops"
+_OPTIMISATION = "xla_backend_optimization_level"
 
 
 def configure_jax() -> None:
@@ -25,6 +26,16 @@ def configure_jax() -> None:
 def has_jax_started() -> bool:
     """Whether JAX has made its backends, and XLA has thus read its environment variables."""
     return xla_bridge.backends_are_initialized()  # JAX has no public way to ask.
+
+
+def quick_compiler() -> dict[str, int]:
+    """Options for `jax.jit` that save a third of the time of compiling for a CPU.
+
+    An update runs as fast with them, because its large products are calls to libraries. There are
+    none on an accelerator, or if the user's `XLA_FLAGS` set the level of optimisation.
+    """
+    is_set = _OPTIMISATION in os.environ.get("XLA_FLAGS", "")
+    return {} if is_set or jax.default_backend() != "cpu" else {_OPTIMISATION: 1}
 
 
 def find_devices(name: str) -> list[jax.Device]:

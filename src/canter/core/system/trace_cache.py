@@ -10,6 +10,7 @@ that a program makes inside another library is not noticed.
 """
 
 import contextlib
+import dataclasses
 import functools
 import hashlib
 import io
@@ -25,6 +26,7 @@ import numpy as np
 
 from canter.core.system.code_identity import UnknownCodeError, definitions, source_files
 from canter.core.system.compile_cache import local_cache_folder
+from canter.core.system.runtime import quick_compiler
 from canter.core.trees import PyTree
 from canter.native import convolution
 
@@ -58,10 +60,21 @@ def cached_jit(function: Callable[..., PyTree], states: int = 0) -> Callable[...
         file = _file_for(function, structure, repr([jax.typeof(leaf) for leaf in leaves]))
         if file is None:
             return function(*arguments)
-        new_states, others = _read_or_trace(file, flat, leaves).call(*leaves)
+        new_states, others = _call(_read_or_trace(file, flat, leaves), leaves)
         return (*map(jax.tree.unflatten, of_states, new_states), *others)
 
-    return jax.jit(traced, donate_argnums=tuple(range(states)))
+    return jax.jit(traced, donate_argnums=tuple(range(states)), compiler_options=quick_compiler())
+
+
+def _call(program: jax.export.Exported, leaves: list[jax.Array]) -> PyTree:
+    """Call a stored program, without importing SciPy unless the program needs its LAPACK.
+
+    JAX imports that for any program that names the CPU, which takes a tenth of a small run.
+    """
+    if b"lapack" not in program.mlir_module_serialized:
+        unchecked = *program.disabled_safety_checks, jax.export.DisabledSafetyCheck.platform()
+        program = dataclasses.replace(program, platforms=("any",), disabled_safety_checks=unchecked)
+    return program.call(*leaves)
 
 
 def _read_or_trace(

@@ -19,18 +19,15 @@ class BoundsWatch:
             for name, leaf in env_info.behaviour.observation.leaves.items()
             if leaf.is_real and np.isfinite(leaf.low + leaf.high).any()
         }
+        self._limits = {name: _with_slack(*leaf.bounds) for name, leaf in self._watched.items()}
 
     def check(self, history: np.ndarray) -> None:
         """Warn of out-of-bounds observations in `history`: `[time, lane]` step buffer records."""
         kept = (history["decided"] & ~history["faulty"])[..., None]
         for name, leaf in list(self._watched.items()):
             values = history["outcome"][name].reshape(*history.shape, leaf.size)
-            low, high = leaf.bounds
-            # The slack forgives rounding, in proportion to the bounds where those are small.
-            slack = 1e-6 * np.minimum(high - low, 1)
-            outside = values < (low - 1e-3 * np.abs(low) - slack)
-            outside |= values > (high + 1e-3 * np.abs(high) + slack)
-            if (outside := outside & kept).any():
+            (low, high), (floor, ceiling) = leaf.bounds, self._limits[name]
+            if np.count_nonzero(outside := ((values < floor) | (values > ceiling)) & kept):
                 tick, lane, index = np.argwhere(outside)[0]
                 age = history["age"][tick, lane]
                 shift = leaf.offset[index] if leaf.offset else 0
@@ -44,3 +41,9 @@ class BoundsWatch:
                     f"bounds of {least:g} to {most:g}. It is used as it is."
                 )
                 del self._watched[name]
+
+
+def _with_slack(low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Widen the bounds to forgive rounding, in proportion to them where they are small."""
+    slack = 1e-6 * np.minimum(high - low, 1)
+    return low - 1e-3 * np.abs(low) - slack, high + 1e-3 * np.abs(high) + slack

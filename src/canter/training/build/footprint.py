@@ -19,8 +19,6 @@ from canter.envs.opening import Envs
 from canter.experience.tape import row_bytes
 from canter.learners.kinds import is_offline
 from canter.learners.settings import ReplayLearnerSettings, RolloutLearnerSettings
-from canter.learners.softq import SoftQSettings
-from canter.learners.trpo import TRPOSettings
 from canter.maths.optimiser import size_of
 from canter.networks.critic import critics_in
 from canter.rewards.learned import LearnedSettings
@@ -120,16 +118,11 @@ class Footprint:
 
     def _batches(self) -> list[MemoryNeed]:
         settings, learner, pipeline = self.settings, self.settings.learner, self.pipeline
-        size, passes, pairs = learner.batch, 1, 0
-        if isinstance(learner, RolloutLearnerSettings):
-            size = self._steps if isinstance(learner, TRPOSettings) else min(size, self._steps)
-        elif isinstance(learner, SoftQSettings):
-            passes = max(learner.particles, learner.value_samples) // 2
-            pairs = learner.particles**2 // 4
+        size, passes, floats = learner.step_footprint(self._steps)
         burn_in, sequence = settings.network.window
         rows = self.row * (settings.env.frame_stack + burn_in // sequence)
         policy = _activation_bytes(pipeline.policy)
-        sizes = {"learner.batch": (size, rows + passes * policy + _FLOAT * pairs)}
+        sizes = {"learner.batch": (size, rows + passes * policy + _FLOAT * floats)}
         if settings.network.critic:  # A critic may then need more than the policy does.
             critic = max(map(_activation_bytes, critics_in(pipeline.learner)))
             own = min(size, learner.batch), rows + critic
