@@ -67,3 +67,11 @@ def test_the_gpu_is_made_deterministic_unless_the_user_says_otherwise(before, af
     monkeypatch.setattr(runtime, "has_jax_started", lambda: False)
     runtime._make_gpu_deterministic()
     assert runtime.os.environ["XLA_FLAGS"] == after
+
+
+def test_the_quick_compiler_gives_way_to_the_users_flags(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
+    monkeypatch.setenv("XLA_FLAGS", "--other=1")
+    assert runtime.quick_compiler() == {"xla_backend_optimization_level": 1}
+    monkeypatch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=3")
+    assert runtime.quick_compiler() == {}

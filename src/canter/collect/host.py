@@ -15,6 +15,7 @@ from canter.core.masks import MASK_KEY, allows
 from canter.core.ranks import rank
 from canter.core.records import INFO, Action, PolicyInput, Steps
 from canter.core.seeds import Purpose, draw_keys, episode_seed, generator
+from canter.core.structured import opaque
 from canter.core.tensors import Tensors, to_tensors, under
 from canter.core.trees import assembled
 from canter.envs.host.base import HostEnvs
@@ -105,8 +106,7 @@ class HostCollector(Collector):
 
     def commit(self, get_policy: Callable[[], Policy]) -> dict[str, float]:
         history, self._memory = self._pending
-        # As bytes, since a copy of records goes field by field.
-        self._committed = history[-1].view(np.uint8).copy().view(history.dtype)
+        self._committed = opaque(history[-1]).copy().view(history.dtype)
         if self._logs_actions:
             self._action_log.extend(history[1:]["action"], self._committed["age"])
         return {}

@@ -33,14 +33,15 @@ tape's copy of each."""
 _STEPS_PER_AGENT = 32
 """About twice as far as GAE looks ahead with the default `gamma` and `gae_lambda`."""
 _FOLLOWERS = {
-    "learning_rate": "critic_learning_rate",
-    "schedule": "final_rate_share",
-    "entropy": "final_entropy",
-    "gae_lambda": "final_gae_lambda",
-    "hold": "hold_share",
+    "learner.learning_rate": "critic_learning_rate",
+    "learner.schedule": "final_rate_share",
+    "learner.entropy": "final_entropy",
+    "learner.gae_lambda": "final_gae_lambda",
+    "learner.hold": "hold_share",
+    "network.hidden": "image_features",
 }
-"""If the user gives one of these `learner` settings, the default beside it would partly override
-that choice, and so is not applied."""
+"""If the user gives one of these settings, the learner's default for the other key of the same
+section would partly override that choice, and so is not applied."""
 
 
 class _Sources(NamedTuple):
@@ -197,11 +198,9 @@ def _fit_learner(sources: _Sources, settings: Settings) -> Values:
         return {}
     learner = LEARNERS[settings.learner.kind]
     defaults = learner.defaults_for(problem_of(settings, env.behaviour, env.max_steps))
-    for name, follower in _FOLLOWERS.items():
-        if layers.get(f"learner.{name}") is not None:
-            defaults.get("learner", {}).pop(follower, None)
-    if layers.get("network.hidden") is not None:  # A layer before the user's could be a bottleneck.
-        defaults.get("network", {}).pop("image_features", None)
+    for key, follower in _FOLLOWERS.items():
+        if layers.get(key) is not None:
+            defaults.get(key.partition(".")[0], {}).pop(follower, None)
     if settings.self_play:  # A rating has to measure the policy, and not its exploration.
         defaults.get("learner", {}).pop("hold", None)
     if env.inputs is not None or "inputs" in inherited.get("network", {}):

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 
 from canter.core.devices import max_over_devices, weighted_mean
 from canter.core.records import Action, Metrics, Rows, stream_values
-from canter.core.tensors import named_leaves, stored
+from canter.core.tensors import stored
 from canter.core.trees import PyTree, blended, filled, updated
 from canter.learners.settings import ActorCriticSettings
 from canter.learners.transitions import Transitions
 from canter.maths.distributions import one_hot
-from canter.maths.muon import Muon
+from canter.maths.muon import new_optimiser
 from canter.maths.optimiser import Adam
 from canter.maths.return_distributions import Returns, projected
 from canter.networks.critic import QCritic, QInput
@@ -76,7 +76,8 @@ class Ensemble(eqx.Module):
     ) -> None:
         critics = [QCritic(policy, streams, rng, settings.atoms) for _ in range(count)]
         self.critics = self.targets = critics
-        self.optimiser = _new_optimiser((policy.shared, critics), settings)
+        weights, kind = (policy.shared, critics), settings.critic_optimiser
+        self.optimiser = new_optimiser(kind, weights, settings.max_grad_norm, hidden={"body"})
         self.bound = filled(_LEAST_BOUND, streams) if settings.atoms else None
 
     @property
@@ -227,14 +228,6 @@ class Ensemble(eqx.Module):
 
     def _memories(self, rows: Rows) -> list[jax.Array]:
         return jnp.split(rows.critic_memory[0], len(self.critics), axis=-1)
-
-
-def _new_optimiser(weights: PyTree, settings: ActorCriticSettings) -> Adam:
-    if settings.critic_optimiser == "adam":
-        return Adam(weights, settings.max_grad_norm)
-    leaves = named_leaves(weights).items()
-    hidden = [name for name, leaf in leaves if "body" in name.split(".") and leaf.ndim == 2]
-    return Muon(weights, hidden, settings.max_grad_norm)
 
 
 def _lower(first: Returns, second: Returns) -> Returns:

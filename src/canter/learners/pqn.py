@@ -13,13 +13,11 @@ from canter.core.hyperparameters import traced
 from canter.core.records import Batch, Metrics
 from canter.core.repetition import repeat
 from canter.core.settings import Count, Number, Values, merge, setting
-from canter.core.tensors import named_leaves
 from canter.learners.base import Problem, Update
 from canter.learners.q_learner import QLearner, QLearnerSettings, QNetwork
 from canter.learners.rollout import Minibatch, Rollout
 from canter.learners.settings import RolloutLearnerSettings
-from canter.maths.muon import Muon
-from canter.maths.optimiser import Adam
+from canter.maths.muon import new_optimiser
 from canter.networks.layers import Initialiser
 from canter.networks.policy import Policy
 
@@ -80,7 +78,9 @@ class PQN(QLearner):
     ) -> Self:
         policy = policy.with_noise(settings.epsilon)
         network = QNetwork.of(policy, problem, rng, settings.kind)
-        return cls(policy, network.stream_heads, _new_optimiser(network, settings), settings)
+        hidden = {"shared", "encoder", "body"}
+        optimiser = new_optimiser(settings.optimiser, network, settings.max_grad_norm, hidden)
+        return cls(policy, network.stream_heads, optimiser, settings)
 
     def update(self, batch: Batch, progress: jax.Array, key: jax.Array) -> Update[Self]:
         settings = self.settings
@@ -102,14 +102,3 @@ class PQN(QLearner):
         rows, samples, counted = minibatch
         errors = self._chosen_values(network, rows, samples.action) - samples.target
         return weighted_mean(jnp.square(errors).mean(-1) / 2, counted)
-
-
-def _new_optimiser(network: QNetwork, settings: PQNSettings) -> Adam:
-    if settings.optimiser == "adam":
-        return Adam(network, settings.max_grad_norm)
-    hidden = [
-        name
-        for name, leaf in named_leaves(network).items()
-        if leaf.ndim > 1 and {"shared", "encoder", "body"}.intersection(name.split("."))
-    ]
-    return Muon(network, hidden, settings.max_grad_norm)

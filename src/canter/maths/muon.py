@@ -6,6 +6,7 @@ same step, so a small network learns more from each batch than it does with Adam
 
 import math
 from collections.abc import Collection
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -56,3 +57,14 @@ class Muon(Adam):
             else:
                 parts.append(direction[own])
         return concatenated(parts)
+
+
+def new_optimiser(
+    kind: Literal["adam", "muon"], weights: PyTree, max_norm: float | None, hidden: set[str]
+) -> Adam:
+    """An optimiser for `weights`. Muon steps the matrices of the modules that `hidden` names."""
+    if kind == "adam":
+        return Adam(weights, max_norm)
+    leaves = named_leaves(weights).items()
+    matrices = [name for name, x in leaves if x.ndim > 1 and hidden.intersection(name.split("."))]
+    return Muon(weights, matrices, max_norm)

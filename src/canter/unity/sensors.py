@@ -123,9 +123,9 @@ class Sensor:
         targets = np.array(mapping or [*plain, *[-1] * (found - len(plain))])
         if len(targets) != found or set(targets.tolist()) - {-1} != set(range(channels)):
             raise ValueError(f"{len(planes)} PNG file(s) do not map to {channels} channel(s)")
-        pixels, kept = np.concatenate(planes, axis=-1), targets[targets >= 0]
-        if np.array_equal(kept, np.arange(channels)):
-            return pixels[..., targets >= 0]
+        pixels = np.concatenate(planes, axis=-1)
+        if targets.tolist() == [*range(channels), *[-1] * (found - channels)]:
+            return pixels[..., :channels]
         means = [pixels[..., targets == channel].mean(-1) for channel in range(channels)]
         return np.stack(means, axis=-1).round().astype(np.uint8)
 

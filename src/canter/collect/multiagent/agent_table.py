@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from canter.collect.acting_policy import HostPolicy
+from canter.core import structured
 from canter.core.masks import MASK_KEY
 from canter.core.tensors import Tensors, as_records, as_tensors
 from canter.envs.host.rollout import noise_positions
@@ -56,8 +57,7 @@ class AgentTransitions(NamedTuple):
 
     @staticmethod
     def joined(parts: Iterable["AgentTransitions"]) -> "AgentTransitions":
-        columns = zip(*parts, strict=True)
-        return AgentTransitions(*(np.concatenate(x, dtype=x[0].dtype) for x in columns))
+        return AgentTransitions(*map(structured.joined, zip(*parts, strict=True)))
 
 
 def _record_dtype(policy: Policy) -> np.dtype:
@@ -224,7 +224,7 @@ class AgentTable:
         records["group_return"][lanes] += entries["group_reward"]
         records["length"][lanes] += 1
         records["heard"][lanes] = self._ticks
-        transitions = AgentTransitions(lanes, records[lanes], entries)
+        transitions = AgentTransitions(lanes, records.take(lanes), entries)
         # The agent goes on after a fault, but for Canter a new episode begins there. The totals
         # restart with `first`, which is the flag at which an `EpisodeTracker` restarts its own.
         records["first"][lanes] = is_faulty = transitions.faulty

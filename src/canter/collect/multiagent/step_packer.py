@@ -6,6 +6,7 @@ from canter.collect.multiagent.agent_table import AgentTransitions
 from canter.collect.multiagent.group_tracker import GroupTracker
 from canter.core.masks import MASK_KEY
 from canter.core.records import Action, PolicyInput, Steps
+from canter.core.structured import joined, opaque
 from canter.core.trees import assembled, updated
 from canter.envs.multiagent.base import training_reward
 from canter.networks.policy import Policy
@@ -79,13 +80,13 @@ class StepPacker:
 
         def packed(values: np.ndarray) -> np.ndarray:
             grid = np.zeros(self.shape, values.dtype)
-            grid[times, transitions.lanes] = values
+            opaque(grid)[times, transitions.lanes] = opaque(values)
             return grid
 
         grid = AgentTransitions(*map(packed, transitions))
         steps = self._as_steps(grid, packed(np.ones(len(order), bool)))
         if tracker := self._group_tracker:
-            mates = packed(np.concatenate(self._mates, dtype=self._mates[0].dtype))
+            mates = packed(joined(self._mates))
             steps = updated(
                 steps,
                 reward=steps.reward + mates["shared"],

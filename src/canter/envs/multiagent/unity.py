@@ -16,6 +16,7 @@ from canter.core.errors import CanterError, EnvError, UsageError
 from canter.core.seeds import SEED_RANGE
 from canter.core.settings import validated
 from canter.core.statistics import Statistic
+from canter.core.system.polling import poll_briefly
 from canter.envs.env_info import EnvInfo
 from canter.envs.errors import blamed_on
 from canter.envs.multiagent.base import BehaviourInfo, MultiAgentStep, SceneClosedError
@@ -166,6 +167,7 @@ class UnityEnv:
         checks that they are alive.
         """
         calls: dict[Player, bytes | None] = {}
+        poll_briefly(self._calls.qsize)
         with contextlib.suppress(queue.Empty):
             while not (calls and self._calls.empty()):
                 player, calls[player] = self._calls.get(timeout=_POLL_SECONDS)

@@ -22,13 +22,13 @@ import psutil
 
 from canter.core.errors import CanterError, EnvError
 from canter.core.system.capacity import instances_that_fit
+from canter.core.system.polling import poll_briefly
 from canter.envs.errors import attempt, close_all, user_traceback
 from canter.envs.factory import EnvFactory
 
 STEP, CALL = b"s", b"c"
 DONE, VALUE, FAILED, BUSY = b"d", b"v", b"f", b"b"
 _SECONDS_BETWEEN_REPORTS = 0.02
-_SECONDS_AWAKE = 0.002
 
 
 class Worker:
@@ -113,14 +113,8 @@ def _reply_bytes(value: object) -> bytes:
 
 
 def _next_request(requests: IO[bytes]) -> bytes:
-    """Return the next request's first byte, or empty bytes once the pipe is closed.
-
-    It polls briefly before it blocks, because waking an idle core can take longer than a tick.
-    """
-    if hasattr(os, "sched_yield"):
-        deadline = time.perf_counter() + _SECONDS_AWAKE
-        while not select.select([requests], [], [], 0)[0] and time.perf_counter() < deadline:
-            os.sched_yield()
+    """Return the next request's first byte, or empty bytes once the pipe is closed."""
+    poll_briefly(lambda: select.select([requests], [], [], 0)[0])
     return requests.read(1)
 
 
