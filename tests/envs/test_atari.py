@@ -12,6 +12,7 @@ from PIL import Image
 import canter
 from canter.config.layers import SettingLayers
 from canter.config.resolve import resolve
+from canter.training.executors.sequential import SequentialExecutor
 
 INVADERS = "ALE/SpaceInvaders-v5"
 
@@ -47,6 +48,13 @@ def test_a_users_own_preprocessing_is_left_alone(own):
     ("env", "message"),
     [
         ({"kwargs": {"mode": 1}}, "env.kwargs.mode: the ale backend .* env.backend to gymnasium"),
+        ({"kwargs": {"repeat_action_probability": 2}}, "env.kwargs.repeat_action_probability: "),
+        ({"kwargs": {"max_num_frames_per_episode": None}}, "per_episode: should be a whole number"),
+        ({"kwargs": {"num_threads": -1}}, "env.kwargs.num_threads: "),
+        ({"atari": {"size": 8}}, "env.atari.size: "),
+        ({"atari": {"size": 64}, "backend": "gymnasium"}, "env.atari: only the ale backend"),
+        ({"atari": {"size": 64}, "wrappers": ["GrayscaleObservation"]}, "env.atari: only the ale"),
+        ({"atari": {"size": 64}, "id": "CartPole-v1"}, "env.atari: only the ale backend"),
         ({"action_repeat": 2}, "env.action_repeat: Canter cannot apply"),
         ({"workers": 2}, "env.workers: .* ale-py's threads"),
         ({"id": "CartPole-v1", "backend": "ale"}, "env.backend: ale runs Atari games"),
@@ -55,6 +63,17 @@ def test_a_users_own_preprocessing_is_left_alone(own):
 def test_what_the_backend_cannot_do_is_refused(env, message):
     with pytest.raises(canter.UsageError, match=message):
         canter.train(env.pop("id", INVADERS), settings={"env": env})
+
+
+def test_the_first_lines_say_when_the_preprocessing_is_off(capsys, monkeypatch):
+    def stop(*_):
+        raise canter.RunError("announced")
+
+    monkeypatch.setattr(SequentialExecutor, "step", stop)
+    env = {"count": 1, "kwargs": {"obs_type": "ram"}, "check_instances": False}
+    with pytest.raises(canter.RunError, match="announced"):
+        canter.train(INVADERS, settings=tiny(env=env))
+    assert "Atari: the standard preprocessing is off" in capsys.readouterr().err
 
 
 def test_a_missing_package_is_named(monkeypatch):

@@ -11,7 +11,7 @@ from canter.core.errors import CanterError, as_command, exit_code
 def start() -> None:
     """The entry point of a `canter` process, which owns the interpreter and so tunes it."""
     # Importing JAX makes many objects that never die. By default, Python would search them
-    # for garbage many times during the imports. `freeze_imports` lowers this again.
+    # for garbage many times during the imports. A command that trains lowers this again.
     gc.set_threshold(500_000, 20, 20)
     main()
 

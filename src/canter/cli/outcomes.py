@@ -43,7 +43,7 @@ def of_score(score: "Score") -> str:
     success = "" if score.success_rate is None else f", success rate {score.success_rate:.0%}"
     cut = f", {score.cut} cut short" * bool(score.cut)
     faults = f", {score.faults} ended by NaN or infinity" * bool(score.faults)
-    played = f"{len(score.returns)} episodes"
+    played = f"{len(score.returns)} episode{'s' * (len(score.returns) != 1)}"
     played += f" in {score.episodes} games" * (len(score.returns) != score.episodes)
     return f"return {spread} over {played}{cut}{faults}{success}"
 

@@ -40,6 +40,7 @@ def validate(layers: SettingLayers, defaults: Values) -> Settings:
     with layers.locating():
         _check_demonstrations(settings)
         _check_shifts(settings)
+        _check_atari(layers, settings)
     # A user's own file gets today's defaults, whichever earlier version it names.
     return settings.model_copy(update={"version": VERSION})
 
@@ -78,6 +79,18 @@ def _check_shifts(settings: Settings) -> None:
         problem = "a shifted image would not match the background that is subtracted from it."
         raise SettingError(
             "replay.shift", f"{problem} Turn off this or network.subtract_background."
+        )
+
+
+def _check_atari(layers: SettingLayers, settings: Settings) -> None:
+    """Refuse a preprocessing that would not be applied."""
+    # There, the section may only record what gave an earlier agent's or a dataset's screens.
+    may_be_inherited = settings.warm_start or is_offline(settings.learner.kind)
+    if layers.get("env.atari") and settings.env.backend != "ale" and not may_be_inherited:
+        raise SettingError(
+            "env.atari",
+            "only the ale backend applies this. Remove it, or give an Atari game's id, with no "
+            "env.wrappers and no other env.backend.",
         )
 
 

@@ -9,7 +9,7 @@ class AtariSettings(Section):
     The field names are keys in `config.yaml` and in agent files, so they must not change.
     """
 
-    size: Count = setting(84, "Screens are resized to this height and width.", fixed=True, ge=1)
+    size: Count = setting(84, "Screens are resized to this height and width.", fixed=True, ge=20)
     grey: bool = setting(True, "Screens lose their colours.", fixed=True)
     frame_skip: Count = setting(
         4, "Frames for which each action is held. The agent sees the maximum of the last two.",

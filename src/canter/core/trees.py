@@ -112,7 +112,8 @@ def indices_where(flags: jax.Array, size: int) -> jax.Array:
     `jnp.nonzero` gives the same, from twice as many kernels.
     """
     places = jnp.where(flags, jnp.cumsum(flags) - 1, size)
-    return jnp.zeros(size, jnp.int32).at[places].set(jnp.arange(len(flags)), mode="drop")
+    indices = jnp.arange(len(flags), dtype=jnp.int32)
+    return jnp.zeros(size, jnp.int32).at[places].set(indices, mode="drop")
 
 
 def to_device(tree: Tree) -> Tree:

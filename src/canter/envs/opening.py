@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 Envs = HostEnvs | JaxEnvs
 
 _WORKER_SECONDS = 200e-6
-"""The work per tick that is given to one worker: about twice what messaging the worker costs."""
+"""There is a worker for about each such share of a tick. Messaging one costs up to half of it."""
 _QUICK_STEP_SECONDS = 25e-6
 """A task with quicker steps is often learned in about the time that starting workers takes."""
 _NOT_FOR_A_BATCH = {
@@ -162,7 +162,8 @@ def report_failed_workers(factory: EnvFactory, error: CanterError) -> None:
 def useful_workers(seconds: float, count: int, cores: int) -> int:
     """Return how many workers to use for `count` instances whose step takes `seconds` each.
 
-    Returns 0 if stepping in this process is expected to be as fast.
+    Returns 0 if stepping in this process is expected to be as fast. The number is rounded down for
+    quick steps, and up for all others.
     """
     rounded = math.floor if seconds < _QUICK_STEP_SECONDS else math.ceil
     workers = min(cores, count, rounded(seconds * count / _WORKER_SECONDS))

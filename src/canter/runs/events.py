@@ -111,7 +111,7 @@ def _double(field: int, number: float) -> bytes:
 
 
 def _integer(field: int, number: int) -> bytes:
-    return _key(field, _VARINT) + _varint(number % 2**64)
+    return _key(field, _VARINT) + _varint(int(number) % 2**64)
 
 
 def _key(field: int, wire_type: int) -> bytes:

@@ -51,13 +51,14 @@ def definitions() -> str:
     Raises an `UnknownCodeError` if one of them is a user's own function or class.
     """
     owners: list[object] = []
-    for name in sorted(name for name in sys.modules if name.startswith("canter.")):
-        members = vars(module := sys.modules[name]).values()
+    modules = sys.modules.copy()  # This and the copies below, since another thread may import.
+    for name in sorted(name for name in modules if name.startswith("canter.")):
+        members = vars(module := modules[name]).copy().values()
         owners += [module, *(x for x in members if isinstance(x, type) and x.__module__ == name)]
     return repr([
         (name, _described(value))
         for owner in owners
-        for name, value in vars(owner).items()
+        for name, value in vars(owner).copy().items()
         # Python and pydantic keep their own bookkeeping under such names.
         if not name.startswith("__") or isinstance(value, FunctionType)
     ])  # fmt: skip

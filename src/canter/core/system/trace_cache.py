@@ -39,6 +39,8 @@ _DEBUGGING = ("jax_disable_jit", "jax_debug_nans", "jax_debug_infs")
 def cached_jit(function: Callable[..., PyTree], states: int = 0) -> Callable[..., PyTree]:
     """Like `jax.jit` for one device, but a program is traced once for all processes.
 
+    The result must be called from Python, and not from inside another compiled function.
+
     `function` must be defined at the top of a module or class of Canter's, and returns a tuple. The
     first `states` arguments are donated, and the first `states` results are their new values, with
     the same structure. All other results are arrays, or plain dicts and tuples of arrays.

@@ -14,7 +14,7 @@ from gymnasium.wrappers.vector import ClipReward
 
 from canter.core.atari import AtariSettings
 from canter.core.errors import SettingError, import_extra, suggest
-from canter.core.settings import Values
+from canter.core.settings import Count, Number, Section, Values, setting, validated
 from canter.core.system.machine import core_count
 from canter.envs.aliases import EnvResult, SpaceValue
 from canter.envs.building.registries import atari_spec
@@ -31,7 +31,16 @@ _SCREEN = {"img_height": 210, "img_width": 160, "grayscale": False}
 _LIMIT, _STICKY = "max_num_frames_per_episode", "repeat_action_probability"
 _RULES = ("game", _STICKY, "full_action_space", _LIMIT)
 """The arguments of a registered game that the vector environment takes too."""
-_KWARGS = (*_RULES[1:], "num_threads", "render_mode")
+
+
+class _Kwargs(Section):
+    """What `env.kwargs` may pass on to ale-py, which checks none of it."""
+
+    repeat_action_probability: Number = setting(0, "The chance of a sticky action.", ge=0, le=1)
+    full_action_space: bool = setting(False, "All 18 actions, and not only the game's own.")
+    max_num_frames_per_episode: Count = setting(1, "A game is cut here.", ge=1, lt=2**31)
+    num_threads: Count = setting(1, "The threads that step the games.", ge=1, le=1024)
+    render_mode: str | None = setting(None, "With `rgb_array`, the games can be filmed.")
 
 
 def open_atari(name: str, settings: EnvSettings, count: int) -> VectorEnvs:
@@ -63,12 +72,12 @@ def open_atari(name: str, settings: EnvSettings, count: int) -> VectorEnvs:
 
 
 def _arguments(spec: EnvSpec, kwargs: Values, atari: AtariSettings) -> Values:
-    """The arguments of `AtariVectorEnv`. Raises a `SettingError` for any of `kwargs` it lacks."""
-    for name in kwargs.keys() - _KWARGS:
+    """The arguments of `AtariVectorEnv`. Raises a `SettingError` for unusable `kwargs`."""
+    for name in kwargs.keys() - _Kwargs.model_fields:
         raise SettingError(
             f"env.kwargs.{name}",
-            f"the ale backend does not take this. {suggest(name, _KWARGS)} The preprocessing is "
-            "in env.atari. For the game without it, set env.backend to gymnasium.",
+            f"the ale backend does not take this. {suggest(name, _Kwargs.model_fields)} The "
+            "preprocessing is in env.atari. For the game without it, set env.backend to gymnasium.",
         )
     return {
         **{name: spec.kwargs[name] for name in _RULES},
@@ -82,7 +91,7 @@ def _arguments(spec: EnvSpec, kwargs: Values, atari: AtariSettings) -> Values:
         "use_fire_reset": atari.fire,
         "stack_num": 1,  # With `env.frame_stack`, a replay stores each frame only once.
         "reward_clipping": False,  # It would hide the game's score.
-        **kwargs,
+        **validated(_Kwargs, kwargs, "env.kwargs").model_dump(exclude_unset=True),
     }
 
 

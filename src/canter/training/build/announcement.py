@@ -4,6 +4,7 @@ import logging
 
 from canter.config.settings import Settings
 from canter.core.ranks import rank_count
+from canter.envs.building.registries import atari_spec
 from canter.envs.multiagent.base import BehaviourInfo
 from canter.networks.settings import InputSettings, NetworkSettings
 from canter.training.build.learner_advice import expected_step_interval, slow_steps_advice
@@ -34,6 +35,8 @@ def announce(parts: JobParts, *, is_resumed: bool = False) -> None:
         lines[-1] += ", on each rank" * (rank_count() > 1)
     if atari := env_info.behaviour.atari:
         lines += [f"Atari: {atari}; returns are whole games' scores"]
+    elif settings.env.backend == "gymnasium" and atari_spec(settings.env.id or ""):
+        lines += ["Atari: the standard preprocessing is off; it needs env.backend ale"]
     lines += [describe_devices(parts.shards, parts.actor), _sizes(settings)]
     if parts.envs and list(settings.streams) != ["extrinsic"]:
         streams = settings.streams.items()
