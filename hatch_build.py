@@ -20,8 +20,9 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 SOURCES = Path(__file__).parent / "src/canter/native"
 FLAGS = ["-std=c++17", "-O3", "-ffp-contract=fast", "-shared", "-fvisibility=hidden", "-w"]
-X86_FLAGS = {"avx2": ["-mavx2", "-mfma"], "avx512": ["-mavx512f", "-mfma"]}
-"""The builds beside the baseline, which is SSE2 on x86 and NEON on ARM."""
+X86_FLAGS = {"avx2": ["-mavx2", "-mfma"], "avx512": ["-mavx512bw", "-mavx512vl", "-mfma"]}
+"""The builds beside the baseline, which is SSE2 on x86 and NEON on ARM. Clang 14 crashes on the
+foundation of AVX-512 alone, so that build has two of its extensions too."""
 
 
 def find_compiler() -> list[str] | None:

@@ -13,14 +13,14 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 sys.path.append(str(ROOT))
 
-from hatch_build import compile_library  # noqa: E402
+from hatch_build import X86_FLAGS, compile_library  # noqa: E402
 
 TILES = {"AVX-512": (16, 8), "AVX2": (8, 6), "NEON": (4, 6), "SSE2": (4, 3)}
 """The floats in a vector, and the rows of a tile."""
 TESTS = """
-import ctypes, sys, pytest
+import pathlib, sys, pytest
 from canter.native import library
-library._load = lambda _: ctypes.CDLL(sys.argv[1])
+library.FOLDER = pathlib.Path(sys.argv[1])
 sys.exit(pytest.main(["-q", "-m", "not slow", "tests/native"]))
 """
 
@@ -35,8 +35,10 @@ def main() -> None:
         print(name, flush=True)
         flags = ["-fPIC", "-O1", "-fsanitize=address", f"-DWIDTH={width}", f"-DROWS={rows}"]
         with tempfile.TemporaryDirectory() as scratch:
-            compile_library(["g++"], flags, library := Path(scratch, "kernels.bin"))
-            command = [sys.executable, "-c", TESTS, library]
+            compile_library(["g++"], flags, library := Path(scratch, "baseline.bin"))
+            for instructions in X86_FLAGS:  # Whichever the loader picks is this build.
+                Path(scratch, f"{instructions}.bin").symlink_to(library)
+            command = [sys.executable, "-c", TESTS, scratch]
             subprocess.run(command, cwd=ROOT, env=variables, check=True)
 
 
