@@ -34,6 +34,10 @@ def pytest_configure(config):
         # Each worker has one core, on which a pool's idle threads would spin.
         os.environ.setdefault("PJRT_NPROC", "1")
         os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    from canter.core.system.runtime import configure_jax
+
+    # As every entry point does. Collecting the tests starts JAX, and then it is too late.
+    configure_jax()
 
 
 def pytest_collection_finish():
@@ -43,12 +47,22 @@ def pytest_collection_finish():
     gc.set_threshold(50_000, 10, 10)
 
 
-@pytest.fixture(scope="session", autouse=True)
-def configured_jax():
-    """As every entry point leaves it, also for tests that call a layer directly."""
-    from canter.core.system.runtime import configure_jax
+@pytest.fixture
+def without_accelerator():
+    """Skip a test of something that Canter does only where JAX has no accelerator."""
+    import jax
 
-    configure_jax()
+    if jax.default_backend() != "cpu":
+        pytest.skip("JAX has an accelerator; set JAX_PLATFORMS=cpu")
+
+
+@pytest.fixture
+def on_cpu():
+    """Put new arrays on the CPU, as a run does with a small policy beside an accelerator."""
+    import jax
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,7 @@
 """Several seeds from Python."""
 
+import jax
+import numpy as np
 import pytest
 from games import Penalties
 from helpers import JAX_TASKS, final_state, tiny, weights
@@ -25,7 +27,13 @@ def test_each_seed_equals_its_lone_run_and_the_callback_hears_all(kind):
     )
     assert sorted(heard) == [(3, 128), (3, 256), (4, 128), (4, 256)]
     alone = canter.train(TARGETS[kind], steps=256, seed=4, settings=tiny())
-    assert weights(agents[0]) != weights(agents[1]) == weights(alone)
+    assert weights(agents[0]) != weights(agents[1])
+    if kind == "jax" and jax.default_backend() != "cpu":  # One batch of seeds rounds differently.
+        for name, values in weights(alone).items():
+            found, expected = (np.frombuffer(x, "f") for x in (weights(agents[1])[name], values))
+            assert found == pytest.approx(expected, abs=1e-4)
+    else:
+        assert weights(agents[1]) == weights(alone)
 
 
 @pytest.mark.slow

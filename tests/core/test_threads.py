@@ -37,7 +37,7 @@ assert seen[2][0] == 2
 
 @pytest.mark.slow
 def test_a_resume_computes_with_the_runs_threads_though_jax_has_started_with_others(python):
-    result = python("-c", RESUME)
+    result = python("-c", RESUME, JAX_PLATFORMS="cpu")
     assert result.code == 0, result.err
     assert "Keeping the run's CPU thread count of 3" in result.err
     assert "threads change from 3 to 2" in result.err

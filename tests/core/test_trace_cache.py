@@ -32,7 +32,7 @@ def without_other_tests_plugins(monkeypatch):
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch):
+def run(tmp_path, monkeypatch, without_accelerator):
     """Calls the function as a new process would. Returns its result, and whether it was traced."""
     monkeypatch.setattr(trace_cache, "local_cache_folder", functools.partial(Path, tmp_path))
     monkeypatch.setattr(trace_cache, "source_files", functools.partial(list, ["a file"]))
@@ -128,7 +128,7 @@ jax.export.export = lambda *x, **named: exports.append(x) or export(*x, **named)
 agent = canter.train(WALK, steps=256, settings=tiny(network={"previous_action": True}))
 print(len(exports), hashlib.sha256(pickle.dumps(weights(agent))).hexdigest())
 """
-    cache = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache")}
+    cache = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache"), "JAX_PLATFORMS": "cpu"}
     first, second = (python("-c", script, PYTHONHASHSEED=n, **cache).out.split() for n in "12")
     assert (first[0], second[0]) == ("2", "0")
     assert first[1] == second[1]

@@ -49,7 +49,7 @@ def test_the_number_of_workers_changes_nothing(tmp_path):
         assert timeless(tmp_path / other) == timeless(tmp_path / "0")
 
 
-def test_the_timeout_is_for_one_step_even_if_a_worker_plays_a_whole_block():
+def test_the_timeout_is_for_one_step_even_if_a_worker_plays_a_whole_block(on_cpu):
     def slow():
         return gymnasium.wrappers.TransformReward(Walk(), lambda r: time.sleep(0.1) or r)
 

@@ -16,6 +16,8 @@ from canter.core.seeds import draw_keys
 from canter.core.trees import updated
 from canter.networks.layers import Dense
 
+pytestmark = pytest.mark.usefixtures("on_cpu")
+
 LANES = 53
 VECTOR = spaces.Box(-9, 9, (5,))
 MIXED = spaces.Dict(

@@ -14,7 +14,7 @@ from canter.networks.convolution import convolve_with_xla
 
 
 @pytest.fixture(autouse=True)
-def kernel_is_built():
+def kernel_is_built(without_accelerator):
     assert native.is_available(), "Run `make native`, which needs g++ or clang++."
 
 

@@ -34,6 +34,6 @@ logging.basicConfig(level=logging.INFO)
 agent = canter.train(task, steps=1024, settings=tiny(learner={"learning_rate": 0.001}))
 print(canter.evaluate(agent, task, episodes=40).mean_return)
 """
-    result = python("-c", script, CANTER_KERNELS="0")
+    result = python("-c", script, CANTER_KERNELS="0", JAX_PLATFORMS="cpu")
     assert "slower without the native kernels, as CANTER_KERNELS is 0" in result.err
     assert float(result.out) == 1

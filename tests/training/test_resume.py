@@ -220,6 +220,7 @@ def test_a_run_with_no_whole_checkpoint_is_not_silently_restarted(unbroken, tmp_
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("without_accelerator")  # The limit would stop its compiler too.
 def test_a_full_disk_keeps_the_last_good_checkpoint(unbroken, python, tmp_path):
     pytest.importorskip("resource", reason="the limit on file sizes is POSIX's")
     settings = settings_for("sac") | {"checkpoint": {"every": 256, "keep": 1}}

@@ -13,7 +13,7 @@ from canter.collect.held_noise import HeldNoise
 from canter.collect.native_policy import Packer, can_pack
 from canter.core.records import Action, Observation, PolicyInput
 from canter.core.system.trace_cache import cached_jit
-from canter.core.trees import as_key, concatenated, filled, select, take
+from canter.core.trees import PyTree, as_key, concatenated, filled, select, take
 from canter.maths.distributions import ActionDistribution, Branches
 from canter.networks.policy import Policy
 
@@ -80,7 +80,7 @@ class HostPolicy:
     def __init__(self, acting_policy: ActingPolicy) -> None:
         leaves, tree = jax.tree.flatten(acting_policy)
         self._structure, packer = _prepared(tree, tuple(map(np.shape, leaves)))
-        device = _device_of(leaves)
+        self._device = device = _device_of(leaves)
         self.native = packer(leaves) if packer and device.platform == "cpu" else None
         self.holds_noise = acting_policy.held_noise is not None
         self._draws = not acting_policy.deterministic
@@ -102,9 +102,29 @@ class HostPolicy:
         key = key if self._draws else None
         if self.native:
             return self.native(observation, mask, memory, key)
-        mask_or_none, memory_or_none = (x if x.size else None for x in (mask, memory))
-        arguments = self._weights, observation, mask_or_none, memory_or_none, key
-        return np.asarray(cached_jit(_choose)(self._structure, *arguments)[0])
+        return np.asarray(self._compiled(observation, mask, memory, None, key)[0])
+
+    def with_memory_on_device(
+        self,
+        observation: Mapping[str, np.ndarray],
+        mask: np.ndarray,
+        memory: PyTree,
+        is_new: np.ndarray,
+        key: np.ndarray | None,
+    ) -> tuple[np.ndarray, jax.Array]:
+        """Like a call, but the next memory stays on the device, to be passed to the next call.
+
+        With stacked images, copying the memory back and forth would take most of a tick. So the
+        first result has only the actions and the LSTM's state. Where `is_new[lane]`, an episode
+        starts, and `memory` counts as zero.
+        """
+        memory, key = _committed(memory, self._device), key if self._draws else None
+        chosen, memory = self._compiled(observation, mask, memory, is_new, key)
+        return np.asarray(chosen), memory
+
+    def _compiled(self, observation: PyTree, mask: PyTree, memory: PyTree, *rest: PyTree) -> PyTree:
+        mask, memory = (x if x.size else None for x in (mask, memory))
+        return cached_jit(_choose)(self._structure, self._weights, observation, mask, memory, *rest)
 
 
 def _device_of(arrays: list[jax.Array]) -> jax.Device:
@@ -141,9 +161,12 @@ def _choose(
     observation: Observation,
     mask: jax.Array | None,
     memory: jax.Array | None,
+    is_new: jax.Array | None,
     key: jax.Array | None,
-) -> tuple[jax.Array]:
+) -> tuple[jax.Array, ...]:
     lanes = len(next(iter(observation.values())))
+    if is_new is not None and memory is not None:
+        memory = jnp.where(is_new[:, None], 0, memory)
     policy_input = PolicyInput(
         observation,
         jnp.zeros((lanes, 0), bool) if mask is None else mask,
@@ -157,4 +180,7 @@ def _choose(
     else:
         act = policy.act_per_lane if key.ndim == 2 else policy
         action, after = act(policy_input, as_key(key))
-    return (concatenated([action.continuous, action.discrete, after], axis=1),)
+    if is_new is None:
+        return (concatenated([action.continuous, action.discrete, after], axis=1),)
+    state = after[:, : policy.policy.memory.recurrent]
+    return concatenated([action.continuous, action.discrete, state], axis=1), after

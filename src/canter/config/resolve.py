@@ -25,6 +25,8 @@ from canter.learners.kinds import LEARNERS, is_offline, keeps_replay
 
 DISCRETE_GOAL_LEARNER = "dqn"
 ATARI_LEARNER = "pqn"
+_ATARI_STEPS = 1_500_000
+"""Under half an hour on two cores. The usual million ends while even easy games still improve."""
 MEMORY_BUDGET = 2 * 10**9
 """The most bytes that a replay or a many-agent rollout takes, if Canter chooses its size."""
 ROWS_PER_ROLLOUT_STEP = 4
@@ -141,6 +143,7 @@ def _for_atari(layers: SettingLayers, inherited: Values) -> Values:
     if not (is_wanted and isinstance(name := layers.get("env.id"), str) and atari_spec(name)):
         return {}
     return {
+        "steps": _ATARI_STEPS,
         "env": {"backend": "ale", "atari": {}, "frame_stack": 4},
         "learner": {"kind": ATARI_LEARNER},
         "network": {"previous_action": True},  # With sticky actions, it affects the next step.

@@ -99,9 +99,10 @@ def concatenated(parts: Sequence[jax.Array], axis: int = 0) -> jax.Array:
 
 def all_finite(tree: PyTree) -> jax.Array:
     """Whether no pytree leaf holds a NaN or an infinity."""
-    floats = [x.ravel() for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.floating)]
+    leaves = (x for x in jax.tree.leaves(tree) if x.size)  # JAX 0.11 crashes on the empty ones.
+    floats = [x.ravel() for x in leaves if jnp.issubdtype(x.dtype, jnp.floating)]
     # Each shape would need kernels of its own, which take longer to compile than they ever run.
-    small = jnp.concatenate([np.zeros(0), *(x for x in floats if x.size < _SMALL_ARRAY)])
+    small = jnp.concatenate([np.zeros(1), *(x for x in floats if x.size < _SMALL_ARRAY)])
     parts = small, *(x for x in floats if x.size >= _SMALL_ARRAY)
     return jnp.equal(sum((0 * part).sum() for part in parts), 0)  # Zero times infinity is NaN.
 

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -11,7 +11,10 @@ from canter.envs.host.base import HostEnvs
 
 
 class Chooser(Protocol):
-    """A policy that is called with NumPy arrays. `HostPolicy` explains the arguments."""
+    """A policy that is called with NumPy arrays. `HostPolicy` explains the arguments.
+
+    One that has a memory also needs that class's `with_memory_on_device`.
+    """
 
     @property
     def holds_noise(self) -> bool: ...
@@ -60,16 +63,25 @@ class HostRollout:
         do that, because its losses would not know the masks.
         """
         records, self.env_info = envs.records, envs.env_info
-        self.memory = memory
-        """The policy's memory for the next decision, `[lane, size]`. Zero at an episode's start."""
+        self._memory: Any = memory  # After a tick it is on the policy's device.
+        self._has_memory, self._state = memory.size > 0, memory[:, :recurrent]
+        self._is_new = np.zeros(len(records), bool)
         self.acting_seconds = 0.0
-        self._envs, self._policy, self._recurrent = envs, policy, recurrent
+        self._envs, self._recurrent = envs, recurrent
+        self._policy: Any = policy
         # Looking a field up costs more than reading it, so each view is made once.
         leaves = envs.env_info.behaviour.observation.leaves
         self._observation = {name: records["current"][name] for name in leaves}
         self._mask, self._bytes = records["current"][MASK_KEY], records.view(np.uint8)
         self._action, self._age, self._episode = (records[x] for x in ("action", "age", "episode"))
         self._has_late_mask = records["has_late_mask"] if obeys_late_masks else None
+
+    @property
+    def memory(self) -> np.ndarray:
+        """The policy's memory for the next decision, `[lane, size]`. Zero at an episode's start."""
+        memory = np.array(self._memory)
+        memory[self._is_new] = 0
+        return memory
 
     def play(
         self,
@@ -101,15 +113,18 @@ class HostRollout:
             masks = self._envs.records["late_mask"] | ~has_late[:, None]
         if self._policy.holds_noise:
             key = noise_positions(self._episode, self._age)
-        chosen = self._policy(self._observation, masks, self.memory, key)
+        if self._has_memory:
+            arguments = self._observation, masks, self._memory, self._is_new, key
+            chosen, self._memory = self._policy.with_memory_on_device(*arguments)
+        else:
+            chosen = self._policy(self._observation, masks, self._memory, key)
         width = self._action.shape[1]
-        self._action[:], memory = chosen[:, :width], chosen[:, width:]
+        self._action[:] = chosen[:, :width]
         self.acting_seconds += time.perf_counter() - began
         self._envs.step()
-        if memory.size:
-            self.memories[0, self.ticks] = self.memory[:, : self._recurrent]
-            self.memories[1, self.ticks] = memory[:, : self._recurrent]
-            self.memory = memory.copy()  # With stacked images, `np.where` takes far longer.
-            self.memory[self._age == 0] = 0
+        if self._has_memory:
+            self._is_new, state = self._age == 0, chosen[:, width:]
+            self.memories[0, self.ticks], self.memories[1, self.ticks] = self._state, state
+            self._state = np.where(self._is_new[:, None], 0, state)
         self.ticks += 1
         self._history_bytes[self.ticks] = self._bytes
