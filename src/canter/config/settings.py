@@ -92,7 +92,9 @@ class Settings(Section):
     )
     env: EnvSettings = EnvSettings()
     steps: Count | None = setting(
-        None, "The run's total decisions. Null: until the reward threshold, or 1M.", ge=1
+        None,
+        "The run's total decisions. Null: until the reward threshold, or 1M. For Atari: 1.5M.",
+        ge=1,
     )
     seed: Count = setting(
         0, "The seed from which all of the run's randomness derives.", fixed=True, ge=0
