@@ -128,7 +128,7 @@ class Convolver {
   // Adds to `totals`, the gradient of the filter matrix, given the gradient of the outputs.
   void filter_gradient(Images images, const float* gradient, bool biased, int64_t first, int count,
                        float* totals) {
-    constexpr int DEPTH = 100;  // This many patches stay in the fastest cache.
+    constexpr int DEPTH = COLUMNS == NARROW ? 100 : 200;  // So many stay in the fastest cache.
     const float* source = padded_floats(images, first, count);
     int pixels = count * g.pixels, step = blocks_of(blocks_of(DEPTH, pixels), pixels);
     load_gradient(gradient, first, count);
@@ -212,8 +212,22 @@ class Convolver {
     const float* centres = images.scaling + (plane * g.height + y) * size;
     const float* scales = images.scaling + g.image_size + plane * size;
     const float limit = images.scaling[g.image_size + g.planes * size];
-    for (int x = 0; x < size; x++)
-      target[x] = std::min(std::max((bytes[x] - centres[x]) * scales[x], -limit), limit);
+    if (size < WIDTH) {
+      for (int x = 0; x < size; x++)
+        target[x] = std::clamp((bytes[x] - centres[x]) * scales[x], -limit, limit);
+      return;
+    }
+    typedef int Integers __attribute__((vector_size(4 * WIDTH)));
+    for (int next = 0; next < size; next += WIDTH) {
+      int x = at_most(next, size - WIDTH);  // The last vector overlaps the one before it.
+      Integers whole;
+      for (int i = 0; i < WIDTH; i++) whole[i] = bytes[x + i];
+      Vector value = __builtin_convertvector(whole, Vector);
+      value -= *reinterpret_cast<const Vector*>(centres + x);
+      value *= *reinterpret_cast<const Vector*>(scales + x);
+      value = value < -limit ? Vector{} - limit : value;
+      *reinterpret_cast<Vector*>(target + x) = value > limit ? Vector{} + limit : value;
+    }
   }
 
   // Fills `deltas` with the outputs' gradient from before the activation, as panels.
