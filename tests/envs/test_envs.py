@@ -269,6 +269,7 @@ def test_a_wrong_name_gets_the_nearest_right_one(target, settings, expected):
         (35e-6, 8, 2, 2),
         (150e-6, 16, 2, 2),
         (90e-6, 16, 64, 8),
+        (100e-6, 16, 64, 8),
         (1.0, 3, 8, 3),
         (1.0, 16, 1, 0),
     ],

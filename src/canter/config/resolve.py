@@ -26,7 +26,7 @@ from canter.learners.kinds import LEARNERS, is_offline, keeps_replay
 DISCRETE_GOAL_LEARNER = "dqn"
 ATARI_LEARNER = "pqn"
 _ATARI_STEPS = 1_500_000
-"""Under half an hour on two cores. The usual million ends while even easy games still improve."""
+"""The usual million ends while even easy games still improve."""
 MEMORY_BUDGET = 2 * 10**9
 """The most bytes that a replay or a many-agent rollout takes, if Canter chooses its size."""
 ROWS_PER_ROLLOUT_STEP = 4

@@ -9,7 +9,7 @@ def opaque(records: np.ndarray) -> np.ndarray:
     """A view in which each record is a block of bytes. `.view(records.dtype)` undoes it.
 
     NumPy copies a structured record field by field, and a field's array value by value. With an
-    image in the record, copying the block is ten times as fast.
+    image in the record, copying the block is much faster.
     """
     return records.view((np.void, records.dtype.itemsize))
 

@@ -14,6 +14,7 @@ PyTree: TypeAlias = Any
 Tree = TypeVar("Tree")
 
 _SMALL_ARRAY = 2**10
+"""Arrays of fewer elements cost next to nothing to concatenate."""
 _LARGE_ARRAY = 2**15
 """From this many elements, the time of an operation on a CPU is no longer that of launching it."""
 

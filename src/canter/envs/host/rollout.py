@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from canter.core.masks import MASK_KEY
+from canter.core.structured import opaque
 from canter.envs.host.base import HostEnvs
 
 
@@ -72,7 +73,7 @@ class HostRollout:
         # Looking a field up costs more than reading it, so each view is made once.
         leaves = envs.env_info.behaviour.observation.leaves
         self._observation = {name: records["current"][name] for name in leaves}
-        self._mask, self._bytes = records["current"][MASK_KEY], records.view(np.uint8)
+        self._mask, self._bytes = records["current"][MASK_KEY], opaque(records)
         self._action, self._age, self._episode = (records[x] for x in ("action", "age", "episode"))
         self._has_late_mask = records["has_late_mask"] if obeys_late_masks else None
 
@@ -101,8 +102,7 @@ class HostRollout:
         """Make room for a new block of at most `ticks` ticks."""
         records, self.ticks = self._envs.records, 0
         self.history = np.empty((ticks + 1, len(records)), records.dtype)
-        # As bytes, a tick is logged with one plain copy instead of one for each field.
-        self._history_bytes = self.history.view(np.uint8)
+        self._history_bytes = opaque(self.history)
         self._history_bytes[0] = self._bytes
         self.memories = np.empty((2, ticks, len(records), self._recurrent), np.float32)
 

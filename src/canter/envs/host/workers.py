@@ -12,6 +12,7 @@ from gymnasium.vector import VectorEnv
 
 from canter.core.errors import SettingError
 from canter.core.goals import GoalBatch, GoalRewards
+from canter.core.structured import opaque
 from canter.envs.env_info import EnvInfo
 from canter.envs.factory import EnvFactory
 from canter.envs.host.rollout import HostRollout
@@ -67,7 +68,7 @@ class WorkerEnvs:
         }
         histories, seconds = zip(*self._pool.call("play", arguments, is_step=True), strict=True)
         rollout.begin_block(len(keys))
-        np.concatenate(histories, axis=1, out=rollout.history.view(np.uint8))
+        np.concatenate(histories, axis=1, out=opaque(rollout.history))
         rollout.ticks, rollout.acting_seconds = len(keys), max(seconds)
 
     def goal_reward_fn(self, goal_batch: GoalBatch) -> GoalRewards:
@@ -132,7 +133,7 @@ class EnvWorker(Worker):
         actor = dataclasses.replace(actor, first_lane=self._lanes.start)
         rollout = HostRollout(self.adapter, actor, np.zeros((len(self._lanes), 0), np.float32))
         rollout.play(keys, episode_starts, after_tick=self.report_progress)
-        return rollout.history.view(np.uint8), rollout.acting_seconds
+        return opaque(rollout.history), rollout.acting_seconds
 
     def goal_reward_fn(self, goal_batch: GoalBatch) -> GoalRewards:
         return self.adapter.goal_reward_fn(goal_batch)

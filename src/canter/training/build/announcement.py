@@ -35,7 +35,7 @@ def announce(parts: JobParts, *, is_resumed: bool = False) -> None:
         lines[-1] += ", on each rank" * (rank_count() > 1)
     if atari := env_info.behaviour.atari:
         lines += [f"Atari: {atari}; returns are whole games' scores"]
-    elif settings.env.backend == "gymnasium" and atari_spec(settings.env.id or ""):
+    elif settings.env.backend == "gymnasium" and settings.env.id and atari_spec(settings.env.id):
         lines += ["Atari: the standard preprocessing is off; it needs env.backend ale"]
     lines += [describe_devices(parts.shards, parts.actor), _sizes(settings)]
     if parts.envs and list(settings.streams) != ["extrinsic"]:
