@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from canter.commands.train import resume, train
     from canter.core.errors import CanterError, RunError, UsageError
     from canter.evaluation.scores import Score
+    from canter.report.document import make_report
     from canter.training.reports import Report
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "evaluate",
     "load",
     "load_critic",
+    "make_report",
     "resume",
     "train",
 ]
@@ -43,6 +45,7 @@ _HOMES = {
     "evaluate": "commands.evaluate",
     "load": "agent.agent",
     "load_critic": "commands.load_critic",
+    "make_report": "report.document",
     "resume": "commands.train",
     "train": "commands.train",
 }

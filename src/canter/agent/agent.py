@@ -23,6 +23,7 @@ from canter.core.system.runtime import configure_jax
 from canter.core.trees import to_device
 from canter.networks.policy import Policy
 from canter.runs.folder import RunFolder
+from canter.runs.metrics import Row, read_rows
 
 if TYPE_CHECKING:
     from canter.agent.exporting import ExportAgreement
@@ -40,6 +41,10 @@ class Agent:
         configure_jax()
         self.policy = to_device(policy)
         self.provenance = provenance
+        self.history: list[Row] = []
+        """The metrics of the agent's run, as one dict for each row. `pandas.DataFrame` takes it."""
+        self.continuation: object = None
+        """What `canter.resume` needs of the run. Saving or pickling the agent leaves it out."""
         self._host_policies = {
             deterministic: HostPolicy(ActingPolicy(self.policy, deterministic=deterministic))
             for deterministic in (True, False)
@@ -142,8 +147,8 @@ class Agent:
         actions = codec.decode(chosen[:, :split], chosen[:, split:width])
         return actions, chosen[:, width:] if chosen.shape[1] > width else None
 
-    def __reduce__(self) -> tuple[type["Agent"], tuple[Policy, Provenance]]:
-        return type(self), (jax.device_get(self.policy), self.provenance)
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (jax.device_get(self.policy), self.provenance), {"history": self.history}
 
     def __repr__(self) -> str:
         learner, step = self.provenance.learner, self.provenance.step
@@ -178,7 +183,10 @@ def load(
             log.info(describe_choice(folder, file, provenance, choice))
         elif choice == "result" and has_other_best(folder):
             print(describe_choice(folder, file, provenance, choice), file=sys.stderr)
-    return Agent(policy, provenance)
+    agent = Agent(policy, provenance)
+    if file != folder.path:
+        agent.history = list(read_rows(folder.path))
+    return agent
 
 
 @jax.jit

@@ -19,6 +19,18 @@ AgentChoice = Literal["result", "best", "latest"]
 """Which of a run's agents to take. `result` is the winner of the comparison, or else the latest."""
 
 
+class ComparedMetric(BaseModel):
+    """The `evaluation.metric` of two compared agents. A value is None if no episode reported it."""
+
+    name: str
+    best: float | None
+    latest: float | None
+
+    def __str__(self) -> str:
+        best, latest = ("none" if x is None else f"{x:.5g}" for x in (self.best, self.latest))
+        return f"{self.name}, which decides, was {best} for the best and {latest} for the latest."
+
+
 class Comparison(BaseModel):
     """The mean returns of a run's best and latest agents over the same fresh episodes.
 
@@ -31,12 +43,14 @@ class Comparison(BaseModel):
     latest_return: float
     partial: bool
     """Whether some of the episodes were cut short, or ended by a fault."""
+    metric: ComparedMetric | None = None
+    """What decided, if that was not the return."""
 
     def __str__(self) -> str:
         return (
             f"In {self.episodes} fresh episodes{', some cut short,' * self.partial} the best agent "
             f"returned {self.best_return:.5g} and the latest {self.latest_return:.5g}."
-        )
+        ) + (f" {self.metric}" if self.metric else "")
 
 
 class _ResultFile(BaseModel):

@@ -115,12 +115,13 @@ def agent_to_play(
         layers.add_file(config)
     load_plugins(layers, plugins)
     for text in assignments or []:
-        if not re.match(r"\s*(env\b|evaluation\.max_steps\b)", text):
-            raise UsageError(f"--set {text}: only env.* and evaluation.max_steps can change here.")
+        if not re.match(r"\s*(env\b|evaluation\.(env|max_steps)\b)", text):
+            keys = "env.*, evaluation.env.* and evaluation.max_steps"
+            raise UsageError(f"--set {text}: only {keys} can change here.")
         layers.add_assignment(text)
     with Display():
         agent = canter.load(run, best=best, latest=latest, behaviour=behaviour)
-    if layers.get("env.id") is None:
+    if layers.get("env.id") is None and layers.get("evaluation.env.id") is None:
         raise UsageError(f"{run} names no environment. Give one with --set env.id=ID.")
     layers.add({"evaluation.episodes": episodes, "seed": seed}, "")
     return agent, layers

@@ -45,7 +45,8 @@ def of_score(score: "Score") -> str:
     faults = f", {score.faults} ended by NaN or infinity" * bool(score.faults)
     played = f"{len(score.returns)} episode{'s' * (len(score.returns) != 1)}"
     played += f" in {score.episodes} games" * (len(score.returns) != score.episodes)
-    return f"return {spread} over {played}{cut}{faults}{success}"
+    info = "".join(f"\n  info/{key} {value:.5g}" for key, value in score.info.items())
+    return f"return {spread} over {played}{cut}{faults}{success}{info}"
 
 
 def pooled(scores: Mapping[str, "Score"]) -> dict[str, Any]:

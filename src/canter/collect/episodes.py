@@ -1,9 +1,11 @@
 """Accumulating episodes' returns and lengths from steps, in NumPy and in double precision."""
 
-from collections.abc import Iterable
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from canter.core.records import Steps
@@ -31,6 +33,7 @@ class StepOutcomes(NamedTuple):
     success: np.ndarray
     ended_by: np.ndarray | None = None
     terminal: np.ndarray | None = None
+    final_info: Mapping[str, np.ndarray] = {}
 
     @classmethod
     def of(cls, steps: Steps) -> "StepOutcomes":
@@ -56,6 +59,8 @@ class Episodes(NamedTuple):
     """Whether a limit ended the episode before the task did."""
     games: np.ndarray | None = None
     """In an evaluation of a PettingZoo environment, the game that each agent's episode was in."""
+    info: Mapping[str, np.ndarray] = {}
+    """The numbers in each episode's last `info` by key, or NaN if it did not report one."""
 
     @property
     def success_rate(self) -> float | None:
@@ -67,6 +72,12 @@ class Episodes(NamedTuple):
         known = self.success[self.success != UNKNOWABLE]
         return float(np.mean(known == 1)) if np.any(known >= 0) else None
 
+    @property
+    def reported(self) -> dict[str, np.ndarray]:
+        """For each key of `info` that has any, the finite values that the episodes reported."""
+        finite = {key: values[np.isfinite(values)] for key, values in self.info.items()}
+        return {key: values for key, values in finite.items() if len(values)}
+
     def count_where(self, flags: np.ndarray) -> int:
         """Count the episodes whose `flags[episode]` is true.
 
@@ -75,15 +86,26 @@ class Episodes(NamedTuple):
         return int(flags.sum()) if self.games is None else len(np.unique(self.games[flags]))
 
     def at(self, index: np.ndarray) -> "Episodes":
-        return Episodes._make(None if column is None else column[index] for column in self)
+        return jax.tree.map(lambda column: column[index], self)
 
     @staticmethod
-    def joined(parts: Iterable["Episodes"]) -> "Episodes":
-        columns = zip(*parts, strict=True)
-        return Episodes._make(None if x[0] is None else np.concatenate(x) for x in columns)
+    def joined(parts: Sequence["Episodes"]) -> "Episodes":
+        keys = [key for part in parts for key in part.info]
+        alike = (x._replace(info=with_keys(x.info, keys, x.returns.shape)) for x in parts)
+        return jax.tree.map(lambda *columns: np.concatenate(columns), *alike)
 
 
-_NO_EPISODES = Episodes(*(np.zeros(0, kind) for kind in (float, int, np.int8, bool, bool)))
+def with_keys(
+    columns: Mapping[str, np.ndarray], keys: Iterable[str], shape: tuple[int, ...]
+) -> Mapping[str, np.ndarray]:
+    """Return a column for each of `keys`: the one in `columns`, or else NaN of this `shape`."""
+    # JAX keeps the order of an `OrderedDict`, and would sort that of a plain one.
+    return OrderedDict((key, columns.get(key, np.full(shape, np.nan))) for key in keys)
+
+
+_NO_EPISODES = Episodes(
+    np.zeros(0), np.zeros(0, int), np.zeros(0, np.int8), np.zeros(0, bool), np.zeros(0, bool)
+)
 
 
 @dataclass
@@ -122,7 +144,9 @@ class EpisodeTracker:
             return _NO_EPISODES
         returns, lengths, faulty = returns[bins[ends]], lengths[bins[ends]], outcomes.faulty[ends]
         cut = ~faulty & (env_info is not None and _was_shortened(env_info, outcomes, ends, lengths))
-        return Episodes(returns, lengths, np.where(faulty, -1, outcomes.success[ends]), faulty, cut)
+        success = np.where(faulty, -1, outcomes.success[ends])
+        info = {k: np.where(faulty, np.nan, x[ends]) for k, x in outcomes.final_info.items()}
+        return Episodes(returns, lengths, success, faulty, cut, info=info)
 
     def give_up(self, lanes: np.ndarray) -> Episodes:
         """Return these lanes' unfinished episodes, marked as cut. The tracker is not changed."""

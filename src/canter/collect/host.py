@@ -9,15 +9,15 @@ import numpy as np
 from canter.collect.acting_policy import HostPolicy
 from canter.collect.action_log import ActionLog
 from canter.collect.base import PREFIX, Block, Collector, Interruptible
-from canter.collect.episodes import StepOutcomes
+from canter.collect.episodes import StepOutcomes, with_keys
 from canter.core.errors import EnvError
 from canter.core.masks import MASK_KEY, allows
-from canter.core.ranks import rank
+from canter.core.ranks import gather, rank, rank_count
 from canter.core.records import INFO, Action, PolicyInput, Steps
 from canter.core.seeds import Purpose, draw_keys, episode_seed, generator
 from canter.core.structured import opaque
 from canter.core.tensors import Tensors, to_tensors, under
-from canter.core.trees import assembled
+from canter.core.trees import assembled, updated
 from canter.envs.host.base import HostEnvs
 from canter.envs.host.bounds import BoundsWatch
 from canter.envs.host.rollout import HostRollout
@@ -52,6 +52,7 @@ def steps_of(rollout: HostRollout) -> Steps:
         first=before["age"] == 0,
         extras={INFO + name: after["info"][name] for name in env_info.info},
         opening_extras={},
+        final_info=rollout.take_final_info(),
         **{name: after[name] for name in _RESULT_FIELDS},
     )
 
@@ -96,9 +97,14 @@ class HostCollector(Collector):
         history, steps, acting = rollout.history, steps_of(rollout), rollout.acting_seconds
         self._pending = history, rollout.memory
         self._bounds.check(history[1:])
+        outcomes = StepOutcomes.of(steps)
+        if rank_count() > 1:  # The ranks join their outcomes, which need the same columns for that.
+            names = [name for own in gather(list(steps.final_info)) for name in own]
+            info = with_keys(outcomes.final_info, names, steps.last.shape)
+            outcomes = outcomes._replace(final_info=info)
         return Block(
-            steps,
-            StepOutcomes.of(steps),
+            updated(steps, final_info={}),  # Each new set of keys would compile the update again.
+            outcomes,
             seconds={"environment": time.perf_counter() - began - acting, "acting": acting},
             has_masks=bool(history["has_late_mask"].any()),
             has_wrapped_rewards=bool(np.any(steps.reward != steps.own_reward)),

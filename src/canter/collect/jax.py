@@ -114,6 +114,7 @@ class RolloutState(eqx.Module):
             last=result.last,
             terminal=result.terminal,
             success=result.success,
+            final_info=result.numbers,
             extras={INFO + name: value for name, value in result.info.items()},
         )
         return type(self)(moved, select(moved.age > 0, memory, jnp.zeros_like(memory))), steps

@@ -1,6 +1,7 @@
 """`canter eval` and `canter.evaluate`: scoring an agent in the environment that settings name."""
 
 import dataclasses
+import logging
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, closing
@@ -13,7 +14,7 @@ from canter.config.layers import SettingLayers
 from canter.config.resolve import provisional_settings
 from canter.config.settings import Settings
 from canter.config.targets import add_target
-from canter.core.errors import UsageError, canonical
+from canter.core.errors import UsageError, canonical, setting_hint
 from canter.envs.cameras import choose_opengl
 from canter.envs.checks.instances import check_instances
 from canter.envs.factory import EnvFactory
@@ -27,6 +28,8 @@ from canter.evaluation.runners import episode_runner
 from canter.evaluation.scores import Evaluator, Score, evaluation_lanes
 from canter.evaluation.video import GameCamera, RenderOptions, VideoRecorder
 from canter.networks.policy import Policy
+
+log = logging.getLogger(__name__)
 
 
 class OtherPolicies(NamedTuple):
@@ -54,7 +57,8 @@ def evaluate(
 
     Args:
         agent: From `train`, `resume` or `load`. Evaluation never changes it.
-        target: Anything that `train` takes. A run's `config.yaml` gives its own environment.
+        target: Anything that `train` takes. A run's `config.yaml` gives the environment that
+            the run evaluates in.
         episodes: How many to play. In a PettingZoo environment, this is a number of games.
         seed: The seed of the first episode. An episode's sampled actions derive from its seed too.
         deterministic: Take the most likely action, or else sample one.
@@ -103,6 +107,15 @@ def score_agent(
     if render:
         render.check()
         choose_opengl()
+    if held_out := layers.get("evaluation.env"):
+        provisional_settings(layers)  # For its errors, which name the keys as they were written.
+        layers, given = layers.for_evaluation(), None if held_out.get("id") else given
+        if given is None and layers.get("env.id") is None:
+            raise UsageError(
+                "the run was evaluated in a Python object. Give that to canter.evaluate, or name "
+                f"an environment with {setting_hint('env.id', 'ID')}."
+            )
+        log.info(f"Playing the environment as evaluation.env changes it: {', '.join(held_out)}.")
     settings, factory = find_environment(agent, layers, given)
     limit, count = settings.evaluation.max_steps, settings.evaluation.episodes
     policy = ActingPolicy(agent.policy, deterministic=deterministic)

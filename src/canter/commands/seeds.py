@@ -144,8 +144,8 @@ def _check_seed_changes(run: RunFolder, layers: SettingLayers) -> None:
     if body := run.checkpoints.newest_body():
         with layers.locating():
             load_plugins(layers)
-            check_same_learner(layers, run)
-            check_changes(layers, Manifest.model_validate(body), run)
+            check_same_learner(layers, stored := read_config(run))
+            check_changes(layers, Manifest.model_validate(body), stored)
 
 
 def _processes_for(layers: SettingLayers, env: object, resumed_run: RunFolder | None = None) -> int:
@@ -244,7 +244,7 @@ def _train_fused(
             with layers.locating():
                 _use_one_device(layers, stack)
                 flags = {"resumes": folder is not None, "shows_progress": not jobs}
-                jobs += open_run(builder, layers, caller.env, folder, **flags).jobs
+                jobs += open_run(builder, layers, caller, folder, **flags).jobs
         first, *others = jobs
         for job in others:
             if job.settings.model_copy(update={"seed": first.settings.seed}) != first.settings:

@@ -1,12 +1,15 @@
 """Starting or resuming one run, from its settings to its result."""
 
 import functools
+import logging
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 
 from canter.agent.agent import Agent
 from canter.agent.file import read_agent
 from canter.collect.jax import JaxCollector
+from canter.commands.continuation import hand_over
 from canter.config.layers import SettingLayers
 from canter.config.resolve import provisional_settings
 from canter.core.errors import UsageError, for_caller
@@ -30,8 +33,11 @@ from canter.training.job_builder import JobBuilder, read_warm_start
 from canter.training.reports import Callback
 from canter.training.resume_checks import check_env_is_named, check_same_learner
 from canter.training.run import run
-from canter.training.run_writer import COMPOSED
+from canter.training.run_writer import COMPOSED, read_config
 from canter.training.scene_jobs import SceneJobs
+from canter.training.snapshot import Snapshot
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,8 @@ class Caller:
     """A factory or an environment, in place of `env.id`."""
     callback: Callback | None = None
     progress: bool = True
+    eval_env: object = None
+    """A factory or an environment, in place of `evaluation.env.id`."""
 
     def __post_init__(self) -> None:
         if not (self.callback is None or callable(self.callback)):
@@ -57,6 +65,7 @@ def train_run(
     resumes: bool = False,
     force: bool = False,
     until_first_update: bool = False,
+    snapshots: Mapping[str, Snapshot] | None = None,
 ) -> Agent:
     """Train the run that `layers` describe, and return its result.
 
@@ -64,29 +73,37 @@ def train_run(
         resumes: Continue the run in `folder`. `layers` are then its settings, with any changes.
         force: Replace a run that is already in `folder`.
         until_first_update: Stop after the first update, as a check that the settings can train.
+        snapshots: Continue a run that has no folder. `layers` are its settings, with any changes.
+
+    Raises:
+        KeyboardInterrupt: Once training has begun, its attribute `agent` is the latest agent.
     """
+    snapshots = snapshots or {}
     manifest = folder.checkpoints.newest_body() if folder and resumes else {}
+    manifest = next((each.checkpoint.body for each in snapshots.values()), manifest)
     with ExitStack() as stack, layers.locating():
         stack.enter_context(run_threads(layers, manifest))
         configure_jax()
         if rank_count() > 1:
             check_same_machines(folder.path if folder else None)
         display = stack.enter_context(Display(quiet=not caller.progress or rank() > 0))
-        builder = JobBuilder(stack, display, caller.callback)
+        builder = JobBuilder(stack, display, caller.callback, snapshots)
         if until_first_update:
             builder.first_update.actions.append(builder.first_update.stop_jobs)
-        executor = open_run(builder, layers, caller.env, folder, resumes=resumes, force=force)
-        run(executor, builder.interrupts)
-    # The result of a scene is that of its first behaviour, whose job stores the scene.
-    result = max(executor.jobs, key=lambda job: job.options.stores_scene).result
-    assert result
-    return result
+        executor = open_run(builder, layers, caller, folder, resumes=resumes, force=force)
+        try:
+            run(executor, builder.interrupts)
+        except KeyboardInterrupt as interrupt:
+            if executor.jobs and all(job.trainer.is_sound for job in executor.jobs):
+                vars(interrupt)["agent"] = hand_over(executor.jobs, caller.env, caller.eval_env)
+            raise
+        return hand_over(executor.jobs, caller.env, caller.eval_env)
 
 
 def open_run(
     builder: JobBuilder,
     layers: SettingLayers,
-    env: object,
+    caller: Caller,
     folder: RunFolder | None,
     *,
     resumes: bool,
@@ -97,12 +114,17 @@ def open_run(
     stack, stored = builder.stack, folder if resumes else None
     if stored and rank() == 0:
         stack.enter_context(stored.locked())
-    if not stored and layers.get("env.placement"):  # From another run's settings file.
+    snapshot = next(iter(builder.snapshots.values()), None)
+    if not (stored or snapshot) and layers.get(
+        "env.placement"
+    ):  # From another run's settings file.
         layers.add({"env.placement": None}, "")
     load_plugins(layers)
     if stored:
-        _check_can_go_on(stored, layers, env)
-    has_begun = stored and stored.checkpoints.steps()
+        _check_can_go_on(stored, layers, caller.env)
+    if snapshot:
+        check_same_learner(layers, snapshot.layers())
+    has_begun = snapshot or (stored and stored.checkpoints.steps())
     warm, inherited = (None, {}) if has_begun else read_warm_start(layers)
     settings = provisional_settings(layers, inherited)
     if folder and not stored:
@@ -110,13 +132,22 @@ def open_run(
             finish_replacement(folder.path)
         _check_holds_no_seeds(folder)
         folder.check_free(force=force)
-    factory = find_factory(settings, env, stack)
+    factory = find_factory(settings, caller.env, stack)
+    if factory and factory.is_object and not (has_begun or layers.get("evaluation")):
+        log.info(
+            f"{factory.label} is one object, so the run has no evaluation and no best agent. For "
+            "those, pass a second object as eval_env=, or train from a function that builds one."
+        )
     if factory and is_scene(factory):
-        jobs = SceneJobs(builder, layers, factory, inherited, folder, resumes=resumes, force=force)
-        return jobs.executor
-    build = functools.partial(build_parts, layers, factory, inherited, stack)
+        flags = {"resumes": resumes, "force": force}
+        return SceneJobs(
+            builder, layers, factory, inherited, folder, caller.eval_env, **flags
+        ).executor
+    build = functools.partial(build_parts, layers, factory, inherited, stack, caller.eval_env)
     options = JobOptions(shows_progress=shows_progress)
-    if stored:
+    if snapshot:
+        job = builder.continued_job(layers, build, options, snapshot)
+    elif stored:
         job = builder.resumed_job(layers, build, options, stored)
     else:
         job = builder.new_job(build(), options, warm, folder, force=force)
@@ -133,7 +164,7 @@ def _check_can_go_on(folder: RunFolder, layers: SettingLayers, given: object) ->
     if folder.root != folder.path:
         raise UsageError(f"{folder.path} is one behaviour of a run. Resume {folder.root}.")
     if folder.checkpoints.steps():
-        check_same_learner(layers, folder)
+        check_same_learner(layers, read_config(folder))
     elif folder.agent.exists() and read_agent(folder.agent)[1].learner == COMPOSED:
         fix = for_caller(
             command="Compose again with more --updates, or train a new run --from it.",

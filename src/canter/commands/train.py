@@ -2,17 +2,21 @@
 
 import numbers
 import os
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, overload
+from typing import Any, TypeVar, overload
 
 from canter.agent.agent import Agent
+from canter.commands.continuation import Continuation
 from canter.commands.seeds import resume_seeds, start_seeds
 from canter.commands.start import Caller, train_run
 from canter.config.layers import SettingLayers
 from canter.config.targets import add_target
 from canter.core.errors import UsageError
 from canter.core.settings import Values
+from canter.core.system.notebooks import is_interactive
+from canter.envs.kinds import is_env_object
 from canter.runs.folder import RunFolder
 from canter.runs.replacement import finish_replacement
 from canter.runs.seed_folder import SeedFolder
@@ -20,6 +24,7 @@ from canter.training.reports import Callback
 from canter.training.run_writer import read_config
 
 PathLike = str | os.PathLike[str]
+T = TypeVar("T")
 
 
 @overload
@@ -32,6 +37,7 @@ def train(
     settings: Mapping[str, object] | None = None,
     callback: Callback | None = None,
     *,
+    eval_env: object = None,
     envs: int | None = None,
     warm_start: PathLike | None = None,
     force: bool = False,
@@ -48,6 +54,7 @@ def train(
     settings: Mapping[str, object] | None = None,
     callback: Callback | None = None,
     *,
+    eval_env: object = None,
     envs: int | None = None,
     warm_start: PathLike | None = None,
     force: bool = False,
@@ -63,6 +70,7 @@ def train(
     settings: Mapping[str, object] | None = None,
     callback: Callback | None = None,
     *,
+    eval_env: object = None,
     envs: int | None = None,
     warm_start: PathLike | None = None,
     force: bool = False,
@@ -84,6 +92,8 @@ def train(
         out: The run folder. Without one, nothing is written.
         settings: Nested like the YAML file, over which it takes precedence.
         callback: Called with a `Report` for each row of metrics. It can log, or stop the run.
+        eval_env: The environment that evaluations play, if it is not the `target`: an object, a
+            function or an id. For a variant with other arguments, set `evaluation.env`.
         envs: How many environments are stepped side by side.
         warm_start: A run or an agent file whose weights to start from.
         force: Replace a run that is already in `out`, once the new one has done its first update.
@@ -94,24 +104,29 @@ def train(
     Raises:
         UsageError: The request cannot work. Nothing has been changed.
         RunError: The run failed. What could be saved has been.
+        KeyboardInterrupt: After Ctrl-C in a script. Once training has begun, its attribute `agent`
+            is the latest agent. In a notebook or at a prompt, that agent is returned instead.
     """
     layers = SettingLayers()
     given = add_target(layers, target)
     layers.add({} if settings is None else settings, "settings")
     named: Values = {"learner.kind": algo, "steps": steps, "seed": seed, "env.count": envs}
     layers.add_given(named | {"warm_start": warm_start})
-    folder, caller = None if out is None else Path(out), Caller(given, callback, progress)
+    caller = Caller(given, callback, progress, _add_eval_env(layers, eval_env))
+    folder = None if out is None else Path(out)
     if seeds is None:
-        return train_run(layers, RunFolder(folder) if folder else None, caller, force=force)
+        run = RunFolder(folder) if folder else None
+        return _until_interrupted(lambda: train_run(layers, run, caller, force=force))
     if isinstance(seeds, bool) or not isinstance(seeds, numbers.Integral) or seeds < 1:
         raise UsageError(f"`seeds` is how many runs to train, such as 3, and not {seeds!r}.")
-    return start_seeds(layers, int(seeds), folder, caller, force=force)
+    return _until_interrupted(lambda: start_seeds(layers, int(seeds), folder, caller, force=force))
 
 
 def resume(
-    run: PathLike,
+    run: PathLike | Agent,
     env: object = None,
     *,
+    eval_env: object = None,
     steps: float | str | None = None,
     settings: Mapping[str, object] | None = None,
     callback: Callback | None = None,
@@ -122,24 +137,79 @@ def resume(
     That is an `Agent`, or for a folder of several seeds a list of them.
 
     Args:
-        run: The run folder.
-        env: The factory or environment, for a run that began from one that has no name.
+        run: The run folder, or the agent that `train` or `resume` returned. The agent's run goes
+            on from its last step: in its folder if it has one, and otherwise in memory.
+        env: The factory or environment, for a folder whose run began from one that has no name.
+        eval_env: The same for the environment that evaluations play.
         steps: A new total for the whole run. Schedules stretch over it.
         settings: Changes that alter no stored shape, such as rates and intervals.
         callback: As for `train`.
         progress: Show progress on standard error.
     """
-    finish_replacement(path := Path(run))
-    has_seeds = SeedFolder(path).exists
-    layers = SettingLayers() if has_seeds else read_config(RunFolder.existing(path))
-    given = None
-    if env is not None:
-        given = add_target(named := SettingLayers(), env)
-        if named.get("env.id") is not None or given is None:  # An object leaves the stored name.
-            add_target(layers, env)
+    if isinstance(run, Agent):
+        earlier = Continuation.of(run)
+    elif isinstance(run, str | os.PathLike):
+        earlier = Continuation(None, None, RunFolder(Path(run)))
+    else:
+        raise UsageError(f"give a run folder or one Agent, not a {type(run).__name__}.")
+    folder, seeds = earlier.folder, None
+    if folder:
+        finish_replacement(folder.path)
+        seeds = parent if (parent := SeedFolder(folder.path)).exists else None
+        layers = SettingLayers() if seeds else read_config(RunFolder.existing(folder.path))
+    else:
+        layers = next(iter(earlier.snapshots.values())).layers()
+    stored_ids = layers.get("env.id"), layers.get("evaluation.env.id")
     layers.add({} if settings is None else settings, "settings")
     layers.add_given({"steps": steps})
-    caller = Caller(given, callback, progress)
-    if has_seeds:
-        return resume_seeds(SeedFolder(path), layers, caller)
-    return train_run(layers, RunFolder(path), caller, resumes=True)
+    # What the agent remembers gives way to an environment that the changed settings name.
+    given = earlier.env if layers.get("env.id") == stored_ids[0] else None
+    held_out = earlier.eval_env if layers.get("evaluation.env.id") == stored_ids[1] else None
+    caller = Caller(
+        given if env is None else _add_env_again(layers, env),
+        callback,
+        progress,
+        held_out if eval_env is None else _add_eval_env(layers, eval_env),
+    )
+    if seeds:
+        return _until_interrupted(lambda: resume_seeds(seeds, layers, caller))
+    return _until_interrupted(
+        lambda: train_run(layers, folder, caller, resumes=True, snapshots=earlier.snapshots)
+    )
+
+
+def _until_interrupted(training: Callable[[], T]) -> T:
+    """Return `training()`. In a notebook or at a prompt, Ctrl-C returns the agent so far instead.
+
+    In a script it stays an exception, or nothing could stop a loop over several runs.
+    """
+    try:
+        return training()
+    except KeyboardInterrupt as interrupt:
+        if not (is_interactive() and (agent := vars(interrupt).get("agent"))):
+            raise
+        print("Interrupted. This is the agent so far, which canter.resume takes.", file=sys.stderr)
+        return agent
+
+
+def _add_env_again(layers: SettingLayers, env: object) -> object:
+    """Like `add_target`, but an object that has no name leaves the stored `env.id` in place."""
+    given = add_target(named := SettingLayers(), env)
+    if named.get("env.id") is not None or given is None:
+        add_target(layers, env)
+    return given
+
+
+def _add_eval_env(layers: SettingLayers, eval_env: object) -> object:
+    """Add the settings that `eval_env` stands for, and return it unless they hold all of it."""
+    if eval_env is None:
+        return None
+    given = add_target(named := SettingLayers(), eval_env)
+    if named.file or named.values.keys() != {"env"}:
+        raise UsageError(
+            f"`eval_env` should be an environment, a factory or an id, not {eval_env}."
+        )
+    # An object's `id` is null, which tells a later resume that the object is needed again.
+    built = {"kwargs": None} if is_env_object(eval_env) else {}
+    layers.add({"evaluation.env": named.values["env"] | built}, "eval_env")
+    return given

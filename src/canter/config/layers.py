@@ -1,5 +1,6 @@
 """Settings as the user wrote them, and the file line or flag that each one came from."""
 
+import copy
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from canter.config.evaluation import with_changes
 from canter.config.paths import absolute, map_paths
 from canter.config.settings import (
     OPTIONAL_SECTIONS,
@@ -40,18 +42,37 @@ class SettingLayers:
         self.file: Path | None = None
         self._additions: list[tuple[Values, str]] = []
 
-    def over(self, file: Path) -> "SettingLayers":
-        """Return new `SettingLayers`: `file` first, then this object's flags and arguments.
+    def over(self, base: Path | Values) -> "SettingLayers":
+        """Return new `SettingLayers`: `base` first, then this object's flags and arguments.
 
-        Files that were added to this object are left out.
+        `base` is a file, or a run's whole settings. This object's own such base is left out.
         """
         layers = SettingLayers()
-        layers.add_file(file)
+        if isinstance(base, Path):
+            layers.add_file(base)
+        else:
+            layers.values = merge(base)
         for values, place in self._additions:
             if place == _PLUGIN_FLAG:
                 layers.add_plugins(map(Path, values["plugins"]))
             else:
                 layers.add(values, place)
+        return layers
+
+    def for_evaluation(self) -> "SettingLayers":
+        """Return a copy in which `env` has the changes of `evaluation.env`, which is then unset.
+
+        A key of `env` that a flag or an argument sets still overrides a file's `evaluation.env`.
+        """
+        if not isinstance(changes := self.get("evaluation.env"), dict):
+            return self
+        asked, layers = SettingLayers(), copy.copy(self)
+        for values, place in self._additions:
+            asked.add(values, place)
+        changes = merge(changes, asked.get("env") or {}, asked.get("evaluation.env") or {})
+        env = with_changes(self.get("env") or {}, changes)
+        evaluation = self.values["evaluation"] | {"env": None}
+        layers.values = self.values | {"env": env, "evaluation": evaluation}
         return layers
 
     def add_file(self, path: Path) -> None:
@@ -84,6 +105,8 @@ class SettingLayers:
                 self.values.pop(key, None)
             if clears_critic(nested):
                 self.values["network"]["critic"] = None
+            if _is_null(nested, "evaluation", "env"):
+                self.values["evaluation"]["env"] = None
             self._places |= dict.fromkeys(_key_paths(nested, ()), place)
 
     def add_given(self, values: Mapping[str, object], place: str = "") -> None:
@@ -149,8 +172,11 @@ def clears_critic(values: Values) -> bool:
 
     Callers need to ask, because `merge` treats a null as an empty section and keeps the old keys.
     """
-    network = values.get("network")
-    return isinstance(network, dict) and network.get("critic", {}) is None
+    return _is_null(values, "network", "critic")
+
+
+def _is_null(values: Values, name: str, key: str) -> bool:
+    return isinstance(section := values.get(name), dict) and section.get(key, {}) is None
 
 
 def _spelt_out(values: Values) -> Values:

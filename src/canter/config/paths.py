@@ -48,16 +48,23 @@ def map_paths(
         converted = convert(Path(value), folder)
         return f"./{converted}" if Path(converted).name == converted else converted
 
+    def environment(section: Values, name: object) -> Values:
+        env = with_id(section)
+        if isinstance(env.get("wrappers"), list | tuple):
+            env["wrappers"] = [reference(wrapper) for wrapper in env["wrappers"]]
+        key, kwargs = file_argument(section.get("id", name)), env.get("kwargs")
+        if key and isinstance(kwargs, dict) and key in kwargs:
+            env["kwargs"] = kwargs | {key: files(kwargs[key], key)}
+        return env
+
     values = {key: demos(x) if key in ("cloning", "replay") else x for key, x in values.items()}
     if isinstance(rewards := values.get("rewards"), dict):
         values["rewards"] = {name: demos(section) for name, section in rewards.items()}
     if isinstance(env := values.get("env"), dict):
-        values["env"] = env = with_id(env)
-        if isinstance(env.get("wrappers"), list | tuple):
-            env["wrappers"] = [reference(wrapper) for wrapper in env["wrappers"]]
-        key, kwargs = file_argument(env.get("id", env_id)), env.get("kwargs")
-        if key and isinstance(kwargs, dict) and key in kwargs:
-            env["kwargs"] = kwargs | {key: files(kwargs[key], key)}
+        values["env"], env_id = environment(env, env_id), env.get("id", env_id)
+    evaluation = values.get("evaluation")
+    if isinstance(evaluation, dict) and isinstance(held_out := evaluation.get("env"), dict):
+        values["evaluation"] = evaluation | {"env": environment(held_out, env_id)}
     if isinstance(curriculum := values.get("curriculum"), dict) and "function" in curriculum:
         function = curriculum["function"]
         function = (reference_to(function) if callable(function) else None) or function

@@ -6,9 +6,10 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, BeforeValidator, SerializeAsAny, field_validator
 from pydantic.fields import FieldInfo
 
+from canter.config.evaluation import EvaluationSettings
 from canter.core.behaviour import Behaviour
 from canter.core.errors import SettingError
-from canter.core.settings import Count, Section, Values, merge, parse_count_or_auto, setting
+from canter.core.settings import Count, Section, Values, merge, setting
 from canter.curricula.settings import KINDS, CurriculumSettings
 from canter.envs.settings import EnvSettings
 from canter.experience.demonstrations import DemoSettings
@@ -28,37 +29,6 @@ VERSION = SETTINGS_VERSION
 DEFAULT_STEPS = 1_000_000
 MOST_THREADS = 4096
 OPTIONAL_SECTIONS = ("replay", "hindsight", "cloning", "curriculum", "self_play")
-
-
-def _as_format(value: object) -> object:
-    return ("mp4" if value else None) if isinstance(value, bool) else value
-
-
-class EvaluationSettings(Section):
-    """The `evaluation` section: playing test episodes while a run trains."""
-
-    every: Annotated[int | Literal["auto"], BeforeValidator(parse_count_or_auto)] = setting(
-        "auto",
-        "Steps between evaluations; 0 turns them off. With `auto` the interval grows from 8k to "
-        "100k.",
-    )
-    episodes: Count = setting(
-        10, "Episodes in each evaluation, or for PettingZoo, whole games.", ge=1
-    )
-    max_steps: Count | None = setting(
-        None,
-        "Abandon an evaluation episode after this many decisions. Null: the environment's limit, "
-        "or 10,000.",
-        ge=1,
-    )
-    video: Annotated[Literal["mp4", "gif"] | None, BeforeValidator(_as_format)] = setting(
-        None,
-        "Save a video of each evaluation's first episode in the run's `videos` folder. `true` is "
-        "`mp4`.",
-    )
-    result: Literal["better", "latest"] = setting(
-        "better", "The run's result: the `better` of its best and latest agents, or the `latest`."
-    )
 
 
 class CheckpointSettings(Section):
@@ -134,6 +104,11 @@ class Settings(Section):
     def total_steps(self) -> int:
         """The run's limit in decisions: `steps`, or `DEFAULT_STEPS` if that is not set."""
         return self.steps or DEFAULT_STEPS
+
+    @property
+    def evaluation_env(self) -> EnvSettings:
+        """The environment that evaluations play: `env`, with the changes in `evaluation.env`."""
+        return self.evaluation.applied_to(self.env)
 
     @property
     def relabels(self) -> bool:

@@ -40,6 +40,7 @@ def validate(layers: SettingLayers, defaults: Values) -> Settings:
     with layers.locating():
         _check_demonstrations(settings)
         _check_shifts(settings)
+        settings.evaluation.applied_to(settings.env)  # For its errors.
         _check_atari(layers, settings)
     # A user's own file gets today's defaults, whichever earlier version it names.
     return settings.model_copy(update={"version": VERSION})

@@ -97,6 +97,8 @@ class Steps(eqx.Module):
     """
     ended_by: jax.Array | None = None
     """Where `last`: what ended the episode, as the value of an `EndedBy`. None if not reported."""
+    final_info: dict[str, jax.Array] = eqx.field(default_factory=dict)
+    """Where `last`: the numbers in `info` by key, or NaN if that episode did not report one."""
 
     @property
     def kept(self) -> jax.Array:

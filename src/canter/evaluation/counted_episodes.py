@@ -10,7 +10,7 @@ from canter.collect.multiagent.agent_table import PATIENCE, AgentTransitions
 from canter.collect.multiagent.policy_groups import PolicyGroup
 from canter.collect.multiagent.step_packer import StepPacker
 from canter.core.trees import updated
-from canter.envs.multiagent.base import MultiAgentEnv, entry_dtype
+from canter.envs.multiagent.base import MultiAgentEnv, MultiAgentStep, entry_dtype
 from canter.evaluation.play import PlayedSteps
 
 _BLOCK_STEPS = 256
@@ -62,21 +62,21 @@ class CountedEpisodes:
 
     def add(
         self,
+        step: MultiAgentStep,
         by_group: Mapping[PolicyGroup, AgentTransitions],
         scene: MultiAgentEnv,
-        *,
-        admits: bool,
     ) -> Iterator[PlayedSteps]:
         """Record one tick's transitions of all policy groups, and yield any completed blocks.
 
-        If `admits` is false, no new episode is admitted at this tick. Episodes that have reached
-        the limit, or whose agents have long sent no entry, are cut.
+        No new episode is admitted at a `step` that ends a game. Episodes that have reached the
+        limit, or whose agents have long sent no entry, are cut.
         """
         self._ticks += 1
+        self._packer.note_final_infos(step.final_infos)
         if (transitions := by_group.get(self.group)) is not None:
             self._last_news = self._ticks
             self._pack(transitions)
-            if self._table.episode_count > self._numbers_seen and admits:
+            if self._table.episode_count > self._numbers_seen and not step.ended_games:
                 self._admit()
         if self._ticks > self._limit and self._numbers_seen:
             yield from self._give_up_overdue(by_group.values(), scene)

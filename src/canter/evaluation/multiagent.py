@@ -113,7 +113,7 @@ class SceneEpisodeRunner:
         points: list[float | None] = []
         waited = 0  # Ticks since the latest result, or since the latest step of a counted agent.
         for step, transitions in ticks:
-            yield from counted.add(transitions, scene, admits=not step.ended_games)
+            yield from counted.add(step, transitions, scene)
             points += (news := [result.points for result in step.results if result.team == team])
             if step.ended_games or len(points) >= wanted or counted.is_complete:
                 break

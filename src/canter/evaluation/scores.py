@@ -3,11 +3,12 @@
 import dataclasses
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from canter.collect.acting_policy import ActingPolicy
 from canter.collect.episodes import Episodes
 from canter.envs.env_info import EnvInfo
+from canter.envs.final_info import LEFT_OUT, MOST_KEYS, TOO_MANY_KEYS
 from canter.evaluation.action_variation import ActionVariation
 from canter.evaluation.play import DEFAULT_LIMIT, EpisodeRunner, episode_limit, play_episodes
 from canter.networks.policy import Policy
@@ -16,6 +17,8 @@ log = logging.getLogger(__name__)
 
 _LONGEST_WHOLE = 100_000
 """The most decisions to which `Evaluator.unshortened` extends an episode."""
+_METRICS = ("mean_return", "std_return", "success_rate", "faults")
+"""The fields of `Score` that become the metrics `eval/NAME`."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,8 @@ class Score:
     """The wins, draws and losses, for each team that the agent played as."""
     cut: int = 0
     """Episodes that a limit ended before the task did. Each counts with its return by then."""
+    info: dict[str, float] = field(default_factory=dict)
+    """For each number in the `info` of episodes' last steps, its mean over those that have it."""
 
     @classmethod
     def of(cls, played: Episodes, count: int) -> "Score":
@@ -53,12 +58,26 @@ class Score:
             log.warning(f"NaN or infinity ended {faults} of {count} evaluation episodes.")
         mean, deviation = float(played.returns.mean()), float(played.returns.std())
         returns, cut = played.returns.tolist(), played.count_where(played.cut)
-        return cls(count, mean, deviation, played.success_rate, returns, faults, cut=cut)
+        reported = [x for x in played.reported.items() if x[0] != LEFT_OUT][:MOST_KEYS]
+        info = {key: float(values.mean()) for key, values in sorted(reported)}
+        return cls(count, mean, deviation, played.success_rate, returns, faults, cut=cut, info=info)
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The score under the names that a run's metrics give it, such as `eval/mean_return`."""
+        values = {name: getattr(self, name) for name in _METRICS} | {"cut": self.cut or None}
+        values |= {f"info/{key}": value for key, value in self.info.items()}
+        return {f"eval/{name}": value for name, value in values.items() if value is not None}
+
+    @staticmethod
+    def measures(metric: str) -> bool:
+        """Whether `metric` is one that playing episodes can give, as a key of `metrics`."""
+        return metric.startswith("eval/info/") or metric in (f"eval/{name}" for name in _METRICS)
 
     def as_dict(self) -> dict[str, object]:
         """Return what `canter eval --json` prints: the fields, except any at their defaults."""
-        usual = {field.name: field.default for field in dataclasses.fields(self)}
-        return {k: x for k, x in dataclasses.asdict(self).items() if x != usual[k]}
+        usual = {each.name: each.default for each in dataclasses.fields(self)}
+        return {k: x for k, x in dataclasses.asdict(self).items() if x not in (usual[k], {})}
 
 
 class Evaluator:
@@ -74,7 +93,7 @@ class Evaluator:
         self.runner, self._max_steps = runner, max_steps
         self._open_unshortened = open_unshortened
         self._unshortened: Evaluator | None = None
-        self._has_warned_of_cut = False
+        self._has_warned_of_cut = self._has_warned_of_keys = False
 
     def score(
         self,
@@ -92,6 +111,11 @@ class Evaluator:
         """
         played = self.play(policy, episodes, seed, deterministic=deterministic, variation=variation)
         score = Score.of(played, episodes)
+        if (
+            LEFT_OUT in played.info or len(played.info) > MOST_KEYS
+        ) and not self._has_warned_of_keys:
+            self._has_warned_of_keys = True
+            log.warning(f"In evaluation, {TOO_MANY_KEYS}")
         if score.cut and not self._has_warned_of_cut:
             self._has_warned_of_cut = True
             log.warning(

@@ -120,7 +120,7 @@ class UnityJobs:
         build = functools.partial(build_behaviour_parts, layers, self.runner.env, info, traits, {})
         if self.resumes and folder.config.exists():
             builder.stack.enter_context(folder.locked())
-            check_same_learner(layers, folder)
+            check_same_learner(layers, read_config(folder))
             stored, kept = read_config(folder), (*_OF_THE_START, "warm_start", *ADDED_IN_VERSION_2)
             layers.add_given({key: stored.get(key) for key in kept})
             return builder.resumed_job(layers, build, options, folder)

@@ -18,7 +18,9 @@ def stored(run: RunHistory, prefixes: tuple[str, ...]) -> Tensors:
     replacing it.
     """
     try:
-        checkpoint = run.folder.checkpoints.newest(lambda name: name.startswith(prefixes))
+        checkpoint = run.folder and run.folder.checkpoints.newest(
+            lambda name: name.startswith(prefixes)
+        )
     except (UsageError, OSError):
         return {}
     return checkpoint.tensors if checkpoint else {}

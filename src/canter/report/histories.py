@@ -7,8 +7,10 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from canter.agent.agent import Agent
 from canter.agent.file import FORMAT, AgentMetadata
 from canter.collect.multiagent.collector import LANE_COUNT
+from canter.commands.continuation import Continuation
 from canter.config.paths import absolute, map_paths, relative
 from canter.core.errors import UsageError
 from canter.core.settings import Values
@@ -17,23 +19,43 @@ from canter.runs.metrics import read_rows
 from canter.runs.seed_folder import SeedFolder
 from canter.runs.yaml_files import read_yaml
 from canter.training.diagnosis.history import History, series_by_name
+from canter.training.snapshot import Snapshot
 
 
 @dataclass(frozen=True)
 class RunHistory(History):
-    """The `History` in a run folder.
+    """The `History` of a run, with the run's name and its folder if it has one.
 
     File paths in its settings are relative to the folder that `name` is relative to.
     """
 
     name: str
-    folder: RunFolder
+    folder: RunFolder | None
 
 
-def read_histories(paths: Sequence[Path]) -> list[RunHistory]:
-    """Read every run in `paths`. Each path is a run, or a folder with runs at any depth."""
-    if not paths:
+def read_histories(runs: Sequence[Path | Agent]) -> list[RunHistory]:
+    """Read every run in `runs`: run folders, folders of them at any depth, and trained agents."""
+    if not runs:
         raise UsageError("there is no run to report on. Name at least one.")
+    paths = [run for run in runs if isinstance(run, Path)]
+    in_memory: list[RunHistory] = []
+    for number, agent in enumerate((run for run in runs if isinstance(run, Agent)), 1):
+        if (end := Continuation.of(agent)).folder:
+            paths.append(end.folder.path)
+        for name, snapshot in end.snapshots.items():
+            label = f"agent {number}" + f", {name}" * (len(end.snapshots) > 1)
+            in_memory.append(_of_snapshot(snapshot, label))
+    return (_in_folders(paths) if paths else []) + in_memory
+
+
+def _of_snapshot(snapshot: Snapshot, name: str) -> RunHistory:
+    settings, checkpoint = dict(_flattened(snapshot.layers().values)), snapshot.checkpoint
+    behaviour = AgentMetadata.model_validate(checkpoint.body["agent"]).behaviour
+    is_scene = LANE_COUNT in checkpoint.tensors
+    return RunHistory(settings, behaviour, series_by_name(snapshot.rows), is_scene, name, None)
+
+
+def _in_folders(paths: Sequence[Path]) -> list[RunHistory]:
     found = ([*_runs_in(path)] or [RunFolder.existing(path)] for path in paths)
     folders = {each.path.resolve(): each for runs in found for each in runs}
     try:

@@ -9,21 +9,21 @@ import jinja2
 import matplotlib as mpl
 import numpy as np
 
-from canter.core.errors import UsageError
+from canter.agent.agent import Agent
 from canter.report.charts import STYLE, ReportFigure, chart
 from canter.report.curves import estimate
+from canter.report.document import ReportDocument, check_page_name
 from canter.report.groups import SeedGroup, differences, grouped
 from canter.report.histories import RunHistory, read_histories
 from canter.report.pictures import pictures
-from canter.runs.files import replacing
 from canter.runs.metrics import CUT_SHORT_METRICS
 from canter.training.counters import PHASES
 from canter.training.diagnosis.checks import findings, time_shares
 
 _SCORES = ("eval/mean_return", "eval/success_rate", "episode/return", "episode/success_rate")
-_LEARNING = (*_SCORES, "self_play/rating")
 _TOTALS = ("step", "seconds", "updates", "episodes", "faults")
 _UNCHARTED = (*_TOTALS, "eval/faults", "eval/cut", "eval/reward_threshold")
+_INFO = "From the environment's info"
 _MOST_CHARTS = 60
 """The most charts in one section, since a game may report any number of statistics."""
 
@@ -38,19 +38,21 @@ class ChartSection(NamedTuple):
 
 def write_report(runs: Sequence[Path], out: Path) -> None:
     """Write the report on `runs` to the HTML file `out`."""
-    if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
-        raise UsageError(f"{out} is not the name of an .html file.")
+    check_page_name(out)
+    ReportDocument(page_html(runs)).save(out)
+
+
+def page_html(runs: Sequence[Path | Agent]) -> str:
+    """The report on `runs`, as the text of an HTML page."""
     groups = grouped(read_histories(runs))
     with mpl.rc_context(STYLE):
         sections = {x.title: x for x in _sections(groups) if x.charts}
         galleries = [(run, pictures(run)) for run in (group.runs[0] for group in groups)]
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     template = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
-    page = environment.from_string(template).render(
+    return environment.from_string(template).render(
         groups=groups,
-        scores={
-            name: [_score(group, name) for group in groups] for name in _present(groups, _SCORES)
-        },
+        scores={name: [_score(group, name) for group in groups] for name in _scores(groups)},
         findings=[
             (run, found) for group in groups for run in group.runs if (found := findings(run))
         ],
@@ -60,8 +62,6 @@ def write_report(runs: Sequence[Path], out: Path) -> None:
         time_shares=time_shares,
         differences=differences(groups),
     )
-    with replacing(out) as scratch:
-        scratch.write_text(page, encoding="utf-8", errors="replace")
 
 
 def _present(groups: Sequence[SeedGroup], names: Sequence[str] = ()) -> list[str]:
@@ -69,19 +69,33 @@ def _present(groups: Sequence[SeedGroup], names: Sequence[str] = ()) -> list[str
     return [name for name in names or sorted(found) if name in found]
 
 
+def _scores(groups: Sequence[SeedGroup]) -> list[str]:
+    """The metrics that the runs are judged by: any that they chose, and the usual ones."""
+    chosen = (str(run.settings.get("evaluation.metric")) for x in groups for run in x.runs)
+    return _present(groups, list(dict.fromkeys([*chosen, *_SCORES])))
+
+
 def _sections(groups: Sequence[SeedGroup]) -> Iterator[ChartSection]:
-    learning = _present(groups, _LEARNING)
+    learning = _present(groups, (*_scores(groups), "self_play/rating"))
     curves = [chart(groups, name, x) for name in learning for x in ("steps", "seconds")]
     yield ChartSection("Learning", curves)
-    rest: dict[str, list[str]] = {"Curriculum": [], "Losses": [], "Other metrics": []}
+    rest: dict[str, list[str]] = {x: [] for x in (_INFO, "Curriculum", "Losses", "Other metrics")}
     for name in _present(groups):
         if name not in (*learning, *_UNCHARTED, *(f"time/{phase}" for phase in PHASES)):
-            kind = "Losses" if "loss" in name else "Other metrics"
-            rest["Curriculum" if name.startswith("curriculum/") else kind].append(name)
+            rest[_section_of(name)].append(name)
+    rest[_INFO].sort(key=lambda name: name.removeprefix("eval/"))  # Side by side with training's.
     for title, names in rest.items():
         yield ChartSection(
             title, [chart(groups, x) for x in names[:_MOST_CHARTS]], names[_MOST_CHARTS:]
         )
+
+
+def _section_of(name: str) -> str:
+    if name.startswith(("info/", "eval/info/")):
+        return _INFO
+    if name.startswith("curriculum/"):
+        return "Curriculum"
+    return "Losses" if "loss" in name else "Other metrics"
 
 
 def _score(group: SeedGroup, name: str) -> str:
@@ -100,7 +114,7 @@ def _score(group: SeedGroup, name: str) -> str:
 
 def _is_cut_short(run: RunHistory, name: str) -> bool:
     """Whether the latest value of the score `name` counts episodes that were cut or had a fault."""
-    marks = CUT_SHORT_METRICS[name.partition("/")[0]]
+    marks = CUT_SHORT_METRICS.get(name.partition("/")[0], ())
     if name not in run.metrics:
         return False
     step = run.metrics[name].steps[-1]

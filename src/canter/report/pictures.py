@@ -20,6 +20,7 @@ from canter.networks.sampler import SamplerHead
 from canter.report.charts import ReportFigure, as_svg, data_url
 from canter.report.episodes import latest_episodes, stored
 from canter.report.histories import RunHistory
+from canter.runs.folder import RunFolder
 
 _PATHS, _GRID, _PARTICLES, _PANELS = 40, 41, 100, 4
 _STARTS = "curriculum.history"
@@ -28,20 +29,22 @@ _CLIP_KINDS = {".mp4": "video/mp4", ".gif": "image/gif"}
 
 def pictures(run: RunHistory) -> list[ReportFigure]:
     """Figures of the run's video, soft Q-values, 2-D paths and curriculum starts, if it has any."""
-    return [*_clip(run), *_soft_q(run), *_paths(run), *_starts(run)]
+    if not run.folder:
+        return []
+    return [*_clip(run.folder), *_soft_q(run, run.folder), *_paths(run), *_starts(run)]
 
 
-def _clip(run: RunHistory) -> Iterator[ReportFigure]:
-    if clips := run.folder.clips:
+def _clip(folder: RunFolder) -> Iterator[ReportFigure]:
+    if clips := folder.clips:
         step, file = max(clips.items())
         with contextlib.suppress(OSError):
             source = data_url(_CLIP_KINDS[file.suffix], file.read_bytes())
             yield ReportFigure(f"The agent at step {step:,}", source)
 
 
-def _soft_q(run: RunHistory) -> Iterator[ReportFigure]:
+def _soft_q(run: RunHistory, folder: RunFolder) -> Iterator[ReportFigure]:
     try:
-        policy = read_agent(run.folder.agent)[0]
+        policy = read_agent(folder.agent)[0]
     except UsageError:  # The run has no agent file yet, or the agent needs a plugin.
         return
     if not isinstance(policy.actor.head, SamplerHead) or policy.behaviour.codec.continuous != 2:

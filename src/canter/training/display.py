@@ -1,4 +1,4 @@
-"""Progress on standard error: a live bar on a terminal, and plain lines anywhere else."""
+"""Progress: a live bar on a terminal or in a notebook, and plain lines anywhere else."""
 
 import contextlib
 import datetime
@@ -6,14 +6,13 @@ import logging
 import sys
 import time
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
+from canter.config.evaluation import RETURN
 from canter.core.system.logs import pass_on_unless_console
 from canter.runs.metrics import CUT_SHORT_METRICS
 from canter.selfplay.league import RATING
-
-if TYPE_CHECKING:
-    from rich.progress import Progress
+from canter.training.bars import Bar, open_bar
 
 _SECONDS_BETWEEN_LINES = 5.0
 _SHOWN = (
@@ -33,7 +32,7 @@ class Display(logging.Handler):
     def __init__(self, *, quiet: bool = False) -> None:
         super().__init__(logging.WARNING if quiet else logging.INFO)
         self._quiet = quiet
-        self._bar: Progress | None = None
+        self._bar: Bar | None = None
         self._returns: dict[str, str] = {}
         self._logger = logging.getLogger("canter")
 
@@ -47,7 +46,7 @@ class Display(logging.Handler):
 
     def __exit__(self, *_: object) -> None:
         if self._bar:
-            self._bar.stop()
+            self._bar.close()
         self._logger.removeHandler(self)
         self._logger.propagate = self._propagated
         self._logger.setLevel(self._previous_level)
@@ -66,20 +65,15 @@ class Display(logging.Handler):
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
         self._print(prefix + record.getMessage())
 
-    def begin(self, step: int, total: int) -> None:
-        """Start showing the progress from `step` towards `total`."""
+    def begin(self, step: int, total: int, metric: str = RETURN) -> None:
+        """Start showing the progress from `step` towards `total`, with the scores and `metric`."""
+        is_usual = any(metric == name for _, name, _ in _SHOWN)
+        self._shown = _SHOWN if is_usual else (*_SHOWN, (metric, metric, ()))
         self._total, self._last_line = total, time.monotonic()
         self._origin: tuple[int, float] = (step, time.monotonic())
         self._has_compiled = False
         self._rate = 0.0
-        if not self._quiet and sys.stderr is not None and sys.stderr.isatty():
-            from rich.console import Console
-            from rich.progress import BarColumn, Progress, TextColumn
-
-            columns = BarColumn(bar_width=None), TextColumn("{task.description}")
-            self._bar = Progress(*columns, console=Console(stderr=True), redirect_stdout=False)
-            self._task = self._bar.add_task("compiling", total=total, completed=step)
-            self._bar.start()
+        self._bar = None if self._quiet else open_bar(step, total)
 
     def advance(self, step: int) -> None:
         """Move the progress to `step`. Call this after each iteration."""
@@ -88,7 +82,7 @@ class Display(logging.Handler):
         if not self._has_compiled:  # The first iteration says little about the rest.
             self._origin, self._has_compiled = (step, now), True
         if self._bar:
-            self._bar.update(self._task, completed=step, description=self._status(step))
+            self._bar.update(step, self._status(step))
 
     def report(self, row: Mapping[str, float], *, is_last: bool) -> None:
         """Update the displayed scores from a row of metrics.
@@ -96,13 +90,13 @@ class Display(logging.Handler):
         Without a terminal, print a status line every few seconds, after an evaluation, and at the
         end.
         """
-        for label, name, cuts in _SHOWN:
+        for label, name, cuts in self._shown:
             if name in row:
                 is_cut = any(row.get(cut) for cut in cuts)
                 self._returns[label] = _short(row[name]) + " (cut short)" * is_cut
         is_due = time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES
         if self._bar:
-            self._bar.update(self._task, description=self._status(int(row["step"])))
+            self._bar.update(int(row["step"]), self._status(int(row["step"])))
         elif not self._quiet and (is_due or is_last or "eval/mean_return" in row):
             self._last_line = time.monotonic()
             self._print(self._status(int(row["step"])))
@@ -115,7 +109,7 @@ class Display(logging.Handler):
 
     def _print(self, line: str) -> None:
         if self._bar:
-            self._bar.console.print(line, markup=False, highlight=False, soft_wrap=True)
+            self._bar.print(line)
             return
         # A closed pipe or terminal must not cost the run.
         with contextlib.suppress(OSError):

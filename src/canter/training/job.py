@@ -9,19 +9,24 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 import numpy as np
 
 from canter.agent.agent import Agent
-from canter.agent.file import Provenance
+from canter.agent.file import AgentMetadata, Provenance
 from canter.collect.base import Block, Collector, Request
 from canter.collect.multiagent.scene_runner import SceneRunner
 from canter.core.errors import EnvError
 from canter.core.ranks import greatest
+from canter.core.system.threads import thread_count
 from canter.distributed.layouts import DeviceLayout
+from canter.networks.policy import Policy
+from canter.runs.checkpoints import Checkpoint
 from canter.runs.folder import RunFolder
+from canter.runs.metrics import Row, read_rows
 from canter.training.build.parts import JobParts
 from canter.training.counters import Counters
 from canter.training.interrupts import Interrupts
 from canter.training.reports import Report
-from canter.training.run_writer import RunWriter
+from canter.training.run_writer import RunWriter, fixed_settings
 from canter.training.selection import reward_threshold
+from canter.training.snapshot import Snapshot
 from canter.training.trainer import Trainer
 
 if TYPE_CHECKING:
@@ -97,13 +102,23 @@ class Job:
         """From a curriculum, `[lane, size]`: how the episodes that are under way began."""
         self.next_starts: np.ndarray | None = None
         """From a curriculum, `[tick, lane, size]`: how episodes begin in the next iteration."""
-        self.reward_threshold = reward_threshold(parts.env_info, parts.settings)
+        self.reward_threshold = reward_threshold(parts.evaluation_info, parts.settings)
+        self.is_out_of_patience = False
+        """Whether `evaluation.patience` evaluations in a row have brought no gain."""
+        self.rows: list[Row] = []
+        """The rows of metrics, if there is no folder to hold them."""
+        self.best: tuple[Policy, Provenance] | None = None
+        """The best agent so far."""
         self.saved_step, self._has_unsaved = counters.step, not is_resumed
         self._clock = time.perf_counter()
 
     @property
     def is_finished(self) -> bool:
-        return self.counters.step >= self.settings.total_steps or self.is_solved
+        return self.has_all_steps or self.is_solved or self.is_out_of_patience
+
+    @property
+    def has_all_steps(self) -> bool:
+        return self.counters.step >= self.settings.total_steps
 
     @property
     def is_solved(self) -> bool:
@@ -136,7 +151,7 @@ class Job:
         if counters.step > counters.reported_step:
             measured = {k: x for hook in self.hooks for k, x in hook.measure(self).items()}
             is_due = self.has_passed(self.settings.metrics.every, counters.reported_step)
-            if measured or is_due or self.is_finished:
+            if measured or is_due or self.has_all_steps:
                 report = self._report(measured)
         for hook in self.hooks:
             hook.between_iterations(self, report)
@@ -171,6 +186,13 @@ class Job:
         """A copy of the latest agent."""
         return Agent(self.trainer.policy, self.provenance())
 
+    def history(self) -> list[Row]:
+        """The run's rows of metrics so far, including those from before a resume."""
+        if not self.writer:
+            return [dict(row) for row in self.rows]
+        step = self.counters.reported_step
+        return [row for row in read_rows(self.writer.folder.path) if row["step"] <= step]
+
     def provenance(self) -> Provenance:
         """The latest agent's step and rating, and its score if it was evaluated at this step."""
         counters = self.counters
@@ -193,7 +215,6 @@ class Job:
         self.writer = RunWriter(
             folder,
             self.settings,
-            self.parts.demonstrations.checksums,
             self.counters.reported_step,
             writes_events=self.options.writes_events,
         )
@@ -205,13 +226,15 @@ class Job:
             return
         self._read_clock()
         with self.timing("saving"):
-            tensors = self.trainer.state() | self.collector.state()
-            tensors |= {name: x for hook in self.hooks for name, x in hook.state().items()}
-            layout = DeviceLayout.of(self.trainer.shards)
-            self.writer.save(self.trainer.policy, self.provenance(), tensors, self.counters, layout)
+            self.writer.save(self.trainer.policy, self.provenance(), self._checkpoint())
         self.saved_step, self._has_unsaved = self.counters.step, False
         for hook in self.hooks:
             hook.on_checkpoint(self)
+
+    def snapshot(self) -> Snapshot:
+        """The state of a job that has stopped, from which a run without a folder is resumed."""
+        self._read_clock()
+        return Snapshot(self.settings, self._checkpoint(), self.best, self.history())
 
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:
@@ -228,6 +251,20 @@ class Job:
         except EnvError as error:
             raise EnvError(f"{when.format(self.counters.step)}, {error}") from error.__cause__
 
+    def _checkpoint(self) -> Checkpoint:
+        """This rank's tensors, with the content of a `Manifest` as the body."""
+        tensors = self.trainer.state() | self.collector.state()
+        tensors |= {name: x for hook in self.hooks for name, x in hook.state().items()}
+        manifest = {
+            "agent": AgentMetadata.of(self.trainer.policy, self.provenance()).plain(),
+            "ledger": self.counters.model_dump(),
+            "fixed": fixed_settings(self.settings),
+            "demonstrations": self.parts.demonstrations.checksums,
+            "layout": DeviceLayout.of(self.trainer.shards).model_dump(),
+            "threads": thread_count(),
+        }
+        return Checkpoint(self.counters.step, tensors, manifest)
+
     def _report(self, measured: dict[str, float]) -> Report:
         self._read_clock()
         row = self.counters.row() | measured
@@ -241,6 +278,8 @@ class Job:
                 self.writer.append(row)
         self.is_stopping |= bool(greatest(report.stop_requested))
         self.counters.close_row(measured)
+        if not self.writer:
+            self.rows.append(row)
         self._has_unsaved = True
         return report
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -46,7 +46,8 @@ from canter.training.interrupts import Interrupts
 from canter.training.job import Job, JobOptions
 from canter.training.reports import Callback
 from canter.training.resume_checks import check_changes
-from canter.training.run_writer import Manifest
+from canter.training.run_writer import Manifest, read_config
+from canter.training.snapshot import Snapshot
 from canter.training.staging import StagedRun
 from canter.unity.settings import PREFIX as UNITY
 
@@ -60,6 +61,8 @@ class JobBuilder:
     stack: ExitStack
     display: Display
     callback: Callback | None = None
+    snapshots: Mapping[str, Snapshot] = field(default_factory=dict)
+    """By behaviour, the jobs to go on from if a run without a folder is resumed."""
     first_update: FirstUpdateHook = field(default_factory=FirstUpdateHook)
     _staged: StagedRun | None = None
 
@@ -78,10 +81,8 @@ class JobBuilder:
         force: bool = False,
     ) -> Job:
         """A job at step 0. With `force`, it replaces a run in `folder` after its first update."""
-        if parts.video_recorder and not folder:
-            raise SettingError(
-                "evaluation.video", "clips go into the run folder. Give one as `out`."
-            )
+        if not folder:
+            _check_needs_no_folder(parts)
         job = self._started(parts, options, warm)
         job.interrupts = self.interrupts
         if not folder:
@@ -115,9 +116,7 @@ class JobBuilder:
         `layers` are the folder's settings, with any changes on top.
         """
         if checkpoint := agreed_checkpoint(folder.checkpoints, rank()):
-            manifest = Manifest.model_validate(checkpoint.body)
-            check_changes(layers, manifest, folder)
-            job = self._restored(_built_again(build_parts), options, checkpoint, manifest)
+            job = self._restored(layers, read_config(folder), build_parts, options, checkpoint)
             checkpoint.tensors.clear()  # They keep the file mapped, which Windows cannot delete.
         else:  # The run was killed before its first checkpoint, so it has nothing to lose.
             parts = build_parts()
@@ -127,10 +126,20 @@ class JobBuilder:
         if rank() == 0:
             folder.write_config(config)
             folder.checkpoints.set_aside_after(job.counters.step)
-        if job.is_finished:
-            label = job.parts.env_info.label
-            log.info(f"{label} has reached its end. Give it more steps to train it further.")
         return self._writing_to(job, folder)
+
+    def continued_job(
+        self,
+        layers: SettingLayers,
+        build_parts: Callable[[], JobParts],
+        options: JobOptions,
+        snapshot: Snapshot,
+    ) -> Job:
+        """Like `resumed_job`, for a run that has a `snapshot` in place of a folder."""
+        job = self._restored(layers, snapshot.layers(), build_parts, options, snapshot.checkpoint)
+        _check_needs_no_folder(job.parts)
+        job.interrupts, job.best, job.rows = self.interrupts, snapshot.best, list(snapshot.rows)
+        return job
 
     def _started(self, parts: JobParts, options: JobOptions, warm: WarmStart | None) -> Job:
         if warm:
@@ -148,8 +157,16 @@ class JobBuilder:
         return job
 
     def _restored(
-        self, parts: JobParts, options: JobOptions, checkpoint: Checkpoint, manifest: Manifest
+        self,
+        layers: SettingLayers,
+        stored: SettingLayers,
+        build_parts: Callable[[], JobParts],
+        options: JobOptions,
+        checkpoint: Checkpoint,
     ) -> Job:
+        """The job of `checkpoint`. `layers` are the `stored` settings, with any changes on top."""
+        check_changes(layers, manifest := Manifest.model_validate(checkpoint.body), stored)
+        parts = _built_again(build_parts)
         trained, found = manifest.agent.behaviour, parts.env_info.behaviour
         conflict = manifest.agent.template().conflict_with(found)
         if conflict or trained.masked != found.masked:
@@ -171,6 +188,9 @@ class JobBuilder:
             reason = f"it ran on {manifest.layout}, and now has {layout}"
         if reason:
             log.warning(f"The learner resumes exactly, but {lost} restart: {reason}.")
+        if job.is_finished:
+            label = parts.env_info.label
+            log.info(f"{label} has reached its end. Give it more steps to train it further.")
         return job
 
     def _job(
@@ -208,6 +228,11 @@ def read_warm_start(layers: SettingLayers, behaviour: str = "") -> tuple[WarmSta
     with layers.locating():
         check_preset_fits(layers, inherited)
     return warm, inherited
+
+
+def _check_needs_no_folder(parts: JobParts) -> None:
+    if parts.video_recorder:
+        raise SettingError("evaluation.video", "clips go into the run folder. Give one as `out`.")
 
 
 def _collector_for(parts: JobParts, options: JobOptions) -> Collector:

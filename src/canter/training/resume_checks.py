@@ -10,16 +10,16 @@ from canter.core.behaviour import Behaviour
 from canter.core.errors import SettingError, UsageError, for_caller, setting_hint
 from canter.learners.kinds import is_offline
 from canter.runs.folder import RunFolder
-from canter.training.run_writer import Manifest, fixed_settings, read_config
+from canter.training.run_writer import Manifest, fixed_settings
 
 
-def check_same_learner(layers: SettingLayers, folder: RunFolder) -> None:
+def check_same_learner(layers: SettingLayers, stored: SettingLayers) -> None:
     """Raise a `SettingError` if `learner.kind` differs from the stored run's.
 
     Call this before validation, which would instead report the old learner's settings as mistakes.
     """
-    stored = {"learner.kind": read_config(folder).get("learner.kind")}
-    _refuse_changed(stored, {"learner.kind": layers.get("learner.kind")})
+    key = "learner.kind"
+    _refuse_changed({key: stored.get(key)}, {key: layers.get(key)})
 
 
 def _refuse_changed(stored: Mapping[str, object], now: Mapping[str, object]) -> None:
@@ -33,8 +33,11 @@ def _refuse_changed(stored: Mapping[str, object], now: Mapping[str, object]) -> 
             )
 
 
-def check_changes(layers: SettingLayers, manifest: Manifest, folder: RunFolder) -> None:
-    """Raise a `SettingError` for a setting that no longer fits the checkpoint's `manifest`."""
+def check_changes(layers: SettingLayers, manifest: Manifest, stored: SettingLayers) -> None:
+    """Raise a `SettingError` for a setting that no longer fits the checkpoint's `manifest`.
+
+    `layers` are the `stored` settings, with the changes on top.
+    """
     settings = resolve(layers)
     if manifest.fixed["rewards"] != list(settings.streams):
         raise SettingError(
@@ -45,9 +48,7 @@ def check_changes(layers: SettingLayers, manifest: Manifest, folder: RunFolder) 
         )
     # A checkpoint from before `network.critic` existed lacks the key, and had no such section.
     _refuse_changed({"network.critic": None} | manifest.fixed, fixed_settings(settings))
-    if settings.total_steps < manifest.counters.step and settings.steps != read_config(folder).get(
-        "steps"
-    ):
+    if settings.total_steps < manifest.counters.step and settings.steps != stored.get("steps"):
         raise SettingError(
             "steps",
             f"this is the run's total, and it has taken {manifest.counters.step:,} already.",

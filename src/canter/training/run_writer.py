@@ -12,10 +12,9 @@ from canter.config.settings import OPTIONAL_SECTIONS, Settings, each_setting, is
 from canter.core.errors import UsageError, for_caller, resume_hint
 from canter.core.ranks import rank, rank_count, wait_for_all
 from canter.core.settings import Values
-from canter.core.system.threads import thread_count
-from canter.core.tensors import Tensors
 from canter.distributed.layouts import DeviceLayout
 from canter.networks.policy import Policy
+from canter.runs.checkpoints import Checkpoint
 from canter.runs.folder import RunFolder
 from canter.runs.metrics import MetricsWriter
 from canter.runs.seed_folder import SeedFolder
@@ -51,13 +50,12 @@ class RunWriter:
         self,
         folder: RunFolder,
         settings: Settings,
-        checksums: dict[str, int],
         reported_step: int,
         *,
         writes_events: bool = True,
     ) -> None:
-        """`checksums` are the demonstrations'. Rows of metrics past `reported_step` are dropped."""
-        self.folder, self._settings, self._checksums = folder, settings, checksums
+        """Rows of metrics past `reported_step` are dropped."""
+        self.folder, self._settings = folder, settings
         self._metrics = None
         if rank() == 0:
             self._metrics = MetricsWriter(folder.path, reported_step, has_events=writes_events)
@@ -70,32 +68,17 @@ class RunWriter:
         is_seed = seeds.exists and run in (each.path for each in seeds.runs.values())
         return resume_hint(seeds.path if is_seed else run) + ranks
 
-    def save(
-        self,
-        policy: Policy,
-        provenance: Provenance,
-        tensors: Tensors,
-        counters: Counters,
-        layout: DeviceLayout,
-    ) -> None:
+    def save(self, policy: Policy, provenance: Provenance, checkpoint: Checkpoint) -> None:
         """Write the latest agent and a checkpoint, and only then remove older checkpoints."""
         checkpoints = self.folder.checkpoints
         if rank():
-            checkpoints.stage(rank(), tensors)
+            checkpoints.stage(rank(), checkpoint.tensors)
         wait_for_all()
         if self._metrics:
-            manifest = {
-                "agent": AgentMetadata.of(policy, provenance).plain(),
-                "ledger": counters.model_dump(),
-                "fixed": fixed_settings(self._settings),
-                "demonstrations": self._checksums,
-                "layout": layout.model_dump(),
-                "threads": thread_count(),
-            }
             self._metrics.sync()
             # The agent goes first, so that a run whose last checkpoint exists is wholly finished.
             self.write_latest(policy, provenance)
-            checkpoints.save(counters.step, tensors, manifest, layout.ranks)
+            checkpoints.save(checkpoint.step, checkpoint.tensors, checkpoint.body, rank_count())
             checkpoints.prune(self._settings.checkpoint.keep)
         wait_for_all()  # A launcher may end all ranks as soon as one has left.
 

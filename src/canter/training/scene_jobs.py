@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import functools
-from contextlib import closing
+from contextlib import closing, nullcontext
 
 from canter.agent.file import read_agent
 from canter.collect.multiagent.scene_runner import SceneRunner
@@ -18,7 +18,7 @@ from canter.curricula.lessons import Lessons
 from canter.curricula.settings import LessonSettings
 from canter.envs.factory import EnvFactory
 from canter.envs.multiagent.base import BehaviourInfo, MultiAgentEnv
-from canter.envs.multiagent.opening import open_scene
+from canter.envs.multiagent.opening import is_scene, open_scene
 from canter.envs.multiagent.pettingzoo.env import PettingZooEnv
 from canter.evaluation.multiagent import SceneEpisodeRunner
 from canter.evaluation.scores import Evaluator
@@ -27,7 +27,13 @@ from canter.learners.kinds import LEARNERS, is_offline
 from canter.networks.policy import Policy
 from canter.runs.folder import RunFolder
 from canter.training.build.environments import scene_traits
-from canter.training.build.evaluators import blaming_video_setting, video_options
+from canter.training.build.evaluators import (
+    blaming_evaluation_env,
+    blaming_video_setting,
+    evaluation_factory,
+    evaluation_info,
+    video_options,
+)
 from canter.training.build.findings import with_offsets
 from canter.training.build.parts import JobParts, build_behaviour_parts
 from canter.training.executors.multiagent import MultiAgentExecutor
@@ -50,11 +56,15 @@ class SceneJobs:
         factory: EnvFactory,
         inherited: Values,
         folder: RunFolder | None,
+        eval_env: object = None,
         *,
         resumes: bool = False,
         force: bool = False,
     ) -> None:
-        """`inherited` holds the default settings that come from a warm start's agent."""
+        """`inherited` holds the default settings that come from a warm start's agent.
+
+        `eval_env` is a game or a function from Python to evaluate in.
+        """
         self._builder, self._layers, self._folder = builder, layers, folder
         self._resumes, self._force = resumes, force
         self._traits, self._inherited = scene_traits(factory), inherited
@@ -62,6 +72,7 @@ class SceneJobs:
         _check_fits_a_scene(settings, factory)
         factory = with_offsets(layers, settings, factory)
         self._factory = factory.with_settings(count=settings.env.count)
+        self._evaluation_factory = evaluation_factory(settings, factory, eval_env, builder.stack)
         self._scene = self._open(self._factory, episode_seed(settings.seed, Purpose.EPISODES))
         _check_teams_and_groups(settings, self._scene)
         self._runner, self._lessons = SceneRunner(self._scene), None
@@ -92,9 +103,10 @@ class SceneJobs:
                 check_fits_stored_agent(run, info.env_info.behaviour)
 
     def _stored_first_behaviour(self, stored: RunFolder | None) -> str | None:
-        if not (stored and stored.agent.exists()):
+        if stored and stored.agent.exists():
+            name = read_agent(stored.agent)[0].behaviour.name
+        elif not (name := next(iter(self._builder.snapshots), "")):
             return None
-        name = read_agent(stored.agent)[0].behaviour.name
         if (behaviours := self._scene.behaviours) and name not in behaviours:
             raise SettingError(
                 "env.agents",
@@ -109,6 +121,10 @@ class SceneJobs:
         is_first = info.name == self._first
         lessons = self._lessons if is_first else None
         options = JobOptions(self._runner, is_first, lessons, shows_progress=is_first)
+        if snapshot := builder.snapshots.get(info.name):
+            layers = layers if is_first else layers.over(snapshot.layers().values)
+            build_parts = functools.partial(self._build_parts, layers, info, self._inherited)
+            return builder.continued_job(layers, build_parts, options, snapshot)
         if folder and not is_first:
             folder = folder.beside(info.name)
         if not (self._resumes and folder and folder.config.exists()):
@@ -132,8 +148,12 @@ class SceneJobs:
         scene, camera = self._evaluation_scene
         runner, limit = SceneEpisodeRunner(scene, self._policies), evaluation.max_steps
         recorder = VideoRecorder(camera, runner, limit) if camera else None
+        evaluator = Evaluator(runner, limit)
         return dataclasses.replace(
-            parts, evaluator=Evaluator(runner, limit), video_recorder=recorder
+            parts,
+            evaluation_info=evaluation_info(parts.settings, parts.env_info, evaluator),
+            evaluator=evaluator,
+            video_recorder=recorder,
         )
 
     def _policies(self) -> dict[str, Policy]:
@@ -143,13 +163,29 @@ class SceneJobs:
     @functools.cached_property
     def _evaluation_scene(self) -> tuple[MultiAgentEnv, GameCamera | None]:
         """A second instance of the scene, in which all behaviours are evaluated, and its camera."""
-        settings, factory = self._settings, self._factory.with_settings(count=1)
-        seed = episode_seed(settings.seed, Purpose.EVALUATION)
-        if not settings.evaluation.video:
-            return self._open(factory, seed, self._scene), None
-        with blaming_video_setting():
-            camera = GameCamera(factory, seed, self._builder.stack, self._scene)
+        settings, factory = (
+            self._settings,
+            self._evaluation_factory.with_settings(count=1, workers=0),
+        )
+        seed, is_held_out = episode_seed(settings.seed, Purpose.EVALUATION), settings.evaluation.env
+        with blaming_evaluation_env() if is_held_out else nullcontext():
+            beside = self._beside_held_out(factory) if is_held_out else self._scene
+            if not settings.evaluation.video:
+                return self._open(factory, seed, beside), None
+            with blaming_video_setting():
+                camera = GameCamera(factory, seed, self._builder.stack, beside)
         return camera.scene, camera
+
+    def _beside_held_out(self, factory: EnvFactory) -> MultiAgentEnv | None:
+        """Check the scene of `evaluation.env`, and return the `beside` to open it with."""
+        if not is_scene(factory):
+            raise SettingError("evaluation.env", f"{factory.label} has a single agent.")
+        if not isinstance(scene := self._scene, PettingZooEnv):
+            return scene  # Its players have taken some ports.
+        if scene.has_one_instance and not self._settings.evaluation.has_own_env:
+            problem = f"it needs a second instance, and {scene.label} can have only one."
+            raise SettingError("evaluation.env", problem)
+        return None  # Beside the training scene, it might be given one of that scene's instances.
 
     def _open(
         self, factory: EnvFactory, seed: int, beside: MultiAgentEnv | None = None

@@ -1,7 +1,8 @@
 """Using evaluations to decide when a task is solved, and which agent is best and is the result."""
 
 import logging
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, suppress
 
 import jax
@@ -9,7 +10,7 @@ import numpy as np
 
 from canter.agent.agent import Agent
 from canter.agent.file import Provenance
-from canter.agent.result import Comparison, read_comparison, write_comparison
+from canter.agent.result import ComparedMetric, Comparison, read_comparison, write_comparison
 from canter.collect.episodes import Episodes
 from canter.config.settings import Settings
 from canter.core.ranks import gather, rank
@@ -43,7 +44,7 @@ def reward_threshold(env_info: EnvInfo, settings: Settings) -> float | None:
 
 def comparable_threshold(env_info: EnvInfo, settings: Settings) -> float | None:
     """Return the environment's reward threshold, unless `env.max_steps` makes it meaningless."""
-    threshold, limit = env_info.reward_threshold, settings.env.max_steps
+    threshold, limit = env_info.reward_threshold, settings.evaluation_env.max_steps
     if threshold is None:
         return None
     if limit and env_info.own_limit:
@@ -62,9 +63,11 @@ class Selection:
         env_info: EnvInfo,
         counters: Counters,
         best: tuple[Policy, Provenance] | None,
+        best_row: Mapping[str, float],
     ) -> None:
+        """`env_info` is evaluation's. `best_row` has the metrics of the `best` agent's step."""
         self._settings, self._env_info, self._counters = settings, env_info, counters
-        self.best = best
+        self.best, self._best_row = best, best_row
         self._replayed: set[int] = set()
         """The training steps of the agents that `with_whole_score` has evaluated again."""
 
@@ -85,23 +88,26 @@ class Selection:
             facts = {"score": score.mean_return, "cut": score.cut, "faults": score.faults}
             return provenance.model_copy(update=facts)
 
+        if not self._settings.evaluation.goes_by_return:
+            return provenance
         if self.best and self._is_too_short(self.best[1]):  # The task has proved not to be endless.
             self.best = self.best[0], replayed(to_device(self.best[0]), self.best[1])
         if provenance.score is None or not self._is_too_short(provenance):
             return provenance
-        held = self._merit(self.best[1]) if self.best else None
+        held = self._merit(self.best[1], self._best_row) if self.best else None
         return provenance if held and provenance.score < held[0] else replayed(policy, provenance)
 
-    def offer(self, policy: Policy, provenance: Provenance) -> bool:
+    def offer(self, policy: Policy, provenance: Provenance, row: Mapping[str, float]) -> bool:
         """Store a copy of the agent in `best` if it ranks highest, and return whether it did.
 
-        Of two agents with equal scores, the one from the later step ranks higher.
+        `row` has the metrics of the agent's step. Of two agents with equal scores, the one from the
+        later step ranks higher.
         """
-        if (merit := self._merit(provenance)) is None:
+        if (merit := self._merit(provenance, row)) is None:
             return False
-        if self.best and (held := self._merit(self.best[1])) and merit <= held:
+        if self.best and (held := self._merit(self.best[1], self._best_row)) and merit <= held:
             return False
-        self.best = jax.tree.map(np.array, policy), provenance
+        self.best, self._best_row = (jax.tree.map(np.array, policy), provenance), dict(row)
         return True
 
     def result(
@@ -122,6 +128,8 @@ class Selection:
         if rank() == 0:
             if writer and not afresh and self._settings.evaluation.result == "better":
                 comparison = read_comparison(writer.folder)
+            if comparison and (comparison.metric or not self._settings.evaluation.goes_by_return):
+                comparison = None  # It may have gone by another metric. The episodes are the same.
             if not comparison and evaluator and self._has_choice(latest.provenance):
                 with evaluating(), suppress(NoAgentsError):  # Then the latest agent is the result.
                     comparison = self.compare(evaluator, latest)
@@ -143,6 +151,8 @@ class Selection:
         changes_task = settings.self_play or (curriculum and curriculum.kind != "reverse")
         if changes_task or settings.evaluation.result == "latest" or not settings.evaluation.every:
             return False
+        if not Score.measures(settings.evaluation.metric):
+            return False
         return bool(self.best and self.best[1] != latest)
 
     def compare(self, evaluator: Evaluator, latest: Agent) -> Comparison:
@@ -160,20 +170,40 @@ class Selection:
             evaluator.play(to_device(policy), count, seed)
             for policy in (self.best[0], latest.policy)
         )
-        return Comparison(
+        comparison = Comparison(
             winner="best" if best_wins(of_best, of_latest) else "latest",
             episodes=count,
             best_return=np.mean(of_best.returns, dtype=float),
             latest_return=np.mean(of_latest.returns, dtype=float),
             partial=any((x.cut | x.faulty).any() for x in (of_best, of_latest)),
         )
+        if self._settings.evaluation.goes_by_return:
+            return comparison
+        return self._by_metric(comparison, Score.of(of_best, count), Score.of(of_latest, count))
 
-    def _merit(self, provenance: Provenance) -> tuple[float, int] | None:
-        """Return the key by which agents are ranked: the Elo rating or the score, then the step.
+    def _by_metric(self, comparison: Comparison, best: Score, latest: Score) -> Comparison:
+        """Return `comparison` as `evaluation.metric` decides it. In a tie the latest agent wins."""
+        settings = self._settings.evaluation
 
-        Returns None for an unrated agent that has no score, or whose evaluation had a fault or was
-        cut too short.
+        def rank_of(score: Score) -> tuple[int, float]:
+            merit = settings.merit(score.metrics)
+            return -score.faults, -math.inf if merit is None else merit
+
+        values = [score.metrics.get(settings.metric) for score in (best, latest)]
+        winner = "best" if rank_of(best) > rank_of(latest) else "latest"
+        decided = ComparedMetric(name=settings.metric, best=values[0], latest=values[1])
+        return comparison.model_copy(update={"winner": winner, "metric": decided})
+
+    def _merit(self, provenance: Provenance, row: Mapping[str, float]) -> tuple[float, int] | None:
+        """Return the key by which agents are ranked: `evaluation.metric`, and then the step.
+
+        In self-play, the Elo rating stands in for the return. Returns None for an agent that lacks
+        the metric, whose evaluation had a fault, or whose return is from episodes cut too short.
         """
+        if not (evaluation := self._settings.evaluation).goes_by_return:
+            merit = evaluation.merit(row)
+            is_spoilt = provenance.faults and Score.measures(evaluation.metric)
+            return None if merit is None or is_spoilt else (merit, provenance.step)
         if provenance.rating is not None:
             return provenance.rating, provenance.step
         if provenance.score is None or provenance.faults or self._is_too_short(provenance):

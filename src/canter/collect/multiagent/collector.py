@@ -21,6 +21,7 @@ from canter.core.errors import SettingError
 from canter.core.masks import MASK_KEY
 from canter.core.seeds import Purpose, generator
 from canter.core.tensors import Tensors, to_tensors, under
+from canter.core.trees import updated
 from canter.envs.multiagent.base import (
     NOT_REPEATED,
     BehaviourInfo,
@@ -135,6 +136,7 @@ class MultiAgentCollector(Collector):
         # Unity sends masks with all discrete actions, so only one that forbids something counts.
         if (masks := entries["seen"][MASK_KEY]).size and not (self._has_masks or masks.all()):
             self._has_masks = not masks[~entries["done"]].all()
+        self._packer.note_final_infos(step.final_infos)
         by_group, table = self._groups.receive(entries), self._learners.agent_table
         if self._opponents:
             self._opponents.count(by_group)
@@ -155,7 +157,7 @@ class MultiAgentCollector(Collector):
         self._collected = len(transitions.lanes)
         acting, table.acting_seconds = table.acting_seconds, 0.0
         return Block(
-            steps,
+            updated(steps, final_info={}),  # Each new set of keys would compile the update again.
             StepOutcomes.of(steps),
             seconds={"environment": elapsed - acting, "acting": acting},
             has_masks=self._has_masks,

@@ -1,5 +1,7 @@
 """Packing the transitions of agents that act at different times into `[time, lane]` steps."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from canter.collect.multiagent.agent_table import AgentTransitions
@@ -8,6 +10,7 @@ from canter.core.masks import MASK_KEY
 from canter.core.records import Action, PolicyInput, Steps
 from canter.core.structured import joined, opaque
 from canter.core.trees import assembled, updated
+from canter.envs.final_info import Numbers, as_columns
 from canter.envs.multiagent.base import training_reward
 from canter.networks.policy import Policy
 
@@ -33,6 +36,14 @@ class StepPacker:
         self._transitions: list[AgentTransitions] = []
         self._mates: list[np.ndarray] = []
         self._counts = np.zeros(0, int)
+        self._awaiting: dict[int, Numbers] = {}
+        """By agent id, the final `info` of agents whose last transition has yet to be added."""
+        self._final_infos: dict[tuple[int, int], Numbers] = {}
+        """The final `info` of each episode that ends in the block, by time and lane."""
+
+    def note_final_infos(self, infos: Mapping[int, Numbers]) -> None:
+        """Keep a scene step's `final_infos`, until `add` gets those agents' last transitions."""
+        self._awaiting |= infos
 
     def add(
         self, transitions: AgentTransitions, lanes: int, mates: np.ndarray | None = None
@@ -47,6 +58,10 @@ class StepPacker:
         if len(transitions.lanes):
             self._transitions.append(transitions)
             self._mates += [] if mates is None else [mates]
+            for row in transitions.after["done"].nonzero()[0] if self._awaiting else ():
+                lane, agent = transitions.lanes[row], transitions.after["agent"][row]
+                if numbers := self._awaiting.pop(agent, None):
+                    self._final_infos[self._counts[lane], lane] = numbers
             self._counts[transitions.lanes] += 1
             self.count += len(transitions.lanes)
 
@@ -95,6 +110,7 @@ class StepPacker:
                 opening_extras=tracker.columns(mates, "before"),
             )
         self._transitions, self._mates, self._counts[:], self.count = [], [], 0, 0
+        self._final_infos = {}
         return transitions, steps
 
     def _as_steps(self, grid: AgentTransitions, decided: np.ndarray) -> Steps:
@@ -104,6 +120,7 @@ class StepPacker:
             return assembled(PolicyInput, observation=leaves, mask=seen[MASK_KEY], memory=memory)
 
         _, before, after = grid
+        infos = (self._final_infos.get(tuple(place), {}) for place in np.argwhere(grid.last))
         continuous, discrete = np.split(before["action"], [self._behaviour.codec.continuous], -1)
         return assembled(
             Steps,
@@ -121,6 +138,7 @@ class StepPacker:
             opening_extras={},
             own_reward=after["reward"] + after["group_reward"],
             ended_by=None,
+            final_info=as_columns(grid.last, infos) if self._final_infos else {},
         )
 
 

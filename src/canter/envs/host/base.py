@@ -6,6 +6,7 @@ import numpy as np
 
 from canter.core.goals import GoalRewardFn
 from canter.envs.env_info import EnvInfo
+from canter.envs.final_info import Numbers
 
 MAX_RESET_ATTEMPTS = 10
 """A reset whose observation is not finite is tried again, this many times in all."""
@@ -33,6 +34,12 @@ class HostEnvs(Protocol):
 
     def step(self) -> None:
         """Apply each record's action. A lane whose episode ends is reset automatically."""
+
+    def take_final_infos(self) -> dict[int, Numbers]:
+        """By episode number, the numbers in the last `info` of episodes that have ended.
+
+        An episode is returned only once, and `reset` forgets those that are left.
+        """
 
     @property
     def goal_reward_fn(self) -> GoalRewardFn:

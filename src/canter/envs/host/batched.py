@@ -10,6 +10,7 @@ from canter.core.seeds import SEED_RANGE
 from canter.envs.describe import describe
 from canter.envs.env_info import EnvInfo
 from canter.envs.factory import EnvFactory
+from canter.envs.final_info import Numbers, floats_in
 from canter.envs.host.step_buffer import StepBuffer
 
 
@@ -36,6 +37,7 @@ class BatchedEnvs:
 
     def reset(self, seed: int) -> None:
         self._seed = seed
+        self.take_final_infos()
         self._start(np.arange(self.lanes))
 
     def step(self) -> None:
@@ -47,8 +49,13 @@ class BatchedEnvs:
         buffer.write_outcomes(lanes, columns, results.rewards, results.terminated, truncated)
         buffer.success[lanes] = results.info["is_success"]
         if len(ended := np.flatnonzero(buffer.last | buffer.faulty)):
+            for lane in ended.tolist():
+                buffer.write_final_info(lane, floats_in(results.info, lanes.tolist().index(lane)))
             buffer.episode[ended] += self.lanes
             self._start(ended)
+
+    def take_final_infos(self) -> dict[int, Numbers]:
+        return self._buffer.take_final_infos()
 
     def goal_reward_fn(self, goal_batch: GoalBatch) -> GoalRewards:
         raise NotImplementedError("a batched simulator has no goals")

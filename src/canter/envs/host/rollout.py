@@ -8,6 +8,7 @@ import numpy as np
 
 from canter.core.masks import MASK_KEY
 from canter.core.structured import opaque
+from canter.envs.final_info import as_columns
 from canter.envs.host.base import HostEnvs
 
 
@@ -97,6 +98,14 @@ class HostRollout:
                 self._envs.records["episode_start"] = episode_starts[tick]
             self.tick(key)
             after_tick()
+
+    def take_final_info(self) -> dict[str, np.ndarray]:
+        """The block's `Steps.final_info`. Call this once, when the block is complete."""
+        ends = self.history["last"][1 : self.ticks + 1]
+        if not np.count_nonzero(ends):
+            return {}
+        episodes, infos = self.history["episode"][: self.ticks], self._envs.take_final_infos()
+        return as_columns(ends, (infos.get(x, {}) for x in episodes[ends].tolist()))
 
     def begin_block(self, ticks: int) -> None:
         """Make room for a new block of at most `ticks` ticks."""

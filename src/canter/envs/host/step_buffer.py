@@ -17,6 +17,7 @@ from canter.core.observations import as_stored
 from canter.core.spaces import FINITE_LIMIT
 from canter.envs.aliases import Info, SpaceValue
 from canter.envs.env_info import EnvInfo
+from canter.envs.final_info import Numbers
 
 log = logging.getLogger(__name__)
 
@@ -87,6 +88,7 @@ class StepBuffer:
         self.success, self.ended_by = records["success"], records["ended_by"]
         self.age = records["age"]
         self.episode = records["episode"]
+        self._final_infos: dict[int, Numbers] = {}
         split = behaviour.codec.continuous
         self._continuous, self._discrete = np.split(records["action"], [split], axis=1)
 
@@ -164,6 +166,18 @@ class StepBuffer:
                         f"{self._label}: info[{name!r}] is {info[name]!r:.60}, not numbers of "
                         f"shape {column.shape[1:]} as before. compute_reward is given zeros for it."
                     )
+
+    def write_final_info(self, lane: int, numbers: Numbers) -> None:
+        """Keep the numbers in the `info` with which the lane's current episode has just ended.
+
+        They are not part of the records, since their keys are not known before an episode ends.
+        """
+        self._final_infos[int(self.episode[lane])] = numbers
+
+    def take_final_infos(self) -> dict[int, Numbers]:
+        """Return and forget all that `write_final_info` has kept, by episode number."""
+        taken, self._final_infos = self._final_infos, {}
+        return taken
 
     def write_outcomes(
         self,

@@ -15,6 +15,7 @@ from canter.envs.describe import describe, has_choices
 from canter.envs.env_info import EnvInfo
 from canter.envs.errors import blamed_on, close_all, user_traceback
 from canter.envs.factory import EnvFactory
+from canter.envs.final_info import Numbers, floats_in
 from canter.envs.host.base import MAX_RESET_ATTEMPTS
 from canter.envs.host.goal_rewards import HostGoalRewardFn
 from canter.envs.host.step_buffer import (
@@ -100,6 +101,7 @@ class SyncEnvs:
 
     def reset(self, seed: int) -> None:
         self._seed = seed
+        self.take_final_infos()
         self._start(np.arange(self.lanes))
 
     def step(self) -> None:
@@ -131,8 +133,12 @@ class SyncEnvs:
             for lane in ended.tolist():
                 info = infos[numbers.index(lane)] or {}
                 buffer.success[lane], buffer.ended_by[lane] = success_of(info), ending_of(info)
+                buffer.write_final_info(lane, floats_in(info))
                 buffer.episode[lane] += self._all_lanes
             self._restart(ended)
+
+    def take_final_infos(self) -> dict[int, Numbers]:
+        return self.buffer.take_final_infos()
 
     def refresh_masks(self) -> None:
         """Call each lane's `action_masks` again, in case another instance has changed the mask."""

@@ -14,6 +14,7 @@ from canter.envs.aliases import GymEnv, Info, SpaceValue
 from canter.envs.describe import describe, has_choices, has_mask_entry
 from canter.envs.env_info import EnvInfo
 from canter.envs.errors import blamed_on, close_all
+from canter.envs.final_info import Numbers, floats_in
 from canter.envs.host.base import MAX_RESET_ATTEMPTS
 from canter.envs.host.goal_rewards import HostGoalRewardFn
 from canter.envs.host.step_buffer import (
@@ -104,11 +105,15 @@ class VectorEnvs:
                 self.env = self._reseed(seed)
             result = self.env.reset() if self._reseed else self.env.reset(seed=seed)
             self._resetting[:] = False
+            self.take_final_infos()
             self._restart(self._start(np.ones(self.lanes, bool), *result))
 
     def step(self) -> None:
         with blamed_on(self.env_info.label):
             self._step()
+
+    def take_final_infos(self) -> dict[int, Numbers]:
+        return self._buffer.take_final_infos()
 
     def close(self) -> None:
         if self._owned:
@@ -152,6 +157,9 @@ class VectorEnvs:
         for lane in np.flatnonzero(ended).tolist():
             own_info = lane_info(final_info, lane, ("is_success", "success", ENDED_BY))
             buffer.success[lane], buffer.ended_by[lane] = success_of(own_info), ending_of(own_info)
+            numbers = floats_in(final_info, lane)
+            numbers.pop("env_id", None)  # EnvPool and ale-py repeat the lane's number there.
+            buffer.write_final_info(lane, numbers)
         kept = self.env_info.info
         for lane in range(self.lanes) if kept else ():
             buffer.write_info(lane, lane_info(final_info if ended[lane] else info, lane, kept))

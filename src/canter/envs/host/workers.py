@@ -15,6 +15,7 @@ from canter.core.goals import GoalBatch, GoalRewards
 from canter.core.structured import opaque
 from canter.envs.env_info import EnvInfo
 from canter.envs.factory import EnvFactory
+from canter.envs.final_info import Numbers
 from canter.envs.host.rollout import HostRollout
 from canter.envs.host.step_buffer import step_buffer_dtype
 from canter.envs.host.sync_envs import SyncEnvs
@@ -49,6 +50,10 @@ class WorkerEnvs:
 
     def step(self) -> None:
         self._pool.step()
+
+    def take_final_infos(self) -> dict[int, Numbers]:
+        shares = self._pool.call("take_final_infos", dict.fromkeys(range(self.workers), ()))
+        return {episode: numbers for share in shares for episode, numbers in share.items()}
 
     def play(
         self,
@@ -125,6 +130,9 @@ class EnvWorker(Worker):
 
     def step(self) -> None:
         self.adapter.step()
+
+    def take_final_infos(self) -> dict[int, Numbers]:
+        return self.adapter.take_final_infos()
 
     def play(
         self, actor: NativeActor, keys: np.ndarray, episode_starts: np.ndarray | None

@@ -22,6 +22,7 @@ from canter.envs.describe import describe, has_mask_entry
 from canter.envs.env_info import EnvInfo
 from canter.envs.errors import blamed_on
 from canter.envs.factory import EnvFactory
+from canter.envs.final_info import numbers_in
 from canter.envs.masks.readers import METHOD, info_keys, mask_in
 from canter.envs.starts.episode_starts import StateStarts
 from canter.envs.step_info import layout_of
@@ -67,6 +68,9 @@ class JaxStepResult(NamedTuple):
     terminal: jax.Array
     success: jax.Array
     info: dict[str, jax.Array]
+    """The entries of `info` that hindsight stores."""
+    numbers: dict[str, jax.Array]
+    """The single numbers in `info`, which are metrics where the step is an episode's last."""
 
 
 _Stepped = tuple[PyTree, JaxStepResult]
@@ -206,6 +210,7 @@ class JaxEnvs:
                     name: jnp.broadcast_to(jnp.float32(info.get(name, 0)), entry.shape)
                     for name, entry in self.env_info.info.items()
                 },
+                numbers={k: jnp.float32(x).reshape(()) for k, x in numbers_in(info).items()},
             )
 
         def hold(count: jax.Array, held: _Stepped) -> _Stepped:

@@ -17,6 +17,7 @@ from canter.core.settings import Values
 from canter.core.spaces import FINITE_LIMIT
 from canter.core.statistics import Statistic
 from canter.envs.env_info import EnvInfo
+from canter.envs.final_info import Numbers
 from canter.envs.starts.samplers import Sampler
 
 NOT_REPEATED = "the environment did not repeat itself from the same seed and actions"
@@ -61,6 +62,8 @@ class MultiAgentStep(NamedTuple):
 
     Such a copy's entries are the final ones of the old game, then the first ones of the next game.
     """
+    final_infos: Mapping[int, Numbers] = {}
+    """By agent id, the numbers in the last `info` of the agents whose entries are `done`."""
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ def announce(parts: JobParts, *, is_resumed: bool = False) -> None:
     """Log the job's method, stopping rule, environments, devices, sizes and inputs."""
     settings, env_info = parts.settings, parts.env_info
     goal = f"{settings.total_steps:,} steps"
-    threshold, limit = reward_threshold(env_info, settings), _shortened_limit(parts)
+    threshold, limit = reward_threshold(parts.evaluation_info, settings), _shortened_limit(parts)
     if threshold is not None and not limit:
         goal = f"an evaluation reaches {threshold:g}, or {goal}"
     lines = [f"{env_info.label}: {_method(settings)}, seed {settings.seed}, until {goal}"]
@@ -28,6 +28,7 @@ def announce(parts: JobParts, *, is_resumed: bool = False) -> None:
             f"episodes are cut after {limit:,} steps, before the task's own limit, "
             "so the best agent is picked in whole ones"
         ]
+    lines += _evaluation(settings)
     if parts.envs:
         count, masks = parts.envs.lanes, ", with action masks" * env_info.behaviour.masked
         noun = "agent" if isinstance(parts.envs, BehaviourInfo) else "environment"
@@ -50,12 +51,24 @@ def announce(parts: JobParts, *, is_resumed: bool = False) -> None:
     log.info("\n  ".join(lines))
 
 
+def _evaluation(settings: Settings) -> list[str]:
+    """Lines on how the best agent is picked, if that is not as by default."""
+    evaluation, lines = settings.evaluation, []
+    if evaluation.env and evaluation.every:
+        keys = ["environment"] if evaluation.has_own_env else list(evaluation.env)
+        lines += [f"evaluations have their own {' and '.join(keys)}"]
+    if not evaluation.goes_by_return:
+        extreme = "highest" if evaluation.goal == "max" else "lowest"
+        lines += [f"the best agent is the one with the {extreme} {evaluation.metric}"]
+    return lines
+
+
 def _shortened_limit(parts: JobParts) -> int | None:
     """Return the length at which evaluations cut episodes, if it is below the task's own limit.
 
     Returns None otherwise, and for a run that does not evaluate.
     """
-    env_info, evaluation = parts.env_info, parts.settings.evaluation
+    env_info, evaluation = parts.evaluation_info, parts.settings.evaluation
     if not (evaluation.every and env_info.max_steps):
         return None
     limit = min(env_info.max_steps, evaluation.max_steps or env_info.max_steps)

@@ -175,7 +175,7 @@ def check_suits_one_agent(settings: Settings) -> None:
 def _check_instance_limit(settings: Settings, label: str, most: int) -> None:
     count, evaluation = settings.env.count, settings.evaluation
     beside = evaluation_lanes(evaluation.episodes, count) + bool(evaluation.video)
-    if (needed := count + beside * bool(evaluation.every)) > most:
+    if (needed := count + beside * bool(evaluation.every and not evaluation.has_own_env)) > most:
         raise SettingError(
             "env.count",
             f"{label} can run {most} at a time, and training and evaluation would need "

@@ -2,47 +2,129 @@
 
 import dataclasses
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
 
 from canter.config.settings import Settings
-from canter.core.errors import SettingError, UsageError
-from canter.core.ranks import rank
+from canter.core.errors import SettingError, UsageError, setting_hint
+from canter.core.ranks import gather, rank
+from canter.envs.checks.instances import check_instances
+from canter.envs.env_info import EnvInfo
+from canter.envs.errors import close_all
 from canter.envs.factory import EnvFactory
 from canter.envs.host.workers import WorkerEnvs
+from canter.envs.kinds import is_env_object
 from canter.envs.opening import Envs, open_envs
 from canter.evaluation.play import EpisodeRunner
 from canter.evaluation.runners import episode_runner
 from canter.evaluation.scores import Evaluator, evaluation_lanes
 from canter.evaluation.video import RenderOptions, VideoRecorder, check_renders
 from canter.learners.kinds import is_offline
+from canter.networks.policy import Policy
 
 _MOST_PROCESSES = 4
 """The most workers that evaluation starts when each instance needs a process of its own."""
 
 
+def evaluation_factory(
+    settings: Settings, training: EnvFactory, given: object, stack: ExitStack
+) -> EnvFactory:
+    """Return the factory of the environment that evaluations play: `training`, unless it differs.
+
+    `given` is an environment or a function from Python, which takes the place of
+    `evaluation.env.id`.
+    """
+    evaluation = settings.evaluation
+    if evaluation.patience and not evaluation.every:
+        problem = "it counts evaluations, and this run has none. Set evaluation.every."
+        raise SettingError("evaluation.patience", problem)
+    if not (evaluation.env and evaluation.every):
+        return training
+    env = evaluation.applied_to(training.settings)
+    if not evaluation.has_own_env:
+        given = training.given
+    elif given is None and env.id is None:
+        raise SettingError(
+            "evaluation.env",
+            "the run was evaluated in a Python object. Pass it again as `eval_env`, or name a "
+            f"factory with {setting_hint('evaluation.env.id', 'file.py:make')}.",
+        )
+    elif is_env_object(given) and _innermost(given) is _innermost(training.given):
+        raise UsageError(
+            "`eval_env` is the training environment itself, whose episodes evaluations would "
+            "break off. Build a second one."
+        )
+    with blaming_evaluation_env():
+        factory = EnvFactory.find(env, given)
+    stack.callback(factory.configuration.restore)
+    stack.callback(close_all, [] if factory.is_object else factory.spare)
+    is_apart = training.placement == "own process" and not factory.is_object
+    return dataclasses.replace(factory, placement="own process") if is_apart else factory
+
+
+def _innermost(env: object) -> object:
+    return getattr(env, "unwrapped", env)
+
+
 def open_evaluator(
-    settings: Settings, factory: EnvFactory, envs: Envs, stack: ExitStack
+    settings: Settings, factory: EnvFactory, envs: Envs, policy: Policy, stack: ExitStack
 ) -> Evaluator | None:
     """Return the run's evaluator, or None if the run or this rank does not evaluate.
 
-    `envs` are the environments that the run has opened. An offline run does not train in them, so
-    its evaluator plays there. Any other run's evaluator gets new instances, placed as `envs` are.
+    `factory` is from `evaluation_factory`, and `envs` are the environments that the run has opened.
+    An offline run does not train in them, so its evaluator plays there, unless `evaluation.env` is
+    set. Any other evaluator gets new instances, placed as `envs` are.
     """
-    if not settings.evaluation.every or rank():
+    evaluation = settings.evaluation
+    if not evaluation.every or rank():
         return None
-    lanes = envs.lanes
-    if not is_offline(settings.learner.kind):
+    lanes, is_second_object = envs.lanes, factory.is_object and evaluation.has_own_env
+    if evaluation.env or not is_offline(settings.learner.kind):
         most = min(lanes, _MOST_PROCESSES) if factory.placement == "own process" else lanes
-        lanes = evaluation_lanes(settings.evaluation.episodes, most)
-        factory = factory.with_settings(workers=envs.workers if isinstance(envs, WorkerEnvs) else 0)
-        envs = stack.enter_context(closing(open_envs(factory, lanes, fresh=True)))
+        lanes = evaluation_lanes(evaluation.episodes, most)
+        workers = envs.workers if isinstance(envs, WorkerEnvs) else 0
+        with blaming_evaluation_env() if evaluation.env else nullcontext():
+            if evaluation.has_own_env:
+                factory, lanes, workers = _checked(factory, lanes)
+            factory = factory.with_settings(workers=workers)
+            opened = open_envs(factory, lanes, fresh=not is_second_object)
+        envs = stack.enter_context(closing(opened))
+        if conflict := policy.conflict_with(envs.env_info.behaviour, acting_only=True):
+            raise SettingError("evaluation.env", f"the agent could not play it: {conflict}")
 
     def open_without_step_limit() -> EpisodeRunner:
         whole = dataclasses.replace(factory.with_settings(max_steps=None), spare=[])
         return episode_runner(stack.enter_context(closing(open_envs(whole, lanes, fresh=True))))
 
     return Evaluator(episode_runner(envs), settings.evaluation.max_steps, open_without_step_limit)
+
+
+def _checked(factory: EnvFactory, lanes: int) -> tuple[EnvFactory, int, int]:
+    """Test an environment that only evaluation plays. Returns its factory, lanes and workers."""
+    if factory.is_object:
+        return factory, 1, 0
+    if factory.placement == "unchecked":
+        factory = check_instances(factory.with_settings(workers=0), lanes, may_use_processes=False)
+    return factory, min(lanes, factory.max_instances or lanes), 0
+
+
+def evaluation_info(settings: Settings, training: EnvInfo, evaluator: Evaluator | None) -> EnvInfo:
+    """Return `training` with the limits and the threshold of the environment of evaluations."""
+    if not settings.evaluation.env:
+        return training
+    info = (evaluator and evaluator.runner.env_info) or training
+    facts = {name: getattr(info, name) for name in ("max_steps", "own_limit", "reward_threshold")}
+    return dataclasses.replace(training, **gather(facts)[0])  # Only rank 0 has an evaluator.
+
+
+@contextmanager
+def blaming_evaluation_env() -> Iterator[None]:
+    """In this block, a `SettingError` for a key of `env` names that key of `evaluation.env`."""
+    try:
+        yield
+    except SettingError as error:
+        key = f"evaluation.{error.key}" if error.key.startswith("env.") else error.key
+        raise SettingError(key, error.problem) from None
 
 
 def open_video_recorder(

@@ -33,7 +33,8 @@ def checked_factory(layers: SettingLayers, settings: Settings, factory: EnvFacto
     if not settings.env.asked_workers:
         factory.peek()  # It may have `max_instances`.
     has_walker = isinstance(settings.curriculum, ReverseSettings)
-    count = settings.env.count // rank_count() + bool(settings.evaluation.every) + has_walker
+    evaluates = bool(settings.evaluation.every) and not settings.evaluation.has_own_env
+    count = settings.env.count // rank_count() + evaluates + has_walker
     factory = _tested_once(factory, count)
     layers.add({"env.placement": factory.placement}, "")
     for name in ("masks", "workers"):
@@ -43,9 +44,10 @@ def checked_factory(layers: SettingLayers, settings: Settings, factory: EnvFacto
         if has_walker:
             problem = f"its walks need a second instance, and {factory.label} can have only one."
             raise SettingError("curriculum.kind", problem)
-        if settings.evaluation.every:
+        if evaluates:
             log.info("So there is no evaluation during training. Evaluate the agent afterwards.")
-        layers.add({"evaluation.every": 0, "evaluation.video": None}, "")
+        if not settings.evaluation.has_own_env:
+            layers.add({"evaluation.every": 0, "evaluation.video": None}, "")
         if settings.env.asked_workers or not isinstance(factory.peek(), VectorEnv):
             layers.add({"env.count": rank_count()}, "")
     return with_offsets(layers, settings, factory)

@@ -33,7 +33,12 @@ from canter.training.build.environments import (
     open_single_agent,
     single_agent_traits,
 )
-from canter.training.build.evaluators import open_evaluator, open_video_recorder
+from canter.training.build.evaluators import (
+    evaluation_factory,
+    evaluation_info,
+    open_evaluator,
+    open_video_recorder,
+)
 from canter.training.build.findings import store_game_placement
 from canter.training.build.memory import check_memory
 from canter.training.build.placement import acting_device, shards_for
@@ -47,6 +52,8 @@ class JobParts:
     settings: Settings
     """The final settings, with the defaults that depend on the environment."""
     env_info: EnvInfo
+    evaluation_info: EnvInfo
+    """The same for the environment that evaluations play, which `evaluation.env` may change."""
     envs: Envs | BehaviourInfo | None
     """This rank's training environments, or one behaviour of a scene. None for an offline run."""
     shards: Shards
@@ -67,12 +74,16 @@ class JobParts:
 
 
 def build_parts(
-    layers: SettingLayers, factory: EnvFactory | None, inherited: Values, stack: ExitStack
+    layers: SettingLayers,
+    factory: EnvFactory | None,
+    inherited: Values,
+    stack: ExitStack,
+    eval_env: object = None,
 ) -> JobParts:
     """Build the parts of a single-agent or offline job. `stack` closes whatever is opened.
 
     The results of testing the environment, such as `env.placement`, are added to `layers`, so that
-    the run stores them.
+    the run stores them. `eval_env` is an environment or a function from Python to evaluate in.
     """
     traits = single_agent_traits(layers, factory, inherited)
     settings = resolve(layers, traits, inherited)
@@ -84,7 +95,7 @@ def build_parts(
         opened = open_for_offline(layers, settings, factory, traits, stack)
     else:
         opened = open_single_agent(layers, settings, factory, traits, inherited, stack)
-    return _build(layers, opened, inherited, recordings, stack)
+    return _build(layers, opened, inherited, recordings, stack, eval_env)
 
 
 def build_behaviour_parts(
@@ -113,6 +124,7 @@ def _build(
     inherited: Values,
     recordings: dict[str, Recording],
     stack: ExitStack,
+    eval_env: object = None,
 ) -> JobParts:
     """Resolve the final settings for an open environment of any kind, and build the job's parts."""
     env_info, behaviour = opened.env_info, opened.env_info.behaviour
@@ -135,12 +147,14 @@ def _build(
     if isinstance(opened.envs, BehaviourInfo):
         pipeline = pipeline.with_lanes(opened.envs.lanes)
     else:
-        if opened.factory and opened.envs:
-            evaluator = open_evaluator(settings, opened.factory, opened.envs, stack)
-        video_recorder = open_video_recorder(settings, opened.factory, stack)
+        factory = opened.factory and evaluation_factory(settings, opened.factory, eval_env, stack)
+        if factory and opened.envs:
+            evaluator = open_evaluator(settings, factory, opened.envs, pipeline.policy, stack)
+        video_recorder = open_video_recorder(settings, factory, stack)
     return JobParts(
         settings,
         env_info,
+        evaluation_info(settings, env_info, evaluator),
         envs,
         shards,
         evaluator,

@@ -4,12 +4,10 @@ import logging
 
 from canter.config.settings import each_setting
 from canter.core.ranks import rank
-from canter.runs.metrics import Row, read_rows
 from canter.training.diagnosis.checks import closing_warning
 from canter.training.diagnosis.history import History, series_by_name
 from canter.training.hooks.base import Hook
 from canter.training.job import Job
-from canter.training.reports import Report
 
 log = logging.getLogger(__name__)
 
@@ -17,23 +15,14 @@ log = logging.getLogger(__name__)
 class DiagnosisHook(Hook):
     """Applies the report's checks to all of a finished job's metrics, also from before a resume."""
 
-    def __init__(self) -> None:
-        self._rows: list[Row] = []
-        """The rows of metrics, for a job that has no run folder to read them from."""
-
-    def between_iterations(self, job: Job, report: Report | None) -> None:
-        if report and not job.writer:
-            self._rows.append(dict(report.metrics))
-
     def on_end(self, job: Job) -> None:
         if rank() or job.counters.step < job.settings.total_steps:
             return
         env_info = job.parts.env_info
-        rows = list(read_rows(job.writer.folder.path)) if job.writer else self._rows
         history = History(
             {key: value for key, _, value in each_setting(job.settings)},
             env_info.behaviour,
-            series_by_name(rows),
+            series_by_name(job.history()),
             is_scene=job.options.runner is not None,
         )
         if finding := closing_warning(history):

@@ -8,6 +8,7 @@ from canter.training.hooks.curriculum import CurriculumHook, StartSender
 from canter.training.hooks.diagnosis import DiagnosisHook
 from canter.training.hooks.evaluation import EvaluationHook
 from canter.training.hooks.first_update import FirstUpdateHook
+from canter.training.hooks.info import InfoHook
 from canter.training.hooks.reporting import CallbackHook, ProgressHook
 from canter.training.hooks.watches import (
     FaultWatch,
@@ -38,6 +39,7 @@ def job_hooks(
         GoalRewardWatch(),
         FaultWatch(),
         SlowStepWatch(),
+        InfoHook(),
         DiagnosisHook(),  # Hooks end in reverse, so its warning is among the last lines.
         EvaluationHook(),
         *options.hooks,

@@ -29,7 +29,9 @@ class ProgressHook(Hook):
         self._display = display
 
     def on_start(self, job: Job) -> None:
-        self._display.begin(job.counters.step, job.settings.total_steps)
+        self._display.begin(
+            job.counters.step, job.settings.total_steps, job.settings.evaluation.metric
+        )
 
     def on_iteration(self, job: Job, iteration: Iteration) -> None:
         self._display.advance(job.counters.step)

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from canter.core.behaviour import Behaviour
 from canter.core.masks import MASK_KEY, as_mask, check_open
 from canter.core.observations import as_stored
 from canter.core.spaces import FINITE_LIMIT
+from canter.envs.final_info import floats_in
 from canter.envs.host.step_buffer import success_of
 from canter.envs.masks.readers import METHOD, mask_in
 from canter.envs.multiagent.base import UNKNOWABLE, blank_faults, entry_dtype, unique_id
@@ -18,6 +19,7 @@ from canter.envs.multiagent.pettingzoo.meters import Reward, RewardPair
 
 _MASK_KEYS = (MASK_KEY, METHOD)
 _INFO_KEYS = frozenset([*_MASK_KEYS, "is_success", "success"])
+FINAL_NUMBERS = "canter.numbers"
 _NUMBERS = (int, float, np.generic)
 
 
@@ -35,7 +37,10 @@ class AgentEntry(NamedTuple):
     terminated: bool
     truncated: bool
     info: dict[str, object] | None
-    """Only the success flag and the mask. A mask that `find_masks` read is under `METHOD`."""
+    """Only the success flag and the mask. A mask that `find_masks` read is under `METHOD`.
+
+    A final entry also has the numbers in the game's `info`, under `FINAL_NUMBERS`.
+    """
     is_last: bool = False
     """Whether the game is over for all agents."""
 
@@ -63,10 +68,21 @@ def new_entry(
     kept = None
     if info and not _INFO_KEYS.isdisjoint(info):
         kept = {key: copied(info[key]) for key in _INFO_KEYS if key in info}
+    if info and (terminated or truncated):
+        kept = (kept or {}) | {FINAL_NUMBERS: floats_in(info)}
     seen = observation.copy() if type(observation) is np.ndarray else copied(observation)
     reward = reward.copy() if isinstance(reward, np.ndarray) else reward
     # Twice as quick as the constructor, which counts in a game whose step takes microseconds.
     return tuple.__new__(AgentEntry, (agent, seen, reward, terminated, truncated, kept, False))
+
+
+def final_infos(placed: Sequence[PlacedEntry]) -> dict[int, Any]:
+    """The `MultiAgentStep.final_infos` of these entries."""
+    return {
+        unique_id(copy, slot.number): (entry.info or {}).get(FINAL_NUMBERS, {})
+        for copy, slot, entry in placed
+        if entry.terminated or entry.truncated
+    }
 
 
 def late_reward(agent: Hashable, reward: Reward) -> AgentEntry:

@@ -25,7 +25,12 @@ from canter.envs.multiagent.base import (
     unique_id,
 )
 from canter.envs.multiagent.pettingzoo.agent_mapping import AgentSlot
-from canter.envs.multiagent.pettingzoo.entries import AgentEntry, PlacedEntry, as_records
+from canter.envs.multiagent.pettingzoo.entries import (
+    AgentEntry,
+    PlacedEntry,
+    as_records,
+    final_infos,
+)
 from canter.envs.multiagent.pettingzoo.instances import GameInstances
 from canter.envs.multiagent.pettingzoo.rewards import EpisodeRewards
 from canter.envs.multiagent.pettingzoo.stepping import GameReply, GameRequest, WorkerGames
@@ -109,6 +114,11 @@ class PettingZooEnv:
         self._actions: Mapping[str, np.ndarray] = {}
         self.reset(seed)
 
+    @property
+    def has_one_instance(self) -> bool:
+        """Whether instances of the game disturb each other, so that only one may be played."""
+        return self._instances.is_single
+
     def receive(self) -> MultiAgentStep:
         if self._beside and self._instances.is_single:
             self._beside._is_disturbed = True
@@ -140,7 +150,11 @@ class PettingZooEnv:
                     ended.append(copy)
                     results += episodes[copy].rewards.results() if self._is_contest else ()
         return MultiAgentStep(
-            self._records(placed), restarted, results=tuple(results), ended_games=tuple(ended)
+            self._records(placed),
+            restarted,
+            results=tuple(results),
+            ended_games=tuple(ended),
+            final_infos=final_infos(placed),
         )
 
     def answer(self, actions: Mapping[str, np.ndarray]) -> None:

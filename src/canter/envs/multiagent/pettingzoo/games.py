@@ -8,8 +8,15 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from canter.core.errors import SettingError
 from canter.core.settings import Values
 from canter.envs.describe import action_codec
+from canter.envs.final_info import floats_in
 from canter.envs.masks.readers import METHOD
-from canter.envs.multiagent.pettingzoo.entries import AgentEntry, copied, late_reward, new_entry
+from canter.envs.multiagent.pettingzoo.entries import (
+    FINAL_NUMBERS,
+    AgentEntry,
+    copied,
+    late_reward,
+    new_entry,
+)
 from canter.envs.multiagent.pettingzoo.layers import GameEnv, game_layers, is_parallel
 from canter.envs.multiagent.pettingzoo.masks import MaskOf, find_masks
 from canter.envs.multiagent.pettingzoo.meters import GameMeter, Reward, find_meter
@@ -104,7 +111,11 @@ class Game(abc.ABC):
     def _truncate(self, entries: list[AgentEntry]) -> list[AgentEntry]:
         """End the game for all agents, as its own time limit would."""
         entries = entries + self._with_own_rewards(self._waiting_entries())
-        return self._finish([x if x.terminated else x._replace(truncated=True) for x in entries])
+        return self._finish([x if x.terminated else self._truncated(x) for x in entries])
+
+    def _truncated(self, entry: AgentEntry) -> AgentEntry:
+        numbers = {FINAL_NUMBERS: floats_in(self._infos.get(entry.agent))}
+        return entry._replace(truncated=True, info=numbers | (entry.info or {}))
 
     def _finish(self, entries: list[AgentEntry]) -> list[AgentEntry]:
         """Return the entries with masks added, and set `asking` to the entries that are not done.
@@ -128,6 +139,11 @@ class Game(abc.ABC):
         owed = meter.owed_beside(self.env.agents) if self._late_rewards else ()
         return entries + [late_reward(agent, meter.pair(agent, 0)) for agent in owed]
 
+    @property
+    @abc.abstractmethod
+    def _infos(self) -> Mapping[Hashable, object]:
+        """Each agent's `info` after the latest step."""
+
     @abc.abstractmethod
     def _start(self, arguments: Values) -> list[AgentEntry]: ...
 
@@ -146,6 +162,10 @@ class Game(abc.ABC):
 class ParallelGame(Game):
     """A `ParallelEnv`: every agent acts at every step, and `max_steps` limits those steps."""
 
+    @property
+    def _infos(self) -> Mapping[Hashable, object]:
+        return self._latest_infos
+
     def _start(self, arguments: Values) -> list[AgentEntry]:
         self._decisions = 0
         seen, infos = self._reset_env(**arguments)
@@ -154,7 +174,7 @@ class ParallelGame(Game):
     def _step(self, actions: Sequence[object]) -> list[AgentEntry]:
         before = {entry.agent: entry.observation for entry in self.asking}
         seen, rewards, ended, cut, infos = self._step_env(dict(zip(before, actions, strict=True)))
-        present = dict.fromkeys(self.env.agents)
+        self._latest_infos, present = infos, dict.fromkeys(self.env.agents)
         agents = before | present
         entries = [
             new_entry(
@@ -184,6 +204,10 @@ class ParallelGame(Game):
 
 class TurnGame(Game):
     """An `AECEnv`: one agent acts at a time, and `max_steps` limits the moves of each agent."""
+
+    @property
+    def _infos(self) -> Mapping[Hashable, object]:
+        return self.env.infos
 
     def configure(self, settings: EnvSettings) -> None:
         if settings.action_repeat > 1:
