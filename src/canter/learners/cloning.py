@@ -153,7 +153,7 @@ class Cloner(eqx.Module):
             window = draw_demonstrated(
                 current, demos, settings.batch, jax.random.fold_in(key, index)
             )
-            return cloner._stepped(current, window, weight * self.learner_settings.learning_rate)
+            return cloner._stepped(current, window, weight * self.learner_settings.base_rate)
 
         (cloner, policy), metrics = repeat(
             step, (self, learner.policy), (after - before) * (weight > 0)

@@ -165,7 +165,7 @@ class ClippedLearner(Learner, Generic[CriticType]):
         def too_far(metrics: Metrics) -> jax.Array:
             return metrics["policy/kl"] > (jnp.inf if limit is None else limit)
 
-        learner = self._with_rewards_noted(batch)
+        learner = self._with_rewards_noted(batch)._with_rate_restarted(progress)
         learner, metrics = repeat(step, learner, minibatches.count, too_far)
         metrics |= rollout.metrics
         metrics["policy/learning_rate"] = jnp.float32(learner._rates(progress)[0])
@@ -189,6 +189,13 @@ class ClippedLearner(Learner, Generic[CriticType]):
             return self
         share = weighted_mean(jnp.any(batch.rewards != 0, -1).astype(jnp.float32), batch.valid)
         return updated(self, was_rewarded=jnp.where(share > 0, 1, self.was_rewarded))
+
+    def _with_rate_restarted(self, progress: jax.Array) -> Self:
+        """Return the learner with its full rate, if the schedule starts again at this update."""
+        if self.rate_share is None:
+            return self
+        restarts = (progress > 0) & (progress == self.settings.schedule_start)
+        return updated(self, rate_share=jnp.where(restarts, 1, self.rate_share))
 
     def _with_rate_adapted(self, kl: jax.Array) -> Self:
         """Return the learner with a new `rate_share`, after an update with this KL divergence.

@@ -1,13 +1,15 @@
 """The settings that learners share."""
 
 from collections.abc import Mapping
-from typing import Annotated, ClassVar, Literal, NamedTuple
+from typing import Annotated, ClassVar, Literal, NamedTuple, Self
 
 import jax
-from pydantic import Field
+import jax.numpy as jnp
+from pydantic import Field, ValidationInfo, field_validator
 
 from canter.core.settings import Count, Number, Section, Values, setting
-from canter.maths.schedules import Shape, anneal
+from canter.learners.schedule_setting import Schedule
+from canter.maths.schedules import anneal, interpolate, progress_since
 
 
 class StepFootprint(NamedTuple):
@@ -31,9 +33,24 @@ class LearnerSettings(Section):
     critic_learning_rate: Number | None = setting(
         None, "Adam's step size for the critic. Null means `learning_rate`.", traced=True, ge=0
     )
-    schedule: Shape = setting("linear", "How learning rates fall over the run.")
+    schedule: Schedule = setting(
+        "linear",
+        "How learning rates fall over the run: a shape, or `[step, rate]` points that replace "
+        "`learning_rate`.",
+        traced=True,
+    )
+    final_learning_rate: Number | None = setting(
+        None, "The rate that `schedule` ends at. Null: see `final_rate_share`.", traced=True, ge=0
+    )
     final_rate_share: Number = setting(
         0.0, "The share of each learning rate that `schedule` ends at.", traced=True, ge=0, le=1
+    )
+    schedule_start: Count = setting(
+        0, "The step at which `learning_rate` starts to fall. A resume with a new rate sets it.",
+        traced=True, ge=0,
+    )  # fmt: skip
+    critic_schedule_start: Count = setting(
+        0, "The same for `critic_learning_rate`, if that is not null.", traced=True, ge=0
     )
     max_grad_norm: Number | None = setting(
         0.5, "Each network's gradient is scaled down to this length. Null turns it off.",
@@ -42,25 +59,60 @@ class LearnerSettings(Section):
     rollout: Count = setting(128, "Decisions by each environment between updates.", ge=1)
     batch: Count = setting(256, "Decisions in each gradient step.", ge=1)
 
+    @field_validator("final_learning_rate")
+    @classmethod
+    def _fits_the_schedule(cls, rate: float | None, info: ValidationInfo) -> float | None:
+        if rate is not None and info.data.get("schedule", "linear") not in ("linear", "cosine"):
+            raise ValueError("should be null unless learner.schedule is linear or cosine")
+        return rate
+
     @classmethod
     def implied_defaults(cls, given: Mapping[str, object]) -> Values:
-        """Return the defaults of other sections that follow from the `given` keys of this section.
+        """Return the defaults that follow from the `given` keys of this section.
 
         If `given` sets any key in `in_reward_units`, reward normalisation defaults to off, because
-        normalising would change what that value means.
+        normalising would change what that value means. With a final rate, the rate has to move.
         """
-        needs_raw_rewards = any(given.get(name) for name in cls.in_reward_units)
-        return {"rewards": {"extrinsic": {"normalize": False}}} if needs_raw_rewards else {}
+        implied: Values = {}
+        if any(given.get(name) for name in cls.in_reward_units):
+            implied["rewards"] = {"extrinsic": {"normalize": False}}
+        if given.get("final_learning_rate") is not None:
+            implied["learner"] = {"schedule": "linear"}
+        return implied
 
-    def rates(self, progress: jax.Array) -> tuple[jax.Array | float, jax.Array | float]:
+    def for_run_of(self, steps: int) -> Self:
+        """Return a copy in which the schedule's steps are shares of a run of this many `steps`.
+
+        A learner is built from this copy, because an update knows its `progress` and not its step.
+        """
+        shares: Values = {
+            "schedule_start": self.schedule_start / steps,
+            "critic_schedule_start": self.critic_schedule_start / steps,
+        }
+        if not isinstance(self.schedule, str):
+            shares["schedule"] = tuple((step / steps, rate) for step, rate in self.schedule)
+        return self.model_copy(update=shares)
+
+    @property
+    def base_rate(self) -> jax.Array | float:
+        """`learning_rate`, or the highest rate of the points that replace it."""
+        if isinstance(self.schedule, str):
+            return self.learning_rate
+        return jnp.array([rate for _, rate in self.schedule]).max()
+
+    def rates(self, progress: jax.Array | float) -> tuple[jax.Array | float, jax.Array | float]:
         """Return the actor's and the critic's learning rates at `progress`, from 0 to 1."""
-        actor, critic = self.learning_rate, self.critic_learning_rate
-        critic = actor if critic is None else critic
+        schedule, critic, final = self.schedule, self.critic_learning_rate, self.final_learning_rate
+        if not isinstance(schedule, str):
+            rate, base = interpolate(schedule, progress), self.base_rate
+            return rate, rate if critic is None else critic * jnp.where(base > 0, rate / base, 1)
 
-        def scheduled(rate: float) -> jax.Array | float:
-            return anneal(rate, rate * self.final_rate_share, self.schedule, progress)
+        def scheduled(rate: float, start: float) -> jax.Array | float:
+            end = rate * self.final_rate_share if final is None else final
+            return anneal(rate, end, schedule, progress_since(start, progress))
 
-        return scheduled(actor), scheduled(critic)
+        actor = scheduled(self.learning_rate, self.schedule_start)
+        return actor, actor if critic is None else scheduled(critic, self.critic_schedule_start)
 
     def step_footprint(self, collected: int) -> StepFootprint:
         """Return the size of a gradient step, if an iteration has `collected` this many steps."""

@@ -80,7 +80,8 @@ class Pipeline(eqx.Module):
     ) -> Self:
         """Build a pipeline with new weights. A `blank` one has only shapes, for loading into."""
         check_actions(settings.learner.kind, behaviour)
-        kind, learning = LEARNERS[settings.learner.kind], settings.learner
+        learning = settings.learner.for_run_of(settings.total_steps)
+        kind = LEARNERS[learning.kind]
         rng = None if blank else generator(settings.seed, Purpose.WEIGHTS)
         policy = Policy(behaviour, settings.network, rng, kind.head)
         learner = kind.create(learning, problem_of(settings, behaviour), policy, rng)
