@@ -48,7 +48,7 @@ def test_the_json_keys_of_an_agent_file(tmp_path):
 def test_the_json_keys_of_a_result_file():
     assert _ResultFile.model_fields.keys() == keys("version comparison sha256")
     assert Comparison.model_fields.keys() == keys(
-        "winner episodes best_return latest_return partial"
+        "winner episodes best_return latest_return partial metric"
     )
 
 

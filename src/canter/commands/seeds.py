@@ -14,6 +14,7 @@ import jax
 
 from canter.agent.agent import Agent
 from canter.agent.result import run_outcome
+from canter.commands.continuation import hand_over
 from canter.commands.processes import run_side_by_side
 from canter.commands.start import Caller, load_plugins, open_run, train_run
 from canter.config.file import layers_text
@@ -43,6 +44,7 @@ from canter.training.resume_checks import (
     check_fits_stored_agent,
     check_same_learner,
 )
+from canter.training.resumed_rates import start_given_rates
 from canter.training.run import run
 from canter.training.run_writer import Manifest, read_config
 from canter.training.scene_jobs import SceneJobs
@@ -71,9 +73,8 @@ def start_seeds(
     `caller` is None for the command line. The seeds may then train in separate processes, in which
     case the results are only in `out` and the returned list is empty.
     """
-    env = caller.env if caller else None
     with run_threads(layers, {}):
-        processes = _processes_for(layers, env)
+        processes = _processes_for(layers, caller or Caller())
         first = provisional_settings(layers, read_warm_start(layers)[1]).seed
         seeds = list(range(first, first + count))
         if out is None:
@@ -87,7 +88,7 @@ def start_seeds(
             )
         with RunFolder(out).locked():
             # Every seed's settings are written first, so starting them is the same as resuming.
-            _write_seeds(parent, layers, seeds, env, is_fused=processes == _FUSED)
+            _write_seeds(parent, layers, seeds, caller or Caller(), is_fused=processes == _FUSED)
             return _train_stored(parent, processes, caller)
 
 
@@ -102,7 +103,7 @@ def resume_seeds(parent: SeedFolder, changes: SettingLayers, caller: Caller | No
             for folder in folders:
                 _check_seed_changes(folder, changed[folder.path])
             texts = {path: layers_text(layers.values, path) for path, layers in changed.items()}
-            processes = _processes_for(first, caller.env if caller else None, runs[0])
+            processes = _processes_for(first, caller or Caller(), runs[0])
             for folder in folders:
                 with folder.locked():
                     folder.write_config(texts[folder.path])
@@ -110,7 +111,7 @@ def resume_seeds(parent: SeedFolder, changes: SettingLayers, caller: Caller | No
 
 
 def _write_seeds(
-    parent: SeedFolder, layers: SettingLayers, seeds: list[int], env: object, *, is_fused: bool
+    parent: SeedFolder, layers: SettingLayers, seeds: list[int], caller: Caller, *, is_fused: bool
 ) -> None:
     """Write each seed's `config.yaml`, replacing any older runs in `parent`.
 
@@ -122,10 +123,10 @@ def _write_seeds(
         for folder in old:
             stack.enter_context(folder.locked())
         if old:
-            trial = _with(layers, {"evaluation.every": 0, "evaluation.video": None})
+            trial = _with(layers, {"evaluation": {"every": 0, "video": None, "patience": None}})
             if is_fused:
                 _use_one_device(trial, stack)
-            train_run(trial, None, Caller(env, progress=False), until_first_update=True)
+            train_run(trial, None, Caller(caller.env, progress=False), until_first_update=True)
         with replacing_run(parent.path) as replacement:
             for seed in seeds:
                 (staged := replacement.staged(runs[seed])).begin()
@@ -145,10 +146,13 @@ def _check_seed_changes(run: RunFolder, layers: SettingLayers) -> None:
         with layers.locating():
             load_plugins(layers)
             check_same_learner(layers, stored := read_config(run))
-            check_changes(layers, Manifest.model_validate(body), stored)
+            check_changes(layers, manifest := Manifest.model_validate(body), stored)
+            start_given_rates(layers, stored, manifest.counters.step)
 
 
-def _processes_for(layers: SettingLayers, env: object, resumed_run: RunFolder | None = None) -> int:
+def _processes_for(
+    layers: SettingLayers, caller: Caller, resumed_run: RunFolder | None = None
+) -> int:
     """Return how many seeds can train in parallel processes, or `_FUSED` for a JAX environment.
 
     The run is built once to find out, which also reports mistakes in the settings before training.
@@ -159,17 +163,17 @@ def _processes_for(layers: SettingLayers, env: object, resumed_run: RunFolder | 
         builder = JobBuilder(stack, stack.enter_context(Display(quiet=True)))
         load_plugins(layers)
         if resumed_run:
-            check_env_is_named(resumed_run, layers, env)
+            check_env_is_named(resumed_run, layers, caller.env)
         warm, inherited = _warm_start(layers)
-        factory = find_factory(provisional_settings(layers, inherited), env, stack)
+        factory = find_factory(provisional_settings(layers, inherited), caller.env, stack)
         if str(layers.get("env.id")).startswith(UNITY):  # Its players would ask for the same ports.
             return 1
         if factory and is_scene(factory):
-            SceneJobs(builder, layers, factory, inherited, None).check(resumed_run)
+            SceneJobs(builder, layers, factory, inherited, None, caller.eval_env).check(resumed_run)
             return core_count()
         with ExitStack() as alone:
             _use_one_device(layers, alone)
-            parts = build_parts(layers, factory, inherited, stack)
+            parts = build_parts(layers, factory, inherited, stack, caller.eval_env)
         if resumed_run and resumed_run.agent.exists():
             check_fits_stored_agent(resumed_run, parts.env_info.behaviour)
         if warm:
@@ -215,10 +219,14 @@ def _train_here(
     runs: Sequence[tuple[SettingLayers, RunFolder | None]], caller: Caller, *, is_fused: bool
 ) -> list[Agent]:
     """Train the seeds in this process: all at once if they are fused, and otherwise in turn."""
-    if is_fused:
-        results = [job.result for job in _train_fused(runs, caller)]
-    else:
-        results = [_train_one(layers, folder, caller) for layers, folder in runs]
+    results: list[Agent | None] = _train_fused(runs, caller) if is_fused else []
+    try:
+        for layers, folder in runs[len(results) :]:
+            results.append(_train_one(layers, folder, caller))
+    except KeyboardInterrupt as interrupt:
+        if agents := list(filter(None, [*results, vars(interrupt).get("agent")])):
+            vars(interrupt)["agent"] = agents
+        raise
     failed = [f"seed-{x.get('seed')}" for (x, _), y in zip(runs, results, strict=True) if not y]
     _raise_for_failed(failed, runs[0][1], results)
     return list(filter(None, results))
@@ -235,7 +243,8 @@ def _train_one(layers: SettingLayers, folder: RunFolder | None, caller: Caller) 
 
 def _train_fused(
     runs: Sequence[tuple[SettingLayers, RunFolder | None]], caller: Caller
-) -> list[Job]:
+) -> list[Agent | None]:
+    """Train the seeds with one program. Returns each one's result, or None if it has failed."""
     with ExitStack() as stack:
         display = stack.enter_context(Display(quiet=not caller.progress))
         builder = JobBuilder(stack, display, caller.callback)
@@ -247,7 +256,7 @@ def _train_fused(
                 jobs += open_run(builder, layers, caller, folder, **flags).jobs
         first, *others = jobs
         for job in others:
-            if job.settings.model_copy(update={"seed": first.settings.seed}) != first.settings:
+            if _shared_by_seeds(job) != _shared_by_seeds(first):
                 raise UsageError(
                     f"the settings of seed-{job.settings.seed} differ from the first seed's, so "
                     "one program cannot train both. Give all the same with --set, or resume each "
@@ -256,8 +265,19 @@ def _train_fused(
             # One evaluator for all seeds compiles only once.
             job.parts = dataclasses.replace(job.parts, evaluator=first.parts.evaluator)
         log.info(f"One program trains all {len(jobs)} seeds. The progress is the first one's.")
-        run(FusedExecutor(jobs, are_seeds=True), builder.interrupts)
-        return jobs
+        try:
+            run(FusedExecutor(jobs, are_seeds=True), builder.interrupts)
+        except KeyboardInterrupt as interrupt:
+            sound = (job for job in jobs if job.trainer.is_sound)
+            vars(interrupt)["agent"] = [hand_over([x], caller.env, caller.eval_env) for x in sound]
+            raise
+        return [job.result and hand_over([job], caller.env, caller.eval_env) for job in jobs]
+
+
+def _shared_by_seeds(job: Job) -> Values:
+    """The settings in which fused seeds must agree. A new rate may have begun at any step."""
+    starts = {"schedule_start", "critic_schedule_start"}
+    return job.settings.model_dump(exclude={"seed": True, "learner": starts})
 
 
 def _raise_for_failed(

@@ -105,7 +105,8 @@ def train(
         UsageError: The request cannot work. Nothing has been changed.
         RunError: The run failed. What could be saved has been.
         KeyboardInterrupt: After Ctrl-C in a script. Once training has begun, its attribute `agent`
-            is the latest agent. In a notebook or at a prompt, that agent is returned instead.
+            is the latest agent, or with `seeds` a list. In a notebook or at a prompt, that is
+            returned instead.
     """
     layers = SettingLayers()
     given = add_target(layers, target)

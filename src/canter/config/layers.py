@@ -132,6 +132,10 @@ class SettingLayers:
             value = value.get(name) if isinstance(value, dict) else None
         return value
 
+    def is_from_caller(self, key: str) -> bool:
+        """Whether a dotted key's value comes from `--set` or `settings=`, and not from a file."""
+        return self._places.get(tuple(key.split("."))) in ("--set", "settings")
+
     def add_plugins(self, files: Iterable[Path]) -> None:
         """Append `files` to the `plugins` setting, keeping the plugins that it names already."""
         named = self.get("plugins") or []

@@ -204,6 +204,8 @@ def _fit_learner(sources: _Sources, settings: Settings) -> Values:
     for key, follower in _FOLLOWERS.items():
         if layers.get(key) is not None:
             defaults.get(key.partition(".")[0], {}).pop(follower, None)
+    if not isinstance(settings.learner.schedule, str):  # Points stand for `learning_rate`.
+        defaults.get("learner", {}).pop("critic_learning_rate", None)
     if settings.self_play:  # A rating has to measure the policy, and not its exploration.
         defaults.get("learner", {}).pop("hold", None)
     if env.inputs is not None or "inputs" in inherited.get("network", {}):

@@ -126,7 +126,7 @@ def _with_traced(
         if isinstance(value, Section):
             value = _with_traced(value, change, class_for)
         elif tracing is True or (tracing == "unless zero" and is_nonzero(value)):
-            value = tuple(map(change, value)) if isinstance(value, tuple) else change(value)
+            value = jax.tree.map(change, value, is_leaf=lambda x: type(x) is not tuple)
         values[name] = value
     return class_for(section).model_construct(**values)
 

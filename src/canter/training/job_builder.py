@@ -46,6 +46,7 @@ from canter.training.interrupts import Interrupts
 from canter.training.job import Job, JobOptions
 from canter.training.reports import Callback
 from canter.training.resume_checks import check_changes
+from canter.training.resumed_rates import start_given_rates
 from canter.training.run_writer import Manifest, read_config
 from canter.training.snapshot import Snapshot
 from canter.training.staging import StagedRun
@@ -166,6 +167,7 @@ class JobBuilder:
     ) -> Job:
         """The job of `checkpoint`. `layers` are the `stored` settings, with any changes on top."""
         check_changes(layers, manifest := Manifest.model_validate(checkpoint.body), stored)
+        start_given_rates(layers, stored, checkpoint.step)
         parts = _built_again(build_parts)
         trained, found = manifest.agent.behaviour, parts.env_info.behaviour
         conflict = manifest.agent.template().conflict_with(found)

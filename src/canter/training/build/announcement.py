@@ -6,6 +6,7 @@ from canter.config.settings import Settings
 from canter.core.ranks import rank_count
 from canter.envs.building.registries import atari_spec
 from canter.envs.multiagent.base import BehaviourInfo
+from canter.learners.settings import LearnerSettings
 from canter.networks.settings import InputSettings, NetworkSettings
 from canter.training.build.learner_advice import expected_step_interval, slow_steps_advice
 from canter.training.build.parts import JobParts
@@ -88,9 +89,15 @@ def _sizes(settings: Settings) -> str:
     critics = f", critics with {_layers(network.for_critic)}" if network.critic else ""
     return (
         f"{_layers(network)}{critics}, rollout {learner.rollout}, "
-        f"batch {learner.batch}, learning rate {learner.learning_rate:g}, "
+        f"batch {learner.batch}, learning rate {_rate(learner)}, "
         f"gamma {settings.rewards['extrinsic'].gamma:g}"
     )
+
+
+def _rate(learner: LearnerSettings) -> str:
+    if isinstance(learner.schedule, str):
+        return f"{learner.learning_rate:g}"
+    return f"{learner.schedule[0][1]:g} to {learner.schedule[-1][1]:g} by the schedule's points"
 
 
 def _layers(network: NetworkSettings) -> str:
