@@ -5,8 +5,18 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
+_has_one_core = False
+
+
+def use_one_core() -> None:
+    """Have `core_count` return 1 from now on, in a process that is one of many side by side."""
+    global _has_one_core
+    _has_one_core = True
+
 
 def core_count() -> int:
+    if _has_one_core:
+        return 1
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 

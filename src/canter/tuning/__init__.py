@@ -1,0 +1,1 @@
+"""Searching for good settings: `canter tune` and `canter.tune`."""
