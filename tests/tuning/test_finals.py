@@ -82,6 +82,12 @@ def test_trials_end_in_time_for_the_fresh_seeds():
     assert not schedule.has_room_for_trial(search(TRIALS, seconds=530), budget, 2)
 
 
+def test_the_time_that_a_trial_spent_compiling_is_not_set_aside_again():
+    slow = {"seconds": 100, "first_seconds": 92, "curve": [(200, 1), (1000, 1)]}
+    record = search([run(None, 9, **slow), run(0.1, 5, **slow)], seconds=450)
+    assert schedule.has_room_for_trial(record, Budget(math.inf, 600, 3), 2)
+
+
 def test_an_interrupted_trial_does_not_count():
     budget, lost = Budget(7, math.inf, 3), run(0.6, None, state="interrupted")
     assert schedule.has_room_for_trial(search([*TRIALS, lost]), budget, 2)

@@ -89,6 +89,8 @@ class RunRecord(BaseModel):
     started: float = 0.0
     """The search's time, in seconds, when the run began."""
     seconds: float = 0.0
+    first_seconds: float = 0.0
+    """The part of `seconds` up to the first evaluation, which includes any compiling."""
 
     @property
     def has_ended(self) -> bool:

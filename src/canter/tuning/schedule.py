@@ -20,6 +20,7 @@ MOST_SEEDS = 1000
 _FINAL_COST = 1.25
 """A run on a fresh seed takes about this many trials' time, since it is evaluated more."""
 _LEAST_TRIALS = 2
+_SECONDS_TO_BUILD = 1.0
 
 
 @dataclass(frozen=True)
@@ -123,4 +124,13 @@ def _duration(search: SearchRecord, changes: Values) -> float:
     same = [trial for trial in alike if trial.changes == changes]
     if not alike:
         return search.plan.learners[changes[LEARNER]].seconds
-    return statistics.median(trial.seconds for trial in same or alike)
+    return statistics.median(map(_without_compiling, same or alike))
+
+
+def _without_compiling(trial: RunRecord) -> float:
+    """The seconds that a trial would take again, if its first stretch were like the later ones."""
+    if len(trial.curve) < 2:
+        return trial.seconds
+    first, last = trial.curve[0][0], trial.curve[-1][0]
+    again = (trial.seconds - trial.first_seconds) * last / (last - first) + _SECONDS_TO_BUILD
+    return min(again, trial.seconds)

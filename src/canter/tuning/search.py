@@ -116,6 +116,7 @@ class Search:
         with self._lock:
             if progress.score is None or record.state != "running":
                 return record.state == "running"
+            record.first_seconds = record.first_seconds or self._study.seconds - record.started
             record.curve.append((progress.step, progress.score))
             if claim.is_final or progress.step >= steps:
                 return True

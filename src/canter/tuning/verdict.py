@@ -81,7 +81,7 @@ def _compare(best: Finalist, defaults: Finalist, sign: int, metric: str) -> tupl
         return False, f"{facts} Nothing has beaten the defaults, so they win."
     if lead <= _TIE * error:
         return False, f"{facts} That is a tie, given the spread of the seeds, so the defaults win."
-    # A two-sided t-test at 5%, whose slack also allows for this being the best of a few finalists.
+    # A two-sided t-test at 5%, with the fewest degrees of freedom that unequal spreads can give.
     is_clear = lead > stdtrit(count - 1, 0.975) * error
     certainty = "which is clear" if is_clear else "which could be luck"
     return True, f"{facts} It wins by {lead:.3g} +- {error:.2g} (standard error), {certainty}."
