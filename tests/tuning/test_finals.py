@@ -52,6 +52,12 @@ def test_the_finalists_are_the_defaults_and_the_best_other_trials(goal, rates):
     assert [each.changes.get(RATE) for each in found] == [None, *rates]
 
 
+def test_settings_that_were_lucky_once_rank_below_those_that_are_good_on_every_seed():
+    steady, lucky = [run(0.1, 8)] * 3, [run(0.2, 10), run(0.2, None)]
+    found = schedule.finalists(search([*lucky, run(0.3, 9), *steady, *[run(0.4, 0)] * 4]), AMPLE)
+    assert [each.changes.get(RATE) for each in found] == [None, 0.1, 0.3, 0.2]
+
+
 def test_a_small_budget_has_fewer_finalists():
     for budget in (Budget(4, math.inf, 3), Budget(math.inf, 90, 3)):
         assert len(schedule.finalists(search(TRIALS), budget)) == 2

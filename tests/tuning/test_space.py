@@ -17,7 +17,7 @@ from canter.tuning.space import Choices, Range, read_space
 
 def test_a_space_may_be_dotted_or_nested_and_a_file_or_a_dict(tmp_path):
     (file := tmp_path / "space.yaml").write_text(
-        "learner:\n  clip: {low: 0.1, high: 0.3}\n  batch: [64, 128]\n"
+        "learner:\n  clip: {low: '0.1', high: 0.3}\n  batch: [64, 128]\n"
         "network.hidden: [[8], [8, 8]]\nreplay.size: {low: 10k, high: 1e6, log: true}\n"
     )
     space, places = read_space(file)

@@ -37,13 +37,24 @@ def test_trials_begin_with_the_starting_points_and_stay_in_the_space():
     defaults, far, *drawn = (complete(study, 1.0) for _ in range(30))
     assert (defaults.name, defaults.changes.keys()) == ("defaults", {"learner.kind", "steps"})
     assert (far.name, far.changes["gamma"]) == ("far", 0.9999)
-    values = {key: [trial.changes[key] for trial in drawn] for key in space}
+    values = {key: [x.changes[key] for x in drawn if x.repeats is None] for key in space}
     assert all(0.9 <= gamma <= 0.9999 for gamma in values["gamma"])
     assert max(values["gamma"]) > 0.995
     assert set(values["batch"]) <= set(range(3, 10))
     assert all(hidden in ([8], [8, 8]) for hidden in values["hidden"])
     assert len(set(values["narrow"])) > 5
     assert len({trial.seed for trial in drawn}) == len(drawn)
+
+
+def test_the_best_settings_are_repeated_on_other_seeds_and_never_pruned():
+    study = Study(open_storage(None, None), "a", plan(), 0)
+    trials = [complete(study, score) for score in (9, 1, 2, 8, 3, 1, 7, 1)]
+    lucky = claim(study)
+    assert (lucky.record.repeats, lucky.record.changes) == (3, trials[3].changes)
+    assert not any(study.should_prune(lucky, evaluation, -20) for evaluation in (1, 2, 3))
+    lucky.record.state, lucky.record.score = "complete", -20
+    study.finish(lucky)
+    assert [complete(study, 7).repeats for _ in range(5)] == [6, 6, 4, 4, None]
 
 
 @pytest.mark.parametrize(("goal", "poor", "good"), [("max", 1, 9), ("min", 9, 1)])

@@ -138,7 +138,7 @@ def _axes(label: str) -> tuple[Figure, Axes]:
 
 def _scatter(axes: Axes, places: Sequence[float], trials: Sequence[RunRecord]) -> None:
     """Draw each trial's score, or for a pruned one its last evaluation."""
-    scores = [trial.curve[-1][1] if trial.score is None else trial.score for trial in trials]
+    scores = np.array([trial.last_score for trial in trials])
     axes.scatter(places, scores, s=16, c=list(map(_colour, trials)), linewidths=0)
 
 

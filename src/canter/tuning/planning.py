@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from canter.config.layers import SettingLayers
-from canter.core.errors import UsageError, for_caller, nearest, setting_hint, suggest
+from canter.core.errors import UsageError, for_caller, nearest, setting_hint
 from canter.core.settings import Values
 from canter.learners.kinds import is_offline, keeps_replay
 from canter.tuning import recipes
@@ -229,7 +229,7 @@ def _check_metric(metric: str, known: list[str]) -> None:
     group, _, name = metric.rpartition("/")
     siblings = [x.rpartition("/")[2] for x in known if x.rpartition("/")[0] == group]
     scores = [x for x in known if x.startswith(("eval/", "episode/", "info/"))]
-    problem = f"evaluation.metric: a short run had no '{metric}'. {suggest(metric, scores)}"
+    problem = f"evaluation.metric: a short run had no '{metric}', only {', '.join(scores):.400}."
     if nearest(name, siblings) or not metric.startswith(_MAY_COME_LATER):
         raise UsageError(problem)
     log.warning(f"{problem} A trial that ends without it fails.")

@@ -6,7 +6,7 @@ Every setting here is declared `traced`, so all trials of a learner share one co
 from collections.abc import Collection, Mapping
 
 from canter.core.settings import Values
-from canter.tuning.space import Range, Space, overlap
+from canter.tuning.space import LEARNER, Range, Space, overlap
 
 LEARNERS = ("ppo", "sac", "td3", "dqn", "pqn", "poca")
 """The learners that are tried if the user names none, as far as they suit the environment."""
@@ -70,6 +70,8 @@ def default_space(defaults: Mapping[str, object], fixed: Collection[str]) -> Spa
     space: Space = {}
     if isinstance(defaults.get("learner.schedule"), tuple):  # Its points replace the rate.
         fixed = [*fixed, _RATE]
+    if defaults.get(LEARNER) == "bc":  # It reads no rewards.
+        fixed = [*fixed, GAMMA]
     for key, usual in _RANGES.items():
         value = defaults.get(key)
         if not isinstance(value, int | float) or any(overlap(key, other) for other in fixed):

@@ -79,6 +79,8 @@ class RunRecord(BaseModel):
     changes: Values
     """The settings that it has on top of the user's, by dotted key."""
     seed: int
+    repeats: int | None = None
+    """The number of the trial whose settings this one tries on another seed."""
     state: State = "running"
     score: float | None = None
     is_cut: bool = False
@@ -91,6 +93,11 @@ class RunRecord(BaseModel):
     seconds: float = 0.0
     first_seconds: float = 0.0
     """The part of `seconds` up to the first evaluation, which includes any compiling."""
+
+    @property
+    def last_score(self) -> float | None:
+        """The score, or for a pruned trial that of its last evaluation."""
+        return self.curve[-1][1] if self.state == "pruned" else self.score
 
     @property
     def has_ended(self) -> bool:

@@ -5,10 +5,10 @@ These are functions of the stored records, so every machine and every later star
 
 import math
 import statistics
-from collections import defaultdict
 from dataclasses import dataclass
 
 from canter.core.settings import Values
+from canter.tuning.ranking import ranked
 from canter.tuning.records import DEFAULTS, Finalist, RunRecord, SearchRecord
 from canter.tuning.space import LEARNER
 from canter.tuning.verdict import LEAST_SEEDS
@@ -55,11 +55,7 @@ def trial_seed(search: SearchRecord, number: int) -> int:
 def finalists(search: SearchRecord, budget: Budget) -> list[Finalist]:
     """Return the defaults, and then the best trials: as many as half of the time can train."""
     plan, chosen = search.plan, [Finalist(name=DEFAULTS, changes=search.plan.defaults)]
-    complete = [trial for trial in search.trials if trial.state == "complete"]
-    scores = defaultdict(list)  # A space of few choices has the same settings tried many times.
-    for trial in complete:
-        scores[repr(trial.changes)].append(plan.sign * (trial.score or 0))
-    for trial in sorted(complete, key=lambda trial: -statistics.fmean(scores[repr(trial.changes)])):
+    for trial in ranked(search):
         if any(trial.changes == other.changes for other in chosen):
             continue
         more = [*chosen, Finalist(name=f"trial {trial.number}", changes=trial.changes)]

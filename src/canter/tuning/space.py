@@ -148,6 +148,8 @@ def _bound(value: object) -> float:
     if isinstance(value, str):
         with suppress(ValueError):
             return parse_count(value)
+        with suppress(ValueError):
+            value = float(value)
     if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
         raise UsageError(f"low and high should be finite numbers, not {value!r:.60}.")
     return value

@@ -20,6 +20,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from canter.core.seeds import SEED_RANGE
 from canter.core.settings import Values
+from canter.tuning.ranking import next_repeat
 from canter.tuning.records import DEFAULTS, Finalist, Plan, RunRecord, SearchRecord
 from canter.tuning.schedule import trial_seed
 from canter.tuning.space import LEARNER, Choices, Range
@@ -102,9 +103,9 @@ class Study:
                     _tell(study, trial.number, None, TrialState.FAIL)
 
     def claim_trial(self, search: SearchRecord) -> Claim:
-        """Begin the next starting point that nobody has tried, or else what the sampler draws."""
+        """Begin an untried starting point, or else a repeat, or else what the sampler draws."""
         if not self._trials.get_trials(deepcopy=False, states=[TrialState.WAITING]):
-            self._enqueue_start(search)
+            self._enqueue(search)
         self._trials.sampler = _sampler(trial_seed(search, len(search.trials)))
         trial, learners = self._trials.ask(), self.plan.learners
         kinds = [kind for kind, learner in learners.items() if learner.is_searched]
@@ -125,11 +126,13 @@ class Study:
     def should_prune(self, claim: Claim, evaluation: int, score: float) -> bool:
         """Store the score of a trial's `evaluation`, from 1, and return whether to end the trial.
 
-        A starting point always runs to its end: it may be slow to begin with, by design.
+        A starting point, which may be slow to begin with by design, runs to its end. So does a
+        repeat, whose score is averaged with others.
         """
         with suppress(UpdateFinishedTrialError):
             claim.trial.report(score, evaluation)
-        return not claim.record.name and claim.trial.should_prune()
+        is_drawn = not claim.record.name and claim.record.repeats is None
+        return is_drawn and claim.trial.should_prune()
 
     def finish(self, claim: Claim) -> None:
         """Store the outcome that is in the claim's record."""
@@ -140,8 +143,8 @@ class Study:
         score = record.score if record.state == "complete" else None
         _tell(trial.study, trial.number, score, _STATES[record.state])
 
-    def _enqueue_start(self, search: SearchRecord) -> None:
-        """Queue an untried starting point, if there is one. The learners take turns."""
+    def _enqueue(self, search: SearchRecord) -> None:
+        """Queue a starting point or a repeat, if one is due. The learners' points take turns."""
         tried = {(x.changes[LEARNER], x.name) for x in search.trials if x.state != "interrupted"}
         untried = [
             (place, kind, name)
@@ -154,6 +157,10 @@ class Study:
             space, point = self.plan.learners[kind].space, self.plan.learners[kind].starts[name]
             values = {_parameter(kind, k, space[k]): _drawn(space[k], x) for k, x in point.items()}
             self._trials.enqueue_trial({LEARNER: kind} | values, {"start": [kind, name]})
+        elif earlier := next_repeat(search):
+            drawn = self._trials.get_trials(deepcopy=False)[earlier.number].params
+            notes = {"start": [earlier.changes[LEARNER], earlier.name], "repeats": earlier.number}
+            self._trials.enqueue_trial(drawn, notes)
 
     def _begin(
         self, trial: optuna.Trial, name: str, changes: Values, seed: int, *, is_final: bool
@@ -161,6 +168,7 @@ class Study:
         record = RunRecord(
             number=trial.number, name=name, changes=changes, seed=seed, started=self.seconds
         )
+        record.repeats = trial.user_attrs.get("repeats")
         trial.set_user_attr("owner", self._owner)
         trial.set_user_attr("record", record.model_dump())
         return Claim(trial, record, is_final)

@@ -20,8 +20,13 @@ def of_plan(plan: Plan, workers: int) -> str:
 
 
 def of_run(run: RunRecord, *, is_final: bool) -> str:
-    name = f"trial {run.number} ({', '.join(filter(None, (run.changes[LEARNER], run.name)))})"
+    name = f"trial {run.number} ({', '.join(filter(None, (run.changes[LEARNER], origin(run))))})"
     return f"{f'{run.name} on fresh seed {run.seed}' if is_final else name}: {outcome(run)}"
+
+
+def origin(trial: RunRecord) -> str:
+    """Where a trial's settings come from, unless the sampler drew them."""
+    return trial.name if trial.repeats is None else f"trial {trial.repeats} on another seed"
 
 
 def outcome(run: RunRecord) -> str:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import psutil
 
 from canter.commands.start import Caller, open_run
+from canter.config.evaluation import RETURN
 from canter.config.layers import SettingLayers
 from canter.config.settings import each_setting
 from canter.core.errors import RunError
@@ -22,6 +23,7 @@ from canter.core.settings import Values
 from canter.core.system.machine import use_one_core
 from canter.core.trees import to_device
 from canter.envs.factory import EnvFactory
+from canter.envs.jax.jax_envs import JaxEnvs
 from canter.envs.workers.process import VALUE, Worker
 from canter.evaluation.scores import Score
 from canter.training.build.environments import find_factory
@@ -103,7 +105,8 @@ class TrialWorker(Worker):
                 executor.step()
         job = executor.jobs[0]
         with ExitStack() as stack:
-            factory = find_factory(job.settings, self._factory, stack) if is_first else None
+            may_be_exclusive = is_first and not isinstance(job.parts.envs, JaxEnvs)
+            factory = find_factory(job.settings, self._factory, stack) if may_be_exclusive else None
             return Description(
                 {key: value for key, _, value in each_setting(job.settings)},
                 job.parts.env_info.label,
@@ -157,8 +160,9 @@ class TrialWorker(Worker):
             job, row = executor.jobs[0], report.metrics
             if report.behaviour != job.behaviour:
                 return True
-            values.extend([row[name]] if (name := job.settings.evaluation.metric) in row else [])
-            if "eval/mean_return" not in row:
+            if (metric := job.settings.evaluation.metric) in row:
+                values.append(row[metric])
+            if RETURN not in row:
                 return self._tell(Progress(report.step, None))
             # A metric of training has a value in many rows between two evaluations.
             value = statistics.fmean(values) if values and not row["eval/faults"] else None
