@@ -88,6 +88,13 @@ def test_trials_end_in_time_for_the_fresh_seeds():
     assert not schedule.has_room_for_trial(search(TRIALS, seconds=530), budget, 2)
 
 
+def test_a_late_trial_is_stopped_only_if_there_are_finalists_to_make_room_for():
+    budget, late = Budget(math.inf, 600, 3), run(0.6, None, state="running")
+    assert not schedule.are_trials_overdue(search([*TRIALS, late], seconds=520), budget, 2)
+    assert schedule.are_trials_overdue(search([*TRIALS, late], seconds=590), budget, 2)
+    assert not schedule.are_trials_overdue(search([TRIALS[0], late], seconds=590), budget, 2)
+
+
 def test_the_time_that_a_trial_spent_compiling_is_not_set_aside_again():
     slow = {"seconds": 100, "first_seconds": 92, "curve": [(200, 1), (1000, 1)]}
     record = search([run(None, 9, **slow), run(0.1, 5, **slow)], seconds=450)

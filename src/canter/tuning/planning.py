@@ -213,10 +213,11 @@ class Planner:
 
 def _check_evaluates(usual: Description) -> None:
     if not usual.settings["evaluation.every"]:
-        hint = setting_hint("evaluation.every", "auto")
+        fix = f"If a second instance can run, give {setting_hint('evaluation.every', 'auto')}."
+        if is_offline(usual.settings[LEARNER]) and not usual.settings["env.id"]:
+            fix = f"Name an environment to play in, with {setting_hint('env.id', 'ID')}."
         raise UsageError(
-            f"trials are compared by their evaluations, and a run of {usual.label} has none. If a "
-            f"second instance can run, turn them on with {hint}."
+            f"trials are compared by their evaluations, and a run of {usual.label} has none. {fix}"
         )
     if len(usual.behaviours) > 1:
         log.warning(f"All behaviours get the same settings. {usual.behaviours[0]} is scored.")

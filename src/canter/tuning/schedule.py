@@ -67,7 +67,7 @@ def finalists(search: SearchRecord, budget: Budget) -> list[Finalist]:
     return chosen
 
 
-def reserve(search: SearchRecord, budget: Budget, workers: int) -> float:
+def _reserve(search: SearchRecord, budget: Budget, workers: int) -> float:
     """Return the seconds that are set aside for the fresh seeds, if `workers` train them."""
     chosen = finalists(search, budget)
     longest = _FINAL_COST * max(_duration(search, each.changes) for each in chosen)
@@ -80,13 +80,18 @@ def has_room_for_trial(search: SearchRecord, budget: Budget, workers: int) -> bo
     counted = [trial for trial in search.trials if trial.state != "interrupted"]
     if len(counted) >= budget.trials:
         return False
-    if math.isinf(budget.seconds):
-        return True
+    if math.isinf(budget.seconds) or len(counted) < _LEAST_TRIALS:
+        return not are_trials_overdue(search, budget, workers)
     workers = max(workers, 1 + sum(trial.state == "running" for trial in counted))
-    left = budget.seconds - search.seconds - reserve(search, budget, workers)
-    if len(counted) < _LEAST_TRIALS:
-        return left > 0
+    left = budget.seconds - search.seconds - _reserve(search, budget, workers)
     return left > _duration(search, search.plan.defaults)
+
+
+def are_trials_overdue(search: SearchRecord, budget: Budget, workers: int) -> bool:
+    """Whether running trials must stop. They may take some of the finalists' time, but not most."""
+    if len(finalists(search, budget)) == 1:  # Stopping them would leave nothing to compare.
+        return False
+    return search.seconds > budget.seconds - 0.6 * _reserve(search, budget, workers)
 
 
 def next_final(search: SearchRecord, budget: Budget) -> tuple[Finalist, int] | None:

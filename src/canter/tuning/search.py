@@ -83,8 +83,7 @@ class Search:
         budget, size, search = self._budget, self._pool.size, self._study.read()
         if self._failures >= _MOST_FAILURES:
             _check_not_all_failed(search)
-        # A slow trial may take some of the finalists' time, but not most of it.
-        if search.seconds > budget.seconds - 0.6 * schedule.reserve(search, budget, size):
+        if schedule.are_trials_overdue(search, budget, size):
             for call in (call for call, claim in self._claims.items() if not claim.is_final):
                 call.stop()
         durations = [run.seconds for run in search.trials if run.state == "complete"]

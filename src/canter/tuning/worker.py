@@ -41,6 +41,8 @@ GO_ON, STOP = b"g", b"x"
 _SECONDS_BETWEEN_MESSAGES = 0.5
 _NEVER = 10**15
 _TIMED_ITERATIONS = 3
+_LONGEST_COMPILING = 10.0
+"""A first evaluation of fewer seconds may be mostly compiling, so a second one is timed."""
 _FOR_TRIALS = {"evaluation.result": "latest", "evaluation.patience": None}
 """A trial is scored as it trains, and only pruning ends it early."""
 
@@ -116,7 +118,7 @@ class TrialWorker(Worker):
             )
 
     def measure(self, layers: SettingLayers, seconds: float) -> Measurement | None:
-        """Train for `seconds` after the first update, and evaluate once. None after a `STOP`."""
+        """Train for `seconds` after the first update, and then evaluate. None after a `STOP`."""
         layers.add(_FOR_TRIALS | {"evaluation.every": _NEVER, "metrics.every": 1}, "")
         times: list[tuple[int, float]] = []
         names: set[str] = set()
@@ -134,9 +136,12 @@ class TrialWorker(Worker):
             run(executor, builder.interrupts)
             if self._is_stopped:
                 return None
-            job, began = executor.jobs[0], time.perf_counter()
-            names.update(_fresh_score(job).metrics)
-            evaluating, counters = time.perf_counter() - began, job.counters
+            job = executor.jobs[0]
+            score, evaluating = _timed_score(job)
+            if seconds and evaluating < _LONGEST_COMPILING:
+                score, evaluating = _timed_score(job)
+        names.update(score.metrics)
+        counters = job.counters
         # The second update may compile too. A very short run has nothing better than its total.
         first, last = (0, 0.0), (counters.step, counters.seconds)
         if len(times) > _TIMED_ITERATIONS:
@@ -220,6 +225,11 @@ def _outcome(job: Job, scores: list[Outcome | None], *, is_final: bool) -> Outco
         )
     last = list(filter(None, scores[-2:]))
     return Outcome(statistics.fmean(x.score for x in last), any(x.is_cut for x in last))
+
+
+def _timed_score(job: Job) -> tuple[Score, float]:
+    began = time.perf_counter()
+    return _fresh_score(job), time.perf_counter() - began
 
 
 def _fresh_score(job: Job) -> Score:
