@@ -48,7 +48,8 @@ def test_train_resume_eval_and_inspect(cli, settings_file, tmp_path):
     def score(*flags):
         return json.loads(cli("eval", "runs/walk", "--episodes", 4, "--json", *flags).out)
 
-    assert list(score()) == ["episodes", "mean_return", "std_return", "success_rate", "returns"]
+    keys = ["episodes", "mean_return", "std_return", "success_rate", "returns", "info"]
+    assert list(score()) == keys
     assert len(score("--best")["returns"]) == 4
     assert score() == score()
     for flags in (["--seed", 9], ["--sample"], ["--set", "env.max_steps=1"]):

@@ -92,7 +92,13 @@ def test_seeds_are_grouped_and_the_settings_that_differ_are_listed(trained, tmp_
     assert "a (4 seeds)" in page.texts
     assert any(re.fullmatch(r"3 \(-\d+ to \d+\)", text) for text in page.texts)
     after = [x for x in page.texts[page.texts.index("Settings that differ") :] if x]
-    assert after[1 : after.index("Losses")] == ["a (4 seeds)", "b/0", "learner.clip", "0.2", "0.35"]
+    assert after[1 : after.index("From the environment's info")] == [
+        "a (4 seeds)",
+        "b/0",
+        "learner.clip",
+        "0.2",
+        "0.35",
+    ]
     assert page.texts.count("episode/return") == 3  # A column, and against steps and seconds.
     assert all(x["src"].startswith("data:") for _, x in page.tags if "src" in x)
 
