@@ -26,6 +26,7 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").g
 def test_the_examples_run(page, cli, tmp_path, monkeypatch):
     if not any(kind.endswith(".mjs") for kind, _ in examples(page)):  # JavaScript's must learn.
         end_runs_early(monkeypatch)
+    monkeypatch.syspath_prepend(tmp_path)  # As for a script in that folder.
     for kind, code in examples(page):
         if kind == "sh":
             result = cli(*shlex.split(code, comments=True)[1:])
