@@ -20,6 +20,7 @@ FEATURES = {
     "max_steps": "`env.max_steps`",
     "action_repeat": "`env.action_repeat`",
     "evaluation": "[Periodic evaluation](run-folder.md#metrics)",
+    "held_out": "[`evaluation.env`](recipes.md#evaluate-on-a-held-out-variant)",
     "video": "[`evaluation.video`](export.md#video)",
     "record": "[`canter record`](demonstrations.md#minari)",
     "lessons": "[Lessons](curricula.md)",

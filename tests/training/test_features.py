@@ -21,6 +21,7 @@ from env_kinds import (
 from helpers import assert_resumes_exactly, checkpoint_steps, rows, weights, write_settings
 from manual import ROOT
 from PIL import Image
+from players import build_player, notes
 
 import canter
 
@@ -63,6 +64,7 @@ def returns(kind):
 
 def test_every_cell_has_a_test():
     here = {*WHOLE_RUN, "workers", "wrappers", "max_steps", "action_repeat", "lessons", "seeds"}
+    here.add("held_out")
     for feature in FEATURES.keys() - here:
         refused = {kind for each, kind in refused_cells() if each == feature}
         assert {*TESTED_ELSEWHERE[feature], *refused} == set(KINDS), feature
@@ -132,6 +134,21 @@ def test_a_wrapper_changes_the_rewards(kind, train):
 def test_max_steps_shortens_episodes(kind, train):
     train(kind, ASKING["max_steps"], EVALUATED)
     assert returns(kind) == {-2}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", kinds_with("held_out"))
+def test_evaluations_play_their_own_environment(kind, train, tmp_path):
+    player = build_player(tmp_path, "--scene=count", name="Other")
+    held_out = {
+        "Vector": {"id": f"{COUNTING}:Count", "max_steps": 2},
+        "EnvPool": {"kwargs": {"max_episode_steps": 2}},
+        "Unity": {"id": f"unity:{player}"},
+    }.get(kind, {"max_steps": 2})
+    train(kind, EVALUATED, {"evaluation": {"env": held_out}})
+    last = rows(RUN)[-1]
+    assert kind == "Dataset" or last["episode/return"] == -6
+    assert notes(player, "pid") if kind == "Unity" else last["eval/mean_return"] == -2
 
 
 @pytest.mark.slow
