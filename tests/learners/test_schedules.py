@@ -146,7 +146,7 @@ def test_a_replay_learner_takes_a_rate_from_the_command(cli, tmp_path):
     settings = tiny("dqn", metrics={"every": 32})
     canter.train(f"{TASKS}:Doors", steps=128, out=tmp_path / "run", settings=settings)
     result = cli("resume", "run", "--steps", 192, "--set", "learner.learning_rate=2e-3")
-    assert "schedule goes on from 0.002." in result.err
+    assert "rate goes on from 0.002." in result.err
     assert used(tmp_path / "run")[-2:] == approx([0.002, 0.001])
 
 

@@ -14,7 +14,8 @@ from canter.learners.settings import LearnerSettings
 
 log = logging.getLogger(__name__)
 
-_RATES = ("learning_rate", "critic_learning_rate", "schedule")
+_STARTS = {"learning_rate": "schedule_start", "critic_learning_rate": "critic_schedule_start"}
+"""For each rate, the setting that holds the step from which it falls."""
 
 
 def start_given_rates(layers: SettingLayers, stored: SettingLayers, step: int) -> None:
@@ -23,46 +24,45 @@ def start_given_rates(layers: SettingLayers, stored: SettingLayers, step: int) -
     `stored` holds the run's settings without the caller's changes. A caller who only repeats the
     run's rates and steps changes nothing, so that a script can give one command after every kill.
     """
-    given = [name for name in _RATES if layers.is_from_caller(f"learner.{name}")]
+    given = [name for name in (*_STARTS, "schedule") if layers.is_from_caller(f"learner.{name}")]
     if not given:
         return
     now, before = resolve(layers), resolve(stored)
     learner = now.learner
     if now.total_steps == before.total_steps:
         given = [name for name in given if getattr(learner, name) != getattr(before.learner, name)]
+    if not given:
+        log.info("The rates and the steps are as they were, so the schedule goes on unchanged.")
+        return
     if isinstance(learner.schedule, str):
-        starts = {
-            "schedule_start": "learning_rate",
-            "critic_schedule_start": "critic_learning_rate",
-        }
-        changes: Values = {start: step for start, rate in starts.items() if rate in given}
+        changes: Values = {start: step for rate, start in _STARTS.items() if rate in given}
     else:
         changes = _changed_points(now, given, step)
     # Not as a layer, which the other behaviours of a scene would get too. They are at other steps.
     layers.values = merge(layers.values, {"learner": changes})
-    actor, critic = _rates_at(learner.model_copy(update=changes), now.total_steps, step)
-    own = "" if learner.critic_learning_rate is None else f", and the critic's from {critic:.4g}"
-    log.info(f"The learning rate's schedule goes on from {actor:.4g}{own}.")
+    if "learning_rate" in given:
+        keeps_own = learner.critic_learning_rate and "critic_learning_rate" not in given
+        note = " The critic keeps its learner.critic_learning_rate." * bool(keeps_own)
+        log.info(f"The learning rate goes on from {learner.learning_rate:g}.{note}")
 
 
 def _changed_points(settings: Settings, given: list[str], step: int) -> Values:
     """Return the `learner` keys to change, if the schedule is points and these keys are `given`."""
     learner, total = settings.learner, settings.total_steps
     assert not isinstance(learner.schedule, str)
-    if "schedule" in given:
+    if "schedule" in given and "learning_rate" not in given:
         return {"schedule_start": step}
     changes: Values = {}
     if "learning_rate" in given:
         later = (point for point in learner.schedule if point[0] > step)
         changes = {"schedule": ((step, learner.learning_rate), *later), "schedule_start": step}
-    if given and (critic := learner.critic_learning_rate):
+    if critic := learner.critic_learning_rate:
         # The critic's own rate follows the points' shape, so its setting is scaled to fit.
-        wanted = critic if "critic_learning_rate" in given else _rates_at(learner, total, step)[1]
-        if found := _rates_at(learner.model_copy(update=changes), total, step)[1]:
+        wanted = critic if "critic_learning_rate" in given else _critic_rate(learner, total, step)
+        if found := _critic_rate(learner.model_copy(update=changes), total, step):
             changes["critic_learning_rate"] = critic * wanted / found
     return changes
 
 
-def _rates_at(learner: LearnerSettings, total_steps: int, step: int) -> tuple[float, float]:
-    actor, critic = learner.for_run_of(total_steps).rates(step / total_steps)
-    return float(actor), float(critic)
+def _critic_rate(learner: LearnerSettings, total_steps: int, step: int) -> float:
+    return float(learner.for_run_of(total_steps).rates(step / total_steps)[1])
