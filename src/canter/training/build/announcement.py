@@ -6,6 +6,7 @@ from canter.config.settings import Settings
 from canter.core.ranks import rank_count
 from canter.envs.building.registries import atari_spec
 from canter.envs.multiagent.base import BehaviourInfo
+from canter.learners.settings import LearnerSettings
 from canter.networks.settings import InputSettings, NetworkSettings
 from canter.training.build.learner_advice import expected_step_interval, slow_steps_advice
 from canter.training.build.parts import JobParts
@@ -19,7 +20,7 @@ def announce(parts: JobParts, *, is_resumed: bool = False) -> None:
     """Log the job's method, stopping rule, environments, devices, sizes and inputs."""
     settings, env_info = parts.settings, parts.env_info
     goal = f"{settings.total_steps:,} steps"
-    threshold, limit = reward_threshold(env_info, settings), _shortened_limit(parts)
+    threshold, limit = reward_threshold(parts.evaluation_info, settings), _shortened_limit(parts)
     if threshold is not None and not limit:
         goal = f"an evaluation reaches {threshold:g}, or {goal}"
     lines = [f"{env_info.label}: {_method(settings)}, seed {settings.seed}, until {goal}"]
@@ -28,6 +29,7 @@ def announce(parts: JobParts, *, is_resumed: bool = False) -> None:
             f"episodes are cut after {limit:,} steps, before the task's own limit, "
             "so the best agent is picked in whole ones"
         ]
+    lines += _evaluation(settings)
     if parts.envs:
         count, masks = parts.envs.lanes, ", with action masks" * env_info.behaviour.masked
         noun = "agent" if isinstance(parts.envs, BehaviourInfo) else "environment"
@@ -50,12 +52,24 @@ def announce(parts: JobParts, *, is_resumed: bool = False) -> None:
     log.info("\n  ".join(lines))
 
 
+def _evaluation(settings: Settings) -> list[str]:
+    """Lines on how the best agent is picked, if that is not as by default."""
+    evaluation, lines = settings.evaluation, []
+    if evaluation.env and evaluation.every:
+        keys = ["environment"] if evaluation.has_own_env else list(evaluation.env)
+        lines += [f"evaluations have their own {' and '.join(keys)}"]
+    if not evaluation.goes_by_return:
+        extreme = "highest" if evaluation.goal == "max" else "lowest"
+        lines += [f"the best agent is the one with the {extreme} {evaluation.metric}"]
+    return lines
+
+
 def _shortened_limit(parts: JobParts) -> int | None:
     """Return the length at which evaluations cut episodes, if it is below the task's own limit.
 
     Returns None otherwise, and for a run that does not evaluate.
     """
-    env_info, evaluation = parts.env_info, parts.settings.evaluation
+    env_info, evaluation = parts.evaluation_info, parts.settings.evaluation
     if not (evaluation.every and env_info.max_steps):
         return None
     limit = min(env_info.max_steps, evaluation.max_steps or env_info.max_steps)
@@ -75,9 +89,15 @@ def _sizes(settings: Settings) -> str:
     critics = f", critics with {_layers(network.for_critic)}" if network.critic else ""
     return (
         f"{_layers(network)}{critics}, rollout {learner.rollout}, "
-        f"batch {learner.batch}, learning rate {learner.learning_rate:g}, "
+        f"batch {learner.batch}, learning rate {_rate(learner)}, "
         f"gamma {settings.rewards['extrinsic'].gamma:g}"
     )
+
+
+def _rate(learner: LearnerSettings) -> str:
+    if isinstance(learner.schedule, str):
+        return f"{learner.learning_rate:g}"
+    return f"{learner.schedule[0][1]:g} to {learner.schedule[-1][1]:g} by the schedule's points"
 
 
 def _layers(network: NetworkSettings) -> str:
