@@ -129,7 +129,7 @@ def test_mlflow_gets_one_whole_run_below_the_callers_own(tmp_path, caplog):
     assert len(run.data.metrics) == len(set().union(*written))
     losses = client.get_metric_history(run.info.run_id, "critic/loss")
     assert [(x.step, x.value) for x in losses] == [(x["step"], x["critic/loss"]) for x in written]
-    odd = [value for name, value in run.data.metrics.items() if name.startswith("info/")]
+    odd = [value for name, value in run.data.metrics.items() if name[-9:-8] == "-"]
     assert sorted(odd) == [512, 513, 514, 515]
     files = tmp_path / "artifacts" / run.info.run_id / "artifacts"
     assert sorted(file.name for file in files.glob("videos/*")) == ["256.gif", "512.gif"]
@@ -142,14 +142,20 @@ def test_a_callers_offline_wandb_run_stays_open_and_keeps_canter_offline(server,
 
     try:
         own = wandb.init(mode="offline", project="mine", settings={"console": "off"})
-        canter.train(WALK, steps=128, settings=tiny(), track="wandb")
+        agent = canter.train(WALK, steps=128, settings=tiny(), track="wandb")
+        canter.resume(agent, steps=256, track="wandb")
         assert wandb.run is own
         own.log({"still": 1})
     finally:
         wandb.finish()
         wandb.teardown()
-    (file,) = [x for x in Path("wandb").glob("offline-*/*.wandb") if own.id not in x.name]
-    assert all(word in file.read_bytes() for word in (b"mine", b"critic/loss", b"agent-"))
+    first, second = sorted(
+        x for x in Path("wandb").glob("offline-*/*.wandb") if own.id not in x.name
+    )
+    assert first.name == second.name
+    for file in (first, second):  # The second does not repeat the first one's row.
+        counts = [file.read_bytes().count(x) for x in (b"critic/loss", b"mine", b"agent-")]
+        assert (counts[0], all(counts)) == (first.read_bytes().count(b"critic/loss"), True)
     assert (server.received, warnings_in(caplog)) == (b"", [])
 
 

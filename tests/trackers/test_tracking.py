@@ -63,6 +63,15 @@ def test_what_a_tracker_refuses_is_sent_later_and_holds_up_nothing_else(refused,
     assert (run.taken, uploader.waiting, told[-1]) == (first + later, [], "caught up")
 
 
+def test_the_open_runs_of_a_killed_trainer_are_ended():
+    uploader = Uploader((run := Flaky()).open, lambda status, text: None)
+    opening = [Message(name, "open", (name, "name", None, {})) for name in "ab"]
+    uploader.waiting = [*opening, Message("a", "finish", "finished")]
+    uploader.send(is_last=False)
+    uploader.abandon()
+    assert run.taken == ["a", "finished", "b", "interrupted"]
+
+
 @pytest.mark.parametrize(
     "kwargs",
     [
@@ -128,6 +137,15 @@ def test_a_new_run_never_takes_another_runs_id(sent, tmp_path):
     canter.resume(tmp_path / "run", track="mlflow")
     first, warm, forced, resumed = (message.run for message in sent if message.kind == "open")
     assert (len({first, warm, forced}), resumed) == (3, forced)
+
+
+def test_a_run_in_memory_goes_on_and_a_second_branch_is_a_new_run(sent):
+    agent = canter.train(WALK, steps=128, settings=tiny(), track="wandb")
+    for _ in range(2):
+        canter.resume(agent, steps=256, track="wandb")
+    first, resumed, branch = (message.run for message in sent if message.kind == "open")
+    assert first == resumed != branch
+    assert [x.content.step for x in sent if x[:2] == (branch, "row")] == [128, 256]
 
 
 def test_seeds_in_other_processes_get_the_flag(cli, monkeypatch, tmp_path):

@@ -1,15 +1,18 @@
 """What runs in the uploader process: a loop that passes messages on to a tracker's client.
 
 Each line of standard input is a `Message` as JSON, and an empty line asks for one last try. Each
-line of standard output is a `Status` and a text. The process ends at once if the trainer does.
+line of standard output is a `Status` and a text. If the trainer is killed, the process ends its
+runs and exits within seconds.
 """
 
+import contextlib
 import itertools
 import json
 import os
 import pkgutil
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
@@ -21,8 +24,10 @@ Status = Literal["busy", "sent", "failed", "opened", "caught up"]
 """`busy` comes before each call of the client, and `sent` or `failed` after it. `opened` comes with
 a run's address, and `caught up` whenever no message is left waiting."""
 
-_SECONDS_BETWEEN_SENDS = 2
+_SECONDS_BETWEEN_SENDS = 5
+"""A row costs a local MLflow store less in a larger batch."""
 _LONGEST_PAUSE = 60
+_SECONDS_AS_ORPHAN = 3
 _MOST_ROWS = 200
 """Rows are sent in batches of at most this many, so that a slow tracker is not taken for hung."""
 
@@ -65,6 +70,14 @@ class Uploader:
             self._tell("caught up", "")
         self.waiting = kept
 
+    def abandon(self) -> None:
+        """End the open runs, and drop what is waiting, which a resume may soon send itself.
+
+        An offline run of W&B that is not ended has a cut file, at which `wandb sync` stops.
+        """
+        self.waiting = [Message(run, "finish", "interrupted") for run in self._runs]
+        self.send(is_last=True)
+
     def _attempt(self, batch: list[Message]) -> bool:
         self._tell("busy", "")
         try:
@@ -88,33 +101,49 @@ class Uploader:
             self._runs[run].add_agent(Path(content))
         else:
             self._runs[run].finish(content)
+            del self._runs[run]
 
 
 def main(run_class: str) -> None:
     """Upload until asked to stop. The exit code is 0 if the tracker has taken every message."""
-    statuses = os.fdopen(os.dup(1), "w", buffering=1)
+    statuses = os.dup(1)
     os.dup2(2, 1)  # The clients print.
-    arrived: deque[Message] = deque()
-    is_closing = threading.Event()
-    threading.Thread(target=_receive, args=(arrived, is_closing), daemon=True).start()
 
     def tell(status: Status, text: str) -> None:
-        print(json.dumps([status, text]), file=statuses)
+        with contextlib.suppress(OSError):  # The trainer has been killed.
+            os.write(statuses, json.dumps([status, text]).encode() + b"\n")
 
-    uploader = Uploader(lambda run: pkgutil.resolve_name(run_class)(run), tell)
+    inbox, uploader = _Inbox(), Uploader(lambda run: pkgutil.resolve_name(run_class)(run), tell)
     pause, is_last = 0.1, False
     while not is_last:
-        is_last = is_closing.wait(pause)
-        uploader.waiting += [arrived.popleft() for _ in range(len(arrived))]
+        is_last = inbox.is_closing.wait(pause)
+        if inbox.is_orphaned:
+            uploader.abandon()
+            break
+        uploader.waiting += inbox.take()
         uploader.send(is_last=is_last)
         pause = min(2 * pause, _LONGEST_PAUSE) if uploader.waiting else _SECONDS_BETWEEN_SENDS
     os._exit(bool(uploader.waiting))  # A client's exit handlers may hang.
 
 
-def _receive(arrived: deque[Message], is_closing: threading.Event) -> None:
-    for line in sys.stdin.buffer:
-        if line == b"\n":
-            is_closing.set()
-        elif line.endswith(b"\n"):
-            arrived.append(Message(*json.loads(line)))
-    os._exit(1)
+class _Inbox:
+    """Reads standard input in a thread, so that it is read also while the client hangs."""
+
+    def __init__(self) -> None:
+        self.is_closing, self.is_orphaned = threading.Event(), False
+        self._arrived: deque[Message] = deque()
+        threading.Thread(target=self._receive, daemon=True).start()
+
+    def take(self) -> list[Message]:
+        return [self._arrived.popleft() for _ in range(len(self._arrived))]
+
+    def _receive(self) -> None:
+        for line in sys.stdin.buffer:
+            if line == b"\n":
+                self.is_closing.set()
+            elif line.endswith(b"\n"):
+                self._arrived.append(Message(*json.loads(line)))
+        self.is_orphaned = True
+        self.is_closing.set()
+        time.sleep(_SECONDS_AS_ORPHAN)
+        os._exit(1)

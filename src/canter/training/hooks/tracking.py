@@ -18,7 +18,6 @@ from canter.core.ranks import rank
 from canter.core.settings import Values
 from canter.core.tensors import Tensors
 from canter.runs.folder import RunFolder
-from canter.runs.metrics import read_rows
 from canter.runs.seed_folder import SeedFolder
 from canter.trackers.base import Outcome, RunDescription, TimedRow
 from canter.trackers.secrets import shareable, without_credentials
@@ -63,7 +62,7 @@ class TrackingHook(Hook):
             return
         with self._never_failing():
             if not self._is_open:
-                self._open(job)  # This sends the folder's rows, the newest among them.
+                self._open(job)  # This sends the rows so far, the newest among them.
             if report and report.step > self._sent_step:
                 is_filmed = job.parts.video_recorder and job.counters.evaluated_step == report.step
                 clips = job.writer.folder.clips if job.writer and is_filmed else {}
@@ -100,10 +99,9 @@ class TrackingHook(Hook):
         description = RunDescription(self._run, *_names(job, folder), _flat_settings(job.settings))
         self._tracker.send(Message(self._run, "open", description))
         self._is_open = True
-        if folder:
-            clips = folder.clips
-            for row in read_rows(folder.path):
-                self._send_row(row, clips)
+        clips = folder.clips if folder else {}
+        for row in job.history():
+            self._send_row(row, clips)
 
     def _send_row(self, row: Mapping[str, object], clips: Mapping[int, Path]) -> None:
         assert self._tracker
