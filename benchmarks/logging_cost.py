@@ -6,6 +6,7 @@ run, whose cost shows how far the others can be trusted. The trackers write to a
 """
 
 import argparse
+import json
 import os
 import statistics
 import tempfile
@@ -17,13 +18,15 @@ from harness import CANTER, print_header, print_row, read_metrics, run, steady_r
 
 class Case(NamedTuple):
     flags: tuple[str, ...] = ()
-    target: str = "HalfCheetah-v5"
+    keeps_info: bool = False
 
 
+WRAPPER = f"{Path(__file__).resolve().with_name('info_wrapper.py')}:Info"
 PLAIN = "none"
 CASES = {
     PLAIN: Case(),
     "noise": Case(),
+    "info": Case(keeps_info=True),
     "wandb": Case(("--track", "wandb")),
     "mlflow": Case(("--track", "mlflow")),
 }
@@ -45,8 +48,12 @@ def keep_trackers_in(folder: Path) -> None:
 
 def timed(case: Case, steps: int, out: Path) -> Timing:
     flags = "--algo=ppo", f"--steps={steps}", "--set=evaluation.every=0", f"--out={out}"
-    seconds = run([*CANTER, "train", case.target, *flags, *case.flags]).seconds
-    return Timing(steady_rate(read_metrics(out), steps // 5), seconds)
+    wrappers = json.dumps([{"id": WRAPPER, "kwargs": {"kept": case.keeps_info}}])
+    command = [*CANTER, "train", "HalfCheetah-v5", f"--set=env.wrappers={wrappers}", *flags]
+    seconds, rows = run([*command, *case.flags]).seconds, read_metrics(out)
+    if any("info/x_position" in row for row in rows) != case.keeps_info:
+        raise SystemExit(f"{out} is wrong about logging info, so its timing means nothing.")
+    return Timing(steady_rate(rows, steps // 5), seconds)
 
 
 def check_something_arrived(names: list[str], folder: Path) -> None:
@@ -69,7 +76,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as temporary:
         keep_trackers_in(folder := Path(temporary))
         for name in names:  # This fills the compile cache, and creates MLflow's tables.
-            timed(CASES[name], 10_000, folder / f"first-{name}")
+            timed(CASES[name], 20_000, folder / f"first-{name}")
         check_something_arrived(names, folder)
         for repeat in range(options.repeats):
             first = repeat % len(names)

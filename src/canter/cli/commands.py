@@ -29,6 +29,7 @@ from canter.cli.options import (
     Size,
     Steps,
     Timeout,
+    Track,
     add_flags,
     agent_to_play,
     among_ranks,
@@ -88,6 +89,7 @@ def train(
     seeds: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="Train N seeds, in RUN/seed-K.")
     ] = None,
+    track: Track = None,
     distributed: Distributed = False,
     coordinator: Coordinator = None,
     rank: Rank = None,
@@ -102,7 +104,7 @@ def train(
     from canter.runs.seed_folder import SeedFolder
 
     freeze_imports()
-    layers = SettingLayers()
+    layers, caller = SettingLayers(), Caller(track=track, is_command=True)
     add_target(layers, target)
     flags = {
         "--algo": ("learner.kind", algo),
@@ -121,12 +123,12 @@ def train(
     ):
         if not seeds:
             with results_only():
-                train_run(layers, RunFolder(folder), Caller(), force=force)
+                train_run(layers, RunFolder(folder), caller, force=force)
             return _print_outcome(folder)
         from canter.commands.seeds import start_seeds, summarise
 
         with results_only():
-            start_seeds(layers, seeds, folder, None, force=force)
+            start_seeds(layers, seeds, folder, caller, force=force)
         return print(outcomes.of_seeds(folder, summarise(SeedFolder(folder))))
 
 
@@ -136,6 +138,7 @@ def resume(
     steps: Steps = None,
     assignments: Assignments = None,
     plugins: Plugins = None,
+    track: Track = None,
     distributed: Distributed = False,
     coordinator: Coordinator = None,
     rank: Rank = None,
@@ -152,6 +155,7 @@ def resume(
     from canter.training.run_writer import read_config
 
     freeze_imports()
+    caller = Caller(track=track, is_command=True)
     finish_replacement(run)
     has_seeds = SeedFolder(run).exists and not distributed
     layers = SettingLayers() if has_seeds else read_config(RunFolder.existing(run))
@@ -159,10 +163,10 @@ def resume(
     with among_ranks(distributed, coordinator, rank, size, timeout):
         if not has_seeds:
             with results_only():
-                train_run(layers, RunFolder(run), Caller(), resumes=True)
+                train_run(layers, RunFolder(run), caller, resumes=True)
             return _print_outcome(run)
         with results_only():
-            resume_seeds(SeedFolder(run), layers, None)
+            resume_seeds(SeedFolder(run), layers, caller)
         return print(outcomes.of_seeds(run, summarise(SeedFolder(run))))
 
 

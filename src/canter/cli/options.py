@@ -30,6 +30,7 @@ Assignments = Annotated[
 Plugins = Annotated[
     list[Path] | None, option("--plugin", "FILE", "A Python file that registers your own kinds.")
 ]
+Track = Annotated[str | None, option("--track", "wandb|mlflow", "Send the run to this tracker.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 RunOrAgent = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder or an agent file.")]
 Episodes = Annotated[int, typer.Option(metavar="N", min=1, help="Episodes, or PettingZoo games.")]

@@ -66,20 +66,20 @@ class SeedsError(RunError):
 
 
 def start_seeds(
-    layers: SettingLayers, count: int, out: Path | None, caller: Caller | None, *, force: bool
+    layers: SettingLayers, count: int, out: Path | None, caller: Caller, *, force: bool
 ) -> list[Agent]:
     """Train `count` seeds, counting up from the `seed` setting, and return their result agents.
 
-    `caller` is None for the command line. The seeds may then train in separate processes, in which
-    case the results are only in `out` and the returned list is empty.
+    For the command line, the seeds may train in separate processes, in which case the results are
+    only in `out` and the returned list is empty.
     """
     with run_threads(layers, {}):
-        processes = _processes_for(layers, caller or Caller())
+        processes = _processes_for(layers, caller)
         first = provisional_settings(layers, read_warm_start(layers)[1]).seed
         seeds = list(range(first, first + count))
         if out is None:
             runs = [(_with(layers, {"seed": seed}), None) for seed in seeds]
-            return _train_here(runs, caller or Caller(), is_fused=processes == _FUSED)
+            return _train_here(runs, caller, is_fused=processes == _FUSED)
         finish_replacement(out)
         (parent := SeedFolder(out)).check_free(seeds, force=force)
         if (warm := layers.get("warm_start")) and Path(warm).is_relative_to(out.resolve()):
@@ -88,11 +88,11 @@ def start_seeds(
             )
         with RunFolder(out).locked():
             # Every seed's settings are written first, so starting them is the same as resuming.
-            _write_seeds(parent, layers, seeds, caller or Caller(), is_fused=processes == _FUSED)
+            _write_seeds(parent, layers, seeds, caller, is_fused=processes == _FUSED)
             return _train_stored(parent, processes, caller)
 
 
-def resume_seeds(parent: SeedFolder, changes: SettingLayers, caller: Caller | None) -> list[Agent]:
+def resume_seeds(parent: SeedFolder, changes: SettingLayers, caller: Caller) -> list[Agent]:
     """Continue all seeds. The `changes` are checked and stored for every seed before any trains."""
     with RunFolder(parent.path).locked():
         runs = [RunFolder.existing(run.path) for run in parent.runs.values()]
@@ -103,7 +103,7 @@ def resume_seeds(parent: SeedFolder, changes: SettingLayers, caller: Caller | No
             for folder in folders:
                 _check_seed_changes(folder, changed[folder.path])
             texts = {path: layers_text(layers.values, path) for path, layers in changed.items()}
-            processes = _processes_for(first, caller or Caller(), runs[0])
+            processes = _processes_for(first, caller, runs[0])
             for folder in folders:
                 with folder.locked():
                     folder.write_config(texts[folder.path])
@@ -195,7 +195,7 @@ def _use_one_device(layers: SettingLayers, stack: ExitStack) -> None:
     )
 
 
-def _train_stored(parent: SeedFolder, processes: int, caller: Caller | None) -> list[Agent]:
+def _train_stored(parent: SeedFolder, processes: int, caller: Caller) -> list[Agent]:
     """Resume every seed in `parent`, and write their summary even if training fails.
 
     Returns the result agents, or an empty list if the seeds trained in separate processes.
@@ -203,10 +203,11 @@ def _train_stored(parent: SeedFolder, processes: int, caller: Caller | None) -> 
     folders = [RunFolder.existing(run.path) for run in parent.runs.values()]
     try:
         # A new process would lack the caller's callback, objects and registered environments.
-        if caller or processes == _FUSED:
+        if not caller.is_command or processes == _FUSED:
             runs = [(read_config(folder), folder) for folder in folders]
-            return _train_here(runs, caller or Caller(), is_fused=processes == _FUSED)
+            return _train_here(runs, caller, is_fused=processes == _FUSED)
         resume = [sys.executable, "-m", "canter", "resume"]
+        resume += ["--track", caller.track] if caller.track else []
         commands = {folder.path.name: [*resume, str(folder.path)] for folder in folders}
         _raise_for_failed(run_side_by_side(commands, processes), folders[0], [])
         return []
@@ -246,8 +247,7 @@ def _train_fused(
 ) -> list[Agent | None]:
     """Train the seeds with one program. Returns each one's result, or None if it has failed."""
     with ExitStack() as stack:
-        display = stack.enter_context(Display(quiet=not caller.progress))
-        builder = JobBuilder(stack, display, caller.callback)
+        builder = caller.builder(stack, {})
         jobs: list[Job] = []
         for layers, folder in runs:
             with layers.locating():

@@ -20,6 +20,8 @@ from canter.envs.multiagent.opening import is_scene
 from canter.runs.folder import RunFolder
 from canter.runs.replacement import finish_replacement
 from canter.runs.seed_folder import SeedFolder
+from canter.trackers.kinds import find_tracker
+from canter.trackers.tracker import Tracker
 from canter.training.agreement import check_same_machines
 from canter.training.build.environments import find_factory
 from canter.training.build.parts import build_parts
@@ -42,7 +44,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Caller:
-    """The arguments that only a Python caller can give, because no settings file holds them."""
+    """The arguments of a run that no settings file holds."""
 
     env: object = None
     """A factory or an environment, in place of `env.id`."""
@@ -50,11 +52,23 @@ class Caller:
     progress: bool = True
     eval_env: object = None
     """A factory or an environment, in place of `evaluation.env.id`."""
+    track: str | None = None
+    """The tracker to send the run to. It is no setting, so that no file can turn it on."""
+    is_command: bool = False
+    """Whether the caller is the command line, so that seeds may train in other processes."""
 
     def __post_init__(self) -> None:
+        if self.track is not None:
+            find_tracker(self.track)
         if not (self.callback is None or callable(self.callback)):
             kind = type(self.callback).__name__
             raise UsageError(f"`callback` should be a function of a Report, not a {kind}.")
+
+    def builder(self, stack: ExitStack, snapshots: Mapping[str, Snapshot]) -> JobBuilder:
+        """A builder of jobs with this caller's display, callback and tracker."""
+        display = stack.enter_context(Display(quiet=not self.progress or rank() > 0))
+        tracker = stack.enter_context(Tracker(self.track)) if self.track and rank() == 0 else None
+        return JobBuilder(stack, display, self.callback, snapshots, tracker)
 
 
 def train_run(
@@ -86,8 +100,7 @@ def train_run(
         configure_jax()
         if rank_count() > 1:
             check_same_machines(folder.path if folder else None)
-        display = stack.enter_context(Display(quiet=not caller.progress or rank() > 0))
-        builder = JobBuilder(stack, display, caller.callback, snapshots)
+        builder = caller.builder(stack, snapshots)
         if until_first_update:
             builder.first_update.actions.append(builder.first_update.stop_jobs)
         executor = open_run(builder, layers, caller, folder, resumes=resumes, force=force)

@@ -42,6 +42,7 @@ def train(
     warm_start: PathLike | None = None,
     force: bool = False,
     progress: bool = True,
+    track: str | None = None,
     seeds: None = None,
 ) -> Agent: ...
 @overload
@@ -59,6 +60,7 @@ def train(
     warm_start: PathLike | None = None,
     force: bool = False,
     progress: bool = True,
+    track: str | None = None,
     seeds: int,
 ) -> list[Agent]: ...
 def train(
@@ -75,6 +77,7 @@ def train(
     warm_start: PathLike | None = None,
     force: bool = False,
     progress: bool = True,
+    track: str | None = None,
     seeds: int | None = None,
 ) -> Agent | list[Agent]:
     """Train an agent, and return the run's result.
@@ -98,6 +101,7 @@ def train(
         warm_start: A run or an agent file whose weights to start from.
         force: Replace a run that is already in `out`, once the new one has done its first update.
         progress: Show progress on standard error.
+        track: `wandb` or `mlflow`, to send the settings, metrics, videos and result there.
         seeds: Train this many runs, from `seed` upwards and into `out/seed-K`, and return a list
             of their results. The callback gets every seed's rows, and `Report.seed` says whose.
 
@@ -113,7 +117,7 @@ def train(
     layers.add({} if settings is None else settings, "settings")
     named: Values = {"learner.kind": algo, "steps": steps, "seed": seed, "env.count": envs}
     layers.add_given(named | {"warm_start": warm_start})
-    caller = Caller(given, callback, progress, _add_eval_env(layers, eval_env))
+    caller = Caller(given, callback, progress, _add_eval_env(layers, eval_env), track)
     folder = None if out is None else Path(out)
     if seeds is None:
         run = RunFolder(folder) if folder else None
@@ -132,6 +136,7 @@ def resume(
     settings: Mapping[str, object] | None = None,
     callback: Callback | None = None,
     progress: bool = True,
+    track: str | None = None,
 ) -> Any:
     """Continue a run from its newest whole checkpoint, and return its result as `train` does.
 
@@ -146,6 +151,7 @@ def resume(
         settings: Changes that alter no stored shape, such as rates and intervals.
         callback: As for `train`.
         progress: Show progress on standard error.
+        track: As for `train`. A run that was tracked before goes on in the same tracked run.
     """
     if isinstance(run, Agent):
         earlier = Continuation.of(run)
@@ -171,6 +177,7 @@ def resume(
         callback,
         progress,
         held_out if eval_env is None else _add_eval_env(layers, eval_env),
+        track,
     )
     if seeds:
         return _until_interrupted(lambda: resume_seeds(seeds, layers, caller))

@@ -97,6 +97,14 @@ class RunFolder:
         return file
 
     @property
+    def tracked_id(self) -> str:
+        """The id under which trackers know this run, or "" if it has never been tracked."""
+        return str(self._read_marker().get("tracked_id", ""))
+
+    def write_tracked_id(self, tracked_id: str) -> None:
+        self._write_marker(self._read_marker() | {"tracked_id": tracked_id})
+
+    @property
     def holds_run(self) -> bool:
         """Whether starting a run here would remove anything."""
         return bool(self._taken())

@@ -27,6 +27,7 @@ from canter.envs.multiagent.base import BehaviourInfo
 from canter.learners.kinds import is_offline
 from canter.runs.checkpoints import Checkpoint
 from canter.runs.folder import RunFolder, folder_name
+from canter.trackers.tracker import Tracker
 from canter.training.agreement import (
     AgreedInterrupts,
     agreed_checkpoint,
@@ -64,6 +65,7 @@ class JobBuilder:
     callback: Callback | None = None
     snapshots: Mapping[str, Snapshot] = field(default_factory=dict)
     """By behaviour, the jobs to go on from if a run without a folder is resumed."""
+    tracker: Tracker | None = None
     first_update: FirstUpdateHook = field(default_factory=FirstUpdateHook)
     _staged: StagedRun | None = None
 
@@ -199,7 +201,9 @@ class JobBuilder:
         self, parts: JobParts, options: JobOptions, counters: Counters, checkpoint: Tensors | None
     ) -> Job:
         check_same_run(parts)
-        hooks = job_hooks(parts, options, self.display, self.callback, self.first_update)
+        hooks = job_hooks(
+            parts, options, self.display, self.callback, self.first_update, self.tracker
+        )
         collector = _collector_for(parts, options)
         job = Job(parts, options, collector, counters, hooks, is_resumed=checkpoint is not None)
         for hook in hooks:

@@ -1,5 +1,6 @@
 """Which hooks a job has, and in what order they are called."""
 
+from canter.trackers.tracker import Tracker
 from canter.training.build.parts import JobParts
 from canter.training.display import Display
 from canter.training.hooks.base import Hook
@@ -10,6 +11,7 @@ from canter.training.hooks.evaluation import EvaluationHook
 from canter.training.hooks.first_update import FirstUpdateHook
 from canter.training.hooks.info import InfoHook
 from canter.training.hooks.reporting import CallbackHook, ProgressHook
+from canter.training.hooks.tracking import TrackingHook
 from canter.training.hooks.watches import (
     FaultWatch,
     GoalRewardWatch,
@@ -27,6 +29,7 @@ def job_hooks(
     display: Display,
     callback: Callback | None,
     first_update: FirstUpdateHook,
+    tracker: Tracker | None,
 ) -> list[Hook]:
     """The hooks of one job. To add a hook to every run, add it to this list."""
     curriculum = parts.curriculum
@@ -41,6 +44,7 @@ def job_hooks(
         SlowStepWatch(),
         InfoHook(),
         DiagnosisHook(),  # Hooks end in reverse, so its warning is among the last lines.
+        TrackingHook(tracker),  # It ends after the evaluation has chosen the result.
         EvaluationHook(),
         *options.hooks,
         CallbackHook(callback) if callback else None,
