@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from canter.evaluation.scores import Score
     from canter.report.document import make_report
     from canter.training.reports import Report
+    from canter.tuning.tune import SearchResult, tune
 
 __all__ = [
     "Agent",
@@ -23,6 +24,7 @@ __all__ = [
     "Report",
     "RunError",
     "Score",
+    "SearchResult",
     "UsageError",
     "compose",
     "evaluate",
@@ -31,6 +33,7 @@ __all__ = [
     "make_report",
     "resume",
     "train",
+    "tune",
 ]
 
 # Names are imported on first use, so that `canter --help` and worker processes never load JAX.
@@ -40,6 +43,7 @@ _HOMES = {
     "Report": "training.reports",
     "RunError": "core.errors",
     "Score": "evaluation.scores",
+    "SearchResult": "tuning.tune",
     "UsageError": "core.errors",
     "compose": "commands.compose",
     "evaluate": "commands.evaluate",
@@ -48,6 +52,7 @@ _HOMES = {
     "make_report": "report.document",
     "resume": "commands.train",
     "train": "commands.train",
+    "tune": "tuning.tune",
 }
 
 register_tasks()

@@ -38,6 +38,7 @@ def test_the_base_commands_work_and_the_others_name_their_extra(python, tmp_path
     others = (
         *("export run --out b.onnx", "report run", "record run --out demos"),
         *("inspect a.demo", "inspect a.onnx", "train a.demo", "unity trainer.yaml"),
+        "tune walk.yaml --out search",
     )
     result = python("-c", WITHOUT_EXTRAS, *base, "inspect run", *others)
     codes = [line.split()[-1] for line in result.out.splitlines() if line.startswith("exit code")]

@@ -38,6 +38,7 @@ from canter.cli.options import (
     other_policies,
 )
 from canter.cli.surroundings import freeze_imports, new_run_folder, results_only
+from canter.cli.tuning import tune
 
 app = typer.Typer(
     help="Train reinforcement-learning agents: fast, from one command, and never losing a run.",
@@ -170,6 +171,9 @@ def resume(
         return print(outcomes.of_seeds(run, summarise(SeedFolder(run))))
 
 
+app.command(cls=PlainHelp)(tune)
+
+
 @app.command("eval", cls=PlainHelp)
 def evaluate(
     run: RunOrAgent,
@@ -290,7 +294,9 @@ def compose(
 
 @app.command(cls=PlainHelp)
 def report(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN", help="Runs, or folders of them.")],
+    runs: Annotated[
+        list[Path], typer.Argument(metavar="RUN", help="Runs, folders of them, or searches.")
+    ],
     out: Annotated[Path, option("--out", "FILE.html", "By default report.html.")] = Path(
         "report.html"
     ),

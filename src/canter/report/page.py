@@ -16,6 +16,7 @@ from canter.report.document import ReportDocument, check_page_name
 from canter.report.groups import SeedGroup, differences, grouped
 from canter.report.histories import RunHistory, read_histories
 from canter.report.pictures import pictures
+from canter.report.search import read_searches, search_html
 from canter.runs.metrics import CUT_SHORT_METRICS
 from canter.training.counters import PHASES
 from canter.training.diagnosis.checks import findings, time_shares
@@ -44,6 +45,8 @@ def write_report(runs: Sequence[Path], out: Path) -> None:
 
 def page_html(runs: Sequence[Path | Agent]) -> str:
     """The report on `runs`, as the text of an HTML page."""
+    if searches := read_searches(runs):
+        return search_html(searches)
     groups = grouped(read_histories(runs))
     with mpl.rc_context(STYLE):
         sections = {x.title: x for x in _sections(groups) if x.charts}

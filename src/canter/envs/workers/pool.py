@@ -31,7 +31,7 @@ T = TypeVar("T")
 _START_ALLOWANCE = 5
 """The timeout of a call other than a step, as a multiple of `env.timeout`."""
 _SECONDS_TO_CLOSE = 3
-_PROGRAM = (
+PROGRAM = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[2]); "
     "from canter.envs.workers.process import main; from {module} import {name}; "
     "main({name}(), int(sys.argv[1]))"
@@ -51,14 +51,14 @@ class WorkerPool:
         self.placement = f"in {size} worker{'s' * (size > 1)}"
         self.shares = [range(count * n // size, count * (n + 1) // size) for n in range(size)]
         """For each worker, the numbers of its instances."""
-        self._processes: list[_Process] = []
+        self._processes: list[WorkerProcess] = []
         self._closed = threading.Event()
         recipe = pickled_factory(factory)
-        program = _PROGRAM.format(module=kind.__module__, name=kind.__name__)
+        program = PROGRAM.format(module=kind.__module__, name=kind.__name__)
         try:
-            self._processes.extend(_Process(number, program) for number in range(size))
+            self._processes.extend(WorkerProcess(number, program) for number in range(size))
             threading.Thread(target=self._watch, daemon=True, name="canter-watchdog").start()
-            self.call_all("register", _registrations())
+            self.call_all("register", registrations())
             self.prepared = self.call("build", {n: (recipe, x) for n, x in enumerate(self.shares)})
             """What each worker's `prepare` has returned."""
         except BaseException:
@@ -118,7 +118,7 @@ def in_worker(factory: EnvFactory, function: Callable[[object, EnvFactory], T]) 
         return pool.call_first("inspect", function)
 
 
-class _Process:
+class WorkerProcess:
     """One worker process and its two pipes."""
 
     def __init__(self, number: int, program: str) -> None:
@@ -134,6 +134,10 @@ class _Process:
         )
         assert self._process.stdin and self._process.stdout
         self._requests, self._replies = self._process.stdin, self._process.stdout
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
 
     def send(self, message: bytes) -> None:
         try:
@@ -167,10 +171,10 @@ class _Process:
         if patience is None:
             return
         if self._process.poll() is not None:
-            self._kill()  # A child of its own may be holding the pipe open.
+            self.kill()  # A child of its own may be holding the pipe open.
         elif patience < 0:
             self._hung = True
-            self._kill()
+            self.kill()
         elif self._patience is patience:
             self._patience = patience - elapsed
 
@@ -182,11 +186,11 @@ class _Process:
     def end(self, deadline: float) -> None:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(max(deadline - time.monotonic(), 0))
-        self._kill()
+        self.kill()
         self._process.wait()
         self._replies.close()
 
-    def _kill(self) -> None:
+    def kill(self) -> None:
         with contextlib.suppress(OSError, psutil.Error):
             if sys.platform == "win32":
                 for child in psutil.Process(self._process.pid).children(recursive=True):
@@ -207,7 +211,7 @@ class _Process:
         return f"died with exit code {code}{cause}"
 
 
-def _registrations() -> list[bytes]:
+def registrations() -> list[bytes]:
     """Pickle each spec that this process has added to Gymnasium's registry.
 
     Workers need them if the user's factory calls `gymnasium.make`.

@@ -38,6 +38,7 @@ class Worker:
     """
 
     factory: EnvFactory
+    requests: IO[bytes]
     replies: IO[bytes]
 
     def __init__(self) -> None:
@@ -83,7 +84,7 @@ class Worker:
 
 def serve(worker: Worker, requests: IO[bytes], replies: IO[bytes]) -> None:
     """Answer requests until the trainer closes the pipe, and then close the environments."""
-    worker.replies = replies
+    worker.requests, worker.replies = requests, replies
     while kind := _next_request(requests):
         try:
             if kind == STEP:
