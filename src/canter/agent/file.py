@@ -1,6 +1,7 @@
 """The agent file: one policy, with all that is needed to rebuild it, and no code."""
 
 import json
+import zipfile
 from pathlib import Path
 from typing import Self
 
@@ -44,6 +45,8 @@ class Provenance(BaseModel):
     """How many episodes of that evaluation were ended by a NaN or an infinity."""
     trained_with_masks: bool = False
     """Whether the environment gave action masks. If so, the agent refuses to act without one."""
+    imported_from: str | None = None
+    """What trained the policy, such as "Stable-Baselines3 2.9.0, A2C", if Canter did not."""
 
 
 class Parent(BaseModel):
@@ -116,7 +119,11 @@ def write_agent(path: Path, policy: Policy, provenance: Provenance) -> None:
 
 def read_agent(path: Path) -> tuple[Policy, Provenance]:
     """Read an agent file. Raises a `UsageError` if it is damaged or needs a missing plugin."""
-    tensors, body = FORMAT.read(path)
+    try:
+        tensors, body = FORMAT.read(path)
+    except UsageError:
+        _refuse_sb3_model(path)
+        raise
     try:
         metadata = AgentMetadata.model_validate(body)
         policy = from_tensors(metadata.template(), tensors)
@@ -129,6 +136,16 @@ def read_agent(path: Path) -> tuple[Policy, Provenance]:
     except ValueError as error:
         raise FORMAT.damaged(path, error) from None
     return policy, metadata.provenance
+
+
+def _refuse_sb3_model(path: Path) -> None:
+    if path.suffix.lower() == ".zip" or zipfile.is_zipfile(path):
+        python = f" or `canter.import_sb3({str(path)!r}, 'RUN')`"
+        raise UsageError(
+            f"{path} is a zip archive, and not a Canter agent. If Stable-Baselines3 saved it, make "
+            f"a run of it first, with `canter import {path} --env ID --out RUN`"
+            f"{for_caller(command='', python=python)}."
+        ) from None
 
 
 def find_behaviour(path: Path, name: str | None) -> Path:

@@ -10,6 +10,7 @@ from canter.core.errors import UsageError
 from canter.core.masks import MASK_KEY, as_mask, check_open, unbatch
 from canter.core.observations import as_stored
 from canter.core.records import Action, PolicyInput
+from canter.core.spaces import Leaf, SpaceValue
 from canter.core.trees import assembled
 from canter.networks.policy import Policy
 
@@ -26,6 +27,7 @@ class InputReader:
         """
         self._behaviour, self._memory_size = policy.behaviour, policy.memory.size
         self._unseen, self._needs_mask = () if for_critic else policy.unseen, needs_mask
+        self._planar = {x.name for x in policy.seen if x.form == "image" and x.channels_first}
 
     def __call__(
         self, observation: object, memory: ArrayLike | None, mask: object, *, batched: bool
@@ -51,7 +53,7 @@ class InputReader:
                 "mask=env.action_masks(). To allow every action, pass a mask of ones."
             )
         try:
-            leaves = _observation(behaviour, observation, batched, self._unseen)
+            leaves = _observation(behaviour, observation, batched, self._unseen, self._planar)
             count = len(next(iter(leaves.values())))
             masks = _masks(behaviour, mask if batched or mask is None else [mask], count)
             return leaves, masks, _memories(self._memory_size, memory, count)
@@ -69,18 +71,36 @@ def as_action(behaviour: Behaviour, actions: object, count: int) -> Action:
 
 
 def _observation(
-    behaviour: Behaviour, observation: object, batched: bool, unseen: Container[str]
+    behaviour: Behaviour,
+    observation: object,
+    batched: bool,
+    unseen: Container[str],
+    planar: Container[str],
 ) -> dict[str, np.ndarray]:
+    """The leaves that are not `unseen`. The `planar` ones are images with their channels first."""
     space, leaves = behaviour.observation, {}
     for name, value in space.split(observation, ignoring=unseen).items():
         if batched and not isinstance(value, list | tuple) and np.ndim(value) == 0:
             raise ValueError(f"{name} has no batch axis")
-        leaves[name] = as_stored(name, space.leaves[name], value if batched else [value])
+        leaf, batch = space.leaves[name], value if batched else [value]
+        leaves[name] = as_stored(
+            name, leaf, _channels_first(leaf, batch) if name in planar else batch
+        )
         if np.count_nonzero(np.isfinite(leaves[name])) < leaves[name].size:
             raise ValueError(f"{name} holds NaN or infinity")
     if batched and len({len(leaf) for leaf in leaves.values()}) > 1:
         raise ValueError("the entries of the observations differ in their batch size")
     return leaves
+
+
+def _channels_first(leaf: Leaf, images: SpaceValue) -> SpaceValue:
+    """Transpose a batch of `images` if it fits `leaf` only with its channels moved to the front.
+
+    A model from Stable-Baselines3 declares its channels first, whatever its environment gave.
+    """
+    found, (channels, *sides) = np.shape(images)[1:], leaf.given_shape
+    is_transposed = len(found) == 3 and found == (*sides, channels) != leaf.given_shape
+    return np.moveaxis(images, -1, 1) if is_transposed else images
 
 
 def _masks(behaviour: Behaviour, masks: object, count: int) -> np.ndarray:

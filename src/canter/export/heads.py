@@ -37,6 +37,7 @@ def _stochastic(
         return GraphAction(None, best), GraphAction(None, chosen)
     mean = emit(head.mean, features)
     mean = mean if head.mean_scale == 1 else mean * head.mean_scale
+    mean = mean.clip(-head.mean_clip, head.mean_clip) if head.mean_clip else mean
     if isinstance(head.log_std, Dense):
         deviation = emit(head.log_std, features).clip(*LOG_STD_RANGE).op("Exp")
     else:

@@ -10,7 +10,6 @@ from canter.core.spaces import Leaf
 from canter.export.graph import Value, concat
 from canter.maths.moments import RunningMoments
 from canter.networks.inputs import InputSpec
-from canter.networks.preprocessing import CLIP
 
 Frames = Mapping[str, Sequence[Value]]
 """The stacked frames of each leaf, oldest first. Each is raw, `float32[batch, *leaf.shape]`."""
@@ -81,7 +80,8 @@ def _scaled(spec: InputSpec, moments: RunningMoments | None, values: Value) -> V
     values = values / spec.scale if spec.scale != 1 else values
     if moments is None:
         return values
-    return ((values - laid_out(moments.mean)) / laid_out(moments.divisor)).clip(-CLIP, CLIP)
+    standardised = (values - laid_out(moments.mean)) / laid_out(moments.divisor)
+    return standardised.clip(-spec.clip, spec.clip)
 
 
 def _planes(spec: InputSpec, frame: Value) -> Value:

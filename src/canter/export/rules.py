@@ -11,9 +11,9 @@ from canter.export.graph import Operand, Value, concat
 from canter.networks.attention import ATTENTION_HEADS, Attention
 from canter.networks.body import MLP, Hypernetwork
 from canter.networks.convolution import Convolution
-from canter.networks.encoders import NEGATIVE_SLOPE, ConvEncoder, ResNet, WithDense
+from canter.networks.encoders import ConvEncoder, ResNet, WithDense
 from canter.networks.heads import Head
-from canter.networks.layers import EPSILON, Dense, LayerNorm
+from canter.networks.layers import EPSILON, NEGATIVE_SLOPE, Dense, LayerNorm
 from canter.networks.lstm import LSTM
 from canter.networks.residual import BatchNorm, ResidualMLP
 
@@ -78,6 +78,8 @@ _ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
     "relu": lambda values: values.op("Relu"),
     "elu": lambda values: values.op("Elu"),
     "swish": swish,
+    "gelu": lambda values: values * ((values * math.sqrt(0.5)).op("Erf") + 1) * 0.5,
+    "leaky_relu": lambda values: values.op("LeakyRelu", alpha=NEGATIVE_SLOPE),
 }
 
 
@@ -186,7 +188,7 @@ def _convolution(layer: Convolution, images: Value) -> Value:
 def _conv_encoder(encoder: ConvEncoder, images: Value) -> Value:
     planes = images.transpose(0, 3, 1, 2)
     for layer in encoder.layers:
-        planes = _convolved(layer, planes).op("LeakyRelu", alpha=NEGATIVE_SLOPE)
+        planes = _convolved(layer, planes).op("LeakyRelu", alpha=encoder.negative_slope)
     return _flattened(planes)
 
 

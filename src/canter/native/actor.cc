@@ -12,7 +12,7 @@ namespace {
 
 constexpr int COLUMNS = NARROW;
 
-enum Activation { TANH, RELU, ELU, SWISH };
+enum Activation { TANH, RELU, ELU, SWISH, GELU, LEAKY_RELU };
 enum Keys { NO_KEY, SHARED_KEY, KEY_PER_LANE, HELD_NOISE };
 
 struct Layout {
@@ -26,12 +26,12 @@ struct Layout {
 };
 
 struct Constants {
-  float mean_scale, noise, random_share, hold_strength;
+  float mean_scale, mean_clip, noise, random_share, hold_strength;
   Key hold_seed;
 };
 
 constexpr float LEAST_LOG_STD = -10, MOST_LOG_STD = 2, MOST_EPSILON = 0.999f, FORBIDDEN = -1e9f;
-constexpr float NORM_EPSILON = 1e-5f;
+constexpr float NORM_EPSILON = 1e-5f, NEGATIVE_SLOPE = 0.01f;
 
 // e^x, as 2^n times a Taylor series of the remainder. The C library's takes one value at a time.
 Vector exponential(Vector x) {
@@ -44,10 +44,21 @@ Vector exponential(Vector x) {
   return series * (Vector)(((Integers)shifted + 127) << 23);
 }
 
+// The standard normal distribution function, to about 1e-7 (Abramowitz and Stegun, 26.2.17).
+Vector normal_share(Vector x) {
+  Vector t = 1 / (1 + 0.2316419f * (x < 0 ? -x : x)), series{};
+  for (float b : {1.330274429f, -1.821255978f, 1.781477937f, -0.356563782f, 0.319381530f})
+    series = (series + b) * t;
+  Vector tail = 0.39894228f * exponential(-0.5f * x * x) * series;
+  return x < 0 ? tail : 1 - tail;
+}
+
 Vector activated(Vector x, int activation) {
   if (activation == RELU) return x < 0 ? Vector{} : x;
   if (activation == ELU) return x > 0 ? x : exponential(x) - 1;
   if (activation == SWISH) return x / (1 + exponential(-x));
+  if (activation == GELU) return x * normal_share(x);
+  if (activation == LEAKY_RELU) return x < 0 ? x * NEGATIVE_SLOPE : x;
   // Near zero, the formula for tanh would lose its digits to cancellation.
   Vector square = x * x, series = x + x * square * (square * (2.0f / 15) - 1.0f / 3);
   return square < 0.01f ? series : 1 - 2 / (exponential(2 * x) + 1);
@@ -191,6 +202,7 @@ void choose(const Layout& layout, const Constants& constants, const float* mean,
   for (int i = 0; i < layout.dimensions; i++) {
     uint32_t index = lane * layout.dimensions + i;
     float value = layout.is_greedy ? std::tanh(mean[i]) : mean[i] * constants.mean_scale;
+    value = std::clamp(value, -constants.mean_clip, constants.mean_clip);
     float spread = log_std[i];
     if (layout.has_state_deviation) spread = std::clamp(spread, LEAST_LOG_STD, MOST_LOG_STD);
     if (layout.is_greedy) spread = std::max(std::log(constants.noise), LEAST_LOG_STD);

@@ -10,7 +10,7 @@ import numpy as np
 
 from canter.native.library import kernels
 
-ACTIVATIONS = ("tanh", "relu", "elu", "swish")
+ACTIVATIONS = ("tanh", "relu", "elu", "swish", "gelu", "leaky_relu")
 """The activations, in the order of their numbers in actor.cc."""
 PADDING = bytes(64)
 """What follows the last weight, because the kernel reads 16 floats at a time."""

@@ -1,5 +1,6 @@
 """The dense layers between a trunk and a head."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 
 from canter.core.errors import SettingError
 from canter.core.tensors import static, stored
-from canter.networks.layers import Dense, Initialiser, LayerNorm, standardised
+from canter.networks.layers import NEGATIVE_SLOPE, Dense, Initialiser, LayerNorm, standardised
 from canter.networks.residual import ResidualMLP
 from canter.networks.settings import Activation, NetworkSettings
 
@@ -23,6 +24,8 @@ ACTIVATIONS: dict[Activation, Callable[[jax.Array], jax.Array]] = {
     "relu": jax.nn.relu,
     "elu": jax.nn.elu,
     "swish": jax.nn.swish,
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "leaky_relu": functools.partial(jax.nn.leaky_relu, negative_slope=NEGATIVE_SLOPE),
 }
 
 

@@ -44,7 +44,9 @@ class Convolution(eqx.Module):
         return self.with_leaky_relu(images, negative_slope=1)
 
     def with_leaky_relu(self, images: jax.Array | ByteImages, negative_slope: float) -> jax.Array:
-        """Convolve, and multiply negative outputs by `negative_slope`, which must be above 0."""
+        """Convolve, and multiply negative outputs by `negative_slope`."""
+        if not negative_slope:  # The kernel's gradient needs the outputs to keep their signs.
+            return jax.nn.relu(self(images))
         weight, bias, stride, padding = self.weight, self.bias, self.stride, self.padding
         if native.is_available():
             return native.convolve(images, weight, bias, stride, padding, negative_slope)

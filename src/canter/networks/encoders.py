@@ -11,10 +11,7 @@ import jax
 from canter.core.tensors import stored
 from canter.core.trees import PyTree
 from canter.networks.convolution import Convolution, max_pool
-from canter.networks.layers import Dense, Initialiser
-
-NEGATIVE_SLOPE = 0.01
-"""The slope of a `ConvEncoder`'s leaky ReLUs below zero."""
+from canter.networks.layers import NEGATIVE_SLOPE, Dense, Initialiser
 
 
 class Encoder(eqx.Module):
@@ -56,6 +53,7 @@ class ConvEncoder(ImageEncoder):
 
     design: ClassVar[Sequence[tuple[int, int, int]]]
     """The number of filters, the kernel size and the stride of each convolution."""
+    negative_slope: ClassVar[float] = NEGATIVE_SLOPE
 
     layers: Sequence[Convolution] = stored("conv")
 
@@ -69,7 +67,7 @@ class ConvEncoder(ImageEncoder):
     def __call__(self, images: PyTree) -> jax.Array:
         """`images` may be `ByteImages`, if there is a layer."""
         for layer in self.layers:
-            images = layer.with_leaky_relu(images, NEGATIVE_SLOPE)
+            images = layer.with_leaky_relu(images, self.negative_slope)
         return images.reshape(len(images), -1)
 
 
@@ -91,6 +89,12 @@ class Nature(ConvEncoder):
 
     design = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
     smallest_side = 36
+
+
+class NatureReLU(Nature):
+    """`Nature` with plain ReLUs, as in the paper and in Stable-Baselines3."""
+
+    negative_slope = 0.0
 
 
 class Match3(ConvEncoder):

@@ -89,6 +89,7 @@ class StochasticHead(Head[ActionDistribution]):
     branches: tuple[int, ...] = static()
     squashed: bool = static()
     mean_scale: float = static()
+    mean_clip: float | None = static()
 
     def __init__(
         self, features: int, codec: ActionCodec, settings: NetworkSettings, rng: Initialiser
@@ -102,13 +103,17 @@ class StochasticHead(Head[ActionDistribution]):
         self.logits = Dense(features, sum(codec.branches), rng, _GAIN)
         self.branches = codec.branches
         self.squashed, self.mean_scale = settings.squash, settings.mean_scale
+        self.mean_clip = settings.mean_clip
 
     def __call__(self, features: jax.Array, mask: jax.Array) -> ActionDistribution:
         log_std = self.log_std
         if isinstance(log_std, Dense):
             log_std = jnp.clip(log_std(features), *LOG_STD_RANGE)
+        mean = self.mean(features) * self.mean_scale
+        if self.mean_clip:
+            mean = jnp.clip(mean, -self.mean_clip, self.mean_clip)
         return ActionDistribution(
-            Gaussian(self.mean(features) * self.mean_scale, log_std, self.squashed),
+            Gaussian(mean, log_std, self.squashed),
             Branches.from_logits(self.logits(features), self.branches, mask),
         )
 

@@ -38,6 +38,8 @@ class InputSpec:
     """Raw values are divided by this number."""
     normalize: bool
     settings: InputSettings
+    clip: float
+    """If the leaf is normalised, it is clipped to this many deviations from the mean."""
     features: int = 0
     """The width of a dense layer that follows the encoder, or zero if there is none."""
     subtracts_background: bool = False
@@ -178,7 +180,8 @@ def _plan(
     scale = _scale(leaf, form, settings)
     normalize = network.normalize if settings.normalize is None else settings.normalize
     normalize = normalize and leaf.kind == "box"
-    spec = InputSpec(name, leaf, frames, form, encoder, channels_first, scale, normalize, settings)
+    reading = form, encoder, channels_first, scale, normalize
+    spec = InputSpec(name, leaf, frames, *reading, settings, network.observation_clip)
     if form != "image":
         return spec
     subtracts = normalize and network.subtract_background

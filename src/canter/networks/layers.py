@@ -21,6 +21,8 @@ With None, a layer gets zeros that take no memory, as a template to load saved w
 
 EPSILON = 1e-5
 """Layer normalisation adds this to the variance."""
+NEGATIVE_SLOPE = 0.01
+"""The slope of a leaky ReLU below zero."""
 
 
 def orthogonal(rng: Initialiser, rows: int, columns: int, gain: float) -> Any:

@@ -18,9 +18,6 @@ from canter.maths.moments import Normalizer, RunningMoments
 from canter.native.convolution import ByteImages
 from canter.networks.inputs import InputSpec
 
-CLIP = 10.0
-"""A standardised value is clipped to this many deviations from the mean."""
-
 _BACKGROUND_FRAMES = 64
 """About how many of a rollout's frames update the background. Successive frames hardly differ."""
 
@@ -56,7 +53,7 @@ class RawLeaf(eqx.Module):
             return jnp.tile(own, spec.frames) * spec.scale
 
         centres, divisors = map(of_all_frames, (self.moments.mean, self.moments.divisor))
-        return ByteImages(values, centres, 1 / divisors, CLIP)
+        return ByteImages(values, centres, 1 / divisors, spec.clip)
 
 
 class Inputs(NamedTuple):
@@ -173,16 +170,13 @@ def _prepared(spec: InputSpec, moments: RunningMoments | None, raw: jax.Array) -
         values = _one_hot(spec.leaf, frames.reshape(*frames.shape[:3], spec.leaf.size))
     else:
         values = _scaled(spec, frames)
-    values = _standardised(values, moments)
+    if moments:
+        values = jnp.clip((values - moments.mean) / moments.divisor, -spec.clip, spec.clip)
     if spec.form == "image":
         values = jnp.moveaxis(values, 2, -2)
     elif spec.form == "entities":
         values = _tagged(values, _is_real(frames))
     return values.reshape(*raw.shape[:2], *spec.shape)
-
-
-def _standardised(values: jax.Array, moments: RunningMoments | None) -> jax.Array:
-    return jnp.clip((values - moments.mean) / moments.divisor, -CLIP, CLIP) if moments else values
 
 
 def _statistics_shape(spec: InputSpec) -> tuple[int, ...]:

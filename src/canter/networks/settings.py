@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, JsonValue, field_validator, model_v
 from canter.core.settings import Count, Number, Section, Values, setting
 from canter.maths.moments import Normalizer
 
-Activation = Literal["tanh", "relu", "elu", "swish"]
+Activation = Literal["tanh", "relu", "elu", "swish", "gelu", "leaky_relu"]
 Width = Annotated[Count, Field(ge=1, le=2**16)]
 
 
@@ -89,6 +89,10 @@ class NetworkSettings(Section):
         "`plain` adds 1e-8 to the variance.",
         fixed=True,
     )
+    observation_clip: Number = setting(
+        10.0, "A standardised observation is clipped to this many deviations from the mean.",
+        fixed=True, gt=0, le=1e30,
+    )  # fmt: skip
     inputs: dict[Annotated[str, BeforeValidator(str)], InputSettings] = setting(
         {}, "How entries of the observation are read, by their dotted paths.", fixed=True
     )
@@ -133,6 +137,10 @@ class NetworkSettings(Section):
     mean_scale: Number = setting(
         1.0, "A Gaussian's mean is its layer's output times this.", fixed=True, gt=0
     )
+    mean_clip: Number | None = setting(
+        None, "A Gaussian's mean is clipped to plus or minus this, before any squashing.",
+        fixed=True, gt=0,
+    )  # fmt: skip
     log_std: Number = setting(
         -0.5, "Log of a Gaussian's initial deviation; the action range is 2 wide.", fixed=True
     )

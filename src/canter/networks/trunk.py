@@ -13,7 +13,16 @@ from canter.core.tensors import static, stored
 from canter.core.trees import PyTree, merge_leading
 from canter.native import convolution as native
 from canter.networks.attention import Attention
-from canter.networks.encoders import ConvEncoder, Encoder, Match3, Nature, ResNet, Simple, WithDense
+from canter.networks.encoders import (
+    ConvEncoder,
+    Encoder,
+    Match3,
+    Nature,
+    NatureReLU,
+    ResNet,
+    Simple,
+    WithDense,
+)
 from canter.networks.inputs import InputSpec
 from canter.networks.kinds import ENCODERS
 from canter.networks.layers import Dense, Initialiser, check_float32
@@ -22,6 +31,7 @@ from canter.networks.preprocessing import PREVIOUS_ACTION, Inputs, RawLeaf
 from canter.networks.settings import NetworkSettings
 
 _BLOCK_VALUES = 2**18
+_NATIVE_ENCODERS = (Simple, Nature, NatureReLU, Match3, ResNet)
 
 
 class Encoders(eqx.Module):
@@ -54,7 +64,7 @@ def _encoded(encoder: Encoder, leaf: RawLeaf) -> jax.Array:
     """
     if isinstance(encoder, WithDense):  # A dense layer is quickest on the whole batch at once.
         return encoder.finished(_encoded(encoder.encoder, leaf))
-    is_native = type(encoder) in (Simple, Nature, Match3, ResNet) and native.is_available()
+    is_native = type(encoder) in _NATIVE_ENCODERS and native.is_available()
     read: PyTree = leaf.as_bytes if is_native and leaf.raw.dtype == jnp.uint8 else leaf.prepared
 
     def encode(samples: jax.Array) -> jax.Array:

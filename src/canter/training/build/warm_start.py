@@ -7,7 +7,7 @@ from typing import Self
 
 from canter.agent.file import find_agent, read_agent
 from canter.core.errors import SettingError, UsageError, setting_hint
-from canter.core.settings import Values
+from canter.core.settings import Values, merge
 from canter.core.tensors import Tensors, from_tensors, to_tensors
 from canter.core.trees import updated
 from canter.learners.kinds import LEARNERS, is_offline
@@ -15,7 +15,7 @@ from canter.networks.policy import Policy
 from canter.networks.settings import NetworkSettings
 from canter.runs.folder import RunFolder
 from canter.training.pipeline import Pipeline
-from canter.training.run_writer import COMPOSED
+from canter.training.run_writer import COMPOSED, read_config
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +44,11 @@ class WarmStart:
     """The `network.critic` section that the checkpoint's critics were built with."""
     critic_head: Values
     """The `learner` settings that the outputs of the checkpoint's critics were built with."""
+    hyperparameters: Values
+    """The learning settings of an imported model, which its critics and policy were trained for.
+
+    They are nested like all settings. A run of Canter's own passes none on.
+    """
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -72,7 +77,11 @@ class WarmStart:
         keys = {name: f"rewards.extrinsic.{name}" for name in ("normalize", "unit", "normalizer")}
         reward_scale = {name: fixed[key] for name, key in keys.items() if key in fixed}
         head = {"atoms": fixed["learner.atoms"]} if "learner.atoms" in fixed else {}
-        return cls(path, policy, learner, tensors, reward_scale, fixed.get("network.critic"), head)
+        own = (
+            _hyperparameters(RunFolder(path)) if path.is_dir() and provenance.imported_from else {}
+        )
+        critic = fixed.get("network.critic")
+        return cls(path, policy, learner, tensors, reward_scale, critic, head, own)
 
     def defaults(self, kind: str) -> Values:
         """Return the settings that a new run with a learner of this `kind` inherits as defaults."""
@@ -90,7 +99,8 @@ class WarmStart:
         }
         rewards = {"extrinsic": self.reward_scale if kind == self.learner else {}}
         env = behaviour.env_settings
-        return {"learner": learner, "network": network, "env": env, "rewards": rewards}
+        inherited = {"learner": learner, "network": network, "env": env, "rewards": rewards}
+        return merge(inherited, self.hyperparameters if kind == self.learner else {})
 
     def apply(self, pipeline: Pipeline, kind: str) -> Pipeline:
         """Return the new run's `pipeline` with the inherited weights. `kind` is its learner's kind.
@@ -108,6 +118,10 @@ class WarmStart:
             if value != found[key]:
                 problem = f"the weights of {self.path} are for {value}. Leave this setting out."
                 raise SettingError(key, problem)
+        if ours.actor.trunk.vectors != theirs.actor.trunk.vectors:
+            order = ", ".join(theirs.behaviour.observation.leaves)
+            problem = f"{self.path} reads the observation's entries in another order: {order}."
+            raise SettingError("warm_start", f"{problem} Give the Dict space that order.")
         tensors = to_tensors(pipeline)
         takes_critics = kind == self.learner and self._has_critics_for(ours.settings)
         offered = (self.tensors if takes_critics else {}) | to_tensors(theirs, _POLICY)
@@ -148,6 +162,17 @@ class WarmStart:
         if is_offline(self.learner):
             raise SettingError("warm_start", problem)
         log.warning(problem)
+
+
+def is_imported(manifest: Values) -> bool:
+    """Whether the checkpoint with this JSON body holds a model that another library trained."""
+    return bool(manifest.get("agent", {}).get("provenance", {}).get("imported_from"))
+
+
+def _hyperparameters(folder: RunFolder) -> Values:
+    stored = read_config(folder)
+    sections = {name: stored.get(name) for name in ("learner", "replay", "rewards")}
+    return {k: x for k, x in sections.items() if x} | {"env": {"count": stored.get("env.count")}}
 
 
 def _shaping(policy: Policy) -> Values:

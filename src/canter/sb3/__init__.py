@@ -1,0 +1,1 @@
+"""Importing the models of Stable-Baselines3 (SB3), and the hyperparameters of its RL Zoo."""
