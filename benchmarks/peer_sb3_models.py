@@ -7,27 +7,33 @@ Each case becomes a `case.pkl` in a folder of its own.
 import pickle
 import sys
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import stable_baselines3 as sb3
 import torch
 from sb3_tasks import IS_GYM, MaskedNoise, Noise
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 from torch import nn
+
+Case = tuple[str, str, str, str, dict]
 
 STEPS = 64
 APART = {"share_features_extractor": False}
 
 
-def cases():
+def cases() -> Iterator[Case]:
     """Yield the algorithm, the policy, the observation, the action and further options."""
     for name in ("PPO", "A2C", "SAC", "TD3", "DDPG", "DQN", *["MaskablePPO"] * (not IS_GYM)):
         action = {"DQN": "discrete", "MaskablePPO": "choices"}.get(name, "box")
         yield name, "Mlp", "vector", action, {}
         yield name, "Mlp", "vector", action, {"wrappers": ["normalize"]}
         yield name, "Cnn", "channels last", action, {}
-        yield name, "MultiInput", "dict", action, {"wrappers": ["normalize"], "keys": ["z"]}
+        # SB3 1.8's replay fails on a Dict with an image under VecNormalize.
+        wrappers = ["normalize"] * (not IS_GYM or name in ("PPO", "A2C"))
+        yield name, "MultiInput", "dict", action, {"wrappers": wrappers, "keys": ["z"]}
     if IS_GYM:  # These layers are shared by the actor and the critic.
         yield "PPO", "Mlp", "vector", "box", {"policy": {"net_arch": [9, {"pi": [8], "vf": [7]}]}}
     for observation in ("table", "bytes", "discrete", "choices", "bits", "channels last"):
@@ -54,7 +60,7 @@ def cases():
     yield "TD3", "MultiInput", "boxes", "box", {"wrappers": ["stack"]}
 
 
-def trained(name, policy, observation, action, options):
+def trained(name: str, policy: str, observation: str, action: str, options: dict) -> tuple:
     task = (MaskedNoise if name == "MaskablePPO" else Noise)(observation, action)
     env = DummyVecEnv([lambda: task])
     for wrapper in options.get("wrappers", ()):
@@ -84,7 +90,7 @@ def trained(name, policy, observation, action, options):
     return model, env, task
 
 
-def critic_values(model, seen, actions):
+def critic_value(model: BaseAlgorithm, seen: object, actions: np.ndarray) -> float:
     seen = model.policy.obs_to_tensor(seen)[0]
     with torch.no_grad():
         if hasattr(model.policy, "predict_values"):
@@ -96,8 +102,8 @@ def critic_values(model, seen, actions):
         ).item()
 
 
-def save_case(folder, case):
-    name, _, observation, action, options = case
+def save_case(folder: Path, case: Case) -> dict:
+    name, _, observation, action, _ = case
     model, env, task = trained(*case)
     model.save(folder / "model.zip")
     unit = 1.0
@@ -109,7 +115,7 @@ def save_case(folder, case):
     for _ in range(STEPS):
         masks = {"action_masks": task.action_masks()} if name == "MaskablePPO" else {}
         actions = model.predict(seen, deterministic=True, **masks)[0]
-        value = unit * critic_values(model, seen, actions)
+        value = unit * critic_value(model, seen, actions)
         steps.append((task.seen, masks.get("action_masks"), actions[0], value))
         seen = env.step(actions)[0]
     return {
@@ -121,7 +127,7 @@ def save_case(folder, case):
     }
 
 
-def zoo_case(file):
+def zoo_case(file: Path) -> dict:
     """A trained agent's actions on random observations, which spread like those it saw."""
     unused = dict.fromkeys(("learning_rate", "lr_schedule", "clip_range"), lambda _: 0.0)
     algorithm = getattr(sb3, file.parents[1].name.upper())
@@ -143,7 +149,7 @@ def zoo_case(file):
     }
 
 
-def main():
+def main() -> None:
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     out, *zoo = map(Path, sys.argv[1:])

@@ -20,13 +20,13 @@ import canter
 TOLERANCE = 1e-4
 
 
-def batched(observations):
+def batched(observations: tuple) -> object:
     if isinstance(observations[0], dict):
         return {key: np.array([x[key] for x in observations]) for key in observations[0]}
     return np.array(observations)
 
 
-def compare(case, run):
+def compare(case: dict, run: Path) -> tuple[str | None, float, float]:
     """Return the source, and the largest error of any action and, relatively, of any value."""
     name, kwargs = case["env"] or (None, None)
     agent = canter.import_sb3(
@@ -51,7 +51,7 @@ def compare(case, run):
     return agent.provenance.imported_from, max(errors[full]), value_error
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--zoo", type=Path, help="a copy of DLR-RM/rl-trained-agents to compare")
     parser.add_argument("--peer-path", help="a folder with another release of SB3")

@@ -12,11 +12,11 @@ gym = importlib.import_module("gym" if IS_GYM else "gymnasium")
 spaces = gym.spaces
 
 
-def image(*shape):
+def image(*shape: int) -> spaces.Box:
     return spaces.Box(0, 255, shape, np.uint8)
 
 
-def in_order(**entries):
+def in_order(**entries: spaces.Space) -> spaces.Dict:
     return spaces.Dict(OrderedDict(entries))
 
 
@@ -51,22 +51,24 @@ ACTIONS = {
 class Noise(gym.Env):
     """Gives random observations and rewards, and keeps its latest observation in `seen`."""
 
-    def __init__(self, observation, action):
+    def __init__(self, observation: str, action: str) -> None:
         self.observation_space, self.action_space = OBSERVATIONS[observation](), ACTIONS[action]()
-        self.observation_space.seed(0)
+        # SB3 copies the space, which Gym's cannot do once it is seeded under NumPy 2.
+        self._source = OBSERVATIONS[observation]()
+        self._source.seed(0)
         self._rng = np.random.default_rng(0)
 
-    def reset(self, *, seed=None, options=None):
-        self.seen = self.observation_space.sample()
+    def reset(self, *, seed: int | None = None, options: object = None) -> object:
+        self.seen = self._source.sample()
         return self.seen if IS_GYM else (self.seen, {})
 
-    def step(self, action):
-        self.seen = self.observation_space.sample()
+    def step(self, action: object) -> tuple:
+        self.seen = self._source.sample()
         return self.seen, 3 * self._rng.random(), *[False] * (1 if IS_GYM else 2), {}
 
 
 class MaskedNoise(Noise):
-    def action_masks(self):
+    def action_masks(self) -> np.ndarray:
         space = self.action_space
         sizes = [2] * space.n if isinstance(space, spaces.MultiBinary) else None
         sizes = sizes or np.ravel(getattr(space, "nvec", None) if space.shape else space.n)

@@ -39,6 +39,8 @@ POLICIES = {
     "no hidden layer": (spaces.Discrete(7), PUSH, {"hidden": (), "mean_scale": 0.3}),
     "squashed": (VECTOR, PUSH, {"activation": "relu", "squash": True, "deviation": "state"}),
     "mixed": (MIXED, BOTH, {"activation": "swish", "layer_norm": True, "inputs": MIXED_INPUTS}),
+    "gelu": (VECTOR, PUSH, {"activation": "gelu", "mean_clip": 0.3, "observation_clip": 2.5}),
+    "leaky": (VECTOR, PUSH, {"activation": "leaky_relu"}),
     "greedy": (VECTOR, BOTH, {"head": "greedy", "activation": "elu", "normalizer": "plain"}),
 }
 

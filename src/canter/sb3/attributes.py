@@ -62,8 +62,8 @@ def _schedule(attribute: Any, most: float) -> float | str | None:
 
 def _frequency(saved: Any) -> object:
     """`train_freq`, as a count and a unit."""
-    if not isinstance(saved, Record):  # Before 1.0, -1 stood for whole episodes.
-        return (1, "episode") if saved == -1 else int(saved)
+    if not isinstance(saved, Record):
+        return int(saved)
     count, unit = saved.arguments
     return int(as_array(count)), "episode" if "episode" in unit.arguments else "step"
 

@@ -103,7 +103,8 @@ class Translation:
         frequency, unit = self._take("train_freq", usual_frequency), "step"
         if isinstance(frequency, list | tuple):
             frequency, unit = frequency
-        if unit == "episode":
+        self._take("n_episodes_rollout", None)  # Before 1.0, that came with a frequency of -1.
+        if unit == "episode" or frequency == -1:
             frequency = _EPISODE_ROLLOUT
             self.notes.append(f"Updates come every {frequency} steps, and not after each episode.")
         updates = self._take("gradient_steps", 1)

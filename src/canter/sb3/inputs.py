@@ -8,6 +8,7 @@ from gymnasium import spaces
 
 from canter.core.behaviour import Behaviour
 from canter.core.errors import UsageError, setting_hint
+from canter.core.goals import ACHIEVED, DESIRED
 from canter.core.masks import MASK_KEY
 from canter.core.settings import Values
 from canter.core.spaces import Leaf, Space
@@ -115,6 +116,7 @@ def matched(
         entry.name: tuple(entry.offset.ravel().tolist())
         for entry in entries
         if entry.moments and entry.offset.any() and found.observation.leaves[entry.name].is_real
+        if entry.key not in (ACHIEVED, DESIRED)  # Hindsight swaps one for the other.
     }
     observation = found.observation.with_offsets(offsets)
     return replace(found, observation=observation, frame_stack=entries[0].frames), entries
@@ -196,7 +198,7 @@ def _with_moments(model: SavedModel, entry: Entry, leaf: Leaf, moments: Moments 
     mean, variance = (
         _by_frame(np.tile(x, repeats).reshape(shape), entry.frames) for x in moments[1:]
     )
-    return replace(entry, moments=Moments(moments.count, mean, np.maximum(variance, 1e-12)))
+    return replace(entry, moments=Moments(moments.samples, mean, np.maximum(variance, 1e-12)))
 
 
 def _other_spaces(model: SavedModel, label: str, own: Space, found: Space) -> UsageError:

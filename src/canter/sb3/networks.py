@@ -140,7 +140,7 @@ def _critics(weights: Tensors, owner: str) -> list[Network]:
 
 
 def _half(weights: Tensors, extractor: str, body: str, head: str) -> Network:
-    """The actor or the critic of PPO. Each gets a copy of any layers that SB3 1.x let them share."""
+    """PPO's actor or critic. Each gets a copy of any layers that SB3 1.x let them share."""
     own = under(f"{extractor}_features_extractor.", weights)
     hidden = [x for name in ("shared", body) for x in _layers(weights, f"mlp_extractor.{name}_net")]
     output = layer_at(weights, f"{head}_net")

@@ -22,7 +22,7 @@ _MAX_BYTES = 2**28
 class Moments(NamedTuple):
     """Running statistics, in float64. The variance includes `VecNormalize`'s epsilon."""
 
-    count: float
+    samples: float
     mean: np.ndarray
     variance: np.ndarray
 

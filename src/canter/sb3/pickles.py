@@ -153,6 +153,7 @@ def as_array(value: Any) -> np.ndarray:
     """A pickled number, or a NumPy array or scalar, as a view of the pickle's own bytes."""
     if isinstance(value, int | float):
         return np.array(value, np.float64 if isinstance(value, float) else np.int64)
+    order: Any
     match value.name.rpartition(".")[2]:
         case "scalar":
             dtype, data = value.arguments

@@ -29,6 +29,9 @@ class Members:
         self._allowed = min(_GROWTH * stream.seek(0, io.SEEK_END) + _FREE_BYTES, MAX_BYTES)
         with _zip_errors():
             self._archive = zipfile.ZipFile(stream)
+        # In an archive that has lost its end, zipfile finds the end of a member that is an archive.
+        if min((member.header_offset for member in self._archive.infolist()), default=0):
+            raise ValueError("it is cut short")
         self._names = set(self._archive.namelist())
         marks = (name for name in self._names if name.rpartition("/")[2] == landmark)
         self._folder = min(marks, default="").removesuffix(landmark)

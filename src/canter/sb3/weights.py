@@ -8,8 +8,9 @@ import numpy as np
 from gymnasium import spaces
 
 from canter.agent.export_trials import trial_observations
+from canter.core.records import PolicyInput
 from canter.core.tensors import Tensors, from_tensors, to_tensors, under
-from canter.core.trees import Tree
+from canter.core.trees import Tree, assembled
 from canter.networks.policy import Policy
 from canter.networks.trunk import Trunk
 from canter.rewards.extrinsic import CLIP
@@ -54,7 +55,7 @@ class Converter:
             if moments := entry.moments:
                 leaf = blank.behaviour.observation.leaves[entry.name]
                 mean = leaf.without_offset(moments.mean[-1])
-                newest = Moments(moments.count, mean, moments.variance[-1])
+                newest = Moments(moments.samples, mean, moments.variance[-1])
                 tensors |= _prefixed(f"normaliser.moments.{entry.name}.", _moments(newest))
         log_std = self.networks.log_std
         if isinstance(log_std, Layer):
@@ -90,18 +91,15 @@ class Converter:
         if self.model.policy_kwargs.get("use_expln"):
             deviations = np.where(log_std > 0, 1 + np.log1p(abs(log_std)), deviations)
         observation = trial_observations(policy, _TRIALS, np.random.default_rng(0))
-        frames = policy.behaviour.frame_stack
-        if frames > 1:
-            observation = {k: np.repeat(x[:, None], frames, 1) for k, x in observation.items()}
-        nothing = np.zeros((1, _TRIALS, 0), np.float32)
-        window = {name: values[None] for name, values in observation.items()}
-        inputs = policy.shared(policy.preprocessor(window, nothing, np.zeros((1, _TRIALS), bool)))
-        hidden = np.asarray(policy.actor.body(policy.actor.trunk(inputs, nothing[0])[0]))
+        memory = np.zeros((_TRIALS, policy.memory.size), np.float32)
+        policy_input = assembled(PolicyInput, observation=observation, mask=None, memory=memory)
+        hidden = np.asarray(policy.actor.body(policy.features(policy_input)[0]))
         variance = np.square(hidden).mean(0) @ np.square(deviations) + 1e-6
         return np.log(np.broadcast_to(variance, policy.behaviour.codec.continuous)) / 2
 
     def _critics(self, blank: Pipeline) -> Tensors:
-        trunks, networks, tensors = blank.learner.critic_trunks, self.networks, {}
+        trunks, networks = blank.learner.critic_trunks, self.networks
+        tensors: Tensors = {}
         if self.model.is_on_policy:
             return _prefixed("learner.critic.", self._critic(networks.critics[0], trunks[0]))
         for role, critics in (("online", networks.critics), ("target", networks.targets)):
@@ -144,7 +142,7 @@ class Converter:
                 order = entry.order()
                 block = np.where(order < 0, 0, block[:, order])
             if entry.moments and entry.frames > 1:
-                # Canter standardises all frames by the newest's statistics. The layer makes up for it.
+                # All frames get the newest one's statistics, and the layer makes up for that.
                 mean, deviation = entry.moments.mean, np.sqrt(entry.moments.variance)
                 bias = bias + block @ ((mean[-1] - mean) / deviation).ravel()
                 block = block * (deviation[-1] / deviation).ravel()
@@ -167,7 +165,8 @@ def _extractor_of(entry: Entry, network: Network) -> Tensors:
 
 
 def _nature_cnn(extractor: Tensors, entry: Entry) -> Tensors:
-    tensors, sides = {}, np.array(entry.space.shape)[1:]
+    tensors: Tensors = {}
+    sides = np.array(entry.space.shape)[1:]
     for index, stride in enumerate((4, 2, 1)):
         weight, bias = layer_at(extractor, f"cnn.{2 * index}")
         filters = {"weight": weight.transpose(2, 3, 1, 0), "bias": bias}
@@ -189,7 +188,7 @@ def _action_units(policy: Policy) -> tuple[np.ndarray, np.ndarray]:
 
 def _moments(moments: Moments) -> Tensors:
     variance = np.maximum(moments.variance, 1e-12) - _PLAIN_EPSILON
-    return {"count": np.array(moments.count), "mean": moments.mean, "variance": variance}
+    return {"count": np.array(moments.samples), "mean": moments.mean, "variance": variance}
 
 
 def _dense(layer: Layer) -> Tensors:

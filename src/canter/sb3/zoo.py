@@ -14,7 +14,7 @@ from canter.config.layers import SettingLayers
 from canter.config.resolve import resolve
 from canter.core.behaviour import Behaviour
 from canter.core.errors import CanterError, UsageError, canonical, nearest
-from canter.core.settings import Values, merge
+from canter.core.settings import Values, merge, parse_count
 from canter.envs.building.registries import atari_spec
 from canter.runs.files import replacing
 from canter.runs.yaml_files import parse_yaml, read_yaml_text
@@ -112,9 +112,9 @@ def _translated(algorithm: str, entry: Values, env: str) -> tuple[Values, list[s
     translation = Translation(algorithm, entry)
     left, notes = translation.left, translation.notes
     section = _env(left, env, notes)
-    behaviour = _behaviour(section, notes)
+    behaviour, steps = _behaviour(section, notes), left.pop("n_timesteps", None)
     values = merge(
-        {"env": section, "steps": left.pop("n_timesteps", None), "seed": left.pop("seed", 0)},
+        {"env": section, "steps": steps and parse_count(steps), "seed": left.pop("seed", 0)},
         translation.settings,
         _normalize(left, notes),
         _policy(algorithm, left, behaviour, notes, has_sde=bool(entry.get("use_sde"))),
@@ -122,8 +122,6 @@ def _translated(algorithm: str, entry: Values, env: str) -> tuple[Values, list[s
     )
     if entry.get("use_sde"):  # Canter's held noise is the nearest thing to it.
         values["learner"].pop("hold", None)
-    if algorithm == "DQN":
-        values["network"].pop("critic", None)
     return values, notes + _not_carried("", left)
 
 
@@ -224,11 +222,10 @@ def _policy(
 
 def _widths(architecture: Any) -> Values:
     """The settings for a `net_arch`. In SB3 1.x, a list may end in a dict, after shared layers."""
-    shared, apart = ([], architecture) if isinstance(architecture, dict) else (architecture, {})
-    if shared and isinstance(shared[-1], dict):
-        *shared, apart = shared
+    shared = [architecture] if isinstance(architecture, dict) else list(architecture)
+    apart = shared.pop() if shared and isinstance(shared[-1], dict) else {}
     actor = [*shared, *apart.get("pi", ())]
-    critic = [*shared, *apart.get("vf", apart.get("qf", ()))]
+    critic = [*shared, *apart.get("vf", ()), *apart.get("qf", ())]
     return {"hidden": actor} | ({} if critic == actor else {"critic": {"hidden": critic}})
 
 
