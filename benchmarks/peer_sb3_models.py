@@ -31,8 +31,8 @@ def cases() -> Iterator[Case]:
         yield name, "Mlp", "vector", action, {}
         yield name, "Mlp", "vector", action, {"wrappers": ["normalize"]}
         yield name, "Cnn", "channels last", action, {}
-        # SB3 1.8's replay fails on a Dict with an image under VecNormalize.
-        wrappers = ["normalize"] * (not IS_GYM or name in ("PPO", "A2C"))
+        # SB3's own replay fails on a Dict with an image under VecNormalize.
+        wrappers = ["normalize"] * ("PPO" in name or name == "A2C")
         yield name, "MultiInput", "dict", action, {"wrappers": wrappers, "keys": ["z"]}
     if IS_GYM:  # These layers are shared by the actor and the critic.
         yield "PPO", "Mlp", "vector", "box", {"policy": {"net_arch": [9, {"pi": [8], "vf": [7]}]}}
@@ -71,7 +71,7 @@ def trained(name: str, policy: str, observation: str, action: str, options: dict
                 env, clip_obs=options.get("clip", 10.0), norm_obs_keys=options.get("keys")
             )
     arguments = {"n_steps": 32} if "PPO" in name or name == "A2C" else {
-        "buffer_size": 99, "learning_starts": 60, "batch_size": 8,
+        "buffer_size": 99, "learning_starts": 60, "batch_size": 8, "train_freq": 1,
     }  # fmt: skip
     arguments |= {"use_sde": True} if options.get("sde") else {}
     arguments |= {"n_epochs": 1, "batch_size": 32} if "PPO" in name else {}
