@@ -34,7 +34,7 @@ def cases() -> Iterator[Case]:
         # SB3's own replay fails on a Dict with an image under VecNormalize.
         wrappers = ["normalize"] * ("PPO" in name or name == "A2C")
         yield name, "MultiInput", "dict", action, {"wrappers": wrappers, "keys": ["z"]}
-    if IS_GYM:  # These layers are shared by the actor and the critic.
+    if IS_GYM and sb3.__version__ < "1.8":  # Until then, actor and critic could share layers.
         yield "PPO", "Mlp", "vector", "box", {"policy": {"net_arch": [9, {"pi": [8], "vf": [7]}]}}
     for observation in ("table", "bytes", "discrete", "choices", "bits", "channels last"):
         yield "PPO", "Mlp", observation, "box", {}

@@ -47,7 +47,7 @@ PathLike = str | os.PathLike[str]
 _REFILL = (1000, 5000)
 """The fewest and the most steps that the model's own policy takes before fine-tuning updates it.
 
-The replay is not imported, and critics that are fitted to a few steps forget all other states.
+The replay is not imported, and critics that are fitted to only a few steps get worse elsewhere.
 """
 _SDE_MEAN_CLIP = 2.0
 
