@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from canter.core.errors import CanterError, RunError, UsageError
     from canter.evaluation.scores import Score
     from canter.report.document import make_report
+    from canter.sb3.importing import import_sb3
     from canter.training.reports import Report
     from canter.tuning.tune import SearchResult, tune
 
@@ -28,6 +29,7 @@ __all__ = [
     "UsageError",
     "compose",
     "evaluate",
+    "import_sb3",
     "load",
     "load_critic",
     "make_report",
@@ -47,6 +49,7 @@ _HOMES = {
     "UsageError": "core.errors",
     "compose": "commands.compose",
     "evaluate": "commands.evaluate",
+    "import_sb3": "sb3.importing",
     "load": "agent.agent",
     "load_critic": "commands.load_critic",
     "make_report": "report.document",

@@ -21,7 +21,7 @@ from canter.networks.composed import ComposedPolicy
 
 NETWORK_KEYS = """hidden activation layer_norm residual normalize normalizer inputs vision
     shared_encoder attention hypernetwork memory previous_action sequence burn_in deviation squash
-    mean_scale log_std image_features subtract_background"""
+    mean_scale log_std image_features subtract_background observation_clip mean_clip"""
 
 
 def keys(text):
@@ -36,7 +36,7 @@ def test_the_json_keys_of_an_agent_file(tmp_path):
     _, body = FORMAT.read(tmp_path / "agent")
     assert body.keys() == keys("behaviour network head provenance parents")
     assert body["provenance"].keys() == keys(
-        "learner step score rating cut faults trained_with_masks"
+        "learner step score rating cut faults trained_with_masks imported_from"
     )
     assert body["parents"][0].keys() == keys("network weight")
     assert body["network"].keys() == body["parents"][0]["network"].keys() == keys(NETWORK_KEYS)

@@ -10,6 +10,7 @@ import typer
 import canter
 from canter.cli import outcomes
 from canter.cli.help_text import PlainHelp
+from canter.cli.importing import import_command
 from canter.cli.options import (
     AsJson,
     Assignments,
@@ -290,6 +291,9 @@ def compose(
     shares: Any = None if weights is None else weights.split(",")
     canter.compose(runs, out, shares, updates, seed, force=force)
     print(f"{out}: composed of {', '.join(map(str, runs))}")
+
+
+app.command("import", cls=PlainHelp)(import_command)
 
 
 @app.command(cls=PlainHelp)

@@ -16,7 +16,6 @@ from canter.networks.heads import GreedyHead
 from canter.networks.inputs import InputSpec
 from canter.networks.layers import Dense
 from canter.networks.policy import Policy
-from canter.networks.preprocessing import CLIP
 
 if TYPE_CHECKING:
     from canter.collect.acting_policy import ActingPolicy
@@ -91,6 +90,7 @@ def _sources(numbered: PyTree) -> tuple[list[_Source], list[_Source]]:
     is_greedy, zero = isinstance(head, GreedyHead), np.zeros((), np.float32)
     constants = [
         np.array(1 if is_greedy else head.mean_scale, np.float32),
+        np.array(np.inf if is_greedy else head.mean_clip or np.inf, np.float32),
         head.noise if is_greedy else zero,
         zero - 1 if numbered.random_share is None else numbered.random_share,
         *((held_noise.strength, held_noise.seed) if held_noise else [zero] * 3),
@@ -138,7 +138,7 @@ def _inputs(specs: tuple[InputSpec, ...]) -> tuple[np.ndarray, np.ndarray]:
             source = np.repeat(source, leaf.choices)
             choice = np.concatenate(list(map(np.arange, leaf.bounds[0], leaf.bounds[1] + 1)))
         origin = indices[spec.origin] if spec.origin else -1
-        limit = CLIP if spec.normalize else np.inf
+        limit = spec.clip if spec.normalize else np.inf
         parts.append(np.broadcast_arrays(source, origin, choice, spec.scale, limit))
     table = np.concatenate(parts, axis=1)
     return table[:2].astype(np.int32), table[2:].astype(np.float32)

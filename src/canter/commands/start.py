@@ -26,6 +26,7 @@ from canter.training.agreement import check_same_machines
 from canter.training.build.environments import find_factory
 from canter.training.build.parts import build_parts
 from canter.training.build.threads import run_threads
+from canter.training.build.warm_start import is_imported
 from canter.training.display import Display
 from canter.training.executors.base import Executor
 from canter.training.executors.fused import FusedExecutor
@@ -176,6 +177,12 @@ def _check_holds_no_seeds(folder: RunFolder) -> None:
 def _check_can_go_on(folder: RunFolder, layers: SettingLayers, given: object) -> None:
     if folder.root != folder.path:
         raise UsageError(f"{folder.path} is one behaviour of a run. Resume {folder.root}.")
+    if is_imported(folder.checkpoints.newest_body()):
+        fix = for_caller(
+            command=f"`canter train ENV --from {folder.path}`",
+            python=f"canter.train(env, warm_start={str(folder.path)!r})",
+        )
+        raise UsageError(f"{folder.path} was imported, without its episodes. Go on with {fix}.")
     if folder.checkpoints.steps():
         check_same_learner(layers, read_config(folder))
     elif folder.agent.exists() and read_agent(folder.agent)[1].learner == COMPOSED:

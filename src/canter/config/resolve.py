@@ -3,8 +3,8 @@
 A setting takes its value from the first of these that has one:
 
 1. The layers: files, flags and arguments.
-2. What the run inherits, as from a warm start.
-3. The kind of environment: `_for_goals`, `_for_atari`, `_for_instances` and `_declared_by_env`.
+2. What the environment's instances allow (`_for_instances`), and then what the run inherits.
+3. The kind of environment: `_for_goals`, `_for_atari` and `_declared_by_env`.
 4. The `preset`, which also chooses the learner for a goal environment.
 5. The rules of `_FITTING_RULES`, which read other settings. A later rule overrides an earlier one.
 6. The learner's own `defaults`, and then the schema's.
@@ -74,7 +74,7 @@ def resolve(
         preset = preset_defaults(layers)
         for_env = merge(_for_goals(sources), _for_atari(layers, sources.inherited), preset)
     preferred = merge(
-        for_env, _for_instances(sources), _declared_by_env(sources), sources.inherited
+        for_env, _declared_by_env(sources), sources.inherited, _for_instances(sources)
     )
     settings, fitted = validate(layers, preferred), merge()
     for rule in _FITTING_RULES:

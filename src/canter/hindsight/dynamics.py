@@ -23,10 +23,10 @@ from canter.maths.optimiser import Adam
 from canter.networks.body import MLP
 from canter.networks.layers import Dense, Initialiser
 from canter.networks.memory import encode_action
-from canter.networks.preprocessing import CLIP
 from canter.networks.settings import NetworkSettings
 
 _MAX_NORM = 5.0
+_CLIP = 10.0
 
 
 class DynamicsNetwork(eqx.Module):
@@ -138,7 +138,7 @@ class Dynamics(eqx.Module):
         return jnp.stack([member(inputs) for member in self.members]).mean(0)
 
     def _prepared(self, inputs: jax.Array) -> jax.Array:
-        return jnp.clip(_standard(inputs, self.inputs), -CLIP, CLIP)
+        return jnp.clip(_standard(inputs, self.inputs), -_CLIP, _CLIP)
 
     def _read(self, observation: Observation, action: Action) -> jax.Array:
         taken = updated(action, continuous=jnp.clip(action.continuous, -1, 1))

@@ -24,6 +24,13 @@ KeyPath = tuple[str, ...]
 
 def read_yaml(path: Path) -> tuple[Any, dict[KeyPath, int]]:
     """Return a YAML file's content, and the line number of each key by its path."""
+    text = read_yaml_text(path)
+    content = parse_yaml(text, str(path))
+    return content, dict(_key_lines(_yaml().compose(text), ()))
+
+
+def read_yaml_text(path: Path) -> str:
+    """Return the text of a YAML file, in whichever Unicode encoding it has."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -33,9 +40,7 @@ def read_yaml(path: Path) -> tuple[Any, dict[KeyPath, int]]:
         raise UsageError(f"{path} is over the {MAX_BYTES >> 10} KB limit on settings files")
     # YAML and JSON tell their encodings apart in the same way. Bytes that are not Unicode are
     # harmless in a comment; `_check_limits` refuses them anywhere else.
-    text = data.decode(json.detect_encoding(data), errors="replace")
-    content = parse_yaml(text, str(path))
-    return content, dict(_key_lines(_yaml().compose(text), ()))
+    return data.decode(json.detect_encoding(data), errors="replace")
 
 
 def parse_yaml(text: str, source: str) -> Any:
