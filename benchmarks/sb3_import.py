@@ -43,8 +43,9 @@ def compare(case: dict, run: Path) -> tuple[str | None, float, float]:
     for observation, mask, expected, _ in case["steps"]:
         action, memory = agent.act(observation, memory, mask=mask)
         errors.append(np.abs(action - expected.astype(float)).max())
-    # Until the stack is full, VecFrameStack holds zeros where Canter repeats the first frame.
-    full, value_error = slice(agent.behaviour.frame_stack - 1, None), np.nan
+    # If VecNormalize came first, Canter fills a new stack otherwise, and its import says so.
+    unlike = 0 if agent.policy.memory.pads_with_zeros else agent.behaviour.frame_stack - 1
+    full, value_error = slice(unlike, None), np.nan
     if name:
         found = canter.load_critic(run).values(batched(observations), np.array(actions))
         value_error = np.abs(found - values)[full].max() / np.abs(values).max()

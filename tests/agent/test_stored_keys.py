@@ -21,7 +21,8 @@ from canter.networks.composed import ComposedPolicy
 
 NETWORK_KEYS = """hidden activation layer_norm residual normalize normalizer inputs vision
     shared_encoder attention hypernetwork memory previous_action sequence burn_in deviation squash
-    mean_scale log_std image_features subtract_background observation_clip mean_clip"""
+    mean_scale log_std image_features subtract_background observation_clip mean_clip
+    frame_padding"""
 
 
 def keys(text):

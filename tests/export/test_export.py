@@ -55,7 +55,7 @@ CASES = {
     "sampler": (NESTED, VECTOR, {"head": "sampler", "inputs": {"here": {"goal": True}}}),
     "entities": (ENTITIES, VECTOR, {"inputs": {"rows": "entities"}, "frames": 2}),
     "gelu": (VECTOR, VECTOR, {"activation": "gelu", "mean_clip": 0.3, "observation_clip": 0.5}),
-    "leaky": (VECTOR, VECTOR, {"activation": "leaky_relu"}),
+    "leaky": (VECTOR, VECTOR, {"activation": "leaky_relu", "frames": 3, "frame_padding": "zeros"}),
     "nature": (picture(36, 40, 3), VECTOR, {"vision": "nature", "activation": "swish"}),
     "resnet": (picture(2, 17, 16), VECTOR, {"vision": "resnet", "frames": 2}),
     "grey floats": (picture(20, 21, dtype=np.float32), VECTOR, {"shared_encoder": False}),

@@ -57,12 +57,17 @@ def test_the_lstms_own_derivative_is_the_plain_one():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", [RIDDLE, WALK], ids=["episodes of 3", "uneven episodes"])
-def test_sequences_replay_the_probabilities_that_acting_had(target, tmp_path):
+@pytest.mark.parametrize(
+    ("target", "padding"),
+    [(RIDDLE, "first"), (WALK, "first"), (WALK, "zeros")],
+    ids=["episodes of 3", "uneven episodes", "padded with zeros"],
+)
+def test_sequences_replay_the_probabilities_that_acting_had(target, padding, tmp_path):
     """With the policy held still, any difference in what it remembers would move the ratio."""
     env = {"frame_stack": 3} | ({"kwargs": {"delay": 2}} if target == RIDDLE else {})
     still = {"learning_rate": 0, "critic_learning_rate": 0}
-    settings = tiny(env=env, network=EVERYTHING | {"log_std": -5}, learner=still)
+    network = EVERYTHING | {"log_std": -5, "frame_padding": padding}
+    settings = tiny(env=env, network=network, learner=still)
     canter.train(target, steps=384, out=tmp_path, settings=settings)
     # The first update alone reads its inputs by other statistics than acting did.
     assert [row["policy/kl"] for row in rows(tmp_path)[1:]] == approx([0] * 2, abs=1e-7)

@@ -204,8 +204,10 @@ def test_stacked_frames_are_found_from_the_environment(imported, stacks_first):
     statistics = normalizer_file(moments(mean[kept], variance[kept]), clip_obs=np.inf)
     weights, stack = weights_of("PPO", inputs=6), spaces.Box(-3, 9, (6,))
     agent = imported("PPO", weights, stack, statistics=statistics, env=Spaces())
-    inputs = (np.concatenate([SEEN[:-1], SEEN[1:]], axis=1) - mean) / np.sqrt(variance)
-    assert played(agent, SEEN)[1:] == close_to(ppo_actions(weights, inputs))
+    earlier = np.concatenate([0 * SEEN[:1], SEEN[:-1]])
+    inputs = (np.concatenate([earlier, SEEN], axis=1) - mean) / np.sqrt(variance)
+    alike = slice(0 if stacks_first else 1, None)
+    assert played(agent, SEEN)[alike] == close_to(ppo_actions(weights, inputs)[alike])
 
 
 @pytest.mark.slow
@@ -246,9 +248,10 @@ def test_an_atari_model_plays_the_preprocessed_screens(imported):
     assert agent.behaviour.atari and agent.behaviour.frame_stack == 4
     rng = np.random.default_rng(0)
     screens = (rng.random((12, 84, 84)) < rng.random((12, 1, 1)) ** 4).astype(np.uint8) * 255
-    stacks = np.stack([screens[n : n + 4] for n in range(9)])
+    padded = np.concatenate([0 * screens[:3], screens])
+    stacks = np.stack([padded[n : n + 4] for n in range(12)])
     values = two_layers(weights, "q_net.q_net", cnn(weights, "q_net.features_extractor.", stacks))
-    assert played(agent, screens)[3:].tolist() == values.argmax(1).tolist()
+    assert played(agent, screens).tolist() == values.argmax(1).tolist()
 
 
 @pytest.mark.parametrize(

@@ -94,7 +94,7 @@ def _as_episode(pipeline: Pipeline, policy_input: PolicyInput, action: Action | 
     The rows pass through a temporary tape, which stacks frames as in training.
     """
     count, frames = len(policy_input.memory), pipeline.policy.behaviour.frame_stack
-    tape = Tape.empty(pipeline.row_layout, count, 1, frames)
+    tape = Tape.empty(pipeline.row_layout, count, 1, frames, pipeline.policy.memory.pads_with_zeros)
     rows = take(tape.rows, (slice(None), 0))
     policy_input = updated(policy_input, memory=rows.policy_input.memory)
     led_here = jax.tree.map(lambda x: jnp.roll(x, 1, axis=0), action or rows.action)

@@ -38,14 +38,15 @@ class Demonstrations(eqx.Module):
     """The position of the first row that behavioural cloning holds out for validation."""
 
     @classmethod
-    def of(cls, rows: Rows, frames: int) -> Self:
+    def of(cls, rows: Rows, frames: int, pads_with_zeros: bool = False) -> Self:
         """Build demonstrations from `rows` with one leading axis, with none held out.
 
-        `frames` is how many observations are stacked when a row is read.
+        `frames` and `pads_with_zeros` say how observations are stacked, as in `Tape`.
         """
         count = len(rows.first)
         ring = Ring(jnp.zeros(1, jnp.int32), jnp.full(1, count, jnp.int32), count)
-        return cls(Tape(jax.device_put(take(rows, np.s_[:, None])), ring, frames), jnp.int32(count))
+        tape = Tape(jax.device_put(take(rows, np.s_[:, None])), ring, frames, pads_with_zeros)
+        return cls(tape, jnp.int32(count))
 
     def __str__(self) -> str:
         first = np.asarray(self.tape.rows.first)[:, 0]

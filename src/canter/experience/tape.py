@@ -11,7 +11,7 @@ import numpy as np
 
 from canter.core.records import Rows, Steps, Window
 from canter.core.tensors import Tensors, from_tensors, static, stored, to_tensors
-from canter.core.trees import concatenated, merge_leading, take, to_device, updated
+from canter.core.trees import concatenated, merge_leading, select, take, to_device, updated
 from canter.experience.ring import Ring
 
 _PIECE_BYTES = 2**24
@@ -27,15 +27,21 @@ class Tape(eqx.Module):
     ring: Ring = stored("ring")
     frames: int = static()
     """How many observations are stacked when a row is read. Each is stored only once."""
+    pads_with_zeros: bool = static()
+    """Whether zeros stand in for the frames before an episode, and not its first frame."""
 
     @classmethod
-    def empty(cls, layout: Rows, capacity: int, lanes: int, frames: int = 1) -> Self:
+    def empty(
+        cls, layout: Rows, capacity: int, lanes: int, frames: int = 1, pads_with_zeros: bool = False
+    ) -> Self:
         """An empty tape with room for `capacity` rows in each lane. `layout` is a `Rows.layout`."""
 
         def allocate(column: jax.ShapeDtypeStruct) -> jax.Array:
             return jnp.zeros((capacity, lanes, *column.shape), column.dtype)
 
-        return cls(jax.tree.map(allocate, layout), Ring.empty(capacity, lanes), frames)
+        return cls(
+            jax.tree.map(allocate, layout), Ring.empty(capacity, lanes), frames, pads_with_zeros
+        )
 
     @property
     def lanes(self) -> int:
@@ -61,12 +67,15 @@ class Tape(eqx.Module):
         rows = take(self.rows, (slots, lanes))
         if self.frames == 1:
             return rows, exists
-        stack = [slots]
+        stack, is_real = [slots], [jnp.ones_like(exists)]
         for _ in range(self.frames - 1):
             # An episode's first frame stands in for those before it.
-            positions -= ~self.rows.first[stack[0], lanes]
+            is_real.insert(0, ~self.rows.first[stack[0], lanes])
+            positions -= is_real[0]
             stack.insert(0, self.ring.locate(positions, lanes)[0])
         frames = take(self.rows.policy_input.observation, (jnp.stack(stack, -1), lanes[:, None]))
+        if self.pads_with_zeros:
+            frames = select(jnp.stack(is_real, -1), frames, jax.tree.map(jnp.zeros_like, frames))
         policy_input = updated(rows.policy_input, observation=frames)
         return updated(rows, policy_input=policy_input), exists & (positions >= 0)
 

@@ -62,7 +62,8 @@ def decide(
         for spec, flat in zip(policy.memory.stacked, earlier, strict=True):
             newest, size = observation[spec.name], spec.leaf.size
             stack = flat.split([size] * (spec.frames - 1))
-            stack = [where(started, frame, newest.reshape(-1, size)) for frame in stack]
+            if not policy.memory.pads_with_zeros:
+                stack = [where(started, frame, newest.reshape(-1, size)) for frame in stack]
             frames[spec.name] = [*(x.reshape(-1, *spec.leaf.shape) for x in stack), newest]
     features, recurrent = _features(policy, frames, previous_action, recurrent)
     head, hidden = policy.actor.head, emit(policy.actor.body, features)

@@ -17,8 +17,8 @@ class MemoryLayout:
 
     The parts are, in order: the LSTM's state, the previous action, a flag, and each leaf's earlier
     frames, oldest first. While the flag is zero there are no earlier frames, and the episode's
-    first frame stands in for them. A tape stores only the LSTM's state, because its rows hold the
-    other parts already.
+    first frame stands in for them, unless `pads_with_zeros` is set. A tape stores only the LSTM's
+    state, because its rows hold the other parts already.
     """
 
     recurrent: int
@@ -27,6 +27,7 @@ class MemoryLayout:
     """The width of the encoded previous action, or zero if it is not an input."""
     stacked: tuple[InputSpec, ...]
     """The leaves whose frames are stacked."""
+    pads_with_zeros: bool = False
 
     @property
     def size(self) -> int:
@@ -49,8 +50,11 @@ class MemoryLayout:
         observation = dict(observation)
         for spec, flat in zip(self.stacked, frames, strict=True):
             newest = observation[spec.name][:, None]
-            earlier = flat.reshape(len(flat), spec.frames - 1, *spec.leaf.shape)
-            earlier = select(started[:, 0] > 0, earlier.astype(newest.dtype), newest)
+            earlier = flat.reshape(len(flat), spec.frames - 1, *spec.leaf.shape).astype(
+                newest.dtype
+            )
+            if not self.pads_with_zeros:
+                earlier = select(started[:, 0] > 0, earlier, newest)
             observation[spec.name] = concatenated([earlier, newest], axis=1)
         return recurrent, previous_action, observation
 

@@ -96,7 +96,9 @@ class Policy(eqx.Module):
         check_float32(head, f"the {head_kind} head")
         self.actor = Actor(trunk, body, head)
         stacked = seen if behaviour.frame_stack > 1 else ()
-        self.memory = MemoryLayout(trunk.memory_size, action_size, stacked)
+        self.memory = MemoryLayout(
+            trunk.memory_size, action_size, stacked, settings.frame_padding == "zeros"
+        )
 
     @property
     def seen(self) -> tuple[InputSpec, ...]:

@@ -137,6 +137,10 @@ class NetworkSettings(Section):
     mean_scale: Number = setting(
         1.0, "A Gaussian's mean is its layer's output times this.", fixed=True, gt=0
     )
+    frame_padding: Literal["first", "zeros"] = setting(
+        "first", "What fills an episode's first stack of frames: its `first` frame, or `zeros`.",
+        fixed=True,
+    )  # fmt: skip
     mean_clip: Number | None = setting(
         None, "A Gaussian's mean is clipped to plus or minus this, before any squashing.",
         fixed=True, gt=0,

@@ -24,6 +24,7 @@ from canter.core.tensors import to_tensors
 from canter.core.trees import updated
 from canter.distributed.layouts import DeviceLayout
 from canter.experience.tape import row_bytes
+from canter.runs.checkpoints import Checkpoint
 from canter.runs.folder import RunFolder
 from canter.runs.replacement import finish_replacement, replacing_run
 from canter.sb3.attributes import arguments_of
@@ -38,7 +39,7 @@ from canter.sb3.weights import Converter
 from canter.training.counters import Counters
 from canter.training.display import Display
 from canter.training.pipeline import Pipeline
-from canter.training.run_writer import RunWriter
+from canter.training.run_writer import RunWriter, manifest_body
 
 log = logging.getLogger(__name__)
 
@@ -172,6 +173,8 @@ def _network(converter: Converter, behaviour: Behaviour) -> Values:
     model, networks, entries = converter.model, converter.networks, converter.entries
     network = PLAIN_NETWORK | networks.settings(model)
     network["inputs"] = {entry.name: entry.settings for entry in entries}
+    if entries[0].frames > 1 and not any(entry.is_normalized_first for entry in entries):
+        network["frame_padding"] = "zeros"
     if any(entry.channels for entry in entries):
         network["vision"] = "nature_relu" if networks.actor.extractor else "flat"
     has_sde = isinstance(networks.log_std, np.ndarray) and networks.log_std.ndim == 2
@@ -202,9 +205,11 @@ def _fine_tuning(converter: Converter) -> Values:
 
 def _report(entries: Sequence[Entry], notes: Sequence[str], *, has_env: bool) -> None:
     if (frames := entries[0].frames) > 1:
-        log.info(
-            f"The agent stacks {frames} frames itself, so give it single observations. Where "
-            "VecFrameStack began an episode with zeros, it repeats the first observation."
+        log.info(f"The agent stacks {frames} frames itself, so give it single observations.")
+    if any(entry.is_normalized_first for entry in entries):
+        log.warning(
+            "VecFrameStack began each episode with normalised zeros. The agent repeats the first "
+            "observation instead, so its actions differ from SB3's until the stack is full."
         )
     if not has_env and any(entry.channels for entry in entries):
         flag = for_caller(command="--env", python="env=")
@@ -229,10 +234,11 @@ def _write(
     tensors = to_tensors(pipeline, prefix)
     tensors[f"{prefix}tape.ring.size"] = np.zeros(settings.env.count, np.int32)
     counters = Counters(step=provenance.step)
+    body = manifest_body(settings, pipeline.policy, provenance, counters, {}, DeviceLayout())
     with folder.locked():
         folder.check_free(force=force)
         with replacing_run(folder.path) as replacement:
             (staged := replacement.staged(folder)).begin()
             staged.write_config(config)
-            with closing(RunWriter(staged, settings, {}, 0)) as writer:
-                writer.save(pipeline.policy, provenance, tensors, counters, DeviceLayout())
+            with closing(RunWriter(staged, settings, 0)) as writer:
+                writer.save(pipeline.policy, provenance, Checkpoint(counters.step, tensors, body))

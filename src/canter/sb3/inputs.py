@@ -38,6 +38,8 @@ class Entry:
     scale: float
     moments: Moments | None
     """The statistics that it was normalised by, as `[frame, *leaf.shape]`."""
+    is_normalized_first: bool = False
+    """Whether `VecNormalize` came before `VecFrameStack`, whose zeros then stood for the mean."""
 
     @property
     def settings(self) -> Values:
@@ -198,7 +200,8 @@ def _with_moments(model: SavedModel, entry: Entry, leaf: Leaf, moments: Moments 
     mean, variance = (
         _by_frame(np.tile(x, repeats).reshape(shape), entry.frames) for x in moments[1:]
     )
-    return replace(entry, moments=Moments(moments.samples, mean, np.maximum(variance, 1e-12)))
+    moments = Moments(moments.samples, mean, np.maximum(variance, 1e-12))
+    return replace(entry, moments=moments, is_normalized_first=repeats > 1)
 
 
 def _other_spaces(model: SavedModel, label: str, own: Space, found: Space) -> UsageError:

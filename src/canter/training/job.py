@@ -9,12 +9,11 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 import numpy as np
 
 from canter.agent.agent import Agent
-from canter.agent.file import AgentMetadata, Provenance
+from canter.agent.file import Provenance
 from canter.collect.base import Block, Collector, Request
 from canter.collect.multiagent.scene_runner import SceneRunner
 from canter.core.errors import EnvError
 from canter.core.ranks import greatest
-from canter.core.system.threads import thread_count
 from canter.distributed.layouts import DeviceLayout
 from canter.networks.policy import Policy
 from canter.runs.checkpoints import Checkpoint
@@ -24,7 +23,7 @@ from canter.training.build.parts import JobParts
 from canter.training.counters import Counters
 from canter.training.interrupts import Interrupts
 from canter.training.reports import Report
-from canter.training.run_writer import RunWriter, fixed_settings
+from canter.training.run_writer import RunWriter, manifest_body
 from canter.training.selection import reward_threshold
 from canter.training.snapshot import Snapshot
 from canter.training.trainer import Trainer
@@ -255,15 +254,10 @@ class Job:
         """This rank's tensors, with the content of a `Manifest` as the body."""
         tensors = self.trainer.state() | self.collector.state()
         tensors |= {name: x for hook in self.hooks for name, x in hook.state().items()}
-        manifest = {
-            "agent": AgentMetadata.of(self.trainer.policy, self.provenance()).plain(),
-            "ledger": self.counters.model_dump(),
-            "fixed": fixed_settings(self.settings),
-            "demonstrations": self.parts.demonstrations.checksums,
-            "layout": DeviceLayout.of(self.trainer.shards).model_dump(),
-            "threads": thread_count(),
-        }
-        return Checkpoint(self.counters.step, tensors, manifest)
+        policy, layout = self.trainer.policy, DeviceLayout.of(self.trainer.shards)
+        checksums, counters = self.parts.demonstrations.checksums, self.counters
+        body = manifest_body(self.settings, policy, self.provenance(), counters, checksums, layout)
+        return Checkpoint(counters.step, tensors, body)
 
     def _report(self, measured: dict[str, float]) -> Report:
         self._read_clock()

@@ -139,7 +139,9 @@ class Pipeline(eqx.Module):
             self.replay_updater and self.replay_updater.replay,
         )
         capacity = -(-replay.size // (lanes * devices)) if replay else frames
-        tape = Tape.empty(self.row_layout, capacity, lanes, frames)
+        tape = Tape.empty(
+            self.row_layout, capacity, lanes, frames, self.policy.memory.pads_with_zeros
+        )
         prioritised = bool(replay and replay.priority != "none")
         return Store.empty(tape, prioritised=prioritised, indexed=self.hindsight is not None)
 

@@ -12,6 +12,7 @@ from canter.config.settings import OPTIONAL_SECTIONS, Settings, each_setting, is
 from canter.core.errors import UsageError, for_caller, resume_hint
 from canter.core.ranks import rank, rank_count, wait_for_all
 from canter.core.settings import Values
+from canter.core.system.threads import thread_count
 from canter.distributed.layouts import DeviceLayout
 from canter.networks.policy import Policy
 from canter.runs.checkpoints import Checkpoint
@@ -38,6 +39,25 @@ class Manifest(BaseModel):
     layout: DeviceLayout = DeviceLayout()
     threads: int | None = None
     """XLA's CPU threads. Version 0.1.0 did not store the count."""
+
+
+def manifest_body(
+    settings: Settings,
+    policy: Policy,
+    provenance: Provenance,
+    counters: Counters,
+    checksums: dict[str, int],
+    layout: DeviceLayout,
+) -> Values:
+    """The data of a checkpoint's `Manifest`. `checksums` are the demonstrations'."""
+    return {
+        "agent": AgentMetadata.of(policy, provenance).plain(),
+        "ledger": counters.model_dump(),
+        "fixed": fixed_settings(settings),
+        "demonstrations": checksums,
+        "layout": layout.model_dump(),
+        "threads": thread_count(),
+    }
 
 
 class RunWriter:

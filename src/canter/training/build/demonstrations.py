@@ -49,12 +49,13 @@ def fit_recordings(
 ) -> DemoData:
     """Convert recordings to tapes in the environment's spaces, refusing any that do not fit."""
     data, fitted = DemoData({}, {}), {}
+    pads_with_zeros = settings.network.frame_padding == "zeros"
     for key, recording in recordings.items():
         if id(recording) not in fitted:
             with _blaming(key):
                 rows = rows_for(env_info.behaviour, recording, env_info.info)
             fitted[id(recording)] = (
-                Demonstrations.of(rows, env_info.behaviour.frame_stack),
+                Demonstrations.of(rows, env_info.behaviour.frame_stack, pads_with_zeros),
                 checksum(rows),
             )
         data.tapes[key], data.checksums[key] = fitted[id(recording)]
