@@ -31,7 +31,7 @@ class EnvTraits:
     count: int | None = None
     """How many single-agent environments were opened, over all ranks."""
     inputs: Mapping[str, object] | None = None
-    """The `network.inputs` that a multi-agent environment or a dataset declares."""
+    """The `network.inputs` that the environment or a dataset declares."""
     agents: int = 0
     """How many agents of the behaviour play at once, in all games of a scene together."""
     group_size: int = 0

@@ -59,6 +59,8 @@ class Leaf:
     """The shape in which the environment gives an image that is shrunk to `shape`, or else none."""
     shrinking: int = 1
     """The factor by which that image's height and width are shrunk."""
+    words: tuple[str, ...] = ()
+    """The vocabulary, if the environment gives text. It is stored as `words.numbered` says."""
 
     def __post_init__(self) -> None:
         if self.dtype not in _LEAF_DTYPES:
@@ -67,6 +69,8 @@ class Leaf:
             raise ValueError(f"{self.shape} is not a shape")
         if self.ragged and len(self.shape) != 2:
             raise ValueError(f"{self.shape} is not a shape of rows")
+        if self.words and (self.kind != "discrete" or len(self.shape) != 1):
+            raise ValueError("words are stored as one row of discrete values")
         if not {len(self.low), len(self.high)} <= {1, self.size}:
             raise ValueError(f"the bounds do not fit shape {self.shape}")
         if self.offset and (len(self.offset) != self.size or self.ragged or not self.is_real):
@@ -156,6 +160,9 @@ class Leaf:
     def __str__(self) -> str:
         if self.ragged:
             return f"up to {self.shape[0]} entities of {self.shape[1] - 1} values"
+        if self.words:
+            numbers = ", ".join(f"{n} {word}" for n, word in enumerate(self.words, 1))
+            return f"{self.size} words, as numbers: 0 after the last word, {numbers}"
         low, high = min(self.low, default=0), max(self.high, default=0)
         return f"{self.kind} {self.dtype}{list(self.given_shape)} from {low:g} to {high:g}"
 

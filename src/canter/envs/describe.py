@@ -13,6 +13,7 @@ from canter.core.errors import SettingError, UsageError, suggest
 from canter.core.masks import MASK_KEY
 from canter.core.spaces import Bounds, Key, Leaf, Nest, Offsets, Space
 from canter.envs.errors import refuse_old_space
+from canter.envs.missions import is_fixed_mission, is_mission, mission_leaf
 from canter.envs.settings import EnvSettings
 
 
@@ -43,7 +44,8 @@ def describe_observation(
 ) -> Space:
     """Return the observation `Space` that the agent sees, with its offsets and its images shrunk.
 
-    The paths in `env.drop` are left out, and so is `action_mask` if `masked` is true.
+    The paths in `env.drop` are left out, and so are a mission that never varies, and `action_mask`
+    if `masked` is true.
     """
     dropped, known = _dropped(settings), [path for path, _ in _entries(observation, ())]
     for path in dropped:
@@ -127,9 +129,11 @@ def _node(
         children = tuple(
             (key, _node(child, (*path, key), dropped, max_entities))
             for key, child in _children(space)
-            if _dotted((*path[1:], key)) not in dropped
+            if _dotted((*path[1:], key)) not in dropped and not is_fixed_mission(child)
         )
         return Nest("dict" if isinstance(space, spaces.Dict) else "tuple", children)
+    if is_mission(space) and path[0] == "observation":
+        return mission_leaf(space, _dotted(path))
     element = space.feature_space if isinstance(space, spaces.Sequence) else None
     if max_entities and isinstance(element, spaces.Box):
         shape = (max_entities, element.low.size + 1)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from canter.core.behaviour import Behaviour
+from canter.core.settings import Values
 from canter.envs.step_info import InfoLayout
 
 
@@ -27,6 +28,8 @@ class EnvInfo:
     normalized: frozenset[str] = frozenset()
     """Holds "observation" or "reward" if Canter has switched off a wrapper that normalised that
     signal. The agent then has to normalise it."""
+    inputs: Values | None = field(default=None, compare=False)
+    """The defaults for `network.inputs` that a single-agent environment declares."""
 
     @property
     def is_shortened(self) -> bool:

@@ -39,7 +39,26 @@ def blamed_on(label: str) -> Iterator[None]:
     except CanterError:
         raise
     except Exception as error:
+        _refuse_robotics_on_new_mujoco(error, label)
         raise EnvError(f"{label} raised\n{user_traceback(error)}") from error
+
+
+def _refuse_robotics_on_new_mujoco(error: Exception, label: str) -> None:
+    """Raise a `UsageError` if `error` is Gymnasium-Robotics' failure on MuJoCo 3.12 and later.
+
+    That failure is an assertion without a message.
+    """
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    is_theirs = frame.f_globals.get("__name__") == "gymnasium_robotics.utils.mujoco_utils"
+    if not (is_theirs and isinstance(error, AssertionError) and "joint_type" in frame.f_locals):
+        return
+    version = frame.f_globals["mujoco"].__version__
+    if tuple(map(int, version.split(".")[:2])) >= (3, 12):
+        raise UsageError(
+            f"{label} cannot be built: this gymnasium-robotics does not recognise the joint types "
+            f"of mujoco 3.12 and later, and mujoco is {version}. "
+            'Install an earlier one with: pip install "mujoco<3.12"'
+        ) from None
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from canter.envs.building.calls import call_with
 from canter.envs.building.configuration import Configuration
 from canter.envs.building.copies import copy_of, with_own_arguments
 from canter.envs.building.registries import look_up, make_registered, registered_game
+from canter.envs.building.suites import backend_named_by
 from canter.envs.errors import blamed_on, refuse_old_gym
 from canter.envs.kinds import attribute_of, is_env_object, is_envpool, is_game, is_single
 from canter.envs.multiagent.pettingzoo.layers import GameEnv
@@ -92,8 +93,14 @@ class EnvFactory:
 
     @property
     def backend(self) -> str:
-        """`env.backend`, or always "gymnasium" for a function or an object passed from Python."""
-        return self.settings.backend if self.given is None else "gymnasium"
+        """`env.backend`, or if that is "gymnasium", the backend that the id implies.
+
+        It is always "gymnasium" for a function or an object passed from Python.
+        """
+        if self.given is not None:
+            return "gymnasium"
+        is_settled = self.spec or self.settings.backend != "gymnasium"
+        return self.settings.backend if is_settled else backend_named_by(self.id)
 
     @property
     def is_unity(self) -> bool:

@@ -1,18 +1,22 @@
 """Opening a single-agent environment: choosing its adapter, and where its instances run."""
 
+import dataclasses
 import inspect
 import logging
 import math
+from collections.abc import Callable
 from contextlib import closing
 
 import gymnasium
 
 from canter.core.errors import CanterError, SettingError, UsageError
+from canter.core.settings import Values
 from canter.core.system.capacity import instances_that_fit
 from canter.core.system.machine import core_count
 from canter.envs.aliases import GymEnv
 from canter.envs.checks.instances import workers_agree
 from canter.envs.checks.trials import step_seconds
+from canter.envs.env_info import EnvInfo
 from canter.envs.errors import blamed_on, close_all
 from canter.envs.factory import EnvFactory
 from canter.envs.host.atari import open_atari
@@ -22,6 +26,7 @@ from canter.envs.host.envpool import open_envpool
 from canter.envs.host.sync_envs import SyncEnvs
 from canter.envs.host.vector import VectorEnvs
 from canter.envs.host.workers import WorkerEnvs
+from canter.envs.jax.brax import as_brax, make_brax, make_playground
 from canter.envs.jax.gymnax import as_gymnax, make_gymnax
 from canter.envs.jax.jax_envs import JaxEnv, JaxEnvs
 from canter.envs.kinds import attribute_of, is_single
@@ -44,6 +49,12 @@ _NOT_FOR_A_BATCH = {
 """Why a vector environment, EnvPool and ale-py take none of these settings of `env`."""
 _ON_THREADS = {"envpool": ("EnvPool", open_envpool), "ale": ("ale-py", open_atari)}
 """The backends that step a vector on threads of their own: each one's name, and its opener."""
+COMPILED_BACKENDS: dict[str, Callable[[str, EnvSettings], JaxEnv]] = {
+    "gymnax": make_gymnax,
+    "brax": make_brax,
+    "playground": make_playground,
+}
+"""The backends that are written in JAX, each with the function that builds one of its ids."""
 
 
 def open_envs(factory: EnvFactory, count: int, *, fresh: bool = False) -> Envs:
@@ -61,9 +72,9 @@ def open_envs(factory: EnvFactory, count: int, *, fresh: bool = False) -> Envs:
             factory, f"runs on {library}'s threads, which env.kwargs.num_threads counts"
         )
         return open_vector(factory.id, settings, count)
-    if factory.backend == "gymnax":
+    if make := COMPILED_BACKENDS.get(factory.backend):
         with blamed_on(factory.label):
-            return _open_jax(make_gymnax(factory.id, settings), factory, count)
+            return _open_jax(make(factory.id, settings), factory, count)
     if is_batched(factory.spec) and not settings.wrappers and settings.action_repeat == 1:
         _refuse_workers(factory, "runs as one batch on threads, which env.kwargs.threads counts")
         with closing(factory.build()) as single:
@@ -100,7 +111,8 @@ def as_jax_env(built: object, factory: EnvFactory) -> JaxEnv | None:
     """The pure-JAX environment in an instance that `factory` has built, or None if it has none."""
     if isinstance(built, GymEnv):
         return attribute_of(built.unwrapped, "task") if _is_bare_task(factory) else None
-    env = as_gymnax(built, factory.settings) or built
+    with blamed_on(factory.label):
+        env = as_brax(built) or as_gymnax(built, factory.settings) or built
     if isinstance(env, JaxEnv) and len(inspect.signature(env.step).parameters) >= 3:
         return env
     return None
@@ -179,7 +191,22 @@ def _open_jax(env: JaxEnv, factory: EnvFactory, count: int) -> JaxEnvs:
         factory, wrappers="a JAX environment is compiled, and a wrapper is Python code"
     )
     _refuse_workers(factory, "is a JAX environment, which is compiled with the learner")
-    return JaxEnvs(env, factory, count)
+    envs = JaxEnvs(env, factory, count)
+    envs.env_info = dataclasses.replace(envs.env_info, inputs=_declared_inputs(env, envs.env_info))
+    return envs
+
+
+def _declared_inputs(env: JaxEnv, env_info: EnvInfo) -> Values | None:
+    """The `network.inputs` for the entries that `env.critic_only` names, or None for no entry.
+
+    If `env.drop` has left nothing else, the policy gets those entries too.
+    """
+    paths = env_info.behaviour.observation.paths.values()
+    entries = {str(path[0]) for path in paths if path}
+    hidden = entries.intersection(getattr(env, "critic_only", ()))
+    if not hidden or hidden == entries:
+        return None
+    return {name: {"critic_only": True} for name in sorted(hidden)}
 
 
 def _refuse_workers(factory: EnvFactory, reason: str) -> None:

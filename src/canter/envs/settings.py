@@ -48,9 +48,11 @@ class EnvSettings(Section):
     """Which environment to build, how many instances of it, and how to wrap and check them."""
 
     id: str | None = setting(
-        None, "A registered id, `file.py:make`, `module:make`, `pettingzoo:ID` or `unity:PLAYER`."
+        None,
+        "A registered id, `file.py:make`, `module:make`, `brax:NAME`, `playground:NAME`, "
+        "`pettingzoo:ID` or `unity:PLAYER`.",
     )
-    backend: Literal["gymnasium", "envpool", "gymnax", "ale"] = setting(
+    backend: Literal["gymnasium", "envpool", "gymnax", "brax", "playground", "ale"] = setting(
         "gymnasium", "The library that runs a registered id. For an Atari game: `ale`.", fixed=True
     )
     atari: AtariSettings | None = setting(None, "With `ale`: a section with the preprocessing.")

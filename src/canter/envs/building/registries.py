@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib.util
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +15,7 @@ from gymnasium.envs.registration import (
 )
 
 from canter.core.errors import SettingError, UsageError, import_extra, install_hint, nearest
-from canter.envs.building import references
+from canter.envs.building import references, suites
 from canter.envs.building.calls import check_signature
 
 _ARGUMENTS_OF_MAKE = ("max_episode_steps", "disable_env_checker")
@@ -31,10 +30,11 @@ def unknown_id(name: str, known: list[str], registry: str) -> SettingError:
     return SettingError("env.id", f"{registry} has no environment '{name}'. {hint}")
 
 
-def look_up(name: str) -> EnvSpec | None:
+def look_up(name: str, among: tuple[suites.Suite, ...] = suites.SUITES) -> EnvSpec | None:
     """Return the `EnvSpec` that Gymnasium registers as `name`, or None if `name` is a function's.
 
-    An id without a version means the latest version. Raises a `SettingError` for an unknown id.
+    An id without a version means the latest version. If the id belongs to one of the suites
+    `among`, that suite is imported. Raises a `SettingError` for an unknown id.
     """
     if name.endswith(".py"):
         raise SettingError("env.id", f"say what to call in that file, as in `{name}:make`.")
@@ -45,8 +45,7 @@ def look_up(name: str) -> EnvSpec | None:
     module = references.import_named(home, "env.id") if home else None
     if name not in gymnasium.registry and callable(getattr(module, name, None)):
         return None
-    if name not in gymnasium.registry:
-        _register_atari(name)
+    suites.register(name, among)
     if name not in gymnasium.registry:
         try:
             namespace, base, version = parse_env_id(name)
@@ -67,15 +66,10 @@ def atari_spec(name: str) -> EnvSpec | None:
     """
     name = name.removeprefix("ale_py:")
     with contextlib.suppress(SettingError):
-        if ":" not in name and (spec := look_up(name)) and spec.entry_point == _ATARI_CLASS:
+        spec = None if ":" in name else look_up(name, (suites.ATARI,))
+        if spec and spec.entry_point == _ATARI_CLASS:
             return spec
     return None
-
-
-def _register_atari(name: str) -> None:
-    """Import ale-py, which registers its games, if the unknown id `name` may be one of them."""
-    if name.startswith("ALE/") or "NoFrameskip" in name or importlib.util.find_spec("ale_py"):
-        import_extra("ale_py", "atari")
 
 
 def registered_game(name: str) -> Callable[..., object]:
