@@ -14,9 +14,15 @@ from helpers import assert_resumes_exactly, opened, tiny
 from mujoco_playground import wrapper
 
 import canter
+from canter.config.layers import SettingLayers
+from canter.config.resolve import resolve
 from canter.core.errors import UsageError
 from canter.core.records import Action
+from canter.envs.factory import EnvFactory
 from canter.envs.jax.brax import BraxEnv
+from canter.envs.opening import open_envs
+from canter.envs.settings import EnvSettings
+from canter.training.build.environments import single_agent_traits
 
 pytestmark = pytest.mark.slow
 LANES = 3
@@ -76,6 +82,17 @@ def test_the_users_wrappers_are_left_as_they_were():
     assert env.env is inner
 
 
+def test_an_object_serves_for_training_and_evaluation_without_a_copy():
+    env = Counter()
+    env.pipeline = sys  # Brax's own hold a module, which cannot be copied.
+    factory = EnvFactory.find(EnvSettings(), env)
+    settings = resolve(layers := SettingLayers(), single_agent_traits(layers, factory, {}))
+    assert settings.env.count > 1 and settings.evaluation.every
+    assert open_envs(factory, 2, fresh=True).lanes == 2
+    with pytest.raises(UsageError, match="cannot use worker processes"):
+        opened(env, workers=2)
+
+
 def test_metrics_are_the_info():
     env = BraxEnv(training.wrap(Counter()))
     state, _ = env.reset(key := jax.random.key(0))
@@ -113,15 +130,15 @@ def test_a_change_to_a_warp_model_is_kept():
 
 
 def test_only_the_critic_needs_the_privileged_state(tmp_path):
-    run, make = tmp_path / "run", lambda: wrapper.wrap_for_brax_training(Guess(), 6)
-    agent = canter.train(make, steps=4096, out=run, settings=tiny(checkpoint={"every": 2048}))
+    run, env = tmp_path / "run", wrapper.wrap_for_brax_training(Guess(), 6)
+    agent = canter.train(env, steps=4096, out=run, settings=tiny(checkpoint={"every": 2048}))
     assert agent.policy.unseen == {"observation.privileged_state"}
     assert agent.act({"state": [0.7]})[0] > 0.3 > -0.3 > agent.act({"state": [-0.7]})[0]
     agent.export(file := tmp_path / "policy.onnx")
     assert [x.name for x in onnxruntime.InferenceSession(file).get_inputs()] == [
         "observation.state"
     ]
-    assert_resumes_exactly(run, make)
+    assert_resumes_exactly(run, env)
 
 
 @pytest.mark.parametrize("dropped", ["state", "privileged_state"])
@@ -148,6 +165,7 @@ def test_the_libraries_own_environments_open_by_name(name, settings, size):
     ("name", "kwargs", "message"),
     [
         ("brax:hoper", {}, "Brax has no environment 'hoper'. Did you mean 'hopper'"),
+        ("brax:reacher", {"speed": 5}, "env.kwargs: .*speed"),
         ("playground:CheetaRun", {}, "Did you mean 'CheetahRun'"),
         ("CheetahRun", {"episode_lenght": 5}, "episode_lenght: .* Did you mean 'episode_length'"),
         ("CartpoleBalance", {"vision_config": {"nworld": "x"}}, "vision_config.nworld: give a"),

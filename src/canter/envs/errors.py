@@ -77,7 +77,7 @@ def attempt(what: str) -> Iterator[None]:
 
 def close_all(envs: Iterable[Closable]) -> None:
     """Close every environment. A failure is only logged, so as not to hide why a run is ending."""
-    for env in envs:
+    for env in (env for env in envs if hasattr(env, "close")):  # A JAX environment has none.
         try:
             env.close()
         except Exception as error:

@@ -19,7 +19,7 @@ from canter.envs.building.copies import copy_of, with_own_arguments
 from canter.envs.building.registries import look_up, make_registered, registered_game
 from canter.envs.building.suites import backend_named_by
 from canter.envs.errors import blamed_on, refuse_old_gym
-from canter.envs.kinds import attribute_of, is_env_object, is_envpool, is_game, is_single
+from canter.envs.kinds import attribute_of, is_brax, is_env_object, is_envpool, is_game, is_single
 from canter.envs.multiagent.pettingzoo.layers import GameEnv
 from canter.envs.multiagent.pettingzoo.wrappers import check_wrapper_fits, pettingzoo_wrapper
 from canter.envs.settings import EnvSettings, Placement
@@ -112,13 +112,16 @@ class EnvFactory:
 
     @property
     def is_object(self) -> bool:
-        """Whether the user gave a ready environment, which stays theirs to close."""
-        return is_env_object(self.given)
+        """Whether the user gave a ready environment, which stays theirs to close.
+
+        One of Brax's does not count. It holds no state, so it serves as any number of instances.
+        """
+        return is_env_object(self.given) and not is_brax(self.given)
 
     @property
     def builds_in_workers(self) -> bool:
         """Whether `env.workers` asks that instances be built in workers, not in this process."""
-        return self.settings.asked_workers > 0 and not self.is_object
+        return self.settings.asked_workers > 0 and not is_env_object(self.given)
 
     @property
     def has_own_wrapper(self) -> bool:
@@ -183,7 +186,7 @@ class EnvFactory:
 
     def _construct(self) -> object:
         settings = self.settings
-        if self.is_object:
+        if is_env_object(self.given):
             if settings.kwargs:
                 problem = "the environment is already built. Pass a factory."
                 raise SettingError("env.kwargs", problem)

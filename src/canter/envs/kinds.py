@@ -29,6 +29,12 @@ def is_game(env: object) -> bool:
     return is_kind(env, "AECEnv", "ParallelEnv")
 
 
+def is_brax(env: object) -> bool:
+    """Whether `env` has Brax's interface, which MuJoCo Playground's environments have too."""
+    bases = {(kind.__module__.partition(".")[0], kind.__name__) for kind in type(env).__mro__}
+    return bool(bases & {("brax", "Env"), ("mujoco_playground", "MjxEnv")})
+
+
 def is_kind(value: object, *names: str) -> bool:
     """`isinstance` by the names of classes, for libraries that need not be installed."""
     return any(kind.__name__ in names for kind in type(value).__mro__)

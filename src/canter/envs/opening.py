@@ -26,10 +26,10 @@ from canter.envs.host.envpool import open_envpool
 from canter.envs.host.sync_envs import SyncEnvs
 from canter.envs.host.vector import VectorEnvs
 from canter.envs.host.workers import WorkerEnvs
-from canter.envs.jax.brax import as_brax, make_brax, make_playground
+from canter.envs.jax.brax import BraxEnv, make_brax, make_playground
 from canter.envs.jax.gymnax import as_gymnax, make_gymnax
 from canter.envs.jax.jax_envs import JaxEnv, JaxEnvs
-from canter.envs.kinds import attribute_of, is_single
+from canter.envs.kinds import attribute_of, is_brax, is_env_object, is_single
 from canter.envs.settings import EnvSettings
 from canter.envs.starts.episode_starts import ParameterStarts, SuppliedStarts
 from canter.tasks import is_batched, is_built_in
@@ -81,7 +81,8 @@ def open_envs(factory: EnvFactory, count: int, *, fresh: bool = False) -> Envs:
             return BatchedEnvs(single.unwrapped, factory, count)
     if factory.placement == "own process":
         return WorkerEnvs(factory, count, count)
-    may_be_single = is_single(factory.given) if factory.is_object else not _is_bare_task(factory)
+    given = factory.given
+    may_be_single = is_single(given) if is_env_object(given) else not _is_bare_task(factory)
     if settings.asked_workers and may_be_single:  # The workers refuse any other kind.
         return WorkerEnvs(factory, count, min(settings.asked_workers, count))
 
@@ -112,7 +113,7 @@ def as_jax_env(built: object, factory: EnvFactory) -> JaxEnv | None:
     if isinstance(built, GymEnv):
         return attribute_of(built.unwrapped, "task") if _is_bare_task(factory) else None
     with blamed_on(factory.label):
-        env = as_brax(built) or as_gymnax(built, factory.settings) or built
+        env = BraxEnv(built) if is_brax(built) else as_gymnax(built, factory.settings) or built
     if isinstance(env, JaxEnv) and len(inspect.signature(env.step).parameters) >= 3:
         return env
     return None

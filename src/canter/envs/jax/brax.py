@@ -140,13 +140,6 @@ def _space_of(observation: PyTree) -> gymnasium.Space:
     return gymnasium.spaces.Box(-np.inf, np.inf, observation.shape)
 
 
-def as_brax(built: object) -> BraxEnv | None:
-    """Adapt a Brax or a Playground environment, wrapped or not. None for anything else."""
-    bases = {(kind.__module__.partition(".")[0], kind.__name__) for kind in type(built).__mro__}
-    is_brax = bases & {("brax", "Env"), ("mujoco_playground", "MjxEnv")}
-    return BraxEnv(built) if is_brax else None
-
-
 def make_brax(name: str, settings: EnvSettings) -> BraxEnv:
     """Build a registered Brax environment. `env.kwargs` goes to `brax.envs.create`."""
     envs, name = import_extra("brax.envs", "brax"), name.removeprefix("brax:")
