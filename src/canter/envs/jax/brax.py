@@ -1,7 +1,9 @@
 """Brax and MuJoCo Playground environments as `JaxEnv`s. The two libraries have one interface."""
 
+import contextlib
 import copy
 import functools
+import io
 from collections.abc import Mapping
 from typing import Any
 
@@ -72,7 +74,8 @@ class BraxEnv:
         if not hasattr(self._base, "render"):
             return None
         own = self._single(state[0])
-        return self._base.render([getattr(own, "pipeline_state", own)])[0]
+        with contextlib.redirect_stderr(io.StringIO()):  # Playground prints a progress bar.
+            return self._base.render([getattr(own, "pipeline_state", own)])[0]
 
     def _start_episode(self, key: jax.Array) -> tuple[PyTree, PyTree]:
         key, model_key = jax.random.split(key)
