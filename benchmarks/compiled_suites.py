@@ -16,7 +16,7 @@ import harness
 
 from canter.runs.yaml_files import read_yaml
 
-STEPS = {"brax:inverted_pendulum": 300_000, "playground:CartpoleBalance": 1_000_000}
+STEPS = {"brax:inverted_pendulum": 300_000, "playground:CartpoleBalance": 3_000_000}
 """Both tasks pay at most 1,000 in an episode."""
 PUBLISHED = {
     # From Brax's training notebook, and from Playground's `brax_ppo_config`.
