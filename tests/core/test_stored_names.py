@@ -14,7 +14,7 @@ from canter.tasks.point import PointState
 STORED_FIELDS = {
     Behaviour: "observation action masked action_repeat frame_stack dropped name keeps_normalizers "
     "image_size atari",
-    Leaf: "kind shape dtype low high ragged offset full_shape shrinking",
+    Leaf: "kind shape dtype low high ragged offset full_shape shrinking words",
     Nest: "kind children",
     Space: "name root",
     Round: "number starts tries wins decisions archive noise walked history",

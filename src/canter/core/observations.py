@@ -3,6 +3,7 @@
 import numpy as np
 
 from canter.core.spaces import Leaf, SpaceValue
+from canter.core.words import numbered
 
 
 def as_stored(name: str, leaf: Leaf, values: SpaceValue) -> np.ndarray:
@@ -14,6 +15,8 @@ def as_stored(name: str, leaf: Leaf, values: SpaceValue) -> np.ndarray:
     """
     if leaf.ragged:
         return _padded(name, leaf, values)
+    if leaf.words:
+        values = [_as_words(name, leaf, x) if isinstance(x, str) else x for x in values]
     if leaf.full_shape:
         return leaf.shrunk(as_stored(name, leaf.unshrunk, values))
     try:
@@ -43,6 +46,13 @@ def as_stored(name: str, leaf: Leaf, values: SpaceValue) -> np.ndarray:
                 f"{name} holds {_first_value_text(flat[~fits])}, but its space is {leaf}"
             )
     return leaf.without_offset(batch).astype(leaf.stored_dtype, copy=False)
+
+
+def _as_words(name: str, leaf: Leaf, text: str) -> np.ndarray:
+    try:
+        return numbered(text, leaf.words, leaf.size)
+    except ValueError as error:
+        raise ValueError(f"{name} is {text!r:.80}, and {error}") from None
 
 
 def _as_numbers(batch: np.ndarray) -> np.ndarray:

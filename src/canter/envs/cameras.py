@@ -22,7 +22,7 @@ from canter.envs.host.sync_envs import SyncEnvs
 from canter.envs.host.vector import VectorEnvs
 from canter.envs.jax.jax_envs import JaxEnvs, JaxEnvState
 from canter.envs.kinds import attribute_of, is_kind, is_single
-from canter.envs.opening import Envs, as_jax_env, open_envs
+from canter.envs.opening import COMPILED_BACKENDS, Envs, as_jax_env, open_envs
 from canter.envs.wrappers.action_repeat import ActionRepeat
 
 PICTURES, OWN_WINDOW = "rgb_array", "human"
@@ -58,7 +58,7 @@ class Camera:
         if factory.backend == "gymnasium":
             env = self._open(factory, stack, fresh)
         else:
-            factory = factory if factory.backend == "gymnax" else rendering(factory, mode)
+            factory = factory if factory.backend in COMPILED_BACKENDS else rendering(factory, mode)
             self.envs = stack.enter_context(closing(open_envs(factory, 1)))
             env = self.envs.env  # type: ignore[union-attr]
         self._env = env

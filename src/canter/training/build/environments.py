@@ -132,7 +132,7 @@ def open_single_agent(
     if layers.get("env.count") is not None and count != settings.env.count:
         problem = f"is a vector of {envs.lanes} environments, and sets its own count."
         raise SettingError("env.count", f"{factory.label} {problem}")
-    traits = dataclasses.replace(traits, count=count)
+    traits = dataclasses.replace(traits, count=count, inputs=envs.env_info.inputs)
     return OpenedEnv(envs.env_info, traits, envs, factory, curriculum)
 
 
@@ -150,6 +150,7 @@ def open_for_offline(
     lanes = evaluation_lanes(settings.evaluation.episodes, min(most, factory.max_instances or most))
     envs = stack.enter_context(closing(open_envs(factory, lanes)))
     take_over_normalizers(layers, envs.env_info)
+    traits = dataclasses.replace(traits, inputs=envs.env_info.inputs)
     return OpenedEnv(envs.env_info, traits, envs, factory)
 
 
