@@ -103,7 +103,7 @@ POINTS = {"schedule": [[0, 0.4], ["1M", 0.2]], "critic_learning_rate": 0.8}
     ],
 )
 def test_rates_that_are_given_half_way(stored, given, actor, critic):
-    (layers := layers_of(stored)).add({"learner": given}, "--set")
+    (layers := layers_of(stored)).add({"learner": given, "version": 2}, "--set")
     start_given_rates(layers, layers_of(stored), 500_000)
     assert rates_of(layers, 5e5, 75e4, 1e6) == [approx(actor), approx(critic)]
 
@@ -112,7 +112,8 @@ def test_rates_that_are_given_half_way(stored, given, actor, critic):
 def test_a_run_follows_its_points_over_a_resume(tmp_path):
     points = [[0, 0.004], [256, 0.002], [512, 0.001]]
     learner = UNLIMITED | {"schedule": points}
-    canter.train(WALK, steps=256, out=tmp_path, settings=tiny(learner=learner))
+    del (settings := tiny(learner=learner))["learner"]["learning_rate"]
+    canter.train(WALK, steps=256, out=tmp_path, settings=settings)
     canter.resume(tmp_path, steps=768)
     assert used(tmp_path) == approx([0.004, 0.003, 0.002, 0.0015, 0.001, 0.001])
 
@@ -160,3 +161,33 @@ def test_each_seed_takes_the_rate_at_its_own_step(tmp_path):
     canter.resume(tmp_path, steps=512, settings={"learner": {"learning_rate": 0.006}})
     assert used(tmp_path / "seed-0") == approx([0.01, 0.006, 0.004, 0.002])
     assert used(tmp_path / "seed-1") == approx([0.01, 0.005, 0.006, 0.003])
+
+
+def resumed_with(stored, rate):
+    before = SettingLayers().over({"version": 2, "learner": stored})
+    (layers := before.over(before.values)).add({"learner.learning_rate": rate}, "settings")
+    start_given_rates(layers, before, 500_000)
+    return rates_of(layers, 5e5, 1e6)[0]
+
+
+def test_a_given_rate_replaces_points_even_if_it_is_the_unused_stored_one():
+    stored = {"schedule": [[0, 0.3], ["1M", 0.1]], "learning_rate": 0.001}
+    assert resumed_with(stored, 0.001) == approx([0.001, 0.1])
+
+
+def test_a_given_rate_below_the_final_one_does_not_rise():
+    stored = {"learning_rate": 0.3, "final_learning_rate": 0.1}
+    assert resumed_with(stored, 0.01) == approx([0.01, 0.01])
+
+
+def test_a_rate_beside_points_is_refused():
+    with pytest.raises(canter.UsageError, match="Remove one of the two"):
+        resolve(layers_of({"schedule": [[0, 0.3]], "learning_rate": 0.1}))
+
+
+@pytest.mark.slow
+def test_a_new_run_from_a_resumed_runs_settings_starts_its_schedule_at_once(tmp_path):
+    canter.train(WALK, steps=128, out=tmp_path / "old", settings=tiny(learner=UNLIMITED))
+    canter.resume(tmp_path / "old", steps=256, settings={"learner.learning_rate": 0.004})
+    canter.train(tmp_path / "old/config.yaml", out=tmp_path / "new")
+    assert used(tmp_path / "new") == approx([0.004, 0.002])

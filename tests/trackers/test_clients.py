@@ -66,6 +66,7 @@ def warnings_in(caplog):
 def train_and_resume(track):
     """Train until a kill that comes after the last checkpoint, and resume with one change."""
     kwargs = {"login": {"password": SECRET}, "feed": f"db://me:{SECRET}@host", "year": 2025}
+    kwargs["store"] = f"host=x password = {SECRET} user=me"
     settings = tiny(
         env={"kwargs": kwargs},
         evaluation={"every": 256, "video": "gif"},

@@ -1,5 +1,6 @@
 """Numbers in `info` as metrics, a held-out environment, and going by any metric."""
 
+import functools
 import json
 import shutil
 from pathlib import Path
@@ -153,11 +154,37 @@ def test_patience_ends_the_run_and_survives_a_resume(tmp_path, capsys):
     assert checkpoint_steps(tmp_path)[-1] == 384 + 3 * 128
 
 
-def test_a_new_held_out_variant_on_resume_replaces_the_best_agent(tmp_path):
-    canter.train(MARKET, steps=512, out=tmp_path, settings=settings())
-    canter.resume(tmp_path, steps=640, settings={"evaluation.env.kwargs.price": -1.0})
-    best = canter.load(tmp_path, best=True).provenance
-    assert best.step == 640 and best.score < 0
+@pytest.mark.parametrize("change", [{"eval_env": Market(price=-1.0)}, {"eval_env": MARKET}])
+def test_the_best_agent_is_judged_again_in_a_new_held_out_environment(change, tmp_path):
+    canter.train(MARKET, steps=512, out=tmp_path, settings=settings(), eval_env=Market(price=9.0))
+    assert canter.load(tmp_path, best=True).provenance.score > LENGTH
+    canter.resume(tmp_path, steps=640, **change)
+    assert canter.load(tmp_path, best=True).provenance.score <= LENGTH
+
+
+def test_a_best_agent_from_past_the_checkpoint_keeps_its_place(tmp_path):
+    chosen = settings(metric="own") | {"checkpoint": {"every": 256}}
+    canter.train(MARKET, steps=384, out=tmp_path, settings=chosen, callback=own_metric)
+    shutil.rmtree(tmp_path / "checkpoints/384")  # As if the run had been killed before it.
+    canter.resume(tmp_path, steps=512, callback=lambda report: report.log("own", -1000))
+    assert canter.load(tmp_path, best=True).provenance.picked_by == {"own": 0}
+
+
+@pytest.mark.parametrize("make", [Market, trading.Traders])
+def test_eval_env_is_played_as_it_was_given(make):
+    sizes = {"learner": tiny()["learner"] | {"rollout": 128}, "network": tiny()["network"]}
+    agent = canter.train(make(), steps=128, settings=sizes, eval_env=make(2025))
+    alone = canter.train(make(), steps=128, settings=sizes)
+    later = canter.resume(alone, steps=256, eval_env=make(2025))
+    from_factory = canter.train(
+        make,
+        steps=128,
+        settings=settings({"kwargs": {"year": 2000}}),
+        eval_env=functools.partial(make, year=2025),
+    )
+    assert [x.history[-1]["eval/info/year"] for x in (agent, later, from_factory)] == [2025] * 3
+    with pytest.raises(canter.UsageError, match="Pass a second one as `eval_env`"):
+        canter.train(make(), steps=128, settings=sizes | {"evaluation": {"env": NEXT_YEAR}})
 
 
 def test_an_object_says_that_it_has_no_evaluation_and_takes_a_second_one(tmp_path, capsys):

@@ -47,6 +47,8 @@ class Provenance(BaseModel):
     """Whether the environment gave action masks. If so, the agent refuses to act without one."""
     imported_from: str | None = None
     """What trained the policy, such as "Stable-Baselines3 2.9.0, A2C", if Canter did not."""
+    picked_by: dict[str, float] = {}
+    """For a best agent that was not picked by its return: `evaluation.metric`, with its value."""
 
 
 class Parent(BaseModel):

@@ -169,7 +169,13 @@ def describe_choice(
 
 def has_other_best(folder: RunFolder) -> bool:
     """Whether the run has a best agent that is not also its latest."""
-    return folder.best.exists() and len(set(_digests(folder))) > 1
+    if not (folder.best.exists() and len(set(_digests(folder))) > 1):
+        return False
+    try:  # One policy has two different files if only the best one says what it was picked by.
+        best, latest = (read_agent(file)[1] for file in (folder.best, folder.agent))
+    except UsageError:
+        return True
+    return not (best.picked_by and best.step == latest.step)
 
 
 def _digests(folder: RunFolder) -> list[str]:

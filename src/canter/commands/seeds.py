@@ -123,7 +123,9 @@ def _write_seeds(
         for folder in old:
             stack.enter_context(folder.locked())
         if old:
-            trial = _with(layers, {"evaluation": {"every": 0, "video": None, "patience": None}})
+            trial = _with(
+                layers, {"evaluation": {"every": 0, "video": None, "patience": None, "env": None}}
+            )
             if is_fused:
                 _use_one_device(trial, stack)
             train_run(trial, None, Caller(caller.env, progress=False), until_first_update=True)

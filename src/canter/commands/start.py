@@ -129,16 +129,18 @@ def open_run(
     if stored and rank() == 0:
         stack.enter_context(stored.locked())
     snapshot = next(iter(builder.snapshots.values()), None)
-    if not (stored or snapshot) and layers.get(
-        "env.placement"
-    ):  # From another run's settings file.
+    has_begun = snapshot or (stored and stored.checkpoints.steps())
+    # Another run's settings file has these, and they are true of that run alone.
+    if not (stored or snapshot) and layers.get("env.placement"):
         layers.add({"env.placement": None}, "")
+    for key in ("learner.schedule_start", "learner.critic_schedule_start"):
+        if not has_begun and layers.get(key) and not layers.is_from_caller(key):
+            layers.add({key: 0}, "")
     load_plugins(layers)
     if stored:
         _check_can_go_on(stored, layers, caller.env)
     if snapshot:
         check_same_learner(layers, snapshot.layers())
-    has_begun = snapshot or (stored and stored.checkpoints.steps())
     warm, inherited = (None, {}) if has_begun else read_warm_start(layers)
     settings = provisional_settings(layers, inherited)
     if folder and not stored:

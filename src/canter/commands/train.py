@@ -16,7 +16,6 @@ from canter.config.targets import add_target
 from canter.core.errors import UsageError
 from canter.core.settings import Values
 from canter.core.system.notebooks import is_interactive
-from canter.envs.kinds import is_env_object
 from canter.runs.folder import RunFolder
 from canter.runs.replacement import finish_replacement
 from canter.runs.seed_folder import SeedFolder
@@ -112,6 +111,11 @@ def train(
             is the latest agent, or with `seeds` a list. In a notebook or at a prompt, that is
             returned instead.
     """
+    if isinstance(warm_start, Agent):
+        raise UsageError(
+            "`warm_start` is a run folder or an agent file. Write the agent with agent.save(path), "
+            "or go on with its run by canter.resume(agent)."
+        )
     layers = SettingLayers()
     given = add_target(layers, target)
     layers.add({} if settings is None else settings, "settings")
@@ -196,7 +200,12 @@ def _until_interrupted(training: Callable[[], T]) -> T:
     except KeyboardInterrupt as interrupt:
         if not (is_interactive() and (agent := vars(interrupt).get("agent"))):
             raise
-        print("Interrupted. This is the agent so far, which canter.resume takes.", file=sys.stderr)
+        what = (
+            "These are the agents so far, each of"
+            if isinstance(agent, list)
+            else "This is the agent so far,"
+        )
+        print(f"Interrupted. {what} which canter.resume takes.", file=sys.stderr)
         return agent
 
 
@@ -218,6 +227,9 @@ def _add_eval_env(layers: SettingLayers, eval_env: object) -> object:
             f"`eval_env` should be an environment, a factory or an id, not {eval_env}."
         )
     # An object's `id` is null, which tells a later resume that the object is needed again.
-    built = {"kwargs": None} if is_env_object(eval_env) else {}
-    layers.add({"evaluation.env": named.values["env"] | built}, "eval_env")
+    layers.add({"evaluation.env": named.values["env"]}, "eval_env")
+    if not layers.get("evaluation.env.kwargs"):  # Training's would override its own arguments.
+        layers.add({"evaluation.env.kwargs": None}, "eval_env")
+    if layers.get("evaluation.every") == 0 and not layers.is_from_caller("evaluation.every"):
+        layers.add({"evaluation.every": "auto"}, "eval_env")  # The run had nothing to play so far.
     return given

@@ -165,6 +165,7 @@ def _for_instances(sources: _Sources) -> Values:
         evaluates = not is_single and layers.get("self_play") is None
     else:
         evaluates = not (env.is_dataset or (is_single and not layers.get("evaluation")))
+    evaluates |= bool(layers.get("evaluation.env")) and not env.is_dataset
     count = env.count or (1 if is_single and not (kind and is_offline(kind)) else None)
     return merge(
         {"env": {"count": count}} if count else {},

@@ -40,6 +40,7 @@ def validate(layers: SettingLayers, defaults: Values) -> Settings:
     with layers.locating():
         _check_demonstrations(settings)
         _check_shifts(settings)
+        _check_rate_is_used(layers, settings)
         settings.evaluation.applied_to(settings.env)  # For its errors.
         _check_atari(layers, settings)
     # A user's own file gets today's defaults, whichever earlier version it names.
@@ -81,6 +82,15 @@ def _check_shifts(settings: Settings) -> None:
         raise SettingError(
             "replay.shift", f"{problem} Turn off this or network.subtract_background."
         )
+
+
+def _check_rate_is_used(layers: SettingLayers, settings: Settings) -> None:
+    """Refuse a rate that a schedule of points would replace. A stored run lists both."""
+    rate, schedule = "learner.learning_rate", "learner.schedule"
+    is_overridden = layers.is_from_caller(schedule) and not layers.is_from_caller(rate)
+    is_meant = layers.get(rate) is not None and layers.get("version") is None and not is_overridden
+    if is_meant and not isinstance(settings.learner.schedule, str):
+        raise SettingError(rate, f"the points of {schedule} give the rates. Remove one of the two.")
 
 
 def _check_atari(layers: SettingLayers, settings: Settings) -> None:

@@ -14,7 +14,10 @@ _SECRET_NAME = re.compile(
 _SECRET_TEXT = re.compile(
     r"(?<=://)[^/\s]+(?=@)"  # A URL's user and password.
     r"|(?<=\?)[^\s=]+=\S+"  # A URL's query.
-    r"|(?i:(?<=password=)|(?<=pwd=)|(?<=token=)|(?<=secret=)|(?<=key=)|(?<=bearer ))[^\s;]+"
+)
+_ASSIGNED_SECRET = re.compile(
+    r"""((?:password|pwd|token|secret|key)\s*=\s*|bearer\s+)('[^']*'|"[^"]*"|[^\s;]+)""",
+    re.IGNORECASE,
 )
 _LIKE_A_KEY = re.compile(r"(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z\d]{20,}")
 _SHORTEST_SECRET = 8
@@ -30,7 +33,7 @@ def without_credentials(text: str) -> str:
     for name, value in os.environ.items():
         if len(value) >= _SHORTEST_SECRET and value in text and name not in ("PWD", "OLDPWD"):
             text = text.replace(value, HIDDEN) if is_secret_name(name) else text
-    return _SECRET_TEXT.sub(HIDDEN, text)
+    return _ASSIGNED_SECRET.sub(rf"\1{HIDDEN}", _SECRET_TEXT.sub(HIDDEN, text))
 
 
 def shareable(value: object, *, is_free: bool = False) -> object:

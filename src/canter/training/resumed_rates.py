@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 
 _STARTS = {"learning_rate": "schedule_start", "critic_learning_rate": "critic_schedule_start"}
 """For each rate, the setting that holds the step from which it falls."""
+_FINAL = "learner.final_learning_rate"
 
 
 def start_given_rates(layers: SettingLayers, stored: SettingLayers, step: int) -> None:
@@ -30,12 +31,17 @@ def start_given_rates(layers: SettingLayers, stored: SettingLayers, step: int) -
     now, before = resolve(layers), resolve(stored)
     learner = now.learner
     if now.total_steps == before.total_steps:
-        given = [name for name in given if getattr(learner, name) != getattr(before.learner, name)]
+        given = [
+            name for name in given if getattr(learner, name) != _stored_value(before.learner, name)
+        ]
     if not given:
         log.info("The rates and the steps are as they were, so the schedule goes on unchanged.")
         return
     if isinstance(learner.schedule, str):
         changes: Values = {start: step for rate, start in _STARTS.items() if rate in given}
+        final, keeps_final = learner.final_learning_rate, layers.is_from_caller(_FINAL)
+        if "learning_rate" in given and final and final > learner.learning_rate and not keeps_final:
+            changes["final_learning_rate"] = learner.learning_rate  # Or else the rate would rise.
     else:
         changes = _changed_points(now, given, step)
     # Not as a layer, which the other behaviours of a scene would get too. They are at other steps.
@@ -44,6 +50,13 @@ def start_given_rates(layers: SettingLayers, stored: SettingLayers, step: int) -
         keeps_own = learner.critic_learning_rate and "critic_learning_rate" not in given
         note = " The critic keeps its learner.critic_learning_rate." * bool(keeps_own)
         log.info(f"The learning rate goes on from {learner.learning_rate:g}.{note}")
+
+
+def _stored_value(learner: LearnerSettings, name: str) -> object:
+    """The value of the setting `name`. The first of any points stands for `learning_rate`."""
+    if name == "learning_rate" and not isinstance(learner.schedule, str):
+        return learner.schedule[0][1]
+    return getattr(learner, name)
 
 
 def _changed_points(settings: Settings, given: list[str], step: int) -> Values:

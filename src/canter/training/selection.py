@@ -54,6 +54,12 @@ def comparable_threshold(env_info: EnvInfo, settings: Settings) -> float | None:
     return None if limit and threshold <= 0 else threshold
 
 
+def with_score(provenance: Provenance, score: Score) -> Provenance:
+    """Return `provenance` with the results of an evaluation."""
+    facts = {"score": score.mean_return, "cut": score.cut, "faults": score.faults}
+    return provenance.model_copy(update=facts)
+
+
 class Selection:
     """Keeps a copy of the best evaluated agent, and in the end compares it with the latest."""
 
@@ -63,11 +69,10 @@ class Selection:
         env_info: EnvInfo,
         counters: Counters,
         best: tuple[Policy, Provenance] | None,
-        best_row: Mapping[str, float],
     ) -> None:
-        """`env_info` is evaluation's. `best_row` has the metrics of the `best` agent's step."""
+        """`env_info` is evaluation's."""
         self._settings, self._env_info, self._counters = settings, env_info, counters
-        self.best, self._best_row = best, best_row
+        self.best = best
         self._replayed: set[int] = set()
         """The training steps of the agents that `with_whole_score` has evaluated again."""
 
@@ -85,8 +90,7 @@ class Selection:
         def replayed(policy: Policy, provenance: Provenance) -> Provenance:
             score = play_whole(policy)
             self._replayed.add(provenance.step)
-            facts = {"score": score.mean_return, "cut": score.cut, "faults": score.faults}
-            return provenance.model_copy(update=facts)
+            return with_score(provenance, score)
 
         if not self._settings.evaluation.goes_by_return:
             return provenance
@@ -94,7 +98,7 @@ class Selection:
             self.best = self.best[0], replayed(to_device(self.best[0]), self.best[1])
         if provenance.score is None or not self._is_too_short(provenance):
             return provenance
-        held = self._merit(self.best[1], self._best_row) if self.best else None
+        held = self._merit(self.best[1]) if self.best else None
         return provenance if held and provenance.score < held[0] else replayed(policy, provenance)
 
     def offer(self, policy: Policy, provenance: Provenance, row: Mapping[str, float]) -> bool:
@@ -103,12 +107,30 @@ class Selection:
         `row` has the metrics of the agent's step. Of two agents with equal scores, the one from the
         later step ranks higher.
         """
-        if (merit := self._merit(provenance, row)) is None:
+        evaluation = self._settings.evaluation
+        is_own = evaluation.metric in row and not evaluation.goes_by_return
+        picked_by = {evaluation.metric: row[evaluation.metric]} if is_own else {}
+        provenance = provenance.model_copy(update={"picked_by": picked_by})
+        if (merit := self._merit(provenance)) is None:
             return False
-        if self.best and (held := self._merit(self.best[1], self._best_row)) and merit <= held:
+        if self.best and (held := self._merit(self.best[1])) and merit <= held:
             return False
-        self.best, self._best_row = (jax.tree.map(np.array, policy), provenance), dict(row)
+        self.best = jax.tree.map(np.array, policy), provenance
         return True
+
+    def judge_best_again(
+        self, play: Callable[[Policy], Score], play_whole: Callable[[Policy], Score]
+    ) -> bool:
+        """Evaluate the best agent anew, and return whether its score has changed.
+
+        After a resume, its stored score may be from another environment or of another metric.
+        """
+        assert self.best
+        (policy, stored), self.best = self.best, None
+        score = play(on_device := to_device(policy))
+        scored = self.with_whole_score(on_device, with_score(stored, score), play_whole)
+        self.offer(policy, scored, score.metrics)
+        return not self.best or self.best[1] != stored
 
     def result(
         self,
@@ -153,7 +175,7 @@ class Selection:
             return False
         if not Score.measures(settings.evaluation.metric):
             return False
-        return bool(self.best and self.best[1] != latest)
+        return bool(self.best and self.best[1].model_copy(update={"picked_by": {}}) != latest)
 
     def compare(self, evaluator: Evaluator, latest: Agent) -> Comparison:
         """Play the best and the latest agent from the same seeds, and return the comparison.
@@ -194,14 +216,14 @@ class Selection:
         decided = ComparedMetric(name=settings.metric, best=values[0], latest=values[1])
         return comparison.model_copy(update={"winner": winner, "metric": decided})
 
-    def _merit(self, provenance: Provenance, row: Mapping[str, float]) -> tuple[float, int] | None:
+    def _merit(self, provenance: Provenance) -> tuple[float, int] | None:
         """Return the key by which agents are ranked: `evaluation.metric`, and then the step.
 
         In self-play, the Elo rating stands in for the return. Returns None for an agent that lacks
         the metric, whose evaluation had a fault, or whose return is from episodes cut too short.
         """
         if not (evaluation := self._settings.evaluation).goes_by_return:
-            merit = evaluation.merit(row)
+            merit = evaluation.merit(provenance.picked_by)
             is_spoilt = provenance.faults and Score.measures(evaluation.metric)
             return None if merit is None or is_spoilt else (merit, provenance.step)
         if provenance.rating is not None:

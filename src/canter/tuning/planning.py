@@ -114,7 +114,10 @@ class Planner:
                 ends = [{LEARNER: kind, key: value} for value in values.extremes]
                 built = [self._built(key, x) for x in self._all("describe", ends, False)]
                 spaces[kind][key] = _typed(values, built[0].settings.get(key))
-            if key.startswith(_CHANGES_SCORES):
+            if (
+                key.startswith(_CHANGES_SCORES)
+                and self._request.layers.get(f"evaluation.{key}") is None
+            ):
                 log.warning(
                     f"{key} changes the environment that trials are scored in. If it changes the "
                     f"rewards, give evaluation.{key} one value, or the easiest task will win."

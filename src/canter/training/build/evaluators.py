@@ -1,6 +1,7 @@
 """Opening the evaluator and the video recorder that a run uses while it trains."""
 
 import dataclasses
+import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
@@ -22,6 +23,8 @@ from canter.evaluation.video import RenderOptions, VideoRecorder, check_renders
 from canter.learners.kinds import is_offline
 from canter.networks.policy import Policy
 
+log = logging.getLogger(__name__)
+
 _MOST_PROCESSES = 4
 """The most workers that evaluation starts when each instance needs a process of its own."""
 
@@ -38,6 +41,8 @@ def evaluation_factory(
     if evaluation.patience and not evaluation.every:
         problem = "it counts evaluations, and this run has none. Set evaluation.every."
         raise SettingError("evaluation.patience", problem)
+    if evaluation.env and not evaluation.every:
+        log.warning("The held-out environment is not played, since evaluation.every is 0.")
     if not (evaluation.env and evaluation.every):
         return training
     env = evaluation.applied_to(training.settings)
@@ -54,6 +59,9 @@ def evaluation_factory(
             "`eval_env` is the training environment itself, whose episodes evaluations would "
             "break off. Build a second one."
         )
+    if env.kwargs and is_env_object(given):
+        problem = "the environment is already built. Pass a second one as `eval_env`."
+        raise SettingError("evaluation.env.kwargs", problem)
     with blaming_evaluation_env():
         factory = EnvFactory.find(env, given)
     stack.callback(factory.configuration.restore)

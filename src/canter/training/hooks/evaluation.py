@@ -1,24 +1,19 @@
 """Evaluating a job's policy as it trains, keeping the best agent, and choosing the result."""
 
 import functools
-import json
 import logging
-import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
-from pathlib import Path
 
 import numpy as np
 
 from canter.agent.file import Provenance
 from canter.collect.acting_policy import ActingPolicy
 from canter.config.evaluation import RETURN
-from canter.config.paths import map_paths
 from canter.core.errors import CanterError, suggest
 from canter.core.ranks import gather, rank
 from canter.core.seeds import Purpose, episode_seed
-from canter.core.settings import Values
 from canter.core.tensors import Tensors
 from canter.evaluation.action_variation import ActionVariation
 from canter.evaluation.multiagent import NoAgentsError
@@ -28,39 +23,35 @@ from canter.training.hooks.base import Hook
 from canter.training.job import Iteration, Job
 from canter.training.patience import Patience
 from canter.training.reports import Report
-from canter.training.selection import Selection, comparable_threshold
+from canter.training.selection import Selection, comparable_threshold, with_score
 
 log = logging.getLogger(__name__)
 
 _AUTO_GAPS = (8_000, 100_000)
 """The fewest and the most steps between two evaluations, if `evaluation.every` is `auto`."""
-_HELD_OUT = "evaluation_env"
+_COMPARABLE_AFTER = "comparable_after"
 
 
 class EvaluationHook(Hook):
     """Scores the policy every `evaluation.every` steps, and sets `job.result` at the end."""
 
     def set_up(self, job: Job, checkpoint: Tensors | None) -> None:
-        digest = _digest(job.settings.evaluation.env)
-        stored, since = (checkpoint or {}).get(_HELD_OUT, (0, 0))
-        self._has_new_env = job.is_resumed and digest != stored
-        self._held_out = digest, job.counters.step if self._has_new_env else int(since)
-        """A digest of `evaluation.env`, and the step after which evaluations have used it."""
+        stored = checkpoint.get(_COMPARABLE_AFTER) if checkpoint else None
+        self._is_held_out = bool(job.settings.evaluation.env) or stored is not None
+        """Whether the run has an `evaluation.env`, or has ever had one."""
+        self._comparable_after = 0 if stored is None else int(stored)
+        """The step after which all evaluations have played the same environment."""
 
     def on_start(self, job: Job) -> None:
-        self._job, settings, since = job, job.settings.evaluation, self._held_out[1]
-        best = job.writer.read_best() if job.writer else job.best
-        if best and best[1].step <= since and self._held_out != (0, 0):
-            # Its score cannot be compared with those in the new environment.
-            best = best[0], best[1].model_copy(update={"score": None})
+        self._job, settings = job, job.settings.evaluation
+        job.best = job.writer.read_best() if job.writer else job.best
+        self._selection = Selection(job.settings, job.parts.evaluation_info, job.counters, job.best)
+        self._doubts_best = job.is_resumed and self._may_have_other_score(job)
+        self._patience = Patience(settings)
         needs_rows = job.is_resumed and (settings.patience or not settings.goes_by_return)
-        rows = [row for row in job.history() if row["step"] > since] if needs_rows else []
-        best_row = next((row for row in rows if best and row["step"] == best[1].step), {})
-        info = job.parts.evaluation_info
-        self._selection = Selection(job.settings, info, job.counters, best, best_row)
-        job.best, self._patience = best, Patience(settings)
-        for row in rows:
-            self._patience.add(row)
+        for row in job.history() if needs_rows else ():
+            if row["step"] > self._comparable_after:
+                self._patience.add(row)
         self._check_patience()
         self._scored: Provenance | None = None
         self._has_no_agents = self._has_missed_metric = False
@@ -77,13 +68,14 @@ class EvaluationHook(Hook):
             return {}
         variation = ActionVariation(job.parts.env_info.behaviour.codec)
         try:
+            if self._doubts_best:
+                self._judge_best_again()
             score = self._on_first_rank(functools.partial(self._film_and_score, variation))
         except NoAgentsError:  # The scene's other behaviours must not lose their run for this.
             self._has_no_agents = True
             log.warning(f"{job.behaviour} plays too rarely to be evaluated, so it gets no score.")
             return {}
-        facts = {"score": score.mean_return, "cut": score.cut, "faults": score.faults}
-        provenance = job.provenance().model_copy(update=facts)
+        provenance = with_score(job.provenance(), score)
         self._scored = self._selection.with_whole_score(
             job.trainer.policy, provenance, self._score_whole_episodes
         )
@@ -108,15 +100,38 @@ class EvaluationHook(Hook):
             self._check_has_metric(report)
 
     def state(self) -> Tensors:
-        return {_HELD_OUT: np.array(self._held_out)} if any(self._held_out) else {}
+        is_needed = self._is_held_out or self._comparable_after
+        return {_COMPARABLE_AFTER: np.array(self._comparable_after)} if is_needed else {}
 
     def on_end(self, job: Job) -> None:
         # A stored comparison may have been played beside other agents of the other behaviours.
         has_companions = bool(job.options.runner and len(job.options.runner.participants) > 1)
-        afresh = has_companions or self._has_new_env
+        afresh = has_companions or self._is_held_out
         job.result = self._selection.result(
             job.agent(), job.parts.evaluator, job.writer, self._evaluating, afresh
         )
+
+    def _may_have_other_score(self, job: Job) -> bool:
+        """Whether an evaluation may now give the stored best agent another score than it has.
+
+        Settings cannot tell whether a held-out environment is the same, as it may be an object.
+        """
+        settings = job.settings.evaluation
+        if not job.best or job.best[1].rating is not None or not Score.measures(settings.metric):
+            return False
+        goes_by = set() if settings.goes_by_return else {settings.metric}
+        return self._is_held_out or job.best[1].picked_by.keys() != goes_by
+
+    def _judge_best_again(self) -> None:
+        job, settings = self._job, self._job.settings.evaluation
+
+        def play(policy: Policy) -> Score:
+            return self._on_first_rank(lambda x, seed: x.score(policy, settings.episodes, seed))
+
+        if self._selection.judge_best_again(play, self._score_whole_episodes):
+            self._comparable_after, self._patience = job.counters.reported_step, Patience(settings)
+            self._store_best()
+        self._doubts_best = False
 
     def _offer(self, report: Report) -> None:
         job, candidate = self._job, self._candidate
@@ -133,12 +148,16 @@ class EvaluationHook(Hook):
 
     def _check_patience(self) -> None:
         job, settings = self._job, self._job.settings.evaluation
+        had_run_out = job.is_out_of_patience
         # Only rank 0's callback may have logged the metric.
         job.is_out_of_patience = bool(settings.patience and gather(self._patience.has_run_out)[0])
-        if job.is_out_of_patience and not job.has_all_steps:
+        if job.is_out_of_patience and not (had_run_out or job.has_all_steps):
+            ending = ", so training ends"
+            if job.options.runner and len(job.options.runner.env.behaviours) > 1:
+                ending = f" of {job.behaviour}. Training ends when no behaviour improves"
             log.info(
-                f"{settings.metric} has not improved in {settings.patience} evaluations, so "
-                "training ends. To train further, resume with a higher evaluation.patience."
+                f"{settings.metric} has not improved in {settings.patience} evaluations{ending}. "
+                "To train further, resume with a higher evaluation.patience."
             )
 
     def _check_has_metric(self, report: Report) -> None:
@@ -147,9 +166,11 @@ class EvaluationHook(Hook):
         if self._patience.record is None and is_due and not rank():
             self._has_missed_metric, name = True, self._job.settings.evaluation.metric
             known = [x for x in report.metrics if x.startswith(("eval/", "episode/", "info/"))]
+            is_cut = name.startswith("eval/info/") and "eval/cut" in report.metrics
+            cause = "An episode that is abandoned has no last info." if is_cut else ""
             log.warning(
                 f"evaluation.metric: the run has had no '{name}' so far, and so has no best "
-                f"agent. {suggest(name, known)}"
+                f"agent. {cause or suggest(name, known)}"
             )
 
     def _is_due(self, job: Job) -> bool:
@@ -199,11 +220,3 @@ class EvaluationHook(Hook):
             self._job.interrupts.allowed(),
         ):
             yield
-
-
-def _digest(changes: Values | None) -> int:
-    """A checksum of `evaluation.env` that stays the same if the project moves. 0 if it is unset."""
-    if not changes:
-        return 0
-    portable = map_paths({"env": changes}, lambda path, _: path.name, Path())
-    return zlib.crc32(json.dumps(portable, default=lambda x: type(x).__name__).encode())
