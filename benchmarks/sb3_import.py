@@ -43,13 +43,11 @@ def compare(case: dict, run: Path) -> tuple[str | None, float, float]:
     for observation, mask, expected, _ in case["steps"]:
         action, memory = agent.act(observation, memory, mask=mask)
         errors.append(np.abs(action - expected.astype(float)).max())
-    # If VecNormalize came first, Canter fills a new stack otherwise, and its import says so.
-    unlike = 0 if agent.policy.memory.pads_with_zeros else agent.behaviour.frame_stack - 1
-    full, value_error = slice(unlike, None), np.nan
+    value_error = np.nan
     if name:
         found = canter.load_critic(run).values(batched(observations), np.array(actions))
-        value_error = np.abs(found - values)[full].max() / np.abs(values).max()
-    return agent.provenance.imported_from, max(errors[full]), value_error
+        value_error = np.abs(found - values).max() / np.abs(values).max()
+    return agent.provenance.imported_from, max(errors), value_error
 
 
 def main() -> None:

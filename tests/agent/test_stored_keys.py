@@ -42,7 +42,7 @@ def test_the_json_keys_of_an_agent_file(tmp_path):
     assert body["parents"][0].keys() == keys("network weight")
     assert body["network"].keys() == body["parents"][0]["network"].keys() == keys(NETWORK_KEYS)
     assert body["network"]["inputs"]["observation"].keys() == keys(
-        "kind channels scale normalize goal critic_only relative_to options"
+        "kind channels scale normalize per_frame goal critic_only relative_to options"
     )
 
 

@@ -73,6 +73,19 @@ def test_sequences_replay_the_probabilities_that_acting_had(target, padding, tmp
     assert [row["policy/kl"] for row in rows(tmp_path)[1:]] == approx([0] * 2, abs=1e-7)
 
 
+@pytest.mark.slow
+def test_statistics_for_each_frame_start_as_the_shared_ones_do():
+    shared, apart = (
+        canter.train(
+            WALK,
+            steps=128,
+            settings=tiny(env={"frame_stack": 2}, network={"inputs": {"observation": own}}),
+        ).policy.preprocessor.moments["observation"]
+        for own in ({}, {"per_frame": True})
+    )
+    assert np.asarray(apart.mean) == approx(np.stack([shared.mean] * 2), abs=1e-6)
+
+
 def on_a_tape(kind, ticks):
     with opened(Walk, count=1, frame_stack=3) as envs:
         settings = tiny(kind, env={"count": 1}, network=EVERYTHING)

@@ -10,10 +10,10 @@ from canter.config.layers import SettingLayers
 from canter.config.resolve import resolve
 from canter.config.settings import each_setting
 from canter.runs.folder import RunFolder
-from canter.runs.migrations import ADDED_IN_VERSION_2
+from canter.runs.migrations import ADDED_IN_VERSION_2, migrated_body
 from canter.runs.yaml_files import format_yaml
 from canter.training.build.warm_start import WarmStart
-from canter.training.run_writer import read_config
+from canter.training.run_writer import fixed_settings, read_config
 
 
 @pytest.fixture
@@ -64,3 +64,14 @@ def test_inherited_critics_keep_the_scale_of_their_rewards(runs):
     warm = WarmStart.read(runs / "td3")
     assert not resolve(SettingLayers(), None, warm.defaults("td3")).rewards["extrinsic"].normalize
     assert resolve(SettingLayers(), None, warm.defaults("sac")).rewards["extrinsic"].normalize
+
+
+def test_a_stored_checkpoints_inputs_have_all_of_todays_keys(runs):
+    """A resume compares each input's section as a whole."""
+    old = {"kind": "vector", "channels": None, "scale": None, "normalize": None, "goal": False}
+    old |= {"critic_only": False, "relative_to": None, "options": {}}
+    body = RunFolder(runs / "td3").checkpoints.newest_body()
+    body["fixed"]["network.inputs"] = {"observation": old}
+    (layers := SettingLayers()).add({"network.inputs.observation": old}, "")
+    stored = migrated_body("checkpoint", 1, body)["fixed"]["network.inputs"]
+    assert stored == fixed_settings(resolve(layers))["network.inputs"]

@@ -195,19 +195,30 @@ def test_vec_normalize(imported, tmp_path, mean_return):
 
 
 @pytest.mark.parametrize("stacks_first", [False, True])
-def test_stacked_frames_are_found_from_the_environment(imported, stacks_first):
+def test_stacked_frames_are_found_from_the_environment(imported, stacks_first, tmp_path):
+    """The newest frame's statistics would clip the zeros at the start, and the older's do not."""
     mean, variance = (
         np.r_[MEAN + stacks_first, MEAN],
-        np.r_[VARIANCE * (1 + stacks_first), VARIANCE],
+        np.r_[VARIANCE * (1 + 99 * stacks_first), VARIANCE],
     )
     kept = slice(None if stacks_first else 3)
-    statistics = normalizer_file(moments(mean[kept], variance[kept]), clip_obs=np.inf)
-    weights, stack = weights_of("PPO", inputs=6), spaces.Box(-3, 9, (6,))
+    statistics = normalizer_file(moments(mean[kept], variance[kept]), clip_obs=0.5)
+    bounds = (np.repeat(x, 2) for x in (VECTOR.low, VECTOR.high))
+    weights, stack = weights_of("PPO", inputs=6), spaces.Box(*bounds)
     agent = imported("PPO", weights, stack, statistics=statistics, env=Spaces())
-    earlier = np.concatenate([0 * SEEN[:1], SEEN[:-1]])
+    earlier = np.concatenate([[0 * MEAN if stacks_first else MEAN], SEEN[:-1]])
     inputs = (np.concatenate([earlier, SEEN], axis=1) - mean) / np.sqrt(variance)
-    alike = slice(0 if stacks_first else 1, None)
-    assert played(agent, SEEN)[alike] == close_to(ppo_actions(weights, inputs)[alike])
+    assert played(agent, SEEN) == close_to(ppo_actions(weights, inputs.clip(-0.5, 0.5)))
+    agent.export(tmp_path / "model.onnx")  # It is checked against the agent.
+
+
+def test_another_environment_or_normalizer_is_not_taken_for_a_stack(imported):
+    weights = weights_of("PPO", inputs=6)
+    with pytest.raises(canter.UsageError, match="trained for another observation space"):
+        imported("PPO", weights, spaces.Box(-77, 77, (6,)), env=Spaces())
+    wide, statistics = spaces.Box(-1, 1, (6,)), normalizer_file(moments(MEAN, VARIANCE))
+    with pytest.raises(canter.UsageError, match="does not belong"):
+        imported("PPO", weights, wide, statistics=statistics, env=Spaces(wide))
 
 
 @pytest.mark.slow

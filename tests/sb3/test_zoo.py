@@ -6,6 +6,7 @@ import pytest
 from pytest import approx
 
 from canter.runs.yaml_files import read_yaml
+from canter.sb3.hyperparameters import Translation
 
 PPO = """
 atari:
@@ -113,3 +114,9 @@ def test_a_mistake_is_named_and_nothing_is_written(cli, tmp_path, name, text, ar
     result = cli("import", name, "--out", "out.yaml", *arguments.split())
     assert result.code == 2 and message in result.err
     assert {file.name: file.read_text() for file in tmp_path.iterdir()} == {name: text}
+
+
+def test_dqns_target_stays_fixed_through_the_updates_after_a_rollout():
+    entry = {"train_freq": 256, "gradient_steps": 128, "target_update_interval": 128, "tau": 0.5}
+    learner = Translation("DQN", entry).settings["learner"]
+    assert (learner["target_every"], learner["tau"]) == (128, 0.75)

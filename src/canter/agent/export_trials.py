@@ -4,6 +4,7 @@ import numpy as np
 
 from canter.networks.inputs import InputSpec
 from canter.networks.policy import Policy
+from canter.networks.preprocessing import has_moments_per_frame
 
 _SPREAD = 1.5
 """Trial values spread this many times as widely as the observations in training did."""
@@ -38,8 +39,9 @@ def _random_leaf(
         return rng.integers(low.astype(int), high.astype(int), shape, endpoint=True)
     moments = policy.preprocessor.moments.get(spec.name)
     if moments and spec.form != "image":
-        noise = _SPREAD * np.asarray(moments.deviation) * rng.standard_normal(shape)
-        values = spec.scale * (np.asarray(moments.mean) + noise)
+        newest = -1 if has_moments_per_frame(spec) else ...
+        mean, deviation = np.asarray(moments.mean)[newest], np.asarray(moments.deviation)[newest]
+        values = spec.scale * (mean + _SPREAD * deviation * rng.standard_normal(shape))
     else:
         # Uniform between the leaf's bounds if they are close, and otherwise near zero.
         is_bounded = high - low <= 255

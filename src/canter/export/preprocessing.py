@@ -10,6 +10,7 @@ from canter.core.spaces import Leaf
 from canter.export.graph import Value, concat
 from canter.maths.moments import RunningMoments
 from canter.networks.inputs import InputSpec
+from canter.networks.preprocessing import has_moments_per_frame
 
 Frames = Mapping[str, Sequence[Value]]
 """The stacked frames of each leaf, oldest first. Each is raw, `float32[batch, *leaf.shape]`."""
@@ -30,6 +31,8 @@ def prepared(spec: InputSpec, moments: RunningMoments | None, frames: Frames) ->
     flat = [frame.reshape(-1, spec.leaf.size) for frame in raw]
     if spec.form == "vector" and spec.leaf.kind == "discrete":
         return concat([one_hot(frame - spec.leaf.bounds[0], spec.leaf.choices) for frame in flat])
+    if has_moments_per_frame(spec):
+        return _scaled(spec, moments, concat(flat)).reshape(-1, *spec.shape)
     return concat([_scaled(spec, moments, frame) for frame in flat]).reshape(-1, *spec.shape)
 
 

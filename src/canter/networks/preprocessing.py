@@ -72,7 +72,8 @@ class Preprocessor(eqx.Module):
 
     A vector has running statistics for each element, an image for each channel, and entities for
     each feature. With `subtracts_background`, an image has a mean for each pixel, and a single
-    deviation. The stacked frames of a leaf share one set of statistics.
+    deviation. The stacked frames of a leaf share one set of statistics, unless its settings say
+    `per_frame`.
     """
 
     moments: dict[str, RunningMoments] = stored("moments")
@@ -122,6 +123,8 @@ class Preprocessor(eqx.Module):
             values, is_counted = _scaled(spec, frames), present[:, :, None]
             if spec.form == "entities":
                 is_counted = is_counted[..., None] & _is_real(frames)
+            elif has_moments_per_frame(spec):
+                values = jnp.repeat(values[:, :, None], spec.frames, axis=3)
             elif spec.subtracts_background:
                 step = max(present.size // _BACKGROUND_FRAMES, 1)
                 values, is_counted = values[::step], is_counted[::step]
@@ -179,7 +182,14 @@ def _prepared(spec: InputSpec, moments: RunningMoments | None, raw: jax.Array) -
     return values.reshape(*raw.shape[:2], *spec.shape)
 
 
+def has_moments_per_frame(spec: InputSpec) -> bool:
+    """Whether the leaf's statistics are `[frame, *leaf.shape]`."""
+    return spec.settings.per_frame and spec.form == "vector" and spec.frames > 1
+
+
 def _statistics_shape(spec: InputSpec) -> tuple[int, ...]:
+    if has_moments_per_frame(spec):
+        return spec.frames, *spec.leaf.shape
     if spec.form == "image":
         height, width, channels = spec.shape
         return (height, width) * spec.subtracts_background + (channels // spec.frames,)

@@ -21,6 +21,7 @@ class InputSettings(Section):
     channels: Literal["first", "last"] | None = setting(None, "Where an image's channels are.")
     scale: Number | None = setting(None, "Values are divided by this, as by 255 for uint8.", gt=0)
     normalize: bool | None = setting(None, "In place of `network.normalize`.")
+    per_frame: bool = setting(False, "Each stacked frame of a vector has its own statistics.")
     goal: bool = setting(False, "It sets the last dense layer's weights, through a hypernetwork.")
     critic_only: bool = setting(False, "The policy does not see it, and does not need it to act.")
     relative_to: str | None = setting(None, "Another entry, which is first subtracted from it.")

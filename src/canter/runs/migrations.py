@@ -86,6 +86,8 @@ def migrated_body(format_name: str, version: int, body: Values) -> Values:
     own = [key.removeprefix("learner.") for key in body["fixed"]]
     added = {f"learner.{name}": value for name, value in _added_to_learner(own).items()}
     fixed = ADDED_IN_VERSION_2 | added | body["fixed"]
+    if inputs := fixed.get("network.inputs"):
+        fixed["network.inputs"] = {key: {"per_frame": False} | x for key, x in inputs.items()}
     return body | {"agent": _migrated_agent(body["agent"]), "fixed": fixed}
 
 

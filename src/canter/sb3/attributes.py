@@ -23,7 +23,10 @@ def arguments_of(model: SavedModel) -> tuple[Values, list[str]]:
         if (value := _schedule(data[name], _SCHEDULES[name])) is None:
             notes.append(f"{name} is a function that cannot be read, so it is SB3's default.")
         elif isinstance(value, str):
-            notes.append(f"{name} is a schedule, taken to fall linearly from {value[4:]} to 0.")
+            end = _end_of(data[name]) if name == "learning_rate" else 0
+            arguments |= {"final_learning_rate": end} if end else {}
+            course = f"from {value[4:]} to {end:g}"
+            notes.append(f"{name} is a schedule, taken to fall linearly {course}.")
         arguments[name] = value
     if (frequency := unpickled(data.get("train_freq"))) is not None:
         arguments["train_freq"] = _frequency(frequency)
@@ -58,6 +61,14 @@ def _schedule(attribute: Any, most: float) -> float | str | None:
     words = [x for x in found if isinstance(x, str)]
     is_constant = any(word.startswith(("constant_fn", "ConstantSchedule")) for word in words)
     return numbers.pop() if is_constant else f"lin_{numbers.pop()}"
+
+
+def _end_of(attribute: Any) -> float:
+    """The last value of a schedule if it is a `LinearSchedule`, and otherwise 0."""
+    if (value := unpickled(attribute)).name.endswith(".FloatSchedule"):
+        value = as_dict(value.state)["value_schedule"]
+    is_linear = value.name.endswith(".LinearSchedule")
+    return float(as_array(as_dict(value.state).get("end", 0))) if is_linear else 0
 
 
 def _frequency(saved: Any) -> object:

@@ -44,7 +44,7 @@ class Translation:
                 own = merge(self._replay(1e-3, 256, 1), {"learner": self._td3(algorithm)})
             case "DQN":
                 own = self._replay(1e-4, 32, 4)
-                own["learner"] |= self._dqn(own["learner"]["updates_per_step"])
+                own["learner"] |= self._dqn(own["learner"])
             case _:
                 self.notes.append(f"ppo takes the place of {algorithm}, with its own defaults.")
                 del common["env"]
@@ -65,12 +65,17 @@ class Translation:
 
     def _learning_rate(self, default: float) -> Values:
         rate, falls = self._scheduled("learning_rate", default)
-        return {
+        final = self._take("final_learning_rate", None)
+        return ({"final_learning_rate": final} if final else {}) | {
             "learning_rate": rate,
             "critic_learning_rate": None,
             "schedule": "linear" if falls else "constant",
             "final_rate_share": 0.0,
         }
+
+    def _clipping(self, default: float) -> float | None:
+        norm = self._take("max_grad_norm", default)
+        return None if norm == math.inf else norm
 
     def _ppo(self) -> Values:
         clip, clip_falls = self._scheduled("clip_range", 0.2)
@@ -92,7 +97,7 @@ class Translation:
             "entropy": self._take("ent_coef", 0.0),
             "final_entropy": None,
             "value_weight": 2 * float(self._take("vf_coef", 0.5)),  # Canter halves the error.
-            "max_grad_norm": self._take("max_grad_norm", 0.5),
+            "max_grad_norm": self._clipping(0.5),
             "target_kl": target_kl and 1.5 * float(target_kl),  # SB3 stops at this multiple.
             "adaptive_kl": None,
             "wait_for_reward": False,
@@ -151,14 +156,16 @@ class Translation:
             "target_noise_clip": self._take("target_noise_clip", 0.5),
         }
 
-    def _dqn(self, updates_per_step: float) -> Values:
+    def _dqn(self, learner: Values) -> Values:
         self.notes.append("Canter's dqn is double DQN.")
         interval = self._take("target_update_interval", 10_000)  # SB3 counts environment steps.
+        # It moves the target only while it collects, so all updates after a rollout share one.
+        steps = max(interval, learner["rollout"] * self._envs)
         return {
-            "tau": self._take("tau", 1.0),
-            "target_every": max(math.floor(interval * updates_per_step), 1),
+            "tau": 1 - (1 - self._take("tau", 1.0)) ** (steps / max(interval, 1)),
+            "target_every": max(math.floor(steps * learner["updates_per_step"]), 1),
             "huber": 1.0,
-            "max_grad_norm": self._take("max_grad_norm", 10.0),
+            "max_grad_norm": self._clipping(10.0),
             "epsilon": self._take("exploration_initial_eps", 1.0),
             "final_epsilon": self._take("exploration_final_eps", 0.05),
             "exploration": self._take("exploration_fraction", 0.1),

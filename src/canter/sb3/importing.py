@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -109,7 +110,7 @@ def import_model(
         env_info = describe_env(layers, given)
         found, label = env_info.behaviour, env_info.label
     with blamed_on_file(model.path, KIND), np.errstate(all="ignore"):
-        behaviour, entries = matched(model, normalizer, found, label)
+        behaviour, entries = matched(model, normalizer, found, label, has_env=has_env)
         converter = Converter(model, networks, entries, normalizer)
         settings, notes = _settings(converter, behaviour, layers)
         pipeline = converter.filled(Pipeline.create(settings, behaviour, blank=True))
@@ -120,7 +121,7 @@ def import_model(
             trained_with_masks=model.algorithm == "MaskablePPO",
             imported_from=f"Stable-Baselines3 {model.version}, {model.algorithm}",
         )
-    _report(entries, notes, has_env=has_env)
+    _report(model, behaviour, entries, notes, has_env=has_env)
     if folder:
         _write(folder, settings, pipeline, provenance, force=force)
     return Agent(pipeline.policy, provenance)
@@ -153,12 +154,15 @@ def _settings(
         normalising(observations=observations, rewards=rewards, clip=normalizer.clip),
         {"network": _network(converter, behaviour), "learner": _fine_tuning(converter)},
     )
+    if model.algorithm == "SAC" and len(converter.networks.critics) != 2:
+        notes.append("Canter's SAC has two critics, which start from the model's first ones.")
     size = values.get("replay", {}).pop("size", None)
     layers.add({"env": behaviour.env_settings}, "")
 
     def tape_row_bytes(settings: Settings) -> int:
         return row_bytes(Pipeline.create(settings, behaviour, blank=True).row_layout)
 
+    notes += _drop_refused(values, layers, EnvTraits(behaviour=behaviour))
     try:
         settings = resolve(layers, EnvTraits(behaviour=behaviour, row_bytes=tape_row_bytes), values)
         if settings.replay and size < settings.replay.size:  # The default is what fits in memory.
@@ -169,11 +173,25 @@ def _settings(
     return settings, notes + translation.notes
 
 
+def _drop_refused(values: Values, layers: SettingLayers, traits: EnvTraits) -> list[str]:
+    """Remove from `values` each refused setting that only training reads, and return notes."""
+    try:
+        resolve(layers, traits, values)
+    except UsageError as error:
+        refused = re.findall(r"^(learner|replay)\.(\w+):", str(error), re.MULTILINE)
+        return [
+            f"{section}.{key} cannot be {values[section].pop(key)!r:.40}, so it has its default."
+            for section, key in refused
+            if key in values.get(section, {})
+        ]
+    return []
+
+
 def _network(converter: Converter, behaviour: Behaviour) -> Values:
     model, networks, entries = converter.model, converter.networks, converter.entries
     network = PLAIN_NETWORK | networks.settings(model)
     network["inputs"] = {entry.name: entry.settings for entry in entries}
-    if entries[0].frames > 1 and not any(entry.is_normalized_first for entry in entries):
+    if entries[0].frames > 1:
         network["frame_padding"] = "zeros"
     if any(entry.channels for entry in entries):
         network["vision"] = "nature_relu" if networks.actor.extractor else "flat"
@@ -203,13 +221,26 @@ def _fine_tuning(converter: Converter) -> Values:
     return learner
 
 
-def _report(entries: Sequence[Entry], notes: Sequence[str], *, has_env: bool) -> None:
+def _report(
+    model: SavedModel,
+    behaviour: Behaviour,
+    entries: Sequence[Entry],
+    notes: Sequence[str],
+    *,
+    has_env: bool,
+) -> None:
     if (frames := entries[0].frames) > 1:
         log.info(f"The agent stacks {frames} frames itself, so give it single observations.")
-    if any(entry.is_normalized_first for entry in entries):
+    for entry in (entry for entry in entries if entry.is_normalized_first and entry.offset.any()):
+        if not behaviour.observation.leaves[entry.name].offset:
+            log.warning(
+                f"VecFrameStack began each episode with the mean of {entry.name}. The agent has "
+                "zeros there, so its actions differ from SB3's until the stack is full."
+            )
+    if behaviour.masked and model.algorithm != "MaskablePPO":
         log.warning(
-            "VecFrameStack began each episode with normalised zeros. The agent repeats the first "
-            "observation instead, so its actions differ from SB3's until the stack is full."
+            f"The environment has action masks, which {model.algorithm} ignored. Canter obeys them "
+            "in training and evaluation, so scores may differ from SB3's."
         )
     if not has_env and any(entry.channels for entry in entries):
         flag = for_caller(command="--env", python="env=")

@@ -38,8 +38,18 @@ class Entry:
     scale: float
     moments: Moments | None
     """The statistics that it was normalised by, as `[frame, *leaf.shape]`."""
-    is_normalized_first: bool = False
-    """Whether `VecNormalize` came before `VecFrameStack`, whose zeros then stood for the mean."""
+    repeats: int = 1
+    """How many times the normaliser's statistics were repeated to cover `space`."""
+
+    @property
+    def is_normalized_first(self) -> bool:
+        """Whether `VecNormalize` came before `VecFrameStack`, whose zeros then meant the mean."""
+        return self.repeats > 1 and self.frames > 1
+
+    @property
+    def per_frame(self) -> bool:
+        """Whether `VecNormalize` came after `VecFrameStack`, so each frame has its statistics."""
+        return self.moments is not None and self.frames > 1 and not self.is_normalized_first
 
     @property
     def settings(self) -> Values:
@@ -50,14 +60,19 @@ class Entry:
             "channels": self.channels,
             "scale": self.scale,
             "normalize": normalize,
+            "per_frame": self.per_frame,
         }
 
     @property
     def offset(self) -> np.ndarray:
-        """What to subtract from one frame before it becomes float32. Usually it is all zeros."""
+        """What to subtract from one frame before it becomes float32. Usually it is all zeros.
+
+        The zeros that begin a stack of frames stand for this value.
+        """
         assert self.moments
         mean, deviation = self.moments.mean[-1], np.sqrt(self.moments.variance[-1])
-        return np.where(abs(mean) > _NEEDS_OFFSET * deviation, mean.astype(np.float32), 0)
+        is_far = (abs(mean) > _NEEDS_OFFSET * deviation) & (not self.per_frame)
+        return np.where(is_far | self.is_normalized_first, mean.astype(np.float32), 0)
 
     def order(self) -> np.ndarray:
         """For each of Canter's flat inputs, the index of SB3's. It is -1 where SB3 has none."""
@@ -85,7 +100,7 @@ def own_behaviour(model: SavedModel) -> Behaviour:
 
 
 def matched(
-    model: SavedModel, normalizer: Normalizer, found: Behaviour, label: str
+    model: SavedModel, normalizer: Normalizer, found: Behaviour, label: str, *, has_env: bool
 ) -> tuple[Behaviour, list[Entry]]:
     """The imported policy's behaviour, and its entries in the order in which SB3 joined them.
 
@@ -107,11 +122,17 @@ def matched(
     for (key, space), (own_name, name) in zip(by_key.items(), names.items(), strict=True):
         is_picture = is_image(space) or _has_convolutions(model, key)
         leaves = own.observation.leaves[own_name], found.observation.leaves[name]
-        if not (layout := _layout(*leaves, is_picture=is_picture)):
+        layout = _layout(*leaves, is_picture=is_picture)
+        if not (layout or _has_convolutions(model, key)):  # SB3 may have stacked it as a vector.
+            layout = _layout(*leaves, is_picture=False)
+        if not layout:
             raise _other_spaces(model, label, own.observation, found.observation)
         is_scaled = is_image(space) and model.policy_kwargs.get("normalize_images", True)
         entry = Entry(key, space, name, *layout, 255.0 if is_scaled else 1.0, None)
         entries.append(_with_moments(model, entry, leaves[1], normalizer.observations.get(key)))
+        # Only an environment shows that there is no stack for one frame's statistics to fill.
+        if has_env and entries[-1].repeats not in (1, entry.frames):
+            raise _other_normalizer(model, f"its statistics are too few for a {space}")
     if len({entry.frames for entry in entries}) > 1:
         raise _other_spaces(model, label, own.observation, found.observation)
     offsets = {
@@ -163,7 +184,7 @@ def _layout(own: Leaf, found: Leaf, *, is_picture: bool) -> tuple[int, str | Non
         if own.shape == found.shape:
             return 1, None
         frames = _multiple(own.shape[::-1], found.shape[::-1])
-        return (frames, None) if frames else None
+        return (frames, None) if frames and _repeats_bounds(own, found, frames) else None
     if own.is_real != found.is_real:
         return None
     shape = (1, *found.shape) if len(found.shape) == 2 else found.shape
@@ -171,6 +192,16 @@ def _layout(own: Leaf, found: Leaf, *, is_picture: bool) -> tuple[int, str | Non
         if frames := _multiple(own.shape, single):
             return frames, channels
     return None
+
+
+def _repeats_bounds(stack: Leaf, single: Leaf, frames: int) -> bool:
+    """Whether `stack` has the bounds of `single`, `frames` times each and in any order.
+
+    This tells a stack from another environment whose observations are just a multiple as long.
+    """
+    # Some releases of an environment write the largest float where others write infinity.
+    own, found = (np.clip(leaf.bounds, -1e30, 1e30).reshape(2, -1) for leaf in (stack, single))
+    return np.allclose(np.sort(own), np.sort(np.tile(found, frames)), rtol=1e-3)
 
 
 def _multiple(stack: tuple[int, ...], single: tuple[int, ...]) -> int:
@@ -201,7 +232,7 @@ def _with_moments(model: SavedModel, entry: Entry, leaf: Leaf, moments: Moments 
         _by_frame(np.tile(x, repeats).reshape(shape), entry.frames) for x in moments[1:]
     )
     moments = Moments(moments.samples, mean, np.maximum(variance, 1e-12))
-    return replace(entry, moments=moments, is_normalized_first=repeats > 1)
+    return replace(entry, moments=moments, repeats=repeats)
 
 
 def _other_spaces(model: SavedModel, label: str, own: Space, found: Space) -> UsageError:

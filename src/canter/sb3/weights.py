@@ -54,9 +54,10 @@ class Converter:
         for entry in self.entries:
             if moments := entry.moments:
                 leaf = blank.behaviour.observation.leaves[entry.name]
-                mean = leaf.without_offset(moments.mean[-1])
-                newest = Moments(moments.samples, mean, moments.variance[-1])
-                tensors |= _prefixed(f"normaliser.moments.{entry.name}.", _moments(newest))
+                kept = ... if entry.per_frame else -1
+                mean, variance = leaf.without_offset(moments.mean[kept]), moments.variance[kept]
+                own = _moments(Moments(moments.samples, mean, variance))
+                tensors |= _prefixed(f"normaliser.moments.{entry.name}.", own)
         log_std = self.networks.log_std
         if isinstance(log_std, Layer):
             *_, layer = self._dense_layers(actor._replace(output=log_std), blank.actor.trunk)
@@ -141,11 +142,6 @@ class Converter:
             if not extractor:
                 order = entry.order()
                 block = np.where(order < 0, 0, block[:, order])
-            if entry.moments and entry.frames > 1:
-                # All frames get the newest one's statistics, and the layer makes up for that.
-                mean, deviation = entry.moments.mean, np.sqrt(entry.moments.variance)
-                bias = bias + block @ ((mean[-1] - mean) / deviation).ravel()
-                block = block * (deviation[-1] / deviation).ravel()
             blocks[entry.name] = block
         if weight.shape[1] != start + actions:
             raise ValueError("its first layer has too many inputs for its observation space")

@@ -208,6 +208,10 @@ def _policy(
             "image_features": features,
             "shared_encoder": is_shared,
         }
+    elif has_images:
+        network["vision"] = "flat"
+    if behaviour and behaviour.frame_stack > 1:
+        network["frame_padding"] = "zeros"
     if is_on_policy and not has_sde:
         network |= _log_std(options, behaviour)
     if is_on_policy and options.pop("squash_output", False):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -27,6 +28,8 @@ def unknown_id(name: str, known: list[str], registry: str) -> SettingError:
     """The error for an id that a registry lacks. It suggests the nearest of the `known` ids."""
     match = nearest(name, known)
     hint = f"Did you mean '{match}'?" if match else "Your own is named as in `file.py:make`."
+    if registry == "Gymnasium" and re.fullmatch(r"[a-z][a-z\d_]*", name):
+        hint += f" A task of Brax's is named as in 'brax:{name}'."
     return SettingError("env.id", f"{registry} has no environment '{name}'. {hint}")
 
 

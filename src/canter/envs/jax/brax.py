@@ -148,7 +148,10 @@ def make_brax(name: str, settings: EnvSettings) -> BraxEnv:
     envs, name = import_extra("brax.envs", "brax"), name.removeprefix("brax:")
     if name not in envs._envs:  # Brax has no public list.
         raise unknown_id(name, list(envs._envs), "Brax")
-    has_episodes = settings.kwargs.keys() & {"episode_length", "action_repeat"}
+    lengths = settings.kwargs.keys() & {"episode_length", "action_repeat"}
+    for key in (x for x in lengths if not isinstance(n := settings.kwargs[x], int) or n < 1):
+        raise SettingError(f"env.kwargs.{key}", "should be a whole number from 1 up.")
+    has_episodes = lengths or settings.kwargs.keys() & {"auto_reset", "batch_size"}
     create = functools.partial(envs.create if has_episodes else envs.get_environment, name)
     return BraxEnv(call_with(create, settings.kwargs, "env.kwargs"))
 
