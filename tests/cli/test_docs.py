@@ -41,12 +41,12 @@ def test_the_examples_run(page, cli, tmp_path, monkeypatch):
 
 def end_runs_early(monkeypatch):
     """Make each run, new or resumed, end with its first update. Other tests check the learning."""
-    at_start, is_finished = {}, Job.is_finished.fget
+    at_start, has_all = {}, Job.has_all_steps.fget
 
     def has_updated(job):
         return job.counters.updates > at_start.setdefault(job, job.counters.updates)
 
-    monkeypatch.setattr(Job, "is_finished", property(lambda x: has_updated(x) or is_finished(x)))
+    monkeypatch.setattr(Job, "has_all_steps", property(lambda x: has_updated(x) or has_all(x)))
 
 
 def run_javascript(script):
