@@ -55,7 +55,7 @@ def swimmer(folder: Path, time: str | None) -> None:
 
 
 def others(folder: Path, time: str | None) -> None:
-    print_searches([search_and_judge(task, algo, time or "5m", folder) for task, algo in OTHERS])
+    print_searches([search_and_judge(task, algo, time or "4m", folder) for task, algo in OTHERS])
 
 
 def overhead(folder: Path, time: str | None) -> None:
