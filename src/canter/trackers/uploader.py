@@ -18,6 +18,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+import psutil
+
 from canter.trackers.base import RunDescription, TimedRow, TrackedRun
 
 Status = Literal["busy", "sent", "failed", "opened", "caught up"]
@@ -28,6 +30,7 @@ _SECONDS_BETWEEN_SENDS = 5
 """A row costs a local MLflow store less in a larger batch."""
 _LONGEST_PAUSE = 60
 _SECONDS_AS_ORPHAN = 3
+_NICENESS = 19
 _MOST_ROWS = 200
 """Rows are sent in batches of at most this many, so that a slow tracker is not taken for hung."""
 
@@ -106,6 +109,8 @@ class Uploader:
 
 def main(run_class: str) -> None:
     """Upload until asked to stop. The exit code is 0 if the tracker has taken every message."""
+    # The client and its own processes then run mostly while the trainer leaves a core idle.
+    psutil.Process().nice(getattr(psutil, "BELOW_NORMAL_PRIORITY_CLASS", _NICENESS))
     statuses = os.dup(1)
     os.dup2(2, 1)  # The clients print.
 

@@ -84,4 +84,4 @@ def _compare(best: Finalist, defaults: Finalist, sign: int, metric: str) -> tupl
     # A two-sided t-test at 5%, with the fewest degrees of freedom that unequal spreads can give.
     is_clear = lead > stdtrit(count - 1, 0.975) * error
     certainty = "which is clear" if is_clear else "which could be luck"
-    return True, f"{facts} It wins by {lead:.3g} +- {error:.2g} (standard error), {certainty}."
+    return True, f"{facts} It wins by {lead:.3g} +- {error:.3g} (standard error), {certainty}."
