@@ -22,7 +22,13 @@ def verdict(defaults, other, goal="max", late=()):
 @pytest.mark.parametrize(
     ("defaults", "other", "goal", "winner", "words"),
     [
-        ([1, 2, 3], [21, 22, 23], "max", "0.1", "wins by 20 +- 0.82 (standard error), which is cl"),
+        (
+            [1, 2, 3],
+            [21, 22, 23],
+            "max",
+            "0.1",
+            "wins by 20 +- 0.816 (standard error), which is cl",
+        ),
         ([1, 2, 3], [2, 3, 4], "max", "0.1", "could be luck"),
         ([1, 2, 3], [21, 22, 23], "min", "defaults", "Nothing has beaten the defaults"),
         ([21, 22, 23], [1, 2, 3], "min", "0.1", "wins by 20"),
