@@ -1,8 +1,7 @@
 """PPO on a Brax task and a MuJoCo Playground task: scores, and the rate beside Brax's own PPO.
 
 `equal_work` trains with Canter's defaults. It then gives Brax the same number of environments,
-layers, batch, epochs and steps. `published` times Brax with its own settings for each task, which
-are made for thousands of environments on a GPU.
+layers, batch, epochs and steps.
 """
 
 import json
@@ -18,23 +17,6 @@ from canter.runs.yaml_files import read_yaml
 
 STEPS = {"brax:inverted_pendulum": 300_000, "playground:CartpoleBalance": 3_000_000}
 """Both tasks pay at most 1,000 in an episode."""
-PUBLISHED = {
-    # From Brax's training notebook, and from Playground's `brax_ppo_config`.
-    task: {
-        "num_envs": 2048,
-        "batch_size": 1024,
-        "num_minibatches": 32,
-        "reward_scaling": 10,
-        "unroll_length": unroll,
-        "num_updates_per_batch": epochs,
-        "discounting": gamma,
-        "learning_rate": rate,
-    }
-    for task, unroll, epochs, gamma, rate in [
-        ("brax:inverted_pendulum", 5, 4, 0.97, 3e-4),
-        ("playground:CartpoleBalance", 30, 16, 0.995, 1e-3),
-    ]
-}
 
 
 def run_brax(task: str, seed: int, **settings: Any) -> harness.Finished:
@@ -87,13 +69,5 @@ def equal_work(seeds: Sequence[int], out: Path) -> None:
         harness.print_row([task, "median", *[""] * 5, f"{statistics.median(ratios):.2f}", "", ""])
 
 
-def published(seeds: Sequence[int], out: Path) -> None:
-    harness.print_header("Task", "Steps", "Brax's steps/s", "Its score by then")
-    for task, settings in PUBLISHED.items():
-        steps = 2 * settings["batch_size"] * settings["num_minibatches"] * settings["unroll_length"]
-        peer = run_brax(task, seeds[0], num_timesteps=steps, num_evals=3, **settings).result
-        harness.print_row([task, f"{steps:,}", f"{peer['rate']:,.0f}", f"{peer['score']:,.0f}"])
-
-
 if __name__ == "__main__":
-    harness.measure(__doc__, equal_work, published)
+    harness.measure(__doc__, equal_work)

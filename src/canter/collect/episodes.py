@@ -90,7 +90,7 @@ class Episodes(NamedTuple):
 
     @staticmethod
     def joined(parts: Sequence["Episodes"]) -> "Episodes":
-        keys = [key for part in parts for key in part.info]
+        keys = dict.fromkeys(key for part in parts for key in part.info)
         alike = (x._replace(info=with_keys(x.info, keys, x.returns.shape)) for x in parts)
         return jax.tree.map(lambda *columns: np.concatenate(columns), *alike)
 
@@ -100,7 +100,8 @@ def with_keys(
 ) -> Mapping[str, np.ndarray]:
     """Return a column for each of `keys`: the one in `columns`, or else NaN of this `shape`."""
     # JAX keeps the order of an `OrderedDict`, and would sort that of a plain one.
-    return OrderedDict((key, columns.get(key, np.full(shape, np.nan))) for key in keys)
+    absent = np.full(shape, np.nan)
+    return OrderedDict((key, columns.get(key, absent)) for key in keys)
 
 
 _NO_EPISODES = Episodes(

@@ -17,7 +17,7 @@ from canter.core.records import INFO, Action, PolicyInput, Steps
 from canter.core.seeds import Purpose, draw_keys, episode_seed, generator
 from canter.core.structured import opaque
 from canter.core.tensors import Tensors, to_tensors, under
-from canter.core.trees import assembled, updated
+from canter.core.trees import assembled
 from canter.envs.host.base import HostEnvs
 from canter.envs.host.bounds import BoundsWatch
 from canter.envs.host.rollout import HostRollout
@@ -103,7 +103,7 @@ class HostCollector(Collector):
             info = with_keys(outcomes.final_info, names, steps.last.shape)
             outcomes = outcomes._replace(final_info=info)
         return Block(
-            updated(steps, final_info={}),  # Each new set of keys would compile the update again.
+            steps,
             outcomes,
             seconds={"environment": time.perf_counter() - began - acting, "acting": acting},
             has_masks=bool(history["has_late_mask"].any()),

@@ -140,7 +140,9 @@ class Trainer:
 
         Pass the returned metrics to `checked`.
         """
-        joined = steps and self._joined(updated(steps, own_reward=None, ended_by=None))
+        # Only metrics read these, and each new set of `info` keys would compile the update again.
+        steps = steps and updated(steps, own_reward=None, ended_by=None, final_info={})
+        joined = steps and self._joined(steps)
         self.is_sound = False
         if joined is None:
             self.pipeline, metrics = self._learn_offline(self.pipeline, args)

@@ -21,7 +21,6 @@ from canter.core.errors import SettingError
 from canter.core.masks import MASK_KEY
 from canter.core.seeds import Purpose, generator
 from canter.core.tensors import Tensors, to_tensors, under
-from canter.core.trees import updated
 from canter.envs.multiagent.base import (
     NOT_REPEATED,
     BehaviourInfo,
@@ -157,7 +156,7 @@ class MultiAgentCollector(Collector):
         self._collected = len(transitions.lanes)
         acting, table.acting_seconds = table.acting_seconds, 0.0
         return Block(
-            updated(steps, final_info={}),  # Each new set of keys would compile the update again.
+            steps,
             StepOutcomes.of(steps),
             seconds={"environment": elapsed - acting, "acting": acting},
             has_masks=self._has_masks,

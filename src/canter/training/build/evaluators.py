@@ -93,7 +93,7 @@ def open_evaluator(
         workers = envs.workers if isinstance(envs, WorkerEnvs) else 0
         with blaming_evaluation_env() if evaluation.env else nullcontext():
             if evaluation.has_own_env:
-                factory, lanes, workers = _checked(factory, lanes)
+                (factory, lanes), workers = _checked(factory, lanes), 0
             factory = factory.with_settings(workers=workers)
             opened = open_envs(factory, lanes, fresh=not is_second_object)
         envs = stack.enter_context(closing(opened))
@@ -107,13 +107,13 @@ def open_evaluator(
     return Evaluator(episode_runner(envs), settings.evaluation.max_steps, open_without_step_limit)
 
 
-def _checked(factory: EnvFactory, lanes: int) -> tuple[EnvFactory, int, int]:
-    """Test an environment that only evaluation plays. Returns its factory, lanes and workers."""
+def _checked(factory: EnvFactory, lanes: int) -> tuple[EnvFactory, int]:
+    """Test an environment that only evaluation plays. Returns its factory and its lanes."""
     if factory.is_object:
-        return factory, 1, 0
+        return factory, 1
     if factory.placement == "unchecked":
         factory = check_instances(factory.with_settings(workers=0), lanes, may_use_processes=False)
-    return factory, min(lanes, factory.max_instances or lanes), 0
+    return factory, min(lanes, factory.max_instances or lanes)
 
 
 def evaluation_info(settings: Settings, training: EnvInfo, evaluator: Evaluator | None) -> EnvInfo:
