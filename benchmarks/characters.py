@@ -1,9 +1,7 @@
-"""Motion imitation and TORCS. Set CLIPS to a folder with DeepMimic's and CMU's clips."""
+"""Motion imitation. Set CLIPS to a folder with DeepMimic's and CMU's clips."""
 
 import os
 import statistics
-import sys
-import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -11,14 +9,11 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from harness import HERE, measure, print_header, print_row, score, steady_rate, train
+from harness import measure, print_header, print_row, steady_rate, train
 
 import canter
 
-sys.path.append(str(HERE.parent / "tests/support"))
-from races import build_torcs, by_rule, drive
-
-MIMIC, TORCS = "canter/Mimic-v0", HERE.parent / "examples/trpo-torcs.yaml"
+MIMIC = "canter/Mimic-v0"
 WALK, RUN = "humanoid3d_walk.txt", "humanoid3d_run.txt"
 STARTS = 32
 ENOUGH = 0.95, 0.07
@@ -97,30 +92,5 @@ def cores(seeds: Sequence[int], out: Path) -> None:
     os.sched_setaffinity(0, everywhere)
 
 
-def laps(seeds: Sequence[int], out: Path) -> None:
-    """On the tests' stand-in, whose lap is 600 m, with bends that must be braked for."""
-    print_header("Learner", "Success for each seed")
-    settings = {"env.kwargs": build_torcs(out.parent), "steps": 40_000, "evaluation.every": 0}
-    (ppo := out.with_name("ppo.yaml")).write_text(TORCS.read_text().replace("\nlearner", "\n#"))
-    for kind, file in (("trpo", TORCS), ("ppo", ppo)):
-        rates = []
-        for seed in seeds:
-            train(file, out, settings | {"seed": seed})
-            rates.append(score(out, episodes=12)["success_rate"])
-        print_row([kind, "; ".join(f"{rate:.2f}" for rate in rates)])
-
-
-def client(seeds: Sequence[int], out: Path) -> None:
-    """The client's own processor time, without the server's or the launch's."""
-    print_header("Ticks for each action", "Microseconds a tick")
-    for hold in (1, 4):
-        with closing(
-            gymnasium.make("canter/Torcs-v0", **build_torcs(out.parent), hold=hold)
-        ) as env:
-            clocks: list[float] = []
-            drive(env, lambda env: clocks.append(time.process_time()) or by_rule(env, 50))  # noqa: B023
-        print_row([hold, f"{1e6 * np.diff(clocks).mean() / hold:.0f}"])
-
-
 if __name__ == "__main__":
-    measure(__doc__, walk, run, captured, generated, both, cores, laps, client)
+    measure(__doc__, walk, run, captured, generated, both, cores)

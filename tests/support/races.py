@@ -1,23 +1,41 @@
-"""Building the stand-in TORCS, and driving in it by rule."""
+"""Building the stand-in TORCS, finding the real one, and driving by rule."""
 
+import os
 import shlex
 import sys
 import time
 from pathlib import Path
 
 import psutil
+import pytest
 from players import base_port, notes
+
+from canter.torcs.network import allows_namespaces
 
 SERVER = Path(__file__).with_name("stand_in") / "scr_server.py"
 
 
 def build_torcs(folder, fault="none"):
     """The `env.kwargs` for it. Like the real one, it is a script that always exits with 0."""
-    file, port = folder / "torcs", base_port() + 50
-    command = shlex.join([sys.executable, "-S", "-E", str(SERVER), str(port)])
+    file = folder / "torcs"
+    command = shlex.join([sys.executable, "-S", "-E", str(SERVER), str(first_port())])
     file.write_text(f'#!/bin/sh\n{command} "$0.notes" {fault} "$@"\nexit 0\n')
     file.chmod(0o755)
-    return {"executable": str(file), "port": port}
+    return {"executable": str(file)}
+
+
+def first_port():
+    """The port of the stand-in's first driver."""
+    return base_port() + 50
+
+
+def real_torcs():
+    """The `env.kwargs` for the real server, which no test may open to the network."""
+    if not os.environ.get("TORCS"):
+        pytest.skip("the variable TORCS does not name the `torcs` of a build with SCR's patch")
+    if not allows_namespaces():
+        pytest.skip("this system cannot give the real TORCS a network namespace")
+    return {"executable": os.environ["TORCS"]}
 
 
 def running(kwargs, patience=10):
@@ -37,10 +55,15 @@ def running(kwargs, patience=10):
     return pids
 
 
+def steering(sensors):
+    """The steering that keeps to the middle of the track."""
+    return (sensors.one("angle") - 0.5 * sensors.one("trackPos")) / 0.3665
+
+
 def by_rule(env, speed):
     """An action that keeps to the middle of the track, at so many km/h."""
-    angle, position, own = map(env.unwrapped.sensors.one, ("angle", "trackPos", "speedX"))
-    return [(angle - 0.5 * position) / 0.3665, (speed - own) / 10]
+    sensors = env.unwrapped.sensors
+    return [steering(sensors), (speed - sensors.one("speedX")) / 10]
 
 
 def drive(env, policy, seed=0):

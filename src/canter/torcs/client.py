@@ -22,23 +22,31 @@ class ServerSilentError(EnvError):
     """The server has not answered in time, or its process has ended."""
 
 
-class ScrClient:
-    """A connection to an SCR server for one race.
+def connect(host: str, port: int) -> socket.socket:
+    """A UDP socket that is connected to a running server."""
+    connection = socket.socket(type=socket.SOCK_DGRAM)
+    try:
+        connection.connect((host, port))
+    except OSError as error:
+        connection.close()
+        raise SettingError("env.kwargs.host", f"{host}: {error.strerror}.") from None
+    return connection
 
-    `has_ended` says whether the server's process has exited, so that a wait can stop early.
+
+class ScrClient:
+    """Speaks to an SCR server for one race.
+
+    `connection` is a connected UDP socket, which ignores other senders, and reports when nobody
+    listens. `has_ended` says whether the server's process has exited, to stop a wait early.
     """
 
     def __init__(
-        self, host: str, port: int, timeout: float, has_ended: Callable[[], bool] = lambda: False
+        self,
+        connection: socket.socket,
+        timeout: float,
+        has_ended: Callable[[], bool] = lambda: False,
     ) -> None:
-        self._timeout, self._has_ended = timeout, has_ended
-        self._socket = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
-        try:
-            # A connected socket ignores other senders, and reports when nobody listens.
-            self._socket.connect((host, port))
-        except OSError as error:
-            self.close()
-            raise SettingError("env.kwargs.host", f"{host}: {error.strerror}.") from None
+        self._socket, self._timeout, self._has_ended = connection, timeout, has_ended
 
     def join(self) -> Sensors | None:
         """Identify to the server, and return the first state, or None if the race is over."""

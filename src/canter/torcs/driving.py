@@ -1,4 +1,4 @@
-"""The car's observation, its automatic gearbox, and the rules that end an episode in failure."""
+"""The car's observation, its automatic gearbox, and the rules that end an episode."""
 
 import math
 
@@ -9,7 +9,11 @@ from canter.torcs.protocol import BEAMS, Sensors
 OBSERVATION_SIZE = 37
 _RANGE, _CENTRAL = 200, slice(len(BEAMS) // 2 - 2, len(BEAMS) // 2 + 3)
 _SHIFT_UP, _SHIFT_DOWN, _TOP_GEAR = 7000, 3000, 6
+_SHIFT_TICKS = 25
+"""The longest that the clutch of any of TORCS's cars stays open after a shift: half a second."""
+_WHEEL_RADIUS, _MOST_SLIP = 0.33, 0.25
 _STALLED_KMH, _GRACE_TICKS = 5, 500
+_PIT_STOP_SECONDS, _LEAST_METRES_A_SECOND, _MARGIN_SECONDS = 84.5, 10, 0.05
 
 
 def observation(now: Sensors, before: Sensors) -> np.ndarray:
@@ -33,11 +37,31 @@ def observation(now: Sensors, before: Sensors) -> np.ndarray:
     return np.array(values, np.float32)
 
 
-def next_gear(gear: int, rpm: float, rpm_before: float) -> int:
-    """The gear for the next tick: one up at high rising revs, and one down at low falling revs."""
-    if rpm > rpm_before:
-        return min(gear + (rpm > _SHIFT_UP), _TOP_GEAR)
-    return max(gear - (rpm < _SHIFT_DOWN), 1)
+class Gearbox:
+    """Shifts up at high revs, and down at low ones, whenever the revs follow the car's speed.
+
+    They do not while the clutch is open after a shift, or while braking has locked the wheels.
+    To shift then would run through all gears at once.
+    """
+
+    def __init__(self) -> None:
+        self._gear, self._ticks_in_gear = 1, 0
+
+    def choose(self, sensors: Sensors) -> int:
+        """The gear to ask for at this tick."""
+        self._ticks_in_gear += sensors.one("gear") == self._gear
+        if self._ticks_in_gear > _SHIFT_TICKS:
+            rpm = sensors.one("rpm")
+            up = rpm > _SHIFT_UP and self._gear < _TOP_GEAR
+            down = rpm < _SHIFT_DOWN and self._gear > 1 and not _has_locked_wheel(sensors)
+            if up or down:
+                self._gear, self._ticks_in_gear = self._gear + up - down, 0
+        return self._gear
+
+
+def _has_locked_wheel(sensors: Sensors) -> bool:
+    slowest_kmh = 3.6 * _WHEEL_RADIUS * min(sensors.several("wheelSpinVel", 4))
+    return slowest_kmh < (1 - _MOST_SLIP) * sensors.one("speedX") - _STALLED_KMH
 
 
 def failure(sensors: Sensors, ticks: int) -> str | None:
@@ -49,3 +73,13 @@ def failure(sensors: Sensors, ticks: int) -> str | None:
     if ticks > _GRACE_TICKS and alignment * sensors.one("speedX") < _STALLED_KMH:
         return "stalled"
     return None
+
+
+def is_late(sensors: Sensors, track_length: float) -> bool:
+    """Whether the lap has taken as long as TORCS allows, on a track of so many metres.
+
+    A moment later TORCS would take over the controls, stop the car, and go silent. Some builds
+    do that in spite of `-nolaptime`, so Canter keeps the limit on all of them.
+    """
+    allowed = _PIT_STOP_SECONDS + track_length / _LEAST_METRES_A_SECOND
+    return sensors.one("curLapTime") > allowed - _MARGIN_SECONDS

@@ -1,6 +1,8 @@
 """`canter/Torcs-v0`: one car in TORCS, as a Gymnasium environment."""
 
 import logging
+import math
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -10,7 +12,8 @@ import numpy as np
 from canter.core.errors import EnvError
 from canter.core.settings import validated
 from canter.torcs import driving
-from canter.torcs.client import ScrClient, ServerSilentError
+from canter.torcs.client import ScrClient, ServerSilentError, connect
+from canter.torcs.network import allows_namespaces
 from canter.torcs.protocol import Sensors
 from canter.torcs.server import TorcsServer, find_executable
 from canter.torcs.settings import DRIVERS, TorcsSettings
@@ -20,6 +23,14 @@ log = logging.getLogger(__name__)
 _TICKS_PER_SECOND = 50
 _SCATTER_STEERING, _SCATTER_WIDTH = 0.1, 0.6
 _MISSED_SECONDS = 0.2
+_SERVER_IS_OPEN = (
+    "TORCS is open to the network: it listens on every interface, and obeys the first client. "
+    "This system gives it no network namespace, so keep its UDP ports behind a firewall."
+)
+_PORT_IS_UNUSED = (
+    "env.kwargs.port has no effect with `executable`. TORCS cannot be given a port, so Canter "
+    "connects to the one that it takes."
+)
 
 
 class Torcs(gymnasium.Env):
@@ -37,7 +48,12 @@ class Torcs(gymnasium.Env):
         self.action_space = gymnasium.spaces.Box(-1, 1, (2,))
         self._settings = own = validated(TorcsSettings, settings, "env.kwargs")
         self._executable = own.executable and find_executable(own.executable)
-        self.max_instances = DRIVERS if own.executable else 1
+        self._is_isolated = bool(own.executable) and allows_namespaces()
+        self.max_instances = None if self._is_isolated else DRIVERS if own.executable else 1
+        if own.executable and not self._is_isolated:
+            _warn_once("CANTER_SAID_TORCS_IS_OPEN", _SERVER_IS_OPEN)
+        if own.executable and "port" in own.model_fields_set:
+            _warn_once("CANTER_SAID_TORCS_TAKES_NO_PORT", _PORT_IS_UNUSED)
         self._server: TorcsServer | None = None
         self._client: ScrClient | None = None
         self._is_racing = self._has_warned_of_lag = False
@@ -66,14 +82,16 @@ class Torcs(gymnasium.Env):
             for _ in range(settings.hold):
                 self._tick(steer, pedal)
                 failure = driving.failure(self.sensors, self._ticks)
-                if failure or self._laps >= settings.laps:
+                is_late = driving.is_late(self.sensors, self._track_length)
+                if failure or is_late or self._laps >= settings.laps:
                     break
         now, has_finished = self.sensors, self._laps >= settings.laps and not failure
         reward = now.one("distRaced") - before.one("distRaced") - settings.penalty * bool(failure)
         info: dict[str, object] = {"is_success": has_finished, "laps": self._laps}
-        info["lap_time"] = now.one("lastLapTime")
-        info |= {"failure": failure} if failure else {}
-        truncated = not failure and (has_finished or not self._is_racing)
+        info["lap_time"] = now.one("lastLapTime") or math.nan  # A zero would lower the mean.
+        if failure or is_late:
+            info["failure"] = failure or "too slow"
+        truncated = not failure and (has_finished or is_late or not self._is_racing)
         return driving.observation(now, before), reward, bool(failure), truncated, info
 
     def close(self) -> None:
@@ -92,23 +110,24 @@ class Torcs(gymnasium.Env):
         settings = self._settings
         if self._executable:
             self._leave()
-            self._server = server = self._server or TorcsServer(self._executable, settings)
-            server.launch()
-            self._client = ScrClient(settings.host, server.port, settings.timeout, server.has_ended)
+            server = self._server or TorcsServer(self._executable, settings, self._is_isolated)
+            self._server = server
+            self._client = ScrClient(server.launch(), settings.timeout, server.has_ended)
         elif self._client and self._is_racing:
             self._client.restart()
         else:
             self._leave()
             log.info(f"Waiting for a race with scr_server at {settings.host}:{settings.port}.")
-            self._client = ScrClient(settings.host, settings.port, settings.timeout)
-        self._gear, self._rpm, self._laps, self._ticks = 1, 0.0, 0, 0
+            self._client = ScrClient(connect(settings.host, settings.port), settings.timeout)
+        self._gearbox, self._laps, self._ticks, self._track_length = driving.Gearbox(), 0, 0, 0.0
         first = self._client.join()
         self._is_racing = first is not None
         if first is not None:
             self.sensors = first
 
     def _tick(self, steer: float, pedal: float) -> None:
-        state = self._client.drive(steer, pedal, self._gear) if self._client else None
+        gear = self._gearbox.choose(self.sensors)
+        state = self._client.drive(steer, pedal, gear) if self._client else None
         if state is None:
             self._leave()
             return
@@ -121,8 +140,8 @@ class Torcs(gymnasium.Env):
                 f"TORCS drove on for {elapsed:.1f} s without waiting for an action, which spoils "
                 "what is learned. Start it with -t 2000000000."
             )
-        rpm_before, self._rpm = self._rpm, state.one("rpm")
-        self._gear = driving.next_gear(self._gear, self._rpm, rpm_before)
+        # The server never says how long the track is, but the grid lies just before the line.
+        self._track_length = max(self._track_length, state.one("distFromStart"))
         self.sensors, self._ticks = state, self._ticks + 1
 
     def _leave(self) -> None:
@@ -143,3 +162,13 @@ class Torcs(gymnasium.Env):
                 "the driver scr_server. One that runs with -r crashes at an episode's end: "
                 "set env.kwargs.executable instead, and each episode gets its own."
             ) from None
+
+
+def _warn_once(variable: str, message: str) -> None:
+    """Log `message`, unless the environment variable shows that this process or its parent has.
+
+    So a run's workers and seeds do not repeat it.
+    """
+    if variable not in os.environ:
+        os.environ[variable] = "1"
+        log.warning(message)

@@ -6,15 +6,21 @@ from xml.etree import ElementTree
 from canter.core.settings import Values
 from canter.torcs.settings import TorcsSettings
 
-_NAME, _MODULE = "Quick Race", "scr_server"
-_COUNT_FROM_ZERO = ("bt", "damned", "olethros")
+SCR_MODULE, _NAME = "scr_server", "Quick Race"
+_COUNT_FROM_ZERO = ("bt", "damned", "olethros", "sparkle")
 """Robots whose cars are numbered from 0. TORCS silently drops car 0 of any other robot."""
+_RACE_LAPS_PER_LAP, _MOST_DAMAGE = 20, 10**9
+"""Only Canter ends an episode, so no robot may win, and no car may retire.
+
+A robot's win would end the race for a car that has not done its laps. A car that has retired gets
+no more states, and no message that says so.
+"""
 
 
 def race_file(settings: TorcsSettings, driver: int) -> bytes:
     """The race's XML, with the SCR module's car number `driver` first on the grid."""
     category, track = settings.track.split("/")
-    cars: list[Values] = [{"module": _MODULE, "idx": driver}]
+    cars: list[Values] = [{"module": SCR_MODULE, "idx": driver}]
     entered: Counter[str] = Counter()
     for robot in settings.opponents:
         cars.append({"module": robot, "idx": entered[robot] + (robot not in _COUNT_FROM_ZERO)})
@@ -28,8 +34,8 @@ def race_file(settings: TorcsSettings, driver: int) -> bytes:
             "starting order": "drivers list",
             "restart": "yes",
             "distance": 0,
-            # One extra lap, since the server may shut down before it sends the last lap's time.
-            "laps": settings.laps + 1,
+            "laps": _RACE_LAPS_PER_LAP * settings.laps,
+            "maximum dammage": _MOST_DAMAGE,  # TORCS's spelling.
             "Starting Grid": {
                 "rows": 2,
                 "distance to start": 25,
@@ -39,7 +45,7 @@ def race_file(settings: TorcsSettings, driver: int) -> bytes:
                 "initial height": 0.2,
             },
         },
-        "Drivers": {"maximum number": 40, "focused module": _MODULE, "focused idx": driver}
+        "Drivers": {"maximum number": 40, "focused module": SCR_MODULE, "focused idx": driver}
         | {str(number): car for number, car in enumerate(cars, 1)},
     }
     root = _element("params", _NAME, sections)

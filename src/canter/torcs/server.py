@@ -1,8 +1,8 @@
-"""Launches TORCS for one environment, with its own port and home folder."""
+"""Launches TORCS for one environment, with a home folder of its own."""
 
 import contextlib
-import itertools
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -10,17 +10,18 @@ import tempfile
 import time
 from pathlib import Path
 
-import filelock
-import platformdirs
-
 from canter.core.errors import EnvError, SettingError
-from canter.core.system.processes import kill_group, start_group
-from canter.torcs.race import race_file
+from canter.core.system.processes import kill_group
+from canter.torcs.client import ServerSilentError
+from canter.torcs.network import MachineNetwork, OwnNetwork
+from canter.torcs.race import SCR_MODULE, race_file
 from canter.torcs.settings import DRIVERS, TorcsSettings
 
 _LOCKSTEP_MICROSECONDS = 2 * 10**9
 """How long TORCS waits for an action. That must outlast any learner update, and fit in 31 bits."""
-_EXIT_SECONDS, _LAST_BYTES = 1.0, 2000
+_EXIT_SECONDS, _POLL_SECONDS, _LAST_CHARACTERS = 1.0, 0.005, 2000
+_PORT_IS_TAKEN = "cannot bind socket"
+_MISSING_DRIVER = re.compile(r"Pb with loading .*[/\\](.+)\.\w+ driver")
 
 
 def find_executable(name: str) -> str:
@@ -34,32 +35,42 @@ def find_executable(name: str) -> str:
 
 
 class TorcsServer:
-    """Runs a TORCS process for each race. It holds one SCR driver's port until it is closed."""
+    """Runs a TORCS process for each race. If `is_isolated`, each has a network of its own."""
 
-    def __init__(self, executable: str, settings: TorcsSettings) -> None:
+    def __init__(self, executable: str, settings: TorcsSettings, is_isolated: bool) -> None:
         self._executable, self._settings = executable, settings
-        self._driver, self._lock = _claim_driver(settings.port)
-        self.port = settings.port + self._driver
+        self._new_network = OwnNetwork if is_isolated else MachineNetwork
         self._home = tempfile.TemporaryDirectory(prefix="canter-torcs-", ignore_cleanup_errors=True)
         self._race, self._log = (Path(self._home.name, name) for name in ("race.xml", "output"))
-        self._race.write_bytes(race_file(settings, self._driver))
         self._process: subprocess.Popen[bytes] | None = None
+        self._driver = 0
+        """The number of the SCR module's car. The cars are alike, and each has its own port."""
 
-    def launch(self) -> None:
-        """Start a race in a new process, since TORCS without a display crashes on a restart."""
+    def launch(self) -> socket.socket:
+        """Start a race, and return a socket that is connected to it.
+
+        Each race is a new process, since TORCS without a display crashes on a restart.
+        """
+        for _ in range(DRIVERS):
+            connection = self._start()
+            if missing := _MISSING_DRIVER.search(output := self._output()):
+                if connection:  # TORCS would race on without that robot, and all after it.
+                    connection.close()
+                self.end()
+                raise _missing_driver(missing[1])
+            if connection:
+                return connection
+            if _PORT_IS_TAKEN not in output:
+                raise ServerSilentError(
+                    "has ended before the race. Check that it is a build with SCR's patch, and "
+                    f"that it has the track {self._settings.track}"
+                )
+            self._driver = (self._driver + 1) % DRIVERS
         self.end()
-        is_free = _is_free(self.port)
-        flags = "-r", str(self._race), "-t", str(_LOCKSTEP_MICROSECONDS), *self._settings.arguments
-        with self._log.open("wb") as log:
-            self._process = start_group(
-                [self._executable, *flags],
-                tethered=True,
-                stdout=log,
-                stderr=log,
-                env=os.environ | {"HOME": self._home.name},
-            )
-        if not is_free:  # No client may connect: the port could belong to someone else's race.
-            raise self.failure("finds its port in use by another program")
+        raise EnvError(
+            f"all {DRIVERS} of SCR's ports are taken by other races or programs on this machine. "
+            "Lower env.count, or wait for the other run."
+        )
 
     def has_ended(self) -> bool:
         return self._process is None or self._process.poll() is not None
@@ -73,56 +84,46 @@ class TorcsServer:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(_EXIT_SECONDS)
         self.end()
-        said = self._log.read_bytes()[-_LAST_BYTES:].decode(errors="replace").strip()
+        said = self._output()[-_LAST_CHARACTERS:].strip()
         said = f"Its output ends:\n{said}" if said else "It printed nothing."
-        return EnvError(
-            f"TORCS on port {self.port} {problem}. It must be a build with SCR's patch. {said}"
-        )
+        return EnvError(f"TORCS {problem}. {said}")
 
     def end(self) -> None:
-        """Kill the current race's process, and wait briefly for its port to be free."""
+        """Kill the current race's process."""
         if process := self._process:
-            self._process, was_running = None, not self.has_ended()
+            self._process = None
             kill_group(process)
-            # `torcs` is a script. Its child cannot be waited for, and frees the port a bit later.
-            deadline = time.monotonic() + _EXIT_SECONDS
-            while was_running and not _is_free(self.port) and time.monotonic() < deadline:
-                time.sleep(0.001)
 
     def close(self) -> None:
         self.end()
         self._home.cleanup()
-        self._lock.release()
+
+    def _start(self) -> socket.socket | None:
+        """Start a process, and connect to it once it listens. Return None if it ends first."""
+        self.end()
+        self._race.write_bytes(race_file(self._settings, self._driver))
+        flags = "-r", str(self._race), "-t", str(_LOCKSTEP_MICROSECONDS), *self._settings.arguments
+        # TORCS would otherwise keep what it prints in a buffer, which a crash or a kill loses.
+        unbuffered = ["stdbuf", "-oL"] if shutil.which("stdbuf") else []
+        command = [*unbuffered, self._executable, *flags]
+        variables = os.environ | {"HOME": self._home.name}
+        with contextlib.closing(self._new_network()) as network, self._log.open("wb") as log:
+            self._process = network.start(command, stdout=log, stderr=log, env=variables)
+            deadline = time.monotonic() + self._settings.timeout
+            while not (connection := network.connect()) and not self.has_ended():
+                if time.monotonic() > deadline:
+                    raise ServerSilentError(f"has opened no port in {self._settings.timeout:g} s")
+                time.sleep(_POLL_SECONDS)
+        return connection
+
+    def _output(self) -> str:
+        return self._log.read_text(errors="replace")
 
 
-def _claim_driver(first_port: int) -> tuple[int, filelock.BaseFileLock]:
-    """Lock the first available SCR driver, and return its number and the lock.
-
-    A port is unbound between two races, so only the lock tells other environments that it is taken.
-    """
-    folder = platformdirs.user_cache_path("canter", ensure_exists=True)
-    for needs_free_port, driver in itertools.product((True, False), range(DRIVERS)):
-        file = folder / f"torcs-{first_port + driver}.lock"
-        lock = filelock.FileLock(file, blocking=False, thread_local=False)
-        with contextlib.suppress(filelock.Timeout):
-            lock.acquire()
-            if not needs_free_port or _is_free(first_port + driver):
-                return driver, lock
-            lock.release()
-    raise EnvError(
-        f"all {DRIVERS} of SCR's ports, from {first_port} on, are taken by other environments on "
-        "this machine. Lower env.count, or wait for the other run."
+def _missing_driver(name: str) -> SettingError:
+    if name == SCR_MODULE:
+        problem = f"this TORCS has no driver {name}. Give the `torcs` of a build with SCR's patch."
+        return SettingError("env.kwargs.executable", problem)
+    return SettingError(
+        "env.kwargs.opponents", f"this TORCS has no robot {name}. Its usual ones are bt and berniw."
     )
-
-
-def _is_free(port: int) -> bool:
-    """Whether the UDP port `port` can be bound.
-
-    Hold the port's lock first, since the probe could keep a starting server from binding it.
-    """
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        try:
-            probe.bind(("127.0.0.1", port))
-        except OSError:
-            return False
-    return True

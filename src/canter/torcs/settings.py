@@ -23,15 +23,14 @@ class TorcsSettings(Section):
     )
     host: str = setting("127.0.0.1", "The address of a running server.")
     port: Count = setting(
-        3001,
-        "The port of a running server, or else of SCR's first driver.",
-        ge=1,
-        le=65535 - DRIVERS,
+        3001, "The port of a running server. A launched one chooses its own.", ge=1, le=65535
     )
     track: str = setting("road/g-track-1", "The track's category and name.")
-    opponents: tuple[str, ...] = setting((), "Robots, such as `[bt, berniw]`.", max_length=39)
+    opponents: tuple[str, ...] = setting(
+        (), "Robots, such as `[bt, berniw]`. TORCS has ten cars of each.", max_length=39
+    )
     arguments: tuple[_Argument, ...] = setting(
-        ("-nofuel", "-nodamage", "-nolaptime"), "Arguments for the executable, after `-r` and `-t`."
+        ("-nofuel", "-nodamage"), "Arguments for the executable, after `-r` and `-t`."
     )
     laps: Count = setting(1, "Laps after which an episode has succeeded.", ge=1)
     hold: Count = setting(4, "Ticks of about 20 ms for which each action is held.", ge=1)

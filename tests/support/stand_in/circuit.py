@@ -10,8 +10,9 @@ TRACKS = {
 """Each piece's length, and its curvature to the left."""
 
 WHEELBASE, FULL_LOCK, GRIP = 2.6, 0.3665, 12.0
-RPM_FOR_SPEED = {-1: -400, 0: 0, 1: 480, 2: 260, 3: 195, 4: 160, 5: 135, 6: 115}
+RPM_FOR_SPEED = {-1: -545, 0: 0, 1: 409, 2: 259, 3: 191, 4: 150, 5: 123, 6: 105}
 IDLE, LIMITER = 942.478, 9584
+SHIFT_SECONDS, FREE_RPM_FALL, LOCKING_BRAKE = 0.15, 2500, 0.6
 
 
 class Car:
@@ -21,17 +22,15 @@ class Car:
         self.pieces = TRACKS[track]
         self.lap = sum(length for length, _ in self.pieces)
         self.raced, self.left, self.heading, self.speed = 0.0, HALF_WIDTH / 3, 0.0, 0.0
-        self.gear, self.rpm = 0, IDLE
+        self.gear, self.rpm, self.clutch_seconds, self.wheel_speed = 0, IDLE, 0.0, 0.0
 
     @property
     def along(self):
         return (self.raced - 25) % self.lap
 
     def move(self, seconds, accel, brake, steer, gear):
-        self.gear = gear if gear in RPM_FOR_SPEED else self.gear
-        ratio = RPM_FOR_SPEED[self.gear]
-        self.rpm = max(self.speed * ratio, IDLE + 3000 * accel * (self.gear < 2))
-        push = accel * ratio / 50 * (self.rpm < LIMITER) - GRIP * brake - 4e-4 * self.speed**2
+        self.wheel_speed = self.speed * (brake < LOCKING_BRAKE)
+        push = self.engine(seconds, accel, gear) - GRIP * brake - 4e-4 * self.speed**2
         self.speed = max(self.speed + seconds * push, 0)
         most = GRIP / max(self.speed, 1) ** 2
         turn = min(max(math.tan(FULL_LOCK * steer) / WHEELBASE, -most), most)
@@ -40,6 +39,18 @@ class Car:
         self.raced += gained
         self.left += metres * math.sin(self.heading)
         self.heading = math.remainder(self.heading + metres * turn - gained * curvature, math.tau)
+
+    def engine(self, seconds, accel, gear):
+        """Its push. A shift opens the clutch: the revs then fall, and other shifts have to wait."""
+        if self.clutch_seconds <= 0 and gear != self.gear and gear in RPM_FOR_SPEED:
+            self.gear, self.clutch_seconds = gear, SHIFT_SECONDS
+        self.clutch_seconds -= seconds
+        if self.clutch_seconds > 0:
+            self.rpm = max(self.rpm - FREE_RPM_FALL * seconds, IDLE)
+            return 0
+        ratio = RPM_FOR_SPEED[self.gear]
+        self.rpm = max(self.wheel_speed * ratio, IDLE + 3000 * accel * (self.gear < 2))
+        return accel * ratio / 50 * (self.rpm < LIMITER)
 
     def piece(self):
         """The number of the one that it is on, and how much of that lies ahead."""

@@ -18,6 +18,7 @@ from circuit import HALF_WIDTH, TRACKS, Car
 FIRST_PORT, NOTES, FAULT, *FLAGS = sys.argv[1:]
 DEFAULTS = {"accel": 0, "brake": 0, "steer": 0, "gear": 1, "meta": 0}
 COUNTDOWN, TICKS_AFTER_FINISH = -0.982, 3
+DRIVERS, ROBOT_METRES_A_SECOND = ("scr_server", "bt", "berniw", "sparkle"), 46
 OPPONENTS = " ".join(["200"] * 36)
 
 
@@ -55,7 +56,7 @@ def parse(message):
 
 
 def state(car, beams, clock, last_lap):
-    spin = f"{car.speed / 0.33:g} " * 4
+    spin = f"{car.wheel_speed / 0.33:g} " * 4
     return (
         f"(angle {-car.heading:g})(curLapTime {clock:g})(damage 0)(distFromStart {car.along:g})"
         f"(distRaced {car.raced:g})(fuel 94)(gear {car.gear})(lastLapTime {last_lap:g})"
@@ -87,7 +88,9 @@ def run(race):
     server, client, beams = identify(int(FIRST_PORT) + int(race["cars"][0][1]))
     car, controls = Car(race["track"]), DEFAULTS
     clock, last_lap, laps, ticks, ticks_left = COUNTDOWN, 0, 0, 0, math.inf
-    while ticks_left and clock < 84.5 + car.lap / 10:
+    # A robot that has won ends the race for all when it crosses the line once more.
+    robots_end = (race["laps"] + 1) * car.lap / ROBOT_METRES_A_SECOND if race["cars"][1:] else None
+    while ticks_left and ticks / 50 < (robots_end or math.inf):
         server.sendto(
             b"hello" if FAULT == "garbled" else state(car, beams, clock, last_lap), client
         )
@@ -105,6 +108,8 @@ def run(race):
         seconds = 0.04 if ticks == 49 else 0.022 if ticks > 49 and ticks % 7 in (2, 5) else 0.02
         accel, brake = (min(max(controls[name], 0), 1) for name in ("accel", "brake"))
         gear = int(controls["gear"]) if clock > 0 else 0
+        if clock > 84.5 + car.lap / 10:  # Out of the race. States go on until the car has stopped.
+            accel, brake, gear, ticks_left = 0, 0.3, 0, ticks_left if car.speed > 1 else 0
         car.move(seconds, accel, brake, min(max(controls["steer"], -1), 1), gear)
         clock += seconds
         if car.raced - 25 > (laps + 1) * car.lap:
@@ -119,6 +124,10 @@ if __name__ == "__main__":
     race = read_race(flag("-r")) if "-r" in FLAGS else usual
     note(pid=os.getpid(), home=os.environ["HOME"], flags=FLAGS, **race)
     if race["track"] not in TRACKS:
-        sys.exit(f"Could not open file tracks/{race['track']}.xml")
+        os.kill(os.getpid(), signal.SIGSEGV)
+    for module in {car[0] for car in race["cars"]} - set(DRIVERS[FAULT == "unpatched" :]):
+        print(f"Pb with loading /lib/torcs/drivers/{module}/{module}.so driver", flush=True)
+    if FAULT == "unpatched":
+        sys.exit()
     while run(race):
         pass
