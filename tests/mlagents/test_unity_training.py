@@ -60,7 +60,7 @@ def tags(folder):
 @pytest.mark.parametrize(
     ("scene", "player", "changes", "least"),
     [
-        ("balance", ["--protocol=1.0.0", "--package=1.0.8"], {}, 5),
+        ("balance", ["--package=1.0.8"], {}, 5),
         ("recall", [], {}, 0.9),
         ("crowd", [], {"max_steps": 15_000}, 0.78),
     ],

@@ -4,7 +4,6 @@ import struct
 import sys
 import uuid
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,7 +18,8 @@ from canter.unity.messages_pb2 import AgentInfo, BehaviourSpec, Capabilities, En
 from canter.unity.settings import PlayerSettings
 
 sys.path.append(str(Path(__file__).parents[1] / "support/stand_in"))
-from scenes import Grid
+from packages import Package
+from sensors import Camera
 
 SPEC = BehaviourSpec(
     name="Ball?team=2", actions={"continuous": 1, "branch_count": 1, "branches": [3]}
@@ -63,9 +63,8 @@ def test_a_cut_frame_is_refused(tail):
 @pytest.mark.parametrize("pixels", ["png", "floats"])
 @pytest.mark.parametrize("package", ["1.0.8", "2.3.0", "3.0.0", "4.0.0", "4.0.1"])
 def test_every_release_shows_the_same_picture(package, pixels):
-    options = SimpleNamespace(package=package, pixels=pixels, names=None, protocol="1.5.0")
     picture = np.random.default_rng(0).integers(256, size=(5, 4, 3), dtype=np.uint8)
-    sensor = Grid(SimpleNamespace(options=options, rng=None)).picture(picture)
+    sensor = Camera(picture, is_compressed=pixels == "png").message(Package(package))
     for properties in (sensor["axis_properties"], []):
         info = AgentInfo(observations=[sensor | {"axis_properties": properties}])
         seen = read([info] * 2, tuple(map(int, package.split("."))))["seen"]["observation"]

@@ -1,6 +1,7 @@
 """A stand-in for a built Unity player: a process that dials a trainer and plays a scene.
 
-It follows the package's side of the protocol, and `mlagents-learn` 1.1.0 can train it.
+It follows the protocol as the release of the package that `--package` names does, and
+`mlagents-learn` 1.1.0 can train it.
 """
 
 import argparse
@@ -15,11 +16,13 @@ from pathlib import Path
 
 import grpc
 import numpy as np
+from packages import Package
 from scenes import SCENES
 
-from canter.unity.messages_pb2 import Capabilities, Envelope, Orders
+from canter.unity.messages_pb2 import Envelope, Orders
 
 METHOD = "/communicator_objects.UnityToExternalProto/Exchange"
+ENGINE = uuid.UUID("e951342c-4f7e-11ea-b238-784f4387d1f7")
 PARAMETERS = uuid.UUID("534c891e-810f-11ea-a9d0-822485860400")
 STATISTICS = uuid.UUID("a1d8f7b7-cec8-50f9-b78b-d3e165a78520")
 ECHO = uuid.UUID("621f0a70-4f87-11ea-a6bf-784f4387d1f7")
@@ -29,8 +32,8 @@ ECHO = uuid.UUID("621f0a70-4f87-11ea-a6bf-784f4387d1f7")
 class Academy:
     """What a scene is given: randomness, parameters, and a way to report."""
 
-    def __init__(self, options, seed):
-        self.options, self.rng = options, np.random.default_rng(seed)
+    def __init__(self, options, package, seed):
+        self.options, self.package, self.rng = options, package, np.random.default_rng(seed)
         self.outbox, self._parameters = b"", {}
 
     def parameter(self, name, default):
@@ -55,6 +58,9 @@ class Academy:
             self.note(frame=data[:end].hex())
             if channel == PARAMETERS:
                 self._set_parameter(data[20:end])
+            elif channel == ENGINE and data[20] == 2:
+                (asked,) = struct.unpack("<f", data[24:end])
+                self.note(time_scale=self.package.time_scale(asked, self.options.editor))
             elif channel == ECHO:
                 self.send(ECHO, data[20:end][::-1])
             data = data[end:]
@@ -64,11 +70,15 @@ class Academy:
         name, rest = payload[4:end].decode(), payload[end + 4 :]
         if payload[end] == 0:
             draw = lambda: struct.unpack("<f", rest)[0]  # noqa: E731
+        elif not self.package.has("samplers"):
+            self.note(warning=f"the parameter {name} is of an unknown type")
+            return
         else:
             seed, kind = struct.unpack_from("<ii", rest)
             rng, numbers = random.Random(seed), np.frombuffer(rest[8 + 4 * (kind == 2) :], "<f4")
             ranges = numbers.reshape(-1, 2).tolist()
-            widths = [abs(high - low) + 1e-9 for low, high in ranges]
+            widths = [abs(high - low) for low, high in ranges]
+            widths[0] += not any(widths)  # Unity divides by their sum, and then takes the first.
             method = rng.gauss if kind == 1 else rng.uniform
             draw = lambda: method(*rng.choices(ranges, widths)[0])  # noqa: E731
         self._parameters[name] = draw
@@ -76,11 +86,15 @@ class Academy:
 
 
 def play(options, exchange):
-    able = {field.name: True for field in Capabilities.DESCRIPTOR.fields}
-    hello = {"name": "AcademySingleton", "protocol": options.protocol, "package": options.package}
-    welcome = exchange(envelope(introduction=hello | {"capabilities": able})).to_unity.welcome
-    academy, announced = Academy(options, welcome.seed), set()
-    academy.note(pid=os.getpid(), arguments=sys.argv[1:], seed=welcome.seed, areas=welcome.areas)
+    package = Package(options.package)
+    hello = {"name": "AcademySingleton", "protocol": options.protocol or package.protocol}
+    hello |= {"package": package.version, "capabilities": package.capabilities}
+    welcome = exchange(envelope(introduction=hello)).to_unity.welcome
+    academy, announced = Academy(options, package, welcome.seed), set()
+    areas = welcome.areas if package.has("areas") else 1
+    academy.note(pid=os.getpid(), arguments=sys.argv[1:], seed=welcome.seed, areas=areas)
+    for warning in package.accept(welcome):
+        academy.note(warning=warning)
     scene, reply = SCENES[options.scene](academy), exchange(Envelope(header={"status": 200}))
     assert reply.to_unity.orders.command == Orders.RESET
     for calls in range(sys.maxsize):
@@ -139,7 +153,8 @@ def main():
     parser.add_argument("--agents", type=int)
     parser.add_argument("--like", type=json.loads, help="the spaces of the scene `anything`")
     parser.add_argument("--pixels", choices=("png", "floats"), default="png")
-    parser.add_argument("--protocol", default="1.5.0")
+    parser.add_argument("--protocol", help="in place of the package's own")
+    parser.add_argument("--editor", action="store_true")
     parser.add_argument("--package", default="3.0.0")
     parser.add_argument("--notes", type=Path)
     parser.add_argument("--mishap")

@@ -1,126 +1,13 @@
 """The stand-in player's scenes. Each agent is a generator that reads like its script in Unity."""
 
 import functools
-import io
 import itertools
 import math
-from typing import NamedTuple
 
 import numpy as np
-from PIL import Image
-
-from canter.unity.messages_pb2 import BehaviourSpec, Floats
-
-
-class Entry(NamedTuple):
-    """What an agent tells the trainer. It is sent `(continuous, discrete)` unless it is `done`."""
-
-    sensors: list
-    reward: float = 0.0
-    done: bool = False
-    interrupted: bool = False
-    forbidden: tuple = ()
-    group_reward: float = 0.0
-
-
-class Agent:
-    def __init__(self, key, number, episodes, period=1, group=0):
-        """`episodes` gives a generator for each. It decides once in each `period` of steps."""
-        self.key, self.number, self.period, self.group = key, number, period, group
-        self.episodes, self.entries = iter(episodes), []
-        self.restart()
-
-    def restart(self):
-        self.episode = next(self.episodes, None)
-        if self.episode:
-            self.entries.append(next(self.episode))
-
-    def advance(self, action):
-        self.entries.append(self.episode.send(action))
-        if self.entries[-1].done:
-            self.restart()
-
-
-class Scene:
-    behaviours = {}
-    """By their usual names: the continuous actions, and the branches."""
-
-    def __init__(self, academy):
-        self.academy, self.options, self.rng = academy, academy.options, academy.rng
-        self.names = self.options.names or list(self.behaviours)
-        self.spaces = dict(zip(self.names, itertools.cycle(self.behaviours.values())))
-        self.is_new = int(self.options.package[0]) >= 3
-        self.is_hybrid = self.options.protocol >= "1.3"
-
-    def reset(self):
-        self.time, self.asking, self.numbers, self.agents = 0, {}, itertools.count(), []
-        self.populate()
-
-    def add(self, script, name=0, team=0, episodes=None, **more):
-        scripts = (script() for _ in range(episodes or 10**12))
-        self.agents.append(
-            Agent(f"{self.names[name]}?team={team}", next(self.numbers), scripts, **more)
-        )
-
-    def step(self, actions):
-        for key, agents in self.asking.items():
-            continuous, branches = self.spaces[key.partition("?")[0]]
-            for agent, action in zip(agents, actions[key], strict=True):
-                values = (
-                    [*action.continuous, *action.discrete] if self.is_hybrid else action.old_values
-                )
-                assert len(values) == continuous + len(branches)
-                agent.advance((values[:continuous], list(map(int, values[continuous:]))))
-
-    def report(self, lists):
-        self.time, self.asking = self.time + 1, {}
-        for agent in (x for x in self.agents if self.time % x.period == 0):
-            for entry in agent.entries:
-                fields = entry._asdict()
-                sensors = fields.pop("sensors")
-                lists[agent.key].infos.add(
-                    id=agent.number, group=agent.group, observations=sensors, **fields
-                )
-                if not entry.done:
-                    self.asking.setdefault(agent.key, []).append(agent)
-            agent.entries = []
-        self.agents = [agent for agent in self.agents if agent.episode or agent.entries]
-
-    def spec(self, key):
-        continuous, branches = self.spaces[key.partition("?")[0]]
-        spec = {
-            "actions": {
-                "continuous": continuous,
-                "branch_count": len(branches),
-                "branches": branches,
-            }
-        }
-        old = {"old_sizes": branches or [continuous], "old_is_continuous": not branches}
-        return BehaviourSpec(name=key, is_training=True, **(spec if self.is_hybrid else old))
-
-    def vector(self, *values, **fields):
-        return floats(values, [len(values)], axis_properties=[1], **fields)
-
-    def picture(self, pixels):
-        """From `uint8[height, width, 3]`, as this package's release sends it."""
-        height, width, channels = pixels.shape
-        shape = [channels, height, width] if self.is_new else [height, width, channels]
-        properties = [1, 2, 2] if self.is_new else [2, 2, 1] * (self.options.package >= "2")
-        if self.options.pixels == "floats":
-            is_planar = self.options.package > "4.0.0"
-            values = (np.moveaxis(pixels, -1, 0) if is_planar else pixels).ravel() / 255
-            return floats(values.tolist(), shape, axis_properties=properties)
-        Image.fromarray(pixels).save(stream := io.BytesIO(), "PNG", compress_level=1)
-        return {
-            "shape": shape,
-            "axis_properties": properties,
-            "compression": "PNG",
-            "png": stream.getvalue(),
-        }
-
-
-def floats(values, shape, **fields):
-    return {"shape": shape, "floats": Floats(values=values).SerializeToString(), **fields}
+from base_scene import Entry, Scene
+from gallery import Gallery
+from sensors import Buffer, floats
 
 
 class Balance(Scene):
@@ -215,9 +102,8 @@ class Crowd(Scene):
                 self.rng.choice([-1.0, 1.0]),
                 self.rng.uniform(-1, 1, self.rng.integers(1, 4)),
             )
-            rows = [[1.0, place] for place in places] + [[0.0, 0.0]] * (3 - len(places))
-            entities = floats(np.ravel(rows).tolist(), [3, 2], axis_properties=[4, 1])
-            sensors = [entities, self.vector(goal, role="GOAL"), self.vector()]
+            entities = Buffer([[1.0, place] for place in places], 3).message(self.package)
+            sensors = [entities, self.vector(goal, is_goal=True), self.vector()]
             (aim,), (sign,) = yield Entry(sensors, reward, done=age == 3)
             reward = ((sign == (goal > 0)) + 1 - abs(aim - places.mean())) / 6
 
@@ -359,5 +245,5 @@ class Anything(Scene):
 
 SCENES = {
     kind.__name__.lower(): kind
-    for kind in (Balance, Grid, Recall, Crowd, Walls, Duel, Script, Count, Anything)
+    for kind in (Balance, Grid, Recall, Crowd, Walls, Duel, Script, Count, Anything, Gallery)
 }
