@@ -90,8 +90,6 @@ def test_an_entry_is_read_whole_with_packed_or_unpacked_floats():
         (2**32 + 1, 0, 0, 2, True, False),
         (2**32 + 2, 0, 0, 0, False, True),
     ]
-    with pytest.raises(ValueError, match="forbids every choice of branch 0"):
-        read([AgentInfo(observations=[floats([1])], forbidden=[1, 1, 1])])
 
 
 @pytest.mark.parametrize(

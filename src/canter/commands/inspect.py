@@ -73,7 +73,7 @@ def _model(path: Path) -> Values:
 
 
 def _demonstrations(name: str) -> Values:
-    recording = read_recording(DemoSettings(demos=name))
+    recording = read_recording(DemoSettings(demos=name, interleaved=False))  # No pixel is shown.
     rows, episodes = len(recording.first), int(recording.first.sum())
     leaves = recording.observation_space.leaves | recording.action_space.leaves
     is_dataset = data_folder(locate(name)) is not None

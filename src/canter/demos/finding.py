@@ -38,8 +38,11 @@ def is_demo(path: Path) -> bool:
     return path.suffix.lower() == ".demo" and not path.is_dir()
 
 
-def read_recording(settings: DemoSettings) -> Recording:
-    """Read the demonstrations that `settings.demos` names, joining the files of a folder."""
+def read_recording(settings: DemoSettings, *, presumed: bool | None = None) -> Recording:
+    """Read the demonstrations that `settings.demos` names, joining the files of a folder.
+
+    `presumed` stands in for `settings.interleaved`, if that is None and a file does not show it.
+    """
     name = str(settings.demos)
     path = locate(name)
     try:
@@ -50,7 +53,8 @@ def read_recording(settings: DemoSettings) -> Recording:
         if not (files := [path] if path.is_file() else _demo_files(path)):
             raise UsageError(_why_none(name, path))
         reader, shift = import_extra("canter.unity.demo", "demos"), settings.action_shift
-        parts = [reader.read_demo(x, shift, interleaved=settings.interleaved) for x in files]
+        order = {"interleaved": settings.interleaved, "presumed": presumed}
+        parts = reader.with_common_dtypes([reader.read_demo(x, shift, **order) for x in files])
     except OSError as error:
         raise UsageError(f"cannot read {error.filename or name}: {error.strerror}") from None
     return _joined(name, parts)

@@ -25,8 +25,10 @@ class DemoSettings(Section):
         "Whether each record of a .demo file holds the action that led to its observation, and "
         "not the action that followed.",
     )
-    interleaved: bool = setting(
-        False, "A .demo file's uncompressed images are from Unity's package 3.0.0 to 4.0.0."
+    interleaved: bool | None = setting(
+        None,
+        "A .demo file's uncompressed images are from Unity's package 3.0.0 to 4.0.0. Null: as the "
+        "images show, or else as in the game.",
     )
 
 

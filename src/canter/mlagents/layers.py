@@ -62,4 +62,4 @@ def behaviour_layers(config: Config, name: str, inputs: Values | None) -> Settin
 
 
 def _count_steps(path: str) -> int:
-    return int((~read_recording(DemoSettings(demos=path)).first).sum())
+    return int((~read_recording(DemoSettings(demos=path, interleaved=False)).first).sum())

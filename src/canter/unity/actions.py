@@ -83,8 +83,18 @@ class ActionSpec:
     def allowed(self, infos: Sequence[AgentInfo]) -> np.ndarray:
         """The agents' action masks, as `bool[agent, choice]` and true where allowed.
 
-        As in Unity, a mask of the wrong length forbids nothing.
+        As in ML-Agents, a mask of the wrong length forbids nothing.
         """
         none = [False] * sum(self.branches)
         masks = [x.forbidden[:] if len(x.forbidden) == len(none) else none for x in infos]
         return ~np.array(masks, bool)
+
+    def closed(self, allowed: np.ndarray) -> np.ndarray:
+        """`bool[agent, choice]`: true throughout each branch in which no choice is `allowed`.
+
+        Only debug builds of a game refuse such a mask, and ML-Agents then takes any of the choices.
+        """
+        if not self.branches:
+            return allowed
+        is_open = np.logical_or.reduceat(allowed, np.cumsum([0, *self.branches[:-1]]), axis=1)
+        return np.repeat(~is_open, self.branches, axis=1)

@@ -1,10 +1,8 @@
 """The trainer's side of the protocol with one Unity instance, from handshake to shutdown."""
 
 import contextlib
-import importlib.metadata
 import logging
 import math
-import re
 import subprocess
 import time
 from collections.abc import Callable
@@ -14,7 +12,7 @@ from google.protobuf.message import DecodeError
 
 from canter.core.errors import EnvError, UsageError, for_caller
 from canter.core.system.processes import kill_group
-from canter.unity import launching
+from canter.unity import launching, releases
 from canter.unity.channels import (
     CHANNELS,
     EngineChannel,
@@ -62,7 +60,7 @@ class Player:
         self.number, self._settings, self._seed, self._timeout = number, settings, seed, timeout
         self.label = f"player {number}" if executable else "the Unity Editor"
         self.specs: dict[str, BehaviourSpec] = {}
-        self.package: tuple[int, ...] | None = None
+        self.package: releases.Version | None = None
         """The version of the ML-Agents package in the game, or None before the handshake."""
         self.has_played, self.wants_reset = False, True
         self.parameters, self.statistics = ParameterChannel(), StatisticsChannel()
@@ -180,21 +178,39 @@ class Player:
         return message
 
     def _welcome(self, protocol: str, package: str) -> None:
-        if _version(protocol)[:1] != _version(PROTOCOL)[:1]:
+        if releases.parse_version(protocol)[:1] != releases.parse_version(PROTOCOL)[:1]:
             raise UsageError(
                 f"{self.label} speaks protocol '{protocol:.20}', and Canter speaks 1.0 to 1.5. "
                 "Build the game with a release of com.unity.ml-agents from 1.0 to 4."
             )
         log.debug(f"{self.label} has package {package} and protocol {protocol}.")
-        self.package = _version(package)
+        self.package = releases.parse_version(package)
+        if self.number == 0:
+            self._warn_of_ignored_settings(self.package)
         able = {field.name: field.name != "analytics" for field in Capabilities.DESCRIPTOR.fields}
         welcome = {
             "seed": self._seed,
-            "protocol": PROTOCOL,
-            "package": importlib.metadata.version("canter"),
+            # Releases before 1.7 warn of any protocol but their own.
+            "protocol": min(protocol, PROTOCOL, key=releases.parse_version),
+            "package": releases.trainer_version(self.package),
         }
         welcome |= {"capabilities": able, "areas": self._settings.areas}
         self._send(Envelope(header={"status": _OK}, to_unity={"welcome": welcome}))
+
+    def _warn_of_ignored_settings(self, package: releases.Version) -> None:
+        asked, areas = self._settings.time_scale, self._settings.areas
+        low, high = releases.time_scale_limits(package, is_editor=self._process is None)
+        if not low <= asked <= high:
+            limit = f"below {low:g}" if asked < low else f"above {high:g}"
+            log.warning(
+                f"time_scale is {asked:g}, but {self.label} takes none {limit}. "
+                f"The game runs at {min(max(asked, low), high):g}."
+            )
+        if areas > 1 and package < releases.AREAS:
+            log.warning(
+                f"{areas} areas were asked for, but the game's ML-Agents package makes none. "
+                "That takes release 2.2 or later."
+            )
 
     def _send(self, reply: Envelope) -> None:
         data = reply.SerializeToString()
@@ -217,8 +233,3 @@ class Player:
             elif channel not in self._unknown_channels:
                 self._unknown_channels.add(channel)
                 log.warning(f"{self.label} writes to side channel {channel}, which nothing reads.")
-
-
-def _version(text: str) -> tuple[int, ...]:
-    """Parse a version into a tuple, such as (3, 0, 0) for `3.0.0-exp.1`."""
-    return tuple(map(int, re.findall(r"\d{1,9}", text.partition("-")[0])))[:3]

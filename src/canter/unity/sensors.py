@@ -1,20 +1,18 @@
 """Decodes Unity's observations from each of their layouts. Every image becomes channels-last."""
 
-import io
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
-from PIL import Image
 
 from canter.core.spaces import MAX_VALUES, Leaf, Nest, Space
 from canter.unity.messages_pb2 import Floats, Observation
+from canter.unity.png import PngDecoder
 
-_PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _CHANNELS_FIRST, _ENTITIES = (1, 2, 2), (4, 1)
 
 Form = Literal["vector", "entities", "image"]
@@ -32,22 +30,22 @@ class Sensor:
     form: Form
     channels_first: bool
     is_goal: bool
+    name: str = field(compare=False)
 
     @classmethod
-    def of(cls, message: Observation, *, assume_first: bool = False) -> Self:
+    def of(cls, message: Observation, *, channels_first: bool = False) -> Self:
         """Describe the sensor that sent `message`.
 
-        If an image's message does not state its channel axis, that axis is taken to be the last, or
-        with `assume_first` the first.
+        Set `channels_first` for a release that takes the first axis of every image for its
+        channels. Otherwise that axis is the last, unless the message says that it is the first.
         """
         shape, properties = tuple(message.shape), tuple(message.axis_properties)
         if not 1 <= len(shape) <= 3 or min(shape) < 0 or math.prod(shape) > MAX_VALUES:
             raise ValueError(f"an observation has the shape {list(shape)[:9]}")
         form: Form = "image" if len(shape) == 3 else "vector"
         form = "entities" if properties == _ENTITIES and len(shape) == 2 else form
-        is_first = properties == _CHANNELS_FIRST or (assume_first and not any(properties))
-        is_first = is_first and form == "image"
-        return cls(shape, form, is_first, message.role == Observation.GOAL)
+        is_first = (channels_first or properties == _CHANNELS_FIRST) and form == "image"
+        return cls(shape, form, is_first, message.role == Observation.GOAL, message.name)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -79,7 +77,7 @@ class Sensor:
                 f"where it had {list(self.declared)}"
             )
         if message.compression != Observation.NONE:
-            return self._decoded(message.png, message.channel_mapping)
+            return self._png.decode(message.png, message.channel_mapping)
         values = np.array(Floats.FromString(message.floats).values, np.float32)
         if len(values) != math.prod(self.declared):
             raise ValueError(
@@ -90,12 +88,13 @@ class Sensor:
     def read_all(self, messages: Sequence[Observation], *, interleaved: bool = False) -> np.ndarray:
         """Decode `messages` into one array `[message, *shape]`, as `read` does for each.
 
-        If all hold packed floats, which is how Unity sends floats, they are decoded without a loop.
+        The result is float32 unless all are PNG. If all hold packed floats, which is how Unity
+        sends floats, they are decoded without a loop.
         """
         head, blobs = self._packed_head, [message.floats for message in messages]
         size = len(head) + 4 * math.prod(self.declared)
         if not all(len(blob) == size and blob.startswith(head) for blob in blobs):
-            return np.stack([self.read(message, interleaved=interleaved) for message in messages])
+            return stacked([self.read(message, interleaved=interleaved) for message in messages])
         values = np.ndarray(
             (len(blobs), math.prod(self.declared)), "<f4", b"".join(blobs), len(head), (size, 4)
         )
@@ -113,54 +112,30 @@ class Sensor:
             return np.moveaxis(values.reshape(len(values), *self.declared), 1, -1)
         return values.reshape(len(values), *self.shape)
 
-    def _decoded(self, data: bytes, mapping: Sequence[int]) -> np.ndarray:
+    @cached_property
+    def _png(self) -> PngDecoder:
         if self.form != "image":
             raise ValueError(f"an observation of shape {list(self.declared)} is compressed")
-        height, width, channels = self.shape
-        planes = [_pixels(file, height, width) for file in _png_files(data)]
-        found = 3 * len(planes)
-        plain = [0, 0, 0] if channels == 1 else range(min(channels, found))
-        targets = np.array(mapping or [*plain, *[-1] * (found - len(plain))])
-        if len(targets) != found or set(targets.tolist()) - {-1} != set(range(channels)):
-            raise ValueError(f"{len(planes)} PNG file(s) do not map to {channels} channel(s)")
-        pixels = np.concatenate(planes, axis=-1)
-        if targets.tolist() == [*range(channels), *[-1] * (found - channels)]:
-            return pixels[..., :channels]
-        means = [pixels[..., targets == channel].mean(-1) for channel in range(channels)]
-        return np.stack(means, axis=-1).round().astype(np.uint8)
+        return PngDecoder(self.shape, self.name)
+
+
+def as_dtype(values: np.ndarray, dtype: DTypeLike) -> np.ndarray:
+    """Convert a sensor's values between uint8 from 0 to 255 and float32 from 0 to 1."""
+    if values.dtype == dtype:
+        return values
+    if dtype == np.uint8:
+        return np.rint(np.clip(np.nan_to_num(values), 0, 1) * 255).astype(np.uint8)
+    return values / np.float32(255)
+
+
+def stacked(values: Sequence[np.ndarray]) -> np.ndarray:
+    """Stack arrays of one shape. If uint8 and float32 are mixed, all become float32."""
+    if len({each.dtype for each in values}) > 1:
+        values = [as_dtype(each, np.float32) for each in values]
+    return np.stack(values)
 
 
 def observation_space(leaves: Sequence[Leaf]) -> Space:
     """The space of an agent's sensors: a Box for one, and a Tuple in Unity's order for several."""
     root = leaves[0] if len(leaves) == 1 else Nest("tuple", tuple(enumerate(leaves)))
     return Space("observation", root)
-
-
-def _png_files(data: bytes) -> Iterator[bytes]:
-    """Split concatenated PNG files by their chunk lengths, since image data may contain `IEND`."""
-    start = 0
-    while start < len(data):
-        end, kind = start + len(_PNG_SIGNATURE), b""
-        while kind != b"IEND":
-            if end + 12 > len(data):
-                raise ValueError("a PNG image is cut short")
-            kind = data[end + 4 : end + 8]
-            end += 12 + int.from_bytes(data[end : end + 4], "big")
-        yield data[start:end]
-        start = end
-
-
-def _pixels(file: bytes, height: int, width: int) -> np.ndarray:
-    """Decode one PNG file.
-
-    The header is checked first, so a small file cannot claim a huge size.
-    """
-    eight_bit_colour = (b"\x08\x02", b"\x08\x06")
-    if file[16:24] != width.to_bytes(4, "big") + height.to_bytes(4, "big"):
-        raise ValueError(f"a PNG image is not of {height}x{width} pixels")
-    if file[24:26] not in eight_bit_colour:
-        raise ValueError("a PNG image is not in 8-bit colour")
-    try:
-        return np.asarray(Image.open(io.BytesIO(file), formats=["PNG"]))[..., :3]
-    except (OSError, SyntaxError, ValueError) as error:
-        raise ValueError(f"a PNG image is damaged ({error})") from None

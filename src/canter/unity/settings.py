@@ -12,7 +12,7 @@ PLAYER_SUFFIXES = (".x86_64", ".x86", ".exe", ".app")
 EDITOR_PORT = 5004
 
 Text = Annotated[str, BeforeValidator(str)]
-_INT32: Values = {"ge": -1, "lt": 2**31}
+_INT32: Values = {"ge": -(2**31), "lt": 2**31}
 
 
 class PlayerSettings(Section):
@@ -30,7 +30,12 @@ class PlayerSettings(Section):
     width: Count = setting(84, "The window's width, in pixels.", **_INT32)
     height: Count = setting(84, "The window's height, in pixels.", **_INT32)
     quality: Count = setting(5, "Unity's quality level.", **_INT32)
-    time_scale: Number = setting(20, "Game seconds in a real one.", gt=0, lt=1e30)
+    time_scale: Number = setting(
+        20,
+        "Game seconds in a real one: 1 or more, and at most 100 in the Editor.",
+        gt=-1e30,
+        lt=1e30,
+    )
     target_frame_rate: Count = setting(-1, "Frames in a real second. -1 has no limit.", **_INT32)
     capture_frame_rate: Count = setting(60, "Frames in a game second.", **_INT32)
     restarts: Count = setting(

@@ -43,9 +43,9 @@ class Scene:
 
     def __init__(self, academy):
         self.academy, self.options, self.rng = academy, academy.options, academy.rng
+        self.package = academy.package
         self.names = self.options.names or list(self.behaviours)
         self.spaces = dict(zip(self.names, itertools.cycle(self.behaviours.values())))
-        self.package = academy.package
 
     def reset(self):
         self.time, self.asking, self.numbers, self.agents = 0, {}, itertools.count(), []

@@ -10,8 +10,8 @@ LENGTH, SIDE, BRANCHES = 4, 4, [3, 2]
 _TAGS = (1, 2, 3, 4, 7)
 
 
-def sensors_at(package, episode, age, is_compressed):
-    """The sensors of this step of this episode. The last is the vector `[episode, age]`."""
+def sensors_at(package, episode, age, is_compressed, only=""):
+    """A step's sensors whose names hold `only`, and last of all the vector `[episode, age]`."""
 
     def rng(time):
         return np.random.default_rng([episode, time])
@@ -36,7 +36,7 @@ def sensors_at(package, episode, age, is_compressed):
         found += [stack(grid, tags) for tags in (1, 2, 4)]
     if package.has("entities"):
         found.append(Buffer(rng(age).normal(size=(1 + age % 3, 2)), 3))
-    return in_order([*found, Vector([episode, age])])
+    return in_order([*(x for x in found if only in x.name), Vector([episode, age])])
 
 
 def forbidden_at(age):
@@ -59,20 +59,22 @@ class Gallery(Scene):
     def episode(self):
         episode = next(self.episodes)
         for age in range(LENGTH + 1):
-            sensors = sensors_at(self.package, episode, age, self.options.pixels == "png")
+            is_compressed = self.options.pixels == "png"
+            sensors = sensors_at(self.package, episode, age, is_compressed, self.options.only)
             messages = [sensor.message(self.package) for sensor in sensors]
             action = yield Entry(messages, 0.25, age == LENGTH, forbidden=forbidden_at(age))
             self.academy.note(step=[episode, age], action=[*action[0], *action[1]])
 
 
-def recorded(package, episodes, is_compressed):
+def recorded(package, episodes, is_compressed, only=""):
     """The fields of a `BehaviourSpec`, and of each `DemoRecord` of some episodes."""
     continuous, records = 2 * package.has("hybrid_actions"), []
     for episode, age in itertools.product(range(episodes), range(LENGTH + 1)):
-        sensors = sensors_at(package, episode, age, is_compressed)
+        sensors = sensors_at(package, episode, age, is_compressed, only)
         info = {"observations": [sensor.message(package) for sensor in sensors]}
         info |= {"reward": 0.25, "done": age == LENGTH, "forbidden": forbidden_at(age)}
-        # A record holds the action that led to it.
+        # A record holds the action that led to it. In the oldest releases, the last is one behind.
+        age -= age == LENGTH and not package.has("last_actions")
         action = package.recorded_action([age / 8] * continuous, [age % 3, age % 2])
         records.append({"info": info, "action": action})
     return package.action_spec(continuous, BRANCHES), records

@@ -30,6 +30,7 @@ _SINCE = {
     "groups": (1, 9),
     # What the handshake does not mention.
     "samplers": (1, 2),
+    "last_actions": (1, 4),
     "stacked_images": (1, 5),
     "fast_players": (1, 8),
     "names": (1, 9),

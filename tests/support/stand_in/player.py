@@ -152,6 +152,7 @@ def main():
     parser.add_argument("--names", nargs="+", help="of its behaviours")
     parser.add_argument("--agents", type=int)
     parser.add_argument("--like", type=json.loads, help="the spaces of the scene `anything`")
+    parser.add_argument("--only", default="", help="these sensors of the scene `gallery`")
     parser.add_argument("--pixels", choices=("png", "floats"), default="png")
     parser.add_argument("--protocol", help="in place of the package's own")
     parser.add_argument("--editor", action="store_true")

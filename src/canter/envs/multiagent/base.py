@@ -79,6 +79,8 @@ class BehaviourInfo:
     """Defaults for `network.inputs`, where the environment says what kind of input each one is."""
     group_size: int = 0
     """The number of agents in the behaviour's largest group so far."""
+    interleaved: bool | None = None
+    """In Unity, whether uncompressed channels-first images come pixel by pixel."""
 
     @property
     def name(self) -> str:

@@ -22,6 +22,7 @@ from canter.envs.errors import blamed_on
 from canter.envs.multiagent.base import BehaviourInfo, MultiAgentStep, SceneClosedError
 from canter.envs.multiagent.outcome_rule import OutcomeRule
 from canter.envs.multiagent.unity_behaviours import UnityBehaviour, split_name
+from canter.envs.multiagent.unity_parameters import UnityParameters
 from canter.envs.settings import EnvSettings
 from canter.envs.starts.samplers import Sampler
 from canter.unity.launching import find_player
@@ -66,7 +67,7 @@ class UnityEnv:
         self.teams: dict[int, set[str]] = {}
         self._outcome_rule = OutcomeRule() if is_contest else None
         self._behaviours: dict[str, UnityBehaviour] = {}
-        self._parameters: dict[str, tuple[Sampler, int]] = {}
+        self._parameters = UnityParameters()
         self._calls: queue.SimpleQueue[tuple[Player, bytes]] = queue.SimpleQueue()
         self._waiting: dict[Player, list[_Asking]] = {}
         self._restart_times: dict[int, list[float]] = defaultdict(list)
@@ -88,8 +89,8 @@ class UnityEnv:
                 try:
                     if data is None:
                         player.check()
-                    elif (report := player.take(data)) is not None:
-                        self._waiting[player] = self._read(player, report, entries)
+                    else:
+                        self._take(player, data, entries)
                 except PlayerLostError as error:
                     self._replace(player, error)
                     has_crashed = True
@@ -120,9 +121,7 @@ class UnityEnv:
             player.wants_reset = True
 
     def set_parameter(self, name: str, sampler: Sampler, seed: int) -> None:
-        self._parameters[name] = sampler, seed
-        for player in self._players:
-            _send_parameter(player, name, sampler, seed)
+        self._parameters.set(name, sampler, seed, self._players)
 
     def held_rewards(self) -> dict[int, float]:
         return {}
@@ -148,7 +147,7 @@ class UnityEnv:
         # A player that crashed would crash again if it replayed the same episodes.
         seed = self._seed + number + self._env.count * len(self._restart_times[number])
         with blamed_on("a side channel"):
-            player = Player(
+            return Player(
                 self._executable,
                 number,
                 self._settings,
@@ -156,9 +155,13 @@ class UnityEnv:
                 self._env.timeout,
                 self._calls.put,
             )
-        for name, (sampler, own_seed) in self._parameters.items():
-            _send_parameter(player, name, sampler, own_seed)
-        return player
+
+    def _take(self, player: Player, data: bytes, entries: dict[str, list[np.ndarray]]) -> None:
+        is_first_call = player.package is None
+        if (report := player.take(data)) is not None:
+            self._waiting[player] = self._read(player, report, entries)
+        elif is_first_call:
+            self._parameters.send_all(player)
 
     def _next_calls(self) -> list[tuple[Player, bytes | None]]:
         """Wait briefly for messages, and return `(player, message)` for each player that sent one.
@@ -201,7 +204,7 @@ class UnityEnv:
 
         Returns how many agents await actions, for each behaviour and team that has any.
         """
-        askings = []
+        askings, has_ends = [], False
         try:
             # A map's order changes from one process to the next.
             for key in sorted(report.agents):
@@ -210,10 +213,13 @@ class UnityEnv:
                     behaviour = self._behaviours.get(key) or self._add_behaviour(player, key, infos)
                     entries[name].append(own := behaviour.read(infos, player.number, team))
                     askings.append(_Asking(key, name, int(np.count_nonzero(~own["done"]))))
+                    has_ends = has_ends or askings[-1].agents < len(infos)
         except CanterError:
             raise
         except (ValueError, DecodeError) as error:
             raise player.malformed(error) from None
+        if has_ends:
+            self._parameters.redraw(player)
         return [asking for asking in askings if asking.agents]
 
     def _add_behaviour(
@@ -225,9 +231,20 @@ class UnityEnv:
         package, interleaved = player.package or (), self._settings.interleaved
         own = UnityBehaviour(player.specs[key], infos[0], package, self._env, interleaved)
         name = own.behaviour.name
+        mates = (x for x in self._behaviours.values() if x.behaviour.name == name)
+        own = next((x for x in mates if x.reads_like(own)), own)
+        if interleaved is None:
+            own.check_image_order(infos)
         members = Counter(group for group, _ in {(x.group, x.id) for x in infos} if group)
         lanes, largest = len(infos) * self._env.count, max(members.values(), default=0)
-        info = BehaviourInfo(EnvInfo(own.behaviour, name), lanes, "in Unity", own.inputs, largest)
+        info = BehaviourInfo(
+            EnvInfo(own.behaviour, name),
+            lanes,
+            "in Unity",
+            own.inputs,
+            largest,
+            interleaved=own.interleaved,
+        )
         self.teams.setdefault(split_name(key)[1], set()).add(name)
         if (known := self.behaviours.setdefault(name, info).env_info.behaviour) != own.behaviour:
             raise UsageError(
@@ -243,11 +260,3 @@ class UnityEnv:
             reported, player.statistics.received = player.statistics.received, []
             found += (x for x in reported if x.aggregation != "latest" or player.number == 0)
         return tuple(found)
-
-
-def _send_parameter(player: Player, name: str, sampler: Sampler, seed: int) -> None:
-    kind, numbers = next((kind, numbers) for kind, numbers in sampler if numbers is not None)
-    if kind == "constant":
-        player.parameters.set_constant(name, numbers)
-    else:
-        player.parameters.set_sampler(name, kind, np.ravel(numbers).tolist(), seed % SEED_RANGE)

@@ -1,23 +1,23 @@
 """Reading the messages of one Unity behaviour's agents into records."""
 
+import logging
 from collections.abc import Sequence
 
 import numpy as np
 
 from canter.core.behaviour import Behaviour
-from canter.core.errors import SettingError, suggest
-from canter.core.masks import MASK_KEY, check_open
+from canter.core.errors import SettingError, for_caller, suggest
+from canter.core.masks import MASK_KEY
 from canter.core.settings import Values
 from canter.envs.multiagent.base import blank_faults, entry_dtype
 from canter.envs.settings import EnvSettings
+from canter.unity import releases
 from canter.unity.actions import ActionSpec
-from canter.unity.messages_pb2 import AgentInfo, BehaviourSpec, Observation
-from canter.unity.sensors import Sensor, observation_space
+from canter.unity.image_order import order_evidence
+from canter.unity.messages_pb2 import AgentInfo, BehaviourSpec
+from canter.unity.sensors import Sensor, as_dtype, observation_space
 
-_CHANNELS_FIRST_SINCE = (3,)
-_INTERLEAVED = ((3,), (4, 0, 0))
-"""The first and last ML-Agents versions that declare images channels first, but send them channels
-last."""
+log = logging.getLogger(__name__)
 
 
 def split_name(key: str) -> tuple[str, int]:
@@ -41,10 +41,11 @@ class UnityBehaviour:
         settings: EnvSettings,
         interleaved: bool | None,
     ) -> None:
-        self.actions, is_new = ActionSpec.of(spec), package >= _CHANNELS_FIRST_SINCE
-        self._sensors = [Sensor.of(each, assume_first=is_new) for each in first.observations]
-        is_affected = _INTERLEAVED[0] <= package <= _INTERLEAVED[1]
-        self._interleaved = is_affected if interleaved is None else interleaved
+        self.actions, is_new = ActionSpec.of(spec), package >= releases.CHANNELS_FIRST
+        self._sensors = [Sensor.of(each, channels_first=is_new) for each in first.observations]
+        self.interleaved = releases.is_interleaved(package) if interleaved is None else interleaved
+        """Whether uncompressed channels-first images come pixel by pixel. None if it has none."""
+        self._has_warned_of_mask = False
         types = (np.uint8 if x.compression else np.float32 for x in first.observations)
         space = observation_space(list(map(Sensor.leaf, self._sensors, types)))
         self._names = list(space.leaves)
@@ -69,6 +70,26 @@ class UnityBehaviour:
         pairs = zip(self._names, self._sensors, strict=True)
         return {name: x.input_settings for name, x in pairs if name in leaves and leaves[name].size}
 
+    def reads_like(self, other: "UnityBehaviour") -> bool:
+        """Whether both have the same sensors and actions, compressed or not."""
+        return (self._sensors, self.actions) == (other._sensors, other.actions)
+
+    def check_image_order(self, infos: Sequence[AgentInfo]) -> None:
+        """Warn if images are clearly in another order than the package's version says.
+
+        A package from Unity's repository bears the version of the release before it.
+        """
+        whole = [info for info in infos if len(info.observations) == len(self._sensors)]
+        evident = order_evidence(self._sensors, whole).is_interleaved
+        if evident not in (None, bool(self.interleaved)):
+            key, value = "env.kwargs.interleaved", str(evident).lower()
+            command = f"pass --interleaved {value}, or set {key}={value} in `canter train`"
+            fix = for_caller(command=command, python=f"set {key}={evident}")
+            log.warning(
+                f"The images of {self.behaviour.name} look scrambled. If the game's ML-Agents "
+                f"package is no release, {fix}."
+            )
+
     def read(self, infos: Sequence[AgentInfo], copy: int, team: int) -> np.ndarray:
         """The agents' messages from player number `copy`, as `[entry]` of `entry_dtype`."""
         entries, leaves = np.zeros(len(infos), self._dtype), self.behaviour.observation.leaves
@@ -77,7 +98,10 @@ class UnityBehaviour:
             raise ValueError(f"an agent has {odd.pop()} observations, not {len(self._sensors)}")
         for index, name in enumerate(self._names):
             if name in leaves:
-                self._fill(seen[name], self._sensors[index], [each[index] for each in sent])
+                own, sensor = [each[index] for each in sent], self._sensors[index]
+                values = sensor.read_all(own, interleaved=bool(self.interleaved))
+                # A game may switch compression at any time, and for each agent.
+                seen[name] = as_dtype(values, seen[name].dtype)
         ids, groups, *others = np.array(
             [(x.id, x.group, x.reward, x.group_reward, x.done, x.interrupted) for x in infos]
         ).T
@@ -89,13 +113,17 @@ class UnityBehaviour:
         ):
             entries[name] = column
         if self.actions.branches:
-            seen[MASK_KEY] = self.actions.allowed(infos)
-            check_open(seen[MASK_KEY][~entries["done"]], self.actions.branches)
+            seen[MASK_KEY] = self._masks(infos, entries["done"])
         blank_faults(entries, self.behaviour)
         return entries
 
-    def _fill(self, column: np.ndarray, sensor: Sensor, messages: Sequence[Observation]) -> None:
-        values = sensor.read_all(messages, interleaved=self._interleaved)
-        if values.dtype != column.dtype:
-            raise ValueError("a sensor is compressed for some agents and not for others")
-        column[:] = values
+    def _masks(self, infos: Sequence[AgentInfo], done: np.ndarray) -> np.ndarray:
+        allowed = self.actions.allowed(infos)
+        closed = self.actions.closed(allowed)
+        if not self._has_warned_of_mask and closed[~done].any():
+            self._has_warned_of_mask = True
+            log.warning(
+                f"An agent of {self.behaviour.name} has masked every action of a branch. As in "
+                "ML-Agents, it may then take any of them. A debug build of the game would stop."
+            )
+        return allowed | closed

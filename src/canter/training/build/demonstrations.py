@@ -25,10 +25,11 @@ class DemoData(NamedTuple):
     """Checkpoints store these, so that a resumed run notices changed demonstrations."""
 
 
-def read_recordings(settings: Settings) -> dict[str, Recording]:
+def read_recordings(settings: Settings, interleaved: bool | None = None) -> dict[str, Recording]:
     """Read the demonstrations of each settings section that needs some, by its dotted key.
 
-    Sections that name the same demonstrations share one copy.
+    Sections that name the same demonstrations share one copy. `interleaved` is the order of the
+    uncompressed images in the run's Unity game, which is presumed for its recordings too.
     """
     origins = {
         key: DemoSettings(**section.model_dump(include=set(DemoSettings.model_fields)))
@@ -40,7 +41,7 @@ def read_recordings(settings: Settings) -> dict[str, Recording]:
             problem = "name some: a Minari dataset's folder or id, or Unity's .demo files."
             raise SettingError(f"{key}.demos", problem)
         with _blaming(key):
-            read[origin] = read.get(origin) or read_recording(origin)
+            read[origin] = read.get(origin) or read_recording(origin, presumed=interleaved)
     return {key: read[origin] for key, origin in origins.items()}
 
 

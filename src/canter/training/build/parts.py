@@ -115,7 +115,8 @@ def build_behaviour_parts(
         traits, inputs=behaviour.inputs, agents=behaviour.lanes, group_size=behaviour.group_size
     )
     opened = OpenedEnv(behaviour.env_info, traits, behaviour)
-    return _build(layers, opened, inherited, read_recordings(settings), ExitStack())
+    recordings = read_recordings(settings, behaviour.interleaved)
+    return _build(layers, opened, inherited, recordings, ExitStack())
 
 
 def _build(
