@@ -1,7 +1,9 @@
 """ML-Agents' trainer files and flags: how they are read, and what they become."""
 
+import functools
 import json
 import math
+import re
 from unittest import mock
 
 import pytest
@@ -23,6 +25,7 @@ from canter.mlagents.schema import (
     TrainerSection,
 )
 from canter.mlagents.translation import idle_keys, translate
+from canter.unity.settings import PlayerSettings
 
 VECTOR = {"observation": {"kind": "vector", "goal": False}}
 
@@ -187,10 +190,12 @@ LESSONS = "environment_parameters:\n  a:\n    curriculum:\n"
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (
-            behaviour("network_settings:", "  hiden_units: 1"),
-            "line 4: hiden_units: .*'hidden_units'",
-        ),
+        (behaviour("hyperparameters:", "  lamd: 1"), "line 4: lamd: no such .*'lambd'"),
+        (behaviour("reward_signals:", "  rnd: {gama: 1}"), "line 4: gama: no such .*'gamma'"),
+        ("engine_settings: {widht: 1}", "line 1: widht: no such .*'width'"),
+        (behaviour("hyperparameters: {learning_rate: .inf}"), "line 3: learning_rate: .* finite"),
+        (behaviour("summary_freq: 0"), "line 3: summary_freq: should be greater"),
+        ("debug: no\ndebug: no\n" + behaviour("<<: 3"), "line 5: <<: should name a section"),
         (behaviour("batch_size: 1"), "line 3: batch_size: .* Indent it under `hyperparameters:`"),
         (behaviour("hyperparameters:", "  tau: 1"), "line 4: tau: .* one of trainer_type sac"),
         (behaviour("max_steps: 1", "trainer_type: pop"), "line 4: trainer_type: .* not 'pop'"),
@@ -207,12 +212,6 @@ LESSONS = "environment_parameters:\n  a:\n    curriculum:\n"
         ("A: {thresholds: [1], parameters: {a: [1]}}", "a: should be a list with one value more"),
         (LESSONS + "    - value: 1\n    - value: 2", "line 3: .* every lesson but the last"),
         (
-            LESSONS
-            + "    - {value: 1, completion_criteria: {behavior: B}}\n    - value: 2\n"
-            + behaviour(),
-            "line 4: behavior: there is no behaviour 'B'",
-        ),
-        (
             LESSONS + "    - value: {sampler_type: uniform, sampler_parameters: {min_value: 2}}",
             "from its lowest",
         ),
@@ -222,6 +221,106 @@ LESSONS = "environment_parameters:\n  a:\n    curriculum:\n"
 def test_a_mistake_is_named_with_its_line(text, message, read):
     with pytest.raises(canter.UsageError, match=message):
         read(text)
+
+
+def lesson(criteria):
+    return LESSONS + f"    - value: 1\n      completion_criteria: {criteria}\n    - value: 2\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "warning"),
+    [
+        (
+            behaviour("network_settings:", "  hiden_units: 1"),
+            "line 4: hiden_units: .*'hidden_units'",
+        ),
+        (behaviour("network_settings: {use_recurrent: no}"), "line 3: use_recurrent: .*`memory:`"),
+        (
+            behaviour("network_settings: {memory_size: 8}"),
+            "line 3: memory_size: .* under `memory:`",
+        ),
+        (behaviour("network_settings: {memory: {size: 8}}"), "line 3: size: .* no effect"),
+        (behaviour("self_play:", "  max_steps: 5"), "line 4: max_steps: .* indent it less"),
+        (behaviour("behavioral_cloning: {demo_path: a, step: 1}"), "line 3: step: .*'steps'"),
+        (behaviour("reward_signals: {rnd: {network_settings: {x: 1}}}"), "line 3: x: .* no effect"),
+        ("default_settings: {self_play: {x: 1}}\nbehaviors: {A: {}, B: {}}", "line 1: x: "),
+        ("torch_settings: {devise: cpu}", "line 1: devise: .*'device'"),
+        (lesson("{behavior: A, treshold: 1}") + behaviour(), "line 5: treshold: .*'threshold'"),
+        (lesson("{behavior: AA}") + behaviour(), "line 5: behavior: .* never ends. .*'A'"),
+        (
+            LESSONS + "    - {value: 1, completion_criteria: {behavior: A}}",
+            "line 4: .* last lesson",
+        ),
+        (
+            LESSONS + "    - value: {sampler_type: uniform, sampler_parameters: {}, min_value: 1}",
+            "line 4: min_value: .* no effect",
+        ),
+        (behaviour("max_steps: 1", "max_steps: 2"), "line 3: max_steps: .* line 4 sets it again"),
+    ],
+)
+def test_a_key_that_mlagents_passes_over_gets_one_warning(text, warning, read, tmp_path, caplog):
+    read(text)
+    assert len(caplog.messages) == 1
+    assert re.match(f"a.yaml, {warning}", caplog.messages[0])
+    caplog.clear()
+    assert inspect_trainer_file(tmp_path / "a.yaml")
+    assert len(caplog.messages) == 1
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "value", "warns"),
+    [
+        # As `mlagents-learn` 1.1.0 reads them.
+        ("behaviors.A.max_steps", "5.0e5", 500_000, False),
+        ("behaviors.A.max_steps", "2.555e2", 255, True),
+        ("behaviors.A.time_horizon", "064", 52, False),
+        ("behaviors.A.time_horizon", "1:30", 90, False),
+        ("behaviors.A.time_horizon", '"1_000"', 1000, False),
+        ("behaviors.A.time_horizon", "&a 7.9", 7, True),
+        ("behaviors.A.hyperparameters.beta", "no", 0, True),
+        ("behaviors.A.network_settings.normalize", "Off", False, False),
+        ("behaviors.A.network_settings.normalize", "", False, True),
+        ("behaviors.A.network_settings.normalize", "false,", True, True),
+        ("checkpoint_settings.run_id", "1e5", "1e5", False),
+        ("checkpoint_settings.run_id", "!!str 010", "010", False),
+        ("checkpoint_settings.run_id", "n", "n", False),
+        ("checkpoint_settings.run_id", "2024-01-02", "2024-01-02", False),
+        ("behaviors.A.init_path", "12", "12", False),
+        ("engine_settings.time_scale", "0", 0, False),
+        # Where Canter differs.
+        ("checkpoint_settings.force", '"false"', False, True),
+        ("env_settings.env_args", "-a 1", ("-a", "1"), False),
+        ("behaviors.A.max_steps", "0", 1, True),
+        ("behaviors.A.hyperparameters.lambd", "1.5", 1, True),
+        ("behaviors.A.reward_signals.curiosity.gamma", "1", 0.99999, True),
+        ("behaviors.A.self_play.swap_steps", "0", 1, True),
+    ],
+)
+def test_a_value_that_mlagents_accepts_is_accepted(key, text, value, warns, read, caplog):
+    names = key.split(".")
+    config = read("\n".join(" " * n + f"{name}:" for n, name in enumerate(names)) + f" {text}")
+    assert functools.reduce(dict.get, names, config.file.model_dump()) == value
+    assert (f"line {len(names)}: {names[-1]}: " in caplog.text) == warns
+    for name in config.file.behaviors:
+        resolve(behaviour_layers(config, name, VECTOR))
+
+
+def test_anchors_merge_and_a_later_key_wins(read):
+    config = read("""
+behaviors:
+  A: &a {max_steps: 5, time_horizon: 3, summary_freq: 1}
+  y: &b {max_steps: 6, max_steps: 7}
+  1: {time_horizon: 9, <<: [*b, *a]}
+""")
+    merged = config.trainer("1")
+    assert (merged.max_steps, merged.time_horizon, merged.summary_freq) == (7, 9, 1)
+    assert config.origin("1", "max_steps") == "a.yaml, line 4 (max_steps)"
+    assert list(config.file.behaviors) == ["A", "y", "1"]
+
+
+def test_the_flags_of_the_link_are_stored_with_each_behaviour(read):
+    layers = behaviour_layers(read(behaviour(), "--interleaved=false"), "A", VECTOR)
+    assert PlayerSettings(**resolve(layers).env.kwargs).interleaved is False
 
 
 def test_the_flags_are_explained_and_a_wrong_one_is_refused(cli):

@@ -308,4 +308,4 @@ def test_a_scene_without_teams_or_groups_is_told_so(unity):
     content = {"behaviors": {"3DBall": block(1200, "poca")}}
     assert "No agent of 3DBall is in a group" in unity(content).err
     content = {"behaviors": {"3DBall": block(1200, self_play={})}}
-    assert "it needs two teams" in unity(content, "--force", code=2).err
+    assert "are in one team, so self_play has no effect" in unity(content, "--force").err

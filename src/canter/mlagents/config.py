@@ -8,15 +8,18 @@ from typing import Self
 from pydantic import ValidationError
 
 from canter.core.errors import UsageError, suggest
-from canter.core.settings import invalid
+from canter.core.settings import Values, invalid
 from canter.mlagents.flags import Flags
-from canter.mlagents.keys import Tree, key_at, located, overlaid, place_of, read_tree, section
-from canter.mlagents.schema import HYPERPARAMETERS, TrainerFile, TrainerSection, UnknownKeyError
+from canter.mlagents.keys import Tree, key_at, located, overlaid, place_of, section
+from canter.mlagents.schema import HYPERPARAMETERS, TrainerFile, TrainerSection
+from canter.mlagents.sections import UnknownKeyError
 from canter.mlagents.upgrade import lessons_of, samplers_of, upgraded
+from canter.mlagents.yaml_tree import read_tree
 
 log = logging.getLogger(__name__)
 
 _MOST_PROBLEMS = 10
+_LINK_FLAGS = ("max_message", "interleaved")
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,8 @@ class Config:
     tree: Tree
     """The nested dicts that `file` was validated from. Each `Key` records its line or flag."""
     path: Path | None
+    link: Values
+    """Canter's own flags for the link to the game, by their names in `env.kwargs`."""
 
     @classmethod
     def read(cls, flags: Flags) -> Self:
@@ -41,8 +46,9 @@ class Config:
         if others.file is None:
             tree["default_settings"] = {}
         tree = _with_flags(_with_defaults(tree, is_whole=is_whole), flags)
-        config = cls(_validated(tree), tree, others.file)
-        config._check_criteria()
+        link = {name: x for name in _LINK_FLAGS if (x := getattr(others, name)) is not None}
+        config = cls(_validated(tree), tree, others.file, link)
+        config._warn_of_idle_criteria()
         return config
 
     def trainer(self, behaviour: str) -> TrainerSection:
@@ -66,19 +72,22 @@ class Config:
         )
         return f"{place_of(key_at(self.tree, [*home, *key.split('.')]))} ({key})".lstrip()
 
-    def _check_criteria(self) -> None:
+    def _warn_of_idle_criteria(self) -> None:
         known = self.file.behaviors
         for name, parameter in self.file.environment_parameters.items():
-            for number, lesson in enumerate(parameter.curriculum[:-1]):
-                criteria = lesson.completion_criteria
-                assert criteria
-                if criteria.behavior not in known and not self.file.default_settings:
-                    path: list[str | int] = ["environment_parameters", name, "curriculum", number]
-                    key = key_at(self.tree, [*path, "completion_criteria", "behavior"])
-                    problem = (
-                        f"there is no behaviour '{criteria.behavior}', so no lesson would end."
-                    )
-                    raise UsageError(located(key, f"{problem} {suggest(criteria.behavior, known)}"))
+            for number, lesson in enumerate(parameter.curriculum):
+                path = "environment_parameters", name, "curriculum", number, "completion_criteria"
+                if not (end := lesson.completion_criteria):
+                    continue
+                if number == len(parameter.curriculum) - 1:
+                    key, problem = key_at(self.tree, path), "it has no effect in the last lesson."
+                elif end.behavior not in known and not self.file.default_settings:
+                    key = key_at(self.tree, [*path, "behavior"])
+                    problem = f"there is no behaviour '{end.behavior}', so this lesson never ends. "
+                    problem += suggest(end.behavior, known)
+                else:
+                    continue
+                log.warning(located(key, problem))
 
 
 def _as_lessons(parameter: object) -> object:
@@ -136,8 +145,9 @@ def _with_flags(tree: Tree, flags: Flags) -> Tree:
 
 
 def _validated(tree: Tree) -> TrainerFile:
+    warnings: list[str] = []
     try:
-        return TrainerFile.model_validate(tree)
+        file = TrainerFile.model_validate(tree, context=warnings)
     except UnknownKeyError as error:
         raise UsageError(str(error)) from None
     except ValidationError as error:
@@ -148,3 +158,6 @@ def _validated(tree: Tree) -> TrainerFile:
             problems.append(located(key_at(tree, detail["loc"]), lacking + invalid(detail)))
         # A mistake in the defaults is one in every behaviour.
         raise UsageError("\n".join(list(dict.fromkeys(problems))[:_MOST_PROBLEMS])) from None
+    for warning in dict.fromkeys(warnings):
+        log.warning(warning)
+    return file

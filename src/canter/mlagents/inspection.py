@@ -9,17 +9,17 @@ from canter.config.targets import YAML_SUFFIXES
 from canter.core.settings import Values
 from canter.mlagents.config import Config
 from canter.mlagents.flags import parse_flags
-from canter.mlagents.keys import read_tree
 from canter.mlagents.layers import behaviour_layers
 from canter.mlagents.translation import idle_keys
 from canter.mlagents.upgrade import form_of
+from canter.mlagents.yaml_tree import read_tree
 
 
 def inspect_trainer_file(path: Path) -> Values | None:
     """Describe the Canter settings that a trainer file translates to. None for any other path."""
     if path.suffix.lower() not in YAML_SUFFIXES or not path.is_file():
         return None
-    tree = read_tree(path)
+    tree = read_tree(path, warns=False)
     is_canters = tree.keys() & (Settings.model_fields.keys() - {"curriculum"})
     if is_canters or form_of(tree) is None:
         return None

@@ -4,12 +4,9 @@ A key keeps its source when dicts are merged, or when the key is renamed.
 """
 
 from collections.abc import Iterable
-from pathlib import Path
-from typing import Any
 
 from canter.core.errors import UsageError
 from canter.core.settings import Values
-from canter.runs.yaml_files import KeyPath, read_yaml
 
 Tree = Values
 """The content of a trainer file, in which a key that the user wrote is a `Key`."""
@@ -42,27 +39,6 @@ def place_of(key: str) -> str:
 def located(key: str, problem: str) -> str:
     """Format a message as `FILE, line N: key: problem`, without the location if it is unknown."""
     return f"{place_of(key)}: {key}: {problem}".removeprefix(": ")
-
-
-def read_tree(path: Path) -> Tree:
-    """Read a YAML file into nested dicts, in which each key is a `Key` with its file and line."""
-    content, lines = read_yaml(path)
-    if not isinstance(content, dict):
-        found = "is empty" if content is None else f"holds a {type(content).__name__}"
-        raise UsageError(f"{path} {found}. A trainer file begins with `behaviors:`.")
-
-    def keyed(value: object, above: KeyPath, line: int) -> Any:
-        if isinstance(value, list):
-            return [keyed(item, (*above, str(n)), line) for n, item in enumerate(value)]
-        if not isinstance(value, dict):
-            return value
-        tree = {}
-        for name, item in value.items():
-            own = lines.get((*above, str(name)), line)  # A merged key has no line of its own.
-            tree[Key(name, f"{path}, line {own}")] = keyed(item, (*above, str(name)), own)
-        return tree
-
-    return keyed(content, (), 1)
 
 
 def key_at(tree: object, path: Iterable[str | int]) -> str:

@@ -33,6 +33,7 @@ def env_section(config: Config) -> Values:
         "restarts": own.max_lifetime_restarts,
         "recent_restarts": own.restarts_rate_limit_n,
         "recent_seconds": own.restarts_rate_limit_period_s,
+        **config.link,
     }
     player = Path(own.env_path).absolute() if own.env_path else EDITOR
     return {"id": f"{PREFIX}{player}", "count": 1, "timeout": own.timeout_wait, "kwargs": kwargs}

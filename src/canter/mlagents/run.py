@@ -55,7 +55,7 @@ def run_unity(flags: Flags) -> None:
             stack.enter_context(keeping_old_results(results))
         seed = config.file.env_settings.seed
         seed = seed if seed >= 0 else secrets.randbelow(10_000)
-        scene = stack.enter_context(closing(_open(config, flags, results, seed)))
+        scene = stack.enter_context(closing(_open(config, results, seed)))
         curriculum = MLAgentsCurriculum(
             config.file.environment_parameters, results.lessons if resume else {}, seed
         )
@@ -100,11 +100,10 @@ def _checked_results(config: Config, *, resume: bool) -> ResultsFolder:
     return results
 
 
-def _open(config: Config, flags: Flags, results: ResultsFolder, seed: int) -> MultiAgentEnv:
+def _open(config: Config, results: ResultsFolder, seed: int) -> MultiAgentEnv:
     env: Values = env_section(config) | {"count": config.file.env_settings.num_envs}
     logs = None if config.file.checkpoint_settings.inference else str(results.logs)
-    own = {"logs": logs, **{x: getattr(flags.others, x) for x in ("max_message", "interleaved")}}
-    env["kwargs"] |= {name: value for name, value in own.items() if value is not None}
+    env["kwargs"]["logs"] = logs
     trainers = *config.file.behaviors.values(), config.file.default_settings
     is_contest = any(trainer and trainer.self_play for trainer in trainers)
     return open_scene(EnvFactory(EnvSettings(**env)), seed, is_contest=is_contest)

@@ -1,50 +1,68 @@
 """The sections, keys and defaults of an ML-Agents 1.1 trainer file."""
 
+import math
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, SerializeAsAny, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    SerializeAsAny,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
-from canter.core.errors import suggest
-from canter.core.settings import Count, Number, Section, setting
+from canter.core.settings import Count, Number, setting
 from canter.envs.starts.samplers import Sampler
-from canter.mlagents.keys import located
+from canter.mlagents.sections import ConfigSection, Nearest
 from canter.unity.settings import Text
 
 Positive = Annotated[Count, Field(ge=1)]
-Natural = Annotated[Count, Field(ge=0)]
 Rate = Annotated[Number, Field(ge=0)]
-Share = Annotated[Number, Field(ge=0, le=1)]
-Float32 = Annotated[Number, Field(gt=-3e38, lt=3e38)]
-"""A number that Unity receives as a float32."""
+Share = Annotated[Number, Nearest(0, 1)]
+AtLeast0 = Annotated[Count, Nearest(0)]
+AtLeast1 = Annotated[Count, Nearest(1)]
+Above0 = Annotated[Number, Nearest(1e-8)]
+Float32 = Annotated[
+    Number,
+    Field(gt=-3e38, lt=3e38),
+    BeforeValidator(lambda x: math.copysign(1e38, x) if x in (math.inf, -math.inf) else x),
+]
+"""A number that Unity receives as a float32. Infinity becomes a very large one."""
+Limit = Annotated[Count, Nearest(-1)]
+"""A count that is unlimited if it is -1."""
 Schedule = Literal["constant", "linear"]
 
 
-class UnknownKeyError(Exception):
-    """A trainer file has an unknown key. It is no `ValueError`, since pydantic would wrap that."""
+class InnerSection(ConfigSection):
+    """A section of a behaviour in which ML-Agents ignores unknown keys."""
 
-
-class ConfigSection(Section):
-    """A section of a trainer file. An unknown key is refused with its line and a hint."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _has_known_keys(cls, value: object) -> object:
-        for key in value if isinstance(value, dict) else ():
-            if key not in cls.model_fields:
-                raise UnknownKeyError(located(key, f"no such setting. {cls.hint(key)}"))
-        return value
+    ignores_unknown_keys = True
 
     @classmethod
     def hint(cls, key: str) -> str:
-        """A sentence of advice for the unknown `key`."""
-        return suggest(key, cls.model_fields)
+        if key in TrainerSection.model_fields:
+            return "It is a key of the behaviour itself, so indent it less."
+        if key == "use_recurrent":
+            return "A `memory:` section under `network_settings:` switches the LSTM on."
+        return _home_hint(key) or super().hint(key)
+
+
+def _home_hint(key: str) -> str:
+    """A sentence that names the section of a behaviour that has `key`, or else ""."""
+    homes = {
+        "`hyperparameters:`": PPOSection.model_fields | SACSection.model_fields,
+        "`network_settings:`": NetworkSection.model_fields,
+        "`memory:` in `network_settings:`": MemorySection.model_fields,
+    }
+    return next((f"Indent it under {home}." for home, keys in homes.items() if key in keys), "")
 
 
 class HyperparameterSection(ConfigSection):
     """The keys of `hyperparameters` that every trainer type has."""
 
     batch_size: Positive = 1024
-    buffer_size: Positive = 10240
+    buffer_size: AtLeast1 = 10240
     learning_rate: Rate = 3e-4
     learning_rate_schedule: Schedule = "linear"
 
@@ -57,10 +75,10 @@ class HyperparameterSection(ConfigSection):
 class POCASection(HyperparameterSection):
     """`hyperparameters` for `trainer_type: poca`."""
 
-    beta: Rate = 5e-3
-    epsilon: Annotated[Number, Field(gt=0)] = 0.2
+    beta: Annotated[Number, Nearest(0)] = 5e-3
+    epsilon: Above0 = 0.2
     lambd: Share = 0.95
-    num_epoch: Positive = 3
+    num_epoch: AtLeast1 = 3
     beta_schedule: Schedule | None = None
     epsilon_schedule: Schedule | None = None
 
@@ -75,11 +93,11 @@ class SACSection(HyperparameterSection):
     """`hyperparameters` for `trainer_type: sac`."""
 
     batch_size: Positive = 128
-    buffer_size: Positive = 50000
+    buffer_size: Annotated[Count, Nearest(2)] = 50000
     learning_rate_schedule: Schedule = "constant"
-    buffer_init_steps: Natural = 0
-    tau: Share = 0.005
-    init_entcoef: Annotated[Number, Field(gt=0)] = 1.0
+    buffer_init_steps: AtLeast0 = 0
+    tau: Annotated[Number, Nearest(1e-8, 1)] = 0.005
+    init_entcoef: Above0 = 1.0
     steps_per_update: Annotated[Number, Field(gt=0)] = 1.0
     reward_signal_steps_per_update: Annotated[Number, Field(gt=0)] | None = None
     save_replay_buffer: bool = False
@@ -92,7 +110,7 @@ HYPERPARAMETERS: dict[str, type[HyperparameterSection]] = {
 }
 
 
-class MemorySection(ConfigSection):
+class MemorySection(InnerSection):
     """`network_settings.memory`: the LSTM.
 
     `memory_size` counts its hidden and cell states together.
@@ -102,12 +120,12 @@ class MemorySection(ConfigSection):
     sequence_length: Positive = 64
 
 
-class NetworkSection(ConfigSection):
+class NetworkSection(InnerSection):
     """`network_settings`, of a behaviour or of a reward signal."""
 
     normalize: bool = False
     hidden_units: Positive = 128
-    num_layers: Annotated[Natural, Field(le=63)] = 2
+    num_layers: Annotated[AtLeast0, Field(le=63)] = 2
     vis_encode_type: Literal["simple", "nature_cnn", "resnet", "match3", "fully_connected"] = (
         "simple"
     )
@@ -127,6 +145,7 @@ class SignalSection(ConfigSection):
 class CuriositySection(SignalSection):
     """`reward_signals.curiosity`, and the base of the other learned rewards."""
 
+    gamma: Annotated[Number, Nearest(0, 0.99999)] = 0.99
     learning_rate: Rate = 3e-4
     encoding_size: Positive | None = None
 
@@ -154,24 +173,24 @@ class RewardSignalsSection(ConfigSection):
     gail: GAILSection | None = None
 
 
-class CloningSection(ConfigSection):
+class CloningSection(InnerSection):
     """`behavioral_cloning`: a cloning loss on demonstrations, beside the trainer's own."""
 
     demo_path: str
     strength: Rate = 1.0
-    steps: Natural = 0
-    samples_per_update: Natural = 0
-    batch_size: Positive | None = None
-    num_epoch: Positive | None = None
+    steps: AtLeast0 = 0
+    samples_per_update: AtLeast0 = 0
+    batch_size: AtLeast0 | None = None
+    num_epoch: AtLeast0 | None = None
 
 
-class SelfPlaySection(ConfigSection):
+class SelfPlaySection(InnerSection):
     """`self_play`: how opponents are saved, swapped and rated."""
 
-    save_steps: Positive = 20000
-    team_change: Positive | None = None
-    swap_steps: Positive = 2000
-    window: Positive = 10
+    save_steps: AtLeast1 = 20000
+    team_change: AtLeast1 | None = None
+    swap_steps: AtLeast1 = 2000
+    window: Annotated[Count, Nearest(1, 1000)] = 10
     play_against_latest_model_ratio: Share = 0.5
     initial_elo: Number = 1200.0
 
@@ -185,8 +204,8 @@ class TrainerSection(ConfigSection):
     reward_signals: RewardSignalsSection = RewardSignalsSection(extrinsic=SignalSection())
     behavioral_cloning: CloningSection | None = None
     self_play: SelfPlaySection | None = None
-    max_steps: Positive = 500000
-    time_horizon: Positive = 64
+    max_steps: AtLeast1 = 500000
+    time_horizon: AtLeast1 = 64
     summary_freq: Positive = 50000
     checkpoint_interval: Positive = 500000
     keep_checkpoints: Count = 5
@@ -196,24 +215,23 @@ class TrainerSection(ConfigSection):
 
     @classmethod
     def hint(cls, key: str) -> str:
-        homes = {"hyperparameters": PPOSection.model_fields | SACSection.model_fields}
-        homes["network_settings"] = NetworkSection.model_fields
-        home = next((name for name, keys in homes.items() if key in keys), None)
-        return f"Indent it under `{home}:`." if home else super().hint(key)
+        return _home_hint(key) or super().hint(key)
 
     @field_validator("hyperparameters", mode="before")
     @classmethod
     def _by_type(cls, value: object, info: ValidationInfo) -> object:
         kind = info.data.get("trainer_type")
         return (
-            HYPERPARAMETERS[kind].model_validate(value or {}) if kind else HyperparameterSection()
+            HYPERPARAMETERS[kind].model_validate(value or {}, context=info.context)
+            if kind
+            else HyperparameterSection()
         )
 
 
 class SamplerParameters(ConfigSection):
     """The keys of `sampler_parameters` that every sampler type has."""
 
-    seed: Annotated[Count, Field(ge=-1)] = -1
+    seed: Annotated[Count, Nearest(-1)] = -1
 
 
 class ConstantParameters(SamplerParameters):
@@ -233,13 +251,21 @@ class GaussianParameters(SamplerParameters):
     """`sampler_parameters` for `sampler_type: gaussian`."""
 
     mean: Float32 = 1.0
-    st_dev: Annotated[Float32, Field(ge=0)] = 1.0
+    st_dev: Float32 = 1.0
 
 
 class MultiRangeParameters(SamplerParameters):
     """`sampler_parameters` for `sampler_type: multirangeuniform`."""
 
     intervals: tuple[tuple[Float32, Float32], ...] = ((0.0, 1.0),)
+
+    @field_validator("intervals", mode="before")
+    @classmethod
+    def _as_pairs(cls, intervals: object) -> object:
+        """ML-Agents reads the first two numbers of each."""
+        if not isinstance(intervals, list):
+            return intervals
+        return [each[:2] if isinstance(each, list) else each for each in intervals]
 
 
 _SAMPLERS: dict[str, type[SamplerParameters]] = {
@@ -253,20 +279,23 @@ _SAMPLERS: dict[str, type[SamplerParameters]] = {
 class SamplerSection(ConfigSection):
     """The value of an environment parameter: a sampler, or a bare number for a constant."""
 
+    ignores_unknown_keys = True
+
     sampler_type: Literal["constant", "uniform", "gaussian", "multirangeuniform"]
     sampler_parameters: SerializeAsAny[SamplerParameters]
 
     @model_validator(mode="before")
     @classmethod
     def _from_number(cls, value: object) -> object:
-        constant = {"sampler_type": "constant", "sampler_parameters": {"value": value}}
+        number = int(value) if isinstance(value, bool) else value
+        constant = {"sampler_type": "constant", "sampler_parameters": {"value": number}}
         return value if isinstance(value, dict) else constant
 
     @field_validator("sampler_parameters", mode="before")
     @classmethod
     def _by_type(cls, value: object, info: ValidationInfo) -> object:
         kind = _SAMPLERS.get(info.data.get("sampler_type", ""))
-        return kind.model_validate(value) if kind else SamplerParameters()
+        return kind.model_validate(value, context=info.context) if kind else SamplerParameters()
 
     @model_validator(mode="after")
     def _is_ordered(self) -> Self:
@@ -282,7 +311,7 @@ class SamplerSection(ConfigSection):
             case UniformParameters():
                 return Sampler(uniform=(own.min_value, own.max_value))
             case GaussianParameters():
-                return Sampler(gaussian=(own.mean, own.st_dev))
+                return Sampler(gaussian=(own.mean, abs(own.st_dev)))
             case MultiRangeParameters():
                 return Sampler(ranges=own.intervals)
         assert isinstance(own, ConstantParameters)
@@ -292,10 +321,12 @@ class SamplerSection(ConfigSection):
 class CriteriaSection(ConfigSection):
     """`completion_criteria`: when a lesson ends, judged by one behaviour's reward or progress."""
 
+    ignores_unknown_keys = True
+
     behavior: Text
     measure: Literal["reward", "progress"] = "reward"
-    threshold: Number = 0.0
-    min_lesson_length: Natural = 0
+    threshold: Annotated[Number, Nearest(-1e38, 1e38)] = 0.0
+    min_lesson_length: AtLeast0 = 0
     signal_smoothing: bool = True
     require_reset: bool = False
 
@@ -341,11 +372,21 @@ class EnvSection(ConfigSection):
     timeout_wait: Number = setting(
         60, "Seconds to wait for Unity, at first and at each step.", gt=0
     )
-    max_lifetime_restarts: Count = setting(
+    max_lifetime_restarts: Limit = setting(
         10, "The most restarts of a player. -1 has no limit.", ge=-1
     )
-    restarts_rate_limit_n: Count = setting(1, "The most restarts within the period below.", ge=-1)
-    restarts_rate_limit_period_s: Number = setting(60, "That period, in seconds.", ge=0)
+    restarts_rate_limit_n: Limit = setting(1, "The most restarts within the period below.", ge=-1)
+    restarts_rate_limit_period_s: Annotated[Number, Nearest(0)] = setting(
+        60, "That period, in seconds.", ge=0
+    )
+
+    @field_validator("env_args", mode="before")
+    @classmethod
+    def _as_words(cls, value: object) -> object:
+        """ML-Agents takes whatever it can loop over, and would pass text letter by letter."""
+        if isinstance(value, str):
+            return value.split()
+        return list(value) if isinstance(value, dict) else value
 
 
 class EngineSection(ConfigSection):
@@ -354,7 +395,9 @@ class EngineSection(ConfigSection):
     width: Count = setting(84, "The width of a player's window.")
     height: Count = setting(84, "The height of a player's window.")
     quality_level: Count = setting(5, "Unity's quality level.")
-    time_scale: Number = setting(20, "Game seconds in a real one.", gt=0)
+    time_scale: Annotated[Number, Nearest(-1e29, 1e29)] = setting(
+        20, "Game seconds in a real one: 1 or more."
+    )
     target_frame_rate: Count = setting(-1, "Frames in a real second. -1 has no limit.")
     capture_frame_rate: Count = setting(60, "Frames in a game second.")
     no_graphics: bool = setting(False, "No player renders, so camera sensors see nothing.")
@@ -376,6 +419,8 @@ class CheckpointSection(ConfigSection):
 
 class TorchSection(ConfigSection):
     """`torch_settings`, whose `device` Canter passes to JAX."""
+
+    ignores_unknown_keys = True
 
     device: str | None = setting(None, "JAX's device: cpu, cuda, or one such as cuda:1.")
 

@@ -82,12 +82,11 @@ def _hyperparameters(trainer: TrainerSection) -> SACSection | POCASection:
 
 
 def _learning(trainer: TrainerSection) -> Entries:
-    own = _hyperparameters(trainer)
+    own, memory = _hyperparameters(trainer), trainer.network_settings.memory
     yield "batch_size", {"learner.batch": own.batch_size}
     yield "learning_rate", {"learner.learning_rate": own.learning_rate}
     yield "learning_rate_schedule", {"learner.schedule": own.learning_rate_schedule}
     if isinstance(own, SACSection):
-        memory = trainer.network_settings.memory
         yield "buffer_size", {"replay.size": own.buffer_size, "replay.n_step": 1}
         yield "buffer_init_steps", {"learner.warmup": max(own.buffer_init_steps, own.batch_size)}
         yield "tau", {"learner.tau": own.tau, "learner.policy_delay": 1}
@@ -100,7 +99,9 @@ def _learning(trainer: TrainerSection) -> Entries:
         yield "steps_per_update", {"learner.rollout": _SAC_BLOCK if not memory else 4 * _SAC_BLOCK}
         return
     scale = {"network.mean_scale": 1 / _ACTION_RANGE, "network.log_std": -math.log(_ACTION_RANGE)}
-    yield "buffer_size", {"learner.rollout": own.buffer_size}
+    # A rollout must hold one sequence, which ML-Agents' buffer need not.
+    least = memory.sequence_length if memory else 1
+    yield "buffer_size", {"learner.rollout": max(own.buffer_size, least)}
     yield "num_epoch", {"learner.epochs": own.num_epoch}
     yield "learning_rate", {"learner.adaptive_kl": None, "learner.wait_for_reward": False}
     yield "lambd", {"learner.gae_lambda": own.lambd}

@@ -17,7 +17,6 @@ from canter.collect.multiagent.opponents import Opponents
 from canter.collect.multiagent.policy_groups import PolicyGroup, PolicyGroups
 from canter.collect.multiagent.scene_runner import SceneRunner
 from canter.collect.multiagent.step_packer import StepPacker
-from canter.core.errors import SettingError
 from canter.core.masks import MASK_KEY
 from canter.core.seeds import Purpose, generator
 from canter.core.tensors import Tensors, to_tensors, under
@@ -254,7 +253,7 @@ class MultiAgentCollector(Collector):
         self._has_asked = False
 
     def _check_teams_and_groups(self, transitions: AgentTransitions) -> None:
-        """Raise if self-play has only one team, and warn if POCA has no agent in a group.
+        """Warn if self-play has only one team, or if POCA has no agent in a group.
 
         Unity reveals teams and groups only as agents play, so the check runs at `_STEPS_TO_APPEAR`.
         """
@@ -263,8 +262,10 @@ class MultiAgentCollector(Collector):
         if not step < _STEPS_TO_APPEAR <= step + len(transitions.lanes):
             return
         if self._opponents and len(self._runner.league.teams) < 2:
-            problem = "it needs two teams, and all agents are in one. Give some another Team Id."
-            raise SettingError("self_play", problem)
+            log.warning(
+                f"All agents of {self._name} are in one team, so self_play has no effect. "
+                "Give some another Team Id."
+            )
         if self._group_tracker and not self._has_seen_groups:
             log.warning(
                 f"No agent of {self._name} is in a group, so POCA is only a slower PPO. "
