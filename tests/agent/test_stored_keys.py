@@ -37,7 +37,8 @@ def test_the_json_keys_of_an_agent_file(tmp_path):
     _, body = FORMAT.read(tmp_path / "agent")
     assert body.keys() == keys("behaviour network head provenance parents")
     assert body["provenance"].keys() == keys(
-        "learner step score rating cut faults trained_with_masks imported_from picked_by"
+        "learner step score rating cut faults trained_with_masks imported_from picked_by "
+        "unity_package"
     )
     assert body["parents"][0].keys() == keys("network weight")
     assert body["network"].keys() == body["parents"][0]["network"].keys() == keys(NETWORK_KEYS)

@@ -131,8 +131,8 @@ def assert_acts_alike(agent, observation_space, path, lanes=3):
 def test_a_model_acts_as_its_agent_does(case, tmp_path):
     observation, action, network = CASES[case]
     agent = restless_agent(observation, action, **network)
-    for target in ("unity", "any"):
-        agreement = agent.export(tmp_path / "model.onnx", target)
+    for target, package in (("unity", "2"), ("unity", "3"), ("any", None)):
+        agreement = agent.export(tmp_path / "model.onnx", target, package=package)
         assert max(agreement.action, agreement.memory) < 5e-5
         assert agreement.ties < 3
         onnx.checker.check_model(tmp_path / "model.onnx", full_check=True)

@@ -128,15 +128,21 @@ class Agent:
         """Write the whole policy to one safetensors file, which `canter.load` reads."""
         write_agent(Path(path), self.policy, self.provenance)
 
-    def export(self, path: str | os.PathLike[str], target: str = "any") -> "ExportAgreement":
+    def export(
+        self, path: str | os.PathLike[str], target: str = "any", *, package: str | None = None
+    ) -> "ExportAgreement":
         """Write the whole policy as ONNX, for `any` runtime or for `unity`.
 
         The model is first run against this agent, and the result says how closely they agree. If
         they disagree, a `RunError` is raised and no file is written.
+
+        A model for Unity fits one range of ML-Agents' packages. `package` is the game's version,
+        such as "2.0.1". By default it is that of the game that trained the agent, or else 3.
         """
         from canter.agent.exporting import export_policy
 
-        return export_policy(self.policy, self.provenance, Path(path), target)
+        version = None if package is None else str(package)
+        return export_policy(self.policy, self.provenance, Path(path), target, version)
 
     def _choose(
         self, inputs: tuple[dict[str, np.ndarray], np.ndarray, np.ndarray], deterministic: bool
@@ -178,6 +184,10 @@ def load(
     choice = choice_of(best=best, latest=latest)
     folder = RunFolder(find_behaviour(Path(path), behaviour))
     policy, provenance = read_agent(file := find_chosen(folder.path, choice))
+    if file == folder.best and folder.agent.exists():
+        # The game may have been upgraded since the best agent was saved.
+        package = read_agent(folder.agent)[1].unity_package
+        provenance = provenance.model_copy(update={"unity_package": package})
     if file != folder.path:
         if log.isEnabledFor(logging.INFO):
             log.info(describe_choice(folder, file, provenance, choice))

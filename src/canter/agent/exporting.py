@@ -1,8 +1,9 @@
 """Writes a policy as an ONNX model, after checking that the model acts as the policy does."""
 
 import json
+import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,7 +13,7 @@ import numpy as np
 
 from canter.agent.export_trials import trial_masks, trial_observations
 from canter.agent.file import Provenance
-from canter.core.errors import RunError, UsageError, canonical, import_extra, suggest
+from canter.core.errors import RunError, UsageError, canonical, for_caller, import_extra, suggest
 from canter.core.records import Action, PolicyInput
 from canter.core.spaces import FINITE_LIMIT, Leaf
 from canter.core.system.onnx_runtime import OnnxRunner
@@ -20,15 +21,19 @@ from canter.core.trees import assembled
 from canter.export.contracts import Arrays, Contract, ModelOutput
 from canter.export.plain import PlainContract
 from canter.export.unity import UnityContract
+from canter.export.unity_version_2 import UnityVersion2Contract
 from canter.networks.policy import Policy
 from canter.runs.files import replacing
+from canter.unity.model_formats import NEWEST, model_format
 
 if TYPE_CHECKING:
     from onnx import ModelProto
 
+log = logging.getLogger(__name__)
+
 VERSION = 1
 """The format version of a model's metadata, and of the contracts that the metadata describes."""
-CONTRACTS: dict[str, type[Contract]] = {each.name: each for each in (PlainContract, UnityContract)}
+TARGETS = (PlainContract.name, UnityContract.name)
 TOLERANCE = 1e-4
 """The largest difference allowed, relative to an action's range or to a value in the memory.
 
@@ -55,35 +60,46 @@ class ExportAgreement:
 
     Any other difference in a discrete choice fails the export.
     """
+    packages: str | None = None
+    """The versions of ML-Agents' package that a model for Unity is for, such as "2.x"."""
 
     def __str__(self) -> str:
+        purpose = f"The model is for ML-Agents package {self.packages}. " if self.packages else ""
         ties = f"equal but for {self.ties} between equally good ones" if self.ties else "equal"
         return (
-            f"Over {self.decisions:,} decisions, the largest difference from the agent is "
+            f"{purpose}Over {self.decisions:,} decisions, the largest difference from the agent is "
             f"{self.action:.2g} of the action range and {self.memory:.2g} in memory; "
             f"all choices are {ties}."
         )
 
 
 def export_policy(
-    policy: Policy, provenance: Provenance, path: Path, target: str
+    policy: Policy, provenance: Provenance, path: Path, target: str, package: str | None = None
 ) -> ExportAgreement:
     """Write `policy` to `path` as an ONNX model, and return how closely the model matches it.
 
-    `target` is a key of `CONTRACTS`, and selects the model's inputs and outputs.
+    `target` is one of `TARGETS`, and selects the model's inputs and outputs. For Unity, `package`
+    overrides the version of ML-Agents' package that `provenance` holds.
 
     If the model disagrees with the policy, this raises a `RunError` and writes no file.
     """
-    target = canonical(str(target), CONTRACTS)
-    if target not in CONTRACTS:
-        raise UsageError(f"there is no export for '{target}'. {suggest(str(target), CONTRACTS)}")
+    target = canonical(str(target), TARGETS)
+    if target not in TARGETS:
+        raise UsageError(f"there is no export for '{target}'. {suggest(str(target), TARGETS)}")
+    if package is not None and target != UnityContract.name:
+        hint = for_caller(command="--for unity", python="target='unity'")
+        raise UsageError(f"only a model for Unity has a package. Add {hint}.")
     if path.is_dir() or path.suffix.lower() != ".onnx":
         raise UsageError(f"{path} is not the name of an .onnx file.")
     import_extra("onnxruntime", "export")
     # An accelerator rounds matrix products more coarsely than any runtime of the model will.
     with jax.default_device(jax.local_devices(backend="cpu")[0]):
         policy = jax.device_get(policy)
-        contract = CONTRACTS[target](policy, needs_masks=provenance.trained_with_masks)
+        contract: Contract = (
+            unity_contract(policy, provenance.unity_package, package)
+            if target == UnityContract.name
+            else PlainContract(policy, needs_masks=provenance.trained_with_masks)
+        )
         model = contract.graph.model({"canter": json.dumps(_metadata(contract, provenance))})
         try:
             if problems := contract.problems(model):
@@ -96,13 +112,43 @@ def export_policy(
             ) from None
     with replacing(path) as scratch:
         scratch.write_bytes(model.SerializeToString())
-    return agreement
+    if not isinstance(contract, UnityContract):
+        return agreement
+    _warn_of_unity_model(policy, is_guessed=package is None and not provenance.unity_package)
+    return replace(agreement, packages=contract.format.packages)
+
+
+def unity_contract(policy: Policy, trained_in: str | None, package: str | None) -> UnityContract:
+    """The contract for `package`, or else for the package that the policy was `trained_in`.
+
+    With neither, it is for the newest packages. Raises a `UsageError` if the package cannot run
+    the policy.
+    """
+    version = trained_in if package is None else package
+    format = NEWEST if version is None else model_format(version)
+    kind = UnityVersion2Contract if format.version == 2 else UnityContract
+    return kind(policy, format, is_from_unity=trained_in is not None)
+
+
+def _warn_of_unity_model(policy: Policy, *, is_guessed: bool) -> None:
+    if is_guessed:
+        hint = for_caller(command="--package 2.0.1", python="package='2.0.1'")
+        log.warning(
+            f"This agent does not record a game's package, so the model is for {NEWEST}. For a "
+            f"game with an older one, give its version, as in {hint}."
+        )
+    if policy.memory.previous_action:
+        log.warning(
+            "This policy remembers its action, and Unity does not tell a model which of its "
+            "two outputs was taken. So both give the most likely action."
+        )
 
 
 def _metadata(contract: Contract, provenance: Provenance) -> dict[str, object]:
     return {
         "version": VERSION,
         "for": contract.name,
+        **({"packages": contract.format.packages} if isinstance(contract, UnityContract) else {}),
         **contract.graph.description(),
         "action_repeat": contract.policy.behaviour.action_repeat,
         **provenance.model_dump(),

@@ -49,6 +49,8 @@ class Provenance(BaseModel):
     """What trained the policy, such as "Stable-Baselines3 2.9.0, A2C", if Canter did not."""
     picked_by: dict[str, float] = {}
     """For a best agent that was not picked by its return: `evaluation.metric`, with its value."""
+    unity_package: str | None = None
+    """The version of ML-Agents' package in the game that trained the policy, such as "2.0.1"."""
 
 
 class Parent(BaseModel):

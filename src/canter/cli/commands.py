@@ -230,6 +230,10 @@ def export(
     latest: Latest = False,
     behaviour: BehaviourName = None,
     target: Annotated[str, option("--for", "unity", "Follow ML-Agents' contract.")] = "any",
+    package: Annotated[
+        str | None,
+        option("--package", "VERSION", "The game's ML-Agents package, if it is not the run's."),
+    ] = None,
     plugins: Plugins = None,
 ) -> None:
     """Write the policy as ONNX. The model is first checked against the agent."""
@@ -239,7 +243,7 @@ def export(
     load_plugins(SettingLayers(), plugins)
     with Display():
         agent = canter.load(run, best=best, latest=latest, behaviour=behaviour)
-        agreement = agent.export(out, target)
+        agreement = agent.export(out, target, package=package)
     print(f"{out}: {agreement}")
 
 

@@ -22,6 +22,7 @@ from canter.runs.metrics import read_rows
 from canter.runs.seed_folder import SeedFolder
 from canter.training.run_writer import read_config
 from canter.unity import model_rules
+from canter.unity.model_formats import FORMATS, NEWEST
 
 
 def inspect_path(path: Path) -> Values:
@@ -64,12 +65,11 @@ def _model(path: Path) -> Values:
     except (DecodeError, ValueError):
         raise UsageError(f"{path} is cut short, or is not an ONNX model.") from None
     described = {"kind": "model", "opset": max((x.version for x in model.opset_import), default=0)}
-    is_for_unity = notes.get("for", "unity") == "unity"
-    return (
-        described
-        | notes
-        | ({"unity_problems": model_rules.problems(model)} if is_for_unity else {})
-    )
+    if notes.get("for", "unity") != "unity":
+        return described | notes
+    format = next((each for each in FORMATS if each.packages == notes.get("packages")), NEWEST)
+    problems = model_rules.problems(model, format=format)
+    return described | notes | {"packages": format.packages, "unity_problems": problems}
 
 
 def _demonstrations(name: str) -> Values:

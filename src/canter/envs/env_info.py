@@ -30,6 +30,8 @@ class EnvInfo:
     signal. The agent then has to normalise it."""
     inputs: Values | None = field(default=None, compare=False)
     """The defaults for `network.inputs` that a single-agent environment declares."""
+    unity_package: str | None = None
+    """For a Unity game, the version of its ML-Agents package, such as "2.0.1"."""
 
     @property
     def is_shortened(self) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -25,7 +25,9 @@ class Node(NamedTuple):
 
     operator: str
     inputs: tuple[str, ...]
-    attributes: dict[str, object]
+    attributes: dict[str, Any]
+    further_outputs: tuple[str, ...] = ()
+    """The names of its outputs after the first."""
 
 
 class Port(NamedTuple):
@@ -132,22 +134,24 @@ class Graph:
     def __init__(self) -> None:
         self.nodes: dict[str, Node] = {}
         """The nodes by the name of their output, in topological order."""
-        self._constants: dict[str, np.ndarray] = {}
-        self._inputs: dict[str, Port] = {}
-        self._outputs: dict[str, Port] = {}
+        self.constants: dict[str, np.ndarray] = {}
+        self.inputs: dict[str, Port] = {}
+        self.outputs: dict[str, Port] = {}
+        self.has_lstm_operator = False
+        """Whether an LSTM is one node, for `barracuda` to complete, and not basic operators."""
 
     def input(self, name: str, port: Port) -> Value:
         """Declare an input. The model leaves the input out if no output depends on it."""
-        self._inputs[name] = port
+        self.inputs[name] = port
         return Value(self, name, len(port.shape))
 
     def output(self, name: str, value: Value, port: Port) -> None:
         """Declare `value` as an output of the model, under `name`."""
-        self.nodes[name], self._outputs[name] = Node("Identity", (value.name,), {}), port
+        self.nodes[name], self.outputs[name] = Node("Identity", (value.name,), {}), port
 
     def constant(self, values: ArrayLike, dtype: type = np.float32) -> Value:
-        name = f"constant_{len(self._constants)}"
-        self._constants[name] = np.array(values, dtype)
+        name = f"constant_{len(self.constants)}"
+        self.constants[name] = np.array(values, dtype)
         return Value(self, name, np.ndim(values))
 
     def op(
@@ -159,6 +163,13 @@ class Graph:
         self.nodes[name] = Node(operator, tuple(value.name for value in values), attributes)
         return Value(self, name, max(value.rank for value in values) if rank is None else rank)
 
+    def further_output(self, first: Value, rank: int) -> Value:
+        """Add one more output to the node whose first output is `first`."""
+        node = self.nodes[first.name]
+        name = f"{first.name}_{len(node.further_outputs) + 1}"
+        self.nodes[first.name] = node._replace(further_outputs=(*node.further_outputs, name))
+        return Value(self, name, rank)
+
     def description(self) -> dict[str, object]:
         """The type, shape and meaning of each input and output, as data for JSON."""
 
@@ -169,12 +180,12 @@ class Graph:
                 if name in needed
             }
 
-        needed = self._needed()
-        return {"inputs": plain(self._inputs), "outputs": plain(self._outputs)}
+        needed = self.needed()
+        return {"inputs": plain(self.inputs), "outputs": plain(self.outputs)}
 
     def model(self, metadata: dict[str, str]) -> "ModelProto":
         """The finished ONNX model, without the nodes and inputs that no output needs."""
-        onnx, needed = import_extra("onnx", "export"), self._needed()
+        onnx, needed = import_extra("onnx", "export"), self.needed()
         helper, code_of = onnx.helper, onnx.helper.np_dtype_to_tensor_dtype
 
         def ports(named: Mapping[str, Port]) -> "list[ValueInfoProto]":
@@ -184,18 +195,17 @@ class Graph:
                 if name in needed
             ]
 
-        def node(
-            name: str, operator: str, inputs: Sequence[str], attributes: Mapping[str, object]
-        ) -> "NodeProto":
+        def node(name: str, call: Node) -> "NodeProto":
+            operator, inputs, attributes, others = call
             coded = {k: code_of(x) if isinstance(x, np.dtype) else x for k, x in attributes.items()}
-            return helper.make_node(operator, inputs, [name], f"node_{name}", **coded)
+            return helper.make_node(operator, inputs, [name, *others], f"node_{name}", **coded)
 
         graph = helper.make_graph(
-            [node(name, *each) for name, each in self.nodes.items() if name in needed],
+            [node(name, each) for name, each in self.nodes.items() if name in needed],
             "policy",
-            ports(self._inputs),
-            ports(self._outputs),
-            [onnx.numpy_helper.from_array(x, k) for k, x in self._constants.items() if k in needed],
+            ports(self.inputs),
+            ports(self.outputs),
+            [onnx.numpy_helper.from_array(x, k) for k, x in self.constants.items() if k in needed],
         )
         opsets = [helper.make_opsetid("", OPSET)]
         model = helper.make_model(
@@ -204,8 +214,10 @@ class Graph:
         helper.set_model_props(model, metadata)
         return model
 
-    def _needed(self) -> set[str]:
-        needed = set(self._outputs)
+    def needed(self) -> set[str]:
+        """The names of the values that some output depends on."""
+        needed = set(self.outputs)
         for name, node in reversed(self.nodes.items()):
-            needed.update(node.inputs if name in needed else ())
+            if not needed.isdisjoint((name, *node.further_outputs)):
+                needed.update((name, *node.inputs))
         return needed

@@ -134,12 +134,25 @@ def _hypernetwork(network: Hypernetwork, goal: Value, inputs: Value) -> Value:
 @export_rule(LSTM)
 def _lstm(lstm: LSTM, inputs: Value, state: Value) -> tuple[Value, Value]:
     """One LSTM step. It uses basic operators, so that no runtime can confuse the gates' order."""
+    if inputs.graph.has_lstm_operator:
+        state = inputs.op("LSTM", state, *_onnx_weights(lstm), rank=2)
+        return state.slice(0, lstm.units), state
     output, cell = state.split([lstm.units] * 2)
     gates = emit(lstm.input_layer, inputs) + output @ lstm.recurrent
     input_gate, forget_gate, candidate, output_gate = gates.split([lstm.units] * 4)
     cell = forget_gate.op("Sigmoid") * cell + input_gate.op("Sigmoid") * candidate.op("Tanh")
     output = output_gate.op("Sigmoid") * cell.op("Tanh")
     return output, output.concat(cell)
+
+
+def _onnx_weights(lstm: LSTM) -> list[np.ndarray]:
+    """The inputs W, R and B of ONNX's LSTM, whose gates are input, output, forget and cell."""
+    order = np.arange(4 * lstm.units).reshape(4, -1)[[0, 3, 1, 2]].ravel()
+    layer = lstm.input_layer
+    weight, recurrent, bias = (
+        np.transpose(x)[order] for x in (layer.weight, lstm.recurrent, layer.bias)
+    )
+    return [weight[None], recurrent[None], np.append(bias, 0 * bias)[None]]
 
 
 @export_rule(Attention)

@@ -204,6 +204,7 @@ class Job:
             cut=counters.score_cut * is_scored,
             faults=counters.score_faults * is_scored,
             trained_with_masks=counters.trained_with_masks,
+            unity_package=self.parts.env_info.unity_package,
         )
 
     def open_writer(self, folder: RunFolder) -> RunWriter:

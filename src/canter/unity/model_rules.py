@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from canter.core.system.onnx_runtime import OnnxRunner
+from canter.unity.model_formats import NEWEST, ModelFormat
 
 if TYPE_CHECKING:
     import onnx
 
-VERSION = 3
 DETERMINISTIC = "deterministic_"
 OPSETS = range(7, 16)
 OPERATORS = frozenset(
@@ -32,8 +32,25 @@ OPERATORS = frozenset(
     """.split()  # noqa: SIM905
 )
 """The ONNX operators that Unity's Sentis 2.4 imports."""
+BARRACUDA_ELEMENTWISE = frozenset(
+    """
+    Abs Add Ceil Clip Div Elu Exp Floor LeakyRelu Log Max Min Mul Neg Pow Reciprocal Relu Selu
+    Sigmoid Sqrt Sub Tanh
+    """.split()  # noqa: SIM905
+)
+BARRACUDA_REDUCTIONS = frozenset(f"Reduce{kind}" for kind in ("Max", "Mean", "Min", "Prod", "Sum"))
+BARRACUDA_OPERATORS = BARRACUDA_ELEMENTWISE.union(
+    BARRACUDA_REDUCTIONS,
+    """
+    AveragePool Cast Concat Conv Flatten Gather Gemm Identity Less LSTM MaxPool Multinomial
+    RandomNormalLike RandomUniformLike Reshape Slice Softmax Transpose
+    """.split(),  # noqa: SIM905
+)
+"""The operators that Canter writes for Barracuda, all of which every version of it imports."""
 
-_INPUTS = re.compile(r"obs_\d+|action_masks|recurrent_in|epsilon|prev_action|sequence_length")
+_SENSORS = {2: r"vector_observation|visual_observation_\d+|obs_\d+", 3: r"obs_\d+"}
+"""By model version, the names of the inputs that sensors fill."""
+_OTHER_INPUTS = "action_masks|recurrent_in|epsilon|prev_action|sequence_length"
 _FLOAT = 1
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -49,14 +66,16 @@ class AgentSpec(NamedTuple):
     branches: tuple[int, ...]
 
 
-def problems(model: "onnx.ModelProto", agent: AgentSpec | None = None) -> list[str]:
-    """List what Unity would refuse, warn of or fail on in a model of ML-Agents' version 3.
+def problems(
+    model: "onnx.ModelProto", agent: AgentSpec | None = None, format: ModelFormat = NEWEST
+) -> list[str]:
+    """List what the packages of `format` would refuse, warn of or fail on in a model.
 
     With `agent`, the model's inputs and outputs must also fit that agent.
     """
     weights = {tensor.name for tensor in model.graph.initializer}
     inputs = [each for each in model.graph.input if each.name not in weights]
-    if found := [*_graph_problems(model), *_input_problems(inputs)]:
+    if found := [*_graph_problems(model, format), *_input_problems(inputs, format.version)]:
         return found
     shapes = {x.name: tuple(side.dim_value for side in _dimensions(x)[1:]) for x in inputs}
     try:
@@ -65,19 +84,30 @@ def problems(model: "onnx.ModelProto", agent: AgentSpec | None = None) -> list[s
         )
     except ValueError as error:
         return [f"Unity reads its constants with inputs of zeros, and {error}"]
-    if found := list(_constant_problems(outputs)):
+    outputs = outputs if format.has_hybrid_actions else _with_later_names(outputs)
+    if found := list(_constant_problems(outputs, format.version)):
         return found
-    found = [*_memory_problems(shapes, outputs), *_action_problems(shapes, outputs)]
-    return found or list(_mismatches(agent, shapes, outputs) if agent else ())
+    found = [*_memory_problems(shapes, outputs), *_action_problems(shapes, outputs, format.version)]
+    return found or list(_mismatches(agent, shapes, outputs, format.version) if agent else ())
 
 
-def _graph_problems(model: "onnx.ModelProto") -> Iterator[str]:
+def _with_later_names(outputs: Outputs) -> dict[str, np.ndarray]:
+    """The outputs of a model for packages up to 1.6, under the names that they have from 1.7."""
+    if "is_continuous_control" not in outputs:
+        return {name: x for name, x in outputs.items() if "action" not in name}
+    half = "continuous" if outputs["is_continuous_control"].any() else "discrete"
+    later = {"action": f"{half}_actions", "action_output_shape": f"{half}_action_output_shape"}
+    return {later.get(name, name): x for name, x in outputs.items()}
+
+
+def _graph_problems(model: "onnx.ModelProto", format: ModelFormat) -> Iterator[str]:
     for opset in model.opset_import:
         if opset.domain in ("", "ai.onnx") and opset.version not in OPSETS:
             yield f"its opset is {opset.version}, and Unity imports {OPSETS[0]} to {OPSETS[-1]}"
     if any(tensor.external_data for tensor in model.graph.initializer):
         yield "its weights lie outside the file"
-    for operator in sorted({node.op_type for node in model.graph.node} - OPERATORS):
+    imported = BARRACUDA_OPERATORS if format.uses_barracuda else OPERATORS
+    for operator in sorted({node.op_type for node in model.graph.node} - imported):
         yield f"Unity does not import the operator {operator}"
     for node in model.graph.node:
         attributes = {attribute.name: attribute.i for attribute in node.attribute}
@@ -87,18 +117,22 @@ def _graph_problems(model: "onnx.ModelProto") -> Iterator[str]:
             yield "a Softmax does not state its axis, for which Unity has a default of its own"
 
 
-def _input_problems(inputs: list["onnx.ValueInfoProto"]) -> Iterator[str]:
+def _input_problems(inputs: list["onnx.ValueInfoProto"], version: int) -> Iterator[str]:
     for each in inputs:
-        if not _INPUTS.fullmatch(each.name):
-            yield f"Unity feeds no input called {each.name} to a model of version {VERSION}"
+        if not re.fullmatch(f"{_SENSORS[version]}|{_OTHER_INPUTS}", each.name):
+            yield f"Unity feeds no input called {each.name} to a model of version {version}"
         elif each.type.tensor_type.elem_type != _FLOAT:
             yield f"the input {each.name} is not float32"
         elif not all(side.dim_value for side in _dimensions(each)[1:]):
             yield f"the input {each.name} is dynamic in more than its batch"
 
 
-def _constant_problems(outputs: Outputs) -> Iterator[str]:
-    halves = [half for half in ("continuous", "discrete") if any(half in name for name in outputs)]
+def _constant_problems(outputs: Outputs, version: int) -> Iterator[str]:
+    halves = [
+        half
+        for half in ("continuous", "discrete")
+        if any(f"{half}_action" in name for name in outputs)
+    ]
     if not halves:
         yield "it has no continuous_actions and no discrete_actions"
     for name in ("version_number", "memory_size", *(f"{x}_action_output_shape" for x in halves)):
@@ -106,8 +140,8 @@ def _constant_problems(outputs: Outputs) -> Iterator[str]:
             yield f"the constant {name} is not among its outputs"
         elif outputs[name].dtype != np.float32:
             yield f"the constant {name} is not float32"
-        elif name == "version_number" and (version := outputs[name].flat[0]) != VERSION:
-            yield f"its version_number is {version:g}, not {VERSION}"
+        elif name == "version_number" and (stated := outputs[name].flat[0]) != version:
+            yield f"its version_number is {stated:g}, not {version}"
 
 
 def _memory_problems(shapes: Shapes, outputs: Outputs) -> Iterator[str]:
@@ -119,27 +153,30 @@ def _memory_problems(shapes: Shapes, outputs: Outputs) -> Iterator[str]:
         yield f"recurrent_out does not match its memory_size of {size}"
 
 
-def _action_problems(shapes: Shapes, outputs: Outputs) -> Iterator[str]:
+def _action_problems(shapes: Shapes, outputs: Outputs, version: int) -> Iterator[str]:
     continuous, branches = _declared(outputs)
-    for half, dtype, width in (
-        ("continuous", "float32", continuous),
-        ("discrete", "int64", len(branches)),
-    ):
+    # Version 2 gives each choice's log-probability, and version 3 each branch's choice.
+    choices = ("float32", sum(branches)) if version == 2 else ("int64", len(branches))
+    for half, dtype, width in (("continuous", "float32", continuous), ("discrete", *choices)):
         name = f"{half}_actions"
         if width and name not in outputs:
             yield f"it has no output {name}, which Unity reads unless it is told otherwise"
-        for each in (each for each in (name, DETERMINISTIC + name) if each in outputs):
+        read = (name,) if version == 2 else (name, DETERMINISTIC + name)
+        for each in (each for each in read if each in outputs):
             if (outputs[each].dtype, outputs[each].shape) != (dtype, (1, width)):
                 yield f"{each} should be {dtype}[batch, {width}]"
     if shapes.get("action_masks") != ((sum(branches),) if branches else None):
         yield f"action_masks does not match the branches {list(branches)}"
 
 
-def _mismatches(agent: AgentSpec, shapes: Shapes, outputs: Outputs) -> Iterator[str]:
-    for name in sorted({*agent.sensors, *(name for name in shapes if name.startswith("obs_"))}):
+def _mismatches(agent: AgentSpec, shapes: Shapes, outputs: Outputs, version: int) -> Iterator[str]:
+    for name in sorted(
+        {*agent.sensors, *(x for x in shapes if re.fullmatch(_SENSORS[version], x))}
+    ):
         if shapes.get(name) != agent.sensors.get(name):
             yield f"{name} is {shapes.get(name)}, and its sensor is {agent.sensors.get(name)}"
-    if (declared := _declared(outputs)) != (agent.continuous, agent.branches):
+    branches = (sum(agent.branches),) if agent.branches and version == 2 else agent.branches
+    if (declared := _declared(outputs)) != (agent.continuous, branches):
         yield f"its continuous actions and branches are {declared}, and the agent's {agent[1:]}"
 
 

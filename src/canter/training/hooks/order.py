@@ -12,6 +12,7 @@ from canter.training.hooks.first_update import FirstUpdateHook
 from canter.training.hooks.info import InfoHook
 from canter.training.hooks.reporting import CallbackHook, ProgressHook
 from canter.training.hooks.tracking import TrackingHook
+from canter.training.hooks.unity_model import UnityModelWatch
 from canter.training.hooks.watches import (
     FaultWatch,
     GoalRewardWatch,
@@ -42,6 +43,7 @@ def job_hooks(
         GoalRewardWatch(),
         FaultWatch(),
         SlowStepWatch(),
+        UnityModelWatch(),
         InfoHook(),
         DiagnosisHook(),  # Hooks end in reverse, so its warning is among the last lines.
         TrackingHook(tracker),  # It ends after the evaluation has chosen the result.
