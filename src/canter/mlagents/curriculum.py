@@ -7,7 +7,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
 
 from canter.envs.multiagent.base import MultiAgentEnv
-from canter.mlagents.schema import CriteriaSection, LessonSection, ParameterSection
+from canter.mlagents.parameter_schema import CriteriaSection, LessonSection, ParameterSection
 
 log = logging.getLogger(__name__)
 

@@ -58,6 +58,10 @@ class _NodeReader:
             return self._mapping(node)
         if isinstance(node, SequenceNode):
             return [self.value(item) for item in node.value]
+        assert isinstance(node, ScalarNode)
+        return self._scalar(node)
+
+    def _scalar(self, node: ScalarNode) -> object:
         # A scalar that is longer than its text has quotes, a tag or an anchor.
         is_marked = node.end_mark.index - node.start_mark.index > len(node.value)
         is_text = node.style or (is_marked and not node.anchor and node.tag == f"{_TAG}str")
