@@ -126,7 +126,8 @@ def test_a_results_folder_is_resumed_replaced_and_started_from(unity):
     wider = unity(edited(network_settings={"hidden_units": 8}), "--resume", code=2)
     assert re.search(r"a.yaml, line 1 \(network_settings.hidden_units\).* cannot change", wider.err)
     trained = canter.load(RUN / "3DBall")
-    unity(edited(hyperparameters={"learning_rate": 0}), "--resume", "--seed=5", "--num-envs=2")
+    flags = "--resume", "--seed=5", "--num-envs=2", "--max-message=9"
+    unity(edited(hyperparameters={"learning_rate": 0}), *flags)
     unity(edited(hyperparameters={"learning_rate": 0}), "--initialize-from=ppo", "--run-id=next")
     for run in (RUN, "results/next"):
         agent = canter.load(Path(run, "3DBall"))

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from demo_files import demo_bytes, floats, png, record
-from helpers import write_settings
+from helpers import tiny, write_settings
 from players import base_port, block, build_player, notes
 from pytest import approx
 
@@ -157,6 +157,18 @@ def test_canter_unity_trains_each_release_beside_its_recording(release, recordin
     taken = [(note["step"][1], note["action"][-2]) for note in notes(player, "action")]
     assert len(taken) >= 32
     assert all(choice != age % 3 for age, choice in taken)
+
+
+@pytest.mark.slow
+def test_canter_train_reads_a_recording_in_the_order_that_it_is_told_for_the_game(
+    recordings, tmp_path
+):
+    package = Package("4.1.0")
+    player = build_player(tmp_path, "--scene=gallery", "--only=Tags3", "--package=3.0.0")
+    env = {"count": 1, "kwargs": {"port": base_port(), "interleaved": False}}
+    cloning = {"demos": write_demo(tmp_path / "a.demo", package, False, 2, "Tags3")}
+    canter.train(player, steps=8, settings=tiny(env=env, cloning=cloning))
+    assert_recorded_as_fed(*recordings, package, "Tags3")
 
 
 def blobs(count=12):
