@@ -60,7 +60,7 @@ def tags(folder):
 @pytest.mark.parametrize(
     ("scene", "player", "changes", "least"),
     [
-        ("balance", ["--protocol=1.0.0", "--package=1.0.8"], {}, 5),
+        ("balance", ["--package=1.0.8"], {}, 5),
         ("recall", [], {}, 0.9),
         ("crowd", [], {"max_steps": 15_000}, 0.78),
     ],
@@ -126,7 +126,8 @@ def test_a_results_folder_is_resumed_replaced_and_started_from(unity):
     wider = unity(edited(network_settings={"hidden_units": 8}), "--resume", code=2)
     assert re.search(r"a.yaml, line 1 \(network_settings.hidden_units\).* cannot change", wider.err)
     trained = canter.load(RUN / "3DBall")
-    unity(edited(hyperparameters={"learning_rate": 0}), "--resume", "--seed=5", "--num-envs=2")
+    flags = "--resume", "--seed=5", "--num-envs=2", "--max-message=9"
+    unity(edited(hyperparameters={"learning_rate": 0}), *flags)
     unity(edited(hyperparameters={"learning_rate": 0}), "--initialize-from=ppo", "--run-id=next")
     for run in (RUN, "results/next"):
         agent = canter.load(Path(run, "3DBall"))
@@ -308,4 +309,4 @@ def test_a_scene_without_teams_or_groups_is_told_so(unity):
     content = {"behaviors": {"3DBall": block(1200, "poca")}}
     assert "No agent of 3DBall is in a group" in unity(content).err
     content = {"behaviors": {"3DBall": block(1200, self_play={})}}
-    assert "it needs two teams" in unity(content, "--force", code=2).err
+    assert "are in one team, so self_play has no effect" in unity(content, "--force").err
