@@ -25,6 +25,7 @@ AGENTS = {
     "masks": ("1.0", [RAYS], 0, (3, 4), {"activation": "swish"}),
     "camera": ("1.0", [(17, 16, 3)], 1, (), {"vision": "resnet"}),
     "grid": ("1.0", [GRID], 0, (4,), {"inputs": {"0": {"kind": "vector"}}}),
+    "tiny grid": ("1.0", [(3, 2, 2)], 2, (), {"residual": True}),
     "memory": ("1.0", [RAYS], 2, (), {"memory": 5}),
     "entities": ("1.8", [ENTITIES], 2, (), {}),
     "all of 1.0": ("1.0", [(2,), CAMERA, RAYS, GRID], 0, (3, 4), {"memory": 5} | GOAL),
@@ -61,7 +62,7 @@ def test_every_package_plays_its_model_as_the_agent_acts(name, exported):
     models = functools.cache(lambda format: exported(agent, ".".join(map(str, format.since))))
     for package in PACKAGES:
         if package < since:
-            with pytest.raises(UsageError, match=r"cannot run a model with .* upgrade the game"):
+            with pytest.raises(UsageError, match=r"cannot have .* upgrade the game"):
                 exported(agent, package)
             continue
         model = models(model_format(package))
@@ -131,14 +132,14 @@ def test_package_1_cannot_skip_a_dropped_sensor(exported):
     agent = unity_agent("1.9.1", [RAYS], 2, ())
     behaviour = dataclasses.replace(agent.behaviour, dropped=("1",))
     policy = Policy(behaviour, agent.policy.settings, np.random.default_rng(0))
-    with pytest.raises(UsageError, match=r"1\.8 and 1\.9 cannot run a model with a dropped sensor"):
+    with pytest.raises(UsageError, match=r"1\.8 and 1\.9 cannot have a dropped sensor"):
         exported(canter.Agent(policy, agent.provenance), None)
 
 
 def test_an_operator_that_barracuda_lacks_is_refused(exported, monkeypatch, tmp_path):
     monkeypatch.setitem(rules._ACTIVATIONS, "tanh", lambda values: values.op("Sin"))
-    with pytest.raises(UsageError, match=r"2\.x cannot run a model with the operator Sin"):
-        exported(unity_agent("2.0.1", [RAYS], 2, (), activation="tanh"), None)
+    with pytest.raises(UsageError, match=r"1\.0 to 1\.6 cannot have the operator Sin"):
+        exported(unity_agent("1.0.8", [RAYS], 2, (), activation="tanh"), None)
     assert not list(tmp_path.iterdir())
 
 

@@ -15,7 +15,7 @@ def trainers(name):
     return without_noise(onnx.load(shared(f"mlagents/onnx/{name}.onnx")))
 
 
-def test_the_trainers_attention_ignores_the_order_of_entities_only_as_package_2_feeds_them():
+def test_attention_exported_for_package_3_ignores_the_order_of_entities_only_there():
     sensors, model = [(20, 23), (10,), (8,)], trainers("Sorter")
     entities, *others = observed(sensors, 40, np.random.default_rng(0))[1]
 
@@ -26,8 +26,8 @@ def test_the_trainers_attention_ignores_the_order_of_entities_only_as_package_2_
         )
         return np.mean(first != second)
 
-    assert share_changed("2.0.1") == 0
-    assert share_changed("3.0.0") > 0.1
+    assert share_changed("3.0.0") == 0
+    assert share_changed("2.0.1") > 0.1
 
 
 @pytest.mark.parametrize("package", ["2.0.1", "3.0.0"])

@@ -16,7 +16,11 @@ import numpy as np
 from canter.export.barracuda_nodes import BarracudaGraph, argmax
 from canter.export.flat_tensors import Addresses, FlatTensors, UnsupportedError
 from canter.export.graph import Graph, Node, Port, Value
-from canter.unity.model_rules import BARRACUDA_ELEMENTWISE, BARRACUDA_REDUCTIONS
+from canter.unity.model_rules import (
+    BARRACUDA_ELEMENTWISE,
+    BARRACUDA_REDUCTIONS,
+    BARRACUDA_TRIGONOMETRY,
+)
 
 
 class _Constant(NamedTuple):
@@ -79,6 +83,8 @@ class _Rewriter:
         # All values are floats until they are output. The rules cast only whole numbers.
         if operator in ("Identity", "Cast"):
             return first
+        if operator in BARRACUDA_TRIGONOMETRY and self._legacy:
+            raise UnsupportedError(f"the operator {operator}")
         if operator in BARRACUDA_ELEMENTWISE | {"Erf", "Sign"}:
             return self._elementwise(inputs, lambda x, *rest: x.op(operator, *rest, **attributes))
         if isinstance(first, _Constant):
@@ -87,7 +93,7 @@ class _Rewriter:
             return np.concatenate(_variables(operator, inputs), attributes["axis"])
         if operator == "MatMul" and not isinstance(inputs[1], _Constant):
             return self._product(first, inputs[1])
-        if operator == "LSTM":
+        if operator == "LSTM" and not attributes:  # The rule of `LSTM` has left it to be completed.
             return self._lstm(first, *_constants(operator, inputs[2:]))
         return self._with_constants(operator, first, _constants(operator, inputs[1:]), attributes)
 
@@ -99,8 +105,8 @@ class _Rewriter:
             case "Reshape":
                 return x.reshape([side or x.shape[n] for n, side in enumerate(constants[0])])
             case "Transpose":
-                return x.transpose(given["perm"])
-            case "Slice":
+                return x.transpose(given.get("perm"))
+            case "Slice" if "axes" in given:
                 for axis, *ends in zip(given["axes"], given["starts"], given["ends"], strict=True):
                     x = x.take(range(x.shape[axis])[slice(*ends)], axis)
                 return x
@@ -113,7 +119,7 @@ class _Rewriter:
             case "Conv" | "MaxPool" | "AveragePool" if x.ndim == 4:
                 return self._window(operator, x, constants, given)
             case "Softmax":
-                rows = x.reshape(*x.shape[: given["axis"]], -1)
+                rows = x.reshape(*x.shape[: given.get("axis", 1)], -1)
                 return self._along(rows, -1, Value.softmax, rows.shape[-1]).reshape(x.shape)
             case "ArgMax" if given.get("keepdims", 1):
                 size = x.shape[axis := given.get("axis", 0)]
@@ -121,9 +127,11 @@ class _Rewriter:
             case "RandomNormalLike" | "RandomUniformLike" | "Multinomial":
                 size = given.get("sample_size", 1) if operator == "Multinomial" else x.shape[-1]
                 return self._along(
-                    x, -1, lambda r: r.op(operator, **given).astype(np.float32), size
+                    x, -1, lambda rows: rows.op(operator, **given).astype(np.float32), size
                 )
-            case _ if operator in BARRACUDA_REDUCTIONS and given.get("keepdims", 1):
+            case _ if (
+                operator in BARRACUDA_REDUCTIONS and given.get("keepdims", 1) and "axes" in given
+            ):
                 for axis in given["axes"]:
                     x = self._along(x, axis, lambda rows: rows.op(operator, axes=[1], keepdims=1))
                 return x
@@ -139,15 +147,18 @@ class _Rewriter:
         return np.moveaxis(result.reshape(*moved.shape[:-1], size), -1, axis)
 
     def _elementwise(self, inputs: list[_Tensor], apply: Callable[..., Value]) -> Addresses:
-        """Apply `apply` in planes if the first variable input is planes, and otherwise in rows."""
+        """Apply `apply` in planes if all variable inputs are planes alike, and else in rows."""
         is_constant = [isinstance(x, _Constant) for x in inputs]
         if all(is_constant):
             raise UnsupportedError("arithmetic on constants alone")
         arrays = np.broadcast_arrays(*(x.values if isinstance(x, _Constant) else x for x in inputs))
-        main = arrays[is_constant.index(False)]
-        order, shape = np.arange(main.size), (main.size // main.shape[-1], main.shape[-1])
-        if (planes := self._flat.planes_holding(main)) is not None:
-            order, shape = np.argsort(main, axis=None), planes.shape
+        main, *others = (x for x, y in zip(arrays, is_constant, strict=True) if not y)
+        order, shape = (
+            np.argsort(main, axis=None),
+            self._flat.planes_shape(np.sort(main, axis=None)),
+        )
+        if not shape or any(self._flat.planes_shape(x.ravel()[order]) != shape for x in others):
+            order, shape = np.arange(main.size), (main.size // main.shape[-1], main.shape[-1])
         arranged = [x.ravel()[order].reshape(shape) for x in arrays]
         if any(len(_shrunk(x, [0])) > 1 for x, y in zip(arranged, is_constant, strict=True) if y):
             # An agent has several rows, and a constant cannot differ between them.

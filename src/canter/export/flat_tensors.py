@@ -56,11 +56,10 @@ class FlatTensors:
             self._built[key] = self._build(addresses)
         return self._built[key]
 
-    def planes_holding(self, addresses: Addresses) -> Addresses | None:
-        """The addresses of the planes that `addresses` only rearrange, or None if there are none."""
-        own = self._blocks_of(addresses.flat[0])[0].addresses
-        is_same = own.ndim == 4 and np.array_equal(np.sort(addresses, axis=None), own.ravel())
-        return own if is_same else None
+    def planes_shape(self, addresses: Addresses) -> tuple[int, ...]:
+        """The shape of the planes that have just these flat `addresses`, or () if none have."""
+        own = self._blocks_of(addresses[:1])[0].addresses
+        return own.shape if own.ndim == 4 and np.array_equal(addresses, own.ravel()) else ()
 
     def _build(self, addresses: Addresses) -> Value:
         # Later importers take a Reshape to a single line of pixels for a sign of TensorFlow.

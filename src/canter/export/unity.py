@@ -109,7 +109,7 @@ class UnityContract(Contract):
     def _refuse(self, what: str, fix: str, package: str) -> NoReturn:
         """Raise the error for a policy that has `what`, which `package` and later ones can run."""
         raise UsageError(
-            f"{self.format} cannot run a model with {what}. {fix}, or upgrade the game to package "
+            f"a model for {self.format} cannot have {what}. {fix}, or upgrade the game to package "
             f"{package} or later."
         )
 

@@ -25,12 +25,12 @@ class UnityVersion2Contract(UnityContract):
 
     def _build(self) -> None:
         behaviour, memory = self.policy.behaviour, self.policy.memory
-        if behaviour.codec.continuous and behaviour.codec.branches:
-            if not self.format.has_hybrid_actions:
-                self._refuse("both continuous and discrete actions", "Use one kind", "1.7")
-        grids = [sensor.name for sensor in self._sensors if len(sensor.shape) == 2]
-        if grids and not self.format.has_entities:
-            self._refuse(f"the two axes of {grids[0]}", "Make it a vector", "1.8")
+        is_hybrid = behaviour.codec.continuous and behaviour.codec.branches
+        if is_hybrid and not self.format.has_hybrid_actions:
+            self._refuse("both continuous and discrete actions", "Use one kind", "1.7")
+        tables = [sensor.name for sensor in self._sensors if len(sensor.shape) == 2]
+        if tables and not self.format.has_entities:
+            self._refuse(f"the two axes of {tables[0]}", "Make it a vector", "1.8")
         if memory.previous_action:
             self._refuse("a memory of its action", "Train without network.previous_action", "2.0")
         if memory.stacked:
@@ -89,7 +89,7 @@ class UnityVersion2Contract(UnityContract):
 
 
 def _log_probs(drawn: Value, branches: tuple[int, ...]) -> Value:
-    """Log-probabilities `[batch, choices]` whose draws are spread as `drawn[batch, branches]` is."""
+    """Log-probabilities `[batch, choices]` whose draws are spread as `drawn[batch, branch]`."""
     nodes = drawn.graph.nodes
     node = nodes[drawn.name]
     draws = [nodes[name] for name in node.inputs] if node.operator == "Concat" else [node]

@@ -32,7 +32,9 @@ OPERATORS = frozenset(
     """.split()  # noqa: SIM905
 )
 """The ONNX operators that Unity's Sentis 2.4 imports."""
-BARRACUDA_ELEMENTWISE = frozenset(
+BARRACUDA_TRIGONOMETRY = frozenset({"Acos", "Asin", "Atan", "Cos", "Cosh", "Sin", "Sinh", "Tan"})
+"""The operators that Canter writes only for Barracuda 1.3 and later."""
+BARRACUDA_ELEMENTWISE = BARRACUDA_TRIGONOMETRY.union(
     """
     Abs Add Ceil Clip Div Elu Exp Floor LeakyRelu Log Max Min Mul Neg Pow Reciprocal Relu Selu
     Sigmoid Sqrt Sub Tanh
@@ -46,7 +48,7 @@ BARRACUDA_OPERATORS = BARRACUDA_ELEMENTWISE.union(
     RandomNormalLike RandomUniformLike Reshape Slice Softmax Transpose
     """.split(),  # noqa: SIM905
 )
-"""The operators that Canter writes for Barracuda, all of which every version of it imports."""
+"""The operators that Canter writes for Barracuda."""
 
 _SENSORS = {2: r"vector_observation|visual_observation_\d+|obs_\d+", 3: r"obs_\d+"}
 """By model version, the names of the inputs that sensors fill."""

@@ -5,16 +5,19 @@ An imported model has `inputs`, each a `(height, width, channel)` by name; the n
 method `run` takes and gives tensors `[batch, height, width, channel]`.
 """
 
+import functools
+
 import numpy as np
 import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
-ALWAYS = """Abs Add AveragePool Cast Ceil Clip Concat Constant Conv Div Elu Exp Flatten Floor Gather Gemm
-    Greater Identity LSTM LeakyRelu Less Log MatMul Max MaxPool Min Mul Multinomial Neg Pow
+ALWAYS = """Abs Add AveragePool Cast Ceil Clip Concat Constant Conv Div Elu Exp Flatten Floor Gather
+    Gemm Greater Identity LSTM LeakyRelu Less Log MatMul Max MaxPool Min Mul Multinomial Neg Pow
     RandomNormalLike Reciprocal ReduceMax ReduceMean ReduceMin ReduceSum Relu Reshape Shape Sigmoid
     Slice Softmax Sqrt Squeeze Sub Tanh Transpose Unsqueeze"""
 SINCE = dict.fromkeys(ALWAYS.split(), (0, 7)) | {"ArgMax": (1, 2), "Sign": (1, 4), "Erf": (2, 2)}
+SINCE |= {"Sin": (1, 2), "Cos": (1, 2)}
 """The first version of Barracuda that imports each operator."""
 STORAGE = {1: (None, None, None, 0), 2: (0, None, None, 1), 3: (0, None, 2, 1), 4: (0, 2, 3, 1)}
 """By an ONNX tensor's rank, which of its axes are Barracuda's batch, height, width and channel."""
@@ -59,14 +62,23 @@ def run_node(node, *inputs):
     """What ONNX defines one node to give, as floats."""
     names = [f"input_{n}" * (x is not None) for n, x in enumerate(inputs)]
     given = {name: np.asarray(x, np.float32) for name, x in zip(names, inputs, strict=True) if name}
-    graph = helper.make_graph(
-        [helper.make_node(node.op_type, names, node.output, **attributes(node))],
-        "node",
-        [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in given],
-        [helper.make_empty_tensor_value_info(name) for name in node.output],
+    outputs = [f"output_{n}" for n in range(len(node.output))]
+    alone = onnx.NodeProto(op_type=node.op_type, input=names, output=outputs)
+    alone.attribute.extend(node.attribute)
+    return [np.float32(x) for x in node_session(alone.SerializeToString()).run(None, given)]
+
+
+@functools.cache
+def node_session(data):
+    node = onnx.NodeProto.FromString(data)
+    inputs = [
+        helper.make_tensor_value_info(x, onnx.TensorProto.FLOAT, None) for x in node.input if x
+    ]
+    outputs = list(map(helper.make_empty_tensor_value_info, node.output))
+    graph = helper.make_graph([node], "node", inputs, outputs)
+    return session(
+        helper.make_model(graph, ir_version=4, opset_imports=[helper.make_opsetid("", 9)])
     )
-    model = helper.make_model(graph, ir_version=4, opset_imports=[helper.make_opsetid("", 9)])
-    return [np.asarray(x, np.float32) for x in session(model).run(None, given)]
 
 
 def session(model):
@@ -279,7 +291,7 @@ class LegacyModel(ImportedModel):
     import_maxpool = import_averagepool = import_conv
 
     def import_gemm(self, node, x, weight, bias=0):
-        """The weights are reordered as if the input were flattened planes of `features` channels."""
+        """The weights are reordered as if the input were planes of `features` channels."""
         if node.input[1] not in self.known:
             raise RefusedError("a MatMul has two variables")
         weight = weight.T if attributes(node).get("transB") else weight

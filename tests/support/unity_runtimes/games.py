@@ -48,7 +48,7 @@ def require(condition, problem):
 
 
 class BarracudaGame:
-    """What packages 1.x and 2.x share. Barracuda's tensors are `[batch, height, width, channel]`."""
+    """What packages 1.x and 2.x share. Their tensors are `[batch, height, width, channel]`."""
 
     def __init__(self, package, engine, sensors, continuous, branches):
         self.package, self.engine, self.sensors = package, engine, sensors

@@ -14,7 +14,8 @@ log = logging.getLogger(__name__)
 
 def check_unity_model(job: Job) -> None:
     """Raise a `UsageError` if the package of the job's game cannot run the job's policy."""
-    unity_contract(jax.device_get(job.trainer.policy), job.parts.env_info.unity_package, None)
+    parts = job.parts
+    unity_contract(jax.device_get(parts.pipeline.policy), parts.env_info.unity_package, None)
 
 
 class UnityModelWatch(Hook):
