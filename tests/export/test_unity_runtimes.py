@@ -6,8 +6,8 @@ import pytest
 from helpers import shared
 from onnx import helper
 from pytest import approx
-from unity_runtimes.barracuda import RefusedError, import_model, session
-from unity_runtimes.games import game, without_noise
+from unity_runtimes.barracuda import RefusedError, session
+from unity_runtimes.games import game, import_model, without_noise
 from unity_runtimes.trials import observed
 
 

@@ -169,7 +169,8 @@ class _Rewriter:
                 arranged[n] = x = _shrunk(x, range(x.ndim))
                 operands.append(self._graph.constant(x[0] if x.ndim == 2 else x))
             else:
-                arranged[n] = x = _shrunk(x, [1] if x.ndim == 2 else [])
+                # Barracuda 0.7 broadcasts a column wrongly over a batch.
+                arranged[n] = x = _shrunk(x, [1] if x.ndim == 2 and not self._legacy else [])
                 operands.append(self._flat.value(x))
         made = self._flat.add(apply(*operands), np.broadcast_shapes(*(x.shape for x in arranged)))
         return np.broadcast_to(made, shape).ravel()[np.argsort(order)].reshape(main.shape)
@@ -183,9 +184,9 @@ class _Rewriter:
             if not self._legacy:
                 return rows.op("Gemm", weight, bias, transB=1)
             # The legacy importer shuffles a Gemm's weights if its input was sliced or joined.
-            pixel, window = rows.reshape(-1, inputs, 1, 1), {"kernel_shape": [1, 1]}
-            window |= {"strides": [1, 1], "pads": [0] * 4}
-            return pixel.op("Conv", weight[..., None, None], bias, **window).reshape(-1, outputs)
+            pixel, kernel, one = rows.reshape(-1, inputs, 1, 1), weight[..., None, None], [1, 1]
+            pixel = pixel.op("Conv", kernel, bias, kernel_shape=one, strides=one, pads=[0] * 4)
+            return pixel.reshape(-1, outputs)
 
         return self._along(x[..., order], -1, apply, outputs)
 

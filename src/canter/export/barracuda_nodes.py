@@ -47,7 +47,8 @@ class BarracudaGraph(Graph):
 
 def argmax(rows: Value, size: int) -> Value:
     """The column of the first maximum of each of `rows[batch, size]`. ArgMax came in 1.2."""
-    is_best = 1 - _is_less(rows, _maximum(rows))
+    highest = _maximum(rows).op("Gather", rows.graph.constant([0] * size, np.int64), axis=1)
+    is_best = 1 - _is_less(rows, highest)
     return size - _maximum(is_best * np.arange(size, 0, -1))
 
 

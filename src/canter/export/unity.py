@@ -115,7 +115,7 @@ class UnityContract(Contract):
 
     def _observation(self) -> dict[str, Value]:
         """Declare the sensors' inputs, and return the leaves that the actor reads."""
-        leaves = {}
+        leaves: dict[str, Value] = {}
         for name, sensors in self._inputs().items():
             meaning = "; then ".join(sensor.meaning for sensor in sensors)
             value = self.graph.input(

@@ -8,10 +8,12 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from unity_runtimes.barracuda import RefusedError, import_model
+from unity_runtimes.barracuda import SINCE, RefusedError, StandardModel
+from unity_runtimes.legacy_barracuda import LegacyModel
 
 BARRACUDA = {
     "1.0.8": (1, 0),
+    "1.1.0": (0, 7),
     "1.6.0": (1, 1),
     "1.7.2": (1, 2),
     "1.9.1": (1, 3),
@@ -29,6 +31,13 @@ def game(package, model, sensors, continuous, branches, engine=None):
     engine = engine or import_model(model, BARRACUDA[package])
     kind = Package1Game if package < "2" else Package2Game
     return kind(package, engine, sensors, continuous, branches)
+
+
+def import_model(model, version):
+    for node in model.graph.node:
+        if SINCE.get(node.op_type, (9,)) > version:
+            raise RefusedError(f"Barracuda {version} does not import {node.op_type}")
+    return LegacyModel(model, version) if version < (1, 3) else StandardModel(model, version)
 
 
 def without_noise(model):
