@@ -8,10 +8,12 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from unity_runtimes.barracuda import RefusedError, import_model
+from unity_runtimes.barracuda import SINCE, RefusedError, StandardModel
+from unity_runtimes.legacy_barracuda import LegacyModel
 
 BARRACUDA = {
     "1.0.8": (1, 0),
+    "1.1.0": (0, 7),
     "1.6.0": (1, 1),
     "1.7.2": (1, 2),
     "1.9.1": (1, 3),
@@ -31,6 +33,13 @@ def game(package, model, sensors, continuous, branches, engine=None):
     return kind(package, engine, sensors, continuous, branches)
 
 
+def import_model(model, version):
+    for node in model.graph.node:
+        if SINCE.get(node.op_type, (9,)) > version:
+            raise RefusedError(f"Barracuda {version} does not import {node.op_type}")
+    return LegacyModel(model, version) if version < (1, 3) else StandardModel(model, version)
+
+
 def without_noise(model):
     """A copy of `model` whose draws are the most likely values."""
     model = onnx.ModelProto.FromString(model.SerializeToString())
@@ -48,7 +57,7 @@ def require(condition, problem):
 
 
 class BarracudaGame:
-    """What packages 1.x and 2.x share. Barracuda's tensors are `[batch, height, width, channel]`."""
+    """What packages 1.x and 2.x share. Their tensors are `[batch, height, width, channel]`."""
 
     def __init__(self, package, engine, sensors, continuous, branches):
         self.package, self.engine, self.sensors = package, engine, sensors
