@@ -56,6 +56,16 @@ def playing(name, package, model):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("package", PACKAGES)
+def test_a_wholly_masked_branch_is_open_as_in_training(package, exported):
+    played = playing("masks", package, exported(agent_of("masks"), package))
+    seen = [np.random.default_rng(0).standard_normal((20, *RAYS), np.float32)]
+    closed, opened = (played.decide(seen, np.tile([0, 1, 1, *[x] * 4], (20, 1)))[1] for x in (0, 1))
+    assert opened[:, 1].any()
+    assert closed.tolist() == opened.tolist()
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", AGENTS)
 def test_every_package_plays_its_model_as_the_agent_acts(name, exported):
     agent, (since, sensors, *_) = agent_of(name), AGENTS[name]

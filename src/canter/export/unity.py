@@ -91,7 +91,7 @@ class UnityContract(Contract):
         mask = graph.input("action_masks", Port(np.float32, shape, "1 where allowed, else 0"))
         port = Port(np.float32, (BATCH, 1, size), "the memory, which an episode starts at zero")
         memory = graph.input("recurrent_in", port).reshape(-1, size) if size else None
-        decision = decide(policy, observation, mask, memory)
+        decision = decide(policy, observation, self._opened(mask), memory)
         drawn = decision.mode if policy.memory.previous_action else decision.sample
         self._constant("version_number", [self.format.version])
         self._constant("memory_size", [size])
@@ -105,6 +105,12 @@ class UnityContract(Contract):
                 self.graph = for_barracuda(graph, legacy=self.format.has_legacy_importer)
             except UnsupportedError as error:
                 self._refuse(str(error), "Build that layer from other operators", "3")
+
+    def _opened(self, mask: Value) -> Value:
+        """Allow every choice of a branch in which the game allows none, as in training."""
+        if not (branches := self.policy.behaviour.codec.branches):
+            return mask
+        return concat([part + (1 - part.sum().clip(0, 1)) for part in mask.split(branches)])
 
     def _refuse(self, what: str, fix: str, package: str) -> NoReturn:
         """Raise the error for a policy that has `what`, which `package` and later ones can run."""

@@ -7,10 +7,12 @@ from collections.abc import Mapping
 from canter.agent.exporting import export_policy
 from canter.agent.file import read_agent
 from canter.core.errors import CanterError
+from canter.core.tensors import Tensors
 from canter.mlagents.results import ResultsFolder, final_model, models_in
 from canter.mlagents.summaries import Summaries
 from canter.runs.files import replacing, writing
 from canter.training.hooks.base import Hook
+from canter.training.hooks.unity_model import check_unity_model
 from canter.training.job import Job
 from canter.training.reports import Report
 
@@ -40,6 +42,9 @@ class ModelHook(Hook):
         self._own_steps: set[int] = set()
         """The steps whose models Canter wrote. Only these are deleted, never a user's file."""
 
+    def set_up(self, job: Job, checkpoint: Tensors | None) -> None:
+        check_unity_model(job)
+
     def on_start(self, job: Job) -> None:
         self._own_steps = set(self._results.behaviour(job.behaviour).checkpoints.steps())
 
@@ -67,7 +72,7 @@ class ModelHook(Hook):
         if self._exported == (step := provenance.step):
             return
         self._exported, model = step, run.path / f"{run.path.name}-{step}.onnx"
-        log.debug(export_policy(policy, provenance, model, "unity"))
+        log.debug(agreement := export_policy(policy, provenance, model, "unity"))
         with replacing(final_model(run)) as scratch:
             shutil.copyfile(model, scratch)
         pruned = self._own_steps - {*run.checkpoints.steps(), step}
@@ -80,4 +85,5 @@ class ModelHook(Hook):
         notes = {"reward": self._summaries.mean_reward, **rating}
         self._results.record_model(job.behaviour, step, notes)
         self._results.write_status(self._lessons)
-        log.info(f"Exported {final_model(run)} at step {step:,}.")
+        purpose = f"for ML-Agents package {agreement.packages}"
+        log.info(f"Exported {final_model(run)} at step {step:,}, {purpose}.")

@@ -27,6 +27,7 @@ from canter.envs.settings import EnvSettings
 from canter.envs.starts.samplers import Sampler
 from canter.unity.launching import find_player
 from canter.unity.messages_pb2 import AgentInfo, Report
+from canter.unity.model_formats import package_text
 from canter.unity.player import Player, PlayerLostError, PlayerQuitError
 from canter.unity.settings import EDITOR, PREFIX, PlayerSettings
 
@@ -238,7 +239,7 @@ class UnityEnv:
         members = Counter(group for group, _ in {(x.group, x.id) for x in infos} if group)
         lanes, largest = len(infos) * self._env.count, max(members.values(), default=0)
         info = BehaviourInfo(
-            EnvInfo(own.behaviour, name),
+            EnvInfo(own.behaviour, name, unity_package=package_text(package)),
             lanes,
             "in Unity",
             own.inputs,
