@@ -78,6 +78,11 @@ def test_train_load_and_resume_give_the_better_agent(spoilt, run, capsys, monkey
     assert weights(resumed) == weights(canter.load(run)) == weights(latest)
 
 
+def test_the_best_agent_loads_when_the_latest_is_damaged(spoilt, run):
+    (run / "agent.safetensors").write_bytes(b"cut short")
+    assert weights(canter.load(run, best=True)) == weights(spoilt[1])
+
+
 def test_the_comparison_needs_no_folder_and_plays_fresh_episodes(spoilt):
     def forget(report):
         periodic.update(Turncoat.seeds)

@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -185,9 +186,10 @@ def load(
     folder = RunFolder(find_behaviour(Path(path), behaviour))
     policy, provenance = read_agent(file := find_chosen(folder.path, choice))
     if file == folder.best and folder.agent.exists():
-        # The game may have been upgraded since the best agent was saved.
-        package = read_agent(folder.agent)[1].unity_package
-        provenance = provenance.model_copy(update={"unity_package": package})
+        # A Unity game may have been upgraded since the best agent was saved.
+        with suppress(UsageError):  # The best agent is of most use when the latest is damaged.
+            package = read_agent(folder.agent)[1].unity_package
+            provenance = provenance.model_copy(update={"unity_package": package})
     if file != folder.path:
         if log.isEnabledFor(logging.INFO):
             log.info(describe_choice(folder, file, provenance, choice))
