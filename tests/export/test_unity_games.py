@@ -1,5 +1,6 @@
 """A run on a Unity game stores the game's package, and its models follow that."""
 
+import shutil
 import sys
 from pathlib import Path
 
@@ -61,3 +62,12 @@ def test_canter_train_stores_the_package_and_warns_at_the_start(tmp_path, caplog
     )
     assert agent.provenance.unity_package == "1.9.1"
     assert "1.8 and 1.9 cannot have stacked frames" in seen[0]
+
+
+def test_a_composed_agent_is_exported_for_the_game_of_its_parents(tmp_path):
+    player = build_player(tmp_path, "--package", "2.0.1")
+    settings = tiny("softq", env={"count": 1, "kwargs": {"port": base_port()}})
+    canter.train(player, settings=settings, steps=200, out=tmp_path / "first")
+    runs = tmp_path / "first", shutil.copytree(tmp_path / "first", tmp_path / "second")
+    composed = canter.compose(runs, updates=1)
+    assert composed.export(tmp_path / "a.onnx", "unity").packages == "2.x"

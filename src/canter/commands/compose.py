@@ -85,7 +85,8 @@ def compose(
         parents = [ParentRun.read(*pair) for pair in zip(paths, policies, strict=True)]
         policy = ComposedPolicy(policies, shares, generator(seed, Purpose.WEIGHTS))
         policy, rows = _trained(to_device(policy), parents, updates, seed, display)
-        provenance = Provenance(learner=COMPOSED, step=0)
+        package = read_agent(find_agent(paths[0]))[1].unity_package
+        provenance = Provenance(learner=COMPOSED, step=0, unity_package=package)
         if folder:
             stack.enter_context(folder.locked())
             folder.check_free(force=force)
