@@ -97,7 +97,7 @@ def test_no_key_is_silently_ignored(kind):
         return list(translate(trainer, inputs, lambda path: 10**5)), idle_keys(trainer)
 
     ignored = {path[-1] for path, other in changed(trainer) if outcome(other) == outcome(trainer)}
-    read_elsewhere = {"init_path", "deterministic", "encoding_size"}
+    read_elsewhere = {"init_path", "deterministic"}
     # Canter always saves a replay, and never cuts an episode for one.
     assert ignored == read_elsewhere | (
         {"save_replay_buffer", "time_horizon"} if kind == "sac" else set()
@@ -256,6 +256,15 @@ def lesson(criteria):
             "line 4: min_value: .* no effect",
         ),
         (behaviour("max_steps: 1", "max_steps: 2"), "line 3: max_steps: .* line 4 sets it again"),
+        ("default_settings: {threaded: true}\nbehaviors: {A: {}, B: {}}", "line 1: threaded: "),
+        (
+            behaviour("reward_signals:", "  extrinsic: {network_settings: {num_layers: 1}}"),
+            "line 4: num_layers: .* no effect",
+        ),
+        (
+            behaviour("reward_signals:", "  rnd: {encoding_size: 8, network_settings: {}}"),
+            "line 4: encoding_size: .* no effect",
+        ),
     ],
 )
 def test_a_key_that_mlagents_passes_over_gets_one_warning(text, warning, read, tmp_path, caplog):

@@ -13,6 +13,7 @@ from canter.mlagents.flags import Flags
 from canter.mlagents.keys import Tree, key_at, located, overlaid, place_of, section
 from canter.mlagents.schema import HYPERPARAMETERS, TrainerFile, TrainerSection
 from canter.mlagents.sections import UnknownKeyError
+from canter.mlagents.translation import idle_keys
 from canter.mlagents.upgrade import lessons_of, samplers_of, upgraded
 from canter.mlagents.yaml_tree import read_tree
 
@@ -48,6 +49,7 @@ class Config:
         tree = _with_flags(_with_defaults(tree, is_whole=is_whole), flags)
         link = {name: x for name in _LINK_FLAGS if (x := getattr(others, name)) is not None}
         config = cls(_validated(tree), tree, others.file, link)
+        config._warn_of_idle_keys()
         config._warn_of_idle_criteria()
         return config
 
@@ -67,10 +69,20 @@ class Config:
 
     def origin(self, behaviour: str, key: str) -> str:
         """Format where a behaviour's dotted `key` was written, as `FILE, line N (key)`."""
+        return f"{place_of(self._written_key(behaviour, key))} ({key})".lstrip()
+
+    def _written_key(self, behaviour: str, key: str) -> str:
+        """The `Key` in the file for a behaviour's dotted `key`, or the nearest one above it."""
         home = (
             ["behaviors", behaviour] if behaviour in self.file.behaviors else ["default_settings"]
         )
-        return f"{place_of(key_at(self.tree, [*home, *key.split('.')]))} ({key})".lstrip()
+        return key_at(self.tree, [*home, *key.split(".")])
+
+    def _warn_of_idle_keys(self) -> None:
+        names = *self.file.behaviors, *[""] * bool(self.file.default_settings)
+        keys = (self._written_key(name, x) for name in names for x in idle_keys(self.trainer(name)))
+        for warning in dict.fromkeys(located(key, "it has no effect in Canter.") for key in keys):
+            log.warning(warning)
 
     def _warn_of_idle_criteria(self) -> None:
         known = self.file.behaviors

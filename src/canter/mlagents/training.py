@@ -2,7 +2,6 @@
 
 import functools
 import json
-import logging
 import time
 from collections.abc import Mapping
 from contextlib import closing, suppress
@@ -21,7 +20,6 @@ from canter.mlagents.hooks import ModelHook, SummaryHook
 from canter.mlagents.layers import behaviour_layers
 from canter.mlagents.results import ResultsFolder
 from canter.mlagents.summaries import Summaries
-from canter.mlagents.translation import idle_keys
 from canter.runs.migrations import ADDED_IN_VERSION_2
 from canter.runs.yaml_files import format_yaml
 from canter.training.build.parts import build_behaviour_parts
@@ -31,8 +29,6 @@ from canter.training.job_builder import JobBuilder, read_warm_start
 from canter.training.resume_checks import check_same_learner
 from canter.training.run import run
 from canter.training.run_writer import read_config
-
-log = logging.getLogger(__name__)
 
 _OF_THE_START = ("seed", "learner.initial_temperature", "learner.group_size")
 """Settings that are decided at the start of a run. A resume keeps their stored values."""
@@ -102,8 +98,6 @@ class UnityJobs:
         layers = behaviour_layers(self.config, name, info.inputs)
         with layers.locating():
             job = self._new_or_resumed_job(layers, info, options)
-        if idle := idle_keys(trainer):
-            log.warning(f"{name}: these have no effect in Canter: {', '.join(idle)}.")
         events = self.builder.stack.enter_context(closing(self.results.open_events(name)))
         text = "    " + format_yaml(trainer.model_dump(mode="json")).replace("\n", "\n    ")
         events.add_text(job.counters.step, "Hyperparameters", text)

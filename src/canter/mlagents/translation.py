@@ -68,6 +68,8 @@ def idle_keys(trainer: TrainerSection) -> list[str]:
             for key, value in (signal and signal.network_settings) or plain
             if key not in used and value != getattr(plain, key)
         ]
+        if getattr(signal, "encoding_size", None) and signal.network_settings:
+            keys.append(f"reward_signals.{name}.encoding_size")
     return keys
 
 
