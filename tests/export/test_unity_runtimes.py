@@ -41,6 +41,17 @@ def test_the_trainers_lstm_keeps_its_whole_memory(package):
         assert played.decide(seen, allowed)[1].tolist() == choices.tolist()
 
 
+def test_package_2_plays_the_hybrid_lstm_that_its_own_trainer_exported():
+    model, rng = trainers("hybrid0vis8vec_2c_2_3d_v2_0"), np.random.default_rng(0)
+    played, memory = game("2.0.1", model, [(8,)], 2, (2, 3)), np.zeros((8, 1, 128), np.float32)
+    for _ in range(3):
+        seen, allowed = observed([(8,)], 8, rng)[1], np.ones((8, 5), np.float32)
+        fed = {"obs_0": seen[0], "action_masks": allowed, "recurrent_in": memory}
+        continuous, memory = session(model).run(["continuous_actions", "recurrent_out"], fed)
+        assert continuous.std(0).min() > 1e-4
+        assert played.decide(seen, allowed)[0] == approx(continuous, abs=1e-6)
+
+
 @pytest.mark.parametrize("package", ["1.7.2", "1.9.1"])
 def test_both_importers_read_the_trainers_grid_model_of_version_2(package):
     model, allowed = trainers("GridFoodCollector"), np.ones((4, 2), np.float32)
@@ -57,7 +68,8 @@ def test_both_importers_read_the_trainers_grid_model_of_version_2(package):
         game("1.0.8", model, [(40, 40, 5)], 3, (2,))
 
 
-def test_the_legacy_importer_shuffles_the_weights_of_a_gemm_after_a_concat():
+@pytest.mark.parametrize(("version", "expected"), [((1, 0), [1, 1, 2, 2]), ((1, 1), [1, 2, 1, 2])])
+def test_barracuda_before_1_1_shuffles_the_weights_of_a_gemm_after_a_concat(version, expected):
     ports = [helper.make_tensor_value_info(name, 1, [1, n]) for name, n in (("x", 2), ("y", 4))]
     nodes = [
         helper.make_node("Concat", ["x", "x"], ["both"], axis=1),
@@ -65,5 +77,5 @@ def test_the_legacy_importer_shuffles_the_weights_of_a_gemm_after_a_concat():
     ]
     weight = onnx.numpy_helper.from_array(np.eye(4, dtype=np.float32), "weight")
     model = helper.make_model(helper.make_graph(nodes, "join", ports[:1], ports[1:], [weight]))
-    outputs = import_model(model, (1, 0)).run({"x": np.float32([[[[1, 2]]]])}, ["y"])
-    assert outputs["y"].ravel().tolist() == [1, 1, 2, 2]
+    outputs = import_model(model, version).run({"x": np.float32([[[[1, 2]]]])}, ["y"])
+    assert outputs["y"].ravel().tolist() == expected

@@ -183,7 +183,7 @@ class _Rewriter:
         def apply(rows: Value) -> Value:
             if not self._legacy:
                 return rows.op("Gemm", weight, bias, transB=1)
-            # The legacy importer shuffles a Gemm's weights if its input was sliced or joined.
+            # The legacy importer may shuffle a Gemm's weights if its input was sliced or joined.
             pixel, kernel, one = rows.reshape(-1, inputs, 1, 1), weight[..., None, None], [1, 1]
             pixel = pixel.op("Conv", kernel, bias, kernel_shape=one, strides=one, pads=[0] * 4)
             return pixel.reshape(-1, outputs)

@@ -57,7 +57,7 @@ class LegacyModel(ImportedModel):
 
     def run(self, tensors, outputs):
         self.fed, values = tensors, dict(tensors)
-        facts = {name: (len(shape), shape[1]) for name, shape in self.shapes.items()}
+        self.facts = facts = {name: (len(shape), shape[1]) for name, shape in self.shapes.items()}
         for node in self.nodes:
             if node.output[0] in self.cut or node.output[0] in self.known:
                 continue
@@ -109,7 +109,11 @@ class LegacyModel(ImportedModel):
         return x.reshape(len(x), 1, 1, -1)
 
     def import_concat(self, node, *parts):
-        return np.concatenate(parts, self.axis(attributes(node)["axis"]))
+        """Before 1.1, the features of joined channels are added up only for images."""
+        axis = self.axis(attributes(node)["axis"])
+        if axis == 3 and (self.version >= (1, 1) or self.rank == 4):
+            self.features = sum(self.facts[name][1] for name in node.input)
+        return np.concatenate(parts, axis)
 
     def import_slice(self, node, x):
         (axis,), (start,), (end,) = (attributes(node)[key] for key in ("axes", "starts", "ends"))
