@@ -41,7 +41,8 @@ def is_demo(path: Path) -> bool:
 def read_recording(settings: DemoSettings, *, presumed: bool | None = None) -> Recording:
     """Read the demonstrations that `settings.demos` names, joining the files of a folder.
 
-    `presumed` stands in for `settings.interleaved`, if that is None and a file does not show it.
+    `presumed` is whether uncompressed images are taken to be interleaved, where neither
+    `settings.interleaved` nor the images themselves say.
     """
     name = str(settings.demos)
     path = locate(name)

@@ -68,18 +68,19 @@ class UnityVersion2Contract(UnityContract):
         codec = self.policy.behaviour.codec
         sizes = {"continuous": codec.continuous, "discrete": sum(codec.branches)}
         if not self.format.has_hybrid_actions:
-            self._constant("is_continuous_control", [bool(codec.continuous)])
+            self._constant("is_continuous_control", [int(codec.continuous > 0)])
             self._constant("action_output_shape", [sum(sizes.values())])
             return
         for half in (half for half, size in sizes.items() if size):
             self._constant(f"{half}_action_output_shape", [sizes[half]])
 
     def _best_choices(self, outputs: Mapping[str, np.ndarray]) -> np.ndarray:
-        """The likeliest choices by the output that the game reads, but for its rounding."""
-        stated, ends = (
-            super()._best_choices(outputs),
-            np.cumsum(self.policy.behaviour.codec.branches),
-        )
+        """Each branch's likeliest choice, by the log-probabilities that the game reads.
+
+        Where several are equal to within rounding, the deterministic output decides.
+        """
+        stated = super()._best_choices(outputs)
+        ends = np.cumsum(self.policy.behaviour.codec.branches)
         branches = np.split(outputs[self._output_name("discrete")], ends[:-1], axis=1)
         best = []
         for log_probs, choice in zip(branches, stated.T, strict=True):

@@ -69,7 +69,7 @@ class ConfigSection(Section):
         if value is None and type(None) in types:
             return None
         if bool in types:
-            return _as_truth(value, warn, is_harmless=key != "force")
+            return _as_truth(value, warn, can_be_text=key != "force")
         if str in types:
             return _as_text(value, warn)
         if int in types or float in types:
@@ -88,13 +88,13 @@ def _parts_of(annotation: Any) -> Iterator[object]:
         yield annotation
 
 
-def _as_truth(value: object, warn: Warn, *, is_harmless: bool) -> bool:
+def _as_truth(value: object, warn: Warn, *, can_be_text: bool) -> bool:
     if isinstance(value, bool) or value in (0, 1):
         return bool(value)
     if str(value).lower() in ("true", "yes", "y", "on"):
         return True
     # ML-Agents takes any text for true, even "false" in quotes. That must not replace a run.
-    truth = bool(value) and is_harmless
+    truth = bool(value) and can_be_text
     found = "it has no value" if value is None else f"{value!r:.60} is not true or false"
     reason = ", as in ML-Agents" * (truth == bool(value))
     warn(f"{found}, and counts as {str(truth).lower()}{reason}.")

@@ -44,7 +44,7 @@ class UnityBehaviour:
         self.actions, is_new = ActionSpec.of(spec), package >= releases.CHANNELS_FIRST
         self._sensors = [Sensor.of(each, channels_first=is_new) for each in first.observations]
         self.interleaved = releases.is_interleaved(package) if interleaved is None else interleaved
-        """Whether uncompressed channels-first images come pixel by pixel. None if it has none."""
+        """Whether uncompressed channels-first images come pixel by pixel. None before package 3."""
         self._has_warned_of_mask = False
         types = (np.uint8 if x.compression else np.float32 for x in first.observations)
         space = observation_space(list(map(Sensor.leaf, self._sensors, types)))
