@@ -345,3 +345,9 @@ def test_the_flags_are_explained_and_a_wrong_one_is_refused(cli):
     ]:
         result = cli("unity", *flags)
         assert (result.code, message in result.err) == (2, True), result.err
+
+
+def test_a_gpu_that_only_pytorch_has_gets_a_warning_and_no_error(cli):
+    result = cli("unity", "--torch-device", "mps", "--resume")
+    assert "warning: Training on " in result.err
+    assert "there is no run to resume" in result.err

@@ -1,5 +1,6 @@
 """`canter unity`, from its flags to its last model."""
 
+import logging
 import secrets
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -30,6 +31,11 @@ from canter.training.display import Display
 from canter.training.job_builder import JobBuilder
 from canter.unity.launching import find_player
 
+log = logging.getLogger(__name__)
+
+_FIRST_GPU = ("cuda", "cuda:0", "mps")
+"""PyTorch has these on Windows and macOS, where JAX has only the CPU."""
+
 
 def run_unity(flags: Flags) -> None:
     """Run `canter unity`. All checks that need no game are made before the game starts."""
@@ -43,8 +49,7 @@ def run_unity(flags: Flags) -> None:
         settle_old_results(path)
         manifests = (run.checkpoints.newest_body() for run in ResultsFolder(path).runs if resume)
         stack.enter_context(run_threads(SettingLayers(), next(filter(None, manifests), {})))
-        device = find_devices(config.file.torch_settings.device or "auto")[0]
-        stack.enter_context(jax.default_device(device))
+        stack.enter_context(jax.default_device(_device(config.file.torch_settings.device)))
         plugins = SettingLayers()
         plugins.add_plugins(flags.others.plugin or ())
         plugins.load_plugins()
@@ -70,6 +75,17 @@ def run_unity(flags: Flags) -> None:
             return
         runner = SceneRunner(scene)
         UnityJobs(config, results, curriculum, builder, runner, seed, resume, deterministic).train()
+
+
+def _device(name: str | None) -> jax.Device:
+    try:
+        return find_devices(name or "auto")[0]
+    except UsageError as error:
+        if name not in _FIRST_GPU:
+            raise
+        device = find_devices("auto")[0]
+        log.warning(f"Training on {device}. {error}")
+        return device
 
 
 def _checked_results(config: Config, *, resume: bool) -> ResultsFolder:
