@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -61,11 +62,19 @@ def among_ranks(
 ) -> contextlib.AbstractContextManager[None]:
     """A context that joins the cluster if `--distributed` was given, and else does nothing."""
     from canter.distributed.cluster import Cluster
+    from canter.distributed.launchers import LauncherJob
 
     if distributed:
         return Cluster(coordinator, rank, size, timeout).joined()
     if (coordinator, rank, size) != (None, None, None):
         raise UsageError("--coordinator, --rank and --size go with --distributed. Add it.")
+    # Rank 1 says it, since with `srun --pty` rank 0 is a shell in which the user works alone.
+    if (job := LauncherJob.find()) and job.rank == 1:
+        print(
+            f"warning: The launcher has started {job.size} processes, and each trains by itself. "
+            "To train one run with all of them, add --distributed.",
+            file=sys.stderr,
+        )
     return contextlib.nullcontext()
 
 

@@ -21,12 +21,12 @@ from canter.core.system.runtime import configure_jax
 from canter.distributed.coordinator import (
     LOOPBACK,
     Address,
-    LauncherJob,
     agree_on_address,
     loopback_advice,
     reachable_address,
     split_address,
 )
+from canter.distributed.launchers import LauncherJob
 
 _HEARTBEAT_SECONDS = 30
 """A rank that sends no heartbeat for this long counts as dead, and the other ranks exit."""
@@ -62,8 +62,8 @@ class Cluster:
     def _check_flags(self) -> None:
         if None in (self.coordinator, self.rank, self.size) and not LauncherJob.find():
             raise UsageError(
-                "--distributed: start it with mpirun or srun, or give --coordinator HOST:PORT, "
-                "--rank K and --size N to each process."
+                "--distributed: start it with mpirun or srun, also inside sbatch or salloc. Or "
+                "give --coordinator HOST:PORT, --rank K and --size N to each process."
             )
         if self.rank is not None and self.size is not None and self.rank >= self.size:
             raise UsageError(f"--rank {self.rank}: ranks count from 0, and there are {self.size}.")
@@ -90,11 +90,18 @@ class Cluster:
             return given
         return agree_on_address(given, self.rank, self.size, deadline)
 
+    def _place(self) -> tuple[int | None, int | None, int | None]:
+        """The number of ranks, this process's rank and its GPU. Flags override the launcher."""
+        if not (job := LauncherJob.find()):
+            return self.size, self.rank, None
+        return self.size or job.size, job.rank if self.rank is None else self.rank, job.gpu
+
     def _meet(self) -> None:
         configure_jax()
         jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM over.
         deadline, where = time.monotonic() + self.timeout, self.coordinator
         address: Address | None = None
+        size, rank, gpu = self._place()
         try:
             address = self._address(deadline)
             where = str(address)
@@ -102,8 +109,9 @@ class Cluster:
             meeting = ThreadPoolExecutor(1).submit(
                 jax.distributed.initialize,
                 where,
-                self.size,
-                self.rank,
+                size,
+                rank,
+                local_device_ids=None if gpu is None else [gpu],
                 coordinator_bind_address=where,
                 initialization_timeout=2 * self.timeout + 10,
                 heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,

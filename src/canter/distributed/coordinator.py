@@ -5,7 +5,6 @@ import os
 import select
 import socket
 import time
-import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple
@@ -16,7 +15,6 @@ from canter.core.errors import UsageError
 
 LOOPBACK = "127.0.0.1"
 
-_DYNAMIC_PORTS = range(61440, 65536)
 _LOOPBACK_ONLY_SECONDS = 5.0
 """How long rank 0 waits for ranks on its own machine before it opens a port to the network."""
 _POLL_SECONDS = 0.1
@@ -138,35 +136,6 @@ def loopback_advice(address: Address) -> str:
         f"Ranks on other machines cannot reach {address.ip}. Give all ranks rank 0's network "
         f"address, as --coordinator ADDRESS:{address.port} (this machine has: {own})."
     )
-
-
-class LauncherJob(NamedTuple):
-    """The set of ranks that Open MPI or Slurm has started."""
-
-    size: int
-    is_on_one_machine: bool
-    name: str
-
-    @classmethod
-    def find(cls) -> "LauncherJob | None":
-        """Read the job from the launcher's environment variables. None without a launcher."""
-        get = os.environ.get
-        if size := get("OMPI_COMM_WORLD_SIZE"):
-            name = get("PMIX_NAMESPACE") or get("OMPI_MCA_orte_hnp_uri", "")
-            return cls(int(size), size == get("OMPI_COMM_WORLD_LOCAL_SIZE"), name)
-        if (size := get("SLURM_NTASKS")) and (nodes := get("SLURM_STEP_NODELIST")):
-            is_one = get("SLURM_STEP_NUM_NODES") == "1" or not set(nodes) & set(",[")
-            return cls(int(size), is_one, f"{get('SLURM_JOB_ID')}.{get('SLURM_STEP_ID')}")
-        return None
-
-    @property
-    def port(self) -> int:
-        """The coordinator's port: `JAX_COORDINATOR_PORT`, or else a hash of the job's name.
-
-        The hash keeps two jobs on one machine from choosing the same port.
-        """
-        usual = _DYNAMIC_PORTS[zlib.crc32(self.name.encode()) % len(_DYNAMIC_PORTS)]
-        return int(os.environ.get("JAX_COORDINATOR_PORT") or usual)
 
 
 def agree_on_address(given: Address, rank: int, size: int, deadline: float) -> Address:
