@@ -112,7 +112,7 @@ class Killed(BaseException):
 
 def test_a_kill_at_any_moment_of_the_swap_leaves_one_whole_run(original, tmp_path, monkeypatch):
     canter.train(WALK, steps=128, out=(new := tmp_path / "new"), settings=tiny())
-    (new / ".canter-lock").unlink()
+    (new / ".canter-lock").unlink(missing_ok=True)  # On Windows it goes with the lock.
 
     def mortal(function):
         def call(*arguments, **keywords):

@@ -1,4 +1,5 @@
 import os
+import time
 
 import jax
 import numpy as np
@@ -10,7 +11,8 @@ from canter.core.system.compile_cache import trim
 def fill(folder):
     for name, read_at in (("stale", 1), ("fresh", 3), ("used", 2)):
         (file := folder / f"{name}-cache").write_bytes(bytes(100))
-        os.utime(file, (read_at, 0))
+        # In the future, so that it stays: under Wine, looking at a file's times counts as a read.
+        os.utime(file, (time.time() + 3600 * read_at, 0))
 
 
 def programs(folder):

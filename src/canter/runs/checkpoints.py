@@ -14,7 +14,14 @@ import numpy as np
 
 from canter.core.errors import UsageError, for_caller
 from canter.core.settings import Values
-from canter.runs.files import PARTIAL_PREFIX, remove_partial_files, replacing
+from canter.runs.files import (
+    PARTIAL_PREFIX,
+    patiently,
+    remove_partial_files,
+    rename,
+    replacing,
+    writing,
+)
 from canter.runs.tensor_files import DamagedFileError, TensorFormat
 
 log = logging.getLogger(__name__)
@@ -69,7 +76,7 @@ class Checkpoints:
             FORMAT.write(scratch, tensors, {**body, "parts": ranks})
             beside = file if file.parent.exists() else scratch
             for name in map(_PART.format, range(1, ranks)):
-                (self._staging / name).replace(beside.with_name(name))
+                rename(self._staging / name, beside.with_name(name))
 
     def newest(
         self,
@@ -113,15 +120,28 @@ class Checkpoints:
         """Mark the checkpoints after `step` as damaged, so that `prune` does not count them."""
         for later in self.steps():
             if later > step:
-                self._file(later).replace(self._file(later).with_name(_DAMAGED))
+                with writing(file := self._file(later)):
+                    rename(file, file.with_name(_DAMAGED))
 
     def prune(self, keep: int) -> None:
-        """Remove all but the newest `keep` checkpoints. Files that Canter did not write stay."""
+        """Remove all but the newest `keep` checkpoints. Files that Canter did not write stay.
+
+        A checkpoint that cannot be removed, as on Windows while it is open, waits for a later call.
+        """
         remove_partial_files(self.folder)
         whole = self.steps()
         for step in self._folders():
-            if keep == 0 or (whole and step < whole[-keep:][0]):
-                self._remove(step)
+            if whole and step < whole[-keep:][0]:
+                with contextlib.suppress(OSError):
+                    self._remove(step)
+        remove_partial_files(self.folder)
+
+    def clear(self) -> None:
+        """Remove every checkpoint. Raises a `RunError` if one cannot be removed."""
+        remove_partial_files(self.folder)
+        for step in self._folders():
+            with writing(self._file(step).parent):
+                patiently(self._remove, step)
         remove_partial_files(self.folder)
 
     def _read(self, step: int, wanted: Callable[[str], bool], rank: int) -> Checkpoint:

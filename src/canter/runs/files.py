@@ -2,14 +2,22 @@
 
 import os
 import shutil
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 from canter.core.errors import RunError
 
+T = TypeVar("T")
+
 PARTIAL_PREFIX = ".canter-partial-"
+_PAUSES = (0.05, 0.2, 1, 2, 4, 8, 15) if sys.platform == "win32" else ()
+"""The seconds between tries at a file that is in use."""
+_LONGEST_WINDOWS_PATH = 247
+"""That of a folder, unless long paths are turned on."""
 
 
 @contextmanager
@@ -18,10 +26,18 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise RunError(
-            f"could not write {path}: {error.strerror or error}. "
-            "Check that the disk has room and can be written to."
-        ) from error
+        cause = str(error.strerror or error).rstrip(".")
+        raise RunError(f"could not write {path}: {cause}. {_advice(error)}") from error
+
+
+def _advice(error: OSError) -> str:
+    if sys.platform == "win32" and isinstance(error, PermissionError):
+        return "Close any program that has it open, and check that it can be written to."
+    if sys.platform == "win32" and isinstance(error, FileNotFoundError):
+        paths = [Path(name).absolute() for name in (error.filename, error.filename2) if name]
+        if any(len(str(path)) > _LONGEST_WINDOWS_PATH for path in paths):
+            return "The path is too long. Choose a shorter one, or turn on long paths in Windows."
+    return "Check that the disk has room and can be written to."
 
 
 @contextmanager
@@ -38,8 +54,10 @@ def replacing(path: Path, *, with_folder: bool = False) -> Iterator[Path]:
         with writing(path):
             scratch.mkdir(parents=True, exist_ok=True)
             yield scratch / path.name
-            with (scratch / path.name).open("rb+") as file:
-                os.fsync(file.fileno())
+            with patiently((scratch / path.name).open, "rb+") as file:
+                sync(file.fileno())
+            if new_folder:
+                _sync_folder(scratch)
             rename(scratch if new_folder else scratch / path.name, target)
             _sync_folder(target.parent)
     finally:
@@ -97,20 +115,44 @@ def remove_partial_files(folder: Path) -> None:
 
 def rename(source: Path, target: Path) -> None:
     """Rename a file or a folder in one step, replacing any file at `target`."""
-    # Windows refuses while a reader or a virus scanner has the file open, which is not for long.
-    for pause in (0.05, 0.2, 1, 4) if os.name == "nt" else ():
+    patiently(source.replace, target)
+
+
+def remove(file: Path) -> None:
+    """Delete a file, if it exists. Raises a `RunError` if that fails."""
+    with writing(file):
+        patiently(lambda: file.unlink(missing_ok=True))
+
+
+def patiently(change: Callable[..., T], *arguments: object) -> T:
+    """Call a function that changes a file. On Windows, try for half a minute if it is refused.
+
+    Windows refuses while another program has the file open, or any file inside a folder. Readers,
+    virus scanners and backup programs do so all the time, and not for long.
+    """
+    for pause in _PAUSES:
         try:
-            source.replace(target)
-            return
+            return change(*arguments)
         except PermissionError:
             time.sleep(pause)
-    source.replace(target)
+    return change(*arguments)
+
+
+def sync(descriptor: int) -> None:
+    """Return once an open file's content would outlast a power cut."""
+    if sys.platform == "darwin":  # There, `fsync` leaves the data in the drive's own cache.
+        import fcntl
+
+        with suppress(OSError):  # A network drive may lack this.
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+    os.fsync(descriptor)
 
 
 def _sync_folder(folder: Path) -> None:
     if os.name == "posix":  # Windows cannot open a folder, and journals renames by itself.
         descriptor = os.open(folder, os.O_RDONLY)
         try:
-            os.fsync(descriptor)
+            sync(descriptor)
         finally:
             os.close(descriptor)

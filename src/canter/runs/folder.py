@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,17 +12,20 @@ import filelock
 from canter.core.errors import RunError, UsageError, for_caller, resume_hint
 from canter.core.settings import Values
 from canter.runs.checkpoints import Checkpoints
-from canter.runs.files import remove_partial_files, replacing, writing
+from canter.runs.files import remove, remove_partial_files, replacing
 from canter.runs.metrics import EVENT_FILES, METRICS_FILE, read_rows
 from canter.runs.yaml_files import read_yaml
 
 VERSION = 1
 """The format version of the folder's layout and of `metrics.jsonl`. Other files have their own."""
+_UNFIT_FOR_WINDOWS = re.compile(r"(?i)^(?=(con|prn|aux|nul|com\d|lpt\d) *(\.|$))| $")
+"""Matches before the name of a device, and a final space. Other systems keep such names."""
 
 
 def folder_name(behaviour: str) -> str:
     """A safe folder name for a behaviour, whose name comes from a game and may hold `/` or `..`."""
-    return re.sub(r'[\x00-\x1f<>:"/\\|?*]|^\.|\.$', "_", behaviour) or "_"
+    name = re.sub(r'[\x00-\x1f<>:"/\\|?*]|^\.|\.$', "_", behaviour) or "_"
+    return _UNFIT_FOR_WINDOWS.sub("_", name) if sys.platform == "win32" else name
 
 
 class RunFolder:
@@ -158,9 +162,8 @@ class RunFolder:
     def clear(self) -> None:
         """Remove the files that the run wrote. Call this only on a folder that holds a run."""
         for file in self._results_and_settings():
-            with writing(file):
-                file.unlink(missing_ok=True)
-        self.checkpoints.prune(keep=0)
+            remove(file)
+        self.checkpoints.clear()
         for other in self.others.values():
             if other.is_run():
                 other.clear()

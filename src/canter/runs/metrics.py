@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from canter.runs.events import EventFile
-from canter.runs.files import replacing, writing
+from canter.runs.files import patiently, replacing, sync, writing
 
 METRICS_FILE = "metrics.jsonl"
 EVENT_FILES = "events.out.tfevents.*.canter"
@@ -55,14 +54,14 @@ class MetricsWriter:
         self._write_events(row for row, _ in kept)
 
     def append(self, row: Row) -> None:
-        with writing(self._path), self._path.open("ab") as file:
+        with writing(self._path), patiently(self._path.open, "ab") as file:
             file.write(json.dumps(row).encode() + b"\n")
         self._write_events([row])
 
     def sync(self) -> None:
         """Flush the rows to disk. Call this before a checkpoint, so a crash loses no older row."""
-        with writing(self._path), self._path.open("ab") as file:
-            os.fsync(file.fileno())
+        with writing(self._path), patiently(self._path.open, "ab") as file:
+            sync(file.fileno())
 
     def close(self) -> None:
         if self._events:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from canter.runs.files import PARTIAL_PREFIX, rename, writing
+from canter.runs.files import PARTIAL_PREFIX, patiently, rename, writing
 from canter.runs.folder import RunFolder
 from canter.runs.seed_folder import SeedFolder
 
@@ -69,8 +69,8 @@ class Replacement:
             target = self.path / file.relative_to(self._moving)
             target.parent.mkdir(parents=True, exist_ok=True)
             # `move` copies if it cannot rename: `checkpoints` may be a link to another disk.
-            shutil.move(file, target)
-        shutil.rmtree(self._moving)
+            patiently(shutil.move, file, target)
+        patiently(shutil.rmtree, self._moving)
 
 
 @contextmanager

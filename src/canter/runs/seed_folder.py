@@ -5,7 +5,7 @@ from pathlib import Path
 
 from canter.core.errors import UsageError, for_caller, resume_hint
 from canter.core.settings import Values
-from canter.runs.files import replacing
+from canter.runs.files import remove, replacing
 from canter.runs.folder import RunFolder
 
 _FORMAT, _VERSION = "seeds", 1
@@ -55,7 +55,7 @@ class SeedFolder:
         if self.exists:
             for run in self.runs.values():
                 run.clear()
-            self.summary.unlink()
+            remove(self.summary)
 
     def write(self, seeds: list[int], **results: object) -> None:
         """Write `summary.json`, with `results` as further keys."""

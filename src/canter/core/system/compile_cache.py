@@ -57,7 +57,8 @@ def _read_or_remove(
     except Exception:
         if (folder := local_cache_folder()) is None:
             raise  # Leave the errors of a remote cache to JAX.
-        (folder / f"{key}-cache").unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # Windows refuses if another seed is still writing it.
+            (folder / f"{key}-cache").unlink()
         return None, None
 
 
