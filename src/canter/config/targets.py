@@ -50,7 +50,7 @@ def add_target(layers: SettingLayers, target: object) -> object:
 
 
 def _is_player(name: str) -> bool:
-    return name.rstrip("/").endswith(PLAYER_SUFFIXES) and not name.startswith(PREFIX)
+    return name.rstrip("/").lower().endswith(PLAYER_SUFFIXES) and not name.startswith(PREFIX)
 
 
 def _is_demonstrations(name: str) -> bool:
