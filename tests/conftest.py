@@ -24,7 +24,8 @@ QUICK_COMPILER = (
 
 def pytest_configure(config):
     # One compile cache for all tests and the processes that they start, apart from the user's.
-    os.environ["XDG_CACHE_HOME"] = str(config.rootpath / ".pytest_cache")
+    for variable in ("XDG_CACHE_HOME", "WIN_PD_OVERRIDE_LOCAL_APPDATA"):
+        os.environ[variable] = str(config.rootpath / ".pytest_cache")
     # The processes that tests start can import the shared environments too.
     paths = [str(config.rootpath / "tests/support"), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
@@ -107,10 +108,10 @@ def python(tmp_path):
     """Run a new Python process in an empty folder, with the tests' helpers importable."""
 
     def run(*arguments, **variables):
-        env = os.environ | variables
+        env, text = os.environ | variables, {"encoding": "utf-8", "errors": "replace"}
         command = [sys.executable, *map(str, arguments)]
         done = subprocess.run(
-            command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=300, check=False
+            command, cwd=tmp_path, env=env, capture_output=True, timeout=300, check=False, **text
         )
         return Result(done.returncode, done.stdout, done.stderr)
 

@@ -5,7 +5,6 @@ import json
 import math
 import pickle
 import struct
-import sys
 
 import numpy as np
 import pytest
@@ -123,7 +122,6 @@ def test_an_agent_that_was_trained_with_masks_does_not_act_without_one(tmp_path)
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(sys.platform == "win32", reason="needs sh")
 @pytest.mark.parametrize(("scene", "masks"), [("grid", True), ("recall", False)])
 def test_a_unity_agent_needs_a_mask_only_if_its_game_forbade_an_action(scene, masks, tmp_path):
     player = build_player(tmp_path, f"--scene={scene}")

@@ -1,7 +1,6 @@
 """What every collector promises, checked on one script of episodes in each kind of environment."""
 
 import itertools
-import sys
 from contextlib import ExitStack, closing
 from types import SimpleNamespace
 
@@ -106,7 +105,7 @@ KINDS = {
 MARKS = {
     "workers": [pytest.mark.slow],
     "game in workers": [pytest.mark.slow],
-    "unity": [pytest.mark.slow, pytest.mark.skipif(sys.platform == "win32", reason="needs sh")],
+    "unity": [pytest.mark.slow],
 }
 _SESSIONS = {}
 

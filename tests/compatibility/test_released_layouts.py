@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
@@ -92,7 +91,6 @@ def test_a_resume_goes_as_it_did_in_the_release_and_keeps_every_name(name, cli):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(sys.platform == "win32", reason="needs sh")
 def test_a_unity_run_goes_on_in_its_lesson_and_keeps_every_name(cli):
     names = stored_names("results")
     result = cli(*unity_arguments(1300), "--resume")

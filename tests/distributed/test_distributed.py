@@ -87,9 +87,7 @@ def test_two_ranks_under_open_mpi_learn_the_same_weights_from_their_own_episodes
     assert [row["step"] for row in rows(unbroken)] == list(range(128, 8193, 128))
 
 
-@pytest.mark.parametrize(
-    ("rank", "stop"), [(1, signal.SIGKILL), (0, signal.SIGKILL), (1, signal.SIGTERM)]
-)
+@pytest.mark.parametrize(("rank", "stop"), [(1, 9), (0, 9), (1, signal.SIGTERM)])
 def test_when_a_rank_ends_so_do_the_others_and_the_run_resumes(
     rank, stop, unbroken, ranks, tmp_path
 ):

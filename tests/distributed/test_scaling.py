@@ -1,9 +1,7 @@
 """Several seeds, and several devices."""
 
 import json
-import os
 import shutil
-import signal
 import subprocess
 import sys
 import time
@@ -12,6 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 from helpers import JAX_TASKS, WALK, checkpoint_steps, final_state, timeless, tiny, write_settings
+from systems import press_ctrl_c, start_in_terminal
 
 import canter
 from canter.agent.result import run_outcome
@@ -100,28 +99,31 @@ def test_a_seed_in_a_thread_keeps_a_replay_and_is_an_ordinary_run(cli, tmp_path,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=lambda x: x.name)
+@pytest.mark.system
+@pytest.mark.parametrize("stop", [press_ctrl_c, subprocess.Popen.kill], ids=["Ctrl-C", "kill"])
 def test_other_seeds_run_side_by_side_and_end_with_their_parent(stop, cli, tmp_path):
     settings = tiny(env={"id": WALK}, steps=8192, checkpoint={"every": 1024})
     file, parent = write_settings(tmp_path / "a.yaml", settings), tmp_path / "runs"
     command = [sys.executable, "-m", "canter", "train", file, "--seeds=3", "--out", parent]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=os.environ) as process:
+    with start_in_terminal(command, stderr=subprocess.PIPE) as process:
         while len(checkpoint_steps(parent / "seed-0")) < 2 and process.poll() is None:
             time.sleep(0.01)
         children = psutil.Process(process.pid).children()
-        process.send_signal(stop)
+        stop(process)
         assert "seed-0: " in (said := process.communicate(timeout=60)[1])
     for child in children:
         while child.is_running() and child.status() != psutil.STATUS_ZOMBIE:
             time.sleep(0.01)
     assert checkpoint_steps(parent / "seed-0")[-1] < 8192
-    if stop == signal.SIGKILL:
+    if stop is not press_ctrl_c:
         assert cli("resume", parent).code == 0
         assert cli("train", file, "--seed=0", "--out=alone").code == 0
         assert final_state(parent / "seed-0") == final_state(tmp_path / "alone")
         assert checkpoint_steps(parent / "seed-2")[-1] == 8192
     else:
-        assert (process.returncode, "stopped early" in said) == (130, True), said
+        saved = f"Its last checkpoint is of step {checkpoint_steps(parent / 'seed-0')[-1]:,};"
+        assert process.returncode == 130, said
+        assert f"seed-0: warning: The run stopped early. {saved}" in said
 
 
 @pytest.mark.slow

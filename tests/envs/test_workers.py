@@ -20,6 +20,7 @@ from helpers import (
     tiny,
     weights,
 )
+from systems import IS_WINDOWS
 from tasks import Walk
 
 import canter
@@ -29,7 +30,7 @@ from canter.envs.multiagent.opening import is_scene
 from canter.envs.settings import EnvSettings
 from canter.envs.workers.pool import WorkerPool
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.system]
 
 
 @pytest.fixture(autouse=True)
@@ -93,7 +94,7 @@ def test_auto_gives_slow_environments_to_workers(monkeypatch):
             r"(?s)worker 0: .*Traceback.*make_trouble.*ZeroDivisionError: the simulator broke",
         ),
         ("exit", "worker 0 died with exit code 7"),
-        ("SIGKILL", r"worker 0 died with exit code -9 \(Killed"),
+        ("SIGKILL", "worker 0 died with exit code " + ("9$" if IS_WINDOWS else r"-9 \(Killed")),
         ("hang", r"worker 0 hung.*env\.timeout"),
     ],
 )

@@ -1,7 +1,6 @@
 """Scoring, recording and filming in environments with several agents."""
 
 import json
-import sys
 
 import episode_script
 import minari
@@ -94,7 +93,6 @@ def test_a_scene_that_gives_no_pictures_is_refused_at_the_start(agent, tmp_path)
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(sys.platform == "win32", reason="needs sh")
 def test_unity_counts_agents_episodes_in_scores_and_datasets(cli, tmp_path):
     player = build_player(tmp_path, "--scene=script")
     settings = tiny(env={"count": 1, "kwargs": {"port": base_port()}})

@@ -2,7 +2,6 @@
 
 import json
 import re
-import signal
 import socket
 import struct
 import subprocess
@@ -15,6 +14,7 @@ import onnxruntime
 import pytest
 from helpers import rows, tiny, weights, write_settings
 from players import PLAYER, STAND_IN_FILES, assert_all_ended, base_port, block, build_player, notes
+from systems import press_ctrl_c, start_in_terminal
 from tensorboardX.proto.event_pb2 import Event
 
 import canter
@@ -22,7 +22,7 @@ from canter import extend
 from canter.core.settings import merge
 from canter.unity.channels import CHANNELS
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform == "win32", reason="needs sh")]
+pytestmark = pytest.mark.slow
 
 RUN = Path("results/ppo")
 BRIEF = {"behaviors": {"3DBall": block(1200, checkpoint_interval=500, keep_checkpoints=2)}}
@@ -180,6 +180,7 @@ def test_a_failure_is_named_after_the_model_is_written(mishap, flags, message, u
     assert_all_ended("Game.x86_64")
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(("mishap", "starts", "faults"), [("crash", 2, 0), ("nan", 1, 2)])
 def test_a_run_outlives_one_mishap(mishap, starts, faults, unity):
     content = BRIEF | {"environment_parameters": {"gravity": 5}}
@@ -189,6 +190,7 @@ def test_a_run_outlives_one_mishap(mishap, starts, faults, unity):
     assert (last["step"] >= 1200, last["faults"]) == (True, faults)
 
 
+@pytest.mark.system
 def test_a_game_that_cannot_be_trained_is_refused_and_ended(unity):
     assert "speaks protocol '2.0.0'" in unity(BRIEF, player=["--protocol=2.0.0"], code=2).err
     missing = unity(BRIEF, player=["--names", "Other"], code=2)
@@ -220,6 +222,7 @@ def test_the_editor_is_awaited_and_may_leave_play_mode(cli, tmp_path, monkeypatc
     assert {file: file.read_bytes() for file in RUN.rglob("*") if file.is_file()} == written
 
 
+@pytest.mark.system
 def test_ctrl_c_writes_the_model_and_ends_the_player(tmp_path):
     file = write_settings(
         tmp_path / "a.yaml",
@@ -227,9 +230,9 @@ def test_ctrl_c_writes_the_model_and_ends_the_player(tmp_path):
     )
     flags = "--env", build_player(tmp_path), "--base-port", str(base_port())
     command = [sys.executable, "-m", "canter", "unity", file, *flags]
-    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as process:
+    with start_in_terminal(command, cwd=tmp_path, stdout=subprocess.PIPE) as process:
         next(line for line in process.stdout if "Step: 1000." in line)
-        process.send_signal(signal.SIGINT)
+        press_ctrl_c(process)
     assert (process.returncode, (tmp_path / RUN / "3DBall.onnx").exists()) == (130, True)
     assert canter.load(tmp_path / RUN / "3DBall").provenance.step >= 512
     assert_all_ended(tmp_path / "Game.x86_64")

@@ -2,11 +2,10 @@
 
 import json
 import os
-import shlex
-import sys
 from pathlib import Path
 
 import psutil
+from systems import write_program
 
 from canter.core.settings import merge
 
@@ -15,14 +14,17 @@ PLAYER = Path(__file__).with_name("stand_in") / "player.py"
 
 def build_player(folder, *arguments, name="Game"):
     """An executable that passes `arguments` on, and takes notes beside itself."""
-    file, words = folder / f"{name}.x86_64", [sys.executable, PLAYER, *arguments]
-    file.write_text(f'#!/bin/sh\nexec {shlex.join(map(str, words))} --notes "$0.notes" "$@"\n')
-    file.chmod(0o755)
-    return file
+    file = folder / f"{name}.x86_64"
+    return write_program(file, PLAYER, *arguments, "--notes", _notes_file(file).absolute())
+
+
+def _notes_file(player):
+    """It has one name on all systems, though the player's own suffix differs."""
+    return Path(player).with_suffix(".x86_64.notes")
 
 
 def notes(player, key):
-    file = Path(f"{player}.notes")
+    file = _notes_file(player)
     lines = file.read_text().splitlines() if file.exists() else []
     return [note for note in map(json.loads, lines) if key in note]
 

@@ -1,7 +1,7 @@
 """An environment whose best settings are known, and records of searches that never ran."""
 
 import os
-import signal
+import sys
 from pathlib import Path
 
 import gymnasium
@@ -48,7 +48,7 @@ class Delay(gymnasium.Env):
             os._exit(7)
         if self.trouble == "kill the search" and Path(self.armed).exists():
             Path(self.armed).unlink()
-            os.kill(os.getppid(), signal.SIGKILL)
+            os.kill(int(sys.argv[1]), 9)  # On Windows a worker's parent may be a launcher.
 
 
 def plan(goal="max", seconds=10.0, workers=2, space=None, starts=None):

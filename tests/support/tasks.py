@@ -76,8 +76,10 @@ class Walk(gymnasium.Env):
                 os._exit(7)
             case "hang":
                 time.sleep(600)
-            case "SIGINT" | "SIGTERM" | "SIGKILL":
-                os.kill(os.getpid(), signal.Signals[self.trouble])
+            case "SIGINT" | "SIGTERM" | "SIGBREAK":
+                signal.raise_signal(signal.Signals[self.trouble])
+            case "SIGKILL":
+                os.kill(os.getpid(), 9)
             case "nan":
                 observation = np.array([0, np.nan])
             case "infinite reward":

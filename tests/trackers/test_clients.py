@@ -83,6 +83,7 @@ def train_and_resume(track):
     return canter.resume("run", Filmed, settings=changes, callback=log_odd_names, track=track)
 
 
+@pytest.mark.system
 def test_wandb_gets_one_whole_run_and_nothing_else(server, tmp_path, caplog):
     Path("config-defaults.yaml").write_text(f"mine: {{value: {SECRET}}}")
     agent = train_and_resume("wandb")
@@ -112,6 +113,7 @@ def test_wandb_gets_one_whole_run_and_nothing_else(server, tmp_path, caplog):
     assert "Nothing goes to this run's tracker without track=" in caplog.text
 
 
+@pytest.mark.system
 def test_mlflow_gets_one_whole_run_below_the_callers_own(tmp_path, caplog):
     import mlflow
 

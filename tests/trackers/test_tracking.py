@@ -153,7 +153,7 @@ def test_seeds_in_other_processes_get_the_flag(cli, monkeypatch, tmp_path):
     monkeypatch.setattr(seeds, "run_side_by_side", lambda commands, _: started.update(commands))
     file = write_settings(tmp_path / "settings.yaml", tiny(env={"id": WALK}))
     assert cli("train", file, "--seeds", 2, "--track", "wandb").code == 0
-    assert [command[3:6] for command in started.values()] == [["resume", "--track", "wandb"]] * 2
+    assert [command[:3] for command in started.values()] == [["resume", "--track", "wandb"]] * 2
 
 
 def test_only_the_flag_names_a_tracker(cli, tmp_path):

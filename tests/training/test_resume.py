@@ -19,6 +19,7 @@ from helpers import (
     write_settings,
 )
 from safetensors.numpy import load_file
+from systems import IS_WINDOWS, KILLED, held_open
 from tasks import Walk
 
 import canter
@@ -90,7 +91,7 @@ def test_a_jax_environment_resumes_exactly(kind, tmp_path):
 
 
 KILLER = """
-import os, signal, sys
+import os, sys
 from canter.cli import main
 
 event, pattern, count = sys.argv[1:4]
@@ -104,7 +105,7 @@ def kill_at_the_moment(name, arguments):
         if seen == int(count):
             if name == "open":  # Leave it half written.
                 os.truncate(arguments[0], os.path.getsize(arguments[0]) // 2 + 1)
-            os.kill(os.getpid(), signal.SIGKILL)
+            os.kill(os.getpid(), 9)
 
 sys.addaudithook(kill_at_the_moment)
 main()
@@ -112,6 +113,7 @@ main()
 
 
 @pytest.mark.slow
+@pytest.mark.system
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_run_survives_sigkill_at_every_kind_of_moment(kind, unbroken, python, tmp_path):
     armed, run = tmp_path / "armed", tmp_path / "run"
@@ -130,7 +132,7 @@ def test_a_run_survives_sigkill_at_every_kind_of_moment(kind, unbroken, python, 
         if moment[0] == "in a step":
             armed.touch()
         result = python("-c", KILLER, *moment, *command)
-        assert result.code == -signal.SIGKILL, (moment, result.err)
+        assert result.code == KILLED, (moment, result.err)
         assert "damaged" not in result.err
         command = ["resume", run]
     armed.unlink()
@@ -143,7 +145,25 @@ def test_a_run_survives_sigkill_at_every_kind_of_moment(kind, unbroken, python, 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "code"), [("SIGINT", 130), ("SIGTERM", 143)])
+@pytest.mark.system
+@pytest.mark.parametrize("trouble_with", ["a reader", "its own mapping"])
+def test_a_checkpoint_in_use_does_not_end_the_run(trouble_with, unbroken, tmp_path, monkeypatch):
+    train(tmp_path, settings_for("sac"), callback=stop_at(256))
+    if trouble_with == "a reader":
+        with held_open(tmp_path / "checkpoints/256/state.safetensors"):
+            canter.resume(tmp_path, callback=stop_at(1024))
+    else:
+        monkeypatch.setattr("canter.runs.tensor_files._MAPPED_FROM_VALUES", 64)
+    canter.resume(tmp_path)
+    assert_same_run(tmp_path, unbroken["sac"])
+    assert sorted(x.name for x in (tmp_path / "checkpoints").iterdir()) == ["1024", "1280"]
+
+
+@pytest.mark.slow
+@pytest.mark.system
+@pytest.mark.parametrize(
+    ("name", "code"), [("SIGINT", 130), ("SIGTERM", 143), *[("SIGBREAK", 130)] * IS_WINDOWS]
+)
 def test_a_signal_saves_first(name, code, unbroken, cli, tmp_path):
     armed = tmp_path / "armed"
     armed.touch()

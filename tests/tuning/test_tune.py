@@ -2,11 +2,11 @@
 
 import json
 import re
-import signal
 
 import pytest
 from helpers import tiny, write_settings
 from searches import DELAY, Delay
+from systems import KILLED
 
 import canter
 from canter.runs.yaml_files import read_yaml
@@ -80,6 +80,7 @@ def test_python_searches_the_learners_of_a_local_class_by_any_metric(tmp_path, m
 
 
 @pytest.mark.slow
+@pytest.mark.system
 def test_a_search_outlives_failing_trials_and_a_kill(python, cli, hasty, tmp_path):
     (armed := tmp_path / "armed").touch()
     (tmp_path / "space.yaml").write_text("env.kwargs.trouble: [raise, exit]")
@@ -88,7 +89,7 @@ def test_a_search_outlives_failing_trials_and_a_kill(python, cli, hasty, tmp_pat
     write_settings(hasty, settings)
     command = "tune", hasty, "--space", "space.yaml", "--trials", 3, *SMALL, "--out", "search"
     command += "--storage", "sqlite:///secret.db"
-    assert python("-m", "canter", *command).code == -signal.SIGKILL
+    assert python("-m", "canter", *command).code == KILLED
     assert [trial.state for trial in read_search(tmp_path / "search").trials] == ["running"]
     assert cli("report", "search").code == 0
 

@@ -1,6 +1,7 @@
 """The `canter` command: each subcommand turns its arguments into one call."""
 
 import gc
+import io
 import os
 import signal
 import sys
@@ -13,6 +14,11 @@ def start() -> None:
     # Importing JAX makes many objects that never die. By default, Python would search them
     # for garbage many times during the imports. A command that trains lowers this again.
     gc.set_threshold(500_000, 20, 20)
+    if sys.platform == "win32" and "PYTHONIOENCODING" not in os.environ:
+        # Output to a pipe or a file would be in a code page, which lacks most characters of paths.
+        for stream in (sys.stdout, sys.stderr):
+            if isinstance(stream, io.TextIOWrapper):
+                stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     main()
 
 

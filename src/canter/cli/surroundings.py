@@ -59,7 +59,7 @@ def results_only() -> Iterator[None]:
         with contextlib.redirect_stdout(sys.stderr):
             yield
     finally:
-        if os.name == "posix":
-            ctypes.CDLL(None).fflush(None)  # C's own buffer would otherwise empty at exit.
+        # C's own buffer would otherwise empty at exit.
+        ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None).fflush(None)
         os.dup2(original, 1)
         os.close(original)

@@ -1,4 +1,4 @@
-"""Running several commands as processes of their own, a few at a time."""
+"""Running several `canter` commands as processes of their own, a few at a time."""
 
 import os
 import signal
@@ -12,28 +12,39 @@ from canter.core.system.processes import kill_group, start_group
 from canter.training.interrupts import Interrupts
 
 _POLL_SECONDS = 0.2
-_STOP = getattr(signal, "CTRL_BREAK_EVENT", signal.SIGINT)
+_WINDOWS_PROGRAM = (
+    "from canter.core.system.signals import interrupt_at_end_of_input; "
+    "from canter.cli import start; interrupt_at_end_of_input(); start()"
+)
+_CANTER = ("-c", _WINDOWS_PROGRAM) if sys.platform == "win32" else ("-m", "canter")
 
 
 def run_side_by_side(commands: Mapping[str, Sequence[str]], at_once: int) -> list[str]:
     """Run the named commands, at most `at_once` at a time. Return the names of those that failed.
 
-    Each line of a command's standard error is printed with the command's name in front. On a
-    signal, the commands are interrupted, and the signal's exception is raised once they have ended.
+    A command is the arguments of `canter`. Each line of its standard error is printed with its name
+    in front. On a signal, the commands are interrupted, and the signal's exception is raised once
+    they have ended.
     """
     started: list[subprocess.Popen[bytes]] = []
     starting, is_stopping = threading.Lock(), threading.Event()
     # They share an accelerator, of whose memory each would otherwise take most.
     variables = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} | dict(os.environ)
+    variables["PYTHONIOENCODING"] = "utf-8:backslashreplace"
 
     def run(name: str) -> int:
         with starting:
             if is_stopping.is_set():
                 return 0
-            pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
-            started.append(
-                process := start_group(commands[name], tethered=True, env=variables, **pipes)
+            process = start_group(
+                [sys.executable, *_CANTER, *commands[name]],
+                tethered=True,
+                env=variables,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
             )
+            started.append(process)
         assert process.stderr
         with process.stderr:
             for line in process.stderr:
@@ -51,6 +62,15 @@ def run_side_by_side(commands: Mapping[str, Sequence[str]], at_once: int) -> lis
             with starting:
                 is_stopping.set()
             for process in started:
-                process.send_signal(_STOP)
+                _interrupt(process)
             raise
     return [name for name, code in codes.items() if code.result()]
+
+
+def _interrupt(process: subprocess.Popen[bytes]) -> None:
+    """Have a command stop as it does after Ctrl-C."""
+    if sys.platform == "win32":
+        assert process.stdin
+        process.stdin.close()
+    else:
+        process.send_signal(signal.SIGINT)

@@ -5,7 +5,6 @@ import copy
 import dataclasses
 import logging
 import statistics
-import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -208,8 +207,7 @@ def _train_stored(parent: SeedFolder, processes: int, caller: Caller) -> list[Ag
         if not caller.is_command or processes == _FUSED:
             runs = [(read_config(folder), folder) for folder in folders]
             return _train_here(runs, caller, is_fused=processes == _FUSED)
-        resume = [sys.executable, "-m", "canter", "resume"]
-        resume += ["--track", caller.track] if caller.track else []
+        resume = ["resume", *(["--track", caller.track] if caller.track else [])]
         commands = {folder.path.name: [*resume, str(folder.path)] for folder in folders}
         _raise_for_failed(run_side_by_side(commands, processes), folders[0], [])
         return []

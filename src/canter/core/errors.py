@@ -60,7 +60,9 @@ def for_caller(*, command: str, python: str) -> str:
 
 def resume_hint(run: str | os.PathLike[str]) -> str:
     """The command or the Python call that resumes the run in the folder `run`."""
-    return for_caller(command=f"canter resume {run}", python=f"canter.resume({os.fspath(run)!r})")
+    path = os.fspath(run)
+    word = f'"{path}"' if " " in path else path  # Every system's shells take double quotes.
+    return for_caller(command=f"canter resume {word}", python=f"canter.resume({path!r})")
 
 
 def setting_hint(key: str, value: object) -> str:

@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 from typing import Self
 
-from canter.core.system.processes import kill_group
+from canter.core.system.processes import kill_group, start_group
 from canter.trackers.kinds import TRACKERS, find_tracker
 from canter.trackers.secrets import without_credentials
 from canter.trackers.uploader import Message
@@ -111,14 +111,12 @@ class Tracker:
     def _start(self) -> None:
         kind = TRACKERS[self.name]
         path = json.dumps([entry for entry in sys.path if entry], default=str)
-        self._process = process = subprocess.Popen(
+        self._process = process = start_group(
             [sys.executable, "-P", "-c", _PROGRAM, kind.run_class, path],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             env=kind.variables(),
-            start_new_session=True,  # Ctrl-C is for the trainer, which then reports the outcome.
-            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )
         self._busy_since = time.monotonic()
         self._reader = threading.Thread(target=self._read, args=(process,), daemon=True)

@@ -10,7 +10,6 @@ import itertools
 import json
 import os
 import pkgutil
-import sys
 import threading
 import time
 from collections import deque
@@ -20,6 +19,8 @@ from typing import Any, Literal, NamedTuple
 
 import psutil
 
+from canter.core.system.signals import ignore_keyboard_signals
+from canter.core.system.streams import take_standard_input
 from canter.trackers.base import RunDescription, TimedRow, TrackedRun
 
 Status = Literal["busy", "sent", "failed", "opened", "caught up"]
@@ -111,6 +112,7 @@ def main(run_class: str) -> None:
     """Upload until asked to stop. The exit code is 0 if the tracker has taken every message."""
     # The client and its own processes then run mostly while the trainer leaves a core idle.
     psutil.Process().nice(getattr(psutil, "BELOW_NORMAL_PRIORITY_CLASS", _NICENESS))
+    ignore_keyboard_signals()
     statuses = os.dup(1)
     os.dup2(2, 1)  # The clients print.
 
@@ -137,13 +139,14 @@ class _Inbox:
     def __init__(self) -> None:
         self.is_closing, self.is_orphaned = threading.Event(), False
         self._arrived: deque[Message] = deque()
+        self._pipe = take_standard_input()
         threading.Thread(target=self._receive, daemon=True).start()
 
     def take(self) -> list[Message]:
         return [self._arrived.popleft() for _ in range(len(self._arrived))]
 
     def _receive(self) -> None:
-        for line in sys.stdin.buffer:
+        for line in self._pipe:
             if line == b"\n":
                 self.is_closing.set()
             elif line.endswith(b"\n"):

@@ -48,7 +48,9 @@ class WandbRun(TrackedRun):
         self._note = folder.with_name(f"canter-{run.id}.step")
         """The next step, for an offline resume. `wandb sync` would renumber a repeated row."""
         if self._run.offline:
-            self.url, self._next_step = os.path.relpath(folder), 0
+            self.url, self._next_step = str(folder), 0
+            with contextlib.suppress(ValueError):  # Windows has no relative path between drives.
+                self.url = os.path.relpath(folder)
             with contextlib.suppress(OSError, ValueError):
                 self._next_step = int(self._note.read_text())
         else:

@@ -1,4 +1,4 @@
-"""Ctrl-C, SIGTERM and a closed terminal, held back until the run can be saved."""
+"""Ctrl-C, Ctrl-Break, SIGTERM and a closed terminal, held back until the run can be saved."""
 
 import signal
 import threading
@@ -7,11 +7,14 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Self
 
+from canter.core.system.signals import KEYBOARD_SIGNALS
+
 
 class Interrupts:
     """A context manager that defers signals, so that they raise only in `allowed` or `check`.
 
-    Ctrl-C raises `KeyboardInterrupt`. SIGTERM and SIGHUP raise `SystemExit(128 + signal number)`.
+    Ctrl-C and Ctrl-Break raise `KeyboardInterrupt`. SIGTERM and SIGHUP raise
+    `SystemExit(128 + signal number)`.
     """
 
     may_save = True
@@ -48,8 +51,8 @@ class Interrupts:
         """Raise the exception of a signal that has been held back, if there is one."""
         if self._pending is not None:
             self._is_allowed = False
-            is_ctrl_c = self._pending == signal.SIGINT
-            raise KeyboardInterrupt if is_ctrl_c else SystemExit(128 + self._pending)
+            is_key = self._pending in KEYBOARD_SIGNALS
+            raise KeyboardInterrupt if is_key else SystemExit(128 + self._pending)
 
     def _receive(self, number: int, frame: object) -> None:
         self._pending = number
@@ -61,4 +64,4 @@ def _stopping_signals() -> list[signal.Signals]:
     hang_up = getattr(signal, "SIGHUP", None)
     # Under `nohup` SIGHUP is ignored, and must stay so.
     is_fatal = hang_up is not None and signal.getsignal(hang_up) == signal.SIG_DFL
-    return [signal.SIGINT, signal.SIGTERM, *([hang_up] if hang_up and is_fatal else [])]
+    return [*KEYBOARD_SIGNALS, signal.SIGTERM, *([hang_up] if hang_up and is_fatal else [])]

@@ -149,5 +149,6 @@ class EnvWorker(Worker):
 
 def _map_records(path: Path, dtype: np.dtype) -> np.ndarray:
     """Memory-map the file as an array of records, shared with every process that maps it."""
-    with path.open("r+b") as file:
+    # Windows cannot unlink a mapped file. With this flag it deletes the file after the last use.
+    with os.fdopen(os.open(path, os.O_RDWR | getattr(os, "O_TEMPORARY", 0)), "r+b") as file:
         return np.frombuffer(mmap.mmap(file.fileno(), 0), dtype)

@@ -18,9 +18,9 @@ from typing import Any, TypeVar
 
 import cloudpickle
 import gymnasium
-import psutil
 
 from canter.core.errors import EnvError, SettingError
+from canter.core.system.processes import kill_group, start_group
 from canter.envs.building.copies import pickled
 from canter.envs.errors import attempt
 from canter.envs.factory import EnvFactory
@@ -126,11 +126,10 @@ class WorkerProcess:
         self._patience: float | None = None
         """Seconds left for the reply that is being awaited, if one is."""
         self._hung = False
-        self._process = subprocess.Popen(
+        self._process = start_group(
             [sys.executable, "-c", program, str(os.getpid()), json.dumps(sys.path, default=str)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            start_new_session=True,  # So that what it starts can be ended with it.
         )
         assert self._process.stdin and self._process.stdout
         self._requests, self._replies = self._process.stdin, self._process.stdout
@@ -143,7 +142,7 @@ class WorkerProcess:
         try:
             self._requests.write(message)
             self._requests.flush()
-        except OSError:
+        except (OSError, ValueError):
             pass  # It is dead, which `receive` reports.
 
     def receive(self, timeout: float) -> Any:
@@ -187,17 +186,12 @@ class WorkerProcess:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(max(deadline - time.monotonic(), 0))
         self.kill()
-        self._process.wait()
         self._replies.close()
 
     def kill(self) -> None:
-        with contextlib.suppress(OSError, psutil.Error):
-            if sys.platform == "win32":
-                for child in psutil.Process(self._process.pid).children(recursive=True):
-                    child.kill()
-            else:
-                os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.kill()
+        """End the worker and all that it has started."""
+        with contextlib.suppress(OSError):  # Closing the pipe fails if a request was left in it.
+            kill_group(self._process)
 
     def _fate(self, timeout: float) -> str:
         self.end(time.monotonic() + _SECONDS_TO_CLOSE)

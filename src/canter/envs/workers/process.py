@@ -10,6 +10,7 @@ import os
 import pickle
 import select
 import signal
+import sys
 import threading
 import time
 import warnings
@@ -23,6 +24,8 @@ import psutil
 from canter.core.errors import CanterError, EnvError
 from canter.core.system.capacity import instances_that_fit
 from canter.core.system.polling import poll_briefly
+from canter.core.system.signals import ignore_keyboard_signals
+from canter.core.system.streams import take_standard_input
 from canter.envs.errors import attempt, close_all, user_traceback
 from canter.envs.factory import EnvFactory
 
@@ -122,12 +125,12 @@ def _next_request(requests: IO[bytes]) -> bytes:
 def main(worker: Worker, trainer_id: int) -> None:
     """The entry point of a worker process. `trainer_id` is the process id of its parent."""
     # The environment may print or read, so it must not keep the pipes as its standard streams.
-    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    requests, replies = take_standard_input(), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
+    sys.stdout = sys.stderr  # It was opened for a pipe, which on Windows takes few characters.
     # A signal sent to the whole job is for the trainer, which saves and then ends its workers.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: None)
+    ignore_keyboard_signals()
+    signal.signal(signal.SIGTERM, lambda *_: None)
     threading.Thread(target=_follow, args=(trainer_id,), daemon=True).start()
     serve(worker, requests, replies)
 
