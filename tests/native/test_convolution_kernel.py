@@ -130,6 +130,7 @@ def test_images_that_do_not_fit_the_filters_are_refused(shape):
 
 
 @pytest.mark.slow
+@pytest.mark.system
 def test_the_number_of_threads_changes_no_bit(python):
     script = """
 import hashlib, jax, numpy as np

@@ -1,8 +1,15 @@
 """Without the kernels, Canter trains with JAX's own operations and says so."""
 
 import pytest
+from numpy._core._multiarray_umath import __cpu_features__
 
 from canter.native import library
+
+
+def test_the_widest_build_that_the_processor_runs_is_loaded():
+    needs = {"avx512": ("AVX512BW", "AVX512VL"), "avx2": ("AVX2", "FMA3"), "baseline": ()}
+    widest = next(name for name, each in needs.items() if all(map(__cpu_features__.get, each)))
+    assert library.kernels()._name == str(library.FOLDER / f"{widest}.bin")
 
 
 def test_a_missing_or_damaged_library_is_named_as_the_reason(tmp_path, monkeypatch):

@@ -1,0 +1,62 @@
+"""The build hook: its choice of compiler, the wheel's tag, and systems that JAX lacks."""
+
+import importlib.util
+import platform
+import subprocess
+import sys
+
+import pytest
+from manual import ROOT
+
+
+@pytest.fixture
+def build():
+    spec = importlib.util.spec_from_file_location("hatch_build", ROOT / "hatch_build.py")
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
+
+
+@pytest.mark.parametrize(
+    ("system", "machine", "hint"),
+    [
+        ("macosx-10.13-universal2", "x86_64", "Intel Macs"),
+        ("macosx-10.13-universal2", "arm64", None),
+        ("win-arm64", "ARM64", "x64"),
+        ("win32", "AMD64", "x64"),
+        ("win-amd64", "ARM64", None),
+        ("linux-aarch64", "aarch64", None),
+    ],
+)
+def test_an_install_where_jax_has_no_wheel_says_so(system, machine, hint, build, monkeypatch):
+    monkeypatch.setattr(build.sysconfig, "get_platform", lambda: system)
+    monkeypatch.setattr(platform, "machine", lambda: machine)
+    hook = build.KernelsHook(ROOT, {}, None, None, "", "wheel")
+    assert hook.dependencies() == [build.JAXLIB]  # A jaxlib from elsewhere, such as conda's.
+    monkeypatch.setitem(sys.modules, "jaxlib", None)
+    if hint:
+        with pytest.raises(SystemExit, match=hint):
+            hook.dependencies()
+    else:
+        assert hook.dependencies() == [build.JAXLIB]
+
+
+def test_a_macs_wheel_is_tagged_for_the_kernels_and_not_for_python(build, monkeypatch):
+    monkeypatch.setattr(build.sysconfig, "get_platform", lambda: "macosx-10.13-universal2")
+    monkeypatch.setattr(platform, "machine", lambda: "arm64")
+    assert build.platform_tag() == "macosx_11_0_arm64"
+
+
+def test_a_compiler_that_fails_gives_way_to_the_next(build, tmp_path, monkeypatch):
+    def compile_all(compiler, folder):
+        folder.mkdir()
+        (folder / compiler[0]).touch()
+        if compiler != ["g++"]:
+            raise subprocess.CalledProcessError(1, compiler)
+
+    monkeypatch.delenv("CXX", raising=False)
+    monkeypatch.setattr(build.shutil, "which", lambda name: name)
+    monkeypatch.setattr(build, "compile_all", compile_all)
+    assert build.try_compiling(tmp_path / "built")
+    assert [file.name for file in (tmp_path / "built").iterdir()] == ["g++"]
+    monkeypatch.setenv("CXX", "clang++")
+    assert not build.try_compiling(tmp_path / "built")
