@@ -5,7 +5,7 @@ BIN := .venv/$(SCRIPTS)
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 KERNELS := $(wildcard src/canter/native/*.cc src/canter/native/*.h)
 
-.PHONY: demo test quick lint native bytecode docs release proto peers
+.PHONY: demo test test-windows quick lint native bytecode docs release proto peers
 
 demo: .venv/.base  ## Train an agent and score it.
 	$(BIN)/canter train CartPole-v1 --out runs/demo --force
@@ -17,6 +17,9 @@ test: lint native bytecode .venv/.node  ## Every check that CI runs.
 
 quick: lint native bytecode  ## Without the tests that are marked slow.
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slow"
+
+test-windows:  ## The quick tests and those marked system, on Python for Windows under Wine.
+	scripts/wine.sh -m pytest --numprocesses 2 --dist worksteal -m "not slow or system" -rsfE
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -36,7 +39,7 @@ bytecode: .venv/.dev
 docs: .venv/.base  ## Rewrite the generated tables in docs/.
 	$(BIN)/python scripts/doc_tables.py
 
-release: .venv/.dev  ## Store this version's names and runs, which the tests then hold later ones to.
+release: .venv/.dev test-windows  ## Store this version's names and runs, which the tests then hold later ones to.
 	PYTHONPATH=tests/support $(BIN)/python -m release.runs
 	PYTHONPATH=tests/support $(BIN)/python -m release.layouts
 
