@@ -86,6 +86,7 @@ def test_a_video_shows_each_step_of_one_episode(target, env, file, counts, agent
     ],
 )
 def test_real_environments_are_filmed_with_no_display(target, backend, python, tmp_path):
+    pytest.importorskip(backend, reason=f"the {backend} extra is not installed")
     if "v5" in target and not any(map(ctypes.util.find_library, ("OSMesa", "EGL"))):
         pytest.skip("MuJoCo needs OSMesa or EGL to render")
     settings = tiny(env={"backend": backend, "max_steps": 4})
