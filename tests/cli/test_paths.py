@@ -1,4 +1,4 @@
-"""Folders with spaces, and with characters that no one code page of Windows has."""
+"""Paths with spaces, and paths and output with characters that no one code page of Windows has."""
 
 import shutil
 
@@ -55,3 +55,16 @@ class Loud(Walk):
 def test_a_hint_to_resume_can_be_pasted_into_a_shell():
     with as_command():
         assert resume_hint(NAME) == f'canter resume "{NAME}"'
+
+
+@pytest.mark.slow
+def test_what_c_code_prints_stays_out_of_the_results(python):
+    script = """
+import ctypes, sys
+from canter.cli.surroundings import results_only
+with results_only():
+    ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None).puts(b"noise")
+print("result")
+"""
+    result = python("-c", script, PYTHONUNBUFFERED="")
+    assert (result.out, result.err) == ("result\n", "noise\n")

@@ -132,3 +132,8 @@ print(len(exports), hashlib.sha256(pickle.dumps(weights(agent))).hexdigest())
     first, second = (python("-c", script, PYTHONHASHSEED=n, **cache).out.split() for n in "12")
     assert (first[0], second[0]) == ("2", "0")
     assert first[1] == second[1]
+
+
+def test_a_file_beside_the_environments_own_folders_is_not_taken_for_a_library():
+    with pytest.raises(code_identity.UnknownCodeError):
+        code_identity._check_is_installed(str(Path(sys.prefix, "mine.py")))

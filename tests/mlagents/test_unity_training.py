@@ -14,7 +14,7 @@ import onnxruntime
 import pytest
 from helpers import rows, tiny, weights, write_settings
 from players import PLAYER, STAND_IN_FILES, assert_all_ended, base_port, block, build_player, notes
-from systems import press_ctrl_c, start_in_terminal
+from systems import held_open, only_on_windows, press_ctrl_c, start_in_terminal
 from tensorboardX.proto.event_pb2 import Event
 
 import canter
@@ -236,6 +236,16 @@ def test_ctrl_c_writes_the_model_and_ends_the_player(tmp_path):
     assert (process.returncode, (tmp_path / RUN / "3DBall.onnx").exists()) == (130, True)
     assert canter.load(tmp_path / RUN / "3DBall").provenance.step >= 512
     assert_all_ended(tmp_path / "Game.x86_64")
+
+
+@pytest.mark.system
+@only_on_windows("other systems let an open file be removed")
+def test_an_old_model_that_is_open_does_not_end_the_run(unity):
+    unity(BRIEF)
+    longer = merge(BRIEF, {"behaviors": {"3DBall": {"max_steps": 2600}}})
+    with held_open(min(RUN.glob("3DBall/*.onnx"))):
+        unity(longer, "--resume")
+    assert canter.load(RUN / "3DBall").provenance.step >= 2600
 
 
 def test_a_users_side_channel_talks_with_the_game(unity, monkeypatch):

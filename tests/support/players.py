@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 
 import psutil
@@ -20,7 +21,7 @@ def build_player(folder, *arguments, name="Game"):
 
 def _notes_file(player):
     """It has one name on all systems, though the player's own suffix differs."""
-    return Path(player).with_suffix(".x86_64.notes")
+    return Path(re.sub(r"\.exe$", ".x86_64", str(player)) + ".notes")
 
 
 def notes(player, key):

@@ -12,7 +12,6 @@ from pathlib import Path
 import pytest
 
 IS_WINDOWS = sys.platform == "win32"
-IS_WINE = IS_WINDOWS and hasattr(ctypes.CDLL("ntdll"), "wine_get_version")
 KILLED = 9 if IS_WINDOWS else -9
 """The exit code after `os.kill(pid, 9)`, which is SIGKILL, or on Windows TerminateProcess."""
 

@@ -1,5 +1,6 @@
 """Unity's messages, layouts and side channels, and how players are found. No player runs here."""
 
+import os
 import struct
 import sys
 import uuid
@@ -111,8 +112,9 @@ def test_a_player_is_found_as_on_each_system(platform, files, asked, tmp_path):
         file.touch(0o755)
     assert launching.find_player(tmp_path / asked, platform) == tmp_path / files[0]
     (tmp_path / files[0]).chmod(0o644)
-    with pytest.raises(canter.UsageError, match=r"is not executable.* chmod"):
-        launching.find_player(tmp_path / asked, platform)
+    if os.name == "posix":  # Windows has no such permission.
+        with pytest.raises(canter.UsageError, match=r"is not executable.* chmod"):
+            launching.find_player(tmp_path / asked, platform)
     with pytest.raises(canter.UsageError, match="there is no Unity player at"):
         launching.find_player(tmp_path / "Absent", platform)
 

@@ -14,7 +14,12 @@ from canter.core.system.import_time import IMPORTED_AT
 
 _PACKAGE = Path(__file__).parents[2]
 _LIBRARIES = sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()
-_HOMES = tuple(f"{folder}{os.sep}" for folder in (_PACKAGE, *_LIBRARIES))
+# On Windows, `site` also lists the environment's own folder, which may be the user's project.
+_HOMES = tuple(
+    f"{folder}{os.sep}"
+    for folder in (_PACKAGE, *_LIBRARIES)
+    if folder not in (sys.prefix, sys.base_prefix)
+)
 _MOST_DEPTH = 6
 """How far nested containers are followed. A generated module holds its own globals."""
 _WRAPPED = {
