@@ -54,13 +54,13 @@ class MetricsWriter:
         self._write_events(row for row, _ in kept)
 
     def append(self, row: Row) -> None:
-        with writing(self._path), patiently(self._path.open, "ab") as file:
+        with writing(self._path), patiently(lambda: self._path.open("ab")) as file:
             file.write(json.dumps(row).encode() + b"\n")
         self._write_events([row])
 
     def sync(self) -> None:
         """Flush the rows to disk. Call this before a checkpoint, so a crash loses no older row."""
-        with writing(self._path), patiently(self._path.open, "ab") as file:
+        with writing(self._path), patiently(lambda: self._path.open("ab")) as file:
             sync(file.fileno())
 
     def close(self) -> None:
