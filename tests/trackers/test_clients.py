@@ -7,6 +7,7 @@ import os
 import shutil
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -63,6 +64,7 @@ def warnings_in(caplog):
     return [record.message for record in caplog.records if record.levelno >= logging.WARNING]
 
 
+@mock.patch("canter.trackers.tracker.PATIENCE", 400)  # Under Wine a client may start that slowly.
 def train_and_resume(track):
     """Train until a kill that comes after the last checkpoint, and resume with one change."""
     kwargs = {"login": {"password": SECRET}, "feed": f"db://me:{SECRET}@host", "year": 2025}
