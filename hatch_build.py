@@ -24,8 +24,9 @@ FLAGS = ["-std=c++17", "-O3", "-ffp-contract=fast", "-shared", "-fvisibility=hid
 X86_FLAGS = {"avx2": ["-mavx2", "-mfma"], "avx512": ["-mavx512bw", "-mavx512vl", "-mfma"]}
 """The builds beside the baseline, which is SSE2 on x86 and NEON on ARM. Clang 14 crashes on the
 foundation of AVX-512 alone, so that build has two of its extensions too."""
-JAXLIB = "jaxlib>=0.10.2"
-"""It has the headers for the kernels."""
+JAXLIB = "jaxlib==0.10.2" if sys.version_info < (3, 15) else "jaxlib"
+"""It has the headers for the kernels. XLA refuses a kernel that was built with headers newer than
+its own, so this is the oldest release that Canter runs on, where that has a wheel."""
 OLDEST_MACOS = "11.0"
 
 

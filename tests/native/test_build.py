@@ -4,6 +4,7 @@ import importlib.util
 import platform
 import subprocess
 import sys
+import tomllib
 
 import pytest
 from manual import ROOT
@@ -60,3 +61,9 @@ def test_a_compiler_that_fails_gives_way_to_the_next(build, tmp_path, monkeypatc
     assert [file.name for file in (tmp_path / "built").iterdir()] == ["g++"]
     monkeypatch.setenv("CXX", "clang++")
     assert not build.try_compiling(tmp_path / "built")
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 15), reason="that jaxlib has no wheel for this Python")
+def test_the_kernels_are_built_for_the_oldest_jax_that_canter_accepts(build):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    assert build.JAXLIB.replace("jaxlib==", "jax>=") in project["dependencies"]

@@ -89,3 +89,23 @@ def test_instances_are_refused_once_the_first_show_their_size(monkeypatch):
     built.clear()
     built.extend(capacity.instances_that_fit(100))
     assert built == list(range(100))
+
+
+@pytest.mark.parametrize(
+    ("own", "limits"),
+    [
+        ("0::/", {"memory.max": 3000}),
+        ("0::/job/step/task", {"job/memory.max": 3000, "job/step/memory.max": "max"}),
+        ("0::/job/step", {"job/memory.max": 5000, "job/step/memory.max": 3000, "b/memory.max": 1}),
+        ("5:cpu:/b\n4:memory:/job/step\n0::/", {"memory/job/memory.limit_in_bytes": 3000}),
+        ("4:memory:/docker/hidden", {"memory/memory.limit_in_bytes": 3000}),
+    ],
+)
+def test_the_limit_of_a_container_or_a_slurm_job_counts(own, limits, tmp_path, monkeypatch):
+    for name, text in (limits | {"own": own}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(capacity, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(capacity, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(capacity, "_used_bytes", lambda: 1000)
+    assert capacity.available_bytes() == 2000

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 from canter.agent.file import Provenance, find_agent, read_agent
 from canter.core.errors import UsageError, for_caller
 from canter.networks.policy import Policy
-from canter.runs.files import replacing, writing
+from canter.runs.files import remove, replacing
 from canter.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -77,8 +77,7 @@ class RunOutcome(TypedDict):
 def write_comparison(folder: RunFolder, comparison: Comparison | None) -> None:
     """Store the comparison of the folder's two agents. None removes any earlier one."""
     if comparison is None:
-        with writing(folder.result):
-            folder.result.unlink(missing_ok=True)
+        remove(folder.result)
         return
     content = _ResultFile(comparison=comparison, sha256=_digests(folder))
     with replacing(folder.result) as scratch:

@@ -10,7 +10,7 @@ from canter.core.errors import CanterError
 from canter.core.tensors import Tensors
 from canter.mlagents.results import ResultsFolder, final_model, models_in
 from canter.mlagents.summaries import Summaries
-from canter.runs.files import replacing, writing
+from canter.runs.files import replacing
 from canter.training.hooks.base import Hook
 from canter.training.hooks.unity_model import check_unity_model
 from canter.training.job import Job
@@ -77,9 +77,12 @@ class ModelHook(Hook):
             shutil.copyfile(model, scratch)
         pruned = self._own_steps - {*run.checkpoints.steps(), step}
         self._own_steps = (self._own_steps - pruned) | {step}
-        for file in (file for old, file in models_in(run).items() if old in pruned):
-            with writing(file):
-                file.unlink()
+        for old, file in models_in(run).items():
+            if old in pruned:
+                try:
+                    file.unlink()
+                except OSError:  # Windows refuses while it is open. The next export tries again.
+                    self._own_steps.add(old)
         pool = job.options.runner and job.options.runner.league.pools.get(job.behaviour)
         rating = {"elo": pool.latest.rating} if pool else {}
         notes = {"reward": self._summaries.mean_reward, **rating}

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from canter.core.errors import UsageError
 from canter.mlagents.results import ResultsFolder
-from canter.runs.files import PARTIAL_PREFIX, remove_partial_files, rename, writing
+from canter.runs.files import PARTIAL_PREFIX, patiently, remove_partial_files, rename, writing
 from canter.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -64,12 +64,12 @@ def _settle(path: Path, *, is_mistaken: bool) -> None:
                 remove_partial_files(path)
                 return
             for file in new.own_files():
-                file.unlink()
+                patiently(file.unlink)
                 _remove_empty_parents(file, path)
             rename(path / _WAITING, path / _MOVING)
         if (old := path / _MOVING).exists():
             _move([file for file in old.rglob("*") if file.is_file()], old, path)
-            shutil.rmtree(old)
+            patiently(shutil.rmtree, old)
             log.warning(f"The new run did not get under way, so {path} still holds the old one.")
 
 
@@ -78,7 +78,7 @@ def _move(files: Iterable[Path], source: Path, target: Path) -> None:
         moved = target / file.relative_to(source)
         with writing(file):
             moved.parent.mkdir(parents=True, exist_ok=True)
-            shutil.move(file, moved)
+            patiently(shutil.move, file, moved)
             _remove_empty_parents(file, source)
 
 

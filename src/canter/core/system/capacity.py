@@ -1,7 +1,8 @@
 """Measures free memory, and refuses environments that would not fit. This never imports JAX."""
 
 from collections.abc import Iterator
-from pathlib import Path
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
 from canter.core.errors import SettingError
@@ -9,7 +10,9 @@ from canter.core.errors import SettingError
 if TYPE_CHECKING:
     import jax
 
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}
+"""By controller, the file with a control group's memory limit. Version 2 names no controller."""
 _FEWEST_TO_MEASURE, _LEAST_GROWTH = 4, 64 * 10**6
 """Memory use per environment is estimated only after this many instances and bytes of growth."""
 
@@ -17,17 +20,27 @@ _FEWEST_TO_MEASURE, _LEAST_GROWTH = 4, 64 * 10**6
 def available_bytes(device: "jax.Device | None" = None) -> int:
     """Free memory on `device`, in bytes.
 
-    For a CPU or None, this is the free memory of the machine, or of its container if that is less.
+    For a CPU or None, this is the least free memory of the machine, container and Slurm job.
     """
     import psutil
 
     if device is not None and (stats := device.memory_stats()) and "bytes_limit" in stats:
         return stats["bytes_limit"] - stats.get("bytes_in_use", 0)
-    limits = [psutil.virtual_memory().available]
-    for file in map(Path, _CGROUP_LIMITS):
-        if file.is_file() and (text := file.read_text().strip()).isdecimal():
-            limits.append(int(text) - _used_bytes())
-    return min(limits)
+    limits = [limit - _used_bytes() for limit in _cgroup_limits()]
+    return min([psutil.virtual_memory().available, *limits])
+
+
+def _cgroup_limits() -> Iterator[int]:
+    """The memory limits, in bytes, of this process's control group and of each group above it."""
+    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
+        _, controller, path = line.split(":", 2)
+        if controller in _LIMIT_FILES:
+            own = PurePosixPath(path.lstrip("/"))
+            for group in (own, *own.parents):
+                with suppress(OSError, ValueError):  # The group is hidden, or its limit is "max".
+                    yield int(
+                        (_CGROUPS / controller / group / _LIMIT_FILES[controller]).read_text()
+                    )
 
 
 def gigabytes(count: float) -> str:

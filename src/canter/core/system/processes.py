@@ -8,6 +8,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from canter.core.system.windows_jobs import JobProcess
+
 _TETHERED = 'exec 3<&0; (read _ <&3; kill -9 0) >&- 2>&- & exec "$@" </dev/null 3<&-'
 """A shell script that execs the program, and kills its process group once stdin closes."""
 
@@ -18,14 +20,16 @@ def start_group(
     """Start `command` in a new process group. `options` go to `subprocess.Popen`.
 
     Ctrl-C then reaches only Canter, which can save before it stops the program. With `tethered`,
-    the program also ends when this process ends or is killed. Windows ignores `tethered`.
+    the program also ends when this process ends or is killed, and its standard input is not free
+    for other uses, except on Windows.
     """
-    tethered &= sys.platform != "win32"
+    stdin = options.pop("stdin", subprocess.DEVNULL)
+    if sys.platform == "win32":
+        return JobProcess(command, tethered=tethered, stdin=stdin, **options)
     return subprocess.Popen(
         ["/bin/sh", "-c", _TETHERED, "sh", *command] if tethered else command,
-        stdin=subprocess.PIPE if tethered else subprocess.DEVNULL,
+        stdin=subprocess.PIPE if tethered else stdin,
         start_new_session=True,
-        creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         **options,
     )
 
