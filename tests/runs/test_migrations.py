@@ -10,7 +10,7 @@ from canter.config.layers import SettingLayers
 from canter.config.resolve import resolve
 from canter.config.settings import each_setting
 from canter.runs.folder import RunFolder
-from canter.runs.migrations import ADDED_IN_VERSION_2, migrated_body
+from canter.runs.migrations import ADDED_IN_VERSION_2, migrated_body, migrated_settings
 from canter.runs.yaml_files import format_yaml
 from canter.training.build.warm_start import WarmStart
 from canter.training.run_writer import fixed_settings, read_config
@@ -41,6 +41,13 @@ def test_a_users_own_file_gets_todays_defaults(tmp_path):
     off_by_default = [f"network.{x}" for x in ("image_features", "residual", "subtract_background")]
     assert unchanged == [*off_by_default, "preset"]
     assert (settings["network.normalize"], settings["version"]) == (True, 2)
+
+
+def test_a_stored_race_has_no_driving_aids_and_no_shaping():
+    stored = {"version": 1, "env": {"id": "canter/Torcs-v0", "kwargs": {"laps": 2}}}
+    kwargs = migrated_settings(stored)["env"]["kwargs"]
+    assert kwargs == {"laps": 2, "aids": False, "shaping": False}
+    assert "kwargs" not in migrated_settings(stored | {"env": {"id": "CartPole-v1"}})["env"]
 
 
 def test_a_stored_agent_keeps_its_normaliser(runs):

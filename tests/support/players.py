@@ -16,16 +16,16 @@ PLAYER = Path(__file__).with_name("stand_in") / "player.py"
 def build_player(folder, *arguments, name="Game"):
     """An executable that passes `arguments` on, and takes notes beside itself."""
     file = folder / f"{name}.x86_64"
-    return write_program(file, PLAYER, *arguments, "--notes", _notes_file(file).absolute())
+    return write_program(file, PLAYER, *arguments, "--notes", notes_file(file).absolute())
 
 
-def _notes_file(player):
+def notes_file(player):
     """It has one name on all systems, though the player's own suffix differs."""
     return Path(re.sub(r"\.exe$", ".x86_64", str(player)) + ".notes")
 
 
 def notes(player, key):
-    file = _notes_file(player)
+    file = notes_file(player)
     lines = file.read_text().splitlines() if file.exists() else []
     return [note for note in map(json.loads, lines) if key in note]
 

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import psutil
 import pytest
-from players import base_port, notes
+from players import base_port, notes, notes_file
+from systems import IS_WINDOWS, write_program
 
 from canter.torcs.network import allows_namespaces
 
@@ -16,11 +17,15 @@ SERVER = Path(__file__).with_name("stand_in") / "scr_server.py"
 
 
 def build_torcs(folder, fault="none"):
-    """The `env.kwargs` for it. Like the real one, it is a script that always exits with 0."""
-    file = folder / "torcs"
-    command = shlex.join([sys.executable, "-S", "-E", str(SERVER), str(first_port())])
-    file.write_text(f'#!/bin/sh\n{command} "$0.notes" {fault} "$@"\nexit 0\n')
-    file.chmod(0o755)
+    """The `env.kwargs` for it. Like the real one on Linux, it is a script that exits with 0."""
+    file = folder / ("torcs.exe" if IS_WINDOWS else "torcs")
+    arguments = [str(first_port()), str(notes_file(file)), fault]
+    if IS_WINDOWS:
+        write_program(file, SERVER, *arguments)
+    else:
+        command = shlex.join([sys.executable, "-S", "-E", str(SERVER), *arguments])
+        file.write_text(f'#!/bin/sh\n{command} "$@"\nexit 0\n')
+        file.chmod(0o755)
     return {"executable": str(file)}
 
 
@@ -61,7 +66,7 @@ def steering(sensors):
 
 
 def by_rule(env, speed):
-    """An action that keeps to the middle of the track, at so many km/h."""
+    """An action that keeps to the middle of the track, at so many km/h, if there are no aids."""
     sensors = env.unwrapped.sensors
     return [steering(sensors), (speed - sensors.one("speedX")) / 10]
 

@@ -26,7 +26,7 @@ def kwargs(request, tmp_path):
 
 
 def make(**kwargs):
-    return closing(gymnasium.make("canter/Torcs-v0", **kwargs))
+    return closing(gymnasium.make("canter/Torcs-v0", aids=False, **kwargs))
 
 
 class Race:

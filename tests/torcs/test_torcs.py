@@ -25,7 +25,7 @@ TORCS = "canter/Torcs-v0"
 
 
 def make(**kwargs):
-    return closing(gymnasium.make(TORCS, **kwargs))
+    return closing(gymnasium.make(TORCS, **{"aids": False, "shaping": False} | kwargs))
 
 
 def steadily(env):
@@ -114,6 +114,38 @@ def test_the_observation_has_its_37_values_in_order():
     rest = [-0.5, 0.5, 0.01, -0.02, 0.1, 0.2, 0.3, 0.4, 0.5, 3, 1, -2.5]
     seen = driving.observation(state(100, 0.3, -0.5), state(97, 0.2, -0.25))
     np.testing.assert_allclose(seen, [*beams[7:12], 0.3 / np.pi, *beams, *rest], rtol=1e-5)
+
+
+def test_the_aids_smooth_the_controls_narrow_the_steering_and_soften_the_brake():
+    def sent(speed, steer, pedal):
+        aids, sensors = driving.DrivingAids(), protocol.Sensors(f"(speedX {speed})".encode())
+        return [aids.apply(steer, pedal, sensors) for _ in range(100)]
+
+    assert sent(20, 1, 1)[:2] == [pytest.approx((x, x)) for x in (0.15, 0.2775)]
+    assert sent(20, -0.5, 0.5)[-1] == pytest.approx((-0.5, 0.5))
+    assert sent(160, 1, -0.5)[-1] == pytest.approx((0.25, -0.25))
+
+
+@pytest.mark.parametrize(
+    ("position", "has_failed", "metres"),
+    [(0.4, False, 0.2), (-0.75, False, 0.2 + 2.5), (1, True, 0.2 + 10 + 648)],
+)
+def test_shaping_charges_for_time_the_edge_and_the_speed_of_a_crash(position, has_failed, metres):
+    sensors = protocol.Sensors(f"(speedX 180)(trackPos {position})".encode())
+    assert driving.shaping_cost(sensors, 0.1, has_failed=has_failed) == pytest.approx(metres)
+
+
+def test_aids_and_shaping_are_on_by_default():
+    states = recorded("off-track")[:31]
+    with (
+        replay_updater(*states) as (port, heard),
+        closing(gymnasium.make(TORCS, port=port, hold=1, scatter=0)) as env,
+    ):
+        reward = drive(env, lambda env: [0, 1])[-1][1]
+        crash = 200 * (env.unwrapped.sensors.one("speedX") / 100) ** 2
+    assert heard[1].startswith(b"(accel 0.15)")
+    assert reward == pytest.approx(-20 - crash, abs=2)
+    assert crash > 10
 
 
 def test_laps_are_counted_in_a_process_for_each_episode(tmp_path):
@@ -219,7 +251,15 @@ def test_mistakes_are_refused_at_the_start(cli, kwargs, said):
     assert (result.code, said in result.err) == (2, True), result.err
 
 
+def test_a_file_that_is_no_program_is_an_error(tmp_path):
+    (file := tmp_path / "torcs.exe").write_bytes(bytes(100))
+    file.chmod(0o755)
+    with make(executable=file) as env, pytest.raises(CanterError, match=r"torcs\.exe"):
+        env.reset()
+
+
 @pytest.mark.slow
+@pytest.mark.system
 def test_a_killed_trainer_leaves_no_server(tmp_path):
     kwargs = build_torcs(tmp_path)
     script = f"import canter, gymnasium, os; env = gymnasium.make('{TORCS}', **{kwargs})"

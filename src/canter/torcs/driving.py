@@ -1,4 +1,4 @@
-"""The car's observation, its automatic gearbox, and the rules that end an episode."""
+"""The car's observation, its driving aids and gearbox, and the rules that end an episode."""
 
 import math
 
@@ -9,9 +9,11 @@ from canter.torcs.protocol import BEAMS, Sensors
 OBSERVATION_SIZE = 37
 _RANGE, _CENTRAL = 200, slice(len(BEAMS) // 2 - 2, len(BEAMS) // 2 + 3)
 _SHIFT_UP, _SHIFT_DOWN, _TOP_GEAR = 7000, 3000, 6
+_FULL_LOCK_KMH, _SMOOTHING_RATE = 40, 0.15
 _SHIFT_TICKS = 25
 """The longest that the clutch of any of TORCS's cars stays open after a shift: half a second."""
 _WHEEL_RADIUS, _MOST_SLIP = 0.33, 0.25
+_METRES_A_SECOND, _METRES_AT_100_KMH, _FREE_WIDTH, _EDGE_FACTOR = 2, 200, 0.5, 2
 _STALLED_KMH, _GRACE_TICKS = 5, 500
 _PIT_STOP_SECONDS, _LEAST_METRES_A_SECOND, _MARGIN_SECONDS = 84.5, 10, 0.05
 
@@ -35,6 +37,24 @@ def observation(now: Sensors, before: Sensors) -> np.ndarray:
         *(scale * (now.one(name) - before.one(name)) for name, scale in changes.items()),
     ]
     return np.array(values, np.float32)
+
+
+class DrivingAids:
+    """Smooths the controls, narrows the steering with speed, and softens the start of the brake.
+
+    Without them, a policy's exploration noise slows the car, by scrubbing the tyres and touching
+    the brakes. The policy then learns corners at speeds that it exceeds once the noise is gone.
+    """
+
+    def __init__(self) -> None:
+        self._steer = self._pedal = 0.0
+
+    def apply(self, steer: float, pedal: float, sensors: Sensors) -> tuple[float, float]:
+        """The steering and the pedal that the server gets at this tick, for the policy's."""
+        self._steer += _SMOOTHING_RATE * (steer - self._steer)
+        self._pedal += _SMOOTHING_RATE * (pedal - self._pedal)
+        steering_range = _FULL_LOCK_KMH / max(sensors.one("speedX"), _FULL_LOCK_KMH)
+        return self._steer * steering_range, self._pedal if self._pedal > 0 else -(self._pedal**2)
 
 
 class Gearbox:
@@ -62,6 +82,19 @@ class Gearbox:
 def _has_locked_wheel(sensors: Sensors) -> bool:
     slowest_kmh = 3.6 * _WHEEL_RADIUS * min(sensors.several("wheelSpinVel", 4))
     return slowest_kmh < (1 - _MOST_SLIP) * sensors.one("speedX") - _STALLED_KMH
+
+
+def shaping_cost(sensors: Sensors, seconds: float, *, has_failed: bool) -> float:
+    """The metres that are taken from the reward of a step that lasted `seconds`.
+
+    Distance alone pays the same for any finished lap, however slow or close to the edge. It also
+    pays the same for any crash at one corner, so it does not show that braking would help.
+    """
+    kmh = abs(sensors.one("speedX"))
+    outward = max(abs(sensors.one("trackPos")) - _FREE_WIDTH, 0) / (1 - _FREE_WIDTH)
+    near_edge = _EDGE_FACTOR * outward**2 * kmh / 3.6
+    crash = _METRES_AT_100_KMH * (kmh / 100) ** 2 if has_failed else 0
+    return (_METRES_A_SECOND + near_edge) * seconds + crash
 
 
 def failure(sensors: Sensors, ticks: int) -> str | None:

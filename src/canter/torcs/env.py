@@ -34,7 +34,7 @@ _PORT_IS_UNUSED = (
 
 
 class Torcs(gymnasium.Env):
-    """Drives one car in TORCS. The reward is the distance raced, in metres.
+    """Drives one car in TORCS. The reward is the distance raced, in metres, less some costs.
 
     An action is the steering, positive to the left, and a pedal that brakes when negative. Keyword
     arguments are the fields of `TorcsSettings`.
@@ -76,7 +76,7 @@ class Torcs(gymnasium.Env):
         return driving.observation(self.sensors, self.sensors), {}
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, object]]:
-        settings, before = self._settings, self.sensors
+        settings, before, ticks_before = self._settings, self.sensors, self._ticks
         steer, pedal = np.clip(action, -1, 1).tolist()
         with self._explaining_silence():
             for _ in range(settings.hold):
@@ -87,6 +87,9 @@ class Torcs(gymnasium.Env):
                     break
         now, has_finished = self.sensors, self._laps >= settings.laps and not failure
         reward = now.one("distRaced") - before.one("distRaced") - settings.penalty * bool(failure)
+        if settings.shaping:
+            seconds = (self._ticks - ticks_before) / _TICKS_PER_SECOND
+            reward -= driving.shaping_cost(now, seconds, has_failed=bool(failure))
         info: dict[str, object] = {"is_success": has_finished, "laps": self._laps}
         info["lap_time"] = now.one("lastLapTime") or math.nan  # A zero would lower the mean.
         if failure or is_late:
@@ -119,13 +122,16 @@ class Torcs(gymnasium.Env):
             self._leave()
             log.info(f"Waiting for a race with scr_server at {settings.host}:{settings.port}.")
             self._client = ScrClient(connect(settings.host, settings.port), settings.timeout)
-        self._gearbox, self._laps, self._ticks, self._track_length = driving.Gearbox(), 0, 0, 0.0
+        self._aids, self._gearbox = driving.DrivingAids(), driving.Gearbox()
+        self._laps, self._ticks, self._track_length = 0, 0, 0.0
         first = self._client.join()
         self._is_racing = first is not None
         if first is not None:
             self.sensors = first
 
     def _tick(self, steer: float, pedal: float) -> None:
+        if self._settings.aids:
+            steer, pedal = self._aids.apply(steer, pedal, self.sensors)
         gear = self._gearbox.choose(self.sensors)
         state = self._client.drive(steer, pedal, gear) if self._client else None
         if state is None:

@@ -62,8 +62,8 @@ class TorcsServer:
                 return connection
             if _PORT_IS_TAKEN not in output:
                 raise ServerSilentError(
-                    "has ended before the race. Check that it is a build with SCR's patch, and "
-                    f"that it has the track {self._settings.track}"
+                    f"has ended before the race. Check that {self._executable} is a build with "
+                    f"SCR's patch, and that it has the track {self._settings.track}"
                 )
             self._driver = (self._driver + 1) % DRIVERS
         self.end()
@@ -108,7 +108,11 @@ class TorcsServer:
         command = [*unbuffered, self._executable, *flags]
         variables = os.environ | {"HOME": self._home.name}
         with contextlib.closing(self._new_network()) as network, self._log.open("wb") as log:
-            self._process = network.start(command, stdout=log, stderr=log, env=variables)
+            try:
+                self._process = network.start(command, stdout=log, stderr=log, env=variables)
+            except OSError as error:
+                problem = f"{self._executable} cannot be started: {error.strerror}."
+                raise SettingError("env.kwargs.executable", problem) from None
             deadline = time.monotonic() + self._settings.timeout
             while not (connection := network.connect()) and not self.has_ended():
                 if time.monotonic() > deadline:

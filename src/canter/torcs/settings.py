@@ -34,7 +34,13 @@ class TorcsSettings(Section):
     )
     laps: Count = setting(1, "Laps after which an episode has succeeded.", ge=1)
     hold: Count = setting(4, "Ticks of about 20 ms for which each action is held.", ge=1)
+    aids: bool = setting(
+        True, "The controls move smoothly, steering narrows with speed, and braking starts softly."
+    )
     penalty: Number = setting(20.0, "Metres taken from the reward of a failure.", ge=0)
+    shaping: bool = setting(
+        True, "Time, driving near the edge, and the speed at a failure cost metres too."
+    )
     scatter: Number = setting(
         1.5, "The most seconds of random driving before an episode, for variety.", ge=0, le=5
     )

@@ -7,7 +7,6 @@ as one with a display does, and can restart.
 import json
 import math
 import os
-import signal
 import socket
 import sys
 import time
@@ -32,7 +31,7 @@ def note(**facts):
 
 
 def read_race(file):
-    if not (file and file.startswith("/") and os.access(file, os.R_OK)):
+    if not (file and os.path.isabs(file) and os.access(file, os.R_OK)):  # noqa: PTH117
         sys.exit(f"Could not open file {file}")
     root = ElementTree.parse(file).getroot()
 
@@ -100,7 +99,7 @@ def run(race):
         except TimeoutError:
             pass
         if (controls["meta"] and "-r" in FLAGS) or (FAULT == "crash" and clock > 3):
-            os.kill(os.getpid(), signal.SIGSEGV)
+            sys.exit("Segmentation fault")
         if controls["meta"]:
             server.sendto(b"***restart***\0", client)
             return True
@@ -122,9 +121,9 @@ def run(race):
 if __name__ == "__main__":
     usual = {"track": "ring", "laps": 2, "cars": [["scr_server", 0]]}
     race = read_race(flag("-r")) if "-r" in FLAGS else usual
-    note(pid=os.getpid(), home=os.environ["HOME"], flags=FLAGS, **race)
+    note(pid=os.getpid(), home=os.environ.get("HOME"), flags=FLAGS, **race)
     if race["track"] not in TRACKS:
-        os.kill(os.getpid(), signal.SIGSEGV)
+        sys.exit("Segmentation fault")
     for module in {car[0] for car in race["cars"]} - set(DRIVERS[FAULT == "unpatched" :]):
         print(f"Pb with loading /lib/torcs/drivers/{module}/{module}.so driver", flush=True)
     if FAULT == "unpatched":
