@@ -1,4 +1,4 @@
-"""The build hook: its choice of compiler, the wheel's tag, and systems that JAX lacks."""
+"""The build: its choice of compiler, the wheel's tag and extras, and systems that JAX lacks."""
 
 import importlib.util
 import platform
@@ -7,7 +7,9 @@ import sys
 import tomllib
 
 import pytest
+from hatchling.builders.wheel import WheelBuilder
 from manual import ROOT
+from packaging.requirements import Requirement
 
 
 @pytest.fixture
@@ -67,3 +69,16 @@ def test_a_compiler_that_fails_gives_way_to_the_next(build, tmp_path, monkeypatc
 def test_the_kernels_are_built_for_the_oldest_jax_that_canter_accepts(build):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
     assert build.JAXLIB.replace("jaxlib==", "jax>=") in project["dependencies"]
+
+
+@pytest.mark.parametrize(
+    ("python", "machine", "has_wheel"),
+    [("3.13", "x86_64", True), ("3.14", "x86_64", False), ("3.11", "aarch64", False)],
+)
+def test_all_holds_box2d_only_where_it_has_a_wheel(python, machine, has_wheel):
+    system = {"python_version": python, "platform_machine": machine}
+    extras = WheelBuilder(str(ROOT)).metadata.core.optional_dependencies
+    wanted = [
+        x for x in map(Requirement, extras["all"]) if not x.marker or x.marker.evaluate(system)
+    ]
+    assert any("box2d" in x.extras for x in wanted) == has_wheel
