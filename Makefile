@@ -21,11 +21,9 @@ quick: lint native bytecode  ## Without the tests that are marked slow.
 test-windows:  ## The quick tests and those marked system, on Python for Windows under Wine.
 	scripts/wine.sh -m pytest --numprocesses 2 --dist worksteal -m "not slow or system" -rsfE
 
-# gymnax would hold JAX and Gymnasium back. dm-control's labmaze has no wheel, and no use here.
-NEWEST := atari,box2d,brax,demos,envpool,mlflow,mujoco,multiagent,playground,report,tune,unity,video,wandb,dev
 test-newest:  ## The tests with the newest releases, as in `make test-newest PYTHON=python3.13`.
 	$(PYTHON) -m venv --clear .newest
-	.newest/$(SCRIPTS)/python -m pip install --quiet --editable ".[$(NEWEST)]" dm-tree
+	.newest/$(SCRIPTS)/python -m pip install --quiet --requirement tests/newest.txt
 	.newest/$(SCRIPTS)/python -m pip install --quiet --no-deps dm-control
 	.newest/$(SCRIPTS)/pytest --numprocesses 2 --dist worksteal
 	XLA_FLAGS= PJRT_NPROC=2 .newest/$(SCRIPTS)/pytest --numprocesses 2 tests/training/optimised.py

@@ -38,10 +38,8 @@ jobs:
         run: python -m pip install --constraint constraints.txt --editable ".[all,dev]"
       - name: Install the newest releases
         if: matrix.python != '3.11'
-        # gymnax would hold JAX and Gymnasium back. dm-control's labmaze has no wheel, and no use here.
         run: |
-          extras=atari,box2d,brax,demos,envpool,mlflow,mujoco,multiagent,playground,report,tune
-          python -m pip install --editable ".[$extras,unity,video,wandb,dev]" dm-tree
+          python -m pip install --requirement tests/newest.txt
           python -m pip install --no-deps dm-control
       - name: Lint
         if: runner.os == 'Linux' && matrix.python == '3.11'

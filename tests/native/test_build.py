@@ -2,6 +2,7 @@
 
 import importlib.util
 import platform
+import re
 import subprocess
 import sys
 import tomllib
@@ -10,6 +11,9 @@ import pytest
 from hatchling.builders.wheel import WheelBuilder
 from manual import ROOT
 from packaging.requirements import Requirement
+
+EXTRAS = WheelBuilder(str(ROOT)).metadata.core.optional_dependencies
+"""As the wheel lists them, which may differ from what pyproject.toml says."""
 
 
 @pytest.fixture
@@ -77,8 +81,12 @@ def test_the_kernels_are_built_for_the_oldest_jax_that_canter_accepts(build):
 )
 def test_all_holds_box2d_only_where_it_has_a_wheel(python, machine, has_wheel):
     system = {"python_version": python, "platform_machine": machine}
-    extras = WheelBuilder(str(ROOT)).metadata.core.optional_dependencies
     wanted = [
-        x for x in map(Requirement, extras["all"]) if not x.marker or x.marker.evaluate(system)
+        x for x in map(Requirement, EXTRAS["all"]) if not x.marker or x.marker.evaluate(system)
     ]
     assert any("box2d" in x.extras for x in wanted) == has_wheel
+
+
+def test_the_newest_releases_are_tested_with_every_extra_but_gymnax():
+    listed = re.search(r"--editable \.\[(.*)\]", (ROOT / "tests/newest.txt").read_text())[1]
+    assert set(listed.split(",")) == set(EXTRAS) - {"all", "gymnax"}
