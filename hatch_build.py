@@ -110,7 +110,10 @@ class KernelsHook(BuildHookInterface):
     """Puts the kernels in the wheel, which then suits one platform and every version of Python."""
 
     def dependencies(self) -> list[str]:
-        """Asked for here, because pip would fail on pyproject.toml's before any hint is given."""
+        """What the build needs besides Hatchling. Exits with a hint if JAX lacks this system.
+
+        If pyproject.toml asked for jaxlib, pip would fail there before this could give the hint.
+        """
         if not importlib.util.find_spec("jaxlib") and (problem := why_no_jax()):
             sys.exit(f"Canter cannot be installed: {problem}")
         return [JAXLIB]

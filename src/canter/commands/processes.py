@@ -17,6 +17,7 @@ _WINDOWS_PROGRAM = (
     "from canter.cli import start; interrupt_at_end_of_input(); start()"
 )
 _CANTER = ("-c", _WINDOWS_PROGRAM) if sys.platform == "win32" else ("-m", "canter")
+"""Python's arguments for running `canter` so that `_interrupt` can stop it."""
 
 
 def run_side_by_side(commands: Mapping[str, Sequence[str]], at_once: int) -> list[str]:

@@ -17,7 +17,7 @@ PARTIAL_PREFIX = ".canter-partial-"
 _PAUSES = (0.05, 0.2, 1, 2, 4, 8, 15) if sys.platform == "win32" else ()
 """The seconds between tries at a file that is in use."""
 _LONGEST_WINDOWS_PATH = 247
-"""That of a folder, unless long paths are turned on."""
+"""The most characters in a folder's full path, unless long paths are turned on."""
 
 
 @contextmanager

@@ -19,7 +19,7 @@ from canter.runs.yaml_files import read_yaml
 VERSION = 1
 """The format version of the folder's layout and of `metrics.jsonl`. Other files have their own."""
 _UNFIT_FOR_WINDOWS = re.compile(r"(?i)^(?=(con|prn|aux|nul|com\d|lpt\d) *(\.|$))| $")
-"""Matches before the name of a device, and a final space. Other systems keep such names."""
+"""Where Windows needs a `_`: before a device's name such as `aux`, or for a final space."""
 
 
 def folder_name(behaviour: str) -> str:

@@ -32,15 +32,16 @@ def available_bytes(device: "jax.Device | None" = None) -> int:
 
 def _cgroup_limits() -> Iterator[int]:
     """The memory limits, in bytes, of this process's control group and of each group above it."""
-    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
+    if not _OWN_CGROUPS.exists():
+        return
+    for line in _OWN_CGROUPS.read_text().splitlines():
         _, controller, path = line.split(":", 2)
         if controller in _LIMIT_FILES:
             own = PurePosixPath(path.lstrip("/"))
             for group in (own, *own.parents):
+                file = _CGROUPS / controller / group / _LIMIT_FILES[controller]
                 with suppress(OSError, ValueError):  # The group is hidden, or its limit is "max".
-                    yield int(
-                        (_CGROUPS / controller / group / _LIMIT_FILES[controller]).read_text()
-                    )
+                    yield int(file.read_text())
 
 
 def gigabytes(count: float) -> str:

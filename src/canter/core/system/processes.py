@@ -20,8 +20,8 @@ def start_group(
     """Start `command` in a new process group. `options` go to `subprocess.Popen`.
 
     Ctrl-C then reaches only Canter, which can save before it stops the program. With `tethered`,
-    the program also ends when this process ends or is killed, and its standard input is not free
-    for other uses, except on Windows.
+    the program also ends when this process ends or is killed. Outside Windows, a tethered program
+    gets an empty standard input, whatever `stdin` says.
     """
     stdin = options.pop("stdin", subprocess.DEVNULL)
     if sys.platform == "win32":

@@ -12,7 +12,7 @@ KEYBOARD_SIGNALS: tuple[signal.Signals, ...] = tuple(
 
 
 def ignore_keyboard_signals() -> None:
-    """Leave them to the parent, which saves and then ends this process."""
+    """Leave Ctrl-C and Ctrl-Break to the parent, which saves and then ends this process."""
     for number in KEYBOARD_SIGNALS:
         signal.signal(number, lambda *_: None)  # Unlike `SIG_IGN`, this is not inherited.
 

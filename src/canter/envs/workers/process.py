@@ -127,7 +127,7 @@ def main(worker: Worker, trainer_id: int) -> None:
     # The environment may print or read, so it must not keep the pipes as its standard streams.
     requests, replies = take_standard_input(), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    sys.stdout = sys.stderr  # It was opened for a pipe, which on Windows takes few characters.
+    sys.stdout = sys.stderr  # On Windows, stdout would raise on a character outside its code page.
     # A signal sent to the whole job is for the trainer, which saves and then ends its workers.
     ignore_keyboard_signals()
     signal.signal(signal.SIGTERM, lambda *_: None)
