@@ -30,6 +30,7 @@ EXAMPLES = {
 
 @pytest.mark.slow
 def test_an_id_imports_its_suite_and_no_other():
+    pytest.importorskip("dm_control", reason="the dev extra leaves it out from Python 3.13 on")
     script = f"""
 import json, sys
 from canter.envs.building.registries import look_up
