@@ -21,7 +21,7 @@ ROBOTS = {"bt": 2, "berniw": 3}
 
 def laps(seeds: Sequence[int], out: Path) -> None:
     """Each learner with its defaults. The run's result then drives fresh episodes of one lap."""
-    print_header("Learner", "Seed", "Laps finished", "Mean lap, s", "First lap at step", "Minutes")
+    print_header("Learner", "Seed", "Laps finished", "Mean lap, s", "First lap at step")
     settings = {"env.kwargs.executable": os.environ["TORCS"], "steps": STEPS}
     for kind in ("ppo", "trpo"):
         for seed in seeds:
@@ -30,8 +30,7 @@ def laps(seeds: Sequence[int], out: Path) -> None:
             finished = f"{round(result['success_rate'] * EPISODES)} of {EPISODES}"
             first = next((f"{row['step']:,}" for row in rows if row.get("info/laps")), "none")
             seconds = result.get("info", {}).get("lap_time", float("nan"))
-            minutes = rows[-1]["seconds"] / 60
-            print_row([kind, seed, finished, f"{seconds:.1f}", first, f"{minutes:.1f}"])
+            print_row([kind, seed, finished, f"{seconds:.1f}", first])
 
 
 def robots(seeds: Sequence[int], out: Path) -> None:

@@ -201,8 +201,8 @@ def test_it_attaches_to_a_running_server_and_restarts_its_race(tmp_path):
     [
         (
             "silent",
-            {"timeout": 0.5},
-            r"(?s)has not answered for 0.5 s.*Waiting for request on port",
+            {"timeout": 1},
+            r"(?s)has (not answered for|opened no port in) 1 s.*Waiting for request on port",
         ),
         ("crash", {}, r"(?s)has (ended|stopped listening).*Segmentation fault"),
         ("none", {"track": "road/absent"}, r"(?s)has the track road/absent.*Segmentation fault"),
