@@ -43,8 +43,9 @@ def test_a_users_own_file_gets_todays_defaults(tmp_path):
     assert (settings["network.normalize"], settings["version"]) == (True, 2)
 
 
-def test_a_stored_race_has_no_driving_aids_and_no_shaping():
-    stored = {"version": 1, "env": {"id": "canter/Torcs-v0", "kwargs": {"laps": 2}}}
+@pytest.mark.parametrize("name", ["canter/Torcs-v0", "canter.torcs.env:Torcs"])
+def test_a_stored_race_has_no_driving_aids_and_no_shaping(name):
+    stored = {"version": 1, "env": {"id": name, "kwargs": {"laps": 2}}}
     kwargs = migrated_settings(stored)["env"]["kwargs"]
     assert kwargs == {"laps": 2, "aids": False, "shaping": False}
     assert "kwargs" not in migrated_settings(stored | {"env": {"id": "CartPole-v1"}})["env"]

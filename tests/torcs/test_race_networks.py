@@ -1,8 +1,9 @@
 """Launched races: each in a network namespace where the system allows that."""
 
 import json
+import shutil
 import socket
-import sys
+import subprocess
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from races import build_torcs, first_port, running
 import canter
 from canter.core.errors import EnvError
 from canter.torcs import env as torcs_env
+from canter.torcs import network
 from canter.torcs.network import allows_namespaces
 
 TORCS = "canter/Torcs-v0"
@@ -71,7 +73,7 @@ def test_more_than_ten_races_run_at_once_and_take_no_port_of_the_machine(tmp_pat
 
 @needs_namespaces
 @pytest.mark.slow
-def test_seeds_race_side_by_side(cli, tmp_path, monkeypatch):
+def test_seeds_are_started_side_by_side(cli, tmp_path, monkeypatch):
     at_once = []
     monkeypatch.setattr("canter.commands.seeds.core_count", lambda: 2)
     monkeypatch.setattr(
@@ -105,12 +107,19 @@ def test_without_namespaces_ten_races_share_the_ports_and_that_is_said_once(tmp_
         canter.train(TORCS, envs=9, settings={"env.kwargs": kwargs})
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has namespaces")
-def test_a_system_that_refuses_namespaces_is_recognised(tmp_path, monkeypatch):
-    (refusing := tmp_path / "unshare").write_text("#!/bin/sh\nexit 1\n")
-    refusing.chmod(0o755)
+@pytest.mark.skipif(not shutil.which("unshare"), reason="this system has no `unshare`")
+@pytest.mark.parametrize("refused", ["", "--net --ipc -*", "--net --ipc /*", "*"])
+def test_namespaces_are_used_wherever_the_system_gives_any(tmp_path, monkeypatch, refused):
+    """`refused` is a pattern of arguments: none, a user namespace, all but that, and all."""
+    script = f'case "$*" in {refused.replace(" ", "?") or "none"}) exit 1;; esac'
+    (unshare := tmp_path / "unshare").write_text(
+        f'#!/bin/sh\n{script}\nexec {shutil.which("unshare")} "$@"\n'
+    )
+    unshare.chmod(0o755)
+    trials = ([unshare, "--net", "--ipc", *more, "/bin/true"] for more in ([], ["--map-root-user"]))
+    is_possible = any(subprocess.run(each, capture_output=True).returncode == 0 for each in trials)
     monkeypatch.setenv("PATH", str(tmp_path))
-    assert not allows_namespaces.__wrapped__()
+    assert bool(network._unshare.__wrapped__()) == is_possible
 
 
 @pytest.mark.parametrize("is_isolated", [pytest.param(True, marks=needs_namespaces), False])

@@ -81,21 +81,20 @@ def test_after_a_shift_the_revs_fall_and_other_shifts_wait(kwargs):
     assert rpm[[0, -1]] / speed[[0, -1]] == pytest.approx([41.7, 72], rel=0.05)
 
 
-@pytest.mark.parametrize("brake", [0.3, 1])
-def test_braking_shifts_down_one_gear_at_a_time_and_never_over_revs(kwargs, brake):
+@pytest.mark.parametrize(("brake", "shifts"), [(0.3, [(2, pytest.approx(58, abs=6))]), (1, [])])
+def test_braking_from_third_gear_to_45_kmh_never_reaches_first(kwargs, brake, shifts):
+    """Full braking locks the wheels, and the revs then say nothing of the speed."""
     with make(**kwargs, hold=1, scatter=0) as env:
         env.reset()
         car, changes = env.unwrapped, []
         while car.sensors.one("gear") < 3 or car.sensors.one("rpm") < 5000:
             env.step(by_rule(env, 200))
-        while car.sensors.one("speedX") > 40:
+        while car.sensors.one("speedX") > 45:
             before = car.sensors.one("gear")
             env.step([steering(car.sensors), -brake])
             if car.sensors.one("gear") != before:
                 changes.append((car.sensors.one("gear"), car.sensors.one("speedX")))
-    # Full braking locks the wheels, whose revs then say nothing of the speed.
-    assert changes == ([] if brake == 1 else [(2, pytest.approx(58, abs=6)), *changes[1:2]])
-    assert all(speed < 47 for gear, speed in changes if gear == 1)
+    assert changes == shifts
 
 
 def test_a_restart_without_a_display_ends_the_server(kwargs):

@@ -243,6 +243,7 @@ def test_no_server_to_attach_to_is_an_error_and_not_a_hang():
     [
         ("{executable: ./absent}", "absent was not found"),
         ("{executable: sh, lap: 3}", "Did you mean 'laps'?"),
+        ("{executable: ./absent, opponents: [sparkle, sparkle]}", "at most 1 of sparkle"),
         ("{track: road/wheel-1}", "`track` only with `executable`"),
     ],
 )

@@ -10,7 +10,6 @@ from collections.abc import Collection
 from canter.core.settings import Values, merge
 
 SETTINGS_VERSION = 2
-_TORCS = "canter/Torcs"
 
 ADDED_IN_VERSION_2: Values = {
     "env.check_goal_rewards": False,
@@ -57,7 +56,7 @@ def migrated_settings(values: Values) -> Values:
         changed["env"] = {"workers": "auto"}
     added = {"learner": _added_to_learner(values.get("learner") or {})}
     added |= {"replay": {"shift": 0}} if values.get("replay") else {}
-    if _TORCS in str(env.get("id")):
+    if any(name in str(env.get("id")) for name in ("canter/Torcs", "canter.torcs.env:")):
         added["env"] = {"kwargs": {"aids": False, "shaping": False}}
     return merge(_nested(ADDED_IN_VERSION_2), added, values, changed)
 
@@ -72,7 +71,7 @@ def _ignored_workers(env: Values) -> bool:
     name = str(env.get("id"))
     if name.startswith("unity:"):
         return True
-    is_built_in = name.startswith("canter/") and _TORCS not in name
+    is_built_in = name.startswith("canter/") and not name.startswith("canter/Torcs")
     return env.get("backend", "gymnasium") != "gymnasium" or (
         is_built_in and not env.get("wrappers")
     )

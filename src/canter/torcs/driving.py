@@ -1,4 +1,4 @@
-"""The car's observation, its driving aids and gearbox, and the rules that end an episode."""
+"""The driving task: its observation, driving aids, gearbox, shaping, and ends of an episode."""
 
 import math
 
@@ -8,12 +8,25 @@ from canter.torcs.protocol import BEAMS, Sensors
 
 OBSERVATION_SIZE = 37
 _RANGE, _CENTRAL = 200, slice(len(BEAMS) // 2 - 2, len(BEAMS) // 2 + 3)
+
+_SMOOTHING_RATE = 0.15
+"""The share of the way to the action that a control moves at each tick."""
+_FULL_LOCK_KMH = 40
+"""Above this speed, the steering's range is this divided by the speed."""
+
 _SHIFT_UP, _SHIFT_DOWN, _TOP_GEAR = 7000, 3000, 6
-_FULL_LOCK_KMH, _SMOOTHING_RATE = 40, 0.15
 _SHIFT_TICKS = 25
 """The longest that the clutch of any of TORCS's cars stays open after a shift: half a second."""
-_WHEEL_RADIUS, _MOST_SLIP = 0.33, 0.25
-_METRES_A_SECOND, _METRES_AT_100_KMH, _FREE_WIDTH, _EDGE_FACTOR = 2, 200, 0.5, 2
+_WHEEL_RADIUS = 0.33
+_LOCKED_SHARE, _LOCKED_KMH = 0.25, 5
+"""A wheel is locked if it turns slower than the car moves by this share, and this much more."""
+
+_COST_PER_SECOND = 2
+_COST_OF_CRASH_AT_100_KMH = 200
+_COST_PER_METRE_AT_EDGE = 2
+_FREE_WIDTH = 0.5
+"""The middle share of the track's width, in which there is no cost for the edge."""
+
 _STALLED_KMH, _GRACE_TICKS = 5, 500
 _PIT_STOP_SECONDS, _LEAST_METRES_A_SECOND, _MARGIN_SECONDS = 84.5, 10, 0.05
 
@@ -50,7 +63,7 @@ class DrivingAids:
         self._steer = self._pedal = 0.0
 
     def apply(self, steer: float, pedal: float, sensors: Sensors) -> tuple[float, float]:
-        """The steering and the pedal that the server gets at this tick, for the policy's."""
+        """Turn the policy's steering and pedal into those that are sent at this tick."""
         self._steer += _SMOOTHING_RATE * (steer - self._steer)
         self._pedal += _SMOOTHING_RATE * (pedal - self._pedal)
         steering_range = _FULL_LOCK_KMH / max(sensors.one("speedX"), _FULL_LOCK_KMH)
@@ -58,7 +71,7 @@ class DrivingAids:
 
 
 class Gearbox:
-    """Shifts up at high revs, and down at low ones, whenever the revs follow the car's speed.
+    """Shifts up at high revs, and down at low ones, but only while the revs follow the car's speed.
 
     They do not while the clutch is open after a shift, or while braking has locked the wheels.
     To shift then would run through all gears at once.
@@ -81,7 +94,7 @@ class Gearbox:
 
 def _has_locked_wheel(sensors: Sensors) -> bool:
     slowest_kmh = 3.6 * _WHEEL_RADIUS * min(sensors.several("wheelSpinVel", 4))
-    return slowest_kmh < (1 - _MOST_SLIP) * sensors.one("speedX") - _STALLED_KMH
+    return slowest_kmh < (1 - _LOCKED_SHARE) * sensors.one("speedX") - _LOCKED_KMH
 
 
 def shaping_cost(sensors: Sensors, seconds: float, *, has_failed: bool) -> float:
@@ -92,9 +105,9 @@ def shaping_cost(sensors: Sensors, seconds: float, *, has_failed: bool) -> float
     """
     kmh = abs(sensors.one("speedX"))
     outward = max(abs(sensors.one("trackPos")) - _FREE_WIDTH, 0) / (1 - _FREE_WIDTH)
-    near_edge = _EDGE_FACTOR * outward**2 * kmh / 3.6
-    crash = _METRES_AT_100_KMH * (kmh / 100) ** 2 if has_failed else 0
-    return (_METRES_A_SECOND + near_edge) * seconds + crash
+    near_edge = _COST_PER_METRE_AT_EDGE * outward**2 * kmh / 3.6
+    crash = _COST_OF_CRASH_AT_100_KMH * (kmh / 100) ** 2 if has_failed else 0
+    return (_COST_PER_SECOND + near_edge) * seconds + crash
 
 
 def failure(sensors: Sensors, ticks: int) -> str | None:

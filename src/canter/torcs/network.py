@@ -6,7 +6,6 @@ namespace nobody else can reach it, and every race can have the same port.
 
 import contextlib
 import functools
-import os
 import shutil
 import socket
 import subprocess
@@ -29,7 +28,7 @@ class Network(Protocol):
         """Start `command`, which ends when this process does. `options` go to `Popen`."""
 
     def connect(self) -> socket.socket | None:
-        """A UDP socket that is connected to the port that the process has bound, or None so far."""
+        """A UDP socket that is connected to the process's port, or None if it has none yet."""
 
     def close(self) -> None: ...
 
@@ -38,13 +37,14 @@ class OwnNetwork:
     """A Linux network namespace that holds only the race, and one socket of this process."""
 
     def __init__(self) -> None:
+        assert allows_namespaces()
         self._link, self._their_link = socket.socketpair()
         self._link.setblocking(False)
         self._udp: socket.socket | None = None
 
     def start(self, command: Sequence[str], **options: Any) -> subprocess.Popen[bytes]:
         descriptor = self._their_link.fileno()
-        command = _in_namespace(descriptor, command)
+        command = [*_unshare(), *_linked(descriptor, command)]
         process = start_group(command, tethered=True, pass_fds=[descriptor], **options)
         self._sockets_table = Path(f"/proc/{process.pid}/net/udp")
         return process
@@ -53,6 +53,7 @@ class OwnNetwork:
         with contextlib.suppress(BlockingIOError, FileNotFoundError, ProcessLookupError):
             # Until the socket has come, the table may still be the machine's.
             self._udp = self._udp or socket.socket(fileno=socket.recv_fds(self._link, 1, 1)[1][0])
+            # After its header, each row's second column is a bound `ADDRESS:PORT`, in hexadecimal.
             if rows := self._sockets_table.read_text().splitlines()[1:]:
                 port = int(rows[0].split()[1].partition(":")[2], 16)
                 udp, self._udp = self._udp, None
@@ -87,21 +88,30 @@ class MachineNetwork:
         pass
 
 
-@functools.cache
 def allows_namespaces() -> bool:
     """Whether a race can have an `OwnNetwork`. Docker and some distributions forbid that."""
+    return bool(_unshare())
+
+
+@functools.cache
+def _unshare() -> tuple[str, ...]:
+    """The `unshare` command that works on this system, or an empty tuple if none does."""
     if sys.platform != "linux" or not shutil.which("unshare"):
-        return False
-    link, their_link = socket.socketpair()
-    with link, their_link:
-        command = _in_namespace(their_link.fileno(), ["/bin/sh", "-c", "exit"])
-        trial = subprocess.run(command, pass_fds=[their_link.fileno()], capture_output=True)
-    return trial.returncode == 0
+        return ()
+    # Some builds of TORCS also share a segment of memory, which any user may write to.
+    privileged = "unshare", "--net", "--ipc"
+    # Without privileges, it takes a user namespace to make the other two.
+    for unshare in (privileged, (*privileged, "--map-root-user")):
+        link, their_link = socket.socketpair()
+        with link, their_link:
+            descriptor = their_link.fileno()
+            command = [*unshare, *_linked(descriptor, ["/bin/sh", "-c", "exit"])]
+            if subprocess.run(command, pass_fds=[descriptor], capture_output=True).returncode == 0:
+                return unshare
+    return ()
 
 
-def _in_namespace(descriptor: int, command: Sequence[str]) -> list[str]:
-    # Some builds also share a segment of memory, which any user may write to, hence `--ipc`.
-    # A user other than root needs a user namespace to make the other two.
-    flags = ["--net", "--ipc", *(["--map-root-user"] if os.geteuid() else [])]
-    script = [sys.executable, "-I", "-S", str(Path(__file__).with_name("in_namespace.py"))]
-    return ["unshare", *flags, "--", *script, str(descriptor), *command]
+def _linked(descriptor: int, command: Sequence[str]) -> list[str]:
+    """A command line that sends a UDP socket over `descriptor`, and then runs `command`."""
+    script = Path(__file__).with_name("in_namespace.py")
+    return [sys.executable, "-I", "-S", str(script), str(descriptor), *command]

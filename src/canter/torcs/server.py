@@ -116,7 +116,10 @@ class TorcsServer:
             deadline = time.monotonic() + self._settings.timeout
             while not (connection := network.connect()) and not self.has_ended():
                 if time.monotonic() > deadline:
-                    raise ServerSilentError(f"has opened no port in {self._settings.timeout:g} s")
+                    raise ServerSilentError(
+                        f"has opened no port in {self._settings.timeout:g} s. The executable must "
+                        "start it as its own child, and not through a service such as Docker"
+                    )
                 time.sleep(_POLL_SECONDS)
         return connection
 

@@ -12,6 +12,7 @@ DRIVERS = 10
 
 _Name = Annotated[str, BeforeValidator(lambda x: str(x) if isinstance(x, os.PathLike) else x)]
 _Argument = Annotated[str, BeforeValidator(lambda x: str(x) if type(x) in (int, float) else x)]
+_USUAL_ROBOT_CARS, _ROBOT_CARS = 10, {"sparkle": 1, "scr_server": 0, "human": 0}
 _LAUNCHED = ("track", "opponents", "arguments")
 
 
@@ -26,9 +27,7 @@ class TorcsSettings(Section):
         3001, "The port of a running server. A launched one chooses its own.", ge=1, le=65535
     )
     track: str = setting("road/g-track-1", "The track's category and name.")
-    opponents: tuple[str, ...] = setting(
-        (), "Robots, such as `[bt, berniw]`. TORCS has ten cars of each.", max_length=39
-    )
+    opponents: tuple[str, ...] = setting((), "Robots, such as `[bt, berniw]`.", max_length=39)
     arguments: tuple[_Argument, ...] = setting(
         ("-nofuel", "-nodamage"), "Arguments for the executable, after `-r` and `-t`."
     )
@@ -50,6 +49,14 @@ class TorcsSettings(Section):
     @classmethod
     def _one_or_several(cls, value: object) -> object:
         return [value] if isinstance(value, str) else value
+
+    @field_validator("opponents")
+    @classmethod
+    def _have_cars(cls, robots: tuple[str, ...]) -> tuple[str, ...]:
+        for robot in robots:  # TORCS would silently leave the other cars out.
+            if robots.count(robot) > (cars := _ROBOT_CARS.get(robot, _USUAL_ROBOT_CARS)):
+                raise ValueError(f"should have at most {cars} of {robot}")
+        return robots
 
     @field_validator("track")
     @classmethod
