@@ -36,6 +36,25 @@ def test_a_program_is_killed_even_if_its_launcher_has_ended():
     assert_ends(pid)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="subreapers are Linux's")
+def test_a_killed_program_leaves_no_zombies_where_nothing_else_reaps_them():
+    # Like a container's first process, the outer program adopts orphans and never waits for them.
+    outer = """
+import ctypes, psutil, subprocess, sys
+ctypes.CDLL(None).prctl(36, ctypes.c_ulong(1))
+subprocess.run([sys.executable, "-c", sys.argv[1]], check=True)
+print(len(psutil.Process().children()))
+"""
+    canter = """
+import subprocess
+from canter.core.system.processes import kill_group, start_group
+script = start_group(["sh", "-c", "sleep 600 & echo; wait"], tethered=True, stdout=subprocess.PIPE)
+script.stdout.readline()
+kill_group(script)
+"""
+    assert subprocess.check_output([sys.executable, "-c", outer, canter], text=True) == "0\n"
+
+
 def test_a_tethered_program_ends_when_canter_is_killed():
     script = f"""
 import sys
