@@ -22,6 +22,10 @@ def deviation_after(state, values):
     return state, {"deviation": state.deviation}
 
 
+def noisy(values):
+    return (values + jax.random.normal(jax.random.key(0), values.shape),)
+
+
 @pytest.fixture(autouse=True)
 def without_other_tests_plugins(monkeypatch):
     """Other tests register their own export rules, and a user's function turns the cache off."""
@@ -109,6 +113,29 @@ def test_a_users_function_is_found_inside_a_wrapper(wrap, monkeypatch):
     monkeypatch.setattr(RunningMoments, "divisor", wrap(lambda _: 1))
     with pytest.raises(code_identity.UnknownCodeError):
         code_identity.definitions()
+
+
+@pytest.mark.usefixtures("without_accelerator")
+def test_a_program_is_exported_with_the_cache_or_without(tmp_path, monkeypatch):
+    """Or the two would round differently under some versions of JAX."""
+    monkeypatch.setattr(trace_cache, "source_files", functools.partial(list, ["a file"]))
+    texts = []
+    for cache_folder in (functools.partial(Path, tmp_path), lambda: None):
+        monkeypatch.setattr(trace_cache, "local_cache_folder", cache_folder)
+        compiled = trace_cache.cached_jit.__wrapped__(noisy)
+        texts.append(compiled.lower(np.ones(3, np.float32)).as_text())
+    assert list(tmp_path.glob("*-traced"))
+    assert texts[0] == texts[1]
+
+
+def test_a_program_that_cannot_be_exported_runs(capsys):
+    def printing(value):
+        jax.debug.print("got {}", value)
+        return (value + 1,)
+
+    assert trace_cache.cached_jit(printing)(2) == (3,)
+    jax.effects_barrier()
+    assert capsys.readouterr().out == "got 2\n"
 
 
 def test_a_damaged_file_is_replaced(run, tmp_path):

@@ -7,6 +7,9 @@ Canter's code, the libraries' versions, JAX's options, and the arguments' struct
 Canter cannot tell when a user's code has changed. So a program is always traced anew if its
 arguments hold a user's class, or if a user has replaced one of Canter's functions. A change
 that a program makes inside another library is not noticed.
+
+Exporting a program for storage can change its rounding: JAX 0.12 splits each fused multiply-add.
+So a program is exported even when it is not stored, and no result depends on the cache.
 """
 
 import contextlib
@@ -59,10 +62,17 @@ def cached_jit(function: Callable[..., PyTree], states: int = 0) -> Callable[...
             results = function(*structure.unflatten(leaves))
             return [x.flatten_up_to(results[n]) for n, x in enumerate(of_states)], results[states:]
 
-        file = _file_for(function, structure, repr([jax.typeof(leaf) for leaf in leaves]))
-        if file is None:
+        program = None
+        # An exported program is for one platform. Beside an accelerator, a run may use the CPU too.
+        if jax.default_backend() == "cpu" and not any(map(jax.config.values.get, _DEBUGGING)):
+            file = _file_for(function, structure, repr([jax.typeof(leaf) for leaf in leaves]))
+            # JAX cannot export all that a user may write, such as `jax.debug.print`. Any other
+            # error is raised again by the plain call below.
+            with contextlib.suppress(Exception):
+                program = _read_or_trace(file, flat, leaves)
+        if program is None:
             return function(*arguments)
-        new_states, others = _call(_read_or_trace(file, flat, leaves), leaves)
+        new_states, others = _call(program, leaves)
         return (*map(jax.tree.unflatten, of_states, new_states), *others)
 
     return jax.jit(traced, donate_argnums=tuple(range(states)), compiler_options=quick_compiler())
@@ -80,32 +90,33 @@ def _call(program: jax.export.Exported, leaves: list[jax.Array]) -> PyTree:
 
 
 def _read_or_trace(
-    file: Path, flat: Callable[..., PyTree], leaves: list[jax.Array]
+    file: Path | None, flat: Callable[..., PyTree], leaves: list[jax.Array]
 ) -> jax.export.Exported:
-    """The program in `file`. If that is missing or damaged, `flat` is traced and stored there."""
+    """The program in `file`. If that is missing or damaged, `flat` is traced and stored there.
+
+    Without a `file`, `flat` is traced and not stored.
+    """
     size = hashlib.sha256().digest_size
     with contextlib.suppress(OSError):
-        stored = file.read_bytes()
+        stored = file.read_bytes() if file else b""
         if stored[:size] == hashlib.sha256(stored[size:]).digest():
             return jax.export.deserialize(bytearray(stored[size:]))
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in leaves]
     allowed = [jax.export.DisabledSafetyCheck.custom_call(convolution.TARGET)]
     program = jax.export.export(jax.jit(flat), disabled_checks=allowed)(*shapes).serialize()
-    with contextlib.suppress(OSError):  # A full or read-only disk costs some speed, and no more.
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_bytes(hashlib.sha256(program).digest() + program)
+    if file:
+        with contextlib.suppress(OSError):  # A full or read-only disk only costs some speed.
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(hashlib.sha256(program).digest() + program)
     # The first run compiles what later runs will read, so that they find it in the compile cache.
     return jax.export.deserialize(program)
 
 
 def _file_for(function: Callable[..., PyTree], structure: object, shapes: str) -> Path | None:
     """The cache file of `function` for such arguments, or None if it must be traced anew."""
-    options = dict(jax.config.values)
-    # A stored program is for one platform. Beside an accelerator, a run may also use the CPU.
-    if any(map(options.get, _DEBUGGING)) or jax.default_backend() != "cpu":
-        return None
     if (folder := local_cache_folder()) is None:
         return None
+    options = dict(jax.config.values)
     del options["jax_compilation_cache_dir"]
     versions = [library.__version__ for library in (jax, jaxlib, np, eqx)]
     name = function.__module__, function.__qualname__
