@@ -158,7 +158,8 @@ def test_the_q_filter_lets_a_goal_task_outgrow_poor_demonstrations(tmp_path):
     demos = {"demos": demonstrate(tmp_path / "set", Bits(4), bungler, 40)}
 
     def trained(**cloning):
-        cloning |= demos | {"until": None, "updates": 2}
+        # With two cloning steps for each update, one run in four never outgrows them.
+        cloning |= demos | {"until": None, "updates": 1}
         settings = tiny("sac", env={"kwargs": {"size": 4}}, replay=demos, cloning=cloning)
         settings["network"]["hidden"] = [64, 64]
         agent = canter.train(f"{GOAL_TASKS}:Bits", steps=3000, settings=settings)

@@ -45,8 +45,11 @@ def settings_for(case):
         settings["learner"]["entropy"] = 0.2  # Or most runs give up the joker before they learn it.
     if case.learner in ("td3", "ddpg"):  # Or one run in ten sticks at a bound.
         settings["learner"]["action_penalty"] = 0.1
-    if (case.learner, case.observation) == ("dqn", "entities"):  # Or one run in eight falls short.
+    if case.learner == "dqn" and case.observation in ("entities", "cameras"):
+        # Or up to one run in three falls short.
         settings = merge(settings, {"learner": {"exploration": 0.6}, "replay": {"size": 2000}})
+    if (case.learner, case.actions) == ("sac", "hybrid"):  # Or one run in fifteen falls short.
+        settings["learner"]["initial_temperature"] = 0.5
     if (case.learner, case.actions, case.memory) == ("sac", "branches", "lstm"):
         # Or half of the runs settle on a wrong choice before the memory works.
         settings["learner"]["initial_temperature"] = 0.5
