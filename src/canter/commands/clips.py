@@ -36,7 +36,7 @@ def inspect_clip(path: Path, settings: Mapping[str, object], preview: Path | Non
 
     The retargeted clip is also written to `preview`, which is an .mp4, a .gif or a .bvh file.
     """
-    clip, facts = load(validated(ClipSettings, {**settings, "path": path}, "clip"))
+    clip, facts, _ = load(validated(ClipSettings, {**settings, "path": path}, "clip"))
     if preview and preview.resolve() == path.resolve():
         raise UsageError(f"the preview would overwrite the clip {path}. Choose another name.")
     if preview:

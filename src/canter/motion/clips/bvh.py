@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,6 +10,7 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from canter.core.errors import UsageError
+from canter.motion.clips.animation import Animation, Joint
 from canter.motion.clips.files import LONGEST_FRAME, MAX_NUMBER, SHORTEST_FRAME, fault, read_text
 
 log = logging.getLogger(__name__)
@@ -22,7 +23,7 @@ _NAME = re.compile(r"[^\n{]*")
 
 
 @dataclass
-class Joint:
+class BvhJoint:
     """A joint or an end site of a BVH skeleton. `parent` is an index, and -1 for the root."""
 
     name: str
@@ -38,39 +39,40 @@ class BvhMotion:
     """The content of a BVH file: a skeleton, and its channel values for each frame."""
 
     file: Path
-    joints: list[Joint]
+    joints: list[BvhJoint]
     """Joints and end sites, in depth-first order."""
     frame_seconds: float
     values: np.ndarray
     """`[frame, channel]`."""
 
-    def chain(self, joint: int) -> list[int]:
-        """The indices of the joints from the root down to `joint`."""
-        parent = self.joints[joint].parent
-        return [joint] if parent < 0 else [*self.chain(parent), joint]
-
-    def children(self, joint: int) -> list[int]:
-        return [index for index, each in enumerate(self.joints) if each.parent == joint]
-
-    def posed(self, wanted: Iterable[int]) -> tuple[dict[int, np.ndarray], dict[int, Rotation]]:
-        """World positions `[frame, 3]` and rotations of the joints in `wanted` and their ancestors.
-
-        Both results are keyed by joint index.
-        """
-        count = len(self.values)
-        positions, rotations = {-1: np.zeros((count, 3))}, {-1: Rotation.identity(count)}
-        for index in sorted({each for joint in wanted for each in self.chain(joint)}):
-            joint = self.joints[index]
-            offset, rotation = np.tile(joint.offset, (count, 1)), rotations[joint.parent]
+    def animation(self) -> Animation:
+        """Forward kinematics: where every joint is in each frame."""
+        count, size = len(self.values), len(self.joints)
+        positions, quaternions = np.zeros((count, size + 1, 3)), np.zeros((count, size + 1, 4))
+        rest = np.zeros((size + 1, 3))
+        quaternions[:, -1, 3] = 1  # The extra joint is the world, which is a root's parent.
+        for index, joint in enumerate(self.joints):
+            offset = np.tile(joint.offset, (count, 1))
+            rotation = above = Rotation.from_quat(quaternions[:, joint.parent])
             for name, column in joint.channels.items():
                 axis, values = "xyz".index(name[0]), self.values[:, column]
                 if name.endswith("position"):
                     offset[:, axis] = values  # In place of the offset, not on top of it.
                 else:
-                    rotation *= Rotation.from_rotvec(np.outer(np.radians(values), np.eye(3)[axis]))
-            positions[index] = positions[joint.parent] + rotations[joint.parent].apply(offset)
-            rotations[index] = rotation
-        return positions, rotations
+                    turn = Rotation.from_rotvec(np.outer(np.radians(values), np.eye(3)[axis]))
+                    rotation = rotation * turn
+            positions[:, index] = positions[:, joint.parent] + above.apply(offset)
+            quaternions[:, index] = rotation.as_quat()
+            rest[index] = rest[joint.parent] + joint.offset
+        return Animation(
+            self.file,
+            [Joint(each.name, each.parent, each.is_site) for each in self.joints],
+            self.frame_seconds,
+            positions[:, :-1],
+            quaternions[:, :-1],
+            rest[:-1],
+            np.tile([0.0, 0, 0, 1], (size, 1)),
+        )
 
 
 def read_bvh(file: Path) -> BvhMotion:
@@ -134,8 +136,8 @@ class _HeaderReader:
         return match[0].strip()
 
 
-def _hierarchy(words: _HeaderReader) -> list[Joint]:
-    joints: list[Joint] = []
+def _hierarchy(words: _HeaderReader) -> list[BvhJoint]:
+    joints: list[BvhJoint] = []
     above: list[int] = []
     columns = 0
     while above or not joints:
@@ -157,7 +159,7 @@ def _hierarchy(words: _HeaderReader) -> list[Joint]:
             if len(joints) == MAX_JOINTS or len(above) == MAX_DEPTH:
                 limits = f"{MAX_JOINTS:,} joints or {MAX_DEPTH} levels"
                 raise words.fault(f"the skeleton is over the limit of {limits}")
-            joints.append(Joint(words.name(), above[-1] if above else -1, is_site=word == "end"))
+            joints.append(BvhJoint(words.name(), above[-1] if above else -1, is_site=word == "end"))
             above.append(len(joints) - 1)
             words.expect("{")
     return joints

@@ -17,7 +17,7 @@ from canter.motion.clips.deepmimic import read_deepmimic
 from canter.motion.clips.files import check_length
 from canter.motion.clips.finishing import NEAR, best_cycle, closed, grounded
 from canter.motion.clips.gait import generated_walk
-from canter.motion.clips.retargeting import retarget
+from canter.motion.clips.retargeting import Retargeting, retarget
 from canter.motion.settings import ClipSettings
 from canter.tasks import CLIP_SUFFIXES
 
@@ -33,6 +33,8 @@ class LoadedClip(NamedTuple):
     clip: Clip
     facts: Values
     """The file's format and length, and how its skeleton was read, for `canter inspect`."""
+    retargeting: Retargeting | None = None
+    """None for a DeepMimic clip, which is of the humanoid already."""
 
 
 def load_clip(path: str | os.PathLike[str], **settings: object) -> Clip:
@@ -64,14 +66,14 @@ def load(settings: ClipSettings) -> LoadedClip:
 @functools.lru_cache(maxsize=64)
 def _load(file: Path, version: object, dumped: str) -> LoadedClip:
     settings = ClipSettings.model_validate_json(dumped)
-    clip, facts = (_from_bvh if file.suffix.lower() == ".bvh" else _from_deepmimic)(file, settings)
-    clip = grounded(clip)
+    loaded = (_from_bvh if file.suffix.lower() == ".bvh" else _from_deepmimic)(file, settings)
+    clip = grounded(loaded.clip)
     if settings.loop is None and not clip.loops and clip.seconds < _SHORT_SECONDS:
         log.warning(
             f"{file.name} lasts {clip.seconds:.1f} s and does not seem to loop, so every episode "
             "will be as short. If it is one cycle, give it `loop: true`."
         )
-    return LoadedClip(clip.towards(*settings.goal) if settings.goal else clip, facts)
+    return loaded._replace(clip=clip.towards(*settings.goal) if settings.goal else clip)
 
 
 def _from_bvh(file: Path, settings: ClipSettings) -> LoadedClip:
@@ -80,8 +82,8 @@ def _from_bvh(file: Path, settings: ClipSettings) -> LoadedClip:
     facts = {"format": "bvh", "frames": count, "seconds": (count - 1) * motion.frame_seconds}
     motion = dataclasses.replace(motion, values=_chosen(motion.values, settings))
     check_length(file, (len(motion.values) - 1) * motion.frame_seconds)
-    clip, skeleton = retarget(motion, settings)
-    return LoadedClip(_looped(clip, settings.loop), facts | {"skeleton": skeleton})
+    found = retarget(motion.animation(), settings)
+    return LoadedClip(_looped(found.clip, settings.loop), facts | {"skeleton": found.facts}, found)
 
 
 def _from_deepmimic(file: Path, settings: ClipSettings) -> LoadedClip:

@@ -5,8 +5,8 @@ from the positions of its joints instead. A joint's own rotation is used only af
 correction, which is estimated from the clip.
 """
 
-import dataclasses
 import math
+from typing import NamedTuple
 
 import numpy as np
 from scipy import ndimage
@@ -15,7 +15,7 @@ from scipy.spatial.transform import Rotation
 from canter.core.errors import UsageError
 from canter.core.settings import Values
 from canter.motion import body
-from canter.motion.clips.bvh import BvhMotion
+from canter.motion.clips.animation import Animation
 from canter.motion.clips.clip import RATE, Clip, resampled
 from canter.motion.clips.skeletons import match_joints
 from canter.motion.kinematics import about_z, angles_of, poses_of
@@ -48,14 +48,31 @@ _THIGH, _SHIN = ("thigh", "shin"), ("shin", "foot")
 Points = dict[str, np.ndarray]
 
 
-def retarget(motion: BvhMotion, settings: ClipSettings) -> tuple[Clip, Values]:
-    """Return the humanoid's clip, and the axes, scale and joint roles that were inferred."""
+class Retargeting(NamedTuple):
+    """An animation as the humanoid performs it, and how the two correspond."""
+
+    clip: Clip
+    """It is not cut into a loop. Its frames are evenly spread from `source`'s first to its last."""
+    source: Animation
+    """The frames that were used."""
+    joints: dict[str, int]
+    """For each role, such as `left_shin`, the index of its joint in `source`."""
+    rotation: Rotation
+    """Turns a direction in the file's world into that direction in the clip's world."""
+    scale: float
+    """The clip's metres for each of the file's units."""
+    facts: Values
+    """What was inferred, for `canter inspect`."""
+
+
+def retarget(motion: Animation, settings: ClipSettings) -> Retargeting:
+    """Find the humanoid's poses that follow `motion`."""
     joints = match_joints(motion, settings.joints)
     has_rest = (
         _starts_with_rest_pose(motion, joints) if settings.t_pose is None else settings.t_pose
     )
-    if has_rest and len(motion.values) > 2:
-        motion = dataclasses.replace(motion, values=motion.values[1:])
+    if has_rest and len(motion.positions) > 2:
+        motion = motion.cut(slice(1, None))
     points, rotations = _tracks(motion, joints)
     rise = (_between(points, "arm") - _between(points, "foot")).mean(0)
     up: str = settings.up or max(_AXES, key=lambda name: _AXES[name] @ rise)
@@ -73,32 +90,33 @@ def retarget(motion: BvhMotion, settings: ClipSettings) -> tuple[Clip, Values]:
     forward = upright.apply(_AXES[settings.facing]) if settings.facing else forward
     heading = math.atan2(forward[1], forward[0])
     ahead = upright.apply(about_z(heading).apply(_AXES["x"]), inverse=True)
-    return clip.turned(-heading), {
+    facts = {
         "up": up,
         "facing": max(_AXES, key=lambda name: _AXES[name] @ ahead),
         "scale": float(f"{scale:.4g}"),
         "t_pose": has_rest,
         "joints": {role: motion.joints[index].name for role, index in joints.items()},
     }
+    rotation = about_z(-heading) * upright
+    return Retargeting(clip.turned(-heading), motion, joints, rotation, scale, facts)
 
 
-def _starts_with_rest_pose(motion: BvhMotion, joints: dict[str, int]) -> bool:
+def _starts_with_rest_pose(motion: Animation, joints: dict[str, int]) -> bool:
     """Whether the move from the first frame to the second is far larger than the later moves."""
-    positions, _ = dataclasses.replace(motion, values=motion.values[:20]).posed(joints.values())
+    positions = motion.positions[:20].swapaxes(0, 1)
     moves = np.linalg.norm(np.diff([positions[x] for x in joints.values()], axis=1), axis=-1)
     first, *later = moves.mean(0)
     size = np.ptp([positions[x][0] for x in joints.values()], axis=0).max()
     return bool(later and first > max(_REST_JUMP * np.median(later), size / 50))
 
 
-def _tracks(motion: BvhMotion, joints: dict[str, int]) -> tuple[Points, dict[str, Rotation]]:
+def _tracks(motion: Animation, joints: dict[str, int]) -> tuple[Points, dict[str, Rotation]]:
     """Return the smoothed positions and the rotations of the joints, resampled to `RATE`.
 
     Both are in world coordinates and keyed by role, such as `left_shin`. The positions also have a
     `waist`.
     """
-    positions, rotations = motion.posed(joints.values())
-    times = motion.frame_seconds * np.arange(len(motion.values))
+    positions, times = motion.positions.swapaxes(0, 1), motion.times
     points = {role: positions[index] for role, index in joints.items()}
     hips, shoulders = _between(points, "thigh"), _between(points, "arm")
     middle = hips + _WAIST * (shoulders - hips)
@@ -117,11 +135,11 @@ def _tracks(motion: BvhMotion, joints: dict[str, int]) -> tuple[Points, dict[str
 
     return (
         {role: resampled(smoothed(track), times) for role, track in points.items()},
-        {role: resampled(rotations[index], times) for role, index in joints.items()},
+        {role: resampled(motion.rotations(index), times) for role, index in joints.items()},
     )
 
 
-def _check_bones(motion: BvhMotion, points: Points, leg: float) -> None:
+def _check_bones(motion: Animation, points: Points, leg: float) -> None:
     limbs = _THIGH, _SHIN, ("arm", "forearm"), ("forearm", "hand")
     bones = [(f"{side}_{a}", f"{side}_{b}") for side in body.SIDES for a, b in limbs]
     for ends in (*bones, ("left_thigh", "right_thigh"), ("left_arm", "right_arm")):

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from canter.core.errors import UsageError, suggest
 from canter.motion.body import SIDES
-from canter.motion.clips.bvh import BvhMotion
+from canter.motion.clips.animation import Animation
 
 _LIMBS = {
     "thigh": ("upleg", "upperleg", "thigh", "femur", "hip"),
@@ -26,7 +26,7 @@ ROLES = ("head", *(f"{side}_{part}" for side in SIDES for part in _LIMBS))
 _REQUIRED = [role for role in ROLES if role.rpartition("_")[2] not in ("head", "toe")]
 
 
-def match_joints(motion: BvhMotion, given: Mapping[str, str]) -> dict[str, int]:
+def match_joints(motion: Animation, given: Mapping[str, str]) -> dict[str, int]:
     """Map each role in `ROLES`, such as `left_shin`, to the index of its joint in `motion`.
 
     `given` maps roles to joint names, and the other roles are recognised from the joints' names.
@@ -54,7 +54,7 @@ def match_joints(motion: BvhMotion, given: Mapping[str, str]) -> dict[str, int]:
     return {role: found[role] for role in ROLES if role in found}
 
 
-def _recognised(motion: BvhMotion) -> dict[str, int]:
+def _recognised(motion: Animation) -> dict[str, int]:
     known: dict[str, int] = {}
     for index, joint in enumerate(motion.joints):
         for spelling in () if joint.is_site else _spellings(joint.name):
@@ -83,7 +83,7 @@ def _spellings(name: str) -> list[str]:
     return ["".join(words[start:]) for start in range(len(words))]
 
 
-def _problem(motion: BvhMotion, found: dict[str, int]) -> str | None:
+def _problem(motion: Animation, found: dict[str, int]) -> str | None:
     if lacking := [role for role in _REQUIRED if role not in found]:
         return f"no joint was recognised as {', '.join(lacking)}"
     for side, chain in ((side, chain) for side in SIDES for chain in _CHAINS):
