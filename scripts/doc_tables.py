@@ -12,7 +12,8 @@ from canter.core.atari import AtariSettings
 from canter.core.settings import Section, tracing_of
 from canter.curricula.settings import KINDS, CurriculumSettings
 from canter.learners.kinds import LEARNERS
-from canter.motion.settings import ClipSettings, ImitationRewardSettings, MimicSettings
+from canter.motion.clips.settings import ClipSettings
+from canter.motion.settings import ImitationRewardSettings, MimicSettings
 from canter.rewards.kinds import REWARDS
 from canter.torcs.settings import TorcsSettings
 from canter.unity.settings import PlayerSettings

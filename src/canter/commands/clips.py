@@ -23,8 +23,8 @@ from canter.evaluation.screens import video
 from canter.motion import Clip, write_bvh
 from canter.motion.clips.clip import FEWEST_FRAMES, RATE
 from canter.motion.clips.loading import load
+from canter.motion.clips.settings import ClipSettings
 from canter.motion.renderer import REFERENCE, Renderer
-from canter.motion.settings import ClipSettings
 from canter.tasks import is_batched
 
 _PREVIEW_SECONDS = 3

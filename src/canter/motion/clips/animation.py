@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from canter.motion.settings import Axis
+from canter.motion.clips.settings import Axis
 
 
 class Joint(NamedTuple):

@@ -18,7 +18,7 @@ from canter.motion.clips.files import check_length
 from canter.motion.clips.finishing import NEAR, best_cycle, closed, grounded
 from canter.motion.clips.gait import generated_walk
 from canter.motion.clips.retargeting import Retargeting, retarget
-from canter.motion.settings import ClipSettings
+from canter.motion.clips.settings import ClipSettings
 from canter.tasks import CLIP_SUFFIXES
 
 log = logging.getLogger(__name__)

@@ -17,9 +17,9 @@ from canter.core.settings import Values
 from canter.motion import body
 from canter.motion.clips.animation import Animation
 from canter.motion.clips.clip import RATE, Clip, resampled
+from canter.motion.clips.settings import ClipSettings
 from canter.motion.clips.skeletons import match_joints
 from canter.motion.kinematics import about_z, angles_of, poses_of
-from canter.motion.settings import ClipSettings
 
 _SMOOTHING_SECONDS = 0.017
 """The standard deviation of a Gaussian filter that halves the power at 8 Hz."""
