@@ -8,7 +8,7 @@ import numpy as np
 from canter.core.seeds import SEED_RANGE
 from canter.core.settings import Values, validated
 from canter.motion import body
-from canter.motion.clips.clip import RATE
+from canter.motion.clips.clip import RATE, Clip
 from canter.motion.clips.loading import as_clips
 from canter.motion.humanoid_batch import HumanoidBatch
 from canter.motion.renderer import CHARACTER, REFERENCE, Renderer
@@ -44,6 +44,16 @@ class Mimic(gymnasium.Env):
     def pose(self) -> np.ndarray:
         """The character's current pose, laid out like a row of `Clip.poses`."""
         return self._humanoids.poses[0].copy()
+
+    @property
+    def clip(self) -> Clip:
+        """The clip that the character is imitating in this episode."""
+        return self._humanoids.playing(0)[0]
+
+    @property
+    def frame(self) -> int:
+        """The index of the frame of `clip` that the character should match now."""
+        return self._humanoids.playing(0)[1]
 
     def reset(
         self, *, seed: int | None = None, options: Values | None = None

@@ -49,6 +49,10 @@ class HumanoidBatch:
         rows = self._rows[lanes]
         return ReferenceFrames(*(column[rows] for column in self._library.frames))
 
+    def playing(self, lane: int) -> tuple[Clip, int]:
+        """The clip of one lane's episode, and the index of its current frame."""
+        return self._library.locate(int(self._rows[lane]))
+
     def start(
         self, lanes: np.ndarray, seeds: np.ndarray, options: Mapping[str, object]
     ) -> np.ndarray:

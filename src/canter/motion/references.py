@@ -57,6 +57,11 @@ class ClipLibrary:
         """The index in `frames` of the first frame of each of `clips`."""
         return self._edges[[self._numbers[clip] for clip in clips]]
 
+    def locate(self, row: int) -> tuple[Clip, int]:
+        """The clip that a row of `frames` belongs to, and the row's index within that clip."""
+        number = int(np.searchsorted(self._edges, row, side="right")) - 1
+        return self.clips[number], row - int(self._edges[number])
+
     def renewed(self, clips: Sequence[Clip], rows: np.ndarray) -> tuple["ClipLibrary", np.ndarray]:
         """Return a new library for `clips`, and `rows` converted to indices into that library.
 
