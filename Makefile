@@ -60,10 +60,11 @@ peers:  ## What the benchmarks compare against, in an environment of its own.
 .venv/pyvenv.cfg:
 	$(PYTHON) -m venv .venv
 
-# For the manual's JavaScript example, which is skipped where there is no npm.
-.venv/.node: | .venv/pyvenv.cfg
+# For the manual's JavaScript example and Khronos's glTF validator. Their tests are skipped without npm.
+.venv/.node: Makefile | .venv/pyvenv.cfg
 	if command -v npm >/dev/null; then \
-	  npm install --silent --no-save --prefix .venv/node onnxruntime-web@1.31.1 && touch $@; fi
+	  npm install --silent --no-save --prefix .venv/node onnxruntime-web@1.31.1 \
+	    gltf-validator@2.0.0-dev.3.10 && touch $@; fi
 
 .venv/.base: pyproject.toml constraints.txt | .venv/pyvenv.cfg
 	$(INSTALL) --editable .

@@ -48,7 +48,8 @@ def inspect_path(path: Path) -> Values:
     if path.suffix.lower() == ".onnx":
         return _model(path)
     raise UsageError(
-        f"{path} is no run or dataset, and no .safetensors, .onnx, .yaml, .demo, .bvh or .txt file."
+        f"{path} is no run or dataset, and no .safetensors, .onnx, .yaml, .demo, .bvh, .glb, "
+        ".gltf, .fbx or .txt file."
     )
 
 

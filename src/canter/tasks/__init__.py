@@ -20,7 +20,7 @@ _SIMULATORS = {
     "canter/Torcs-v0": ("canter.torcs.env:Torcs", "executable"),
 }
 """By id: the entry point, and the keyword argument that holds file paths."""
-CLIP_SUFFIXES = (".bvh", ".txt", ".json")
+CLIP_SUFFIXES = (".bvh", ".glb", ".gltf", ".fbx", ".txt", ".json")
 
 
 def register_tasks() -> None:

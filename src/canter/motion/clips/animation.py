@@ -17,6 +17,8 @@ class Joint(NamedTuple):
     parent: int
     is_site: bool = False
     """Whether it only marks the tip of its parent's bone, as a BVH `End Site` does."""
+    node: int | None = None
+    """Its index among the nodes of a glTF or FBX file."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +41,14 @@ class Animation:
     """The axis that the format says points up. BVH does not say."""
     name: str | None = None
     """The animation's name, in a format whose files may hold several."""
+    unit: float | None = None
+    """The metres for each unit that the format says. BVH does not say."""
+    mirrored: bool = False
+    """Whether a negative scale mirrors the body, so that the joints named left are on its right."""
+    start_seconds: float = 0.0
+    """The time of the first frame, on the file's own clock."""
+    file_frames: int | None = None
+    """How many frames the whole animation has in the file, of which these may be a part."""
 
     @property
     def times(self) -> np.ndarray:
@@ -59,4 +69,10 @@ class Animation:
 
     def cut(self, frames: slice) -> Self:
         """A copy with only these frames."""
-        return replace(self, positions=self.positions[frames], quaternions=self.quaternions[frames])
+        first = frames.indices(len(self.positions))[0]
+        return replace(
+            self,
+            positions=self.positions[frames],
+            quaternions=self.quaternions[frames],
+            start_seconds=self.start_seconds + first * self.frame_seconds,
+        )

@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -11,11 +11,20 @@ from scipy.spatial.transform import Rotation
 
 from canter.core.errors import UsageError
 from canter.motion.clips.animation import Animation, Joint
-from canter.motion.clips.files import LONGEST_FRAME, MAX_NUMBER, SHORTEST_FRAME, fault, read_text
+from canter.motion.clips.files import (
+    LONGEST_FRAME,
+    MAX_DEPTH,
+    MAX_FRAMES,
+    MAX_JOINTS,
+    MAX_NUMBER,
+    SHORTEST_FRAME,
+    chosen_frames,
+    fault,
+    read_text,
+)
+from canter.motion.clips.settings import ClipSettings
 
 log = logging.getLogger(__name__)
-
-MAX_JOINTS, MAX_DEPTH, MAX_FRAMES = 1000, 64, 100_000
 
 _CHANNELS = [f"{axis}{kind}" for kind in ("position", "rotation") for axis in "xyz"]
 _WORD = re.compile(r"[{}:]|[^\s{}:]+")
@@ -73,6 +82,15 @@ class BvhMotion:
             rest[:-1],
             np.tile([0.0, 0, 0, 1], (size, 1)),
         )
+
+
+def read_bvh_animation(file: Path, settings: ClipSettings) -> Animation:
+    """The frames of a BVH file that `settings` choose."""
+    motion = read_bvh(file)
+    count, seconds = len(motion.values), motion.frame_seconds
+    frames = chosen_frames(file, count, seconds, len(motion.joints), settings)
+    animation = replace(motion, values=motion.values[frames]).animation()
+    return replace(animation, start_seconds=frames.start * seconds, file_frames=count)
 
 
 def read_bvh(file: Path) -> BvhMotion:

@@ -1,22 +1,22 @@
-"""Loads a clip from a BVH or DeepMimic file."""
+"""Loads a clip from a BVH, glTF, FBX or DeepMimic file."""
 
-import dataclasses
 import functools
 import logging
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from canter.core.errors import SettingError, UsageError
 from canter.core.settings import Values, validated
-from canter.motion.clips.bvh import read_bvh
+from canter.motion.clips.bvh import read_bvh_animation
 from canter.motion.clips.clip import Clip
+from canter.motion.clips.clip_source import ClipSource
 from canter.motion.clips.deepmimic import read_deepmimic
-from canter.motion.clips.files import check_length
+from canter.motion.clips.files import check_length, frame_range
 from canter.motion.clips.finishing import NEAR, best_cycle, closed, grounded
 from canter.motion.clips.gait import generated_walk
+from canter.motion.clips.gltf import read_gltf
 from canter.motion.clips.retargeting import Retargeting, retarget
 from canter.motion.clips.settings import ClipSettings
 from canter.tasks import CLIP_SUFFIXES
@@ -24,7 +24,14 @@ from canter.tasks import CLIP_SUFFIXES
 log = logging.getLogger(__name__)
 
 _SHORT_SECONDS = 1
-_FOR_BVH = ("up", "facing", "scale", "t_pose", "joints")
+_FOR_SKELETONS = ("up", "facing", "scale", "t_pose", "joints")
+_FOR_SCENES = ("animation", "character")
+_READERS = {
+    ".bvh": ("bvh", read_bvh_animation),
+    ".glb": ("gltf", read_gltf),
+    ".gltf": ("gltf", read_gltf),
+}
+"""By suffix: the format's name, and its reader. Any other clip is DeepMimic's."""
 
 
 class LoadedClip(NamedTuple):
@@ -38,7 +45,7 @@ class LoadedClip(NamedTuple):
 
 
 def load_clip(path: str | os.PathLike[str], **settings: object) -> Clip:
-    """Load a BVH or DeepMimic file as a `Clip`. `settings` are the fields of `ClipSettings`."""
+    """Load a motion file as a `Clip`. `settings` are the fields of `ClipSettings`."""
     return load(validated(ClipSettings, settings | {"path": path}, "clip")).clip
 
 
@@ -58,7 +65,8 @@ def load(settings: ClipSettings) -> LoadedClip:
     """Load a clip. The result is cached, since training, evaluation and videos each need it."""
     file = Path(settings.path).expanduser().absolute()
     if file.suffix.lower() not in CLIP_SUFFIXES:
-        raise UsageError(f"{file} is not a clip: those are .bvh files, or DeepMimic's .txt.")
+        kinds = ", ".join(_READERS)
+        raise UsageError(f"{file} is not a clip: those are {kinds} files, or DeepMimic's .txt.")
     status = file.stat() if file.exists() else None
     return _load(file, status and (status.st_mtime_ns, status.st_size), settings.model_dump_json())
 
@@ -66,7 +74,9 @@ def load(settings: ClipSettings) -> LoadedClip:
 @functools.lru_cache(maxsize=64)
 def _load(file: Path, version: object, dumped: str) -> LoadedClip:
     settings = ClipSettings.model_validate_json(dumped)
-    loaded = (_from_bvh if file.suffix.lower() == ".bvh" else _from_deepmimic)(file, settings)
+    loaded = (_from_skeleton if file.suffix.lower() in _READERS else _from_deepmimic)(
+        file, settings
+    )
     clip = grounded(loaded.clip)
     if settings.loop is None and not clip.loops and clip.seconds < _SHORT_SECONDS:
         log.warning(
@@ -76,40 +86,39 @@ def _load(file: Path, version: object, dumped: str) -> LoadedClip:
     return loaded._replace(clip=clip.towards(*settings.goal) if settings.goal else clip)
 
 
-def _from_bvh(file: Path, settings: ClipSettings) -> LoadedClip:
-    motion = read_bvh(file)
-    count = len(motion.values)
-    facts = {"format": "bvh", "frames": count, "seconds": (count - 1) * motion.frame_seconds}
-    motion = dataclasses.replace(motion, values=_chosen(motion.values, settings))
-    check_length(file, (len(motion.values) - 1) * motion.frame_seconds)
-    found = retarget(motion.animation(), settings)
-    return LoadedClip(_looped(found.clip, settings.loop), facts | {"skeleton": found.facts}, found)
+def _from_skeleton(file: Path, settings: ClipSettings) -> LoadedClip:
+    format, read = _READERS[file.suffix.lower()]
+    if format == "bvh":
+        _refuse(settings, _FOR_SCENES, f"{file} holds one animation of one character")
+    motion = read(file, settings)
+    count = motion.file_frames or len(motion.positions)
+    facts: Values = {"format": format} | ({"animation": motion.name} if motion.name else {})
+    facts |= {"frames": count, "seconds": (count - 1) * motion.frame_seconds}
+    found = retarget(motion, settings)
+    clip, first = _looped(found.clip, settings.loop)
+    clip = replace(clip, source=ClipSource.of(found, clip, first))
+    return LoadedClip(clip, facts | {"skeleton": found.facts}, found)
 
 
 def _from_deepmimic(file: Path, settings: ClipSettings) -> LoadedClip:
-    if given := [name for name in _FOR_BVH if getattr(settings, name) not in (None, {})]:
-        raise UsageError(f"{file} is already of the humanoid, and `{given[0]}` is only for BVH.")
+    _refuse(settings, _FOR_SKELETONS + _FOR_SCENES, f"{file} is one clip, of the humanoid already")
     rows = read_deepmimic(file)
     facts = {"format": "deepmimic", "frames": len(rows.values), "seconds": float(rows.times[-1])}
-    rows = rows._replace(values=_chosen(rows.values, settings))
+    rows = rows._replace(values=rows.values[frame_range(file, len(rows.values), settings)])
     check_length(file, rows.times[-1])
     clip, loop = rows.as_clip(), settings.loop
     if rows.loops and not settings.frames and loop is not False:
         return LoadedClip(closed(clip), facts)
-    return LoadedClip(_looped(clip, loop if rows.loops else bool(loop)), facts)
+    return LoadedClip(_looped(clip, loop if rows.loops else bool(loop))[0], facts)
 
 
-def _chosen(values: np.ndarray, settings: ClipSettings) -> np.ndarray:
-    first, last = settings.frames or (0, len(values) - 1)
-    if not first < last < len(values):
-        raise UsageError(
-            f"{settings.path} has the frames 0 to {len(values) - 1}, so `frames` cannot be "
-            f"[{first}, {last}]."
-        )
-    return values[first : last + 1]
+def _refuse(settings: ClipSettings, names: tuple[str, ...], reason: str) -> None:
+    if given := [name for name in names if getattr(settings, name) not in (None, {})]:
+        raise UsageError(f"{reason}, so `{given[0]}` does not apply. Leave it out.")
 
 
-def _looped(clip: Clip, wanted: bool | None) -> Clip:
+def _looped(clip: Clip, wanted: bool | None) -> tuple[Clip, int]:
+    """The best cycle if one is `wanted` or else all of `clip`, and the frame where it starts."""
     frames, gap = best_cycle(clip)
     is_loop = gap < NEAR if wanted is None else wanted
-    return closed(Clip(clip.poses[frames])).turned(0) if is_loop else clip
+    return (closed(Clip(clip.poses[frames])).turned(0), frames.start) if is_loop else (clip, 0)
