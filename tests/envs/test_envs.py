@@ -204,7 +204,6 @@ def test_a_setting_that_cannot_reach_inside_a_vector_is_refused(name):
         ("canter/Point-v0", "gymnasium", "is a JAX environment"),
         (JaxCounter(3), "gymnasium", "is a JAX environment"),
         (SyncVectorEnv([Walk]), "gymnasium", "is a vector"),
-        ("canter/Mimic-v0", "gymnasium", "env.kwargs.threads"),
         ("CartPole-v1", "envpool", "env.kwargs.num_threads"),
     ],
 )

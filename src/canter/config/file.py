@@ -7,6 +7,7 @@ from canter.config.settings import OPTIONAL_SECTIONS, VERSION, Settings
 from canter.core.errors import SettingError
 from canter.core.settings import Values
 from canter.runs.yaml_files import format_yaml
+from canter.tasks import names_humanoid
 
 
 def plain_settings(settings: Settings, folder: Path) -> Values:
@@ -15,6 +16,8 @@ def plain_settings(settings: Settings, folder: Path) -> Values:
     for section in OPTIONAL_SECTIONS:
         if values[section] is None:
             del values[section]
+    if names_humanoid(settings.env.id):  # Without the key, it would get its default curriculum.
+        values.setdefault("curriculum", None)
     return map_paths(values, relative, folder)
 
 

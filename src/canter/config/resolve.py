@@ -4,7 +4,7 @@ A setting takes its value from the first of these that has one:
 
 1. The layers: files, flags and arguments.
 2. What the environment's instances allow (`_for_instances`), and then what the run inherits.
-3. The kind of environment: `_for_goals`, `_for_atari` and `_declared_by_env`.
+3. The kind of environment: `_for_goals`, `_for_id` and `_declared_by_env`.
 4. The `preset`, which also chooses the learner for a goal environment.
 5. The rules of `_FITTING_RULES`, which read other settings. A later rule overrides an earlier one.
 6. The learner's own `defaults`, and then the schema's.
@@ -13,6 +13,7 @@ A setting takes its value from the first of these that has one:
 import math
 from typing import NamedTuple
 
+from canter.config import humanoid
 from canter.config.env_traits import EnvTraits
 from canter.config.layers import SettingLayers
 from canter.config.presets import preset_defaults
@@ -22,6 +23,7 @@ from canter.core.errors import SettingError, UsageError
 from canter.core.settings import Values, merge
 from canter.envs.building.registries import atari_spec
 from canter.learners.kinds import LEARNERS, is_offline, keeps_replay
+from canter.tasks import names_humanoid
 
 DISCRETE_GOAL_LEARNER = "dqn"
 ATARI_LEARNER = "pqn"
@@ -72,7 +74,7 @@ def resolve(
     sources = _Sources(layers, env or EnvTraits(), inherited or {})
     with layers.locating():
         preset = preset_defaults(layers)
-        for_env = merge(_for_goals(sources), _for_atari(layers, sources.inherited), preset)
+        for_env = merge(_for_goals(sources), _for_id(layers, sources.inherited), preset)
     preferred = merge(
         for_env, _declared_by_env(sources), sources.inherited, _for_instances(sources)
     )
@@ -94,7 +96,7 @@ def provisional_settings(layers: SettingLayers, inherited: Values | None = None)
     """
     errors = []
     with layers.locating():
-        preset = merge(_for_atari(layers, inherited or {}), preset_defaults(layers))
+        preset = merge(_for_id(layers, inherited or {}), preset_defaults(layers))
     for kind in (None, GOAL_LEARNER, DISCRETE_GOAL_LEARNER):
         guess = {"learner": {"kind": kind}} if kind else {}
         try:
@@ -133,6 +135,12 @@ def _for_goals(sources: _Sources) -> Values:
         return {}  # No replay learner can take such actions.
     kind = GOAL_LEARNER if codec.continuous else DISCRETE_GOAL_LEARNER
     return {"learner": {"kind": kind}, "hindsight": {}}
+
+
+def _for_id(layers: SettingLayers, inherited: Values) -> Values:
+    """Return the defaults that follow from `env.id` alone."""
+    kind = _named_learner(layers, inherited)
+    return _for_atari(layers, inherited) or humanoid.run_defaults(layers, kind)
 
 
 def _for_atari(layers: SettingLayers, inherited: Values) -> Values:
@@ -201,7 +209,10 @@ def _fit_learner(sources: _Sources, settings: Settings) -> Values:
     if not env.behaviour:
         return {}
     learner = LEARNERS[settings.learner.kind]
-    defaults = learner.defaults_for(problem_of(settings, env.behaviour, env.max_steps))
+    problem = problem_of(settings, env.behaviour, env.max_steps)
+    defaults = learner.defaults_for(problem)
+    if settings.learner.kind == "ppo" and names_humanoid(settings.env.id):
+        defaults = merge(defaults, humanoid.ppo_defaults(problem))
     for key, follower in _FOLLOWERS.items():
         if layers.get(key) is not None:
             defaults.get(key.partition(".")[0], {}).pop(follower, None)

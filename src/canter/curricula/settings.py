@@ -12,7 +12,7 @@ from canter.envs.starts.samplers import Sampler
 class CurriculumSettings(Section):
     """The settings that every kind of curriculum has."""
 
-    kind: Literal["reverse", "lessons", "supplied"] = setting(
+    kind: Literal["reverse", "lessons", "supplied", "frames"] = setting(
         ..., "How episodes begin.", fixed=True
     )
     success_return: Number | None = setting(
@@ -128,8 +128,20 @@ class SuppliedSettings(CurriculumSettings):
     every: Count = setting(1, "The fewest steps between two calls, each before a rollout.", ge=1)
 
 
+class FramesSettings(CurriculumSettings):
+    """The settings of the humanoid's curriculum, which picks the frames that episodes start at."""
+
+    focus: Number = setting(
+        0.7,
+        "The share of episodes that start shortly before a recent failure. Others start anywhere.",
+        ge=0,
+        le=1,
+    )
+
+
 KINDS: dict[str, type[CurriculumSettings]] = {
     "reverse": ReverseSettings,
     "lessons": LessonSettings,
     "supplied": SuppliedSettings,
+    "frames": FramesSettings,
 }

@@ -42,6 +42,8 @@ _WORKER_SECONDS = 200e-6
 """There is a worker for about each such share of a tick. Messaging one costs up to half of it."""
 _QUICK_STEP_SECONDS = 25e-6
 """A task with quicker steps is often learned in about the time that starting workers takes."""
+_LANES_PER_BATCH = 32
+"""With fewer lanes, most of a batched simulator's step is a cost that every worker would repeat."""
 _NOT_FOR_A_BATCH = {
     "wrappers": "a wrapper wraps one environment, and this is a whole batch of environments",
     "action_repeat": "a batch steps all its environments together, even one whose episode is over",
@@ -76,9 +78,7 @@ def open_envs(factory: EnvFactory, count: int, *, fresh: bool = False) -> Envs:
         with blamed_on(factory.label):
             return _open_jax(make(factory.id, settings), factory, count)
     if is_batched(factory.spec) and not settings.wrappers and settings.action_repeat == 1:
-        _refuse_workers(factory, "runs as one batch on threads, which env.kwargs.threads counts")
-        with closing(factory.build()) as single:
-            return BatchedEnvs(single.unwrapped, factory, count)
+        return _open_batch(factory, count)
     if factory.placement == "own process":
         return WorkerEnvs(factory, count, count)
     given = factory.given
@@ -122,6 +122,22 @@ def as_jax_env(built: object, factory: EnvFactory) -> JaxEnv | None:
 def _is_bare_task(factory: EnvFactory) -> bool:
     """Whether this is a built-in JAX task without wrappers, so that it can be compiled."""
     return is_built_in(factory.spec) and not factory.settings.wrappers
+
+
+def _open_batch(factory: EnvFactory, count: int) -> HostEnvs:
+    """Open a batched simulator: here, or divided among workers if there are enough lanes.
+
+    Here only the physics uses several threads. A worker also observes, rewards and acts.
+    """
+    settings, workers = factory.settings, min(factory.settings.asked_workers, count)
+    if settings.workers == "auto" and not settings.kwargs.get("threads"):
+        most = min(core_count(), count // _LANES_PER_BATCH)
+        workers = most if most > 1 else 0
+    with closing(factory.build()) as single:
+        if not workers:
+            return BatchedEnvs(single.unwrapped, factory, count)
+        factory = factory.with_settings(kwargs=single.unwrapped.worker_kwargs)
+        return WorkerEnvs(factory, count, workers, as_batches=True)
 
 
 def _open_singles(

@@ -41,9 +41,22 @@ class Mimic(gymnasium.Env):
         return HumanoidBatch(self._settings, self._clips, lanes)
 
     @property
+    def worker_kwargs(self) -> Values:
+        """The keyword arguments with which a worker process builds the same environment.
+
+        They hold the loaded clips, so that no worker reads and retargets them again.
+        """
+        return dict(self._settings) | {"clips": self._clips, "threads": self._settings.threads or 1}
+
+    @property
     def pose(self) -> np.ndarray:
         """The character's current pose, laid out like a row of `Clip.poses`."""
         return self._humanoids.poses[0].copy()
+
+    @property
+    def clips(self) -> list[Clip]:
+        """The clips of the `clips` setting."""
+        return list(self._clips)
 
     @property
     def clip(self) -> Clip:

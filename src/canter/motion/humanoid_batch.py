@@ -12,7 +12,8 @@ from canter.motion.clips.clip import RATE, Clip
 from canter.motion.clips.loading import as_clips
 from canter.motion.observations import StartStates, observe
 from canter.motion.physics import Physics
-from canter.motion.references import ClipLibrary, ReferenceFrames
+from canter.motion.pushes import Pushes
+from canter.motion.references import ClipLibrary, ReferenceFrames, start_count
 from canter.motion.rewards import ImitationReward
 from canter.motion.settings import MimicSettings
 
@@ -37,6 +38,7 @@ class HumanoidBatch:
     def __init__(self, settings: MimicSettings, clips: Sequence[Clip], lanes: int) -> None:
         self._settings, self._reward = settings, ImitationReward(settings.reward)
         self._physics = Physics(min(settings.threads or core_count(), lanes))
+        self._pushes = Pushes(settings, lanes)
         self._clips, self._library = list(clips), ClipLibrary(clips)
         self._start_states = StartStates.of(self._library.frames)
         self.horizon = round(settings.horizon * RATE)
@@ -74,15 +76,15 @@ class HumanoidBatch:
         if "clip" in options:
             numbers[:] = _index_option(options, "clip", len(self._clips))
         counts = np.array([len(clip.poses) - 1 for clip in self._clips])[numbers]
-        # A start just before a clip's end would succeed whatever the policy did.
-        margins = np.array([0 if clip.loops else RATE for clip in self._clips])[numbers]
-        frames = (turns * _GOLDEN_FRACTION % 1 * np.maximum(counts - margins, 0)).astype(int)
+        starts = np.array([start_count(clip) for clip in self._clips])[numbers]
+        frames = (turns * _GOLDEN_FRACTION % 1 * starts).astype(int)
         if "frame" in options:
             frames[:] = _index_option(options, "frame", counts.min())
         rows = self._library.starts(self._clips)[numbers] + frames
         self._rows[lanes], self._ages[lanes] = rows, 0
         self.poses[lanes] = self._start_states.poses[rows]
         self.velocities[lanes] = self._library.frames.velocities[rows]
+        self._pushes.start(lanes, seeds)
         return self._start_states.observations[rows]
 
     def step(self, lanes: np.ndarray, actions: np.ndarray) -> BatchStep:
@@ -92,12 +94,13 @@ class HumanoidBatch:
         """
         settings, frames = self._settings, self._library.frames
         rates = frames.rates[self._rows[lanes]]
+        pushes = self._pushes.forces(lanes, self._ages[lanes])
         self._rows[lanes] += frames.hops[self._rows[lanes]]
         self._ages[lanes] += 1
         reference = self.reference(lanes)
         targets = reference.poses[:, body.ANGLES] + settings.action_scale * actions.clip(-1, 1)
         poses, velocities, diverged = self._physics.step(
-            self.poses[lanes], self.velocities[lanes], targets, rates
+            self.poses[lanes], self.velocities[lanes], targets, rates, pushes
         )
         self.poses[lanes], self.velocities[lanes] = poses, velocities
         observations, placement, differences = observe(poses, velocities, reference)

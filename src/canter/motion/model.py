@@ -4,14 +4,19 @@ from canter.motion import body
 from canter.motion.clips.clip import RATE
 
 SUBSTEPS = 4
-"""Physics steps for each action. With 2, the walk is not learned."""
+"""Physics steps for each action. With fewer, the feet sink further into the ground on landing."""
+_TIMESTEP = 1 / (RATE * SUBSTEPS)
+_ARMATURE = 0.02
 
 
 def simulation_xml() -> str:
     """The model of one humanoid on a plane, with a position motor on each hinge.
 
-    Damping is set on the joints and not on the motors, because MuJoCo integrates joint damping
-    implicitly, which is stable.
+    The joints' damping is stable only if it is integrated implicitly, which for a time step `h`
+    means `(inertia + h * damping) * acceleration = force`. MuJoCo's own integrators add that term
+    after the contact forces are chosen. At an ankle it is many times the foot's inertia, so those
+    forces would be too weak, and a standing foot would slip and sink. Here the term is part of each
+    joint's armature instead, where the contact solver sees it.
     """
     motors = "".join(
         f'<position joint="{link.name}{axis}" kp="{link.stiffness}" '
@@ -22,8 +27,10 @@ def simulation_xml() -> str:
     return f"""
     <mujoco>
       <compiler angle="radian"/>
-      <option timestep="{1 / (RATE * SUBSTEPS)}" integrator="implicitfast" tolerance="1e-4"/>
-      <default><geom friction="0.9"/><joint armature="0.02"/></default>
+      <option timestep="{_TIMESTEP}" solver="PGS" iterations="20" tolerance="1e-4">
+        <flag eulerdamp="disable" island="disable" midphase="disable"/>
+      </option>
+      <default><geom friction="0.9"/></default>
       <worldbody><geom type="plane" size="0 0 1"/>{_link(0, "", "")}</worldbody>
       <actuator>{motors}</actuator>
     </mujoco>"""
@@ -62,9 +69,11 @@ def _link(index: int, prefix: str, look: str) -> str:
         shape = (
             f'type="{"capsule" if link.half[2] else "sphere"}" size="{link.radius} {link.half[2]}"'
         )
+    damping = body.DAMPING_SECONDS * link.stiffness
     joints = "".join(
         f'<joint name="{prefix}{link.name}{axis}" axis="{_spaced(body.AXES[axis])}" '
-        f'range="{_spaced(limits)}" damping="{body.DAMPING_SECONDS * link.stiffness}"/>'
+        f'range="{_spaced(limits)}" damping="{damping}" '
+        f'armature="{_ARMATURE + _TIMESTEP * damping}"/>'
         for axis, limits in enumerate(link.limits)
     )
     below = (_link(child, prefix, look) for child, up in enumerate(body.PARENTS) if up == index)

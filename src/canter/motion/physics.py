@@ -27,19 +27,24 @@ class Physics:
         self._inputs = mujoco.mjtState.mjSTATE_CTRL | mujoco.mjtState.mjSTATE_QFRC_APPLIED
 
     def step(
-        self, poses: np.ndarray, velocities: np.ndarray, targets: np.ndarray, rates: np.ndarray
+        self,
+        poses: np.ndarray,
+        velocities: np.ndarray,
+        targets: np.ndarray,
+        rates: np.ndarray,
+        pushes: np.ndarray,
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Simulate one clip frame, with PD control towards target joint angles and speeds.
 
-        `targets` are the angles and `rates` the speeds. All arrays are `[lane, ...]`. Returns the
-        new poses, the new velocities, and which lanes diverged. A lane that diverged keeps its old
-        state.
+        `targets` are the angles and `rates` the speeds. `pushes` are world forces on the pelvis.
+        All arrays are `[lane, ...]`. Returns the new poses, the new velocities, and which lanes
+        diverged. A lane that diverged keeps its old state.
         """
         count = len(poses)
         before = np.column_stack([np.zeros(count), poses, velocities])
         # The target speeds act through an applied force. Through the motors, the torque
         # limits would cap a knee at 3 rad/s, and a run needs 11.
-        inputs = np.column_stack([targets, np.zeros((count, 6)), body.DAMPING * rates])
+        inputs = np.column_stack([targets, pushes, np.zeros((count, 3)), body.DAMPING * rates])
         states = np.empty((count, SUBSTEPS, before.shape[1]))
         self._pool.rollout(
             [self._model] * count,

@@ -74,6 +74,14 @@ class ClipLibrary:
         return library, library.starts(playing) + rows - self._edges[numbers]
 
 
+def start_count(clip: Clip) -> int:
+    """How many of the clip's frames, from its first, an episode may start at by default.
+
+    A start in the last second of a clip that does not loop would succeed whatever the policy did.
+    """
+    return max(len(clip.poses) - 1 - (0 if clip.loops else RATE), 1)
+
+
 def in_heading_frame(vectors: np.ndarray, headings: np.ndarray) -> np.ndarray:
     """Rotate world `vectors[row, vector, 3]` about Z, so that each row's heading becomes +X."""
     cos, sin, (x, y, z) = headings[:, :1], headings[:, 1:], np.moveaxis(vectors, -1, 0)

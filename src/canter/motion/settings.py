@@ -1,10 +1,22 @@
 """The settings of `canter/Mimic-v0`, which are given as `env.kwargs`."""
 
+import contextlib
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+import numpy as np
+from pydantic import (
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+    model_validator,
+)
 
 from canter.core.settings import Count, Number, Section, Values, merge, setting
+
+PUSH_SECONDS = 0.1
+"""How long one push lasts."""
+_HARDEST_PUSH = 1000
 
 Part = Literal["pelvis", "chest", "head", "arm", "forearm", "hand", "thigh", "shin", "foot"]
 
@@ -95,6 +107,22 @@ class MimicSettings(Section):
     tolerance: Number = setting(
         0.4, "An episode fails once any link is this many metres from the clip.", gt=0
     )
-    threads: Count | None = setting(
-        None, "Threads for the physics. Null: one for each core.", ge=1, le=4096
+    push: Number | tuple[Number, Number] = setting(
+        0.0, "The impulse of random pushes, in newton seconds: one value, or `[least, most]`."
     )
+    push_every: Number = setting(2.0, "The mean seconds from one push to the next.", ge=0.2, le=1e6)
+    threads: Count | None = setting(
+        None,
+        "Threads for the physics. Null: one for each core, or one in each worker.",
+        ge=1,
+        le=4096,
+    )
+
+    @field_validator("push", mode="wrap")
+    @classmethod
+    def _is_impulse(cls, value: object, parse: ValidatorFunctionWrapHandler) -> object:
+        with contextlib.suppress(ValidationError):
+            least, most = np.broadcast_to(impulse := parse(value), 2)
+            if 0 <= least <= most <= _HARDEST_PUSH:
+                return impulse
+        raise ValueError(f"should be newton seconds from 0 to {_HARDEST_PUSH}, or [least, most]")

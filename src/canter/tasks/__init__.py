@@ -43,6 +43,11 @@ def file_argument(name: object) -> str | None:
     return next(found, None)
 
 
+def names_humanoid(name: object) -> bool:
+    """Whether `name` is the id of the humanoid that imitates clips, with or without its version."""
+    return file_argument(name) == "clips"
+
+
 def is_batched(spec: EnvSpec | None) -> bool:
     """Whether the environment has `as_batch`, which returns a `Simulator`."""
     return spec is not None and spec.entry_point == _MIMIC

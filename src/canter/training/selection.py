@@ -169,8 +169,10 @@ class Selection:
     def _has_choice(self, latest: Provenance) -> bool:
         """Whether there is a best agent other than the latest, and the settings allow comparing."""
         settings, curriculum = self._settings, self._settings.curriculum
-        # Self-play and all curricula but `reverse` train on a task that evaluations do not play.
-        changes_task = settings.self_play or (curriculum and curriculum.kind != "reverse")
+        # Self-play, and a curriculum that changes more than where episodes start, train on a task
+        # that evaluations do not play.
+        changes_starts = not curriculum or curriculum.kind in ("reverse", "frames")
+        changes_task = settings.self_play or not changes_starts
         if changes_task or settings.evaluation.result == "latest" or not settings.evaluation.every:
             return False
         if not Score.measures(settings.evaluation.metric):

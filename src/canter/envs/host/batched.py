@@ -11,7 +11,7 @@ from canter.envs.describe import describe
 from canter.envs.env_info import EnvInfo
 from canter.envs.factory import EnvFactory
 from canter.envs.final_info import Numbers, floats_in
-from canter.envs.host.step_buffer import StepBuffer
+from canter.envs.host.step_buffer import StepBuffer, step_buffer_dtype
 
 
 class BatchedEnvs:
@@ -32,8 +32,12 @@ class BatchedEnvs:
             own_limit=self._simulator.horizon,
             start_size=self._episode_starts.size if self._episode_starts else 0,
         )
-        self._buffer = StepBuffer.allocate(self.env_info, lanes)
-        self.records = self._buffer.records
+        self.attach(np.zeros(lanes, step_buffer_dtype(self.env_info)), 0, lanes)
+
+    def attach(self, records: np.ndarray, first_lane: int, all_lanes: int) -> None:
+        """Use `records` as the step buffer: lanes `first_lane` onwards, out of `all_lanes`."""
+        self.records, self._all_lanes = records, all_lanes
+        self._buffer = StepBuffer(records, self.env_info, first_lane)
 
     def reset(self, seed: int) -> None:
         self._seed = seed
@@ -43,6 +47,9 @@ class BatchedEnvs:
     def step(self) -> None:
         buffer, behaviour = self._buffer, self.env_info.behaviour
         lanes = np.flatnonzero(~buffer.idle)
+        if not len(lanes):  # All of a worker's lanes may be idle.
+            buffer.decided[:] = buffer.faulty[:] = buffer.last[:] = False
+            return
         results = self._simulator.step(lanes, behaviour.action.join(buffer.actions())[lanes])
         truncated = results.truncated | (buffer.age[lanes] + 1 == self.env_info.max_steps)
         columns = behaviour.observation.split(results.observations)
@@ -51,7 +58,7 @@ class BatchedEnvs:
         if len(ended := np.flatnonzero(buffer.last | buffer.faulty)):
             for lane in ended.tolist():
                 buffer.write_final_info(lane, floats_in(results.info, lanes.tolist().index(lane)))
-            buffer.episode[ended] += self.lanes
+            buffer.episode[ended] += self._all_lanes
             self._start(ended)
 
     def take_final_infos(self) -> dict[int, Numbers]:

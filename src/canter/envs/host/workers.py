@@ -16,6 +16,7 @@ from canter.core.structured import opaque
 from canter.envs.env_info import EnvInfo
 from canter.envs.factory import EnvFactory
 from canter.envs.final_info import Numbers
+from canter.envs.host.batched import BatchedEnvs
 from canter.envs.host.rollout import HostRollout
 from canter.envs.host.step_buffer import step_buffer_dtype
 from canter.envs.host.sync_envs import SyncEnvs
@@ -33,10 +34,13 @@ class WorkerEnvs:
     step_seconds: float | None = None
     """How long one instance's step takes, if `env.workers: auto` has timed it."""
 
-    def __init__(self, factory: EnvFactory, lanes: int, workers: int) -> None:
-        self.lanes, self.workers = lanes, workers
+    def __init__(
+        self, factory: EnvFactory, lanes: int, workers: int, *, as_batches: bool = False
+    ) -> None:
+        """With `as_batches`, each worker steps its lanes in one `Simulator`."""
+        self.lanes, self.workers, self.as_batches = lanes, workers, as_batches
         self._file: Path | None = None
-        self._pool = WorkerPool(EnvWorker, factory, lanes, workers)
+        self._pool = WorkerPool(BatchWorker if as_batches else EnvWorker, factory, lanes, workers)
         self.placement = self._pool.placement
         self.env_info: EnvInfo = self._pool.prepared[0]
         try:
@@ -104,6 +108,8 @@ class WorkerEnvs:
 class EnvWorker(Worker):
     """The part of `WorkerEnvs` in each process: a `SyncEnvs` on a share of the step buffer."""
 
+    adapter: SyncEnvs | BatchedEnvs
+
     def add_instance(self) -> None:
         super().add_instance()
         if not is_single(self.envs[-1]):
@@ -145,6 +151,19 @@ class EnvWorker(Worker):
 
     def goal_reward_fn(self, goal_batch: GoalBatch) -> GoalRewards:
         return self.adapter.goal_reward_fn(goal_batch)
+
+
+class BatchWorker(EnvWorker):
+    """An `EnvWorker` for an environment that has `as_batch`, of which it needs one instance."""
+
+    def add_instance(self) -> None:
+        if not self.envs:
+            super().add_instance()
+
+    def prepare(self, share: range) -> EnvInfo:
+        self._lanes = share
+        self.adapter = BatchedEnvs(self.envs[0].unwrapped, self.factory, len(share))
+        return self.adapter.env_info
 
 
 def _map_records(path: Path, dtype: np.dtype) -> np.ndarray:

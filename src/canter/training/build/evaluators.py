@@ -90,7 +90,7 @@ def open_evaluator(
     if evaluation.env or not is_offline(settings.learner.kind):
         most = min(lanes, _MOST_PROCESSES) if factory.placement == "own process" else lanes
         lanes = evaluation_lanes(evaluation.episodes, most)
-        workers = envs.workers if isinstance(envs, WorkerEnvs) else 0
+        workers = envs.workers if isinstance(envs, WorkerEnvs) and not envs.as_batches else 0
         with blaming_evaluation_env() if evaluation.env else nullcontext():
             if evaluation.has_own_env:
                 (factory, lanes), workers = _checked(factory, lanes), 0

@@ -81,7 +81,8 @@ def _returns_should_rise(run: History) -> bool:
 
     In a scene, the task includes the other agents, whose gain may be this behaviour's loss.
     """
-    if run.is_scene or run.uses("self_play") or run.uses("curriculum"):
+    has_lessons = run.uses("curriculum") and run.settings.get("curriculum.kind") != "frames"
+    if run.is_scene or run.uses("self_play") or has_lessons:
         return False
     return not run.settings.get("warm_start") and run.settings.get("rewards.extrinsic.weight") != 0
 
