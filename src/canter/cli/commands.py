@@ -50,6 +50,11 @@ app = typer.Typer(
 )
 
 
+SkeletonName = Annotated[
+    str | None, option("--skeleton", "source|humanoid", "The skeleton of a BVH or glTF file.")
+]
+
+
 def _show_version(wanted: bool) -> None:
     if wanted:
         print(f"canter {canter.__version__}")
@@ -194,14 +199,17 @@ def evaluate(
     render: Annotated[bool, typer.Option("--render", help="Show episodes in a window.")] = False,
     shown: Annotated[int, typer.Option(metavar="N", min=1, help="Episodes to film or show.")] = 1,
     bvh: Annotated[Path | None, option("--bvh", "FILE", "Write a character's motion.")] = None,
+    gltf: Annotated[Path | None, option("--gltf", "FILE", "The same, as .glb or .gltf.")] = None,
+    skeleton: SkeletonName = None,
 ) -> None:
     """Score a run's agent over whole episodes."""
-    from canter.commands.evaluate import score_agent
+    from canter.commands.evaluate import MotionFiles, score_agent
     from canter.evaluation.video import RenderOptions
     from canter.runs.seed_folder import SeedFolder
     from canter.training.display import Display
 
     freeze_imports()
+    motion = MotionFiles(bvh, gltf, skeleton)
 
     def score(path: Path) -> "canter.Score":
         agent, layers = agent_to_play(
@@ -210,9 +218,9 @@ def evaluate(
         with results_only(), Display():
             others = other_policies(path, behaviour, against, latest=latest)
             show = RenderOptions(video, render, shown) if video or render else None
-            return score_agent(agent, layers, None, show, others, bvh, deterministic=not sample)
+            return score_agent(agent, layers, None, show, others, motion, deterministic=not sample)
 
-    if (parent := SeedFolder(run)).exists and not (video or bvh):
+    if (parent := SeedFolder(run)).exists and not (video or bvh or gltf):
         runs = list(parent.runs.values())
         begun = [each for each in runs if each.agent.exists()] or runs
         scores = {each.path.name: score(each.path) for each in begun}
@@ -339,8 +347,10 @@ def unity(context: typer.Context) -> None:
 def inspect(
     path: Annotated[Path, typer.Argument(metavar="PATH", help="A file or a folder.")],
     preview: Annotated[
-        Path | None, option("--preview", "FILE", "A clip as retargeted: .mp4, .gif or .bvh.")
+        Path | None,
+        option("--preview", "FILE", "A clip as retargeted: .mp4, .gif, .bvh, .glb or .gltf."),
     ] = None,
+    skeleton: SkeletonName = None,
     assignments: Annotated[
         list[str] | None, option("--set", "KEY=VALUE", "One of a clip's settings, as up=z.")
     ] = None,
@@ -361,9 +371,10 @@ def inspect(
             from canter.commands.clips import inspect_clip
 
             add_flags(layers := SettingLayers(), assignments, None, {})
-            description = inspect_clip(path, layers.values, preview)
-        elif preview or assignments:
-            raise canter.UsageError(f"--preview and --set are for motion clips, and not {path}.")
+            description = inspect_clip(path, layers.values, preview, skeleton)
+        elif preview or assignments or skeleton:
+            flags = "--skeleton, --preview and --set"
+            raise canter.UsageError(f"{flags} are for motion clips, and not {path}.")
         else:
             description = inspect_trainer_file(path) or inspect_path(path)
     print(json.dumps(description) if as_json else format_yaml(description).rstrip())

@@ -1,7 +1,10 @@
-"""Motion clips: describing and previewing one, and writing an agent's motion as a BVH file."""
+"""Motion clips: describing and previewing one, and writing an agent's motion as BVH or glTF."""
 
+import functools
+import logging
+import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from pathlib import Path
 
@@ -20,27 +23,46 @@ from canter.envs.wrappers.action_repeat import ActionRepeat
 from canter.evaluation.play import play_episodes
 from canter.evaluation.runners import HostEpisodeRunner
 from canter.evaluation.screens import video
-from canter.motion import Clip, write_bvh
+from canter.motion import Clip, write_bvh, write_gltf
 from canter.motion.clips.clip import FEWEST_FRAMES, RATE
 from canter.motion.clips.loading import load
 from canter.motion.clips.settings import ClipSettings
+from canter.motion.clips.writing import (
+    BVH_SUFFIXES,
+    GLTF_SUFFIXES,
+    as_skeleton,
+    check_name,
+    check_overwriting,
+)
 from canter.motion.renderer import REFERENCE, Renderer
 from canter.tasks import is_batched
 
+log = logging.getLogger(__name__)
+
+Writer = Callable[[Clip, Path], None]
+
+_VIDEO_SUFFIXES = (".mp4", ".gif")
 _PREVIEW_SECONDS = 3
 """A looping clip that is shorter than this is repeated until its preview is this long."""
 
 
-def inspect_clip(path: Path, settings: Mapping[str, object], preview: Path | None) -> Values:
+def inspect_clip(
+    path: Path, settings: Mapping[str, object], preview: Path | None, skeleton: str | None = None
+) -> Values:
     """Load a clip with these `ClipSettings`, and return the facts that `canter inspect` prints.
 
-    The retargeted clip is also written to `preview`, which is an .mp4, a .gif or a .bvh file.
+    The retargeted clip is also written to `preview`, as a video, or as BVH or glTF on `skeleton`.
     """
-    clip, facts, _ = load(validated(ClipSettings, {**settings, "path": path}, "clip"))
-    if preview and preview.resolve() == path.resolve():
-        raise UsageError(f"the preview would overwrite the clip {path}. Choose another name.")
     if preview:
-        (write_bvh if preview.suffix.lower() == ".bvh" else _film)(clip, preview)
+        check_name(preview, (*_VIDEO_SUFFIXES, *BVH_SUFFIXES, *GLTF_SUFFIXES))
+    suffix = preview and preview.suffix.lower()
+    bvh, gltf = (preview if suffix in each else None for each in (BVH_SUFFIXES, GLTF_SUFFIXES))
+    writers = motion_writers(bvh, gltf, skeleton)
+    loaded = load(validated(ClipSettings, {**settings, "path": path}, "clip"))
+    clip, facts = loaded.clip, loaded.facts
+    if preview:
+        check_overwriting(preview, [clip])
+        writers.get(preview, _film)(clip, preview)
     speed = round(float(np.hypot(*clip.travel)) / clip.seconds, 2)
     used = {"seconds": round(clip.seconds, 3), "loops": clip.loops, "metres_per_second": speed}
     return {"kind": "clip", **facts, "seconds": round(facts["seconds"], 4), "retargeted": used}
@@ -61,30 +83,72 @@ def _film(clip: Clip, file: Path) -> None:
                 show(renderer.picture(pose))
 
 
-def write_motion(policy: ActingPolicy, factory: EnvFactory, settings: Settings, file: Path) -> None:
-    """Play the evaluation's first episode once more, and write the character's poses to `file`."""
+def motion_writers(
+    bvh: str | os.PathLike[str] | None, gltf: str | os.PathLike[str] | None, skeleton: str | None
+) -> dict[Path, Writer]:
+    """Check the names of the files that were asked for, and return the function for each."""
+    writers: dict[Path, Writer] = {}
+    chosen: Values = {} if skeleton is None else {"skeleton": as_skeleton(skeleton)}
+    formats = (bvh, BVH_SUFFIXES, write_bvh), (gltf, GLTF_SUFFIXES, write_gltf)
+    for name, suffixes, write in formats:
+        if name is not None:
+            check_name(Path(name), suffixes)
+            writers[Path(name)] = functools.partial(write, **chosen)
+    if chosen and not writers:
+        raise UsageError("a skeleton is chosen, but no BVH or glTF file to write it to. Name one.")
+    return writers
+
+
+def write_motion(
+    policy: ActingPolicy, factory: EnvFactory, settings: Settings, writers: Mapping[Path, Writer]
+) -> None:
+    """Play the evaluation's first episode once more, and write the character's poses."""
     if not is_batched(factory.spec):
         raise UsageError(f"only canter/Mimic-v0 has a character to write, not {factory.label}.")
-    if file.suffix.lower() != ".bvh" or file.is_dir():
-        raise UsageError(f"{file} is not the name of a .bvh file.")
     seed, limit = settings.seed, settings.evaluation.max_steps or sys.maxsize
     with closing(factory.build()) as built:
+        for file in writers:
+            check_overwriting(file, built.get_wrapper_attr("clips"))
         env = _PoseLog(built.env if isinstance(built, ActionRepeat) else built)
         envs = SyncEnvs([ActionRepeat(env, factory.settings.action_repeat)], factory)
         play_episodes(HostEpisodeRunner(envs), policy, 1, seed, limit)
-    poses = env.poses + env.poses[-1:] * (FEWEST_FRAMES - len(env.poses))
-    write_bvh(Clip(np.array(poses)), file)
+    for file, write in writers.items():
+        write(env.performed(), file)
+    if env.has_failed:
+        log.warning(
+            f"The character fell or left its clip after {(len(env.poses) - 1) / RATE:.1f} s, so "
+            f"the motion in {' and '.join(map(str, writers))} ends there. Train it for longer."
+        )
 
 
 class _PoseLog(gymnasium.Wrapper):
-    """Keeps the character's pose at every simulator step, also within a repeated action."""
+    """Keeps the character's pose at every simulator step, also within a repeated action.
+
+    A clip that does not loop is played to its end, even if that is after the horizon.
+    """
 
     def __init__(self, env: gymnasium.Env) -> None:
         super().__init__(env)
         self.poses: list[np.ndarray] = []
+        self.has_failed = False
+        self._frames: list[int] = []
 
     def step(self, action: SpaceValue) -> EnvResult:
-        self.poses = self.poses or [self.get_wrapper_attr("pose")]
-        result = self.env.step(action)
+        if not self.poses:
+            self._clip: Clip = self.get_wrapper_attr("clip")
+            self._note()
+        observation, reward, self.has_failed, truncated, info = self.env.step(action)
+        self._note()
+        has_more = not self._clip.loops and self._frames[-1] < len(self._clip.poses) - 1
+        goes_on = has_more and info.get("is_success") and self._clip.goal is None
+        return observation, reward, self.has_failed, truncated and not goes_on, info
+
+    def _note(self) -> None:
         self.poses.append(self.get_wrapper_attr("pose"))
-        return result
+        self._frames.append(self.get_wrapper_attr("frame"))
+
+    def performed(self) -> Clip:
+        """The logged motion. Its last pose is held, if it would be too short for a clip."""
+        rows = np.arange(max(len(self.poses), FEWEST_FRAMES)).clip(max=len(self.poses) - 1)
+        source = self._clip.source and self._clip.source.at(np.take(self._frames, rows))
+        return Clip(np.array(self.poses)[rows], source=source)

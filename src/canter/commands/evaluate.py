@@ -40,6 +40,15 @@ class OtherPolicies(NamedTuple):
     """The opponents' policies. None if there is no match, and empty for random opponents."""
 
 
+class MotionFiles(NamedTuple):
+    """The files to write a character's motion to, and the skeleton to write it on."""
+
+    bvh: str | os.PathLike[str] | None = None
+    gltf: str | os.PathLike[str] | None = None
+    skeleton: str | None = None
+    """`source` or `humanoid`. None leaves the choice to each format's writer."""
+
+
 def evaluate(
     agent: Agent,
     target: object,
@@ -52,6 +61,8 @@ def evaluate(
     against: Agent | Literal["random"] | None = None,
     companions: Iterable[Agent] = (),
     bvh: str | os.PathLike[str] | None = None,
+    gltf: str | os.PathLike[str] | None = None,
+    skeleton: Literal["source", "humanoid"] | None = None,
 ) -> Score:
     """Play whole episodes, the `i`th of them reset with the seed `seed + i`, and return the score.
 
@@ -66,7 +77,10 @@ def evaluate(
         video: An .mp4 or .gif file, into which the first episode is played once more.
         against: In a scene with teams, the opponent. The score then has wins, draws and losses.
         companions: The agents of a scene's other behaviours, which otherwise act at random.
-        bvh: For `canter/Mimic-v0`, a file for the character's motion in the first episode.
+        bvh: For `canter/Mimic-v0`, a .bvh file for the character's motion in the first episode.
+        gltf: A .glb or .gltf file for the same motion.
+        skeleton: Write it on the skeleton of the clip's own file, or on the humanoid's. By default
+            `gltf` gets the source's, and `bvh` the humanoid's.
     """
     if not isinstance(agent, Agent):
         raise UsageError(f"expected an Agent, not {type(agent).__name__}. Use canter.load first.")
@@ -83,7 +97,7 @@ def evaluate(
         {companion.behaviour.name: companion.policy for companion in companions},
         None if against is None else opponents,
     )
-    motion = None if bvh is None else Path(bvh)
+    motion = MotionFiles(bvh, gltf, skeleton)
     return score_agent(agent, layers, given, render, others, motion, deterministic=deterministic)
 
 
@@ -93,20 +107,25 @@ def score_agent(
     given: object,
     render: RenderOptions | None,
     others: OtherPolicies,
-    bvh: Path | None = None,
+    motion: MotionFiles,
     *,
     deterministic: bool,
 ) -> Score:
     """Score `agent` over `evaluation.episodes` episodes, starting from the `seed` in `layers`.
 
-    `render` also films or displays the first episodes, and `bvh` is a file for the character's
-    motion.
+    `render` also films or displays the first episodes, and `motion` names the files for the
+    character's motion.
 
     `given` is the environment or the factory that came from Python, if there is one.
     """
     if render:
         render.check()
         choose_opengl()
+    writers = {}
+    if motion != MotionFiles():
+        from canter.commands.clips import motion_writers, write_motion  # SciPy is slow to import.
+
+        writers = motion_writers(*motion)
     if held_out := layers.get("evaluation.env"):
         provisional_settings(layers)  # For its errors, which name the keys as they were written.
         layers, given = layers.for_evaluation(), None if held_out.get("id") else given
@@ -121,10 +140,8 @@ def score_agent(
     policy = ActingPolicy(agent.policy, deterministic=deterministic)
     with layers.locating(), ExitStack() as stack:
         runner, recorder = open_runner(agent.policy, settings, factory, others, stack, render)
-        if bvh:
-            from canter.commands.clips import write_motion  # SciPy is slow to import.
-
-            write_motion(policy, factory, settings, bvh)
+        if writers:
+            write_motion(policy, factory, settings, writers)
         if render and recorder:
             # A match has no teams for games beyond its last.
             shown = render.episodes if others.opponents is None else min(render.episodes, count)

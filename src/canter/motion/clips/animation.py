@@ -41,6 +41,8 @@ class Animation:
     """The axis that the format says points up. BVH does not say."""
     name: str | None = None
     """The animation's name, in a format whose files may hold several."""
+    index: int = 0
+    """Its place among the file's animations."""
     unit: float | None = None
     """The metres for each unit that the format says. BVH does not say."""
     mirrored: bool = False

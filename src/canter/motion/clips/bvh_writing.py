@@ -1,51 +1,101 @@
-"""Writing the humanoid's motion as BVH: Y up, facing +Z, in centimetres, with the usual names."""
+"""Formats a skeleton's motion as the text of a BVH file."""
 
-import os
-from collections.abc import Iterator
-from pathlib import Path
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from canter.motion import body
-from canter.motion.clips.clip import RATE, Clip
-from canter.motion.kinematics import local_rotations
-from canter.runs.files import replacing
+from canter.motion.clips.animation import Animation
 
-_ORDER = [1, 2, 0]
-"""The file's X, Y and Z are the humanoid's left, up and forward."""
-_CENTIMETRES = 100
-_NAMES = {
-    "pelvis": "Hips", "chest": "Spine", "head": "Neck", "arm": "Arm", "forearm": "ForeArm",
-    "hand": "Hand", "thigh": "UpLeg", "shin": "Leg", "foot": "Foot",
-}  # fmt: skip
-_TIPS = {"head": (0, 0, 0.2775), "hand": (0, 0, -0.04), "foot": (0.1335, 0, -0.05)}
+_POSITIONS = ("xposition", "yposition", "zposition")
+_ROTATIONS = ("zrotation", "xrotation", "yrotation")
+_UNMOVED = 1e-4
+"""A value needs no channel if it stays within this many radians, or sizes of the skeleton."""
 
 
-def write_bvh(clip: Clip, path: str | os.PathLike[str]) -> None:
-    """Write `clip` as a BVH file of the humanoid's own skeleton, whose arms hang down at rest."""
-    count = len(clip.poses)
-    matrices = local_rotations(clip.poses)[_ORDER][:, _ORDER].transpose(3, 2, 0, 1)
-    turns = Rotation.from_matrix(matrices.reshape(-1, 3, 3)).as_euler("ZXY", suppress_warnings=True)
-    # Remove jumps of 360 degrees, which an animation editor would interpolate through.
-    degrees = np.degrees(np.unwrap(turns.reshape(count, -1), axis=0))
-    header = ["HIERARCHY", *_joint(0), "MOTION", f"Frames: {count}", f"Frame Time: {1 / RATE:.7f}"]
-    rows = np.column_stack([_CENTIMETRES * clip.poses[:, _ORDER], degrees])
-    with replacing(Path(path)) as scratch:
-        np.savetxt(scratch, rows, "%.4f", header="\n".join(header), comments="")
+class _Channels(NamedTuple):
+    """A joint's channels in the order of the file, and their values as `[frame, channel]`."""
+
+    names: list[str]
+    values: np.ndarray
 
 
-def _joint(index: int) -> Iterator[str]:
-    link = body.LINKS[index]
-    side, _, part = link.name.rpartition("_")
-    yield f"{'JOINT' if index else 'ROOT'} {side.title()}{_NAMES[part]}"
-    moves = "3" if index else "6 Xposition Yposition Zposition"
-    inside = [_offset(link.joint), f"CHANNELS {moves} Zrotation Xrotation Yrotation"]
-    inside += [x for child, up in enumerate(body.PARENTS) if up == index for x in _joint(child)]
-    if part in _TIPS:
-        inside += ["End Site", "{", f"\t{_offset(_TIPS[part])}", "}"]
-    yield from ("{", *(f"\t{line}" for line in inside), "}")
+def bvh_text(motion: Animation, channels: Sequence[Sequence[str]] | None = None) -> str:
+    """The BVH file of `motion`, whose first joint is its only root. The rest pose has no angles.
+
+    `channels` are each joint's channel names, such as `zrotation`, if the skeleton came from a BVH
+    file. A joint gets further channels only if it could not move as it does without them.
+    """
+    usual = [[] if joint.is_site else _ROTATIONS for joint in motion.joints]
+    given = channels or [(*_POSITIONS, *_ROTATIONS), *usual[1:]]
+    found = [_channels(motion, joint, names) for joint, names in enumerate(given)]
+    lines, columns = ["HIERARCHY"], []
+
+    def add(joint: int, depth: int) -> None:
+        lines.extend("\t" * depth + line for line in _opening(motion, joint, found[joint].names))
+        columns.append(found[joint].values)
+        for child in motion.children(joint):
+            add(child, depth + 1)
+        lines.append("\t" * depth + "}")
+
+    add(0, 0)
+    rows = np.hstack(columns)
+    lines += ["MOTION", f"Frames: {len(rows)}", f"Frame Time: {motion.frame_seconds:.7f}"]
+    return "\n".join([*lines, *map(_numbers, rows), ""])
 
 
-def _offset(vector: body.Vector) -> str:
-    return "OFFSET " + " ".join(f"{_CENTIMETRES * vector[axis]:.4f}" for axis in _ORDER)
+def _opening(motion: Animation, index: int, channels: list[str]) -> Iterator[str]:
+    joint = motion.joints[index]
+    name = re.sub(r"[{}\r\n]", "_", joint.name)
+    yield "End Site" if joint.is_site else f"{'JOINT' if index else 'ROOT'} {name}"
+    yield from ("{", f"\tOFFSET {_numbers(_offset(motion, index))}")
+    if not joint.is_site:
+        yield " ".join([f"\tCHANNELS {len(channels)}", *map(str.title, channels)])
+
+
+def _numbers(values: np.ndarray) -> str:
+    return " ".join(f"{value:z.6f}" for value in values.tolist())
+
+
+def _offset(motion: Animation, joint: int) -> np.ndarray:
+    parent = motion.joints[joint].parent
+    return motion.rest_positions[joint] - (motion.rest_positions[parent] if parent >= 0 else 0)
+
+
+def _channels(motion: Animation, joint: int, given: Sequence[str]) -> _Channels:
+    """The values of a joint's `given` channels, and of any others that it needs."""
+
+    def from_rest(index: int) -> Rotation:
+        return motion.rotations(index) * Rotation.from_quat(motion.rest_quaternions[index]).inv()
+
+    place, turn = motion.positions[:, joint], from_rest(joint)
+    if motion.joints[joint].is_site:
+        return _Channels([], place[:, :0])
+    if (parent := motion.joints[joint].parent) >= 0:
+        back = from_rest(parent).inv()
+        place, turn = back.apply(place - motion.positions[:, parent]), back * turn
+    turns = [name for name in dict.fromkeys([*given, *_ROTATIONS]) if name in _ROTATIONS]
+    angles = _euler_angles(turn, "".join(name[0] for name in turns).upper())
+    values = dict(zip([*_POSITIONS, *turns], np.hstack([place, np.degrees(angles)]).T, strict=True))
+    strays = (place - _offset(motion, joint)) / np.ptp(motion.rest_positions, axis=0).max()
+    is_used = np.abs(np.hstack([strays, angles])).max(0) > _UNMOVED
+    lacking = {name for name, used in zip(values, is_used, strict=True) if used} - set(given)
+    # Some programs read a joint's position or rotation only if it has all three channels.
+    moves = [name for name in _POSITIONS if name not in given and lacking & set(_POSITIONS)]
+    names = [*moves, *given, *(x for x in turns if x not in given and lacking & set(turns))]
+    return _Channels(names, np.reshape([values[name] for name in names], (-1, len(place))).T)
+
+
+def _euler_angles(rotations: Rotation, order: str) -> np.ndarray:
+    """Euler angles `[frame, 3]` without the jumps that an animation editor would play through.
+
+    A rotation has two sets of angles. Each frame takes the set that is nearer to the frame before.
+    """
+    angles = rotations.as_euler(order, suppress_warnings=True)
+    others = angles * [1, -1, 1] + np.pi
+    stay, switch = (np.cos(each[1:] - angles[:-1]).sum(1) for each in (angles, others))
+    is_other = np.cumsum([0, *(switch > stay)]) % 2 == 1
+    angles = np.where(is_other[:, None], others, angles)
+    return np.unwrap(angles, axis=0)

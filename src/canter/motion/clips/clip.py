@@ -10,6 +10,7 @@ from scipy.spatial.transform import Rotation, Slerp
 
 from canter.core.errors import UsageError
 from canter.motion import body
+from canter.motion.clips.clip_source import ClipSource
 from canter.motion.kinematics import about_z, poses_of, root_rotations
 
 RATE = 30
@@ -29,6 +30,8 @@ class Clip:
     """Whether the clip is a cycle: its last pose repeats its first, further along the ground."""
     goal: tuple[float, float] | None = None
     """The (x, y) on the ground that the character is to reach, in metres, or None."""
+    source: ClipSource | None = None
+    """The skeleton and the frames that it was retargeted from, for writing it back to those."""
 
     def __post_init__(self) -> None:
         poses = np.array(self.poses, np.float64)

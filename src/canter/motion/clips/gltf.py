@@ -45,9 +45,8 @@ def read_gltf(file: Path, settings: ClipSettings) -> Animation:
         return Transform(*(curve.at(times) for curve in parts))
 
     animation = posed(tree, nodes, line.frame_seconds, local)
-    return replace(
-        animation, up="y", unit=1.0, name=name, start_seconds=times[0], file_frames=line.length
-    )
+    facts = {"name": name, "index": index, "start_seconds": times[0], "file_frames": line.length}
+    return replace(animation, up="y", unit=1.0, **facts)
 
 
 def node_tree(document: GltfDocument) -> NodeTree:
@@ -115,21 +114,24 @@ def _samplers(document: GltfDocument, animation: dict[str, Any]) -> dict[tuple[i
 
 def animation_curves(document: GltfDocument, animation: dict[str, Any]) -> Curves:
     """Decode one item of the document's `animations`."""
-    curves = {}
-    for (node, part), sampler in _samplers(document, animation).items():
-        times, values = document.accessor(sampler["input"]), document.accessor(sampler["output"])
-        kind = sampler.get("interpolation")
-        rows = len(times) * (3 if kind == "CUBICSPLINE" else 1)
-        if times.shape[1] != 1 or (times[1:] < times[:-1]).any():
-            raise damaged(document.file, f"the key times of node {node}'s {part} are not in order")
-        if values.shape != (rows, len(_IDENTITY[part])):
-            raise damaged(document.file, f"the keys of node {node}'s {part} do not fit their times")
-        if kind == "CUBICSPLINE":
-            curve = Curve(times[:, 0], values[1::3], tangents=(values[::3], values[2::3]))
-        else:
-            curve = Curve(times[:, 0], values, is_stepped=kind == "STEP")
-        curves[node, part] = curve
-    return curves
+    samplers = _samplers(document, animation).items()
+    return {(node, part): sampler_curve(document, each, part) for (node, part), each in samplers}
+
+
+def sampler_curve(document: GltfDocument, sampler: dict[str, Any], path: str) -> Curve:
+    """Decode an animation's sampler. `path` is what it animates, such as `scale` or `weights`."""
+    times, values = document.accessor(sampler["input"]), document.accessor(sampler["output"])
+    kind = sampler.get("interpolation")
+    rows = len(times) * (3 if kind == "CUBICSPLINE" else 1)
+    if times.shape[1] != 1 or (times[1:] < times[:-1]).any():
+        raise damaged(document.file, f"the key times of a node's {path} are not in order")
+    if path == "weights" and values.size % rows == 0:
+        values = values.reshape(rows, -1)
+    if values.shape != (rows, len(_IDENTITY.get(path, values[0]))):
+        raise damaged(document.file, f"the keys of a node's {path} do not fit their times")
+    if kind == "CUBICSPLINE":
+        return Curve(times[:, 0], values[1::3], tangents=(values[::3], values[2::3]))
+    return Curve(times[:, 0], values, is_stepped=kind == "STEP", may_slerp=path == "rotation")
 
 
 def _take(name: str, curves: Curves) -> Take:

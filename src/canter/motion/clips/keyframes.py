@@ -22,13 +22,15 @@ class Curve(NamedTuple):
     is_stepped: bool = False
     tangents: tuple[np.ndarray, np.ndarray] | None = None
     """For a cubic spline, the slope into each key and the slope out of it, for each second."""
+    may_slerp: bool = True
+    """False if four values are not a quaternion, as with four morph weights."""
 
     def changes(self) -> bool:
         """Whether its keys differ by more than rounding."""
         first = self.values[0]
         # A quaternion and its negative are the same rotation.
         signs = np.where(self.values @ first < 0, -1, 1)[:, None] if len(first) == 4 else 1
-        return bool(np.abs(signs * self.values - first).max() > 1e-5 * max(np.abs(first).max(), 1))
+        return differ(first, signs * self.values)
 
     def at(self, times: np.ndarray) -> np.ndarray:
         """The `[time, ...]` values. The first and last keys hold outside the curve's own times."""
@@ -45,7 +47,7 @@ class Curve(NamedTuple):
             into, out_of = span * self.tangents[0][after], span * self.tangents[1][before]
             bend = part * (1 - part) * ((1 - part) * out_of - part * into)
             return start + part**2 * (3 - 2 * part) * (end - start) + bend
-        if start.shape[1] == 3:
+        if not (self.may_slerp and start.shape[1] == 4):
             return start + part * (end - start)
         cosine = (start * end).sum(1, keepdims=True)
         angle = np.arccos(np.minimum(np.abs(cosine), 1 - 1e-12))
@@ -73,8 +75,13 @@ class Timeline(NamedTuple):
         return np.interp(np.arange(frames.start, frames.stop), self.frames, self.seconds)
 
 
-def timeline(key_times: np.ndarray) -> Timeline:
-    """The frames of an animation whose file gives no frame rate, from the times of all its keys.
+def differ(first: np.ndarray | float, others: np.ndarray | float) -> bool:
+    """Whether any of `others` is further from `first` than rounding explains."""
+    return bool(np.abs(others - first).max() > 1e-5 * max(np.abs(first).max(), 1))
+
+
+def timeline(key_times: np.ndarray, stated_rate: float = 0) -> Timeline:
+    """The frames of an animation, from the times of its keys and the rate that its file states.
 
     Most exporters write a key on every frame, or on every frame where something changes. Keys that
     are far apart or uneven get a usual rate instead, so that the curves between them are kept.
@@ -85,16 +92,17 @@ def timeline(key_times: np.ndarray) -> Timeline:
         return Timeline(np.zeros(1), keys)
     gaps, duration = np.diff(keys), keys[-1] - keys[0]
     shortest = gaps[gaps < 1.5 * gaps.min()].mean()
-    for gap in (shortest, *(1 / rate for rate in _USUAL_RATES)):
-        steps = np.round(gaps / gap)
+    stated = [stated_rate] if _SLOWEST_BAKED < stated_rate < _FASTEST_RATE else []
+    for guess in (*stated, 1 / shortest, *_USUAL_RATES):
+        steps = np.round(gaps * guess)
         frames = np.concatenate([[0], np.cumsum(steps)])
-        rate, is_baked = frames[-1] / duration, (steps == 1).all()
-        is_likely = rate > _SLOWEST_BAKED if is_baked else _SLOWEST_RATE < rate < _FASTEST_RATE
-        if (
-            is_likely
-            and steps.all()
-            and np.abs(rate * (keys - keys[0]) - frames).max() < _OFF_FRAME
-        ):
+        rate = frames[-1] / duration
+        if guess in stated or (steps == 1).all():
+            is_likely = rate > _SLOWEST_BAKED
+        else:
+            is_likely = _SLOWEST_RATE < rate < _FASTEST_RATE
+        is_even = steps.all() and np.abs(rate * (keys - keys[0]) - frames).max() < _OFF_FRAME
+        if is_likely and is_even:
             return Timeline(frames, keys)
-    rate = np.clip(1 / np.median(gaps), _USUAL_RATES[0], max(_USUAL_RATES))
-    return Timeline(np.array([0, np.ceil(duration * rate)]), keys[[0, -1]])
+    rate = stated[0] if stated else np.clip(1 / np.median(gaps), _USUAL_RATES[0], max(_USUAL_RATES))
+    return Timeline(np.array([0, max(round(duration * rate), 1)], float), keys[[0, -1]])

@@ -1,0 +1,203 @@
+"""Retargeting in reverse: the humanoid's motion on the skeleton that its clip came from.
+
+The skeleton starts in the source's pose at the matching frame. Then each joint that stands for one
+of the humanoid's links is turned as that link is, times a correction that is fitted from the source
+and its retargeted clip. All other joints keep the source's pose relative to those. Last, the hands
+and feet that the humanoid has on the ground are put on the source's floor.
+
+The work is done in the axes and units of the clip: Z up, and metres.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+from scipy.spatial.transform import Rotation
+
+from canter.motion import body
+from canter.motion.clips.animation import Animation
+from canter.motion.clips.clip import RATE, Clip
+from canter.motion.clips.clip_source import ClipSource
+from canter.motion.clips.finishing import grounded
+from canter.motion.clips.humanoid_skeleton import link_frames
+from canter.motion.clips.posing import Rig, shortest_turn, smoothed
+from canter.motion.clips.retargeting import Retargeting
+from canter.motion.clips.skeleton_contacts import Floor, keep_contacts
+from canter.motion.kinematics import about_z, poses_of, root_rotations
+
+_MOST_SWING = 0.3
+"""By how many radians a bone may point away from where its link points, to follow the source.
+
+That much is left for what the humanoid cannot do, such as to curve its spine.
+"""
+_SMOOTHING_FRAMES = 1.0
+_STILL = 1e-3
+"""A joint stays in place if the standard deviation of its position is below this many metres."""
+_LEVER = 0.2
+"""To judge whether a joint is fixed to another, a radian counts as this many metres."""
+_LOOSE, _MUCH_FIRMER = 0.01, 0.2
+"""A joint that strays by `_LOOSE` metres from its parent's frame may follow another joint.
+
+It has to stray less than `_MUCH_FIRMER` times as far from that one's.
+"""
+_UP = np.array([0.0, 0, 1])
+_LEVEL = np.array([1.0, 1, 0])
+
+
+def source_animation(clip: Clip, source: ClipSource) -> Animation:
+    """`clip` on the skeleton of `source`, in that file's units and axes, at `RATE` frames a second.
+
+    It starts at the place and with the heading that the source has at the matching frame.
+    """
+    count, found = len(clip.poses), source.retargeting
+    # A cycle is converted with another before and after it, so that its two ends come out alike.
+    margin = (count - 1) * clip.loops
+    source = source.for_length(count).for_length(count + 2 * margin)
+    rig = _followed(_repeated(clip) if clip.loops else clip.poses, margin, source)
+    kept, back = slice(margin, margin + count), found.rotation.inv()
+    return replace(
+        found.source,
+        frame_seconds=1 / RATE,
+        positions=np.stack([back.apply(x[kept]) for x in rig.positions], axis=1) / found.scale,
+        quaternions=np.stack([(back * x[kept]).as_quat() for x in rig.rotations], axis=1),
+    )
+
+
+def _repeated(cycle: Clip) -> np.ndarray:
+    """The poses of three cycles in a row."""
+    poses = np.stack([cycle.poses] * 3)
+    poses[..., :2] += np.arange(3)[:, None, None] * cycle.travel
+    return np.concatenate([*poses[:, :-1], poses[-1, -1:]])
+
+
+def _followed(poses: np.ndarray, start: int, source: ClipSource) -> Rig:
+    """The source's skeleton in the humanoid's `poses`. The pose `start` is where the source is."""
+    found = source.retargeting
+    original = Rig.sampled(found.source, source.times, found.rotation, found.scale)
+    chains, reference = _chains(found), grounded(found.clip).poses
+    links = link_frames(reference)
+    floor = Floor.fitted(original, found.joints, reference)
+    rig = _at_matching_frames(original, _leaders(original, found, chains), source)
+    hips, first = _hips(original, found), source.frames[start]
+    poses = _aligned(poses, start, hips[first], root_rotations(reference)[first])
+    performed = link_frames(poses)
+    for link, joints in chains.items():
+        correction = links.rotations[link].inv() * original.rotations[joints[-1]]
+        if link in floor.feet:
+            # A foot that rocked relative to the humanoid's would not stay flat on the floor.
+            rig.orient(joints, performed.rotations[link] * floor.feet[link].correction)
+        else:
+            rig.orient(joints, performed.rotations[link] * _matched(_steadied(correction), source))
+    rise = np.median(hips[:, 2] - reference[:, 2])
+    shift = poses[:, body.POSITION] + rise * _UP - _hips(rig, found)
+    # A root bone that carries the source's travel along the ground carries this motion's too.
+    movers = _movers(original, found.source.chain(chains["pelvis"][0]))
+    rig.move(movers[0], shift * _LEVEL)
+    rig.move(movers[-1], shift * _UP)
+    keep_contacts(rig, movers[-1], found.joints, poses, floor)
+    return rig
+
+
+def _chains(found: Retargeting) -> dict[str, list[int]]:
+    """By link, from the pelvis outwards: the joints that share its turn. The last stands for it."""
+
+    def common(*roles: str) -> list[int]:
+        chains = [found.source.chain(found.joints[role]) for role in roles]
+        return [joint for joint in chains[0] if all(joint in chain for chain in chains)]
+
+    arms, thighs = ([f"{side}_{part}" for side in body.SIDES] for part in ("arm", "thigh"))
+    trunk, chest = common(*arms, *thighs), common(*arms)
+    head = common("head") if "head" in found.joints else []
+    chains = {
+        "pelvis": trunk[-1:],
+        "chest": chest[len(trunk) :],
+        "head": [joint for joint in head if joint not in chest],
+    }
+    limbs = [link.name for link in body.LINKS if link.limits and link.name not in chains]
+    return {link: joints for link, joints in chains.items() if joints} | {
+        link: [found.joints[link]] for link in limbs
+    }
+
+
+def _leaders(rig: Rig, found: Retargeting, chains: dict[str, list[int]]) -> list[int]:
+    """For each joint, the joint that it is to follow.
+
+    That is its parent, unless the source keeps it fixed to a joint elsewhere in the body. Game rigs
+    have such joints: IK targets, props, and copies of the limbs that carry the skin.
+    """
+    ends = [*found.joints.values(), *(joints[-1] for joints in chains.values())]
+    driven = sorted({joint for end in ends for joint in found.source.chain(end)})
+    some = slice(None, None, len(rig.positions[0]) // 100 + 1)
+    few = Rig(rig.parents, [x[some] for x in rig.positions], [x[some] for x in rig.rotations])
+
+    def looseness(base: int, joint: int) -> float:
+        offsets, turns = few.seen_from(base, joint)
+        return _spread(offsets) + _LEVER * float((turns * turns.mean().inv()).magnitude().mean())
+
+    leaders = list(rig.parents)
+    for joint, parent in enumerate(rig.parents):
+        if joint not in driven and (own := looseness(parent, joint)) > _LOOSE:
+            least, firmest = min((looseness(base, joint), base) for base in driven)
+            leaders[joint] = firmest if least < _MUCH_FIRMER * own else parent
+    return leaders
+
+
+def _movers(rig: Rig, chain: list[int]) -> list[int]:
+    """The joints of `chain` that the source moves relative to their parents, or else its last."""
+    moving = [x for x in chain if _spread(rig.seen_from(rig.parents[x], x)[0]) > _STILL]
+    return moving or chain[-1:]
+
+
+def _spread(positions: np.ndarray) -> float:
+    return float(np.linalg.norm(positions.std(0)))
+
+
+def _hips(rig: Rig, found: Retargeting) -> np.ndarray:
+    return np.mean([rig.positions[found.joints[f"{side}_thigh"]] for side in body.SIDES], axis=0)
+
+
+def _at_matching_frames(rig: Rig, leaders: list[int], source: ClipSource) -> Rig:
+    """`rig` at `source.frames`, with `leaders` as its parents. A cycle is closed, in one place."""
+    offsets, turns = [], []
+    for joint, leader in enumerate(leaders):
+        offset, turn = rig.seen_from(leader, joint)
+        if cycle := source.cycle:
+            gap = offset[cycle.start] - offset[cycle.stop - 1]
+            offset = offset + _progress(cycle, len(offset)) * gap
+        offsets.append(offset[source.frames])
+        turns.append(_matched(turn, source))
+    return Rig.from_local(leaders, offsets, turns)
+
+
+def _matched(rotations: Rotation, source: ClipSource) -> Rotation:
+    """`rotations` at `source.frames`. The gap between a cycle's ends is spread over the cycle."""
+    if cycle := source.cycle:
+        gap = (rotations[cycle.start] * rotations[cycle.stop - 1].inv()).as_rotvec()
+        rotations = Rotation.from_rotvec(_progress(cycle, len(rotations)) * gap) * rotations
+    return rotations[source.frames]
+
+
+def _progress(cycle: slice, count: int) -> np.ndarray:
+    """`[frame, 1]`, which rises from 0 to 1 over `cycle`."""
+    return np.interp(np.arange(count), [cycle.start, cycle.stop - 1], [0, 1])[:, None]
+
+
+def _steadied(corrections: Rotation) -> Rotation:
+    """The rotations from a link to its joint, without jitter and within `_MOST_SWING` of usual.
+
+    Every link's bone lies along its Z. The twist about that is kept, since the humanoid's forearm
+    has none.
+    """
+    corrections = smoothed(corrections, _SMOOTHING_FRAMES)
+    bone = corrections.apply(_UP, inverse=True).mean(0)
+    swings = shortest_turn(_UP, corrections.apply(bone)).as_rotvec()
+    angles = np.maximum(np.linalg.norm(swings, axis=1, keepdims=True), _MOST_SWING)
+    return Rotation.from_rotvec(swings * (_MOST_SWING / angles - 1)) * corrections
+
+
+def _aligned(poses: np.ndarray, start: int, place: np.ndarray, rotation: Rotation) -> np.ndarray:
+    """`poses`, moved along the ground and turned so that the pose `start` is like the given one."""
+    rotations, positions = root_rotations(poses), poses[:, body.POSITION]
+    *_, z, w = (rotation * rotations[start].inv()).as_quat()
+    turn = about_z(2 * np.arctan2(z, w))
+    positions = turn.apply(positions - positions[start] * _LEVEL) + place * _LEVEL
+    return poses_of(positions, turn * rotations, poses[:, body.ANGLES])
