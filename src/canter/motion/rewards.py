@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from canter.motion import body
-from canter.motion.kinematics import Placement, root_rotations
+from canter.motion.kinematics import Placement
 from canter.motion.references import ReferenceFrames
 from canter.motion.settings import ImitationRewardSettings
 
@@ -43,12 +43,28 @@ class PoseDifferences(NamedTuple):
         speed = (velocities[:, :2] * to_goal).sum(1) / np.maximum(np.hypot(*to_goal.T), 1e-6)
         return cls(
             poses[:, 2] - reference.poses[:, 2],
-            (root_rotations(poses) * root_rotations(reference.poses).inv()).as_rotvec(),
+            _turns(reference.poses[:, body.ROTATION], poses[:, body.ROTATION]),
             poses[:, body.ANGLES] - reference.poses[:, body.ANGLES],
             velocities - reference.velocities,
-            placement.centres - reference.centres,
+            np.subtract(placement.centres, reference.centres, order="C"),
             np.maximum(np.hypot(*reference.velocities[:, :2].T) - speed, 0),
         )
+
+
+def _turns(starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """The shortest world rotation from each start to its end, as rotation vectors `[lane, 3]`.
+
+    Both are unit quaternions `[lane, 4]`, with w first. SciPy takes several times as long for this.
+    """
+    (w, x, y, z), (w0, x0, y0, z0) = ends.T, starts.T
+    cosine = w * w0 + x * x0 + y * y0 + z * z0
+    axis = np.column_stack([
+        x * w0 - w * x0 - y * z0 + z * y0,
+        y * w0 - w * y0 - z * x0 + x * z0,
+        z * w0 - w * z0 - x * y0 + y * x0,
+    ])  # fmt: skip
+    sine = np.sqrt(np.square(axis).sum(1)) + 1e-30
+    return axis * np.copysign(2 * np.arctan2(sine, np.abs(cosine)) / sine, cosine)[:, None]
 
 
 class ImitationReward:
@@ -65,9 +81,10 @@ class ImitationReward:
         """Each lane's reward, from 0 to 1. The goal term is left out where there is no goal."""
         speeds, turn = np.square(differences.velocities), np.square(differences.turn).sum(1)
         spin = speeds[:, 3:6].sum(1)
+        # A matrix product would round a lane's sum differently in batches of different sizes.
         errors = {
-            "pose": np.square(differences.angles) @ self._hinges + self._pelvis * turn,
-            "velocity": speeds[:, 6:] @ self._hinges + self._pelvis * spin,
+            "pose": (np.square(differences.angles) * self._hinges).sum(1) + self._pelvis * turn,
+            "velocity": (speeds[:, 6:] * self._hinges).sum(1) + self._pelvis * spin,
             "root": np.square(differences.height) + 0.1 * turn,
             "root_velocity": speeds[:, :3].sum(1) + 0.1 * spin,
             "ends": (np.square(differences.centres).sum(-1) * self._ends).sum(1),
