@@ -13,6 +13,7 @@ from canter.motion.clips.bvh import read_bvh_animation
 from canter.motion.clips.clip import Clip
 from canter.motion.clips.clip_source import ClipSource
 from canter.motion.clips.deepmimic import read_deepmimic
+from canter.motion.clips.fbx import read_fbx
 from canter.motion.clips.files import check_length, frame_range
 from canter.motion.clips.finishing import NEAR, best_cycle, closed, grounded
 from canter.motion.clips.gait import generated_walk
@@ -30,6 +31,7 @@ _READERS = {
     ".bvh": ("bvh", read_bvh_animation),
     ".glb": ("gltf", read_gltf),
     ".gltf": ("gltf", read_gltf),
+    ".fbx": ("fbx", read_fbx),
 }
 """By suffix: the format's name, and its reader. Any other clip is DeepMimic's."""
 
