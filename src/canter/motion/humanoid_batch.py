@@ -83,7 +83,7 @@ class HumanoidBatch:
         rows = self._library.starts(self._clips)[numbers] + frames
         self._rows[lanes], self._ages[lanes] = rows, 0
         self.poses[lanes] = self._start_states.poses[rows]
-        self.velocities[lanes] = self._library.frames.velocities[rows]
+        self.velocities[lanes] = self._start_states.velocities[rows]
         self._pushes.start(lanes, seeds)
         return self._start_states.observations[rows]
 

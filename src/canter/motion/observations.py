@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from canter.motion import body
+from canter.motion.flights import start_velocities
 from canter.motion.kinematics import Placement, place
 from canter.motion.references import ReferenceFrames, in_heading_frame
 from canter.motion.rewards import PoseDifferences
@@ -14,19 +15,21 @@ _MAX_GOAL_DISTANCE = 3.0
 
 
 class StartStates(NamedTuple):
-    """For each frame of a `ClipLibrary`: the first pose and observation of an episode from there.
+    """For each frame of a `ClipLibrary`: the state in which an episode from there begins.
 
     They are computed in advance, because some lane starts an episode at nearly every step.
     """
 
     poses: np.ndarray
+    velocities: np.ndarray
     observations: np.ndarray
 
     @classmethod
     def of(cls, frames: ReferenceFrames) -> "StartStates":
         poses = frames.poses.copy()
         poses[:, 2] -= np.minimum(frames.clearances.min(1), 0)
-        return cls(poses, observe(poses, frames.velocities, frames)[0])
+        velocities = start_velocities(frames)
+        return cls(poses, velocities, observe(poses, velocities, frames)[0])
 
 
 def observe(
