@@ -10,6 +10,7 @@ scale. It imports nothing of Canter's, so that it starts at once.
 import ctypes
 import json
 import os
+import re
 import sys
 from array import array
 from typing import Any
@@ -23,7 +24,7 @@ _TRANSFORM_PROPERTIES = ("Lcl Translation", "Lcl Rotation", "Lcl Scaling")
 def _load(data: bytes) -> Any:
     # ufbx gets no file name and may load no other file, so it follows no reference.
     axis = ufbx.CoordinateAxis
-    return ufbx.load_memory(
+    scene = ufbx.load_memory(
         data,
         file_format=ufbx.FileFormat.FBX,
         load_external_files=False,
@@ -33,6 +34,12 @@ def _load(data: bytes) -> Any:
         target_axes=ufbx.CoordinateAxes(axis.POSITIVE_X, axis.POSITIVE_Y, axis.POSITIVE_Z),
         handedness_conversion_axis=ufbx.MirrorAxis.X,
     )
+    _keep_for_ever(scene)
+    # ufbx takes a text file that ends early, and the last joints would then silently stand still.
+    bare = re.sub(rb'"[^"\n]*"|;[^\r\n]*', b"", data) if scene.metadata.ascii else b""
+    if bare.count(b"{") > bare.count(b"}"):
+        raise ufbx.TruncatedFileError("Truncated file")
+    return scene
 
 
 def _keep_for_ever(scene: Any) -> None:
@@ -99,7 +106,6 @@ def _serve() -> None:
     except ufbx.UfbxError as error:
         print(error, file=sys.stderr, flush=True)
         os._exit(1)
-    _keep_for_ever(scene)
     if request is None:
         output.write(json.dumps(_outline(scene)).encode())
     else:

@@ -16,7 +16,7 @@ from canter.motion.clips.nodes import NodeTree, Transform, check_node_count, pos
 from canter.motion.clips.settings import ClipSettings
 from canter.motion.clips.takes import Take, choose
 
-MAX_KEYS = 20_000_000
+MAX_CHANNELS, MAX_KEYS = 100_000, 20_000_000
 
 _IDENTITY = {"translation": (0, 0, 0), "rotation": (0, 0, 0, 1), "scale": (1, 1, 1)}
 
@@ -89,15 +89,16 @@ def _decomposed(columns: np.ndarray) -> Transform:
 
 def _check_key_count(document: GltfDocument) -> None:
     """Channels may share data or leave it out, so a small file can declare any number of keys."""
-    count = 0
-    for animation in document.content.get("animations", []):
-        for sampler in _samplers(document, animation).values():
-            accessors = document.content["accessors"]
-            count += max(accessors[sampler[side]]["count"] for side in ("input", "output"))
-    if count > MAX_KEYS:
+    counts = [
+        max(document.content["accessors"][sampler[side]]["count"] for side in ("input", "output"))
+        for animation in document.content.get("animations", [])
+        for sampler in _samplers(document, animation).values()
+    ]
+    if len(counts) > MAX_CHANNELS or sum(counts) > MAX_KEYS:
         raise UsageError(
-            f"{document.file} has {count:,} keys, over the limit of {MAX_KEYS:,}. Export fewer "
-            "animations, or a shorter one."
+            f"{document.file} has {sum(counts):,} keys in {len(counts):,} channels, over the limit "
+            f"of {MAX_KEYS:,} keys or {MAX_CHANNELS:,} channels. Export one animation, or a "
+            "shorter one."
         )
 
 

@@ -79,7 +79,7 @@ class _Image(_Object):
 
 class _Node(_Object):
     name: str | None = None
-    children: list[_NodeIndex] = []
+    children: list[_NodeIndex] = Field([], fail_fast=True)
     translation: _Numbers = Field([], min_length=3, max_length=3)
     rotation: _Numbers = Field([], min_length=4, max_length=4)
     scale: _Numbers = Field([], min_length=3, max_length=3)
@@ -87,7 +87,7 @@ class _Node(_Object):
 
 
 class _Skin(_Object):
-    joints: list[_NodeIndex]
+    joints: list[_NodeIndex] = Field(fail_fast=True)
     inverse_bind_matrices: _AccessorIndex = 0
 
 

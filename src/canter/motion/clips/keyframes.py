@@ -77,7 +77,7 @@ class Timeline(NamedTuple):
 
 def differ(first: np.ndarray | float, others: np.ndarray | float) -> bool:
     """Whether any of `others` is further from `first` than rounding explains."""
-    return bool(np.abs(others - first).max() > 1e-5 * max(np.abs(first).max(), 1))
+    return bool(np.abs(others - first).max() > 1e-4 * max(np.abs(first).max(), 1))
 
 
 def timeline(key_times: np.ndarray, stated_rate: float = 0) -> Timeline:

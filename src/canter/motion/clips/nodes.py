@@ -95,7 +95,7 @@ def check_node_count(file: Path, count: int) -> None:
 
 
 def find_skeletons(tree: NodeTree, animated: Collection[int]) -> list[list[int]]:
-    """The nodes of each skeleton that is large enough for a human, with parents first.
+    """The nodes of each skeleton that is large enough for a human, in depth-first order.
 
     If none is, this is the largest skeleton alone, or nothing if there is not even a limb. A file
     need not say which nodes are joints. They are then found from the nodes that are `animated`.
@@ -126,16 +126,15 @@ def _skeletons(tree: NodeTree, skins: list[list[int]], animated: set[int]) -> li
         is_prop = node in tree.props and not (tree.children[node] or node in joints)
         if node in inside and (node in animated or not is_prop):
             groups.setdefault(labels[node], []).append(node)
-    return [_with_common_root(tree, nodes) for nodes in groups.values()]
+    place = {node: index for index, node in enumerate(order)}
+    return [sorted(_connected(tree, set(x)), key=place.__getitem__) for x in groups.values()]
 
 
-def _with_common_root(tree: NodeTree, nodes: list[int]) -> list[int]:
+def _connected(tree: NodeTree, nodes: set[int]) -> set[int]:
     """Add the nodes that connect the separate branches of a skeleton, if any do."""
-    members = set(nodes)
-    paths = [[*tree.above(node), node] for node in nodes if tree.parents[node] not in members]
+    paths = [[*tree.above(node), node] for node in nodes if tree.parents[node] not in nodes]
     shared = sum(len(set(level)) == 1 for level in zip(*paths, strict=False))
-    added = (node for path in paths for node in path[max(shared - 1, 0) : -1])
-    return [*dict.fromkeys(added), *nodes]
+    return nodes.union(*(path[max(shared - 1, 0) :] for path in paths))
 
 
 def _unmarked_tops(tree: NodeTree, animated: Collection[int]) -> list[int]:
