@@ -1,6 +1,5 @@
-"""The humanoid's forward kinematics, and conversion from joint rotations to hinge angles."""
+"""The humanoid's forward kinematics."""
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -13,9 +12,6 @@ _JOINTS, _CENTRES, _HALVES, _RADII = (
     for name in ("joint", "centre", "half", "radius")
 )
 _PARENTS = np.array(body.PARENTS)
-_TURNS = np.array([-2, 0, 2])[:, None, None] * np.pi
-_JUMP_COST = 0.3
-"""The cost of a one-radian change between frames, where a radian beyond a joint limit costs 1."""
 
 
 class Placement(NamedTuple):
@@ -25,6 +21,15 @@ class Placement(NamedTuple):
     """Each link's centre, relative to the point on the ground below the pelvis."""
     clearances: np.ndarray
     """The height of each link's lowest point."""
+
+
+class LinkFrames(NamedTuple):
+    """The links' own coordinate frames in the world, for a batch of poses."""
+
+    joints: np.ndarray
+    """`[pose, link, 3]`: the position of the joint that attaches each link."""
+    rotations: np.ndarray
+    """`[pose, link, 3, 3]`."""
 
 
 def _levels() -> list[np.ndarray]:
@@ -83,40 +88,25 @@ def place(poses: np.ndarray) -> Placement:
     return Placement(centres.T, (centres[2] - reach).T)
 
 
-def angles_of(rotations: Mapping[str, Rotation | np.ndarray]) -> np.ndarray:
-    """The hinge angles `[frame, 28]` of a motion, clipped to the joint limits.
+def local_matrices(poses: np.ndarray) -> np.ndarray:
+    """Each link's rotation matrix in its parent's frame, as `[pose, link, 3, 3]`."""
+    return np.ascontiguousarray(local_rotations(poses).transpose(3, 2, 0, 1), float)
 
-    By link name, `rotations` holds a `Rotation` for a ball joint, and angles for a single hinge.
-    """
-    columns = []
-    for link in (link for link in body.LINKS if link.limits):
-        own = rotations[link.name]
-        limits = np.transpose(link.limits)
-        angles = _three_hinges(own, limits) if isinstance(own, Rotation) else own[:, None]
-        columns.append(angles.clip(*limits))
-    return np.concatenate(columns, axis=1)
+
+def chained(pelvis: np.ndarray, local: np.ndarray) -> LinkFrames:
+    """Forward kinematics from `pelvis[pose, 3]` and rotations such as `local_matrices` gives."""
+    joints, rotations = np.repeat(pelvis[:, None], len(body.LINKS), axis=1), local.copy()
+    for links in _LEVELS:
+        above = rotations[:, _PARENTS[links]]
+        joints[:, links] = joints[:, _PARENTS[links]] + np.vecdot(above, _JOINTS[links, None])
+        rotations[:, links] = above @ local[:, links]
+    return LinkFrames(joints, rotations)
+
+
+def link_frames(poses: np.ndarray) -> LinkFrames:
+    """Forward kinematics: each link's joint and orientation in `poses[pose, 35]`."""
+    return chained(poses[:, body.POSITION], local_matrices(poses))
 
 
 def _applied(matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:
     return (matrices * vectors.T[:, :, None]).sum(1)
-
-
-def _three_hinges(rotation: Rotation, limits: np.ndarray) -> np.ndarray:
-    """Split a ball joint's rotations into flexion, abduction and twist, as `[frame, 3]`.
-
-    Each rotation has two sets of Euler angles. Dynamic programming picks the sequence that best
-    keeps the joint limits and avoids jumps.
-    """
-    first = rotation.as_euler("YXZ", suppress_warnings=True) * [-1, 1, 1]
-    both = np.stack([first, first * [1, -1, 1] + np.pi], axis=1)
-    turned = both[:, None] + _TURNS
-    nearest = np.abs(turned - limits.mean(0)).argmin(1)[:, None]
-    both = np.take_along_axis(turned, nearest, 1)[:, 0]
-    costs = np.abs(both - both.clip(*limits)).sum(-1)
-    jumps = _JUMP_COST * np.abs(both[1:, :, None] - both[:-1, None]).sum(-1)
-    for frame, jump in enumerate(jumps):
-        costs[frame + 1] += (costs[frame] + jump).min(1)
-    picks = [costs[-1].argmin()]
-    for cost, jump in zip(costs[-2::-1], jumps[::-1], strict=True):
-        picks.append((cost + jump[picks[-1]]).argmin())
-    return both[np.arange(len(both)), picks[::-1]]

@@ -13,7 +13,7 @@ from canter.core.errors import UsageError
 from canter.motion import body
 from canter.motion.clips.clip import Clip, resampled
 from canter.motion.clips.files import MAX_NUMBER, SHORTEST_FRAME, fault, read_text
-from canter.motion.kinematics import angles_of, poses_of
+from canter.motion.clips.fitting import nearest_poses
 
 _LIMB = {"thigh": 4, "shin": 1, "foot": 4, "arm": 4, "forearm": 1}
 _WIDTHS = {"seconds": 1, "position": 3, "pelvis": 4, "chest": 4, "head": 4} | {
@@ -38,15 +38,12 @@ class DeepMimicMotion(NamedTuple):
     def as_clip(self) -> Clip:
         """Convert to the humanoid's axes, hinge angles and frame rate."""
         columns, times = _columns(self.values), self.times
-        joints = {
-            name: Rotation.from_quat(np.column_stack([_z_up(x[:, 1:]), x[:, 0]]))
-            if _WIDTHS[name] == 4
-            else x[:, 0]
-            for name, x in columns.items()
-        }
-        joints = {name: resampled(x, times) for name, x in joints.items()}
-        positions = resampled(_z_up(columns["position"]), times)
-        return Clip(poses_of(positions, joints["pelvis"], angles_of(joints)))
+        pelvis = resampled(_z_up(columns["position"]), times)
+        local = np.tile(np.eye(3), (len(pelvis), len(body.LINKS), 1, 1))
+        for link, name in enumerate(body.NAMES):
+            if name in columns:
+                local[:, link] = resampled(_rotations(columns[name]), times).as_matrix()
+        return Clip(nearest_poses(pelvis, local))
 
 
 def read_deepmimic(file: Path) -> DeepMimicMotion:
@@ -92,6 +89,13 @@ def _line(text: str, key: str, brackets: int) -> int:
 
 def _columns(values: np.ndarray) -> dict[str, np.ndarray]:
     return dict(zip(_WIDTHS, np.split(values, _EDGES[:-1], axis=1), strict=True))
+
+
+def _rotations(values: np.ndarray) -> Rotation:
+    """A joint's rotations, from its hinge angles `[frame, 1]` or its quaternions `[frame, 4]`."""
+    if values.shape[1] == 1:
+        return Rotation.from_rotvec(values * body.AXES[0])
+    return Rotation.from_quat(np.column_stack([_z_up(values[:, 1:]), values[:, 0]]))
 
 
 def _z_up(vectors: np.ndarray) -> np.ndarray:

@@ -9,7 +9,10 @@ from scipy.spatial.transform import Rotation
 
 from canter.motion import body
 from canter.motion.clips.clip import FEWEST_FRAMES, RATE, Clip
-from canter.motion.kinematics import place, poses_of, root_rotations
+from canter.motion.clips.contacts import planted
+from canter.motion.clips.fitting import nearest_poses
+from canter.motion.clips.tracks import fade
+from canter.motion.kinematics import local_matrices, place
 
 NEAR = 0.06
 """A clip loops by default if the distance from `best_cycle` is below this, in metres.
@@ -23,6 +26,9 @@ _WASTE = 0.04
 _MOST_CANDIDATES = 10 * RATE
 _FLOOR_WINDOW, _FLOOR_PERCENTILE = 2 * RATE + 1, 15
 _LONGEST_FLIGHT = RATE + 1
+_FALLING, _FALL_WINDOW = (1, 2), 19
+"""A body may be in flight if it falls at 1 to 2 m/s² or more, within this window of frames."""
+_LEAST_STRIDE = 0.15
 
 
 def best_cycle(clip: Clip) -> tuple[slice, float]:
@@ -43,27 +49,52 @@ def best_cycle(clip: Clip) -> tuple[slice, float]:
 
 
 def closed(clip: Clip) -> Clip:
-    """A looping copy of `clip`. The gap between its two end poses is spread over all frames."""
-    poses, shares = clip.poses, np.linspace(0, 1, len(clip.poses))[:, None]
-    rotations, even = root_rotations(poses), poses + shares * (poses[0] - poses[-1])
-    mend = Rotation.from_rotvec(shares * (rotations[0] * rotations[-1].inv()).as_rotvec())
-    positions = np.column_stack([poses[:, :2], even[:, 2]])
-    angles = even[:, body.ANGLES].clip(body.LOWEST, body.HIGHEST)
-    return replace(clip, poses=poses_of(positions, mend * rotations, angles), loops=True)
+    """A looping copy of `clip`. Each end is bent half of the way to the other."""
+    local, pelvis = local_matrices(clip.poses), clip.poses[:, body.POSITION].copy()
+    ramp = (1 - np.arange(len(local)) / min((len(local) - 1) / 3, RATE)).clip(0)
+    shares = (ramp[::-1] - ramp) / 2
+    # Rotations are mended, and not angles: the two ends may give one rotation by different angles.
+    gaps = Rotation.from_matrix(local[0] @ local[-1].mT).as_rotvec()
+    mends = Rotation.from_rotvec(np.multiply.outer(shares, gaps).reshape(-1, 3)).as_matrix()
+    # A body that stands on the spot would have to slide, to creep further in each cycle.
+    is_on_the_spot = np.hypot(*clip.travel) < _LEAST_STRIDE
+    pelvis += np.outer(shares, pelvis[0] - pelvis[-1]) * [is_on_the_spot, is_on_the_spot, 1]
+    poses = nearest_poses(pelvis, mends.reshape(local.shape) @ local, loops=True)
+    return _starting_as(clip, poses, loops=True)
 
 
 def grounded(clip: Clip) -> Clip:
-    """A copy with each frame shifted vertically, so that standing feet touch the ground.
+    """A copy that stands on the ground: planted feet do not hover or slide, and no link sinks."""
+    poses, mode = clip.poses.copy(), "wrap" if clip.loops else "reflect"
+    poses[:, 2] -= floor_heights(clip)
+    # A body whose centre of mass is not falling must be held up by the ground.
+    centres, clearances = (x[:-1] if clip.loops else x for x in place(poses))
+    height = np.average(centres[..., 2], axis=1, weights=body.MASSES)
+    height = ndimage.gaussian_filter1d(height, 1.5, mode=mode)
+    falls = RATE**2 * ndimage.convolve1d(height, [-1, 2, -1], mode=mode)
+    held = fade(ndimage.maximum_filter1d(falls, _FALL_WINDOW, mode=mode), *_FALLING)
+    gaps = ndimage.gaussian_filter1d(held * clearances.min(1), 3, mode=mode)
+    poses[:, 2] -= np.resize(gaps, len(poses))
 
-    No link ends up below the ground. A capture's floor is rarely level, so the floor is estimated
-    over a moving window of two seconds. The estimate also rises under a body that stays in the air
-    for longer than a jump can.
+    poses = planted(poses, loops=clip.loops)
+    poses[:, 2] -= place(poses).clearances.min(1).clip(max=0)
+    return _starting_as(clip, poses, loops=clip.loops)
+
+
+def floor_heights(clip: Clip) -> np.ndarray:
+    """The height of the floor under each frame.
+
+    A capture's floor is rarely level, so it is estimated over a moving window of two seconds. The
+    estimate also rises under a body that stays in the air for longer than a jump can.
     """
     lowest, mode = place(clip.poses).clearances.min(1), "wrap" if clip.loops else "reflect"
     cycle = lowest[:-1] if clip.loops else lowest
     floor = ndimage.percentile_filter(cycle, _FLOOR_PERCENTILE, _FLOOR_WINDOW, mode=mode)
     floor = np.maximum(floor, ndimage.grey_opening(cycle, _LONGEST_FLIGHT, mode=mode))
-    floor = np.resize(ndimage.gaussian_filter1d(floor, RATE / 4, mode=mode), len(lowest))
-    poses = clip.poses.copy()
-    poses[:, 2] -= np.minimum(floor, lowest)
-    return replace(clip, poses=poses)
+    return np.resize(ndimage.gaussian_filter1d(floor, RATE / 4, mode=mode), len(lowest))
+
+
+def _starting_as(clip: Clip, poses: np.ndarray, *, loops: bool) -> Clip:
+    """`clip` with other poses, which are moved to start over the same point of the ground."""
+    poses[:, :2] += clip.poses[0, :2] - poses[0, :2]
+    return replace(clip, poses=poses, loops=loops)

@@ -7,8 +7,8 @@ from scipy.spatial.transform import Rotation
 from canter.core.errors import UsageError
 from canter.motion import body
 from canter.motion.clips.clip import RATE, Clip
-from canter.motion.clips.finishing import grounded
-from canter.motion.kinematics import angles_of, poses_of
+from canter.motion.clips.finishing import floor_heights
+from canter.motion.kinematics import place, poses_of
 
 _FRAMES = 34
 _SLOWEST, _FASTEST = 0.2, 1.4
@@ -29,19 +29,22 @@ def generated_walk(speed: float = 1.0) -> Clip:
     bob = 0.016 * stride**2 * np.cos(4 * np.pi * (phase - 0.28))
     height = bob + min((z + np.sqrt(_LONGEST**2 - x**2) - bob).min() for x, z, _ in ankles)
     sway, still = -0.02 * np.sin(2 * np.pi * phase), 0 * phase
-    joints: dict[str, Rotation | np.ndarray] = {"chest": _turn(still - 0.05), "head": _turn(still)}
+    joints = {"chest": [still - 0.05, still, still], "head": [still, still, still]}
     for side, out, (ahead, z, pitch) in zip(body.SIDES, (-1, 1), ankles, strict=True):
         flexion, knee = _leg(ahead, height - z)
         lean, swing = -sway / height, out * stride * np.cos(2 * np.pi * phase)
         joints |= {
-            f"{side}_thigh": _turn(flexion, lean),
-            f"{side}_shin": knee,
-            f"{side}_foot": _turn(pitch - flexion - knee, -lean),
-            f"{side}_arm": _turn(0.25 * swing - 0.05, still + 0.15 * out),
-            f"{side}_forearm": 0.35 + 0.12 * swing,
+            f"{side}_thigh": [flexion, lean, still],
+            f"{side}_shin": [knee],
+            f"{side}_foot": [pitch - flexion - knee, -lean, still],
+            f"{side}_arm": [0.25 * swing - 0.05, still + 0.15 * out, still],
+            f"{side}_forearm": [0.35 + 0.12 * swing],
         }
-    positions = np.column_stack([stride * phase, sway, height])
-    return grounded(Clip(poses_of(positions, _turn(still), angles_of(joints)), loops=True))
+    angles = np.column_stack([angle for name in body.NAMES for angle in joints.get(name, [])])
+    poses = poses_of(np.column_stack([stride * phase, sway, height]), _pitched(still), angles)
+    walk = Clip(poses, loops=True)
+    poses[:, 2] -= np.minimum(floor_heights(walk), place(poses).clearances.min(1))
+    return Clip(poses, loops=True)
 
 
 def _ankle(phase: np.ndarray, stride: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -56,7 +59,7 @@ def _ankle(phase: np.ndarray, stride: float) -> tuple[np.ndarray, np.ndarray, np
         push = np.square((phase - _HEEL_OFF).clip(0) / (_TOE_OFF - _HEEL_OFF))
         pitch = stride * (0.2 * strike - 0.75 * push)
         pivot = np.where(pitch[:, None] > 0, _HEEL, _TOE)
-        x, _, z = (pivot * [1, 0, 0] - _turn(pitch).apply(pivot)).T
+        x, _, z = (pivot * [1, 0, 0] - _pitched(pitch).apply(pivot)).T
         return np.column_stack([x + 0.23 * stride, z, pitch])
 
     off, before, strike = standing(np.array([_TOE_OFF, _TOE_OFF - 1e-3, 0]))
@@ -75,6 +78,5 @@ def _leg(ahead: np.ndarray, below: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.arctan2(ahead, below) + opening, -bend
 
 
-def _turn(flexion: np.ndarray, abduction: np.ndarray | None = None) -> Rotation:
-    abduction = 0 * flexion if abduction is None else abduction
-    return Rotation.from_euler("YX", np.column_stack([-flexion, abduction]))
+def _pitched(angles: np.ndarray) -> Rotation:
+    return Rotation.from_rotvec(np.outer(angles, body.AXES[0]))

@@ -1,0 +1,134 @@
+"""Finds where feet and hands rest on the ground, and makes them stay there."""
+
+import numpy as np
+from scipy import ndimage
+from scipy.spatial.transform import Rotation
+
+from canter.motion import body
+from canter.motion.clips.clip import RATE
+from canter.motion.clips.fitting import Targets, fitted
+from canter.motion.clips.residuals import ENDS, TOUCH_LINKS, TOUCH_POINTS, TRACKED, points_on
+from canter.motion.clips.tracks import fade
+from canter.motion.kinematics import LinkFrames, link_frames
+
+# Each pair is a value up to which a test is fully met, and one from which it is not met at all.
+_NEAR = 0.05, 0.09
+"""Metres from the ground to the lowest point of a foot or hand."""
+_LIFT, _LIFT_FRAMES = (0.015, 0.03), 15
+"""Metres of a rise that ends within this many frames. The top of a hop is slow, but aloft."""
+_LOWEST = 0.01, 0.025
+"""Metres from that lowest point up to a corner of the sole."""
+_SLOW = 0.25, 0.5
+"""Metres a second of a point in contact. It is raised by a fifth for each m/s of the pelvis."""
+_TOUCHING, _ALONE = (0.025, 0.05), (0.1, 0.04)
+"""Metres from the ground to a foot that bears the body, and from that foot up to the other."""
+_SKATE = 1.2, 2.0
+"""Metres a second of a foot that bears the body."""
+_GLIDE = 0.12, 0.2
+"""Metres that a point in contact covers in one second. More than this is meant to slide."""
+_STILL = 0.08, 0.2
+"""Metres a second at which a sole's corners rise or fall, if the sole is to be laid flat."""
+_LEVEL = 0.17, 0.3
+"""Radians of tilt of a sole that is to be laid flat."""
+
+_OWNERS = np.array([ENDS.index(link) for link in TOUCH_LINKS])
+_FIRSTS = np.unique(_OWNERS, return_index=True)[1]
+_RADII = np.array([body.LINKS[link].radius for link in TOUCH_LINKS])
+_WEIGHTS = np.array([(10, 10, 7), (4, 4, 20), (4, 4, 20), (2, 2, 2), (2, 2, 2)], float)
+"""The weight of a metre along each axis by which the `TRACKED` joints leave the clip."""
+_PRESS, _GRIP = 40, 150
+"""The weights of a metre of height and of sliding, in full contact."""
+_STIFFNESSES = np.array([200] * 3 + [4] * 3 + [0.7] * body.ANGLE_COUNT)
+"""How much the correction of each freedom resists changing from frame to frame."""
+
+
+def planted(poses: np.ndarray, *, loops: bool) -> np.ndarray:
+    """Correct `poses[frame, 35]`, which are already about on the ground, to be physically sound.
+
+    A foot or hand that is low and slow is put on the ground and held still, a sole that is nearly
+    flat is laid flat, and links are moved out of the ground and out of each other. Contact is a
+    matter of degree, so that a small change to a clip makes only a small change to the result.
+    """
+    frames, mode = link_frames(poses), "wrap" if loops else "nearest"
+    points = points_on(frames, TOUCH_LINKS, TOUCH_POINTS)
+    lowest = _lowest(points)
+    lifts = lowest - ndimage.grey_opening(lowest, _LIFT_FRAMES, mode=mode, axes=0)
+    near = fade(lowest, *_NEAR) * fade(np.minimum(lifts, lowest), *_LIFT)
+    steps = np.diff(points, axis=0)
+    pace = 1 + 0.2 * RATE * np.linalg.norm(np.diff(poses[:, :2], axis=0), axis=1, keepdims=True)
+    slow = fade(RATE * np.linalg.norm(steps, axis=-1) / pace, *_SLOW)
+
+    climbs = np.maximum.reduceat(RATE * np.abs(steps[..., 2]), _FIRSTS, axis=1)
+    still = np.minimum(*_either_side(fade(climbs, *_STILL), loops))
+    frames = _flattened(frames, near * still, mode)
+    points = points_on(frames, TOUCH_LINKS, TOUCH_POINTS)
+    lowest = _lowest(points)
+    low = near[:, _OWNERS] * fade(points[..., 2] - _RADII - lowest[:, _OWNERS], *_LOWEST)
+    holds = slow * np.minimum(low[:-1], low[1:])
+    contacts = np.maximum.reduceat(np.maximum(*_either_side(holds, loops)), _FIRSTS, axis=1)
+
+    positions, weights = frames.joints[:, TRACKED], np.tile(_WEIGHTS, (len(poses), 1, 1))
+    positions[:, 1:, 2] -= _eased(lowest, contacts, mode)
+    weights[:, 1:, 2] += _PRESS * contacts
+    slides, holds = _slides(steps[..., :2], holds, _bearing(lowest)[:, _OWNERS] * low, mode)
+    changes = np.insert(np.delete(np.diff(poses, axis=0), body.ROTATION, 1), [3] * 3, 0, axis=1)
+    changes, slides, grips = (np.pad(x, [(0, 1), (0, 0)]) for x in (changes, slides, _GRIP * holds))
+    stiffnesses = np.broadcast_to(_STIFFNESSES, changes.shape)
+    targets = Targets(frames.rotations, positions, weights, changes, stiffnesses, slides, grips)
+    return fitted(poses, targets, loops=loops)
+
+
+def _bearing(lowest: np.ndarray) -> np.ndarray:
+    """`[frame, 4]`: how surely each foot and hand is the only one that is on the ground."""
+    second = np.sort(lowest, axis=1)[:, 1:2]
+    return fade(second - lowest, *_ALONE) * fade(lowest, *_TOUCHING)
+
+
+def _slides(
+    steps: np.ndarray, holds: np.ndarray, bearing: np.ndarray, mode: str
+) -> tuple[np.ndarray, np.ndarray]:
+    """The horizontal steps `[step, 20]` that `TOUCH_POINTS` should make, and how firmly.
+
+    `steps[step, point, 2]` are those that they do make. A point stops to the degree `holds`. A
+    foot that is `bearing` the body also stops skating, as it does in captures by inertial suits,
+    but may still pivot about its slowest corner.
+    """
+    bearing = np.minimum(bearing[:-1], bearing[1:])[..., None]
+    votes = (bearing + 1e-6) / (np.square(RATE * steps).sum(-1, keepdims=True) + 0.01)
+    skates = np.add.reduceat(votes * steps, _FIRSTS, 1) / np.add.reduceat(votes, _FIRSTS, 1)
+    skates = skates[:, _OWNERS]
+    bearing = bearing * fade(RATE * np.linalg.norm(skates, axis=-1, keepdims=True), *_SKATE)
+    removed = holds[..., None] * steps + (1 - holds[..., None]) * bearing * skates
+    glides = RATE * ndimage.uniform_filter1d(removed, RATE, axis=0, mode=mode)
+    shares = fade(np.linalg.norm(glides, axis=-1, keepdims=True), *_GLIDE)
+    firmness = shares * np.maximum(holds[..., None], bearing)
+    return (steps - shares * removed).reshape(len(steps), -1), firmness[..., 0].repeat(2, axis=1)
+
+
+def _lowest(points: np.ndarray) -> np.ndarray:
+    """The height `[frame, 4]` of each foot and hand, from the positions of `TOUCH_POINTS`."""
+    return np.minimum.reduceat(points[..., 2] - _RADII, _FIRSTS, axis=1)
+
+
+def _either_side(steps: np.ndarray, loops: bool) -> tuple[np.ndarray, np.ndarray]:
+    """For each frame, the value of the step that leads to it, and of the step that leaves it."""
+    padded = np.pad(steps, [(1, 1), (0, 0)], "wrap" if loops else "edge")
+    return padded[:-1], padded[1:]
+
+
+def _flattened(frames: LinkFrames, resting: np.ndarray, mode: str) -> LinkFrames:
+    """`frames`, with each nearly level sole made level where `resting[frame, 4]` says so."""
+    rotations = frames.rotations.copy()
+    for end, link in enumerate(body.FEET):
+        normals = rotations[:, link, :, 2]
+        shares = resting[:, end] * fade(np.arccos(normals[:, 2].clip(-1, 1)), *_LEVEL)
+        turns = _eased(np.cross(normals, [0, 0, 1]), shares[:, None], mode)
+        rotations[:, link] = Rotation.from_rotvec(turns).as_matrix() @ rotations[:, link]
+    return frames._replace(rotations=rotations)
+
+
+def _eased(corrections: np.ndarray, shares: np.ndarray, mode: str) -> np.ndarray:
+    """`shares` of the `corrections`, which die away over the frames around those with a share."""
+    made = shares * corrections
+    nearby, amounts = (ndimage.gaussian_filter1d(x, 2, axis=0, mode=mode) for x in (made, shares))
+    return made + (1 - shares) * nearby / np.maximum(amounts, 0.5)
