@@ -23,6 +23,11 @@ _AIRBORNE = 0.02
 """The character is in flight if its lowest point is above this many metres."""
 _SHORTEST_FLIGHT = 5
 """In frames. A shorter flight lands well enough as it is, and its velocities are uncertain."""
+_PUSH_OFF = (0.8, 0.6, 0.4, 0.2)
+"""The shares of a flight's first correction that the frames before it get, counting backwards.
+
+So late in a jump, the legs are nearly straight and cannot make up all that the clip lacks.
+"""
 
 
 class _WholeBody(NamedTuple):
@@ -38,14 +43,20 @@ class _WholeBody(NamedTuple):
 
 
 def start_velocities(frames: ReferenceFrames) -> np.ndarray:
-    """A copy of `frames.velocities` in which the pelvis's are corrected during every flight."""
+    """A copy of `frames.velocities` in which the pelvis's are corrected for every flight."""
     velocities = frames.velocities.copy()
     # A flight that a clip's end cuts off has no landing to aim for.
-    is_aloft = (frames.clearances.min(1) > _AIRBORNE) & (frames.hops == 1)
+    is_high, goes_on = frames.clearances.min(1) > _AIRBORNE, frames.hops == 1
+    is_aloft, is_grounded = is_high & goes_on, ~is_high & goes_on
     for (flight,) in ndimage.find_objects(ndimage.label(is_aloft)[0]):
         if flight.stop - flight.start >= _SHORTEST_FLIGHT:
             landed = slice(flight.start, flight.stop + 1)
-            velocities[flight, :6] += _corrections(frames.poses[landed], frames.velocities[landed])
+            corrections = _corrections(frames.poses[landed], frames.velocities[landed])
+            velocities[flight, :6] += corrections
+            for before, share in enumerate(_PUSH_OFF, 1):
+                if before > flight.start or not is_grounded[flight.start - before]:
+                    break
+                velocities[flight.start - before, :6] += share * corrections[0]
     return velocities
 
 
