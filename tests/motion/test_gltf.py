@@ -193,6 +193,18 @@ def test_a_skeleton_needs_no_skin(tmp_path, moving):
     assert sorted(joint.name for joint in animation.joints) == sorted(NAMES)
 
 
+@pytest.mark.parametrize(("offset", "tips"), [([0, 2, 0], [[0, 6, 2]]), ([2, 0, 0], [])])
+def test_a_last_bone_gets_a_tip_where_bones_point_along_y(tmp_path, offset, tips):
+    document, node = Gltf(), None
+    for _ in range(3):
+        document.add("skins", joints=[node := document.node(node, translation=offset)])
+    document.animation()
+    document.channel(node, "rotation", [0, 1], [[0, 0, 0, 1], [0.5**0.5, 0, 0, 0.5**0.5]])
+    animation = read(document.save(tmp_path / "a.glb"))
+    sites = [index for index, joint in enumerate(animation.joints) if joint.is_site]
+    assert animation.positions[-1, sites].round(4).tolist() == tips
+
+
 def test_skins_on_one_skeleton_are_one_character(tmp_path):
     document = Gltf()
     nodes = document.human(has_skin=False)

@@ -1,14 +1,12 @@
-"""The tree of nodes in a glTF or FBX file: finding its skeletons, and posing one of them."""
+"""The tree of nodes in a glTF or FBX file, and where a skeleton's nodes are in the world."""
 
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 from scipy.spatial.transform import Rotation
 
 from canter.core.errors import UsageError
@@ -17,9 +15,7 @@ from canter.motion.clips.files import MAX_DEPTH, MAX_JOINTS, MAX_NUMBER
 
 MAX_NODES = 100_000
 
-_HUMAN_JOINTS = 13
-"""The fewest joints that a human can have: the hips, and three in each limb."""
-_LIMB_JOINTS = 3
+_MOST_BONES = 2 / 3
 
 
 class Transform(NamedTuple):
@@ -94,65 +90,6 @@ def check_node_count(file: Path, count: int) -> None:
         )
 
 
-def find_skeletons(tree: NodeTree, animated: Collection[int]) -> list[list[int]]:
-    """The nodes of each skeleton that is large enough for a human, in depth-first order.
-
-    If none is, this is the largest skeleton alone, or nothing if there is not even a limb. A file
-    need not say which nodes are joints. They are then found from the nodes that are `animated`.
-    """
-    found = _skeletons(tree, tree.skins, set(animated))
-    if all(len(nodes) < _HUMAN_JOINTS for nodes in found):
-        found += _skeletons(tree, [[top] for top in _unmarked_tops(tree, animated)], set(animated))
-    large = [nodes for nodes in found if len(nodes) >= _HUMAN_JOINTS]
-    largest = max(found, key=len, default=[])
-    return large or ([largest] if len(largest) >= _LIMB_JOINTS or tree.skins else [])
-
-
-def _skeletons(tree: NodeTree, skins: list[list[int]], animated: set[int]) -> list[list[int]]:
-    """Join the skins that share a joint, or where one hangs from another, into skeletons."""
-    joints, size = {joint for skin in skins for joint in skin}, len(tree.parents)
-    links, inside = [(skin[0], joint) for skin in skins for joint in skin], set(joints)
-    order = tree.below(tree.children[-1])
-    for node in order:
-        if tree.parents[node] in inside:
-            inside.add(node)
-            links.append((tree.parents[node], node))
-    if not links:
-        return []
-    graph = coo_array((np.ones(len(links)), tuple(np.transpose(links))), (size, size))
-    labels = connected_components(graph, directed=False)[1]
-    groups: dict[int, list[int]] = {}
-    for node in order:
-        is_prop = node in tree.props and not (tree.children[node] or node in joints)
-        if node in inside and (node in animated or not is_prop):
-            groups.setdefault(labels[node], []).append(node)
-    place = {node: index for index, node in enumerate(order)}
-    return [sorted(_connected(tree, set(x)), key=place.__getitem__) for x in groups.values()]
-
-
-def _connected(tree: NodeTree, nodes: set[int]) -> set[int]:
-    """Add the nodes that connect the separate branches of a skeleton, if any do."""
-    paths = [[*tree.above(node), node] for node in nodes if tree.parents[node] not in nodes]
-    shared = sum(len(set(level)) == 1 for level in zip(*paths, strict=False))
-    return nodes.union(*(path[max(shared - 1, 0) :] for path in paths))
-
-
-def _unmarked_tops(tree: NodeTree, animated: Collection[int]) -> list[int]:
-    """The highest nodes that are animated, or that have limbs. Those above only group them."""
-    sizes = [1] * len(tree.parents)
-    for node in reversed(tree.below(tree.children[-1])):
-        sizes[node] += sum(sizes[child] for child in tree.children[node])
-    tops, waiting = [], list(tree.children[-1])
-    while waiting:
-        children = tree.children[node := waiting.pop()]
-        limbs = sum(_LIMB_JOINTS <= sizes[child] < _HUMAN_JOINTS for child in children)
-        if node in animated or limbs >= 2:
-            tops.append(node)
-        else:
-            waiting += children
-    return tops
-
-
 def posed(
     tree: NodeTree, nodes: list[int], frame_seconds: float, local: Callable[[int], Transform]
 ) -> Animation:
@@ -162,14 +99,64 @@ def posed(
             f"{tree.file}: its skeleton has {len(nodes):,} joints, over the limit of "
             f"{MAX_JOINTS:,}. Export it without the bones of its face, hair and clothes."
         )
-    positions, quaternions, _ = _in_world(tree, nodes, local)
-    rest_positions, rest_quaternions, mirrored = _in_world(
-        tree, nodes, lambda node: Transform(*(part[[node]] for part in tree.rest))
+    count = len(tree.names)
+    tree, nodes = _with_tips(tree, nodes)
+
+    def at_rest(node: int) -> Transform:
+        return Transform(*(part[[node]] for part in tree.rest))
+
+    positions, quaternions, _ = _in_world(
+        tree, nodes, lambda x: (local if x < count else at_rest)(x)
     )
+    rest_positions, rest_quaternions, mirrored = _in_world(tree, nodes, at_rest)
     index = {node: joint for joint, node in enumerate(nodes)}
-    joints = [Joint(tree.names[x], index.get(tree.parents[x], -1), node=x) for x in nodes]
+    joints = [
+        Joint(
+            tree.names[x],
+            index.get(tree.parents[x], -1),
+            _is_tip(tree, x),
+            x if x < count else None,
+        )
+        for x in nodes
+    ]
     tracks = positions, quaternions, rest_positions[0], rest_quaternions[0]
     return Animation(tree.file, joints, frame_seconds, *tracks, mirrored=mirrored)
+
+
+def _is_tip(tree: NodeTree, node: int) -> bool:
+    """Whether `node` only marks the end of its parent's bone, by the name that Blender gives it."""
+    parent = tree.parents[node]
+    return (
+        parent >= 0 and not tree.children[node] and tree.names[node] == f"{tree.names[parent]}_end"
+    )
+
+
+def _with_tips(tree: NodeTree, nodes: list[int]) -> tuple[NodeTree, list[int]]:
+    """Add a node at the tip of each last bone, if the skeleton's bones point along their own Y.
+
+    A file holds only where a bone starts, and a rig with no toes or hands needs the direction of
+    its feet or forearms. The length is unknown, so it is taken from the bone above.
+    """
+    members, offsets = set(nodes), tree.rest.translation
+    below = {node: [x for x in tree.children[node] if x in members] for node in nodes}
+    lengths = np.linalg.norm(offsets, axis=1)
+    bones = [x[0] for x in below.values() if len(x) == 1 and lengths[x[0]]]
+    if (offsets[bones, 1] > 0.999 * lengths[bones]).sum() <= _MOST_BONES * len(bones):
+        return tree, nodes
+    last = [x for x in nodes if not (below[x] or _is_tip(tree, x) or x in tree.props)]
+    added = (
+        np.outer(lengths[last], [0, 1, 0]),
+        np.tile([0, 0, 0, 1], (len(last), 1)),
+        np.ones((len(last), 3)),
+    )
+    tips = {node: [len(tree.names) + index] for index, node in enumerate(last)}
+    grown = replace(
+        tree,
+        names=tree.names + [f"{tree.names[node]}_end" for node in last],
+        parents=tree.parents + last,
+        rest=Transform(*map(np.vstack, zip(tree.rest, added, strict=True))),
+    )
+    return grown, [x for node in nodes for x in (node, *tips.get(node, ()))]
 
 
 def _in_world(

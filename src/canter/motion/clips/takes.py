@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from canter.core.errors import UsageError, canonical
-from canter.motion.clips.nodes import NodeTree, find_skeletons
+from canter.motion.clips.armatures import find_skeletons
+from canter.motion.clips.nodes import NodeTree
 from canter.motion.clips.settings import ClipSettings
 
 _MOST_LISTED = 200
