@@ -79,7 +79,8 @@ def resampled(values: Track, times: np.ndarray) -> Track:
 
     The first and the last value are kept.
     """
-    count = max(round((times[-1] - times[0]) * RATE) + 1, FEWEST_FRAMES)
+    # Many clips end on exactly half a frame, and must not be rounded by their format's precision.
+    count = max(math.floor((times[-1] - times[0]) * RATE + 0.47) + 1, FEWEST_FRAMES)
     wanted = np.linspace(times[0], times[-1], count)
     if isinstance(values, Rotation):
         return Slerp(times, values)(wanted)

@@ -14,21 +14,23 @@ from canter.motion.kinematics import LinkFrames, link_frames
 # Each pair is a value up to which a test is fully met, and one from which it is not met at all.
 _NEAR = 0.05, 0.09
 """Metres from the ground to the lowest point of a foot or hand."""
-_LIFT, _LIFT_FRAMES = (0.015, 0.03), 15
+_LIFT, _LIFT_FRAMES = (0.01, 0.04), 15
 """Metres of a rise that ends within this many frames. The top of a hop is slow, but aloft."""
-_LOWEST = 0.01, 0.025
+_LOWEST = 0.005, 0.04
 """Metres from that lowest point up to a corner of the sole."""
-_SLOW = 0.25, 0.5
+_SLOW = 0.2, 0.6
 """Metres a second of a point in contact. It is raised by a fifth for each m/s of the pelvis."""
 _TOUCHING, _ALONE = (0.025, 0.05), (0.1, 0.04)
 """Metres from the ground to a foot that bears the body, and from that foot up to the other."""
 _SKATE = 1.2, 2.0
 """Metres a second of a foot that bears the body."""
-_GLIDE = 0.12, 0.2
+_WOBBLE = 0.02, 0.2
+"""Metres a second at which a sole's fastest corner turns about its slowest."""
+_GLIDE = 0.14, 0.26
 """Metres that a point in contact covers in one second. More than this is meant to slide."""
-_STILL = 0.08, 0.2
+_STILL = 0.05, 0.35
 """Metres a second at which a sole's corners rise or fall, if the sole is to be laid flat."""
-_LEVEL = 0.17, 0.3
+_LEVEL = 0.12, 0.4
 """Radians of tilt of a sole that is to be laid flat."""
 
 _OWNERS = np.array([ENDS.index(link) for link in TOUCH_LINKS])
@@ -64,45 +66,54 @@ def planted(poses: np.ndarray, *, loops: bool) -> np.ndarray:
     points = points_on(frames, TOUCH_LINKS, TOUCH_POINTS)
     lowest = _lowest(points)
     low = near[:, _OWNERS] * fade(points[..., 2] - _RADII - lowest[:, _OWNERS], *_LOWEST)
-    holds = slow * np.minimum(low[:-1], low[1:])
-    contacts = np.maximum.reduceat(np.maximum(*_either_side(holds, loops)), _FIRSTS, axis=1)
+    low = np.minimum(low[:-1], low[1:])
+    holds = np.maximum.reduceat(slow * low, _FIRSTS, axis=1)
+    contacts = np.maximum(*_either_side(holds, loops))
 
     positions, weights = frames.joints[:, TRACKED], np.tile(_WEIGHTS, (len(poses), 1, 1))
     positions[:, 1:, 2] -= _eased(lowest, contacts, mode)
     weights[:, 1:, 2] += _PRESS * contacts
-    slides, holds = _slides(steps[..., :2], holds, _bearing(lowest)[:, _OWNERS] * low, mode)
+    slides = _slides(steps[..., :2], low, holds, _bearing(lowest), mode)
+    # Even a foot that slides is gripped, so that it returns to the clip's path only in the air.
+    grips = _GRIP * low.repeat(2, axis=1)
     changes = np.insert(np.delete(np.diff(poses, axis=0), body.ROTATION, 1), [3] * 3, 0, axis=1)
-    changes, slides, grips = (np.pad(x, [(0, 1), (0, 0)]) for x in (changes, slides, _GRIP * holds))
+    changes, slides, grips = (np.pad(x, [(0, 1), (0, 0)]) for x in (changes, slides, grips))
     stiffnesses = np.broadcast_to(_STIFFNESSES, changes.shape)
     targets = Targets(frames.rotations, positions, weights, changes, stiffnesses, slides, grips)
     return fitted(poses, targets, loops=loops)
 
 
 def _bearing(lowest: np.ndarray) -> np.ndarray:
-    """`[frame, 4]`: how surely each foot and hand is the only one that is on the ground."""
+    """`[step, 4]`: how surely each foot and hand is the only one that is on the ground."""
     second = np.sort(lowest, axis=1)[:, 1:2]
-    return fade(second - lowest, *_ALONE) * fade(lowest, *_TOUCHING)
+    shares = fade(second - lowest, *_ALONE) * fade(lowest, *_TOUCHING)
+    return np.minimum(shares[:-1], shares[1:])
 
 
 def _slides(
-    steps: np.ndarray, holds: np.ndarray, bearing: np.ndarray, mode: str
-) -> tuple[np.ndarray, np.ndarray]:
-    """The horizontal steps `[step, 20]` that `TOUCH_POINTS` should make, and how firmly.
+    steps: np.ndarray, low: np.ndarray, holds: np.ndarray, bearing: np.ndarray, mode: str
+) -> np.ndarray:
+    """The horizontal steps `[step, 20]` that `TOUCH_POINTS` should make.
 
-    `steps[step, point, 2]` are those that they do make. A point stops to the degree `holds`. A
-    foot that is `bearing` the body also stops skating, as it does in captures by inertial suits,
-    but may still pivot about its slowest corner.
+    `steps[step, point, 2]` are those that they do make, and `low[step, point]` says which touch the
+    ground. A foot or hand stops skating if it `holds[step, 4]`, or if it is `bearing[step, 4]` the
+    body, as it must even in a capture by an inertial suit. It may still pivot about its slowest
+    corner, unless it pivots so slowly that this is only a wobble.
     """
-    bearing = np.minimum(bearing[:-1], bearing[1:])[..., None]
-    votes = (bearing + 1e-6) / (np.square(RATE * steps).sum(-1, keepdims=True) + 0.01)
-    skates = np.add.reduceat(votes * steps, _FIRSTS, 1) / np.add.reduceat(votes, _FIRSTS, 1)
-    skates = skates[:, _OWNERS]
-    bearing = bearing * fade(RATE * np.linalg.norm(skates, axis=-1, keepdims=True), *_SKATE)
-    removed = holds[..., None] * steps + (1 - holds[..., None]) * bearing * skates
-    glides = RATE * ndimage.uniform_filter1d(removed, RATE, axis=0, mode=mode)
-    shares = fade(np.linalg.norm(glides, axis=-1, keepdims=True), *_GLIDE)
-    firmness = shares * np.maximum(holds[..., None], bearing)
-    return (steps - shares * removed).reshape(len(steps), -1), firmness[..., 0].repeat(2, axis=1)
+    votes = (low + 1e-6) / (np.square(RATE * steps).sum(-1) + 0.01)
+    skates = np.add.reduceat(votes[..., None] * steps, _FIRSTS, 1)
+    skates /= np.add.reduceat(votes, _FIRSTS, 1)[..., None]
+    stops = np.maximum(holds, bearing * fade(RATE * np.linalg.norm(skates, axis=-1), *_SKATE))
+    removed = stops[..., None] * skates
+    glides = (4 * stops).clip(max=1)[..., None] * skates
+    glides = RATE * ndimage.uniform_filter1d(glides, RATE, axis=0, mode=mode)
+    shares = fade(np.linalg.norm(glides, axis=-1), *_GLIDE)
+
+    pivots = steps - skates[:, _OWNERS]
+    spins = np.maximum.reduceat(RATE * np.linalg.norm(pivots, axis=-1), _FIRSTS, 1)
+    wobbles = low * (holds * fade(spins, *_WOBBLE))[:, _OWNERS]
+    slides = steps - (shares[..., None] * removed)[:, _OWNERS] - wobbles[..., None] * pivots
+    return slides.reshape(len(steps), -1)
 
 
 def _lowest(points: np.ndarray) -> np.ndarray:

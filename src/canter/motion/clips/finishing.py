@@ -1,5 +1,6 @@
 """Prepares a clip for imitation: closes it into a loop, and puts its feet on the ground."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -23,11 +24,13 @@ _AHEAD = 0.1
 """To count in that distance, a link's velocity is multiplied by this many seconds."""
 _WASTE = 0.04
 """`best_cycle` penalises a span by this many metres, times the fraction of frames left out."""
-_MOST_CANDIDATES = 10 * RATE
+_MOST_CANDIDATES, _STARTS = 10 * RATE, 8
 _FLOOR_WINDOW, _FLOOR_PERCENTILE = 2 * RATE + 1, 15
 _LONGEST_FLIGHT = RATE + 1
 _FALLING, _FALL_WINDOW = (1, 2), 19
 """A body may be in flight if it falls at 1 to 2 m/s² or more, within this window of frames."""
+_LYING, _TOES = (0.2, 0.3), 0.08
+"""With its pelvis this low, a body's feet may be this deep, until they are planted."""
 _LEAST_STRIDE = 0.15
 
 
@@ -42,10 +45,12 @@ def best_cycle(clip: Clip) -> tuple[slice, float]:
     features = np.concatenate([centres, moves], -1).reshape(len(centres), -1)
     count = len(features)
     margin = min((count - FEWEST_FRAMES) // 4 + 1, _MOST_CANDIDATES)
-    gaps = cdist(features[:margin], features[::-1][:margin]) / np.sqrt(len(body.LINKS))
-    wasted = np.add.outer(np.arange(margin), np.arange(margin)) / count
-    head, tail = np.unravel_index((gaps + _WASTE * wasted).argmin(), gaps.shape)
-    return slice(int(head), count - int(tail)), float(gaps[head, tail])
+    # Starts next to each other are about equally good, and noise would choose between them.
+    heads, tails = np.arange(0, margin, math.ceil(margin / _STARTS)), np.arange(margin)
+    gaps = cdist(features[heads], features[-1 - tails]) / np.sqrt(len(body.LINKS))
+    costs = gaps + _WASTE * np.add.outer(heads, tails) / count
+    row, tail = np.unravel_index(costs.argmin(), gaps.shape)
+    return slice(int(heads[row]), count - int(tail)), float(gaps[row, tail])
 
 
 def closed(clip: Clip) -> Clip:
@@ -68,12 +73,12 @@ def grounded(clip: Clip) -> Clip:
     poses, mode = clip.poses.copy(), "wrap" if clip.loops else "reflect"
     poses[:, 2] -= floor_heights(clip)
     # A body whose centre of mass is not falling must be held up by the ground.
-    centres, clearances = (x[:-1] if clip.loops else x for x in place(poses))
-    height = np.average(centres[..., 2], axis=1, weights=body.MASSES)
+    cycle = poses[:-1] if clip.loops else poses
+    height = np.average(place(cycle).centres[..., 2], axis=1, weights=body.MASSES)
     height = ndimage.gaussian_filter1d(height, 1.5, mode=mode)
     falls = RATE**2 * ndimage.convolve1d(height, [-1, 2, -1], mode=mode)
     held = fade(ndimage.maximum_filter1d(falls, _FALL_WINDOW, mode=mode), *_FALLING)
-    gaps = ndimage.gaussian_filter1d(held * clearances.min(1), 3, mode=mode)
+    gaps = ndimage.gaussian_filter1d(held * _lowest(cycle), 3, mode=mode)
     poses[:, 2] -= np.resize(gaps, len(poses))
 
     poses = planted(poses, loops=clip.loops)
@@ -87,11 +92,19 @@ def floor_heights(clip: Clip) -> np.ndarray:
     A capture's floor is rarely level, so it is estimated over a moving window of two seconds. The
     estimate also rises under a body that stays in the air for longer than a jump can.
     """
-    lowest, mode = place(clip.poses).clearances.min(1), "wrap" if clip.loops else "reflect"
+    lowest, mode = _lowest(clip.poses), "wrap" if clip.loops else "reflect"
     cycle = lowest[:-1] if clip.loops else lowest
     floor = ndimage.percentile_filter(cycle, _FLOOR_PERCENTILE, _FLOOR_WINDOW, mode=mode)
     floor = np.maximum(floor, ndimage.grey_opening(cycle, _LONGEST_FLIGHT, mode=mode))
     return np.resize(ndimage.gaussian_filter1d(floor, RATE / 4, mode=mode), len(lowest))
+
+
+def _lowest(poses: np.ndarray) -> np.ndarray:
+    """The height of the body's lowest point. A lying body is not propped on its toes."""
+    clearances = place(poses).clearances
+    lying = fade(poses[:, 2] - clearances.min(1), *_LYING)
+    clearances[:, body.FEET] += _TOES * lying[:, None]
+    return clearances.min(1)
 
 
 def _starting_as(clip: Clip, poses: np.ndarray, *, loops: bool) -> Clip:

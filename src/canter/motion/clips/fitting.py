@@ -20,9 +20,8 @@ LARGEST_CHANGE = 0.95
 """No joint angle changes by more radians than this from one frame to the next."""
 _FAST, _FAST_STIFFNESS = 0.7, 10
 """A change of over `_FAST` radians is resisted, so that it is spread over the nearby frames."""
-_DAMPINGS = (0.1, 0.03, 0.03, 0.03, 0.03, 0.03, 0.1, 0.1, 0.3, 0.3, 1, 3)
-"""Levenberg's damping for each step. It ends high to settle errors that switch on and off."""
-_LARGEST_STEP = 0.4
+_MOST_STEPS, _LARGEST_STEP, _SETTLED = 20, 0.3, 2e-3
+_FIRST_DAMPING, _LEAST_DAMPING = 0.1, 0.003
 _WINDOW, _MARGIN = 900, 60
 """A long clip is solved in windows of frames, with margins that overlap, to bound the memory."""
 _FOLLOWING = np.array([10.0, 25, 25, 3, 3])[:, None]
@@ -128,15 +127,20 @@ def _solved(start: np.ndarray, targets: Targets) -> np.ndarray:
     rotations = root_rotations(start)
     states = np.column_stack([start[:, :3], np.zeros((len(start), 3)), start[:, body.ANGLES]])
     lowest, highest = np.append([-np.inf] * 6, body.LOWEST), np.append([np.inf] * 6, body.HIGHEST)
-    for damping in _DAMPINGS:
+    damping, last = np.full(states.shape, _FIRST_DAMPING), np.zeros(states.shape)
+    for _ in range(_MOST_STEPS):
         blocks, couplings, gradient = _normal_equations(states, rotations, targets)
         is_stuck = np.where(gradient > 0, states <= lowest, states >= highest)
         np.einsum("fii->fi", blocks)[:] += damping + 1e8 * is_stuck
         step = _block_solution(blocks, couplings, -gradient)
         sizes = np.abs(step).max(1, keepdims=True)
         states = (states + step / np.maximum(sizes / _LARGEST_STEP, 1)).clip(lowest, highest)
-        if sizes.max() < 1e-3:
+        if sizes.max() < _SETTLED:
             break
+        # Steps swing to and fro at a straight limb or a contact. Only those are damped further.
+        swings = (-step * last).clip(0) / (np.square(last) + _SETTLED**2)
+        damping = np.maximum(damping / 2 + 4 * swings.clip(max=1) * (damping + 0.3), _LEAST_DAMPING)
+        last = step
     return states
 
 

@@ -44,7 +44,10 @@ def match_joints(motion: Animation, given: Mapping[str, str]) -> dict[str, int]:
         found[role] = names[name]
     for side, (tip, base) in ((side, pair) for side in SIDES for pair in _TIPS.items()):
         if f"{side}_{base}" in found and (below := motion.children(found[f"{side}_{base}"])):
-            found.setdefault(f"{side}_{tip}", below[0])
+            if tip == "hand" or not (
+                motion.joints[below[0]].is_site or motion.joints[below[0]].name.endswith("_end")
+            ):
+                found.setdefault(f"{side}_{tip}", below[0])
     if problem := _problem(motion, found):
         raise UsageError(
             f"{motion.file}: {problem}. Its joints are {', '.join(reversed(names))}. Map them in "
