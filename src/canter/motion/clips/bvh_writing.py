@@ -34,10 +34,16 @@ def bvh_text(motion: Animation, channels: Sequence[Sequence[str]] | None = None)
     lines, columns = ["HIERARCHY"], []
 
     def add(joint: int, depth: int) -> None:
-        lines.extend("\t" * depth + line for line in _opening(motion, joint, found[joint].names))
+        name = motion.joints[joint].name if channels else _distinct_name(motion, joint)
+        opening = _opening(motion, joint, name, found[joint].names)
+        lines.extend("\t" * depth + line for line in opening)
         columns.append(found[joint].values)
         for child in motion.children(joint):
             add(child, depth + 1)
+        if not (channels or motion.children(joint) or motion.joints[joint].is_site):
+            # Many programs need a site at the end of each branch.
+            tip = f"\tOFFSET {_numbers(_offset(motion, joint) / 10)}"
+            lines.extend("\t" * (depth + 1) + line for line in ("End Site", "{", tip, "}"))
         lines.append("\t" * depth + "}")
 
     add(0, 0)
@@ -46,13 +52,19 @@ def bvh_text(motion: Animation, channels: Sequence[Sequence[str]] | None = None)
     return "\n".join([*lines, *map(_numbers, rows), ""])
 
 
-def _opening(motion: Animation, index: int, channels: list[str]) -> Iterator[str]:
+def _opening(motion: Animation, index: int, name: str, channels: list[str]) -> Iterator[str]:
     joint = motion.joints[index]
-    name = re.sub(r"[{}\r\n]", "_", joint.name)
     yield "End Site" if joint.is_site else f"{'JOINT' if index else 'ROOT'} {name}"
     yield from ("{", f"\tOFFSET {_numbers(_offset(motion, index))}")
     if not joint.is_site:
         yield " ".join([f"\tCHANNELS {len(channels)}", *map(str.title, channels)])
+
+
+def _distinct_name(motion: Animation, joint: int) -> str:
+    """The name of a joint from another format, which allows any characters and also repeats."""
+    name = motion.joints[joint].name
+    is_repeat = any(other.name == name for other in motion.joints[:joint])
+    return re.sub(r"[{}\r\n]", "_", name) + f".{joint}" * is_repeat
 
 
 def _numbers(values: np.ndarray) -> str:
@@ -79,7 +91,7 @@ def _channels(motion: Animation, joint: int, given: Sequence[str]) -> _Channels:
     turns = [name for name in dict.fromkeys([*given, *_ROTATIONS]) if name in _ROTATIONS]
     angles = _euler_angles(turn, "".join(name[0] for name in turns).upper())
     values = dict(zip([*_POSITIONS, *turns], np.hstack([place, np.degrees(angles)]).T, strict=True))
-    strays = (place - _offset(motion, joint)) / np.ptp(motion.rest_positions, axis=0).max()
+    strays = (place - _offset(motion, joint)) / np.ptp(motion.positions[0], axis=0).max()
     is_used = np.abs(np.hstack([strays, angles])).max(0) > _UNMOVED
     lacking = {name for name, used in zip(values, is_used, strict=True) if used} - set(given)
     # Some programs read a joint's position or rotation only if it has all three channels.

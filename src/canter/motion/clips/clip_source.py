@@ -34,8 +34,10 @@ class ClipSource:
     @property
     def cycle(self) -> slice | None:
         """The frames of one cycle, with the last that repeats the first. None if nothing recurs."""
-        steps = np.flatnonzero(np.diff(self.frames) < 0)
-        return slice(self.frames[steps[0] + 1], self.frames[steps[0]] + 2) if len(steps) else None
+        if not len(steps := np.flatnonzero(np.diff(self.frames) < 0)):
+            return None
+        last, first = self.frames[steps[0] : steps[0] + 2]
+        return slice(first, min(last + 2, len(self.retargeting.clip.poses)))
 
     @property
     def times(self) -> np.ndarray:
@@ -48,13 +50,11 @@ class ClipSource:
 
     def for_length(self, count: int) -> Self:
         """The source of `count` poses: a cycle goes on, and any other motion is held at its end."""
-        if (extra := count - len(self.frames)) <= 0:
-            return self.at(np.arange(count))
-        first, length = (
-            (c.start, c.stop - 1 - c.start) if (c := self.cycle) else (self.frames[-1], 1)
-        )
-        later = first + (self.frames[-1] - first + 1 + np.arange(extra)) % length
-        return replace(self, frames=np.concatenate([self.frames, later]))
+        last = self.frames[-1]
+        cycle = self.cycle or slice(last, last + 2)
+        steps = last - cycle.start + np.arange(1, count - len(self.frames) + 1)
+        later = cycle.start + steps % (cycle.stop - cycle.start - 1)
+        return replace(self, frames=np.concatenate([self.frames[:count], later]))
 
 
 def check_unchanged(motion: Animation, names: Sequence[str | None]) -> None:

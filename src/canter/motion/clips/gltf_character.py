@@ -29,7 +29,9 @@ def character(motion: Animation, times: np.ndarray) -> tuple[GltfBuilder, Tracks
     tree = node_tree(document)
     joints = {x.node: index for index, x in enumerate(motion.joints) if x.node is not None}
     names = dict(enumerate(tree.names))
-    check_unchanged(motion, [names.get(node) for node in joints])
+    check_unchanged(
+        motion, [x.name if x.node is None else names.get(x.node) for x in motion.joints]
+    )
     # The skeleton's own top joint takes over any motion of the nodes that hold it.
     posed = dict.fromkeys(x for node in joints for x in (*tree.above(node), node))
     tracks, keyed = {}, set()

@@ -43,21 +43,22 @@ def humanoid_shapes(motion: Animation) -> Iterator[Shape]:
         if link.radius:
             normals = (corners - corners.clip(-half, half)) / link.radius
             normals /= np.linalg.norm(normals, axis=-1, keepdims=True)
-        yield Shape(
-            joint, corners + motion.rest_positions[joint] + Y_UP.apply(link.centre), normals
-        )
+        centre = motion.rest_positions[joint] + Y_UP.apply(link.centre)
+        yield Shape(joint, centre + corners, normals)
 
 
 def bone_shapes(motion: Animation, trunk: int, leg: float) -> Iterator[Shape]:
     """An octahedron for each bone below the joint `trunk`, as animation editors draw them."""
-    for index, joint in enumerate(motion.joints):
-        start, end = motion.rest_positions[[joint.parent, index]]
-        length = np.linalg.norm(end - start)
+    moving, resting = Rig.of(motion), Rig.of(motion, at_rest=True)
+    for index, (_, parent, *_) in enumerate(motion.joints):
+        # A file may give a bone its length only in the animation, and not at rest.
+        bone = np.median(moving.seen_from(parent, index)[0], axis=0)
+        length = np.linalg.norm(bone)
         if trunk in motion.chain(index)[:-1] and _SHORTEST < length / leg < _LONGEST:
-            width = min(0.2 * length, 0.055 * leg)
-            ring = [[x * width, y * width, 0.2 * length] for x, y in _CORNERS[:4, 1:] / 2**0.5]
-            turn = Rotation.align_vectors([end - start], [[0, 0, 1]])[0]
-            yield Shape(joint.parent, *_hull(np.vstack([start, end, start + turn.apply(ring)])))
+            ring = _CORNERS[:4, 1:] * min(0.14 * length, 0.04 * leg)
+            points = [[0, 0, 0], [0, 0, length], *([x, y, 0.2 * length] for x, y in ring)]
+            turn = resting.rotations[parent] * Rotation.align_vectors([bone], [[0, 0, 1]])[0]
+            yield Shape(parent, *_hull(resting.positions[parent] + turn.apply(points)))
 
 
 def _hull(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -75,14 +76,8 @@ def figure(motion: Animation, shapes: Sequence[Shape]) -> tuple[GltfBuilder, Tra
 
     `motion` is in metres with Y up, and its first joint is its only root.
     """
-    joints, parents = range(len(motion.joints)), [joint.parent for joint in motion.joints]
     builder = GltfBuilder({"asset": {"version": "2.0", "generator": "Canter"}, "scene": 0})
-    moving = Rig(
-        parents, list(motion.positions.swapaxes(0, 1)), list(map(motion.rotations, joints))
-    )
-    resting = Rig(
-        parents, list(motion.rest_positions), list(Rotation.from_quat(motion.rest_quaternions))
-    )
+    moving, resting = Rig.of(motion), Rig.of(motion, at_rest=True)
     tracks = {}
     for index, joint in enumerate(motion.joints):
         offset, turn = resting.seen_from(joint.parent, index)
@@ -104,10 +99,8 @@ def _skin(builder: GltfBuilder, motion: Animation) -> int:
     matrices = np.tile(np.eye(4), (len(motion.joints), 1, 1))
     matrices[:, :3, :3], matrices[:, :3, 3] = back.as_matrix(), -back.apply(motion.rest_positions)
     by_columns = builder.accessor(matrices.swapaxes(1, 2))
-    joints = list(range(len(matrices)))
-    return builder.add(
-        "skins", {"name": "Armature", "joints": joints, "inverseBindMatrices": by_columns}
-    )
+    skin = {"name": "Armature", "joints": list(range(len(matrices)))}
+    return builder.add("skins", skin | {"inverseBindMatrices": by_columns})
 
 
 def _mesh(builder: GltfBuilder, shapes: Sequence[Shape]) -> int:

@@ -9,7 +9,7 @@ from scipy.spatial.transform import Rotation
 from canter.motion import body
 from canter.motion.clips.animation import Animation, Joint
 from canter.motion.clips.clip import RATE, Clip
-from canter.motion.kinematics import local_rotations
+from canter.motion.kinematics import link_frames
 
 Y_UP = Rotation.from_matrix([[0, 1, 0], [0, 0, 1], [1, 0, 0]])
 """Turns the humanoid's axes into glTF's, which are also usual in BVH: Y up, and facing +Z."""
@@ -21,22 +21,18 @@ _NAMES = {
 _TIPS = {"head": (0, 0, 0.2775), "hand": (0, 0, -0.04), "foot": (0.1335, 0, -ANKLE_HEIGHT)}
 
 
-class LinkFrames(NamedTuple):
+class NamedLinks(NamedTuple):
     """Each link's joint position `[frame, 3]` and orientation in the world, by the link's name."""
 
     positions: dict[str, np.ndarray]
     rotations: dict[str, Rotation]
 
 
-def link_frames(poses: np.ndarray) -> LinkFrames:
-    """Forward kinematics of `poses[frame, 35]`."""
-    local = map(Rotation.from_matrix, local_rotations(poses).transpose(2, 3, 0, 1).astype(float))
-    positions, rotations = {"pelvis": np.array(poses[:, body.POSITION])}, {"pelvis": next(local)}
-    for link, turn in zip(body.LINKS[1:], local, strict=True):
-        above = str(link.parent)
-        positions[link.name] = positions[above] + rotations[above].apply(link.joint)
-        rotations[link.name] = rotations[above] * turn
-    return LinkFrames(positions, rotations)
+def named_links(poses: np.ndarray) -> NamedLinks:
+    """Where the links are in `poses[frame, 35]`."""
+    joints, matrices = (each.swapaxes(0, 1) for each in link_frames(poses))
+    rotations = map(Rotation.from_matrix, matrices)
+    return NamedLinks(*(dict(zip(body.NAMES, x, strict=True)) for x in (joints, rotations)))
 
 
 def humanoid_animation(clip: Clip) -> Animation:
@@ -45,7 +41,7 @@ def humanoid_animation(clip: Clip) -> Animation:
     At rest the pelvis is at the origin, and the arms hang down. Apart from the sites, the joints
     are in the order of `body.LINKS`.
     """
-    frames, joints = link_frames(clip.poses), list[Joint]()
+    frames, joints = named_links(clip.poses), list[Joint]()
     indices: dict[str | None, int] = {None: -1}
     positions, rotations, rest = (list[np.ndarray]() for _ in range(3))
     for link in body.LINKS:

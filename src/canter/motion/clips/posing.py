@@ -23,17 +23,22 @@ class Rig:
     rotations: list[Rotation]
 
     @classmethod
+    def of(cls, motion: Animation, *, at_rest: bool = False) -> Self:
+        """`motion` as it is. At rest, the arrays have no axis of frames."""
+        positions = motion.rest_positions if at_rest else motion.positions.swapaxes(0, 1)
+        quaternions = motion.rest_quaternions if at_rest else motion.quaternions.swapaxes(0, 1)
+        parents = [joint.parent for joint in motion.joints]
+        return cls(parents, list(positions), list(map(Rotation.from_quat, quaternions)))
+
+    @classmethod
     def sampled(cls, motion: Animation, times: np.ndarray, turn: Rotation, scale: float) -> Self:
         """`motion` at `times`, turned and scaled about the origin.
 
         Each joint is interpolated in its parent's frame, so that bones keep their lengths.
         """
-        joints = range(len(motion.joints))
-        rig = cls(
-            [joint.parent for joint in motion.joints],
-            [scale * turn.apply(np.array(motion.positions[:, joint])) for joint in joints],
-            [turn * motion.rotations(joint) for joint in joints],
-        )
+        rig = cls.of(motion)
+        rig.positions = [scale * turn.apply(track) for track in rig.positions]
+        rig.rotations = [turn * track for track in rig.rotations]
         local = [rig.seen_from(parent, joint) for joint, parent in enumerate(rig.parents)]
         offsets = [make_interp_spline(motion.times, offset, k=1)(times) for offset, _ in local]
         turns = [Slerp(motion.times, rotation)(times) for _, rotation in local]

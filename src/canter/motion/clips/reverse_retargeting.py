@@ -8,6 +8,7 @@ and feet that the humanoid has on the ground are put on the source's floor.
 The work is done in the axes and units of the clip: Z up, and metres.
 """
 
+import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -17,11 +18,11 @@ from canter.motion import body
 from canter.motion.clips.animation import Animation
 from canter.motion.clips.clip import RATE, Clip
 from canter.motion.clips.clip_source import ClipSource
-from canter.motion.clips.finishing import grounded
-from canter.motion.clips.humanoid_skeleton import link_frames
+from canter.motion.clips.finishing import floor_heights
+from canter.motion.clips.humanoid_skeleton import named_links
 from canter.motion.clips.posing import Rig, shortest_turn, smoothed
 from canter.motion.clips.retargeting import Retargeting
-from canter.motion.clips.skeleton_contacts import Floor, keep_contacts
+from canter.motion.clips.skeleton_contacts import LIMBS, Floor, keep_contacts
 from canter.motion.kinematics import about_z, poses_of, root_rotations
 
 _MOST_SWING = 0.3
@@ -49,10 +50,14 @@ def source_animation(clip: Clip, source: ClipSource) -> Animation:
     It starts at the place and with the heading that the source has at the matching frame.
     """
     count, found = len(clip.poses), source.retargeting
-    # A cycle is converted with another before and after it, so that its two ends come out alike.
-    margin = (count - 1) * clip.loops
-    source = source.for_length(count).for_length(count + 2 * margin)
-    rig = _followed(_repeated(clip) if clip.loops else clip.poses, margin, source)
+    poses, source, margin = clip.poses, source.for_length(count), 0
+    if clip.loops:
+        # With another cycle before and after it, a cycle's two ends come out alike.
+        margin = count - 1
+        cycles, rows = np.divmod(np.arange(3 * margin + 1), margin)
+        poses, source = poses[rows], source.at(rows)
+        poses[:, :2] += np.outer(cycles, clip.travel)
+    rig = _followed(poses, margin, source)
     kept, back = slice(margin, margin + count), found.rotation.inv()
     return replace(
         found.source,
@@ -62,24 +67,18 @@ def source_animation(clip: Clip, source: ClipSource) -> Animation:
     )
 
 
-def _repeated(cycle: Clip) -> np.ndarray:
-    """The poses of three cycles in a row."""
-    poses = np.stack([cycle.poses] * 3)
-    poses[..., :2] += np.arange(3)[:, None, None] * cycle.travel
-    return np.concatenate([*poses[:, :-1], poses[-1, -1:]])
-
-
 def _followed(poses: np.ndarray, start: int, source: ClipSource) -> Rig:
     """The source's skeleton in the humanoid's `poses`. The pose `start` is where the source is."""
     found = source.retargeting
     original = Rig.sampled(found.source, source.times, found.rotation, found.scale)
-    chains, reference = _chains(found), grounded(found.clip).poses
-    links = link_frames(reference)
+    chains, reference = _chains(found), found.clip.poses.copy()
+    reference[:, 2] -= floor_heights(found.clip)
+    links = named_links(reference)
     floor = Floor.fitted(original, found.joints, reference)
     rig = _at_matching_frames(original, _leaders(original, found, chains), source)
     hips, first = _hips(original, found), source.frames[start]
     poses = _aligned(poses, start, hips[first], root_rotations(reference)[first])
-    performed = link_frames(poses)
+    performed = named_links(poses)
     for link, joints in chains.items():
         correction = links.rotations[link].inv() * original.rotations[joints[-1]]
         if link in floor.feet:
@@ -133,11 +132,21 @@ def _leaders(rig: Rig, found: Retargeting, chains: dict[str, list[int]]) -> list
         offsets, turns = few.seen_from(base, joint)
         return _spread(offsets) + _LEVER * float((turns * turns.mean().inv()).magnitude().mean())
 
+    def preference(base: int, joint: int) -> float:
+        # Of joints that never move against each other, the nearest is the likeliest.
+        distance = np.linalg.norm(few.positions[joint][0] - few.positions[base][0])
+        return looseness(base, joint) + 0.01 * float(distance)
+
     leaders = list(rig.parents)
     for joint, parent in enumerate(rig.parents):
         if joint not in driven and (own := looseness(parent, joint)) > _LOOSE:
-            least, firmest = min((looseness(base, joint), base) for base in driven)
-            leaders[joint] = firmest if least < _MUCH_FIRMER * own else parent
+            _, best = min((preference(base, joint), base) for base in driven)
+            leaders[joint] = best if looseness(best, joint) < _MUCH_FIRMER * own else parent
+    # A rig that was animated with IK may keep its feet outside its legs.
+    for roles in LIMBS.values():
+        for upper, lower in itertools.pairwise(found.joints[role] for role in roles):
+            if upper not in found.source.chain(lower):
+                leaders[lower] = upper
     return leaders
 
 

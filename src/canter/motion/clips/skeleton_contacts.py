@@ -13,7 +13,7 @@ from scipy.linalg import solveh_banded
 from scipy.spatial.transform import Rotation
 
 from canter.motion import body
-from canter.motion.clips.humanoid_skeleton import ANKLE_HEIGHT, LinkFrames, link_frames
+from canter.motion.clips.humanoid_skeleton import ANKLE_HEIGHT, NamedLinks, named_links
 from canter.motion.clips.posing import Rig, shortest_turn
 from canter.motion.kinematics import place
 
@@ -25,12 +25,15 @@ _SMOOTHNESS = 4.0
 """The cost of a correction's change between frames. It fades in over the square root, in frames."""
 _EASE_FRAMES = 2
 _TOE_LENGTH = 0.06
+_LONGEST_HAND = 0.25
+"""A joint that is further than this from the wrist holds a prop, and is not a finger."""
 _FORWARD, _LEFT, _UP = np.eye(3)
-_LIMBS = {
+LIMBS = {
     f"{side}_{parts[-1]}": [f"{side}_{part}" for part in parts]
     for parts in (("thigh", "shin", "foot"), ("arm", "forearm", "hand"))
     for side in body.SIDES
 }
+"""By the hand or the foot: the three roles of its limb, from the trunk outwards."""
 
 
 class Foot(NamedTuple):
@@ -53,7 +56,7 @@ class Floor(NamedTuple):
     @classmethod
     def fitted(cls, rig: Rig, joints: Mapping[str, int], poses: np.ndarray) -> Self:
         """Compare a source's `rig` with the humanoid's `poses` that were retargeted from it."""
-        links, contacts = link_frames(poses), _contacts(poses)
+        links, contacts = named_links(poses), _contacts(poses)
         feet, heights, weights = {}, [], []
         for side in body.SIDES:
             name, toe = f"{side}_foot", joints.get(f"{side}_toe")
@@ -65,9 +68,8 @@ class Floor(NamedTuple):
             depth = -correction.apply(np.average(below, axis=1, weights=weight))[:, 2].min()
             axis = None
             if toe is not None:
-                axis = (rig.seen_from(ankle, toe)[1].mean(weight).inv() * correction.inv()).apply(
-                    _FORWARD
-                )
+                flat_toe = correction * rig.seen_from(ankle, toe)[1].mean(weight)
+                axis = flat_toe.apply(_FORWARD, inverse=True)
             feet[name] = Foot(correction, max(depth - ANKLE_HEIGHT, 0), axis)
             above = links.positions[name] + sole.apply(feet[name].lift * _UP)
             heights.append((rig.positions[ankle] - above)[:, 2])
@@ -84,10 +86,9 @@ def keep_contacts(
     A planted hand or foot gets the humanoid's height, and moves along the ground only if the
     humanoid's does. The joint `root` rises or sinks to help, so that knees need to bend little.
     """
-    links, contacts = link_frames(poses), _contacts(poses)
-    limbs = {end: [joints[role] for role in roles] for end, roles in _LIMBS.items()}
-    errors = {end: _anchor(rig, joints, end, links, floor) - rig.positions[limb[-1]]
-              for end, limb in limbs.items()}  # fmt: skip
+    links, contacts = named_links(poses), _contacts(poses)
+    limbs = {end: [joints[role] for role in roles] for end, roles in LIMBS.items()}
+    errors = {x: _anchor(rig, joints, x, links, floor) - rig.positions[joints[x]] for x in limbs}
     # Only an upright limb is lengthened or shortened by the body's height.
     weights = np.array([contacts[end] * _slope(rig, limb) ** 2 for end, limb in limbs.items()])
     heights = np.array([error[:, 2] for error in errors.values()])
@@ -101,7 +102,7 @@ def keep_contacts(
     rig.move(root, -np.outer(_envelope(np.max(drops, axis=0)), _UP))
     for end, limb in limbs.items():
         # Elbows bend forwards, and knees backwards.
-        hinge = links.rotations[_LIMBS[end][0]].apply(_LEFT if end in floor.feet else -_LEFT)
+        hinge = links.rotations[LIMBS[end][0]].apply(_LEFT if end in floor.feet else -_LEFT)
         _reach(rig, limb, targets[end], hinge, _envelope(contacts[end]))
     for name, foot in floor.feet.items():
         if foot.toe_axis is not None:
@@ -112,20 +113,22 @@ def keep_contacts(
 def _contacts(poses: np.ndarray) -> dict[str, np.ndarray]:
     """For each hand and foot, how firmly it is planted in each frame, from 0 to 1."""
     shares = np.interp(place(poses).clearances, [_TOUCHING, _FREE], [1, 0]) ** 3
-    return {end: shares[:, body.NAMES.index(end)] for end in _LIMBS}
+    return {end: shares[:, body.NAMES.index(end)] for end in LIMBS}
 
 
 def _anchor(
-    rig: Rig, joints: Mapping[str, int], end: str, links: LinkFrames, floor: Floor
+    rig: Rig, joints: Mapping[str, int], end: str, links: NamedLinks, floor: Floor
 ) -> np.ndarray:
     """Where a wrist or an ankle would be, if it were fixed to the humanoid's hand or foot."""
     anchor = links.positions[end] + floor.height * _UP
     if foot := floor.feet.get(end):
         anchor += links.rotations[end].apply(foot.lift * _UP)
-    if (toe := joints.get(end.replace("foot", "toe"))) is not None and foot:
-        # On tiptoe, a foot that is longer than the humanoid's would reach through the floor.
-        ball = anchor + rig.positions[toe] - rig.positions[joints[end]]
-        anchor[:, 2] += (floor.height - ball[:, 2]).clip(0)
+    # Fingers, or the ball of a foot that is longer than the humanoid's, must clear the floor too.
+    own = joints[end]
+    tips = [own, joints.get(end.replace("foot", "toe"), own)] if foot else rig.subtree(own)
+    offsets = np.array([rig.positions[tip] - rig.positions[own] for tip in tips])
+    is_near = np.linalg.norm(offsets, axis=-1).max(1) < _LONGEST_HAND
+    anchor[:, 2] = np.maximum(anchor[:, 2], floor.height - offsets[is_near, :, 2].min(0))
     return anchor
 
 
@@ -136,10 +139,8 @@ def _correction(errors: np.ndarray, contact: np.ndarray) -> np.ndarray:
     only held constant, so that the skeleton keeps its own width of stance.
     """
     held = _FIRMNESS * contact[1:] * contact[:-1]
-    pulls = held[:, None] * np.diff(errors[:, :2], axis=0)
-    level = _solve(
-        np.ones(len(errors)), _SMOOTHNESS + held, -np.diff(pulls, axis=0, prepend=0, append=0)
-    )
+    pulls = -np.diff(held[:, None] * np.diff(errors[:, :2], axis=0), axis=0, prepend=0, append=0)
+    level = _solve(np.ones(len(errors)), _SMOOTHNESS + held, pulls)
     firm = _FIRMNESS * contact**2
     height = _solve(1 + firm, np.full(len(held), _SMOOTHNESS), firm * errors[:, 2])
     return np.column_stack([level, height])
@@ -155,9 +156,9 @@ def _eased(values: np.ndarray, frames: int = _EASE_FRAMES) -> np.ndarray:
     return ndimage.gaussian_filter1d(values, frames, mode="nearest", radius=2 * frames)
 
 
-def _envelope(values: np.ndarray, frames: int = _EASE_FRAMES) -> np.ndarray:
+def _envelope(values: np.ndarray) -> np.ndarray:
     """A smooth curve that is nowhere below `values`."""
-    return _eased(ndimage.maximum_filter1d(values, 4 * frames + 1), frames)
+    return _eased(ndimage.maximum_filter1d(values, 4 * _EASE_FRAMES + 1))
 
 
 def _slope(rig: Rig, limb: list[int]) -> np.ndarray:

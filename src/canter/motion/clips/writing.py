@@ -77,9 +77,10 @@ def check_name(file: Path, suffixes: tuple[str, ...]) -> None:
 
 def check_overwriting(file: Path, clips: Iterable[Clip]) -> None:
     """Raise a `UsageError` if `file` is the source of one of `clips`, or is a part of one."""
-    for motion in (x.source.retargeting.source for x in clips if x.source and file.exists()):
+    real = file.resolve()  # `new/../clip.glb` does not exist until writing makes its folder.
+    for motion in (x.source.retargeting.source for x in clips if x.source and real.exists()):
         parts = open_gltf(motion.file).referenced_files() if _is_gltf(motion) else []
-        if any(each.exists() and each.samefile(file) for each in (motion.file, *parts)):
+        if any(each.exists() and each.samefile(real) for each in (motion.file, *parts)):
             raise UsageError(
                 f"writing {file} would overwrite the clip {motion.file}. Choose another name."
             )
