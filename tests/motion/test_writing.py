@@ -22,6 +22,7 @@ def project(tmp_path_factory):
     part = {"frames": [0, FRAMES - 1], "loop": False}
     clips = [{"path": rig_gltf(folder), "animation": "walk"}, {"path": folder / "other.bvh"}]
     kwargs = {"clips": [clip | part for clip in clips], "horizon": 0.1}
+    kwargs |= {"action_scale": 1e-3, "tolerance": 2}  # So that an untrained agent does not fail.
     canter.train(MIMIC, steps=128, out=folder / "run", settings=tiny(env={"kwargs": kwargs}))
     return folder
 
