@@ -70,8 +70,16 @@ def test_a_seed_that_had_not_begun_runs_like_those_that_had(runs):
 
 def test_inherited_critics_keep_the_scale_of_their_rewards(runs):
     warm = WarmStart.read(runs / "td3")
-    assert not resolve(SettingLayers(), None, warm.defaults("td3")).rewards["extrinsic"].normalize
-    assert resolve(SettingLayers(), None, warm.defaults("sac")).rewards["extrinsic"].normalize
+    assert (
+        not resolve(SettingLayers(), None, warm.defaults("td3", SettingLayers()))
+        .rewards["extrinsic"]
+        .normalize
+    )
+    assert (
+        resolve(SettingLayers(), None, warm.defaults("sac", SettingLayers()))
+        .rewards["extrinsic"]
+        .normalize
+    )
 
 
 def test_a_stored_checkpoints_inputs_have_all_of_todays_keys(runs):

@@ -192,6 +192,9 @@ def evaluate(
     assignments: EnvAssignments = None,
     plugins: Plugins = None,
     as_json: AsJson = False,
+    push: Annotated[
+        float | None, option("--push", "IMPULSE", "Push a character at random. In newton seconds.")
+    ] = None,
     against: Annotated[
         str | None, option("--against", "RUN|random", "Count wins against this opponent.")
     ] = None,
@@ -206,6 +209,7 @@ def evaluate(
     from canter.commands.evaluate import MotionFiles, score_agent
     from canter.evaluation.video import RenderOptions
     from canter.runs.seed_folder import SeedFolder
+    from canter.tasks import names_humanoid
     from canter.training.display import Display
 
     freeze_imports()
@@ -215,6 +219,10 @@ def evaluate(
         agent, layers = agent_to_play(
             path, best, latest, behaviour, episodes, seed, assignments, plugins
         )
+        if push is not None:
+            if not names_humanoid(layers.get("env.id")):
+                raise canter.UsageError("--push is for the character of canter/Mimic-v0.")
+            layers.add({"env.kwargs.push": push}, "--push")
         with results_only(), Display():
             others = other_policies(path, behaviour, against, latest=latest)
             show = RenderOptions(video, render, shown) if video or render else None

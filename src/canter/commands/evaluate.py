@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 
 from canter.agent.agent import Agent
 from canter.collect.acting_policy import ActingPolicy
+from canter.config.humanoid import env_of_agent
 from canter.config.layers import SettingLayers
 from canter.config.resolve import provisional_settings
 from canter.config.settings import Settings
@@ -161,7 +162,7 @@ def find_environment(
     The `env` settings that `agent` was trained under serve as defaults.
     """
     layers.load_plugins()
-    settings = provisional_settings(layers, {"env": agent.behaviour.env_settings})
+    settings = provisional_settings(layers, {"env": env_of_agent(layers, agent.behaviour)})
     with layers.locating():
         return settings, EnvFactory.find(settings.env, given)
 

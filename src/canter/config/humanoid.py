@@ -1,6 +1,9 @@
 """The defaults for `canter/Mimic-v0`, which are tuned for the time until a clip is performed."""
 
+import math
+
 from canter.config.layers import SettingLayers
+from canter.core.behaviour import Behaviour
 from canter.core.settings import Values, merge
 from canter.learners.base import Problem
 from canter.learners.kinds import is_offline
@@ -14,9 +17,10 @@ def run_defaults(layers: SettingLayers, kind: str | None) -> Values:
     """
     if not names_humanoid(layers.get("env.id")) or (kind and is_offline(kind)):
         return {}
-    defaults: Values = {} if "curriculum" in layers.values else {"curriculum": {"kind": "frames"}}
-    if isinstance(given := layers.get("curriculum"), dict) and given.keys() <= {"focus"}:
-        defaults = {"curriculum": {"kind": "frames"}}
+    # Any other key asks for another kind of curriculum, and null asks for none.
+    given = layers.values.get("curriculum", {})
+    is_wanted = isinstance(given, dict) and given.keys() <= {"focus"}
+    defaults: Values = {"curriculum": {"kind": "frames"}} if is_wanted else {}
     if kind not in (None, "ppo") or layers.get("preset"):
         return defaults
     # A step of the whole batch has a fixed cost of some dozens of lanes' physics.
@@ -26,6 +30,18 @@ def run_defaults(layers: SettingLayers, kind: str | None) -> Values:
         {"steps": 5_000_000, "evaluation": {"episodes": 32}, "metrics": {"every": 20_000}},
         {"env": {"count": 128}} if is_batch else {},
     )
+
+
+def env_of_agent(layers: SettingLayers, behaviour: Behaviour) -> Values:
+    """Return the `env` settings that an agent needs to act in the environment of `layers`.
+
+    For the humanoid they include the agent's own limit on actions, unless a wrapper may have
+    changed that limit.
+    """
+    limit = max(max(leaf.high) for leaf in behaviour.action.leaves.values())
+    is_bare = names_humanoid(layers.get("env.id")) and not layers.get("env.wrappers")
+    kwargs = {"kwargs": {"action_limit": limit}} if is_bare and 0 < limit < math.inf else {}
+    return behaviour.env_settings | kwargs
 
 
 def ppo_defaults(problem: Problem) -> Values:
@@ -41,7 +57,7 @@ def ppo_defaults(problem: Problem) -> Values:
             "gae_lambda": 0.9,
             "final_gae_lambda": None,
         },
-        "network": {"hidden": [128, 128], "activation": "relu", "log_std": -0.7},
+        "network": {"hidden": [256, 128], "activation": "swish", "log_std": -1.5},
         # Every step pays, and a loss of balance shows within a second.
         "rewards": {"extrinsic": {"gamma": 0.95}},
     }

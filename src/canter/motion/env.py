@@ -28,8 +28,9 @@ class Mimic(gymnasium.Env):
 
     def __init__(self, render_mode: str | None = None, **settings: object) -> None:
         self.render_mode = render_mode
-        self.action_space = gymnasium.spaces.Box(-1, 1, (body.ANGLE_COUNT,))
         self._settings = validated(MimicSettings, settings, "env.kwargs")
+        limit = self._settings.action_limit
+        self.action_space = gymnasium.spaces.Box(-limit, limit, (body.ANGLE_COUNT,))
         self._clips = as_clips(self._settings.clips, "env.kwargs.clips")
         self._humanoids = self.as_batch(1)
         first = self._humanoids.start(_LANE_0, _LANE_0, {})[0]

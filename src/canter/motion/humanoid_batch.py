@@ -98,7 +98,8 @@ class HumanoidBatch:
         self._rows[lanes] += frames.hops[self._rows[lanes]]
         self._ages[lanes] += 1
         reference = self.reference(lanes)
-        targets = reference.poses[:, body.ANGLES] + settings.action_scale * actions.clip(-1, 1)
+        actions = actions.clip(-settings.action_limit, settings.action_limit)
+        targets = reference.poses[:, body.ANGLES] + settings.action_scale * actions
         poses, velocities, diverged = self._physics.step(
             self.poses[lanes], self.velocities[lanes], targets, rates, pushes
         )
@@ -106,7 +107,9 @@ class HumanoidBatch:
         observations, placement, differences = observe(poses, velocities, reference)
         errors = np.sqrt(np.square(differences.centres).sum(-1))
         is_down = (placement.clearances < _TOUCHING) & (reference.clearances > _ALOFT) & ~_IS_FOOT
-        failed = (is_down | (errors > settings.tolerance)).any(1) | diverged
+        # To catch itself after a push, a character has to step away from the clip.
+        tolerances = settings.tolerance * (1 + self._pushes.is_recent(lanes, self._ages[lanes]))
+        failed = (is_down | (errors > tolerances[:, None])).any(1) | diverged
         has_arrived = np.hypot(*(reference.goals - poses[:, :2]).T) < _GOAL_RADIUS
         is_through = (self._ages[lanes] >= self.horizon) | (reference.hops == 0) | has_arrived
         succeeded = is_through & ~failed

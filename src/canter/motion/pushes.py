@@ -6,6 +6,7 @@ from canter.motion.clips.clip import RATE
 from canter.motion.settings import PUSH_SECONDS, MimicSettings
 
 _PUSH_FRAMES = round(PUSH_SECONDS * RATE)
+_RECOVERY_FRAMES = round(1.5 * RATE)
 
 
 class Pushes:
@@ -21,6 +22,8 @@ class Pushes:
         self._generators: dict[int, np.random.Generator] = {}
         self._begins = np.full(lanes, np.inf)
         """The episode's age, in frames, at which each lane's current or next push begins."""
+        self._earlier = np.full(lanes, -np.inf)
+        """The age at which the push before that began."""
         self._forces = np.zeros((lanes, 3))
 
     def start(self, lanes: np.ndarray, seeds: np.ndarray) -> None:
@@ -28,6 +31,7 @@ class Pushes:
         if self._impulses.any():
             for lane, seed in zip(lanes.tolist(), seeds.tolist(), strict=True):
                 self._generators[lane] = np.random.default_rng(seed)
+                self._begins[lane] = -np.inf
                 self._plan(lane, 0)
 
     def forces(self, lanes: np.ndarray, ages: np.ndarray) -> np.ndarray:
@@ -40,8 +44,12 @@ class Pushes:
             self._plan(lane, age)
         return self._forces[lanes] * (ages >= self._begins[lanes])[:, None]
 
+    def is_recent(self, lanes: np.ndarray, ages: np.ndarray) -> np.ndarray:
+        """Whether each of `lanes`, at these ages, may still be recovering from a push."""
+        return (ages > self._begins[lanes]) | (ages <= self._earlier[lanes] + _RECOVERY_FRAMES)
+
     def _plan(self, lane: int, age: int) -> None:
-        rng = self._generators[lane]
+        rng, self._earlier[lane] = self._generators[lane], self._begins[lane]
         self._begins[lane] = age + round(rng.uniform(0.5, 1.5) * self._mean_pause)
         force, angle = rng.uniform(*self._impulses) / PUSH_SECONDS, rng.uniform(0, 2 * np.pi)
         self._forces[lane] = force * np.cos(angle), force * np.sin(angle), 0

@@ -104,8 +104,12 @@ class MimicSettings(Section):
     )
     horizon: Number = setting(10.0, "Seconds after which an episode has succeeded.", ge=0.1, le=1e6)
     action_scale: Number = setting(0.3, "Radians by which an action of 1 moves a target.", gt=0)
+    action_limit: Number = setting(3.0, "Actions range from minus this to this.", gt=0, le=1e3)
     tolerance: Number = setting(
-        0.4, "An episode fails once any link is this many metres from the clip.", gt=0
+        0.4,
+        "An episode fails once any link is this many metres from the clip, or twice as many in "
+        "the 1.5 s after a push begins.",
+        gt=0,
     )
     push: Number | tuple[Number, Number] = setting(
         0.0, "The impulse of random pushes, in newton seconds: one value, or `[least, most]`."

@@ -58,8 +58,8 @@ def migrated_settings(values: Values) -> Values:
     added |= {"replay": {"shift": 0}} if values.get("replay") else {}
     if any(name in str(env.get("id")) for name in ("canter/Torcs", "canter.torcs.env:")):
         added["env"] = {"kwargs": {"aids": False, "shaping": False}}
-    if str(env.get("id")).startswith("canter/Mimic") and not values.get("curriculum"):
-        changed["curriculum"] = None
+    if any(name in str(env.get("id")) for name in ("canter/Mimic", "canter.motion.env:")):
+        added |= {"env": {"kwargs": {"action_limit": 1.0}}, "curriculum": None}
     return merge(_nested(ADDED_IN_VERSION_2), added, values, changed)
 
 

@@ -230,7 +230,7 @@ def read_warm_start(layers: SettingLayers, behaviour: str = "") -> tuple[WarmSta
     # An agent trained offline continues with the default learner, unless `cloning.demos` is set.
     is_done = is_offline(warm.learner) and not layers.get("cloning.demos")
     kind = layers.get("learner.kind") or (DEFAULT_LEARNER if is_done else warm.learner)
-    inherited = warm.defaults(str(kind))
+    inherited = warm.defaults(str(kind), layers)
     with layers.locating():
         check_preset_fits(layers, inherited)
     return warm, inherited

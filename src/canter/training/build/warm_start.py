@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Self
 
 from canter.agent.file import find_agent, read_agent
+from canter.config.humanoid import env_of_agent
+from canter.config.layers import SettingLayers
 from canter.core.errors import SettingError, UsageError, setting_hint
 from canter.core.settings import Values, merge
 from canter.core.tensors import Tensors, from_tensors, to_tensors
@@ -83,7 +85,7 @@ class WarmStart:
         critic = fixed.get("network.critic")
         return cls(path, policy, learner, tensors, reward_scale, critic, head, own)
 
-    def defaults(self, kind: str) -> Values:
+    def defaults(self, kind: str, layers: SettingLayers) -> Values:
         """Return the settings that a new run with a learner of this `kind` inherits as defaults."""
         behaviour, network = self.policy.behaviour, self.policy.settings.model_dump()
         if kind in LEARNERS and kind != self.learner:
@@ -98,7 +100,7 @@ class WarmStart:
             **(self.critic_head if kind == self.learner else {}),
         }
         rewards = {"extrinsic": self.reward_scale if kind == self.learner else {}}
-        env = behaviour.env_settings
+        env = env_of_agent(layers, behaviour)
         inherited = {"learner": learner, "network": network, "env": env, "rewards": rewards}
         return merge(inherited, self.hyperparameters if kind == self.learner else {})
 
