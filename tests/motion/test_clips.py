@@ -59,10 +59,10 @@ def test_each_way_of_writing_bvh_gives_the_same_motion(tmp_path, name):
     np.testing.assert_allclose(clip.travel, WALK.travel, atol=0.01)
 
 
-def test_deepmimic_files_give_the_motion(tmp_path):
+def test_deepmimic_files_give_the_motion_exactly(tmp_path):
     clip = load_clip(saved(tmp_path, DEEPMIMIC, "walk.txt"))
     assert clip.loops
-    assert distance(clip, WALK) < 0.01
+    assert distance(clip, WALK) < 0.003
     assert not load_clip(saved(tmp_path, deepmimic_text(WALK, "none"), "once.txt")).loops
 
 

@@ -14,6 +14,8 @@ from canter.motion import body
 from canter.motion.clips.clip import Clip, resampled
 from canter.motion.clips.files import MAX_NUMBER, SHORTEST_FRAME, fault, read_text
 from canter.motion.clips.fitting import nearest_poses
+from canter.motion.clips.hinges import exact_angles
+from canter.motion.kinematics import poses_of
 
 _LIMB = {"thigh": 4, "shin": 1, "foot": 4, "arm": 4, "forearm": 1}
 _WIDTHS = {"seconds": 1, "position": 3, "pelvis": 4, "chest": 4, "head": 4} | {
@@ -36,14 +38,15 @@ class DeepMimicMotion(NamedTuple):
         return np.append(0, np.cumsum(self.values[:-1, 0]))
 
     def as_clip(self) -> Clip:
-        """Convert to the humanoid's axes, hinge angles and frame rate."""
+        """Convert to the humanoid's axes, hinge angles and frame rate, and change no more."""
         columns, times = _columns(self.values), self.times
         pelvis = resampled(_z_up(columns["position"]), times)
         local = np.tile(np.eye(3), (len(pelvis), len(body.LINKS), 1, 1))
         for link, name in enumerate(body.NAMES):
             if name in columns:
                 local[:, link] = resampled(_rotations(columns[name]), times).as_matrix()
-        return Clip(nearest_poses(pelvis, local))
+        angles = exact_angles(local, nearest_poses(pelvis, local)[:, body.ANGLES])
+        return Clip(poses_of(pelvis, resampled(_rotations(columns["pelvis"]), times), angles))
 
 
 def read_deepmimic(file: Path) -> DeepMimicMotion:

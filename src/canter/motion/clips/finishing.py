@@ -12,8 +12,9 @@ from canter.motion import body
 from canter.motion.clips.clip import FEWEST_FRAMES, RATE, Clip
 from canter.motion.clips.contacts import planted
 from canter.motion.clips.fitting import nearest_poses
+from canter.motion.clips.hinges import JUMP
 from canter.motion.clips.tracks import fade
-from canter.motion.kinematics import local_matrices, place
+from canter.motion.kinematics import local_matrices, place, poses_of, root_rotations
 
 NEAR = 0.06
 """A clip loops by default if the distance from `best_cycle` is below this, in metres.
@@ -68,6 +69,28 @@ def closed(clip: Clip) -> Clip:
     return _starting_as(clip, poses, loops=True)
 
 
+def closed_evenly(clip: Clip) -> Clip:
+    """A looping copy of `clip` that keeps its first pose, and spreads the gap over all frames.
+
+    It is for a clip that was made for the humanoid, and so is changed as little as possible.
+    """
+    poses, shares = clip.poses, np.linspace(0, 1, len(clip.poses))[:, None]
+    if np.abs(poses[0] - poses[-1])[body.ANGLES].max() > JUMP:
+        return closed(clip)
+    rotations, even = root_rotations(poses), poses + shares * (poses[0] - poses[-1])
+    mend = Rotation.from_rotvec(shares * (rotations[0] * rotations[-1].inv()).as_rotvec())
+    positions = np.column_stack([poses[:, :2], even[:, 2]])
+    angles = even[:, body.ANGLES].clip(body.LOWEST, body.HIGHEST)
+    return replace(clip, poses=poses_of(positions, mend * rotations, angles), loops=True)
+
+
+def levelled(clip: Clip) -> Clip:
+    """A copy with each frame only shifted vertically, onto the ground and never into it."""
+    poses, lowest = clip.poses.copy(), place(clip.poses).clearances.min(1)
+    poses[:, 2] -= np.minimum(floor_heights(clip, lowest), lowest)
+    return replace(clip, poses=poses)
+
+
 def grounded(clip: Clip) -> Clip:
     """A copy that stands on the ground: planted feet do not hover or slide, and no link sinks."""
     poses, mode = clip.poses.copy(), "wrap" if clip.loops else "reflect"
@@ -86,14 +109,14 @@ def grounded(clip: Clip) -> Clip:
     return _starting_as(clip, poses, loops=clip.loops)
 
 
-def floor_heights(clip: Clip) -> np.ndarray:
-    """The height of the floor under each frame.
+def floor_heights(clip: Clip, lowest: np.ndarray | None = None) -> np.ndarray:
+    """The height of the floor under each frame, from that of the body's `lowest` point.
 
     A capture's floor is rarely level, so it is estimated over a moving window of two seconds. The
     estimate also rises under a body that stays in the air for longer than a jump can.
     """
-    lowest, mode = _lowest(clip.poses), "wrap" if clip.loops else "reflect"
-    cycle = lowest[:-1] if clip.loops else lowest
+    lowest = _lowest(clip.poses) if lowest is None else lowest
+    cycle, mode = (lowest[:-1], "wrap") if clip.loops else (lowest, "reflect")
     floor = ndimage.percentile_filter(cycle, _FLOOR_PERCENTILE, _FLOOR_WINDOW, mode=mode)
     floor = np.maximum(floor, ndimage.grey_opening(cycle, _LONGEST_FLIGHT, mode=mode))
     return np.resize(ndimage.gaussian_filter1d(floor, RATE / 4, mode=mode), len(lowest))

@@ -7,8 +7,8 @@ from scipy.spatial.transform import Rotation
 from canter.core.errors import UsageError
 from canter.motion import body
 from canter.motion.clips.clip import RATE, Clip
-from canter.motion.clips.finishing import floor_heights
-from canter.motion.kinematics import place, poses_of
+from canter.motion.clips.finishing import levelled
+from canter.motion.kinematics import poses_of
 
 _FRAMES = 34
 _SLOWEST, _FASTEST = 0.2, 1.4
@@ -42,9 +42,7 @@ def generated_walk(speed: float = 1.0) -> Clip:
         }
     angles = np.column_stack([angle for name in body.NAMES for angle in joints.get(name, [])])
     poses = poses_of(np.column_stack([stride * phase, sway, height]), _pitched(still), angles)
-    walk = Clip(poses, loops=True)
-    poses[:, 2] -= np.minimum(floor_heights(walk), place(poses).clearances.min(1))
-    return Clip(poses, loops=True)
+    return levelled(Clip(poses, loops=True))
 
 
 def _ankle(phase: np.ndarray, stride: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -1,9 +1,12 @@
 """Splits the rotations of ball joints into hinge angles that keep their limits and do not jump."""
 
 import numpy as np
+from scipy.spatial.transform import Rotation
 
 from canter.motion import body
 
+JUMP = 1
+"""A change of more radians than this between two frames is a jump."""
 _BALLS = [index for index, link in enumerate(body.LINKS) if len(link.limits) == 3]
 _LIMITS = np.array([body.LINKS[index].limits for index in _BALLS]).transpose(1, 2, 0)[..., None]
 """`[hinge, lowest or highest, ball joint, 1]`."""
@@ -32,10 +35,32 @@ def angles_of(local: np.ndarray, *, loops: bool = False) -> np.ndarray:
         seam = _cheapest(*twice)[len(costs) - 1]
         costs[[0, -1]] += 1e6 * (np.arange(costs.shape[2]) != seam[:, None])
     picks = _cheapest(candidates, costs)
-    angles = np.zeros((len(local), len(body.LINKS), 3))
-    angles[..., 0] = np.arctan2(local[..., 2, 0], local[..., 0, 0])
-    angles[:, _BALLS] = candidates[np.arange(len(local))[:, None], joints, picks]
-    return _within(angles[:, body.HINGE_LINKS, body.HINGE_AXES], body.LOWEST, body.HIGHEST)
+    chosen, angles = candidates[np.arange(len(local))[:, None], joints, picks], _flexions(local)
+    angles[:, np.isin(body.HINGE_LINKS, _BALLS)] = chosen.reshape(len(local), -1)
+    return angles
+
+
+def exact_angles(local: np.ndarray, guide: np.ndarray) -> np.ndarray:
+    """The Euler angles `[frame, 28]` of `local` that are nearest to `guide`, clipped to the limits.
+
+    A joint whose angles would jump keeps those of `guide` instead.
+    """
+    angles = _flexions(local)
+    for link, limits in zip(_BALLS, _LIMITS.transpose(2, 1, 0, 3)[..., 0], strict=True):
+        own = link == body.HINGE_LINKS
+        first = Rotation.from_matrix(local[:, link]).as_euler("YXZ", suppress_warnings=True)
+        both = [_within(x, *limits) for x in (first * [-1, 1, 1], first * [-1, -1, 1] + np.pi)]
+        nearest = np.square(both - guide[:, own]).sum(-1).argmin(0)
+        exact = np.choose(nearest[:, None], both)
+        angles[:, own] = exact if np.abs(np.diff(exact, axis=0)).max() <= JUMP else guide[:, own]
+    return angles
+
+
+def _flexions(local: np.ndarray) -> np.ndarray:
+    """Angles `[frame, 28]` that are right for the elbows and the knees."""
+    rotations = local[:, body.HINGE_LINKS]
+    flexions = np.arctan2(rotations[..., 2, 0], rotations[..., 0, 0])
+    return _within(flexions, body.LOWEST, body.HIGHEST)
 
 
 def _candidates(rotations: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

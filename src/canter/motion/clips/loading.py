@@ -15,7 +15,14 @@ from canter.motion.clips.clip_source import ClipSource
 from canter.motion.clips.deepmimic import read_deepmimic
 from canter.motion.clips.fbx import read_fbx
 from canter.motion.clips.files import check_length, frame_range
-from canter.motion.clips.finishing import NEAR, best_cycle, closed, grounded
+from canter.motion.clips.finishing import (
+    NEAR,
+    best_cycle,
+    closed,
+    closed_evenly,
+    grounded,
+    levelled,
+)
 from canter.motion.clips.gait import generated_walk
 from canter.motion.clips.gltf import read_gltf
 from canter.motion.clips.retargeting import Retargeting, retarget
@@ -79,7 +86,7 @@ def _load(file: Path, version: object, dumped: str) -> LoadedClip:
     loaded = (_from_skeleton if file.suffix.lower() in _READERS else _from_deepmimic)(
         file, settings
     )
-    clip = grounded(loaded.clip)
+    clip = grounded(loaded.clip) if loaded.retargeting else levelled(loaded.clip)
     if settings.loop is None and not clip.loops and clip.seconds < _SHORT_SECONDS:
         log.warning(
             f"{file.name} lasts {clip.seconds:.1f} s and does not seem to loop, so every episode "
@@ -110,7 +117,7 @@ def _from_deepmimic(file: Path, settings: ClipSettings) -> LoadedClip:
     check_length(file, rows.times[-1])
     clip, loop = rows.as_clip(), settings.loop
     if rows.loops and not settings.frames and loop is not False:
-        return LoadedClip(closed(clip), facts)
+        return LoadedClip(closed_evenly(clip), facts)
     return LoadedClip(_looped(clip, loop if rows.loops else bool(loop))[0], facts)
 
 
