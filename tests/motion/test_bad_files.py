@@ -1,5 +1,6 @@
-"""glTF and BVH files that are damaged or too large, and references that lead out of a folder."""
+"""Clip files that are damaged or too large, and references that lead out of a folder."""
 
+import contextlib
 import http.server
 import os
 import struct
@@ -68,10 +69,10 @@ def test_no_reference_leads_out_of_the_folder(folder, server, monkeypatch):
 
 
 def test_a_link_is_followed_only_within_the_folder(folder):
-    try:
+    with contextlib.suppress(OSError):
         (folder / "out.bin").symlink_to(folder.parent / "walk.bin")
-    except OSError:
-        pytest.skip("this user may not make symbolic links")
+    if not (folder / "out.bin").is_symlink():
+        pytest.skip("symbolic links cannot be made here")
     (folder / "up").symlink_to(folder.parent, target_is_directory=True)
     (folder / "in.bin").symlink_to(folder / "a.bin")
     (folder / "a.bin").write_bytes(walking_gltf().data)

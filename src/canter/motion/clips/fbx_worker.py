@@ -80,7 +80,7 @@ def _take(stack: Any, indices: dict[int, int]) -> dict[str, Any]:
         for curve in each.anim_value.curves
         if curve and len(curve.keyframes)
     ]
-    densest = max((curve.keyframes for _, curve in curves), key=len, default=[])
+    densest: Any = max((curve.keyframes for _, curve in curves), key=len, default=[])
     return {
         "name": stack.name,
         "span": [stack.time_begin, stack.time_end],

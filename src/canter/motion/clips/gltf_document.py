@@ -115,7 +115,10 @@ class GltfDocument:
                 raise damaged(self.file, "a data URI is not valid base64") from None
         if (path := _referenced_file(self.file, uri)) not in self._files:
             if not os.path.isfile(path):  # noqa: PTH113 (`Path.is_file` raises for a long name.)
-                raise UsageError(f"{self.file} needs the file {uri!r:.200}. Put it beside it.")
+                raise UsageError(
+                    f"{self.file} needs the file {uri!r:.200}, which is missing. Copy it into the "
+                    "same folder."
+                )
             if sum(map(len, self._files.values())) + path.stat().st_size > MAX_SCENE_BYTES:
                 raise UsageError(
                     f"the files that {self.file} refers to are over the limit of "

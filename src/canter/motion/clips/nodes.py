@@ -16,6 +16,7 @@ from canter.motion.clips.files import MAX_DEPTH, MAX_JOINTS, MAX_NUMBER
 MAX_NODES = 100_000
 
 _MOST_BONES = 2 / 3
+"""Bones point along their own Y by design if more than this share of them does."""
 
 
 class Transform(NamedTuple):
@@ -101,34 +102,28 @@ def posed(
         )
     count = len(tree.names)
     tree, nodes = _with_tips(tree, nodes)
+    index = {node: place for place, node in enumerate(nodes)}
 
     def at_rest(node: int) -> Transform:
         return Transform(*(part[[node]] for part in tree.rest))
 
-    positions, quaternions, _ = _in_world(
-        tree, nodes, lambda x: (local if x < count else at_rest)(x)
-    )
+    def in_motion(node: int) -> Transform:
+        return local(node) if node < count else at_rest(node)
+
+    def joint(node: int) -> Joint:
+        parent, in_file = index.get(tree.parents[node], -1), node if node < count else None
+        return Joint(tree.names[node], parent, _is_tip(tree, node), in_file)
+
+    positions, quaternions, _ = _in_world(tree, nodes, in_motion)
     rest_positions, rest_quaternions, mirrored = _in_world(tree, nodes, at_rest)
-    index = {node: joint for joint, node in enumerate(nodes)}
-    joints = [
-        Joint(
-            tree.names[x],
-            index.get(tree.parents[x], -1),
-            _is_tip(tree, x),
-            x if x < count else None,
-        )
-        for x in nodes
-    ]
     tracks = positions, quaternions, rest_positions[0], rest_quaternions[0]
-    return Animation(tree.file, joints, frame_seconds, *tracks, mirrored=mirrored)
+    return Animation(tree.file, list(map(joint, nodes)), frame_seconds, *tracks, mirrored=mirrored)
 
 
 def _is_tip(tree: NodeTree, node: int) -> bool:
     """Whether `node` only marks the end of its parent's bone, by the name that Blender gives it."""
-    parent = tree.parents[node]
-    return (
-        parent >= 0 and not tree.children[node] and tree.names[node] == f"{tree.names[parent]}_end"
-    )
+    name, parent = tree.names[node], tree.parents[node]
+    return parent >= 0 and not tree.children[node] and name == f"{tree.names[parent]}_end"
 
 
 def _with_tips(tree: NodeTree, nodes: list[int]) -> tuple[NodeTree, list[int]]:
