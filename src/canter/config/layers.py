@@ -102,7 +102,7 @@ class SettingLayers:
                 nested = {name: nested}
             self.values = merge(self.values, self._anchored(nested, Path.cwd()))
             if value is None and key in OPTIONAL_SECTIONS:
-                self.values.pop(key, None)
+                self.values[key] = None
             if clears_critic(nested):
                 self.values["network"]["critic"] = None
             if _is_null(nested, "evaluation", "env"):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from canter.motion import body
-from canter.motion.flights import start_velocities
+from canter.motion.starts import start_velocities
 from canter.motion.kinematics import Placement, place
 from canter.motion.references import ReferenceFrames, in_heading_frame
 from canter.motion.rewards import PoseDifferences

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from canter.agent.file import Provenance
 from canter.config.layers import SettingLayers
-from canter.config.settings import OPTIONAL_SECTIONS, Settings
+from canter.config.settings import Settings
 from canter.networks.policy import Policy
 from canter.runs.checkpoints import Checkpoint
 from canter.runs.metrics import Row
@@ -26,5 +26,4 @@ class Snapshot:
         env = self.settings.env
         values["env"] |= {"kwargs": env.kwargs, "wrappers": [dict(x) for x in env.wrappers]}
         values["evaluation"]["env"] = self.settings.evaluation.env
-        used = {k: x for k, x in values.items() if x is not None or k not in OPTIONAL_SECTIONS}
-        return SettingLayers().over(used)
+        return SettingLayers().over(values)
