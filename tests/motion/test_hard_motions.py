@@ -82,8 +82,8 @@ def test_a_clip_that_leans_past_its_feet_starts_moving_back_over_them(heading):
         with humanoids(Clip(np.tile(pose, (31, 1)), loops=True).turned(heading)) as batch:
             batch.start(LANE, LANE, {})
             velocities.append(batch.velocities[0, :2] @ [np.cos(heading), np.sin(heading)])
-    # The centre of mass is 0.22 m ahead of the feet's centres, and topples at 3.3 per second.
-    assert velocities == pytest.approx([0, -0.22 * 3.3], abs=0.08)
+    # The centre of mass is 0.2 m ahead of the feet's centres, and topples at 3.3 per second.
+    assert velocities == pytest.approx([0, -0.2 * 3.3], abs=0.04)
 
 
 def failing(curriculum, tickets, length, succeeded=False):

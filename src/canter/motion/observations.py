@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from canter.motion import body
-from canter.motion.starts import start_velocities
 from canter.motion.kinematics import Placement, place
 from canter.motion.references import ReferenceFrames, in_heading_frame
 from canter.motion.rewards import PoseDifferences
+from canter.motion.starts import start_velocities
 
 _OBSERVED_LINKS = [body.NAMES.index("head"), *body.HANDS, *body.FEET]
 _MAX_GOAL_DISTANCE = 3.0
