@@ -6,6 +6,7 @@ MuJoCo, and contacts are read from the file's own skeleton, so no measure uses t
 - Change: the largest change of a joint angle between two frames, in radians.
 - Hands, Feet: the mean distance of the worse wrist or ankle from the file's, scaled to the
   humanoid's legs. The two paths share one horizontal origin, and heights are taken from the hips.
+  A walk that was made on the spot is given the speed that `canter inspect` reports.
 - A foot is planted in a frame if its ankle, or its toe, moves at under 0.15 m/s on both sides of
   that frame, within 3 cm of the lowest that either foot's gets in the second around it, and no
   other joint is 15 cm lower. For a DeepMimic clip, these are the file's heel and toe.
@@ -67,6 +68,7 @@ def source_points(file: Path, loaded: LoadedClip) -> dict[str, np.ndarray]:
     frames = best_cycle(found.clip)[0] if loaded.clip.loops else slice(None)
     paths = found.scale * found.source.positions @ found.rotation.as_matrix().T
     times = found.source.times
+    paths += np.outer(times, found.velocity)[:, None]
     return {role: resampled(paths[:, i], times)[frames] for role, i in found.joints.items()}
 
 

@@ -84,14 +84,13 @@ def test_overrides_take_the_place_of_each_guess(tmp_path):
     np.testing.assert_allclose(load_clip(file, goal=[0, 4]).travel, WALK.travel[::-1], atol=0.01)
 
 
-def test_an_unknown_skeleton_lists_its_joints_and_can_be_mapped(tmp_path):
+def test_joints_can_be_mapped_and_a_wrong_map_lists_them(tmp_path):
     file = saved(tmp_path, bvh_text(WALK, naming="unknown"))
-    with pytest.raises(UsageError, match=r"joints are Hips, Spine, Head, r1, .*left_thigh: NAME"):
-        load_clip(file)
     links = [f"{side}_{part}" for side in body.SIDES for part in PARTS]
     joints = {link: joint_name(link, "unknown") for link in links}
     assert distance(load_clip(file, joints=joints), WALK) < 0.03
-    with pytest.raises(UsageError, match="l4 was taken for left_shin, but is not below l5"):
+    said = "l4 was taken for left_shin, but is not below l5.*NAME.*joints are Hips, Spine, Head, r1"
+    with pytest.raises(UsageError, match=said):
         load_clip(file, joints=joints | {"left_thigh": "l5", "left_shin": "l4"})
 
 

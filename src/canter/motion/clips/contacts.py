@@ -61,7 +61,8 @@ def planted(poses: np.ndarray, *, loops: bool) -> np.ndarray:
     slow = fade(RATE * np.linalg.norm(steps, axis=-1) / pace, *_SLOW)
 
     climbs = np.maximum.reduceat(RATE * np.abs(steps[..., 2]), _FIRSTS, axis=1)
-    still = np.minimum(*_either_side(fade(climbs, *_STILL), loops))
+    climbs = ndimage.gaussian_filter1d(np.maximum(*_either_side(climbs, loops)), 1.5, 0, mode=mode)
+    still = fade(climbs, *_STILL)
     frames = _flattened(frames, near * still, mode)
     points = points_on(frames, TOUCH_LINKS, TOUCH_POINTS)
     lowest = _lowest(points)
@@ -71,7 +72,7 @@ def planted(poses: np.ndarray, *, loops: bool) -> np.ndarray:
     contacts = np.maximum(*_either_side(holds, loops))
 
     positions, weights = frames.joints[:, TRACKED], np.tile(_WEIGHTS, (len(poses), 1, 1))
-    positions[:, 1:, 2] -= _eased(lowest, contacts, mode)
+    positions[:, 1:, 2] -= _eased(lowest.clip(min=0), contacts, mode) + lowest.clip(max=0)
     weights[:, 1:, 2] += _PRESS * contacts
     slides = _slides(steps[..., :2], low, holds, _bearing(lowest), mode)
     # Even a foot that slides is gripped, so that it returns to the clip's path only in the air.

@@ -30,6 +30,8 @@ _FLOOR_WINDOW, _FLOOR_PERCENTILE = 2 * RATE + 1, 15
 _LONGEST_FLIGHT = RATE + 1
 _FALLING, _FALL_WINDOW = (1, 2), 19
 """A body may be in flight if it falls at 1 to 2 m/s² or more, within this window of frames."""
+_REBOUND = 5, 2
+"""A body is surely pushed by the ground if it speeds upwards at 5 m/s², and may be at 2."""
 _LYING, _TOES = (0.2, 0.3), 0.08
 """With its pelvis this low, a body's feet may be this deep, until they are planted."""
 _LEAST_STRIDE = 0.15
@@ -49,9 +51,28 @@ def best_cycle(clip: Clip) -> tuple[slice, float]:
     # Starts next to each other are about equally good, and noise would choose between them.
     heads, tails = np.arange(0, margin, math.ceil(margin / _STARTS)), np.arange(margin)
     gaps = cdist(features[heads], features[-1 - tails]) / np.sqrt(len(body.LINKS))
+    gaps[0, 0] = min(gaps[0, 0], _seam(centres, moves))
     costs = gaps + _WASTE * np.add.outer(heads, tails) / count
     row, tail = np.unravel_index(costs.argmin(), gaps.shape)
     return slice(int(heads[row]), count - int(tail)), float(gaps[row, tail])
+
+
+def _seam(centres: np.ndarray, moves: np.ndarray) -> float:
+    """The distance between the ends of a clip that may be one whole cycle, as a game's clips are.
+
+    Such a clip may leave out the last frame, which repeats the first. Across the seam, velocities
+    may change as much as they do over any two steps.
+    """
+
+    def size(vectors: np.ndarray) -> np.ndarray:
+        return np.sqrt(np.square(vectors).sum(-1).mean(-1))
+
+    step = (moves[0] + moves[-1]) / (2 * _AHEAD * RATE)
+    step[:, :2] -= step[0, :2]
+    gap = size(centres[-1] + np.multiply.outer(np.linspace(0, 1.5, 7), step) - centres[0]).min()
+    jolt = size(moves[0] - moves[-1]) - 2 * size(np.diff(moves, axis=0)).max()
+    # Ends that agree to a centimetre were made to.
+    return math.hypot(gap, max(jolt, 0) * fade(gap, 0.02, 0.01))
 
 
 def closed(clip: Clip) -> Clip:
@@ -93,17 +114,10 @@ def levelled(clip: Clip) -> Clip:
 
 def grounded(clip: Clip) -> Clip:
     """A copy that stands on the ground: planted feet do not hover or slide, and no link sinks."""
-    poses, mode = clip.poses.copy(), "wrap" if clip.loops else "reflect"
+    poses = clip.poses.copy()
     poses[:, 2] -= floor_heights(clip)
-    # A body whose centre of mass is not falling must be held up by the ground.
-    cycle = poses[:-1] if clip.loops else poses
-    height = np.average(place(cycle).centres[..., 2], axis=1, weights=body.MASSES)
-    height = ndimage.gaussian_filter1d(height, 1.5, mode=mode)
-    falls = RATE**2 * ndimage.convolve1d(height, [-1, 2, -1], mode=mode)
-    held = fade(ndimage.maximum_filter1d(falls, _FALL_WINDOW, mode=mode), *_FALLING)
-    gaps = ndimage.gaussian_filter1d(held * _lowest(cycle), 3, mode=mode)
+    gaps = _false_flight(poses[:-1], "wrap") if clip.loops else _false_flight(poses, "reflect")
     poses[:, 2] -= np.resize(gaps, len(poses))
-
     poses = planted(poses, loops=clip.loops)
     poses[:, 2] -= place(poses).clearances.min(1).clip(max=0)
     return _starting_as(clip, poses, loops=clip.loops)
@@ -120,6 +134,23 @@ def floor_heights(clip: Clip, lowest: np.ndarray | None = None) -> np.ndarray:
     floor = ndimage.percentile_filter(cycle, _FLOOR_PERCENTILE, _FLOOR_WINDOW, mode=mode)
     floor = np.maximum(floor, ndimage.grey_opening(cycle, _LONGEST_FLIGHT, mode=mode))
     return np.resize(ndimage.gaussian_filter1d(floor, RATE / 4, mode=mode), len(lowest))
+
+
+def _false_flight(poses: np.ndarray, mode: str) -> np.ndarray:
+    """How far above the ground the body is in each frame in which only the ground can hold it up.
+
+    That is where its centre of mass is nowhere near falling, and where it rebounds.
+    """
+    height, lowest = np.average(place(poses).centres[..., 2], 1, body.MASSES), _lowest(poses)
+    height = ndimage.gaussian_filter1d(height, 1.5, mode=mode)
+    falls = RATE**2 * ndimage.convolve1d(height, [-1, 2, -1], mode=mode)
+    held = fade(ndimage.maximum_filter1d(falls, _FALL_WINDOW, mode=mode), *_FALLING)
+    rebounds, nearest = fade(-falls, *_REBOUND), ndimage.minimum_filter1d(lowest, 7, mode=mode)
+    resting, bouncing, shares = (
+        ndimage.gaussian_filter1d(x, 3, mode=mode)
+        for x in (held * lowest, (1 - held) * rebounds * nearest.clip(0), rebounds)
+    )
+    return resting + bouncing / np.maximum(shares, 0.3)
 
 
 def _lowest(poses: np.ndarray) -> np.ndarray:

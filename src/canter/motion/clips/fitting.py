@@ -20,7 +20,7 @@ LARGEST_CHANGE = 0.95
 """No joint angle changes by more radians than this from one frame to the next."""
 _FAST, _FAST_STIFFNESS = 0.7, 10
 """A change of over `_FAST` radians is resisted, so that it is spread over the nearby frames."""
-_MOST_STEPS, _LARGEST_STEP, _SETTLED = 20, 0.3, 2e-3
+_MOST_STEPS, _LARGEST_STEP, _SETTLED = 30, 0.3, 2e-3
 _FIRST_DAMPING, _LEAST_DAMPING = 0.1, 0.003
 _WINDOW, _MARGIN = 900, 60
 """A long clip is solved in windows of frames, with margins that overlap, to bound the memory."""

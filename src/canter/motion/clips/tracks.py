@@ -1,5 +1,6 @@
 """The paths of a skeleton's main joints, and the vector arithmetic that is done on them."""
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -7,8 +8,15 @@ import numpy as np
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
+from canter.motion.clips.animation import Animation
 from canter.motion.clips.clip import resampled
 
+ARM, LEG = ("arm", "forearm", "hand"), ("thigh", "shin", "foot")
+USUAL_RATIO = 0.92
+"""A forearm's or a shin's length, as a share of the bone above it.
+
+Formats disagree on how far away a site is, so a limb that ends in one is given this length.
+"""
 _SMOOTHING_SECONDS = 0.017
 """The standard deviation of a Gaussian filter that halves the power at 8 Hz."""
 
@@ -24,6 +32,38 @@ class Tracks(NamedTuple):
     """By the name of the humanoid's link, the orientation of the bone that stands for it."""
 
 
+def role_tracks(motion: Animation, joints: dict[str, int]) -> Tracks:
+    """The motion of the `joints` that have roles, in the file's own frames, units and axes."""
+    points = {role: motion.positions[:, index] for role, index in joints.items()}
+    bones = {role: joints[role] for role in ("head", "left_foot", "right_foot") if role in joints}
+    for side, parts in itertools.product(("left", "right"), (ARM, LEG)):
+        upper, hinge, end = (f"{side}_{part}" for part in parts)
+        # A roll bone may carry the twist, so the bone that counts is the last before the hinge.
+        bones[upper] = motion.joints[joints[hinge]].parent
+        if not motion.joints[joints[end]].is_site:
+            continue
+        reach = USUAL_RATIO * length(points, upper, hinge) * unit(points[end] - points[hinge])
+        points[end] = points[hinge] + reach
+        if (loose := _loose_end(motion, joints[hinge], reach)) is not None:
+            points[end], bones[end] = motion.positions[:, loose], loose
+    left, right = (set(motion.chain(joints[f"{side}_thigh"])) for side in ("left", "right"))
+    bones["pelvis"] = max(left & right, default=min(left))
+    return Tracks(points, {link: motion.rotations(index) for link, index in bones.items()})
+
+
+def _loose_end(motion: Animation, hinge: int, reach: np.ndarray) -> int | None:
+    """A joint elsewhere in the skeleton that stays about `reach[frame, 3]` away from `hinge`.
+
+    A rig with inverse kinematics may hang its feet from its root, and end its shins with sites.
+    """
+    step = math.ceil(len(reach) / 50)
+    offsets = motion.positions[::step] - motion.positions[::step, hinge, None]
+    is_in_line = np.median(np.vecdot(unit(offsets), unit(reach[::step, None])), axis=0) > 0.995
+    shares = np.median(np.linalg.norm(offsets, axis=-1), axis=0) / np.linalg.norm(reach[0])
+    options = np.flatnonzero(is_in_line & (shares > 0.6) & (shares < 2))
+    return next((int(x) for x in options if not motion.joints[x].is_site), None)
+
+
 def smoothed(track: np.ndarray, times: np.ndarray) -> np.ndarray:
     """`track[frame, size]`, given at even `times`, without its jitter and at the clips' rate."""
     width = _SMOOTHING_SECONDS / (times[1] - times[0])
@@ -33,8 +73,9 @@ def smoothed(track: np.ndarray, times: np.ndarray) -> np.ndarray:
     return resampled(ndimage.gaussian_filter1d(padded, width, axis=0)[margin:-margin], times)
 
 
-def smoothed_rotations(quaternions: np.ndarray, times: np.ndarray) -> Rotation:
-    """As `smoothed`, for `quaternions[frame, 4]` of either sign."""
+def smoothed_rotations(rotations: Rotation, times: np.ndarray) -> Rotation:
+    """As `smoothed`, for rotations."""
+    quaternions = rotations.as_quat()
     flips = np.cumsum(np.vecdot(quaternions[1:], quaternions[:-1]) < 0)
     return Rotation.from_quat(smoothed(quaternions * (-1) ** np.append(0, flips)[:, None], times))
 
@@ -60,13 +101,17 @@ def across(points: Points, part: str) -> np.ndarray:
     return points[f"left_{part}"] - points[f"right_{part}"]
 
 
+def limb_joints(points: Points) -> np.ndarray:
+    """`[frame, 12, 3]`: the joints of the arms and legs, which every rig has in the same places."""
+    return np.stack([x for role, x in points.items() if role.endswith((*ARM, *LEG))], axis=1)
+
+
 def length(points: Points, start: str, end: str) -> float:
     """The usual distance between the joints of two roles."""
     return float(np.median(np.linalg.norm(points[end] - points[start], axis=1)))
 
 
-def limb_length(points: Points, *parts: str) -> float:
-    """The length along the joints of `parts`, as a mean of the two sides."""
-    bones = [parts[first : first + 2] for first in range(len(parts) - 1)]
-    sides = ("left", "right")
-    return sum(length(points, f"{x}_{a}", f"{x}_{b}") for x in sides for a, b in bones) / 2
+def leg_length(points: Points) -> float:
+    """The length from the hip by way of the knee to the ankle, as a mean of the two sides."""
+    bones = itertools.product(("left", "right"), itertools.pairwise(LEG))
+    return sum(length(points, f"{side}_{a}", f"{side}_{b}") for side, (a, b) in bones) / 2

@@ -1,18 +1,64 @@
-"""Works out which of a file's axes points up."""
+"""Works out which of a file's axes points up, from how the body rests on the floor."""
 
 import numpy as np
 
+from canter.core.errors import UsageError
 from canter.motion.clips.animation import Animation
-from canter.motion.clips.tracks import Points, between
+from canter.motion.clips.clip import RATE
+from canter.motion.clips.tracks import Points, between, fade, limb_joints, unit
 
 AXES = {
     sign + name: np.eye(3)[index] * (-1 if sign else 1)
     for index, name in enumerate("xyz")
     for sign in ("", "-")
 }
+_CUSTOMS, _RARE, _DECLARED = {"y": 0.0, "z": -0.5}, -4.0, 2.0
+"""What is added to an axis's evidence. A format's word counts for little: converters copy it."""
+_LEAST_LEAD = 0.5
 
 
 def find_up(motion: Animation, points: Points) -> str:
-    """The name of the axis that points up."""
-    rise = (between(points, "arm") - between(points, "foot")).mean(0)
-    return max(AXES, key=lambda name: AXES[name] @ rise)
+    """The name of the axis that points up. `points` are in metres, along the file's axes.
+
+    Raises a `UsageError` if two axes are about as likely.
+    """
+    priors = _CUSTOMS | ({motion.up: _DECLARED} if motion.up else {})
+    scores = {name: priors.get(name, _RARE) + _evidence(points, x) for name, x in AXES.items()}
+    best, second = sorted(scores, key=lambda name: -scores[name])[:2]
+    if scores[best] - scores[second] >= _LEAST_LEAD:
+        return best
+    if motion.up in (best, second):
+        return motion.up
+    raise UsageError(
+        f"{motion.file}: its motion does not show whether {best} or {second} is up. Say which in "
+        f"the clip's settings, as in `up: {best}`, or try it out with `canter inspect --set "
+        f"up={best}`."
+    )
+
+
+def _evidence(points: Points, up: np.ndarray) -> float:
+    """How well the motion fits a floor at right angles to `up`, as a log-likelihood.
+
+    The weights are near those of a logistic regression on pieces of public clips that stand, lie,
+    crawl, tumble and climb.
+    """
+    joints = limb_joints(points)
+    heights = joints @ up
+    lowest = heights.min(1)
+    supports = np.exp((lowest[:, None] - heights) / 0.06)
+    supports /= supports.sum(1, keepdims=True)
+    centre = (between(points, "thigh") + between(points, "arm") + joints.mean(1)) / 3
+    overhang = np.cross(centre - np.einsum("fj,fjk->fk", supports, joints), up)
+    speeds = np.vecdot(supports, RATE * np.linalg.norm(np.gradient(joints, axis=0), axis=-1))
+
+    stands = fade(unit(between(points, "arm") - between(points, "foot")) @ up, 0.95, 0.7)
+    is_floor_at_zero = fade(lowest, 0.03, 0) * fade(lowest, 0.17, 0.25)
+    return float(
+        5 * stands.mean()
+        + 7.7 * is_floor_at_zero.mean()
+        # The floor stays at one height, and what touches it is still and is under the weight.
+        - 1.2 * np.log(0.01 + np.ptp(np.quantile(lowest, [0.1, 0.6])))
+        - 1.4 * np.log(0.02 + np.quantile(RATE * np.abs(np.diff(lowest)), 0.3))
+        - 0.3 * np.log(0.05 + np.quantile(speeds, 0.4))
+        - 3.6 * np.median(np.linalg.norm(overhang, axis=1))
+    )
