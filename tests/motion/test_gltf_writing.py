@@ -57,6 +57,29 @@ def test_the_users_character_is_kept_in_one_file_with_only_the_new_animation(
     assert len(written.content["accessors"]) == len(old) + 2 + len(samplers)
 
 
+def test_skin_weights_are_made_to_add_up_to_one(tmp_path):
+    content = json.loads((file := rig_gltf(tmp_path)).read_text())
+    weights = content["accessors"][content["meshes"][0]["primitives"][0]["attributes"]["WEIGHTS_0"]]
+    data = bytearray((tmp_path / "hero.bin").read_bytes())
+    start = content["bufferViews"][weights["bufferView"]]["byteOffset"]
+    data[start : start + 8] = np.float32([0.6, 0.2]).tobytes()
+    (tmp_path / "hero.bin").write_bytes(data)
+    write_gltf(load_clip(file, animation="walk"), tmp_path / "a.glb")
+    written = open_gltf(tmp_path / "a.glb")
+    index = written.content["meshes"][0]["primitives"][0]["attributes"]["WEIGHTS_0"]
+    assert written.accessor(index)[:2].ravel() == pytest.approx([0.75, 0.25, 0, 0, 1, 0, 0, 0])
+
+
+def test_no_index_changes_in_a_file_with_an_unknown_extension(tmp_path):
+    content = json.loads((file := rig_gltf(tmp_path)).read_text())
+    own = {"ACME_cloth": {"pins": len(content["accessors"]) - 1}}
+    file.write_text(json.dumps(content | {"extensionsUsed": [*own], "extensions": own}))
+    write_gltf(load_clip(file, animation="walk"), tmp_path / "a.glb")
+    written, pins = open_gltf(tmp_path / "a.glb"), own["ACME_cloth"]["pins"]
+    assert written.content["extensions"] == own
+    assert np.array_equal(written.accessor(pins), open_gltf(file).accessor(pins))
+
+
 @pytest.mark.parametrize("scale", [(0.01, 0.01, 0.01), (-1, 1, 1), (1, 1.02, 1)], ids=str)
 def test_joints_are_where_they_should_be_under_a_turned_and_scaled_node(tmp_path, scale):
     clip = load_clip(rig_gltf(tmp_path, scale), animation="walk", loop=False)
@@ -146,6 +169,7 @@ def test_mistakes_are_refused_and_the_source_stays_as_it_is(tmp_path):
     with pytest.raises(UsageError, match="Did you mean 'source'"):
         write_gltf(clip, tmp_path / "a.glb", skeleton="sorce")
     for change, said in (
+        ({"buffers": [content["buffers"][0] | {"uri": "lost.bin"}]}, "needs the file 'lost.bin'"),
         ({"images": [{"uri": "lost.png"}]}, "needs the file 'lost.png'"),
         ({"images": [{"uri": "../skin.png"}]}, "folder"),
         ({"meshes": [{"primitives": [{"attributes": {"POSITION": 9999}}]}]}, "not valid glTF"),

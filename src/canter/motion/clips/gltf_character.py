@@ -1,9 +1,5 @@
 """A copy of the user's own glTF file, with new keys for its skeleton."""
 
-import json
-import mimetypes
-from collections.abc import Iterator
-
 import numpy as np
 from scipy.spatial.transform import Rotation
 
@@ -11,13 +7,11 @@ from canter.motion.clips.animation import Animation
 from canter.motion.clips.clip_source import check_unchanged
 from canter.motion.clips.gltf import node_tree, sampler_curve
 from canter.motion.clips.gltf_builder import GltfBuilder, Json, Tracks
+from canter.motion.clips.gltf_copying import self_contained
 from canter.motion.clips.gltf_document import GltfDocument, damaged, open_gltf
 from canter.motion.clips.nodes import NodeTree
 
 _POSE = ("translation", "rotation")
-_SIGNATURES = {b"PNG": "png", b"\xff\xd8\xff": "jpeg", b"WEBP": "webp", b"KTX 20": "ktx2"}
-_PLAIN_EXTENSIONS = ("KHR_", "EXT_texture_", "VRM")
-"""Extensions with these prefixes name no accessor, and name a buffer view only as `bufferView`."""
 
 
 def character(motion: Animation, times: np.ndarray) -> tuple[GltfBuilder, Tracks]:
@@ -44,7 +38,7 @@ def character(motion: Animation, times: np.ndarray) -> tuple[GltfBuilder, Tracks
         rest = getattr(tree.rest, path)[node]
         if (node, path) in keyed or np.abs(values - rest).max() > 1e-5 * (1 + np.abs(rest).max()):
             tracks[node, path] = values
-    builder = _self_contained(document)
+    builder = self_contained(document)
     for node, _ in tracks:
         # glTF allows keys only for a node that has no matrix.
         if (described := builder.content["nodes"][node]).pop("matrix", None):
@@ -92,62 +86,3 @@ def _local_poses(
         origin = origin + np.vecdot(axes, translation[..., None, :])
         world[node] = origin, axes @ rotation * scale, unit_axes @ rotation * signs
     return tracks
-
-
-def _self_contained(document: GltfDocument) -> GltfBuilder:
-    """A copy of `document` without its animations, and with its buffers and images embedded."""
-    kept = {key: x for key, x in document.content.items() if key not in ("animations", "buffers")}
-    builder = GltfBuilder(json.loads(json.dumps(kept)))
-    content, views = builder.content, list(range(len(document.content.get("bufferViews", []))))
-    try:
-        if all(name.startswith(_PLAIN_EXTENSIONS) for name in content.get("extensionsUsed", [])):
-            _drop_unused(content, "accessors", list(_accessor_references(content)))
-            views = _drop_unused(content, "bufferViews", list(_view_references(content)))
-    except (LookupError, TypeError, AttributeError):
-        raise damaged(
-            document.file, "a mesh or an extension refers to data that it lacks"
-        ) from None
-    for view, index in zip(content.get("bufferViews", []), views, strict=True):
-        view |= builder.store(document.view(index))
-        view.pop("extensions", None)  # They point to compressed copies in the old buffers.
-    for index, image in enumerate(content.get("images", [])):
-        if uri := image.pop("uri", None):
-            data = document.image(index)
-            kinds = (f"image/{kind}" for mark, kind in _SIGNATURES.items() if mark in data[:12])
-            image["mimeType"] = next(kinds, image.get("mimeType") or mimetypes.guess_type(uri)[0])
-            image["bufferView"] = builder.add("bufferViews", builder.store(data))
-    return builder
-
-
-def _drop_unused(content: Json, kind: str, references: list[tuple[Json, str]]) -> list[int]:
-    """Keep only the items that `references` name, renumber those, and return their old indices.
-
-    A reference is a JSON object, and the key under which it holds an index.
-    """
-    used = sorted({holder[key] for holder, key in references})
-    content[kind], places = [content[kind][x] for x in used], {x: n for n, x in enumerate(used)}
-    for holder, key in references:
-        holder[key] = places[holder[key]]
-    return used
-
-
-def _accessor_references(content: Json) -> Iterator[tuple[Json, str]]:
-    for mesh in content.get("meshes", []):
-        for primitive in mesh["primitives"]:
-            for attributes in (primitive["attributes"], *primitive.get("targets", [])):
-                yield from ((attributes, name) for name in attributes)
-            if "indices" in primitive:
-                yield primitive, "indices"
-    skins, key = content.get("skins", []), "inverseBindMatrices"
-    yield from ((skin, key) for skin in skins if key in skin)
-
-
-def _view_references(content: Json) -> Iterator[tuple[Json, str]]:
-    waiting: list[object] = [content]
-    while waiting:
-        if isinstance(value := waiting.pop(), list):
-            waiting += value
-        elif isinstance(value, dict):
-            waiting += [each for key, each in value.items() if key != "extras"]
-            if "bufferView" in value:
-                yield value, "bufferView"
