@@ -26,7 +26,7 @@ _AIRBORNE = 0.02
 _SHORTEST_FLIGHT = 5
 """In frames. A shorter flight lands well enough as it is, and its velocities are uncertain."""
 _MOST_OVERSHOOT = 0.1
-"""A span is no flight if a free fall as long would go this many metres higher than the clip.
+"""A span is no flight if a jump as long would peak this many metres higher than the clip.
 
 Such a clip hovers, because a capture's floor is uneven, or a step or a chair is missing.
 """
@@ -113,7 +113,7 @@ def _for_flight(poses: np.ndarray, whole: _WholeBody) -> np.ndarray | None:
     ballistic = (whole.centre[-1] - centre) / seconds - _DOWN * seconds / 2
     elapsed = seconds[0] - seconds
     path = centre[0] + ballistic[0] * elapsed + _DOWN * elapsed**2 / 2
-    if len(centre) < _SHORTEST_FLIGHT or (path - centre)[:, 2].max() > _MOST_OVERSHOOT:
+    if len(centre) < _SHORTEST_FLIGHT or path[:, 2].max() > centre[:, 2].max() + _MOST_OVERSHOOT:
         return None
     # The spin is the momentum over the inertia, so frames count by the inverse of their inertia.
     weights = np.linalg.inv(inertia)
