@@ -3,7 +3,8 @@
     python benchmarks/formats.py FOLDER_OR_FILE...
 
 Each figure is the largest difference in any frame, in degrees, among the humanoid's 28 angles and
-the orientation of its pelvis. Both files are loaded with the default settings.
+the orientation of its pelvis. The first two columns are with the default settings, and are infinite
+if the clips differ in length. The last two are with `loop: false`, at equal shares of the clips.
 """
 
 import argparse
@@ -14,9 +15,10 @@ from pathlib import Path
 
 import numpy as np
 from harness import print_header, print_row
+from scipy.interpolate import make_interp_spline
 
 from canter import UsageError
-from canter.motion import Clip, body, load_clip
+from canter.motion import body, load_clip
 from canter.motion.kinematics import root_rotations
 
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
@@ -26,13 +28,26 @@ LIMIT_DEGREES = 2
 SUFFIXES = (".glb", ".fbx")
 
 
-def degrees_apart(clip: Clip, other: Clip) -> float:
-    """Infinite if the two clips differ in length."""
-    if clip.poses.shape != other.poses.shape:
+def degrees_apart(poses: np.ndarray, others: np.ndarray) -> float:
+    if poses.shape != others.shape:
         return np.inf
-    turns = (root_rotations(clip.poses).inv() * root_rotations(other.poses)).magnitude()
-    angles = np.abs(clip.poses - other.poses)[:, body.ANGLES]
-    return float(np.degrees(max(turns.max(), angles.max())))
+    turns = (root_rotations(poses).inv() * root_rotations(others)).magnitude()
+    return float(np.degrees(max(turns.max(), np.abs(poses - others)[:, body.ANGLES].max())))
+
+
+def stretched(poses: np.ndarray, count: int) -> np.ndarray:
+    """`poses` at `count` evenly spread times."""
+    spline = make_interp_spline(np.linspace(0, 1, len(poses)), poses)
+    return spline(np.linspace(0, 1, count))
+
+
+def differences(file: Path, copies: list[Path]) -> list[float]:
+    """One row of the table."""
+    poses, whole = load_clip(file).poses, load_clip(file, loop=False).poses
+    return [degrees_apart(poses, load_clip(copy).poses) for copy in copies] + [
+        degrees_apart(whole, stretched(load_clip(copy, loop=False).poses, len(whole)))
+        for copy in copies
+    ]
 
 
 def main() -> int:
@@ -42,25 +57,23 @@ def main() -> int:
     arguments = parser.parse_args()
     logging.disable(logging.WARNING)
     files = [x for path in arguments.paths for x in sorted(path.glob("*.bvh")) or [path]]
-    worst = 0.0
+    rows = []
     with tempfile.TemporaryDirectory() as temporary:
         (folder := arguments.keep or Path(temporary)).mkdir(parents=True, exist_ok=True)
         if new := [x for x in files if not (folder / f"{x.stem}{SUFFIXES[-1]}").exists()]:
             convert_bvh([file.absolute() for file in new], folder.absolute())
-        print_header("Clip", "GLB", "FBX")
+        print_header("Clip", "GLB", "FBX", "GLB, no loop", "FBX, no loop")
         for file in files:
             try:
-                clip = load_clip(file)
-                copies = [load_clip(folder / f"{file.stem}{suffix}") for suffix in SUFFIXES]
+                rows.append(differences(file, [folder / f"{file.stem}{x}" for x in SUFFIXES]))
             except UsageError as error:
                 print(error, file=sys.stderr)
-                gaps = [np.inf] * len(SUFFIXES)
-            else:
-                gaps = [degrees_apart(clip, copy) for copy in copies]
-            print_row([file.name, *(f"{gap:.2f}" for gap in gaps)])
-            worst = max(worst, *gaps)
-    print(f"\nThe largest of {len(files)} clips is {worst:.2f} degrees.")
-    return int(worst > LIMIT_DEGREES)
+                rows.append([np.inf] * 2 * len(SUFFIXES))
+            print_row([file.name, *(f"{gap:.2f}" for gap in rows[-1])])
+    is_within = np.array(rows) <= LIMIT_DEGREES
+    print_row(["Median", *(f"{gap:.2f}" for gap in np.median(rows, axis=0))])
+    print_row([f"Within {LIMIT_DEGREES}, of {len(rows)}", *is_within.sum(0)])
+    return int(not is_within.all())
 
 
 if __name__ == "__main__":

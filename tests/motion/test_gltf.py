@@ -18,11 +18,12 @@ from scene_files import (
 from scipy.spatial.transform import Rotation
 
 from canter import UsageError
-from canter.motion import load_clip
+from canter.motion import body, load_clip
 from canter.motion.clips.gltf import read_gltf
 from canter.motion.clips.gltf_document import open_gltf
 from canter.motion.clips.keyframes import timeline
 from canter.motion.clips.settings import ClipSettings
+from canter.motion.kinematics import place
 
 POSITIONS, ROTATIONS = walk_in_world()
 
@@ -64,6 +65,17 @@ def test_a_glb_gives_the_clip_that_a_bvh_of_the_same_motion_gives(tmp_path):
     (tmp_path / "a.bvh").write_text(bvh_text(WALK))
     clip = load_clip(walking_gltf().save(tmp_path / "a.glb"))
     assert distance(clip, load_clip(tmp_path / "a.bvh")) < 0.01
+
+
+def test_a_mirrored_armature_gives_the_mirror_image_of_the_clip(tmp_path):
+    document = Gltf()
+    document.walk(document.human(document.node(scale=[-1, 1, 1])))
+    files = document.save(tmp_path / "a.glb"), walking_gltf().save(tmp_path / "b.glb")
+    mirrored, plain = (place(load_clip(file).poses).centres for file in files)
+    sides = {"left": "right", "right": "left"}
+    names = ("_".join(sides.get(word, word) for word in name.split("_")) for name in body.NAMES)
+    swapped = [body.NAMES.index(name) for name in names]
+    np.testing.assert_allclose(mirrored[:, swapped] * [1, -1, 1], plain, atol=0.005)
 
 
 def test_inspect_takes_the_name_of_an_animation(tmp_path, cli):
