@@ -49,10 +49,10 @@ def kept(name: str, out: Path) -> Path:
     return Path(os.environ.get("KEEP", out), Path(name).stem)
 
 
-def perform(out: Path, clip: str, **kwargs: object) -> tuple[float, float]:
+def perform(out: Path, clip: str) -> tuple[float, float]:
     """A run's success, and its link error in the mean over all steps, from spread start frames."""
     agent, successes, errors = canter.load(out), 0, []
-    with closing(gymnasium.make(MIMIC, clips=path_of(clip), **kwargs)) as env:
+    with closing(gymnasium.make(MIMIC, clips=path_of(clip))) as env:
         for start in range(STARTS):
             (observation, info), flags = env.reset(seed=start), [False]
             while not any(flags):

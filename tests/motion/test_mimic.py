@@ -71,6 +71,8 @@ def test_lasting_the_horizon_is_a_success_and_a_fall_is_not():
     assert min(step[1] for step in standing) > 0.9
     assert 10 < len(walking) < 150
     assert (*walking[-1][1:4], walking[-1][4]["is_success"]) == (0, True, False, False)
+    errors = [step[4]["link_error"] for step in walking]
+    assert walking[-1][4]["mean_link_error"] == pytest.approx(np.mean(errors))
     assert len(unaided(clips=Clip(STANDING.poses[:11]))) == 10
 
 

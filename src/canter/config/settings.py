@@ -63,7 +63,8 @@ class Settings(Section):
     env: EnvSettings = EnvSettings()
     steps: Count | None = setting(
         None,
-        "The run's total decisions. Null: until the reward threshold, or 1M. For Atari: 1.5M.",
+        "The run's total decisions. Null: until the reward threshold, or 1M. For Atari 1.5M, and "
+        "for the humanoid 5M.",
         ge=1,
     )
     seed: Count = setting(

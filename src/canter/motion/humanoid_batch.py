@@ -45,6 +45,7 @@ class HumanoidBatch:
         self.poses = np.zeros((lanes, body.POSE_SIZE))
         self.velocities = np.zeros((lanes, body.POSE_SIZE - 1))
         self._rows, self._ages = np.zeros((2, lanes), int)
+        self._error_sums = np.zeros(lanes)
 
     def reference(self, lanes: np.ndarray) -> ReferenceFrames:
         """The clip frame that each of `lanes` should match now."""
@@ -81,7 +82,7 @@ class HumanoidBatch:
         if "frame" in options:
             frames[:] = _index_option(options, "frame", counts.min())
         rows = self._library.starts(self._clips)[numbers] + frames
-        self._rows[lanes], self._ages[lanes] = rows, 0
+        self._rows[lanes], self._ages[lanes], self._error_sums[lanes] = rows, 0, 0
         self.poses[lanes] = self._start_states.poses[rows]
         self.velocities[lanes] = self._start_states.velocities[rows]
         self._pushes.start(lanes, seeds)
@@ -113,7 +114,13 @@ class HumanoidBatch:
         has_arrived = np.hypot(*(reference.goals - poses[:, :2]).T) < _GOAL_RADIUS
         is_through = (self._ages[lanes] >= self.horizon) | (reference.hops == 0) | has_arrived
         succeeded = is_through & ~failed
-        info = {"is_success": succeeded, "link_error": errors.mean(1), "diverged": diverged}
+        self._error_sums[lanes] += (link_error := errors.mean(1))
+        info = {
+            "is_success": succeeded,
+            "link_error": link_error,
+            "mean_link_error": self._error_sums[lanes] / self._ages[lanes],
+            "diverged": diverged,
+        }
         return BatchStep(observations, self._reward(differences) * ~failed, failed, succeeded, info)
 
     def close(self) -> None:
