@@ -32,7 +32,10 @@ _STILL = 0.05, 0.35
 """Metres a second at which a sole's corners rise or fall, if the sole is to be laid flat."""
 _LEVEL = 0.12, 0.4
 """Radians of tilt of a sole that is to be laid flat."""
+_STRAIGHT, _LOCKED = (0.02, 0.12), 3
+"""Radians of bend of a knee that is locked, and the stiffness with which it is kept so."""
 
+_KNEES = np.flatnonzero([body.NAMES[link].endswith("shin") for link in body.HINGE_LINKS])
 _OWNERS = np.array([ENDS.index(link) for link in TOUCH_LINKS])
 _FIRSTS = np.unique(_OWNERS, return_index=True)[1]
 _RADII = np.array([body.LINKS[link].radius for link in TOUCH_LINKS])
@@ -80,8 +83,11 @@ def planted(poses: np.ndarray, *, loops: bool) -> np.ndarray:
     changes = np.insert(np.delete(np.diff(poses, axis=0), body.ROTATION, 1), [3] * 3, 0, axis=1)
     changes, slides, grips = (np.pad(x, [(0, 1), (0, 0)]) for x in (changes, slides, grips))
     stiffnesses = np.broadcast_to(_STIFFNESSES, changes.shape)
+    # A straight leg under load would buckle, by much or not at all, for the sake of a millimetre.
+    springs = np.zeros(changes.shape)
+    springs[:, 6 + _KNEES] = _LOCKED * fade(-poses[:, body.ANGLES][:, _KNEES], *_STRAIGHT)
     targets = Targets(frames.rotations, positions, weights, changes, stiffnesses, slides, grips)
-    return fitted(poses, targets, loops=loops)
+    return fitted(poses, targets._replace(springs=springs), loops=loops)
 
 
 def _bearing(lowest: np.ndarray) -> np.ndarray:

@@ -61,7 +61,7 @@ def _seam(centres: np.ndarray, moves: np.ndarray) -> float:
     """The distance between the ends of a clip that may be one whole cycle, as a game's clips are.
 
     Such a clip may leave out the last frame, which repeats the first. Across the seam, velocities
-    may change as much as they do over any two steps.
+    may change as much as they do over a step on each side of it.
     """
 
     def size(vectors: np.ndarray) -> np.ndarray:
@@ -70,7 +70,8 @@ def _seam(centres: np.ndarray, moves: np.ndarray) -> float:
     step = (moves[0] + moves[-1]) / (2 * _AHEAD * RATE)
     step[:, :2] -= step[0, :2]
     gap = size(centres[-1] + np.multiply.outer(np.linspace(0, 1.5, 7), step) - centres[0]).min()
-    jolt = size(moves[0] - moves[-1]) - 2 * size(np.diff(moves, axis=0)).max()
+    changes = size(np.diff(moves, axis=0))
+    jolt = size(moves[0] - moves[-1]) - changes[:3].max() - changes[-3:].max()
     # Ends that agree to a centimetre were made to.
     return math.hypot(gap, max(jolt, 0) * fade(gap, 0.02, 0.01))
 

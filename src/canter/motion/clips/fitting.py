@@ -50,6 +50,8 @@ class Targets(NamedTuple):
     """
     grips: np.ndarray | None = None
     """`[frame, 20]`: the weights of `slides`."""
+    springs: np.ndarray | None = None
+    """`[frame, freedom]`: how stiffly each freedom is drawn back to where it started."""
 
     def rows(self, frames: np.ndarray | slice) -> "Targets":
         """The targets of only these frames."""
@@ -127,11 +129,13 @@ def _solved(start: np.ndarray, targets: Targets) -> np.ndarray:
     rotations = root_rotations(start)
     states = np.column_stack([start[:, :3], np.zeros((len(start), 3)), start[:, body.ANGLES]])
     lowest, highest = np.append([-np.inf] * 6, body.LOWEST), np.append([np.inf] * 6, body.HIGHEST)
+    first, springs = states, 0 if targets.springs is None else targets.springs
     damping, last = np.full(states.shape, _FIRST_DAMPING), np.zeros(states.shape)
     for _ in range(_MOST_STEPS):
         blocks, couplings, gradient = _normal_equations(states, rotations, targets)
+        gradient += springs * (states - first)
         is_stuck = np.where(gradient > 0, states <= lowest, states >= highest)
-        np.einsum("fii->fi", blocks)[:] += damping + 1e8 * is_stuck
+        np.einsum("fii->fi", blocks)[:] += springs + damping + 1e8 * is_stuck
         step = _block_solution(blocks, couplings, -gradient)
         sizes = np.abs(step).max(1, keepdims=True)
         states = (states + step / np.maximum(sizes / _LARGEST_STEP, 1)).clip(lowest, highest)

@@ -10,7 +10,7 @@ JUMP = 1
 _BALLS = [index for index, link in enumerate(body.LINKS) if len(link.limits) == 3]
 _LIMITS = np.array([body.LINKS[index].limits for index in _BALLS]).transpose(1, 2, 0)[..., None]
 """`[hinge, lowest or highest, ball joint, 1]`."""
-_FLEXIONS = np.linspace(*_LIMITS[0, :, :, 0], 33, axis=1)
+_FLEXIONS = np.linspace(_LIMITS[0, 0, :, 0], _LIMITS[0, 1, :, 0], 33, axis=1)
 """`[ball joint, candidate]`: the flexions that are tried in each frame."""
 _TWIST_COST, _CHANGE_COST, _SIZE_COST = 0.4, 0.3, 0.002
 """The costs of a squared radian of wrong twist, of change between frames, and of any angle.

@@ -28,7 +28,7 @@ def leftness(name: str) -> int:
     marks = [_SIDES[word] for word in words if word in _SIDES]
     # Names in one case have no breaks between their words, as in `LEFTARM` and `lhumerus`.
     marks += [sign for side, sign in _SIDES.items() if len(side) > 1 and side in name.lower()]
-    marks += [_SIDES.get(word[0], 0) for word in words[-1:] if may_be(word[1:], "thigh")]
+    marks += [_SIDES.get(x[0], 0) for x in words if any(x[1:] in e for e in _ENDINGS.values())]
     return marks[0] if marks else 0
 
 

@@ -34,7 +34,7 @@ def link_rotations(tracks: Tracks) -> np.ndarray:
 
     `tracks` are in the humanoid's metres, with Z up.
     """
-    points, rotations = tracks
+    points, rotations, _ = tracks
     pelvis, chest = _trunk(points, rotations["pelvis"])
     head = rotations.get("head", chest)
     world = {"pelvis": pelvis, "chest": chest, "head": head * (head.inv() * chest).mean()}

@@ -58,8 +58,8 @@ def inhuman_trait(shape: Shape, figure: Figure) -> str | None:
     knees, toes, _ = _bends(shape, figure)
     if min(abs(knees), abs(toes)) > 0.3 and knees * toes > 0:
         return "its knees bend the other way, as a bird's legs seem to"
-    legs = sum(shape.points[x.joints[2]] - shape.points[x.joints[0]] for x in figure.legs.limbs)
-    is_level = np.median(np.vecdot(unit(legs), unit(figure.trunk))) > -0.6
+    hips, _, ankles = shape.points[[limb.joints for limb in figure.legs.limbs]].mean(0)
+    is_level = np.median(np.vecdot(unit(ankles - hips), unit(figure.trunk))) > -0.6
     if is_level and (arms > 0.82 or trunk > 0.85):
         return (
             f"its legs stand across its spine, as an animal's do, and its trunk is {trunk:.1f} and "

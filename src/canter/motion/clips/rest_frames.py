@@ -34,6 +34,8 @@ def _after_leap(positions: np.ndarray, frame_seconds: float) -> int:
         return 0
     longest, later = (max(round(x / frame_seconds), 1) for x in (_LONGEST_BLEND, _LATER_SECONDS))
     nearby = positions[held : held + longest + max(later, 5) + 1]
+    if len(nearby) > 2 and _distances(nearby[2], nearby[0]) < _STILL:
+        return 0  # One bad frame, after which the person stands on as before.
     moves = _distances(nearby[1:], nearby[:-1])
     for count in range(min(longest, len(moves) - 1), 0, -1):
         leap, usual = moves[:count], np.median(moves[count:])

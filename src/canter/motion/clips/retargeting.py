@@ -18,10 +18,13 @@ from canter.motion.clips.rest_frames import count_rest_frames
 from canter.motion.clips.settings import ClipSettings
 from canter.motion.clips.skeletons import match_joints
 from canter.motion.clips.tracks import (
+    ARM,
+    Points,
     Tracks,
     across,
     between,
     leg_length,
+    length,
     limb_joints,
     role_tracks,
     smoothed,
@@ -31,7 +34,7 @@ from canter.motion.clips.treadmill import missing_velocity
 from canter.motion.clips.up_axis import AXES, find_up
 from canter.motion.kinematics import about_z
 
-_LEAST_TRAVEL = 0.5
+_LEAST_TRAVEL, _LONGEST_ARM = 0.5, 0.62
 
 
 class Retargeting(NamedTuple):
@@ -57,7 +60,7 @@ def retarget(motion: Animation, settings: ClipSettings) -> Retargeting:
     """Find the humanoid's poses that follow `motion`."""
     joints = match_joints(motion, settings.joints)
     motion, has_rest = _without_rest(motion, joints, settings.t_pose)
-    points, rotations = role_tracks(motion, joints)
+    points, rotations, _ = role_tracks(motion, joints)
     size, times = (body.THIGH + body.SHIN) / leg_length(points), motion.times
     points = {role: smoothed(size * track, times) for role, track in points.items()}
     up = settings.up or find_up(motion, points)
@@ -75,8 +78,8 @@ def retarget(motion: Animation, settings: ClipSettings) -> Retargeting:
     )
     further = (scale / size - 1) * hips + np.outer(np.arange(len(hips)) / RATE, velocity)
     points = {role: track + further for role, track in points.items()}
-    ends = np.stack([points[body.NAMES[link]] for link in ENDS], axis=1)
-    clip = Clip(nearest_poses(hips + further, link_rotations(Tracks(points, rotations)), ends))
+    local = link_rotations(Tracks(points, rotations))
+    clip = Clip(nearest_poses(hips + further, local, _ends(points)))
 
     forward = np.cross(across(points, "thigh").mean(0), AXES["z"])
     forward = clip.travel if np.hypot(*clip.travel) > _LEAST_TRAVEL else forward
@@ -93,6 +96,16 @@ def retarget(motion: Animation, settings: ClipSettings) -> Retargeting:
     }
     clip, velocity = clip.turned(heading), turn.apply(velocity)
     return Retargeting(clip, motion, joints, turn * upright, scale, facts, tuple(velocity))
+
+
+def _ends(points: Points) -> np.ndarray:
+    """`[frame, 4, 3]`: where the humanoid's ankles and hands should be."""
+    ends = {name: points[name] for name in (body.NAMES[link] for link in ENDS)}
+    for arm, forearm, hand in ([f"{side}_{part}" for part in ARM] for side in body.SIDES):
+        # Reaching for the hands of a cartoon's far longer arms would keep the elbows straight.
+        share = _LONGEST_ARM / (length(points, arm, forearm) + length(points, forearm, hand))
+        ends[hand] = points[arm] + min(share, 1) * (points[hand] - points[arm])
+    return np.stack(list(ends.values()), axis=1)
 
 
 def _without_rest(

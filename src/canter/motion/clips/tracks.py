@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from scipy.spatial.transform import Rotation
 
 from canter.motion.clips.animation import Animation
 from canter.motion.clips.clip import resampled
+from canter.motion.clips.posing import continuous
 
 ARM, LEG = ("arm", "forearm", "hand"), ("thigh", "shin", "foot")
 USUAL_RATIO = 0.92
@@ -30,12 +32,15 @@ class Tracks(NamedTuple):
     points: Points
     rotations: dict[str, Rotation]
     """By the name of the humanoid's link, the orientation of the bone that stands for it."""
+    loose: Mapping[str, int] = {}
+    """By role, the joint outside a limb that was taken for its hand or foot, in place of a site."""
 
 
 def role_tracks(motion: Animation, joints: dict[str, int]) -> Tracks:
     """The motion of the `joints` that have roles, in the file's own frames, units and axes."""
     points = {role: motion.positions[:, index] for role, index in joints.items()}
-    bones = {role: joints[role] for role in ("head", "left_foot", "right_foot") if role in joints}
+    bones = {role: index for role, index in joints.items() if role.endswith(("head", "foot"))}
+    outside = {}
     for side, parts in itertools.product(("left", "right"), (ARM, LEG)):
         upper, hinge, end = (f"{side}_{part}" for part in parts)
         # A roll bone may carry the twist, so the bone that counts is the last before the hinge.
@@ -46,9 +51,10 @@ def role_tracks(motion: Animation, joints: dict[str, int]) -> Tracks:
         points[end] = points[hinge] + reach
         if (loose := _loose_end(motion, joints[hinge], reach)) is not None:
             points[end], bones[end] = motion.positions[:, loose], loose
+            outside[end] = loose
     left, right = (set(motion.chain(joints[f"{side}_thigh"])) for side in ("left", "right"))
     bones["pelvis"] = max(left & right, default=min(left))
-    return Tracks(points, {link: motion.rotations(index) for link, index in bones.items()})
+    return Tracks(points, {link: motion.rotations(x) for link, x in bones.items()}, outside)
 
 
 def _loose_end(motion: Animation, hinge: int, reach: np.ndarray) -> int | None:
@@ -75,9 +81,7 @@ def smoothed(track: np.ndarray, times: np.ndarray) -> np.ndarray:
 
 def smoothed_rotations(rotations: Rotation, times: np.ndarray) -> Rotation:
     """As `smoothed`, for rotations."""
-    quaternions = rotations.as_quat()
-    flips = np.cumsum(np.vecdot(quaternions[1:], quaternions[:-1]) < 0)
-    return Rotation.from_quat(smoothed(quaternions * (-1) ** np.append(0, flips)[:, None], times))
+    return Rotation.from_quat(smoothed(continuous(rotations.as_quat()), times))
 
 
 def fade(values: np.ndarray, full: float, none: float) -> np.ndarray:

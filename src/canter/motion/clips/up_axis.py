@@ -12,9 +12,12 @@ AXES = {
     for index, name in enumerate("xyz")
     for sign in ("", "-")
 }
-_CUSTOMS, _RARE, _DECLARED = {"y": 0.0, "z": -0.5}, -4.0, 2.0
-"""What is added to an axis's evidence. A format's word counts for little: converters copy it."""
-_LEAST_LEAD = 0.5
+_CUSTOMS, _RARE, _DECLARED = {"y": 0.0, "z": -0.5, "-y": -5.6}, -4.0, 2.0
+"""What is added to an axis's evidence. A format's word counts for little: converters copy it.
+
+A handstand with y up is likelier than a person who stands as still with -y up.
+"""
+_STANDING, _LEAST_LEAD = 5, 0.5
 
 
 def find_up(motion: Animation, points: Points) -> str:
@@ -23,9 +26,15 @@ def find_up(motion: Animation, points: Points) -> str:
     Raises a `UsageError` if two axes are about as likely.
     """
     priors = _CUSTOMS | ({motion.up: _DECLARED} if motion.up else {})
-    scores = {name: priors.get(name, _RARE) + _evidence(points, x) for name, x in AXES.items()}
+    stands = {name: _standing(points, axis) for name, axis in AXES.items()}
+    fits = {name: priors.get(name, _RARE) + _floor_fit(points, x) for name, x in AXES.items()}
+    # No program has x up, so only a body that stands along it can show that it is.
+    scores = {x: fits[x] + _STANDING * stands[x] for x in AXES if "x" not in x or stands[x] > 0.3}
     best, second = sorted(scores, key=lambda name: -scores[name])[:2]
-    if scores[best] - scores[second] >= _LEAST_LEAD:
+    # Lying still with y up and the feet near z = 0 is the same as standing still with z up.
+    is_either = (best, second) == ("z", "y") and abs(fits["z"] - fits["y"]) < 1
+    is_either = is_either and _floor_at_zero(limb_joints(points)[..., 1].min(1)) > 0.9
+    if scores[best] - scores[second] >= _LEAST_LEAD and not is_either:
         return best
     if motion.up in (best, second):
         return motion.up
@@ -36,7 +45,17 @@ def find_up(motion: Animation, points: Points) -> str:
     )
 
 
-def _evidence(points: Points, up: np.ndarray) -> float:
+def _standing(points: Points, up: np.ndarray) -> float:
+    """The share of the frames in which the shoulders are above the feet."""
+    return fade(unit(between(points, "arm") - between(points, "foot")) @ up, 0.95, 0.7).mean()
+
+
+def _floor_at_zero(lowest: np.ndarray) -> float:
+    """The share of the heights of the `lowest` joint that are just above zero."""
+    return (fade(lowest, 0.03, 0) * fade(lowest, 0.17, 0.25)).mean()
+
+
+def _floor_fit(points: Points, up: np.ndarray) -> float:
     """How well the motion fits a floor at right angles to `up`, as a log-likelihood.
 
     The weights are near those of a logistic regression on pieces of public clips that stand, lie,
@@ -50,12 +69,8 @@ def _evidence(points: Points, up: np.ndarray) -> float:
     centre = (between(points, "thigh") + between(points, "arm") + joints.mean(1)) / 3
     overhang = np.cross(centre - np.einsum("fj,fjk->fk", supports, joints), up)
     speeds = np.vecdot(supports, RATE * np.linalg.norm(np.gradient(joints, axis=0), axis=-1))
-
-    stands = fade(unit(between(points, "arm") - between(points, "foot")) @ up, 0.95, 0.7)
-    is_floor_at_zero = fade(lowest, 0.03, 0) * fade(lowest, 0.17, 0.25)
     return float(
-        5 * stands.mean()
-        + 7.7 * is_floor_at_zero.mean()
+        7.7 * _floor_at_zero(lowest)
         # The floor stays at one height, and what touches it is still and is under the weight.
         - 1.2 * np.log(0.01 + np.ptp(np.quantile(lowest, [0.1, 0.6])))
         - 1.4 * np.log(0.02 + np.quantile(RATE * np.abs(np.diff(lowest)), 0.3))
