@@ -91,8 +91,31 @@ def test_wrists_and_fingers_follow_the_source_and_an_ik_target_follows_its_foot(
     for name in ("LeftHand", "RightHandIndex1"):
         assert (local(source, name).inv() * local(motion, name)).magnitude().max() < 0.01
         assert local(motion, name).magnitude().max() > 0.45
-    assert track(motion, "Target") == pytest.approx(track(motion, "LeftFoot"), abs=0.01)
+    assert track(motion, "LeftTarget") == pytest.approx(track(motion, "LeftFoot"), abs=0.01)
     assert np.ptp(track(motion, "Root"), axis=0).max() < 2  # The source's goes for over a metre.
+
+
+def test_an_elbow_does_not_bend_backwards_where_the_humanoids_is_straight(file, tmp_path):
+    clip = load_clip(file, loop=False)
+    found = clip.source.retargeting
+    # As for a source with shorter arms: the humanoid bends further, to keep its hand in place.
+    bent = Clip(with_angle(found.clip.poses, "left_forearm", 0, 0.5))
+    source = replace(clip.source, retargeting=found._replace(clip=bent))
+    standing = Clip(np.tile(STANDING, (9, 1)), source=source)
+    write_bvh(standing, tmp_path / "out.bvh", skeleton="source")
+    motion = read_bvh(tmp_path / "out.bvh").animation()
+    assert local(motion, "LeftForeArm").magnitude().max() < 0.05
+
+
+def test_feet_that_hang_from_the_root_stay_on_their_legs(tmp_path):
+    swaying = with_angle(np.tile(STANDING, (35, 1)), "chest", 1, np.linspace(0, 0.5, 35))
+    (tmp_path / "ik.bvh").write_text(rig_bvh(Clip(swaying), loose_feet=True))
+    clip = replace(load_clip(tmp_path / "ik.bvh", loop=False, t_pose=False), poses=WALK.poses)
+    write_bvh(clip, tmp_path / "out.bvh", skeleton="source")
+    motion = read_bvh(tmp_path / "out.bvh").animation()
+    shin_end = motion.positions[:, index(motion, "LeftLeg") + 1]
+    assert np.ptp(shin_end, axis=0).max() > 50
+    assert track(motion, "LeftTarget") == pytest.approx(shin_end, abs=0.01)
 
 
 def test_planted_feet_neither_slide_nor_leave_the_floor_though_the_legs_differ(written):

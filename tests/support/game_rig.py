@@ -64,15 +64,21 @@ def _motion(poses):
     return local, np.add(hips, [*PLACE, FLOOR + ANKLE_HEIGHT + 6])
 
 
-def rig_bvh(clip=WALK):
-    """It has Y up. Its root moves along the ground, and an IK target keeps to its left foot."""
+def rig_bvh(clip=WALK, loose_feet=False):
+    """It has Y up. Its root moves along the ground, and a target for IK keeps to each foot.
+
+    With `loose_feet`, those targets are its only feet, and its shins end in sites.
+    """
     local, hips = _motion(clip.poses)
-    places = {"Root": hips * [1, 1, 0], "Hips": hips * [0, 0, 1]}
-    foot, turn = places["Hips"], local["Hips"]
-    for name in ("LeftUpLeg", "LeftLeg", "LeftFoot"):
-        foot, turn = foot + turn.apply(JOINTS[name][1]), turn * local[name]
-    joints = JOINTS | {"Target": ("Root", (0, 13, 0), None, 0)}
-    places["Target"], local["Target"] = foot, turn
+    places, joints = {"Root": hips * [1, 1, 0], "Hips": hips * [0, 0, 1]}, dict(JOINTS)
+    for side in ("Left", "Right"):
+        foot, turn = places["Hips"], local["Hips"]
+        for name in (f"{side}UpLeg", f"{side}Leg", f"{side}Foot"):
+            foot, turn = foot + turn.apply(JOINTS[name][1]), turn * local[name]
+        joints[target := f"{side}Target"] = "Root", (0, 0, ANKLE_HEIGHT), None, 0
+        places[target], local[target] = foot, turn
+        if loose_feet:
+            del joints[f"{side}Foot"]
     lines, columns = ["HIERARCHY"], []
 
     def add(name):
@@ -88,7 +94,8 @@ def rig_bvh(clip=WALK):
         lines.append(f"CHANNELS {len(channels)} {' '.join(channels)}")
         for child in (children := [x for x, joint in joints.items() if joint[0] == name]):
             add(child)
-        tip = "0 0 6" if "Toe" in name else "0 -4 0" if "Hand" in name else "0 10 0"
+        tips = {"ToeBase": "0 0 6", "Index1": "0 -4 0", "Leg": "0 -42 0", "": "0 10 0"}
+        tip = next(offset for end, offset in tips.items() if name.endswith(end))
         lines.append("}" if children else f"End Site\n{{\nOFFSET {tip}\n}}\n}}")
 
     add("Root")

@@ -22,7 +22,8 @@ from canter.motion.clips.finishing import floor_heights
 from canter.motion.clips.humanoid_skeleton import named_links
 from canter.motion.clips.posing import Rig, shortest_turn, smoothed
 from canter.motion.clips.retargeting import Retargeting
-from canter.motion.clips.skeleton_contacts import LIMBS, Floor, keep_contacts
+from canter.motion.clips.skeleton_contacts import LIMBS, Floor, bend_of, hinge_axis, keep_contacts
+from canter.motion.clips.tracks import role_tracks
 from canter.motion.kinematics import about_z, poses_of, root_rotations
 
 _MOST_SWING = 0.3
@@ -70,6 +71,7 @@ def source_animation(clip: Clip, source: ClipSource) -> Animation:
 def _followed(poses: np.ndarray, start: int, source: ClipSource) -> Rig:
     """The source's skeleton in the humanoid's `poses`. The pose `start` is where the source is."""
     found = source.retargeting
+    found = found._replace(joints={**found.joints, **role_tracks(found.source, found.joints).loose})
     original = Rig.sampled(found.source, source.times, found.rotation, found.scale)
     chains, reference = _chains(found), found.clip.poses.copy()
     reference[:, 2] -= floor_heights(found.clip)
@@ -80,12 +82,16 @@ def _followed(poses: np.ndarray, start: int, source: ClipSource) -> Rig:
     poses = _aligned(poses, start, hips[first], root_rotations(reference)[first])
     performed = named_links(poses)
     for link, joints in chains.items():
-        correction = links.rotations[link].inv() * original.rotations[joints[-1]]
-        if link in floor.feet:
-            # A foot that rocked relative to the humanoid's would not stay flat on the floor.
-            rig.orient(joints, performed.rotations[link] * floor.feet[link].correction)
-        else:
+        if link not in floor.feet:
+            correction = links.rotations[link].inv() * original.rotations[joints[-1]]
             rig.orient(joints, performed.rotations[link] * _matched(_steadied(correction), source))
+    for end, roles in LIMBS.items():
+        limb = [found.joints[role] for role in roles]
+        least = np.arctan2(*bend_of(original, limb, hinge_axis(links, end)))[source.frames]
+        _limit_bend(rig, limb, hinge_axis(performed, end), least.clip(max=0))
+    for link, foot in floor.feet.items():
+        # Its correction is constant: a foot that rocked on the humanoid's would not stay flat.
+        rig.orient(chains[link], performed.rotations[link] * foot.correction)
     rise = np.median(hips[:, 2] - reference[:, 2])
     shift = poses[:, body.POSITION] + rise * _UP - _hips(rig, found)
     # A root bone that carries the source's travel along the ground carries this motion's too.
@@ -201,6 +207,16 @@ def _steadied(corrections: Rotation) -> Rotation:
     swings = shortest_turn(_UP, corrections.apply(bone)).as_rotvec()
     angles = np.maximum(np.linalg.norm(swings, axis=1, keepdims=True), _MOST_SWING)
     return Rotation.from_rotvec(swings * (_MOST_SWING / angles - 1)) * corrections
+
+
+def _limit_bend(rig: Rig, limb: list[int], hinge: np.ndarray, least: np.ndarray) -> None:
+    """Bend an elbow or a knee by at least `least`, so that it does not bend the wrong way.
+
+    The humanoid may bend more than the source, to reach the same place with a longer limb. The
+    correction for that would be too large once it straightens.
+    """
+    lacking = (least - np.arctan2(*bend_of(rig, limb, hinge))).clip(0)
+    rig.turn(limb[1], Rotation.from_rotvec(lacking[:, None] * hinge))
 
 
 def _aligned(poses: np.ndarray, start: int, place: np.ndarray, rotation: Rotation) -> np.ndarray:

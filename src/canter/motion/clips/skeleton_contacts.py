@@ -24,7 +24,7 @@ _FIRMNESS = 1e4
 _SMOOTHNESS = 4.0
 """The cost of a correction's change between frames. It fades in over the square root, in frames."""
 _EASE_FRAMES = 2
-_TOE_LENGTH = 0.06
+_TOE_LENGTH = 0.09
 _LONGEST_HAND = 0.25
 """A joint that is further than this from the wrist holds a prop, and is not a finger."""
 _FORWARD, _LEFT, _UP = np.eye(3)
@@ -101,13 +101,26 @@ def keep_contacts(
     drops = [contacts[end] * _drop(rig, limb, targets[end]) for end, limb in limbs.items()]
     rig.move(root, -np.outer(_envelope(np.max(drops, axis=0)), _UP))
     for end, limb in limbs.items():
-        # Elbows bend forwards, and knees backwards.
-        hinge = links.rotations[LIMBS[end][0]].apply(_LEFT if end in floor.feet else -_LEFT)
-        _reach(rig, limb, targets[end], hinge, _envelope(contacts[end]))
+        _reach(rig, limb, targets[end], hinge_axis(links, end), _envelope(contacts[end]))
     for name, foot in floor.feet.items():
         if foot.toe_axis is not None:
             toe = joints[name.replace("foot", "toe")]
             _bend_toe(rig, toe, foot.toe_axis, links.rotations[name], floor.height)
+
+
+def hinge_axis(links: NamedLinks, end: str) -> np.ndarray:
+    """The axis `[frame, 3]` about which the elbow or the knee above a hand or foot bends."""
+    return links.rotations[LIMBS[end][0]].apply(_LEFT if end.endswith("foot") else -_LEFT)
+
+
+def bend_of(rig: Rig, limb: list[int], hinge: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The sine and the cosine of a limb's bend about `hinge`, times the lengths of its two bones.
+
+    Only the parts of the bones at right angles to the hinge count.
+    """
+    upper, lower = np.diff([rig.positions[joint] for joint in limb], axis=0)
+    along = np.vecdot(upper, hinge) * np.vecdot(lower, hinge)
+    return np.vecdot(np.cross(upper, lower), hinge), np.vecdot(upper, lower) - along
 
 
 def _contacts(poses: np.ndarray) -> dict[str, np.ndarray]:
@@ -182,11 +195,9 @@ def _reach(
 
     The middle joint bends about `hinge`, by `share` of what is needed.
     """
-    top, middle, end = (rig.positions[joint] for joint in limb)
-    upper, lower, rotation = middle - top, end - middle, rig.rotations[limb[-1]]
-    # Only the parts of the two bones at right angles to the hinge turn: the law of cosines.
-    cos = np.vecdot(upper, lower) - np.vecdot(upper, hinge) * np.vecdot(lower, hinge)
-    sin = np.vecdot(np.cross(upper, lower), hinge)
+    top, end, rotation = rig.positions[limb[0]], rig.positions[limb[-1]], rig.rotations[limb[-1]]
+    sin, cos = bend_of(rig, limb, hinge)
+    # The law of cosines.
     growth = np.square(target - top).sum(1) - np.square(end - top).sum(1)
     wanted = np.arccos(((cos + growth / 2) / (np.hypot(cos, sin) + 1e-12)).clip(-1, 1))
     bend = (wanted - np.arctan2(sin, cos) + np.pi) % (2 * np.pi) - np.pi
