@@ -1,4 +1,4 @@
-"""What hard motions need: firm contacts, possible starts, starts before failures, and pushes."""
+"""What hard motions need: firm contacts, possible starts, harder starts, and pushes."""
 
 import json
 from contextlib import closing
@@ -86,50 +86,48 @@ def test_a_clip_that_leans_past_its_feet_starts_moving_back_over_them(heading):
     assert velocities == pytest.approx([0, -0.2 * 3.3], abs=0.04)
 
 
-def failing(curriculum, tickets, length, succeeded=False):
-    flags = np.full(len(tickets), succeeded)
-    return curriculum.record(EpisodeResults(tickets, 0.0 * flags, length + 0 * tickets, flags))
+def practised(clips, length_from, rounds=30, focus=0.7, **env):
+    """The starts and the metrics of a curriculum whose episodes last `length_from(clip, frame)`.
+
+    An episode of 300 steps is a success.
+    """
+    curriculum = Frames(FramesSettings(kind="frames", focus=focus), clips, EnvSettings(**env))
+    rng = np.random.default_rng(0)
+    for lengths_of in length_from:
+        for _ in range(rounds):
+            starts, tickets = curriculum.draw(4000, rng)
+            lengths = lengths_of(*starts.T)
+            metrics = curriculum.record(EpisodeResults(tickets, lengths, lengths, lengths == 300))
+    return *curriculum.draw(8000, rng)[0].T, metrics
 
 
-def frames_curriculum(*clips, focus=0.7, **env):
-    return Frames(FramesSettings(kind="frames", focus=focus), clips, EnvSettings(**env))
+def failing_at(end, clip=0):
+    """Episodes fail at the frame `end` of one clip, if they start up to 30 frames before."""
+    return lambda clips, x: np.where((clips == clip) & (x < end) & (x >= end - 30), end - x, 300)
 
 
-def test_starts_gather_before_the_frame_where_episodes_fail():
-    curriculum, rng = frames_curriculum(WALK, standing(301)), np.random.default_rng(0)
-    starts, tickets = curriculum.draw(4000, rng)
-    assert starts[:, 0].mean() == pytest.approx(0.5, abs=0.03)
-    assert starts[:, 1].max() == 269  # Never in the last second.
-    chosen = tickets[(starts == [1, 100]).all(1)]
-    failing(curriculum, chosen, 50, succeeded=True)
-    metrics = failing(curriculum, chosen, 100)
-    clips, frames = curriculum.draw(4000, rng)[0].T
-    is_before = (clips == 1) & (frames > 160) & (frames <= 190)
-    assert is_before.mean() == pytest.approx(0.7 + 0.15 * 30 / 270, abs=0.03)
-    assert (metrics["curriculum/hardest_clip"], metrics["curriculum/hardest_frame"]) == (1, 161)
+@pytest.mark.parametrize("length", [301, 3001])
+def test_starts_gather_before_the_frame_where_episodes_fail(length):
+    clips, frames, metrics = practised([WALK, standing(length)], [failing_at(200, clip=1)])
+    assert ((clips == 1) & (abs(frames - 185) < 21)).mean() == pytest.approx(0.71, abs=0.03)
+    assert (clips == 0).mean() == pytest.approx(0.15, abs=0.02)
+    assert length - 45 < frames.max() < length - 31  # Never in the last second.
+    assert metrics["curriculum/hardest_clip"] == 1
+    assert 188 < metrics["curriculum/hardest_frame"] < 200
 
 
-@pytest.mark.parametrize(
-    ("clip", "length", "env", "expected"),
-    [
-        (standing(101, loops=True), 105, {}, range(66, 96)),
-        (standing(101, loops=True), 35, {"action_repeat": 3}, range(66, 96)),
-        (standing(101, loops=True), 50, {"max_steps": 50}, range(100)),
-        (standing(101), 20, {}, range(11)),
-        (standing(101), 100, {}, range(61, 70)),
-    ],
-)
-def test_a_failure_is_placed_round_a_loop_and_within_a_clips_ends(clip, length, env, expected):
-    curriculum = frames_curriculum(clip, focus=1, **env)
-    failing(curriculum, LANE, length)
-    assert set(curriculum.draw(4000, np.random.default_rng(0))[0][:, 1]) == set(expected)
+def test_a_passage_that_is_mastered_gives_way_to_the_next():
+    _, frames, _ = practised([standing(301)], [failing_at(50), failing_at(200)], focus=1)
+    assert (frames >= 170).mean() > 0.98
 
 
-def test_old_failures_are_forgotten():
-    curriculum = frames_curriculum(standing(301), focus=1)
-    for length in [100] * 20 + [200] * 20:
-        failing(curriculum, np.zeros(100, int), length)
-    assert (curriculum.draw(1000, np.random.default_rng(0))[0][:, 1] > 150).mean() > 0.98
+def test_a_start_is_blamed_more_for_an_early_failure_and_not_for_a_time_limit():
+    def lengths(clips, frames):
+        return np.array([10, 30, 50])[clips.astype(int)]
+
+    clips, _, _ = practised([WALK] * 3, [lengths], focus=1, action_repeat=3, max_steps=50)
+    shares = np.bincount(clips.astype(int), minlength=3) / len(clips)
+    np.testing.assert_allclose(shares, np.array([np.e, 1, 0]) / (np.e + 1), atol=0.03)
 
 
 def test_an_episode_starts_at_the_frame_that_was_drawn():
@@ -155,9 +153,10 @@ def test_the_curriculum_is_the_default_unless_another_or_none_is_asked_for():
         canter.train("CartPole-v1", settings={"curriculum.kind": "frames"})
 
 
-def test_a_stored_run_keeps_its_even_starts_and_its_narrow_actions():
+def test_a_stored_run_keeps_its_even_starts_its_narrow_actions_and_its_reward():
+    old_reward = {"preset": "mimickit"}
     stored = migrated_settings({"version": 1, "env": {"id": MIMIC, "kwargs": {"horizon": 2}}})
-    assert stored["env"]["kwargs"] == {"horizon": 2, "action_limit": 1}
+    assert stored["env"]["kwargs"] == {"horizon": 2, "action_limit": 1, "reward": old_reward}
     assert resolved(curriculum=stored["curriculum"]).curriculum is None
 
 

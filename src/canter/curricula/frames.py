@@ -1,4 +1,4 @@
-"""A curriculum for motion imitation, whose episodes start more often just before failures."""
+"""A curriculum for motion imitation, whose episodes start more often where the policy fails."""
 
 from collections.abc import Sequence
 
@@ -9,79 +9,63 @@ from canter.curricula.base import EpisodeResults
 from canter.curricula.settings import FramesSettings
 from canter.envs.settings import EnvSettings
 from canter.envs.starts.episode_starts import ParameterStarts
-from canter.motion.clips.clip import Clip
+from canter.motion.clips.clip import RATE, Clip
 from canter.motion.references import start_count
 
 FRAME_STARTS = ParameterStarts(("clip", "frame"), frozenset({"clip", "frame"}))
 
-_LEADS = np.arange(10, 40)
-"""How many frames before a failure the extra episodes start.
-
-The mistake that causes a fall is made a third of a second or more before the fall is detected.
-"""
-_EPISODES_REMEMBERED = 400
-"""A failure's weight falls by a factor of e in this many episodes."""
+_MOST_SECTIONS = 512
+"""In long clips, neighbouring frames share one difficulty, so that each is measured often."""
+_BLAME_FRAMES = 2 * RATE
+"""A failure counts less against its start by a factor of e for each this many frames between."""
+_MEMORY = 0.9
+"""The share of a difficulty that remains after one more episode from there."""
 
 
 class Frames:
-    """Counts recent failures at each frame of the clips, and draws start frames accordingly.
+    """Measures how difficult each start frame is, and draws the difficult ones more often.
 
-    The frames of all clips are numbered through, clip after clip. An episode's ticket is the number
-    of its start frame, from which its length gives the frame where it failed.
+    A difficulty is a running mean, from 0 to 1, of how soon the episodes from there have failed.
+    The start frames of all clips are numbered through, and an episode's ticket is that number.
     """
 
     def __init__(self, settings: FramesSettings, clips: Sequence[Clip], env: EnvSettings) -> None:
         self._settings, self._env = settings, env
-        sizes = np.array([len(clip.poses) - clip.loops for clip in clips])
-        self._clips = np.repeat(np.arange(len(clips)), sizes)
-        self._frames = np.concatenate([np.arange(size) for size in sizes])
-        self._sizes = sizes[self._clips]
-        self._loops = np.array([clip.loops for clip in clips])[self._clips]
-        self._starts = np.array([start_count(clip) for clip in clips])[self._clips]
-        self._failures = np.zeros(len(self._frames))
+        counts = np.array([start_count(clip) for clip in clips])
+        numbers = np.repeat(np.arange(len(clips)), counts)
+        self._starts = np.column_stack([numbers, np.concatenate([*map(np.arange, counts)])])
+        """`[start, 2]`: the clip and the frame."""
+        self._even = 1 / (len(clips) * counts[numbers])
+        """The chance of each start if all clips are played equally often."""
+        self._difficulties = np.ones(min(len(numbers), _MOST_SECTIONS))
+        self._sections = np.arange(len(numbers)) * len(self._difficulties) // len(numbers)
 
     def prepare(self, progress: float, rng: np.random.Generator) -> None:
-        """Do nothing. `record` keeps the counts up to date."""
+        """Do nothing. `record` keeps the difficulties up to date."""
 
     def draw(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        tickets = rng.choice(len(self._frames), count, p=self._chances())
-        return np.column_stack([self._clips[tickets], self._frames[tickets]]).astype(float), tickets
+        # The tiny constant gives even chances if nothing has failed for a very long time.
+        weights = self._even * (self._difficulties[self._sections] + 1e-9)
+        focus = self._settings.focus
+        chances = focus * weights / weights.sum() + (1 - focus) * self._even
+        tickets = rng.choice(len(chances), count, p=chances)
+        return self._starts[tickets].astype(float), tickets
 
     def record(self, results: EpisodeResults) -> dict[str, float]:
         failed = ~results.succeeded & (results.lengths != self._env.max_steps)
-        lengths = results.lengths[failed] * self._env.action_repeat
-        ends = self._moved(results.tickets[failed], lengths)
-        self._failures *= np.exp(-len(failed) / _EPISODES_REMEMBERED)
-        self._failures += np.bincount(ends, minlength=len(self._failures))
-        likeliest = self._chances().argmax()
-        return {
-            "curriculum/hardest_clip": float(self._clips[likeliest]),
-            "curriculum/hardest_frame": float(self._frames[likeliest]),
-        }
+        scores = failed * np.exp(-results.lengths * self._env.action_repeat / _BLAME_FRAMES)
+        # After a resume with shorter clips, a ticket may be from the earlier ones.
+        sections, size = self._sections.take(results.tickets, mode="clip"), len(self._difficulties)
+        tries = np.bincount(sections, minlength=size)
+        means = np.bincount(sections, scores, size) / np.maximum(tries, 1)
+        self._difficulties += (1 - _MEMORY**tries) * (means - self._difficulties)
+        clip, frame = self._starts[self._difficulties[self._sections].argmax()].tolist()
+        return {"curriculum/hardest_clip": clip, "curriculum/hardest_frame": frame}
 
     def snapshot(self) -> Tensors:
-        return {"failures": self._failures.copy()}
+        return {"difficulties": self._difficulties.copy()}
 
     def restore(self, tensors: Tensors) -> None:
-        # A resumed run may have been given other clips, of which the counts say nothing.
-        if len(tensors["failures"]) == len(self._failures):
-            self._failures = np.array(tensors["failures"])
-
-    def _chances(self) -> np.ndarray:
-        """The probability of starting at each frame. Without failures, every clip has the same."""
-        even = (self._frames < self._starts) / self._starts / (self._clips[-1] + 1)
-        if not len(places := np.flatnonzero(self._failures)):
-            return even
-        origins = self._moved(places[:, None], -_LEADS)
-        # A start in a clip's last second is not allowed, so it moves to the latest one that is.
-        origins -= np.maximum(self._frames[origins] - self._starts[origins] + 1, 0)
-        weights = np.repeat(self._failures[places], len(_LEADS))
-        focused = np.bincount(origins.ravel(), weights, len(even)) / weights.sum()
-        return self._settings.focus * focused + (1 - self._settings.focus) * even
-
-    def _moved(self, numbers: np.ndarray, by: np.ndarray) -> np.ndarray:
-        """The frames that lie `by` after `numbers`: round a loop, or else up to the clip's ends."""
-        frames, sizes = self._frames[numbers], self._sizes[numbers]
-        later = frames + by
-        within = np.where(self._loops[numbers], later % sizes, later.clip(0, sizes - 1))
-        return numbers - frames + within
+        # A resumed run may have been given other clips, of which the stored values say nothing.
+        if len(tensors["difficulties"]) == len(self._difficulties):
+            self._difficulties = np.array(tensors["difficulties"])

@@ -133,7 +133,7 @@ class FramesSettings(CurriculumSettings):
 
     focus: Number = setting(
         0.7,
-        "The share of episodes that start shortly before a recent failure. Others start anywhere.",
+        "The share of episodes whose start frame is drawn by its difficulty, and not evenly.",
         ge=0,
         le=1,
     )

@@ -34,12 +34,27 @@ def _terms(**terms: tuple[float, float]) -> Values:
 
 # Beside a goal, imitation has the paper's 0.7 of the reward.
 _GOAL = 0.43, 2.5
+_JOINTS = {
+    "chest": 1,
+    "thigh": 1,
+    "head": 0.6,
+    "arm": 0.6,
+    "shin": 0.6,
+    "forearm": 0.4,
+    "foot": 0.4,
+}
 PRESETS: dict[str, Values] = {
+    # MimicKit's terms, but most of the reward is for where the links are, which a viewer sees.
+    "positions": {
+        **_terms(pose=(0.2, 0.25), velocity=(0.1, 0.01), root=(0.1, 5), root_velocity=(0.1, 1)),
+        **_terms(ends=(0.5, 3), goal=_GOAL),
+        "joints": _JOINTS,
+        "end_links": ["head", "chest", "arm", "hand", "shin", "foot"],
+    },
     "mimickit": {
         **_terms(pose=(0.5, 0.25), velocity=(0.1, 0.01), root=(0.15, 5), root_velocity=(0.1, 1)),
         **_terms(ends=(0.15, 10), goal=_GOAL),
-        "joints": {"chest": 1, "thigh": 1, "head": 0.6, "arm": 0.6, "shin": 0.6}
-        | {"forearm": 0.4, "foot": 0.4},
+        "joints": _JOINTS,
         "end_links": ["head", "hand", "foot"],
     },
     "deepmimic": {
@@ -55,8 +70,8 @@ PRESETS: dict[str, Values] = {
 class ImitationRewardSettings(Section):
     """The imitation reward's terms. Each error is a sum of squares, and weights are normalised."""
 
-    preset: Literal["mimickit", "deepmimic"] = setting(
-        "mimickit", "Supplies the defaults of the other reward settings."
+    preset: Literal["positions", "mimickit", "deepmimic"] = setting(
+        "positions", "Supplies the defaults of the other reward settings."
     )
     pose: RewardTerm = setting(RewardTerm(), "The angles of the `joints`.")
     velocity: RewardTerm = setting(RewardTerm(), "The speeds of the `joints`.")
@@ -80,7 +95,7 @@ class ImitationRewardSettings(Section):
         value = {"preset": value} if isinstance(value, str) else value
         if not isinstance(value, dict):
             return value
-        return merge(PRESETS.get(str(value.get("preset", "mimickit")), {}), value)
+        return merge(PRESETS.get(str(value.get("preset", "positions")), {}), value)
 
     @model_validator(mode="after")
     def _pays_for_imitation(self) -> Self:

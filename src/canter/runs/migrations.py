@@ -59,7 +59,8 @@ def migrated_settings(values: Values) -> Values:
     if any(name in str(env.get("id")) for name in ("canter/Torcs", "canter.torcs.env:")):
         added["env"] = {"kwargs": {"aids": False, "shaping": False}}
     if any(name in str(env.get("id")) for name in ("canter/Mimic", "canter.motion.env:")):
-        added |= {"env": {"kwargs": {"action_limit": 1.0}}, "curriculum": None}
+        kwargs = {"action_limit": 1.0, "reward": {"preset": "mimickit"}}
+        added |= {"env": {"kwargs": kwargs}, "curriculum": None}
     return merge(_nested(ADDED_IN_VERSION_2), added, values, changed)
 
 
