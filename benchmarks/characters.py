@@ -27,7 +27,7 @@ CLIPS = os.environ.get(
     "NAMES", "humanoid3d_backflip.txt cmu_131_03_hop.bvh rokoko_dance.bvh humanoid3d_run.txt"
 ).split()
 STARTS, ENOUGH = 32, 0.95
-TRAINING_PUSHES, SURVIVAL = [20, 70], 0.9
+TRAINING_PUSHES, SURVIVAL = [25, 60], 0.9
 
 UNTIL_SUCCESS = f"""
 import json, sys

@@ -54,12 +54,12 @@ def migrated_settings(values: Values) -> Values:
     changed: Values = {"version": SETTINGS_VERSION}
     if _ignored_workers(env := values.get("env") or {}) and env.get("workers"):
         changed["env"] = {"workers": "auto"}
-    added = {"learner": _added_to_learner(values.get("learner") or {})}
+    added: Values = {"learner": _added_to_learner(values.get("learner") or {})}
     added |= {"replay": {"shift": 0}} if values.get("replay") else {}
     if any(name in str(env.get("id")) for name in ("canter/Torcs", "canter.torcs.env:")):
         added["env"] = {"kwargs": {"aids": False, "shaping": False}}
     if any(name in str(env.get("id")) for name in ("canter/Mimic", "canter.motion.env:")):
-        kwargs = {"action_limit": 1.0, "reward": {"preset": "mimickit"}}
+        kwargs: Values = {"action_limit": 1.0, "reward": {"preset": "mimickit"}}
         added |= {"env": {"kwargs": kwargs}, "curriculum": None}
     return merge(_nested(ADDED_IN_VERSION_2), added, values, changed)
 
