@@ -134,11 +134,9 @@ def pages() -> dict[Path, str]:
     tables["unity.md"] = kwargs_table({"": PlayerSettings()})
     tables["atari.md"] = kwargs_table({"": AtariSettings()})
     tables["torcs.md"] = kwargs_table({"": TorcsSettings()})
-    parts = {
-        "reward.": ImitationRewardSettings.model_validate({}),
-        "clips.": ClipSettings(path="FILE"),
-    }
-    tables["motion.md"] = kwargs_table({"": MimicSettings(), **parts})
+    reward = ImitationRewardSettings.model_validate({})
+    tables["motion.md"] = kwargs_table({"": MimicSettings(), "reward.": reward})
+    tables["clips.md"] = kwargs_table({"": ClipSettings(path="FILE")})
     schema = runpy.run_path(str(ROOT / "scripts" / "settings_schema.py"))["settings_schema"]()
     return {ROOT / "docs" / "settings.schema.json": schema} | {
         (page := ROOT / "docs" / name): page.read_text(encoding="utf-8").partition(MARKER)[0]
