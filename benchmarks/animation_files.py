@@ -16,10 +16,10 @@ from scipy.spatial.distance import cdist
 
 from canter import UsageError
 from canter.motion import Clip, load_clip, write_bvh, write_gltf
-from canter.motion.clips.gltf_document import open_gltf
 from canter.motion.clips.posing import Rig
-from canter.motion.clips.writing import GLTF_SUFFIXES
 from canter.motion.kinematics import place
+from canter.motion.reading.gltf_document import open_gltf
+from canter.motion.writing.files import GLTF_SUFFIXES
 
 sys.path.append(str(HERE.parent / "tests/support"))
 from written_clips import bones_in_blender, validator_issues

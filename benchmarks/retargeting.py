@@ -28,11 +28,11 @@ from scipy import ndimage
 from canter import UsageError
 from canter.motion import body
 from canter.motion.clips.clip import RATE, resampled
-from canter.motion.clips.deepmimic import read_deepmimic
-from canter.motion.clips.finishing import best_cycle
 from canter.motion.clips.loading import LoadedClip, load
 from canter.motion.clips.settings import ClipSettings
 from canter.motion.model import simulation_xml
+from canter.motion.reading.deepmimic import read_deepmimic
+from canter.motion.retargeting.finishing import best_cycle
 from canter.tasks import CLIP_SUFFIXES
 
 COLUMNS = (

@@ -17,10 +17,10 @@ from scene_files import TIMES, WALK, Fbx, Gltf, walking_gltf
 
 from canter import UsageError
 from canter.motion import load_clip
-from canter.motion.clips import gltf_document
-from canter.motion.clips.fbx import read_fbx
-from canter.motion.clips.gltf import read_gltf
 from canter.motion.clips.settings import ClipSettings
+from canter.motion.reading import gltf_document
+from canter.motion.reading.fbx import read_fbx
+from canter.motion.reading.gltf import read_gltf
 
 
 def read(file, **values):
@@ -86,7 +86,7 @@ def test_a_link_is_followed_only_within_the_folder(folder):
 @pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="it needs a named pipe")
 def test_an_fbx_file_s_references_are_never_opened(folder, server, monkeypatch):
     pytest.importorskip("ufbx")
-    monkeypatch.setattr("canter.motion.clips.fbx.MAX_WORK_SECONDS", 20)
+    monkeypatch.setattr("canter.motion.reading.fbx.MAX_WORK_SECONDS", 20)
     for name in ("pipe", "pipe.xml"):
         os.mkfifo(folder.parent / name)  # Opening one would wait for ever.
     scene, pipe = Fbx(), folder.parent / "pipe"

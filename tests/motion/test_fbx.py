@@ -10,8 +10,8 @@ from scipy.spatial.transform import Rotation
 
 from canter import UsageError
 from canter.motion import load_clip
-from canter.motion.clips import fbx
 from canter.motion.clips.settings import ClipSettings
+from canter.motion.reading import fbx
 
 pytest.importorskip("ufbx")
 pytestmark = [pytest.mark.slow, pytest.mark.system]

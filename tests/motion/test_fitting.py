@@ -10,10 +10,10 @@ from scipy.spatial.transform import Rotation
 from skeleton_builder import Skeleton, motion, retargeted
 
 from canter.motion import Clip, body, generated_walk, load_clip
-from canter.motion.clips import fitting
-from canter.motion.clips.finishing import NEAR, best_cycle, closed, grounded
-from canter.motion.clips.residuals import FREEDOMS, TRACKED, Linearisation
 from canter.motion.kinematics import link_frames, local_matrices, place
+from canter.motion.retargeting import fitting
+from canter.motion.retargeting.finishing import NEAR, best_cycle, closed, grounded
+from canter.motion.retargeting.residuals import FREEDOMS, TRACKED, Linearisation
 
 WALK = generated_walk()
 RAMP = np.linspace(0, 1, 30)

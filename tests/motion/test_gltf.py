@@ -19,11 +19,11 @@ from scipy.spatial.transform import Rotation
 
 from canter import UsageError
 from canter.motion import body, load_clip
-from canter.motion.clips.gltf import read_gltf
-from canter.motion.clips.gltf_document import open_gltf
-from canter.motion.clips.keyframes import timeline
 from canter.motion.clips.settings import ClipSettings
 from canter.motion.kinematics import place
+from canter.motion.reading.gltf import read_gltf
+from canter.motion.reading.gltf_document import open_gltf
+from canter.motion.reading.keyframes import timeline
 
 POSITIONS, ROTATIONS = walk_in_world()
 

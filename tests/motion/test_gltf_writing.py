@@ -14,11 +14,11 @@ from written_clips import bones_in_blender, needs_validator, validator_issues
 
 from canter import UsageError
 from canter.motion import body, generated_walk, load_clip, write_bvh, write_gltf
-from canter.motion.clips.bvh import read_bvh
-from canter.motion.clips.gltf import animation_curves
-from canter.motion.clips.gltf_document import open_gltf
-from canter.motion.clips.reverse_retargeting import source_animation
 from canter.motion.kinematics import poses_of, root_rotations
+from canter.motion.reading.bvh import read_bvh
+from canter.motion.reading.gltf import animation_curves
+from canter.motion.reading.gltf_document import open_gltf
+from canter.motion.writing.reverse_retargeting import source_animation
 
 
 @pytest.fixture(scope="module")

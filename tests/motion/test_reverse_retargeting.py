@@ -8,8 +8,8 @@ from game_rig import ANKLE_HEIGHT, FLOOR, WALK, rig_bvh
 from scipy.spatial.transform import Rotation
 
 from canter.motion import Clip, body, generated_walk, load_clip, write_bvh
-from canter.motion.clips.bvh import read_bvh
 from canter.motion.kinematics import link_frames, place, poses_of
+from canter.motion.reading.bvh import read_bvh
 
 STANDING = np.array([0, 0, 0.8814, 1, *np.zeros(31)])
 

@@ -10,8 +10,8 @@ from skeleton_builder import Z_UP, Skeleton, motion, retargeted
 
 from canter import UsageError
 from canter.motion import Clip, body, generated_walk
-from canter.motion.clips.joint_names import leftness, may_be
-from canter.motion.clips.skeletons import match_joints
+from canter.motion.retargeting.joint_names import leftness, may_be
+from canter.motion.retargeting.skeletons import match_joints
 
 WALK = generated_walk()
 PLAIN = retargeted(Skeleton(WALK).animation()).clip

@@ -8,8 +8,8 @@ from helpers import tiny
 
 import canter
 from canter.motion import Clip, load_clip
-from canter.motion.clips.bvh import read_bvh
-from canter.motion.clips.gltf_document import open_gltf
+from canter.motion.reading.bvh import read_bvh
+from canter.motion.reading.gltf_document import open_gltf
 
 MIMIC, FRAMES = "canter/Mimic-v0", 10
 

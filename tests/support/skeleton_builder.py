@@ -8,9 +8,9 @@ from scipy.spatial.transform import Rotation
 
 from canter.motion import Clip, body
 from canter.motion.clips.animation import Animation, Joint
-from canter.motion.clips.retargeting import retarget
 from canter.motion.clips.settings import ClipSettings
 from canter.motion.kinematics import place
+from canter.motion.retargeting.retarget import retarget
 
 NAMES = {"pelvis": "Hips", "chest": "Spine", "head": "Head", "arm": "Arm", "forearm": "ForeArm",
          "hand": "Hand", "thigh": "UpLeg", "shin": "Leg", "foot": "Foot"}  # fmt: skip

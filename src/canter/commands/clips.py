@@ -27,14 +27,14 @@ from canter.motion import Clip, write_bvh, write_gltf
 from canter.motion.clips.clip import FEWEST_FRAMES, RATE
 from canter.motion.clips.loading import load
 from canter.motion.clips.settings import ClipSettings
-from canter.motion.clips.writing import (
+from canter.motion.renderer import REFERENCE, Renderer
+from canter.motion.writing.files import (
     BVH_SUFFIXES,
     GLTF_SUFFIXES,
     as_skeleton,
     check_name,
     check_overwriting,
 )
-from canter.motion.renderer import REFERENCE, Renderer
 from canter.tasks import is_batched
 
 log = logging.getLogger(__name__)

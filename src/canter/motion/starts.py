@@ -93,13 +93,27 @@ def _for_balance(frames: ReferenceFrames, whole: _WholeBody) -> np.ndarray:
     excess = (needed @ _DIRECTIONS.T - force[:, 2:] * reach) / _GRAVITY
     excess[~supports.any(1) | (frames.hops == 0)] = 0
 
-    discount, total = np.exp(-_TOPPLING_RATE / RATE), np.zeros_like(excess)
+    # A real foot stays behind by as far as the clip's has slid since the start.
+    slides, (total, slid) = _slides(frames) @ _DIRECTIONS.T, np.zeros((2, *excess.shape))
+    discount = np.exp(-_TOPPLING_RATE / RATE)
     for ahead in range(RATE):
-        total, rows = total + (1 - discount) * discount**ahead * excess[rows], following[rows]
+        total += (1 - discount) * discount**ahead * (excess[rows] + slid)
+        slid, rows = slid + slides[rows], following[rows]
     # At the very edge of the feet the policy would have no say, so aim further in.
     beyond = total.max(1, keepdims=True).clip(0)
     shift = beyond + np.minimum(beyond, _SUPPORT_RADIUS)
     return -_TOPPLING_RATE * shift * _DIRECTIONS[total.argmax(1)]
+
+
+def _slides(frames: ReferenceFrames) -> np.ndarray:
+    """How far the slowest link on the ground moves by the next frame, `[frame, 2]`. 0 for none."""
+    rows = np.arange(len(frames.hops))
+    following = rows + frames.hops
+    travel = (frames.velocities[:, :2] + frames.velocities[following, :2]) / (2 * RATE)
+    moves = (frames.centres[following] - frames.centres)[..., :2] + travel[:, None]
+    is_down = np.maximum(frames.clearances, frames.clearances[following]) < _AIRBORNE
+    slowest = np.where(is_down, np.linalg.norm(moves, axis=-1), np.inf).argmin(1)
+    return moves[rows, slowest] * (is_down.any(1) & (frames.hops != 0))[:, None]
 
 
 def _for_flight(poses: np.ndarray, whole: _WholeBody) -> np.ndarray | None:

@@ -1,1 +1,1 @@
-"""Reading, retargeting and writing motion clips."""
+"""Clips of the humanoid, the animations that they come from, and loading one from a file."""

@@ -11,7 +11,7 @@ from canter.motion.clips.animation import Animation
 
 if TYPE_CHECKING:
     from canter.motion.clips.clip import Clip
-    from canter.motion.clips.retargeting import Retargeting
+    from canter.motion.retargeting.retarget import Retargeting
 
 
 @dataclass(frozen=True, eq=False)

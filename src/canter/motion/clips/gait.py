@@ -7,8 +7,8 @@ from scipy.spatial.transform import Rotation
 from canter.core.errors import UsageError
 from canter.motion import body
 from canter.motion.clips.clip import RATE, Clip
-from canter.motion.clips.finishing import levelled
 from canter.motion.kinematics import poses_of
+from canter.motion.retargeting.finishing import levelled
 
 _FRAMES = 34
 _SLOWEST, _FASTEST = 0.2, 1.4

@@ -9,13 +9,16 @@ from typing import NamedTuple
 
 from canter.core.errors import SettingError, UsageError
 from canter.core.settings import Values, validated
-from canter.motion.clips.bvh import read_bvh_animation
 from canter.motion.clips.clip import Clip
 from canter.motion.clips.clip_source import ClipSource
-from canter.motion.clips.deepmimic import read_deepmimic
-from canter.motion.clips.fbx import read_fbx
-from canter.motion.clips.files import check_length, frame_range
-from canter.motion.clips.finishing import (
+from canter.motion.clips.gait import generated_walk
+from canter.motion.clips.settings import ClipSettings
+from canter.motion.reading.bvh import read_bvh_animation
+from canter.motion.reading.deepmimic import read_deepmimic
+from canter.motion.reading.fbx import read_fbx
+from canter.motion.reading.files import check_length, frame_range
+from canter.motion.reading.gltf import read_gltf
+from canter.motion.retargeting.finishing import (
     NEAR,
     best_cycle,
     closed,
@@ -23,10 +26,7 @@ from canter.motion.clips.finishing import (
     grounded,
     levelled,
 )
-from canter.motion.clips.gait import generated_walk
-from canter.motion.clips.gltf import read_gltf
-from canter.motion.clips.retargeting import Retargeting, retarget
-from canter.motion.clips.settings import ClipSettings
+from canter.motion.retargeting.retarget import Retargeting, retarget
 from canter.tasks import CLIP_SUFFIXES
 
 log = logging.getLogger(__name__)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from canter.motion.clips.clip import RATE
-from canter.motion.clips.tracks import Points, between, limb_joints
+from canter.motion.retargeting.tracks import Points, between, limb_joints
 
 _SLOWEST, _ROOM, _LOW = 0.2, 0.5, 0.03
 """The slowest belt in m/s, the metres that the hips may wander, and those of a planted joint."""

@@ -12,9 +12,9 @@ from scipy.linalg import solveh_banded
 from scipy.spatial.transform import Rotation
 
 from canter.motion import body
-from canter.motion.clips.hinges import angles_of
-from canter.motion.clips.residuals import FREEDOMS, TRACKED, Linearisation
 from canter.motion.kinematics import chained, poses_of, root_rotations
+from canter.motion.retargeting.hinges import angles_of
+from canter.motion.retargeting.residuals import FREEDOMS, TRACKED, Linearisation
 
 LARGEST_CHANGE = 0.95
 """No joint angle changes by more radians than this from one frame to the next."""

@@ -13,9 +13,9 @@ from scipy.linalg import solveh_banded
 from scipy.spatial.transform import Rotation
 
 from canter.motion import body
-from canter.motion.clips.humanoid_skeleton import ANKLE_HEIGHT, NamedLinks, named_links
 from canter.motion.clips.posing import Rig, shortest_turn
 from canter.motion.kinematics import place
+from canter.motion.writing.humanoid_skeleton import ANKLE_HEIGHT, NamedLinks, named_links
 
 _TOUCHING, _FREE = 0.01, 0.04
 """A link is planted below the first of these heights, and is left alone above the second."""

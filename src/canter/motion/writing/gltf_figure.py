@@ -10,9 +10,9 @@ from scipy.spatial.transform import Rotation
 
 from canter.motion import body
 from canter.motion.clips.animation import Animation
-from canter.motion.clips.gltf_builder import VERTICES, GltfBuilder, Tracks
-from canter.motion.clips.humanoid_skeleton import Y_UP
 from canter.motion.clips.posing import Rig
+from canter.motion.writing.gltf_builder import VERTICES, GltfBuilder, Tracks
+from canter.motion.writing.humanoid_skeleton import Y_UP
 
 _ORANGE = {"baseColorFactor": [0.69, 0.17, 0.03, 1], "metallicFactor": 0, "roughnessFactor": 0.6}
 _SPHERE_POINTS = 120

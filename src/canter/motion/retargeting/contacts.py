@@ -6,10 +6,10 @@ from scipy.spatial.transform import Rotation
 
 from canter.motion import body
 from canter.motion.clips.clip import RATE
-from canter.motion.clips.fitting import Targets, fitted
-from canter.motion.clips.residuals import ENDS, TOUCH_LINKS, TOUCH_POINTS, TRACKED, points_on
-from canter.motion.clips.tracks import fade
 from canter.motion.kinematics import LinkFrames, link_frames
+from canter.motion.retargeting.fitting import Targets, fitted
+from canter.motion.retargeting.residuals import ENDS, TOUCH_LINKS, TOUCH_POINTS, TRACKED, points_on
+from canter.motion.retargeting.tracks import fade
 
 # Each pair is a value up to which a test is fully met, and one from which it is not met at all.
 _NEAR = 0.05, 0.09

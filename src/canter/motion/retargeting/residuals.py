@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from canter.motion import body
-from canter.motion.clips.tracks import fade
 from canter.motion.kinematics import LinkFrames, link_frames
+from canter.motion.retargeting.tracks import fade
 
 FREEDOMS = 6 + body.ANGLE_COUNT
 """The pelvis's moves along and turns about the world's axes, and then the joint angles."""

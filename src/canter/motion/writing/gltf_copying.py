@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from canter.core.errors import UsageError
-from canter.motion.clips.gltf_builder import VERTICES, GltfBuilder, Json
-from canter.motion.clips.gltf_document import GltfDocument, damaged
+from canter.motion.reading.gltf_document import GltfDocument, damaged
+from canter.motion.writing.gltf_builder import VERTICES, GltfBuilder, Json
 
 _SIGNATURES = {b"PNG": "png", b"\xff\xd8\xff": "jpeg", b"WEBP": "webp", b"KTX 20": "ktx2"}
 _PLAIN_EXTENSIONS = ("KHR_", "EXT_texture_", "VRM")

@@ -9,12 +9,12 @@ from scipy.spatial.transform import Rotation
 
 from canter.core.errors import UsageError
 from canter.motion.clips.animation import Animation
-from canter.motion.clips.files import chosen_frames
-from canter.motion.clips.gltf_document import GltfDocument, damaged, open_gltf
-from canter.motion.clips.keyframes import Curve, timeline
-from canter.motion.clips.nodes import NodeTree, Transform, check_node_count, posed
 from canter.motion.clips.settings import ClipSettings
-from canter.motion.clips.takes import Take, choose
+from canter.motion.reading.files import chosen_frames
+from canter.motion.reading.gltf_document import GltfDocument, damaged, open_gltf
+from canter.motion.reading.keyframes import Curve, timeline
+from canter.motion.reading.nodes import NodeTree, Transform, check_node_count, posed
+from canter.motion.reading.takes import Take, choose
 
 MAX_CHANNELS, MAX_KEYS = 100_000, 20_000_000
 

@@ -10,11 +10,11 @@ from scipy.spatial.transform import Rotation
 
 from canter.motion import body
 from canter.motion.clips.clip import FEWEST_FRAMES, RATE, Clip
-from canter.motion.clips.contacts import planted
-from canter.motion.clips.fitting import nearest_poses
-from canter.motion.clips.hinges import JUMP
-from canter.motion.clips.tracks import fade
 from canter.motion.kinematics import local_matrices, place, poses_of, root_rotations
+from canter.motion.retargeting.contacts import planted
+from canter.motion.retargeting.fitting import nearest_poses
+from canter.motion.retargeting.hinges import JUMP
+from canter.motion.retargeting.tracks import fade
 
 NEAR = 0.06
 """A clip loops by default if the distance from `best_cycle` is below this, in metres.

@@ -11,11 +11,11 @@ import numpy as np
 
 from canter.core.errors import UsageError, require_extra
 from canter.motion.clips.animation import Animation
-from canter.motion.clips.files import MAX_NUMBER, MAX_SCENE_BYTES, chosen_frames, read_bytes
-from canter.motion.clips.keyframes import Timeline, differ, timeline
-from canter.motion.clips.nodes import NodeTree, Transform, check_node_count, posed
 from canter.motion.clips.settings import ClipSettings
-from canter.motion.clips.takes import Take, choose
+from canter.motion.reading.files import MAX_NUMBER, MAX_SCENE_BYTES, chosen_frames, read_bytes
+from canter.motion.reading.keyframes import Timeline, differ, timeline
+from canter.motion.reading.nodes import NodeTree, Transform, check_node_count, posed
+from canter.motion.reading.takes import Take, choose
 
 MAX_WORK_SECONDS = 120
 

@@ -5,7 +5,7 @@ import numpy as np
 from canter.core.errors import UsageError
 from canter.motion.clips.animation import Animation
 from canter.motion.clips.clip import RATE
-from canter.motion.clips.tracks import Points, between, fade, limb_joints, unit
+from canter.motion.retargeting.tracks import Points, between, fade, limb_joints, unit
 
 AXES = {
     sign + name: np.eye(3)[index] * (-1 if sign else 1)

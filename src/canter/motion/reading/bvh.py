@@ -11,7 +11,8 @@ from scipy.spatial.transform import Rotation
 
 from canter.core.errors import UsageError
 from canter.motion.clips.animation import Animation, Joint
-from canter.motion.clips.files import (
+from canter.motion.clips.settings import ClipSettings
+from canter.motion.reading.files import (
     LONGEST_FRAME,
     MAX_DEPTH,
     MAX_FRAMES,
@@ -22,7 +23,6 @@ from canter.motion.clips.files import (
     fault,
     read_text,
 )
-from canter.motion.clips.settings import ClipSettings
 
 log = logging.getLogger(__name__)
 

@@ -8,10 +8,10 @@ import numpy as np
 from canter.core.errors import UsageError, suggest
 from canter.motion.body import SIDES
 from canter.motion.clips.animation import Animation
-from canter.motion.clips.joint_names import may_be
-from canter.motion.clips.limbs import Shape
-from canter.motion.clips.proportions import Figure, find_figure, inhuman_trait
-from canter.motion.clips.tracks import ARM, LEG, unit
+from canter.motion.retargeting.joint_names import may_be
+from canter.motion.retargeting.limbs import Shape
+from canter.motion.retargeting.proportions import Figure, find_figure, inhuman_trait
+from canter.motion.retargeting.tracks import ARM, LEG, unit
 
 ROLES = ("head", *(f"{side}_{part}" for side in SIDES for part in (*LEG, "toe", *ARM)))
 _REQUIRED = [role for role in ROLES if not role.endswith(("head", "toe"))]

@@ -11,8 +11,8 @@ from scipy.spatial.transform import Rotation
 
 from canter.motion import body
 from canter.motion.clips.clip import RATE
-from canter.motion.clips.tracks import Points, Tracks, across, between, fade, unit
 from canter.motion.kinematics import about_z
+from canter.motion.retargeting.tracks import Points, Tracks, across, between, fade, unit
 
 _FORWARD, _LEFT, _UP = np.eye(3)
 _WAIST = np.array(body.LINKS[body.NAMES.index("chest")].joint)

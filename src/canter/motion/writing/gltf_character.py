@@ -5,11 +5,11 @@ from scipy.spatial.transform import Rotation
 
 from canter.motion.clips.animation import Animation
 from canter.motion.clips.clip_source import check_unchanged
-from canter.motion.clips.gltf import node_tree, sampler_curve
-from canter.motion.clips.gltf_builder import GltfBuilder, Json, Tracks
-from canter.motion.clips.gltf_copying import self_contained
-from canter.motion.clips.gltf_document import GltfDocument, damaged, open_gltf
-from canter.motion.clips.nodes import NodeTree
+from canter.motion.reading.gltf import node_tree, sampler_curve
+from canter.motion.reading.gltf_document import GltfDocument, damaged, open_gltf
+from canter.motion.reading.nodes import NodeTree
+from canter.motion.writing.gltf_builder import GltfBuilder, Json, Tracks
+from canter.motion.writing.gltf_copying import self_contained
 
 _POSE = ("translation", "rotation")
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from canter.motion.clips.animation import Animation
-from canter.motion.clips.joint_names import may_be
-from canter.motion.clips.tracks import ARM, LEG, USUAL_RATIO, unit
+from canter.motion.retargeting.joint_names import may_be
+from canter.motion.retargeting.tracks import ARM, LEG, USUAL_RATIO, unit
 
 _SAMPLES, _MOST_JOINTS, _MOST_LIMBS, _MOST_PAIRS = 48, 8, 100, 30
 _NAMED = 3

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from canter.motion.clips.joint_names import leftness
-from canter.motion.clips.limbs import Pair, Shape, mirrored_pairs
-from canter.motion.clips.tracks import unit
+from canter.motion.retargeting.joint_names import leftness
+from canter.motion.retargeting.limbs import Pair, Shape, mirrored_pairs
+from canter.motion.retargeting.tracks import unit
 
 
 class Figure(NamedTuple):

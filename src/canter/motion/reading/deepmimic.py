@@ -12,10 +12,10 @@ from scipy.spatial.transform import Rotation
 from canter.core.errors import UsageError
 from canter.motion import body
 from canter.motion.clips.clip import Clip, resampled
-from canter.motion.clips.files import MAX_NUMBER, SHORTEST_FRAME, fault, read_text
-from canter.motion.clips.fitting import nearest_poses
-from canter.motion.clips.hinges import exact_angles
 from canter.motion.kinematics import poses_of
+from canter.motion.reading.files import MAX_NUMBER, SHORTEST_FRAME, fault, read_text
+from canter.motion.retargeting.fitting import nearest_poses
+from canter.motion.retargeting.hinges import exact_angles
 
 _LIMB = {"thigh": 4, "shin": 1, "foot": 4, "arm": 4, "forearm": 1}
 _WIDTHS = {"seconds": 1, "position": 3, "pelvis": 4, "chest": 4, "head": 4} | {

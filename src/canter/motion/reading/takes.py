@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from canter.core.errors import UsageError, canonical
-from canter.motion.clips.armatures import find_skeletons
-from canter.motion.clips.nodes import NodeTree
 from canter.motion.clips.settings import ClipSettings
+from canter.motion.reading.armatures import find_skeletons
+from canter.motion.reading.nodes import NodeTree
 
 _MOST_LISTED = 200
 

@@ -11,7 +11,7 @@ from scipy.spatial.transform import Rotation
 
 from canter.core.errors import UsageError
 from canter.motion.clips.animation import Animation, Joint
-from canter.motion.clips.files import MAX_DEPTH, MAX_JOINTS, MAX_NUMBER
+from canter.motion.reading.files import MAX_DEPTH, MAX_JOINTS, MAX_NUMBER
 
 MAX_NODES = 100_000
 

@@ -11,16 +11,16 @@ from scipy.spatial.transform import Rotation
 from canter.core.errors import UsageError, canonical, suggest
 from canter.motion import body
 from canter.motion.clips.animation import Animation
-from canter.motion.clips.bvh import read_bvh
-from canter.motion.clips.bvh_writing import bvh_text
 from canter.motion.clips.clip import Clip
 from canter.motion.clips.clip_source import ClipSource, check_unchanged
-from canter.motion.clips.gltf_builder import GltfBuilder, Tracks
-from canter.motion.clips.gltf_character import character
-from canter.motion.clips.gltf_document import open_gltf
-from canter.motion.clips.gltf_figure import bone_shapes, figure, humanoid_shapes
-from canter.motion.clips.humanoid_skeleton import humanoid_animation
-from canter.motion.clips.reverse_retargeting import source_animation
+from canter.motion.reading.bvh import read_bvh
+from canter.motion.reading.gltf_document import open_gltf
+from canter.motion.writing.bvh import bvh_text
+from canter.motion.writing.gltf_builder import GltfBuilder, Tracks
+from canter.motion.writing.gltf_character import character
+from canter.motion.writing.gltf_figure import bone_shapes, figure, humanoid_shapes
+from canter.motion.writing.humanoid_skeleton import humanoid_animation
+from canter.motion.writing.reverse_retargeting import source_animation
 from canter.runs.files import replacing
 
 Skeleton = Literal["source", "humanoid"]

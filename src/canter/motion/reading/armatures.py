@@ -6,7 +6,7 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from canter.motion.clips.nodes import NodeTree
+from canter.motion.reading.nodes import NodeTree
 
 _HUMAN_JOINTS = 13
 """The fewest joints that a human can have: the hips, and three in each limb."""

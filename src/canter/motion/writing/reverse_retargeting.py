@@ -18,13 +18,13 @@ from canter.motion import body
 from canter.motion.clips.animation import Animation
 from canter.motion.clips.clip import RATE, Clip
 from canter.motion.clips.clip_source import ClipSource
-from canter.motion.clips.finishing import floor_heights
-from canter.motion.clips.humanoid_skeleton import named_links
 from canter.motion.clips.posing import Rig, shortest_turn, smoothed
-from canter.motion.clips.retargeting import Retargeting
-from canter.motion.clips.skeleton_contacts import LIMBS, Floor, bend_of, hinge_axis, keep_contacts
-from canter.motion.clips.tracks import role_tracks
 from canter.motion.kinematics import about_z, poses_of, root_rotations
+from canter.motion.retargeting.finishing import floor_heights
+from canter.motion.retargeting.retarget import Retargeting
+from canter.motion.retargeting.tracks import role_tracks
+from canter.motion.writing.humanoid_skeleton import named_links
+from canter.motion.writing.skeleton_contacts import LIMBS, Floor, bend_of, hinge_axis, keep_contacts
 
 _MOST_SWING = 0.3
 """By how many radians a bone may point away from where its link points, to follow the source.

@@ -11,13 +11,14 @@ from canter.core.settings import Values
 from canter.motion import body
 from canter.motion.clips.animation import Animation
 from canter.motion.clips.clip import RATE, Clip
-from canter.motion.clips.fitting import nearest_poses
-from canter.motion.clips.link_rotations import link_rotations
-from canter.motion.clips.residuals import ENDS
-from canter.motion.clips.rest_frames import count_rest_frames
 from canter.motion.clips.settings import ClipSettings
-from canter.motion.clips.skeletons import match_joints
-from canter.motion.clips.tracks import (
+from canter.motion.kinematics import about_z
+from canter.motion.retargeting.fitting import nearest_poses
+from canter.motion.retargeting.link_rotations import link_rotations
+from canter.motion.retargeting.residuals import ENDS
+from canter.motion.retargeting.rest_frames import count_rest_frames
+from canter.motion.retargeting.skeletons import match_joints
+from canter.motion.retargeting.tracks import (
     ARM,
     Points,
     Tracks,
@@ -30,9 +31,8 @@ from canter.motion.clips.tracks import (
     smoothed,
     smoothed_rotations,
 )
-from canter.motion.clips.treadmill import missing_velocity
-from canter.motion.clips.up_axis import AXES, find_up
-from canter.motion.kinematics import about_z
+from canter.motion.retargeting.treadmill import missing_velocity
+from canter.motion.retargeting.up_axis import AXES, find_up
 
 _LEAST_TRAVEL, _LONGEST_ARM = 0.5, 0.62
 

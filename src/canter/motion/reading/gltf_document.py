@@ -13,8 +13,8 @@ from urllib.parse import unquote
 import numpy as np
 
 from canter.core.errors import UsageError
-from canter.motion.clips.files import MAX_NUMBER, MAX_SCENE_BYTES, read_bytes
-from canter.motion.clips.gltf_schema import COMPONENTS, WIDTHS, first_problem
+from canter.motion.reading.files import MAX_NUMBER, MAX_SCENE_BYTES, read_bytes
+from canter.motion.reading.gltf_schema import COMPONENTS, WIDTHS, first_problem
 
 MAX_JSON_VALUES = 5_000_000
 MAX_ELEMENTS = 10_000_000

@@ -1,0 +1,1 @@
+"""Reads the skeletons and motions in BVH, glTF, FBX and DeepMimic files."""
