@@ -46,7 +46,7 @@ def test_standing_feet_neither_slide_nor_sink_while_the_legs_work():
             placement = place(batch.poses)
             feet.append(placement.centres[0, body.FEET, :2] + batch.poses[0, :2])
             lowest = min(lowest, placement.clearances.min())
-    assert np.ptp(feet, axis=0).max() < 0.002
+    assert np.ptp(feet, axis=0).max() < 0.0008  # With the damping unseen, they move twice as far.
     assert lowest > -0.002
 
 

@@ -42,7 +42,7 @@ def unaided(**kwargs):
     return steps
 
 
-@pytest.mark.filterwarnings("ignore:.*infinity")
+@pytest.mark.filterwarnings("ignore:.*infinity", "ignore:.*symmetric and normalized")
 def test_it_follows_gymnasiums_rules():
     with closing(gymnasium.make(MIMIC).unwrapped) as env:
         check_env(env, skip_render_check=True)
@@ -224,7 +224,7 @@ def test_mistakes_are_refused_at_the_start(cli, kwargs, said):
 
 @pytest.mark.slow
 def test_the_default_learner_learns_to_stay_up():
-    agent = canter.train(MIMIC, steps=240_000, settings={"env.count": 128, "evaluation.every": 0})
+    agent = canter.train(MIMIC, steps=240_000, settings={"evaluation.every": 0})
     idle = canter.train(MIMIC, steps=1, settings={"learner.learning_rate": 0})
     scores = [canter.evaluate(each, MIMIC, 32).mean_return for each in (idle, agent)]
-    assert scores[1] > 1.25 * scores[0], scores
+    assert scores[1] > 2.5 * scores[0], scores
