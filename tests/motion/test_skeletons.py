@@ -10,6 +10,7 @@ from skeleton_builder import Z_UP, Skeleton, motion, retargeted
 
 from canter import UsageError
 from canter.motion import Clip, body, generated_walk
+from canter.motion.kinematics import about_z
 from canter.motion.retargeting.joint_names import leftness, may_be
 from canter.motion.retargeting.skeletons import match_joints
 
@@ -101,6 +102,20 @@ def test_one_take_gives_the_same_poses_on_any_rig(changes, named):
     clip = retargeted(rig.animation(named=named, odd_axes=not named)).clip
     np.testing.assert_allclose(clip.poses[:, 7:], PLAIN.poses[:, 7:], atol=np.radians(0.5))
     np.testing.assert_allclose(clip.poses[:, :3], PLAIN.poses[:, :3], atol=0.003)
+
+
+@pytest.mark.parametrize("changes", [[], [helpers, twist_bones]], ids=["plain", "helpers"])
+def test_a_stiff_trunk_is_not_taken_for_a_part_of_the_arms(changes):
+    shoulders = {f"{side}_arm": (0, 0.18 * out, 0.38) for side, out in SIDES}
+    rig = Skeleton(motion(forearm0=0.1, arm1=0, speed=1), shoulders | {"chest": (0, 0, 0.1)})
+    for side, _ in SIDES:
+        for part in ("hand", "foot"):
+            rig.sites.add(rig.add(f"{side}_{part}_end", f"{side}_{part}", (0.05, 0, 0)))
+    for change in changes:
+        change(rig)
+    found = match_joints(rig.animation(named=False), {})
+    for role in ("left_forearm", "left_hand", "right_forearm", "right_hand"):
+        assert rig.order[found[role]] == role
 
 
 def test_sides_come_from_the_body_and_not_from_wrong_names():
@@ -216,6 +231,16 @@ def test_floor_work_stays_on_the_floor(name, up, world):
     found = retargeted(Skeleton(FLOOR_WORK[name]).animation(world, named=False))
     assert found.facts["up"] == up
     np.testing.assert_allclose(found.clip.poses[:, 2], FLOOR_WORK[name].poses[:, 2], atol=0.03)
+
+
+@pytest.mark.parametrize(("up", "world"), [("y", Y_UP), ("z", Z_UP)])
+def test_rolling_over_sideways_is_told_from_a_pirouette(up, world):
+    poses, spin = motion().poses.copy(), about_z(np.pi * RAMP)
+    poses[:, 1] = -0.5 * RAMP
+    for height, pitch in ((0.22, np.pi / 2), (0, 0)):
+        turns = Rotation.from_euler("y", pitch) * spin
+        poses[:, 2], poses[:, 3:7] = height, turns.as_quat(scalar_first=True)
+        assert retargeted(Skeleton(Clip(poses)).animation(world)).facts["up"] == up
 
 
 @pytest.mark.parametrize("up", ["z", "-z", "x"])

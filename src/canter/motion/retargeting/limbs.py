@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
@@ -53,6 +54,12 @@ class Shape:
             )
             if joint.parent >= 0 and not joint.is_site:
                 self.children[joint.parent].append(index)
+        sizes = Counter(joint for chain in self.chains for joint in chain)
+        kinds: dict[tuple[int, int], list[int]] = {}
+        self.peers = [kinds.setdefault((len(x), sizes[x[-1]]), []) for x in self.chains]
+        """For each joint, those that have as many joints above and below them."""
+        for index, peers in enumerate(self.peers):
+            peers.append(index)
         self._spans: dict[tuple[int, int], tuple[float, float]] = {}
 
     def span(self, first: int, second: int) -> tuple[float, float]:
@@ -107,7 +114,7 @@ def _limb(shape: Shape, joints: tuple[int, int, int]) -> Limb | None:
     )
     is_site = shape.joints[last].is_site
     lower = USUAL_RATIO * upper if is_site and lower > 1e-3 * upper else lower
-    if not 0.3 * upper < lower < 3 * upper:
+    if not 0.3 * upper < lower < 3 * upper or _is_trunk(shape, first, middle):
         return None
     score = 2.5 * math.log(upper + lower) - min(5 * math.log(lower / upper / USUAL_RATIO) ** 2, 2)
     score -= min(30 * (upper_spread + lower_spread), 6) + 2.5 * is_site
@@ -117,6 +124,20 @@ def _limb(shape: Shape, joints: tuple[int, int, int]) -> Limb | None:
     names = [shape.joints[joint].name for joint in joints[: 3 - is_site]]
     named = all(map(may_be, names, LEG)) - all(map(may_be, names, ARM))
     return Limb(joints, upper + lower, score + _NAMED * abs(named), named)
+
+
+def _is_trunk(shape: Shape, joint: int, below: int) -> bool:
+    """Whether `joint` bears both `below` and its mirror image, as a chest bears two shoulders.
+
+    A stiff trunk is as rigid as a bone, and would otherwise crowd out the arms that hang from it.
+    """
+    reach = shape.distance(joint, below)
+    return any(
+        joint in shape.chains[peer]
+        and abs(shape.distance(joint, peer) - reach) < 0.05 * reach
+        and shape.distance(below, peer) > 0.3 * reach
+        for peer in shape.peers[below]
+    )
 
 
 def _detour(shape: Shape, start: int, end: int) -> float:

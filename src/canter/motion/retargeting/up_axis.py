@@ -5,7 +5,7 @@ import numpy as np
 from canter.core.errors import UsageError
 from canter.motion.clips.animation import Animation
 from canter.motion.clips.clip import RATE
-from canter.motion.retargeting.tracks import Points, between, fade, limb_joints, unit
+from canter.motion.retargeting.tracks import Points, across, between, fade, limb_joints, unit
 
 AXES = {
     sign + name: np.eye(3)[index] * (-1 if sign else 1)
@@ -17,7 +17,7 @@ _CUSTOMS, _RARE, _DECLARED = {"y": 0.0, "z": -0.5, "-y": -5.6}, -4.0, 2.0
 
 A handstand with y up is likelier than a person who stands as still with -y up.
 """
-_STANDING, _LEAST_LEAD = 5, 0.5
+_STANDING, _ROLLING, _LEAST_LEAD = 5, 12, 0.5
 
 
 def find_up(motion: Animation, points: Points) -> str:
@@ -28,6 +28,7 @@ def find_up(motion: Animation, points: Points) -> str:
     priors = _CUSTOMS | ({motion.up: _DECLARED} if motion.up else {})
     stands = {name: _standing(points, axis) for name, axis in AXES.items()}
     fits = {name: priors.get(name, _RARE) + _floor_fit(points, x) for name, x in AXES.items()}
+    fits = {name: fit + _ROLLING * _rolling(points, AXES[name]) for name, fit in fits.items()}
     # No program has x up, so only a body that stands along it can show that it is.
     scores = {x: fits[x] + _STANDING * stands[x] for x in AXES if "x" not in x or stands[x] > 0.3}
     best, second = sorted(scores, key=lambda name: -scores[name])[:2]
@@ -48,6 +49,18 @@ def find_up(motion: Animation, points: Points) -> str:
 def _standing(points: Points, up: np.ndarray) -> float:
     """The share of the frames in which the shoulders are above the feet."""
     return fade(unit(between(points, "arm") - between(points, "foot")) @ up, 0.95, 0.7).mean()
+
+
+def _rolling(points: Points, up: np.ndarray) -> float:
+    """How surely the body lies on a floor at zero and rolls over, from 0 to 1.
+
+    Seen from its head, such a body stands and spins, on a floor that is much steadier.
+    """
+    spine = unit(between(points, "arm") - between(points, "foot"))
+    lies = fade(np.abs(spine @ up), 0.3, 0.5).mean()
+    turns = fade(np.ptp(unit(across(points, "thigh")) @ up), 0.8, 0.4)
+    touches = fade(np.abs((limb_joints(points) @ up).min() - 0.04), 0.1, 0.15)
+    return float(lies * turns * touches * fade((between(points, "thigh") @ up).max(), 0.45, 0.6))
 
 
 def _floor_at_zero(lowest: np.ndarray) -> float:
