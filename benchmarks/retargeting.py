@@ -67,7 +67,7 @@ def source_points(file: Path, loaded: LoadedClip) -> dict[str, np.ndarray]:
         return points | {f"{side}_toe": x for side, x in zip(body.SIDES, toes, strict=True)}
     frames = best_cycle(found.clip)[0] if loaded.clip.loops else slice(None)
     paths = found.scale * found.source.positions @ found.rotation.as_matrix().T
-    times = found.source.times
+    times = np.linspace(0, found.clip.seconds, len(paths))
     paths += np.outer(times, found.velocity)[:, None]
     return {role: resampled(paths[:, i], times)[frames] for role, i in found.joints.items()}
 

@@ -1,5 +1,6 @@
 """The poses that retargeting solves for: continuous, on the ground, and without rest frames."""
 
+import dataclasses
 import json
 
 import numpy as np
@@ -163,6 +164,35 @@ def test_a_walk_on_the_spot_gets_its_travel_back(tmp_path, cli):
 
 def test_half_a_cycle_does_not_loop():
     assert best_cycle(Clip(WALK.poses[:17]))[1] > NEAR > best_cycle(WALK)[1]
+
+
+def test_noise_seldom_moves_the_cut_of_a_slow_cycle():
+    frames, rng = np.arange(161), np.random.default_rng(0)
+    moved = 0
+    for phase in np.linspace(0, 3, 30):
+        wave = np.sin(frames / 17 + phase)
+        clip = motion(161, arm0=0.8 * wave, thigh0=0.3 * wave, head0=frames / 300)
+        noise = rng.normal(0, 0.002, clip.poses.shape) * (np.arange(body.POSE_SIZE) >= 7)
+        moved += best_cycle(clip)[0] != best_cycle(Clip(clip.poses + noise))[0]
+    assert moved <= 3
+
+
+def test_an_exact_cycle_is_cut_exactly():
+    laps = np.vstack([shifted(WALK, lap * WALK.travel[0]).poses[:-1] for lap in range(3)])
+    for count in range(75, 83):
+        cycle = best_cycle(Clip(laps[:count]))[0]
+        assert cycle.stop - cycle.start == 2 * len(WALK.poses) - 1
+
+
+def test_a_rate_that_is_nearly_whole_gives_the_same_clip_as_the_whole_one():
+    take = Skeleton(motion(243, arm0=np.sin(np.arange(243) / 20))).animation()
+    exact, *near, other = (
+        retargeted(dataclasses.replace(take, frame_seconds=seconds)).clip.poses
+        for seconds in (1 / 120, 1 / 119.88, 0.0083, 1 / 12.5)
+    )
+    for poses in near:
+        np.testing.assert_allclose(poses, exact, atol=1e-6)
+    assert len(other) == 582
 
 
 T_POSE, A_POSE = motion(arm1=1.57, shin0=0, forearm0=0).poses, motion(arm1=0.7).poses

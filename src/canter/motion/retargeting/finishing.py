@@ -25,6 +25,8 @@ _AHEAD = 0.1
 """To count in that distance, a link's velocity is multiplied by this many seconds."""
 _WASTE = 0.04
 """`best_cycle` penalises a span by this many metres, times the fraction of frames left out."""
+_ROUND_CUTS, _ODD_CUT = (2, 4, 8), 0.1
+"""A cut costs this share of the best distance, for each of these that does not divide its index."""
 _MOST_CANDIDATES, _STARTS = 10 * RATE, 8
 _FLOOR_WINDOW, _FLOOR_PERCENTILE = 2 * RATE + 1, 15
 _LONGEST_FLIGHT = RATE + 1
@@ -38,9 +40,11 @@ _LEAST_STRIDE = 0.15
 
 
 def best_cycle(clip: Clip) -> tuple[slice, float]:
-    """The span of frames whose first and last are most alike, and the distance between those two.
+    """A span of frames whose first and last are about the most alike, and the best such distance.
 
-    The span covers at least half of the clip.
+    The span covers at least half of the clip. Neighbouring spans are often about equally good, and
+    a format's rounding should not choose between them. So few starts are tried, and cuts at round
+    numbers are preferred.
     """
     centres = place(clip.poses).centres
     ground = clip.poses[:, None, body.POSITION] * [1, 1, 0]
@@ -48,13 +52,15 @@ def best_cycle(clip: Clip) -> tuple[slice, float]:
     features = np.concatenate([centres, moves], -1).reshape(len(centres), -1)
     count = len(features)
     margin = min((count - FEWEST_FRAMES) // 4 + 1, _MOST_CANDIDATES)
-    # Starts next to each other are about equally good, and noise would choose between them.
     heads, tails = np.arange(0, margin, math.ceil(margin / _STARTS)), np.arange(margin)
     gaps = cdist(features[heads], features[-1 - tails]) / np.sqrt(len(body.LINKS))
     gaps[0, 0] = min(gaps[0, 0], _seam(centres, moves))
     costs = gaps + _WASTE * np.add.outer(heads, tails) / count
+    best = float(gaps.flat[costs.argmin()])
+    oddness = np.count_nonzero(tails[:, None] % _ROUND_CUTS, axis=1)
+    costs += _ODD_CUT * best * np.add.outer(oddness[: len(heads)], oddness)
     row, tail = np.unravel_index(costs.argmin(), gaps.shape)
-    return slice(int(heads[row]), count - int(tail)), float(gaps[row, tail])
+    return slice(int(heads[row]), count - int(tail)), best
 
 
 def _seam(centres: np.ndarray, moves: np.ndarray) -> float:

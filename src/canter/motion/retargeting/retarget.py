@@ -35,6 +35,7 @@ from canter.motion.retargeting.treadmill import missing_velocity
 from canter.motion.retargeting.up_axis import AXES, find_up
 
 _LEAST_TRAVEL, _LONGEST_ARM = 0.5, 0.62
+_SAME_RATE = 0.005
 
 
 class Retargeting(NamedTuple):
@@ -61,7 +62,7 @@ def retarget(motion: Animation, settings: ClipSettings) -> Retargeting:
     joints = match_joints(motion, settings.joints)
     motion, has_rest = _without_rest(motion, joints, settings.t_pose)
     points, rotations, _ = role_tracks(motion, joints)
-    size, times = (body.THIGH + body.SHIN) / leg_length(points), motion.times
+    size, times = (body.THIGH + body.SHIN) / leg_length(points), _nominal_times(motion)
     points = {role: smoothed(size * track, times) for role, track in points.items()}
     up = settings.up or find_up(motion, points)
     if settings.facing and AXES[settings.facing] @ AXES[up]:
@@ -96,6 +97,17 @@ def retarget(motion: Animation, settings: ClipSettings) -> Retargeting:
     }
     clip, velocity = clip.turned(heading), turn.apply(velocity)
     return Retargeting(clip, motion, joints, turn * upright, scale, facts, tuple(velocity))
+
+
+def _nominal_times(motion: Animation) -> np.ndarray:
+    """The times of the frames, at a whole number of frames a second if the rate is nearly one.
+
+    Converters turn 119.88 into 120, and BVH files round 1/120 s to 0.0083. Neither should change
+    a clip's length.
+    """
+    rate = 1 / motion.frame_seconds
+    is_whole = math.isclose(rate, round(rate), rel_tol=_SAME_RATE)
+    return np.arange(len(motion.positions)) / (round(rate) if is_whole else rate)
 
 
 def _ends(points: Points) -> np.ndarray:
