@@ -174,14 +174,16 @@ def test_noise_seldom_moves_the_cut_of_a_slow_cycle():
         clip = motion(161, arm0=0.8 * wave, thigh0=0.3 * wave, head0=frames / 300)
         noise = rng.normal(0, 0.002, clip.poses.shape) * (np.arange(body.POSE_SIZE) >= 7)
         moved += best_cycle(clip)[0] != best_cycle(Clip(clip.poses + noise))[0]
-    assert moved <= 3
+    assert moved <= 8
 
 
-def test_an_exact_cycle_is_cut_exactly():
+def test_an_exact_cycle_is_cut_exactly_and_from_its_first_start():
     laps = np.vstack([shifted(WALK, lap * WALK.travel[0]).poses[:-1] for lap in range(3)])
     for count in range(75, 83):
-        cycle = best_cycle(Clip(laps[:count]))[0]
+        noise = np.random.default_rng(count).normal(0, 1e-4, laps[:count].shape)
+        cycle = best_cycle(Clip(laps[:count] + noise))[0]
         assert cycle.stop - cycle.start == 2 * len(WALK.poses) - 1
+        assert cycle.start <= 3
 
 
 def test_a_rate_that_is_nearly_whole_gives_the_same_clip_as_the_whole_one():

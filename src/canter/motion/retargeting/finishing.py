@@ -27,6 +27,8 @@ _WASTE = 0.04
 """`best_cycle` penalises a span by this many metres, times the fraction of frames left out."""
 _ROUND_CUTS, _ODD_CUT = (2, 4, 8), 0.1
 """A cut costs this share of the best distance, for each of these that does not divide its index."""
+_LATER_START = 0.0005
+"""Each start costs this many metres more than the last. An exact cycle fits them all alike."""
 _MOST_CANDIDATES, _STARTS = 10 * RATE, 8
 _FLOOR_WINDOW, _FLOOR_PERCENTILE = 2 * RATE + 1, 15
 _LONGEST_FLIGHT = RATE + 1
@@ -59,6 +61,7 @@ def best_cycle(clip: Clip) -> tuple[slice, float]:
     best = float(gaps.flat[costs.argmin()])
     oddness = np.count_nonzero(tails[:, None] % _ROUND_CUTS, axis=1)
     costs += _ODD_CUT * best * np.add.outer(oddness[: len(heads)], oddness)
+    costs += _LATER_START * np.arange(len(heads))[:, None]
     row, tail = np.unravel_index(costs.argmin(), gaps.shape)
     return slice(int(heads[row]), count - int(tail)), best
 
