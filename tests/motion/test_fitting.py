@@ -219,6 +219,26 @@ def test_a_person_who_stands_still_and_then_moves_is_kept(start):
     assert (len(found.clip.poses), found.facts["t_pose"]) == (30, False)
 
 
+SUDDEN = ((np.arange(30) - 15) / 3).clip(0, 1)
+FLIGHT = (np.arange(30) - 12) / 30
+NO_REST = {
+    "a kick": motion(left_thigh0=1.6 * SUDDEN, head0=RAMP, arm0=(RAMP - 0.6).clip(0)),
+    "a punch": motion(arm0=1.6 * SUDDEN),
+    "a jump": shifted(motion(), z=(2.4 * FLIGHT - 4.9 * FLIGHT**2).clip(0)),
+    "on twos": Clip(WALK.poses[::2].repeat(2, axis=0)),
+    "on fours": Clip(WALK.poses[::4].repeat(4, axis=0)),
+    "blocked poses": motion(arm0=np.arange(30) // 10, left_thigh0=np.arange(30) // 10 / 2),
+}
+
+
+@pytest.mark.parametrize("name", NO_REST)
+@pytest.mark.parametrize("rest", [0, 3])
+def test_sudden_and_stepped_motions_lose_no_frames(name, rest):
+    poses = NO_REST[name].poses
+    found = retargeted(Skeleton(Clip(np.vstack([T_POSE[:rest], poses]))).animation())
+    assert len(found.clip.poses) == len(poses)
+
+
 def test_one_bad_frame_does_not_make_a_rest_pose_of_the_frames_before():
     poses = motion().poses.copy()
     poses[9] = T_POSE[0]

@@ -26,7 +26,6 @@ from canter.motion.retargeting.tracks import (
     between,
     leg_length,
     length,
-    limb_joints,
     role_tracks,
     smoothed,
     smoothed_rotations,
@@ -125,7 +124,7 @@ def _without_rest(
 ) -> tuple[Animation, bool]:
     """`motion` without its leading rest frames, and whether it had any."""
     points = role_tracks(motion, joints).points
-    metres = (body.THIGH + body.SHIN) / leg_length(points) * limb_joints(points)
-    count = count_rest_frames(metres, motion.frame_seconds)
+    size = (body.THIGH + body.SHIN) / leg_length(points)
+    count = count_rest_frames({role: size * x for role, x in points.items()}, motion.frame_seconds)
     count = count if t_pose is None else t_pose * max(count, 1)
-    return motion.cut(slice(min(count, len(metres) - 2), None)), count > 0
+    return motion.cut(slice(min(count, len(motion.positions) - 2), None)), count > 0
