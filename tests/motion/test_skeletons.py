@@ -234,6 +234,15 @@ def test_floor_work_stays_on_the_floor(name, up, world):
 
 
 @pytest.mark.parametrize(("up", "world"), [("y", Y_UP), ("z", Z_UP)])
+@pytest.mark.parametrize("tilt", [{"roll": 1.57}, {"pitch": 1.25, "arm0": 1.25}])
+def test_floor_work_may_dip_a_little_into_the_floor(tilt, up, world):
+    take = Skeleton(motion(**tilt).turned(0 if "roll" in tilt else np.pi / 2))
+    depth = min(track[:, 2].min() for track in take.places.values()) + 0.02
+    take.places = {name: track - [0, 0, depth] for name, track in take.places.items()}
+    assert retargeted(take.animation(world)).facts["up"] == up
+
+
+@pytest.mark.parametrize(("up", "world"), [("y", Y_UP), ("z", Z_UP)])
 def test_rolling_over_sideways_is_told_from_a_pirouette(up, world):
     poses, spin = motion().poses.copy(), about_z(np.pi * RAMP)
     poses[:, 1] = -0.5 * RAMP

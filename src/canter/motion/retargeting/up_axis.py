@@ -34,7 +34,7 @@ def find_up(motion: Animation, points: Points) -> str:
     best, second = sorted(scores, key=lambda name: -scores[name])[:2]
     # Lying still with y up and the feet near z = 0 is the same as standing still with z up.
     is_either = (best, second) == ("z", "y") and abs(fits["z"] - fits["y"]) < 1
-    is_either = is_either and _floor_at_zero(limb_joints(points)[..., 1].min(1)) > 0.9
+    is_either = is_either and _floor_at_zero(points, AXES["y"]) > 0.9
     if scores[best] - scores[second] >= _LEAST_LEAD and not is_either:
         return best
     if motion.up in (best, second):
@@ -63,9 +63,14 @@ def _rolling(points: Points, up: np.ndarray) -> float:
     return float(lies * turns * touches * fade((between(points, "thigh") @ up).max(), 0.45, 0.6))
 
 
-def _floor_at_zero(lowest: np.ndarray) -> float:
-    """The share of the heights of the `lowest` joint that are just above zero."""
-    return (fade(lowest, 0.03, 0) * fade(lowest, 0.17, 0.25)).mean()
+def _floor_at_zero(points: Points, up: np.ndarray) -> float:
+    """The share of the frames in which the lowest joint is just above zero.
+
+    It may be a little below, unless the hips are at zero too: then the body is only at the origin.
+    """
+    lowest, hips = (limb_joints(points) @ up).min(1), between(points, "thigh") @ up
+    dips = fade(lowest, -0.05, -0.1) * fade(hips, 0.09, 0.04)
+    return (np.maximum(fade(lowest, 0.03, 0), dips) * fade(lowest, 0.17, 0.25)).mean()
 
 
 def _floor_fit(points: Points, up: np.ndarray) -> float:
@@ -83,7 +88,7 @@ def _floor_fit(points: Points, up: np.ndarray) -> float:
     overhang = np.cross(centre - np.einsum("fj,fjk->fk", supports, joints), up)
     speeds = np.vecdot(supports, RATE * np.linalg.norm(np.gradient(joints, axis=0), axis=-1))
     return float(
-        7.7 * _floor_at_zero(lowest)
+        7.7 * _floor_at_zero(points, up)
         # The floor stays at one height, and what touches it is still and is under the weight.
         - 1.2 * np.log(0.01 + np.ptp(np.quantile(lowest, [0.1, 0.6])))
         - 1.4 * np.log(0.02 + np.quantile(RATE * np.abs(np.diff(lowest)), 0.3))
