@@ -212,6 +212,14 @@ def test_leading_rest_frames_are_dropped(opening):
     assert distance(found.clip, WALK) < 0.03
 
 
+@pytest.mark.parametrize("phase", range(0, 34, 3))
+def test_a_rest_pose_with_its_arms_down_is_dropped_before_any_phase_of_a_walk(phase):
+    laps = np.vstack([shifted(WALK, lap * WALK.travel[0]).poses[:-1] for lap in range(2)])
+    walk = Clip(laps[phase : phase + 30]).turned(0).poses
+    rest = motion(3, arm1=0, shin0=0, forearm0=0).poses
+    assert len(retargeted(Skeleton(Clip(np.vstack([rest, walk]))).animation()).clip.poses) == 30
+
+
 @pytest.mark.parametrize("start", [0, 0.5, 1])
 def test_a_person_who_stands_still_and_then_moves_is_kept(start):
     ramp = np.append(np.zeros(20), np.linspace(0, 1, 10) ** (2 - start))

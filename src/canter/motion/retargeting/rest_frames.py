@@ -10,7 +10,8 @@ _LEAST_LEAP, _LEAP_RATIO = 0.03, 3
 """A leap moves the joints by this many metres, and this many times as fast as the later frames."""
 _LEAP_SPEED, _BLEND_SPEED, _IMPOSSIBLE_SPEED = 0.8, 2.5, 6
 """The least metres a second of a leap of one frame, of one of several, and of what no body does."""
-_LONGEST_BLEND, _LATER_SECONDS = 0.14, 0.25
+_LONGEST_BLEND, _CALM_SECONDS, _LATER_SECONDS = 0.14, 0.25, 0.4
+"""The seconds of a leap, of a stillness after it, and of the moves that it is compared with."""
 _ARMS_OUT = 0.4
 """In a T-pose or an A-pose, the hands are this many metres further apart than the shoulders."""
 
@@ -50,12 +51,12 @@ def _after_leap(positions: np.ndarray, frame_seconds: float, has_arms_out: bool)
     if goes_on and not has_arms_out:
         return 0
     longest = max(round(_LONGEST_BLEND / frame_seconds), 1) if has_arms_out else 1
-    later = max(round(_LATER_SECONDS / frame_seconds), 5)
+    calm, later = (max(round(x / frame_seconds), 5) for x in (_CALM_SECONDS, _LATER_SECONDS))
     for count in range(min(longest, len(moves) - 1), 0, -1):
         leap, after = moves[:count], moves[count:]
         # Repeated frames do not count, or an animation on twos would leap at every other frame.
         is_move = after > leap.max() / 100
-        is_calm = not (is_move[:later] if has_arms_out else is_move).any()
+        is_calm = not (is_move[:calm] if has_arms_out else is_move).any()
         usual = 0 if is_calm else np.median(after[is_move][:later])
         least = frame_seconds * (_LEAP_SPEED if count == 1 else _BLEND_SPEED)
         is_fast = leap.mean() > max(least, _LEAP_RATIO * usual) and leap.sum() > _LEAST_LEAP

@@ -41,11 +41,8 @@ def match_joints(motion: Animation, given: Mapping[str, str]) -> dict[str, int]:
     found = _roles(shape, figure) if figure and not trait else {}
     found = _overridden(shape, found, {role: names[name] for role, name in given.items()})
     is_whole = found.keys() >= set(_REQUIRED)
-    if (
-        problem := _problem(shape, found)
-        if is_whole
-        else f"this is not a human's skeleton: {trait}"
-    ):
+    problem = _problem(shape, found) if is_whole else f"this is not a human's skeleton: {trait}"
+    if problem:
         listed = [*reversed(names)][:_MOST_NAMES] + ["..."] * (len(names) > _MOST_NAMES)
         raise UsageError(
             f"{motion.file}: {problem}. If it is a person, map its joints in the clip's settings, "
