@@ -69,9 +69,8 @@ class Rig:
         if base < 0:
             return self.positions[joint], self.rotations[joint]
         back = self.rotations[base].inv()
-        return back.apply(self.positions[joint] - self.positions[base]), back * self.rotations[
-            joint
-        ]
+        offset = self.positions[joint] - self.positions[base]
+        return back.apply(offset), back * self.rotations[joint]
 
     def move(self, joint: int, shift: np.ndarray) -> None:
         for each in self.subtree(joint):

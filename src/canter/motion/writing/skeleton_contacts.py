@@ -15,6 +15,7 @@ from scipy.spatial.transform import Rotation
 from canter.motion import body
 from canter.motion.clips.posing import Rig, shortest_turn
 from canter.motion.kinematics import place
+from canter.motion.retargeting.tracks import ARM, LEG
 from canter.motion.writing.humanoid_skeleton import ANKLE_HEIGHT, NamedLinks, named_links
 
 _TOUCHING, _FREE = 0.01, 0.04
@@ -30,7 +31,7 @@ _LONGEST_HAND = 0.25
 _FORWARD, _LEFT, _UP = np.eye(3)
 LIMBS = {
     f"{side}_{parts[-1]}": [f"{side}_{part}" for part in parts]
-    for parts in (("thigh", "shin", "foot"), ("arm", "forearm", "hand"))
+    for parts in (LEG, ARM)
     for side in body.SIDES
 }
 """By the hand or the foot: the three roles of its limb, from the trunk outwards."""
