@@ -24,7 +24,7 @@ from canter.envs.cameras import choose_opengl
 MIMIC = "canter/Mimic-v0"
 WALK = "humanoid3d_walk.txt"
 CLIPS = os.environ.get(
-    "NAMES", "humanoid3d_backflip.txt cmu_131_03_hop.bvh rokoko_dance.bvh humanoid3d_run.txt"
+    "NAMES", "humanoid3d_backflip.txt cmu_131_03_hop.bvh rokoko_dance.bvh"
 ).split()
 STARTS, ENOUGH = 32, 0.95
 TRAINING_PUSHES, SURVIVAL = [25, 60], 0.9
@@ -128,8 +128,8 @@ def pictures(seeds: Sequence[int], out: Path) -> None:
         "walk": ("walk", WALK, 0, range(38, 76), 0),
         "backflip": (CLIPS[0], CLIPS[0], 0, range(52, 104), 0),
         "hop": (CLIPS[1], CLIPS[1], 0, range(60, 150), 0),
-        "dance": (CLIPS[2], CLIPS[2], 0, range(120, 210), 0),
-        "push": ("pushed", WALK, 0, range(30, 130), 50),
+        "dance": (CLIPS[2], CLIPS[2], 2, range(50, 140), 0),
+        "push": ("pushed", WALK, 0, range(30, 130), 60),
     }
     for name, (trained, clip, seed, steps, push) in shown.items():
         agent, frames = canter.load(kept(trained, out)), []
@@ -138,10 +138,11 @@ def pictures(seeds: Sequence[int], out: Path) -> None:
         ) as env:
             observation = env.reset(seed=seed)[0]
             for step in range(steps.stop):
-                observation = env.step(agent.act(observation)[0])[0]
+                observation, _, has_failed, *_ = env.step(agent.act(observation)[0])
+                assert not has_failed, f"the {name} fails at step {step}"
                 if step in steps[::2]:
                     frames.append(Image.fromarray(env.render()[:, 80:-80]).resize((160, 160)))
-        palette = frames[0].quantize(24)
+        palette = frames[0].quantize(32, Image.Quantize.MAXCOVERAGE)
         first, *rest = (x.quantize(palette=palette, dither=Image.Dither.NONE) for x in frames)
         file = HERE.parent / f"docs/motion/{name}.gif"
         first.save(file, save_all=True, append_images=rest, duration=70, loop=0)

@@ -7,7 +7,7 @@ from game_rig import WALK, rig_bvh, rig_gltf
 from helpers import tiny
 
 import canter
-from canter.motion import Clip, load_clip
+from canter.motion import Clip, generated_walk, load_clip, write_bvh
 from canter.motion.reading.bvh import read_bvh
 from canter.motion.reading.gltf_document import open_gltf
 
@@ -57,11 +57,22 @@ def test_the_skeleton_is_that_of_the_clip_that_was_played(project, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_fall_is_reported(project, cli, tmp_path):
-    flags = "--episodes=1", "--set=env.kwargs.tolerance=1e-4", "--gltf=a.glb"
-    said = " ".join(cli("eval", project / "run", *flags).err.split())
-    assert "fell or left its clip after 0.0 s, so the motion in a.glb ends there" in said
-    assert "LeftHandIndex1" in names(tmp_path / "a.glb")
+def test_straying_is_reported_and_only_a_fall_ends_the_motion(project, cli, tmp_path):
+    def written(*flags):
+        result = cli("eval", project / "run", "--episodes=1", "--bvh=a.bvh", *flags)
+        return " ".join(result.err.split()), len(read_bvh(tmp_path / "a.bvh").values)
+
+    said, whole = written()
+    assert "strayed" not in said
+    said, frames = written("--set=env.kwargs.tolerance=1e-4")
+    assert f"strayed beyond the tolerance in {whole - 1} frames, first after 0.0 s" in said
+    assert frames == whole
+    walk = "--set=env.kwargs.clips=walk.bvh", "--set=env.kwargs.tolerance=1e-4"
+    write_bvh(generated_walk(), tmp_path / "walk.bvh")
+    assert written(*walk, "--set=env.kwargs.horizon=0.2")[1] == 7
+    said, frames = written(*walk, "--set=env.kwargs.horizon=10")
+    assert f"fell after {(frames - 1) / 30:.1f} s, so the motion in a.bvh ends there" in said
+    assert frames < 150
 
 
 @pytest.mark.slow

@@ -114,34 +114,50 @@ def write_motion(
         play_episodes(HostEpisodeRunner(envs), policy, 1, seed, limit)
     for file, write in writers.items():
         write(env.performed(), file)
-    if env.has_failed:
+    files = " and ".join(map(str, writers))
+    if env.has_fallen:
         log.warning(
-            f"The character fell or left its clip after {(len(env.poses) - 1) / RATE:.1f} s, so "
-            f"the motion in {' and '.join(map(str, writers))} ends there. Train it for longer."
+            f"The character fell after {(len(env.poses) - 1) / RATE:.1f} s, so the motion in "
+            f"{files} ends there. Train it for longer."
+        )
+    elif env.strays:
+        log.warning(
+            f"The character strayed beyond the tolerance in {len(env.strays)} frames, first after "
+            f"{env.strays[0] / RATE:.1f} s. The score counts that as a failure. It did not fall, "
+            f"so the motion in {files} goes on."
         )
 
 
 class _PoseLog(gymnasium.Wrapper):
     """Keeps the character's pose at every simulator step, also within a repeated action.
 
-    A clip that does not loop is played to its end, even if that is after the horizon.
+    A clip that does not loop is played to its end, even if that is after the horizon. Only a fall
+    ends the episode early: a character that strays from its clip often finds its way back.
     """
 
     def __init__(self, env: gymnasium.Env) -> None:
         super().__init__(env)
         self.poses: list[np.ndarray] = []
-        self.has_failed = False
+        self.has_fallen = False
+        self.strays: list[int] = []
+        """The steps after which a link was further from the clip than the tolerance allows."""
         self._frames: list[int] = []
 
     def step(self, action: SpaceValue) -> EnvResult:
         if not self.poses:
             self._clip: Clip = self.get_wrapper_attr("clip")
             self._note()
-        observation, reward, self.has_failed, truncated, info = self.env.step(action)
+        observation, reward, terminated, truncated, info = self.env.step(action)
         self._note()
-        has_more = not self._clip.loops and self._frames[-1] < len(self._clip.poses) - 1
-        goes_on = has_more and info.get("is_success") and self._clip.goal is None
-        return observation, reward, self.has_failed, truncated and not goes_on, info
+        steps, is_finite = len(self.poses) - 1, not self._clip.loops
+        has_more = is_finite and self._frames[-1] < len(self._clip.poses) - 1
+        self.has_fallen = terminated and info.get("fell", True)
+        if terminated and not self.has_fallen:
+            self.strays.append(steps)
+            truncated |= not has_more if is_finite else steps >= self.get_wrapper_attr("horizon")
+        elif has_more and info.get("is_success") and self._clip.goal is None:
+            truncated = False
+        return observation, reward, self.has_fallen, truncated, info
 
     def _note(self) -> None:
         self.poses.append(self.get_wrapper_attr("pose"))

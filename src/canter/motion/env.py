@@ -69,6 +69,11 @@ class Mimic(gymnasium.Env):
         """The index of the frame of `clip` that the character should match now."""
         return self._humanoids.playing(0)[1]
 
+    @property
+    def horizon(self) -> int:
+        """The steps after which an episode has succeeded."""
+        return self._humanoids.horizon
+
     def reset(
         self, *, seed: int | None = None, options: Values | None = None
     ) -> tuple[np.ndarray, dict[str, object]]:

@@ -110,7 +110,8 @@ class HumanoidBatch:
         is_down = (placement.clearances < _TOUCHING) & (reference.clearances > _ALOFT) & ~_IS_FOOT
         # To catch itself after a push, a character has to step away from the clip.
         tolerances = settings.tolerance * (1 + self._pushes.is_recent(lanes, self._ages[lanes]))
-        failed = (is_down | (errors > tolerances[:, None])).any(1) | diverged
+        fell = is_down.any(1) | diverged
+        failed = fell | (errors > tolerances[:, None]).any(1)
         has_arrived = np.hypot(*(reference.goals - poses[:, :2]).T) < _GOAL_RADIUS
         is_through = (self._ages[lanes] >= self.horizon) | (reference.hops == 0) | has_arrived
         succeeded = is_through & ~failed
@@ -119,6 +120,7 @@ class HumanoidBatch:
             "is_success": succeeded,
             "link_error": link_error,
             "mean_link_error": self._error_sums[lanes] / self._ages[lanes],
+            "fell": fell,
             "diverged": diverged,
         }
         return BatchStep(observations, self._reward(differences) * ~failed, failed, succeeded, info)

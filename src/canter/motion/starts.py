@@ -1,8 +1,8 @@
 """Start velocities from which a character can go on as its clip does.
 
 A clip was made with another body, by hand or from a video, so it does not quite obey physics. In a
-backflip, the angular momentum may triple in mid-air. A dancer may stand still with her centre of
-mass far ahead of her foot. A policy learns to prepare for such a passage. But an episode that began
+backflip, the angular momentum may triple in mid-air. A dancer may stand still with the centre of
+mass far ahead of the foot. A policy learns to prepare for such a passage. But an episode that began
 within it, at the clip's own velocities, would be lost whatever the policy did.
 """
 
