@@ -64,7 +64,7 @@ def test_links_lead_somewhere(page):
     ):
         file = page.parent / (target or page.name)
         assert file.is_file(), target
-        text = "" if file.suffix == ".jpg" else file.read_text(encoding="utf-8")
+        text = "" if file.suffix in (".jpg", ".gif") else file.read_text(encoding="utf-8")
         titles = re.findall(r"^#+ (.*)", text.lower(), re.MULTILINE)
         headings = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
         assert not anchor or anchor in headings
