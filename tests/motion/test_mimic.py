@@ -227,4 +227,4 @@ def test_the_default_learner_learns_to_stay_up():
     agent = canter.train(MIMIC, steps=240_000, settings={"evaluation.every": 0})
     idle = canter.train(MIMIC, steps=1, settings={"learner.learning_rate": 0})
     scores = [canter.evaluate(each, MIMIC, 32).mean_return for each in (idle, agent)]
-    assert scores[1] > 2.5 * scores[0], scores
+    assert scores[1] > 5 * scores[0], scores
