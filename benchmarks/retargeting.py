@@ -60,7 +60,7 @@ def simulated(poses: np.ndarray) -> tuple[np.ndarray, np.ndarray, float, float]:
 
 def source_points(file: Path, loaded: LoadedClip) -> dict[str, np.ndarray]:
     """By role, the path of each of the file's joints in the clip's frames, axes and metres."""
-    if not (found := loaded.retargeting):
+    if not (found := loaded.clip.source and loaded.clip.source.retargeting):
         joints, soles, *_ = simulated(read_deepmimic(file).as_clip().poses)
         points = dict(zip(body.NAMES, joints.swapaxes(0, 1), strict=True))
         toes = soles[:, :, 2:].mean(2).swapaxes(0, 1)

@@ -222,9 +222,9 @@ def test_a_push_that_makes_no_sense_is_refused(push):
 
 
 @pytest.mark.slow
-def test_a_pushed_run_resumes_exactly_and_eval_pushes_as_asked(cli, tmp_path):
+def test_a_pushed_run_in_workers_resumes_exactly_and_eval_pushes_as_asked(cli, tmp_path):
     kwargs = {"clips": None, "push": [0, 20], "push_every": 0.3, "action_limit": 1}
-    settings = tiny(env={"kwargs": kwargs}, checkpoint={"every": 384})
+    settings = tiny(env={"kwargs": kwargs, "workers": 2}, checkpoint={"every": 384})
     agent = canter.train(MIMIC, steps=640, settings=settings, out=tmp_path / "run")
     assert_resumes_exactly(tmp_path / "run")
     flags = "--json", "--episodes=4", "--set=env.kwargs.horizon=0.5"

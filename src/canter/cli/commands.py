@@ -28,6 +28,7 @@ from canter.cli.options import (
     RunOrAgent,
     Sample,
     Size,
+    SkeletonName,
     Steps,
     Timeout,
     Track,
@@ -48,11 +49,6 @@ app = typer.Typer(
     rich_markup_mode=None,  # Rich's tables show a switch as if it took a value.
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-
-SkeletonName = Annotated[
-    str | None, option("--skeleton", "source|humanoid", "The skeleton of a BVH or glTF file.")
-]
 
 
 def _show_version(wanted: bool) -> None:

@@ -51,6 +51,9 @@ Distributed = Annotated[
     bool,
     typer.Option("--distributed", help="Be one rank of a run: under mpirun or srun, or as below."),
 ]
+SkeletonName = Annotated[
+    str | None, option("--skeleton", "source|humanoid", "The skeleton of a BVH or glTF file.")
+]
 Coordinator = Annotated[str | None, option("--coordinator", "HOST:PORT", "Where rank 0 listens.")]
 Rank = Annotated[int | None, typer.Option(metavar="K", min=0, help="This process, from 0.")]
 Size = Annotated[int | None, typer.Option(metavar="N", min=1, help="The number of ranks.")]

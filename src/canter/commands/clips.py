@@ -22,7 +22,7 @@ from canter.envs.host.sync_envs import SyncEnvs
 from canter.envs.wrappers.action_repeat import ActionRepeat
 from canter.evaluation.play import play_episodes
 from canter.evaluation.runners import HostEpisodeRunner
-from canter.evaluation.screens import video
+from canter.evaluation.screens import VIDEO_SUFFIXES, video
 from canter.motion import Clip, write_bvh, write_gltf
 from canter.motion.clips.clip import FEWEST_FRAMES, RATE
 from canter.motion.clips.loading import load
@@ -41,7 +41,6 @@ log = logging.getLogger(__name__)
 
 Writer = Callable[[Clip, Path], None]
 
-_VIDEO_SUFFIXES = (".mp4", ".gif")
 _PREVIEW_SECONDS = 3
 """A looping clip that is shorter than this is repeated until its preview is this long."""
 
@@ -54,12 +53,11 @@ def inspect_clip(
     The retargeted clip is also written to `preview`, as a video, or as BVH or glTF on `skeleton`.
     """
     if preview:
-        check_name(preview, (*_VIDEO_SUFFIXES, *BVH_SUFFIXES, *GLTF_SUFFIXES))
+        check_name(preview, (*VIDEO_SUFFIXES, *BVH_SUFFIXES, *GLTF_SUFFIXES))
     suffix = preview and preview.suffix.lower()
     bvh, gltf = (preview if suffix in each else None for each in (BVH_SUFFIXES, GLTF_SUFFIXES))
     writers = motion_writers(bvh, gltf, skeleton)
-    loaded = load(validated(ClipSettings, {**settings, "path": path}, "clip"))
-    clip, facts = loaded.clip, loaded.facts
+    clip, facts = load(validated(ClipSettings, {**settings, "path": path}, "clip"))
     if preview:
         check_overwriting(preview, [clip])
         writers.get(preview, _film)(clip, preview)
@@ -112,8 +110,9 @@ def write_motion(
         env = _PoseLog(built.env if isinstance(built, ActionRepeat) else built)
         envs = SyncEnvs([ActionRepeat(env, factory.settings.action_repeat)], factory)
         play_episodes(HostEpisodeRunner(envs), policy, 1, seed, limit)
+    performed = env.performed()
     for file, write in writers.items():
-        write(env.performed(), file)
+        write(performed, file)
     files = " and ".join(map(str, writers))
     if env.has_fallen:
         log.warning(

@@ -38,9 +38,10 @@ def env_of_agent(layers: SettingLayers, behaviour: Behaviour) -> Values:
     For the humanoid they include the agent's own limit on actions, unless a wrapper may have
     changed that limit.
     """
+    if not names_humanoid(layers.get("env.id")) or layers.get("env.wrappers"):
+        return behaviour.env_settings
     limit = max(max(leaf.high) for leaf in behaviour.action.leaves.values())
-    is_bare = names_humanoid(layers.get("env.id")) and not layers.get("env.wrappers")
-    kwargs = {"kwargs": {"action_limit": limit}} if is_bare and 0 < limit < math.inf else {}
+    kwargs = {"kwargs": {"action_limit": limit}} if 0 < limit < math.inf else {}
     return behaviour.env_settings | kwargs
 
 

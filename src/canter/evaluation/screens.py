@@ -23,6 +23,7 @@ FrameSink = Callable[[np.ndarray], None]
 """A function that is called with each frame, `uint8[height, width, 3]`."""
 
 _LIBRARIES = {".mp4": "imageio_ffmpeg", ".gif": "PIL.Image"}
+VIDEO_SUFFIXES = tuple(_LIBRARIES)
 
 
 def check_video(path: Path) -> None:

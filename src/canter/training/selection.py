@@ -171,8 +171,8 @@ class Selection:
         settings, curriculum = self._settings, self._settings.curriculum
         # Self-play, and a curriculum that changes more than where episodes start, train on a task
         # that evaluations do not play.
-        changes_starts = not curriculum or curriculum.kind in ("reverse", "frames")
-        changes_task = settings.self_play or not changes_starts
+        only_starts = ("reverse", "frames")
+        changes_task = settings.self_play or (curriculum and curriculum.kind not in only_starts)
         if changes_task or settings.evaluation.result == "latest" or not settings.evaluation.every:
             return False
         if not Score.measures(settings.evaluation.metric):

@@ -26,7 +26,7 @@ from canter.motion.retargeting.finishing import (
     grounded,
     levelled,
 )
-from canter.motion.retargeting.retarget import Retargeting, retarget
+from canter.motion.retargeting.retarget import retarget
 from canter.tasks import CLIP_SUFFIXES
 
 log = logging.getLogger(__name__)
@@ -49,8 +49,6 @@ class LoadedClip(NamedTuple):
     clip: Clip
     facts: Values
     """The file's format and length, and how its skeleton was read, for `canter inspect`."""
-    retargeting: Retargeting | None = None
-    """None for a DeepMimic clip, which is of the humanoid already."""
 
 
 def load_clip(path: str | os.PathLike[str], **settings: object) -> Clip:
@@ -86,7 +84,7 @@ def _load(file: Path, version: object, dumped: str) -> LoadedClip:
     loaded = (_from_skeleton if file.suffix.lower() in _READERS else _from_deepmimic)(
         file, settings
     )
-    clip = grounded(loaded.clip) if loaded.retargeting else levelled(loaded.clip)
+    clip = grounded(loaded.clip) if loaded.clip.source else levelled(loaded.clip)
     if settings.loop is None and not clip.loops and clip.seconds < _SHORT_SECONDS:
         log.warning(
             f"{file.name} lasts {clip.seconds:.1f} s and does not seem to loop, so every episode "
@@ -106,7 +104,7 @@ def _from_skeleton(file: Path, settings: ClipSettings) -> LoadedClip:
     found = retarget(motion, settings)
     clip, first = _looped(found.clip, settings.loop)
     clip = replace(clip, source=ClipSource.of(found, clip, first))
-    return LoadedClip(clip, facts | {"skeleton": found.facts}, found)
+    return LoadedClip(clip, facts | {"skeleton": found.facts})
 
 
 def _from_deepmimic(file: Path, settings: ClipSettings) -> LoadedClip:
