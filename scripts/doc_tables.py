@@ -51,7 +51,7 @@ def settings_table() -> str:
     defaults: dict[str, dict[str, list[str]]] = {}
     meanings: dict[str, dict[str, list[str]]] = {}
     streams = {name: {} for name in REWARDS.built_in}
-    optional = {"hindsight": {}, "cloning": {}, "self_play": {}, "rewards": streams}
+    optional = {"hindsight": {}, "cloning": {}, "data": {}, "self_play": {}, "rewards": streams}
     for kind in LEARNERS.built_in:
         declared = {
             key: (field, value)

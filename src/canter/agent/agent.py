@@ -12,6 +12,7 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
+from canter.agent.columns import ColumnReader
 from canter.agent.file import Provenance, find_behaviour, read_agent, write_agent
 from canter.agent.inputs import InputReader, as_action
 from canter.agent.result import choice_of, describe_choice, find_chosen, has_other_best
@@ -53,6 +54,8 @@ class Agent:
         self._rng = np.random.default_rng()
         self._inputs = InputReader(policy, needs_mask=provenance.trained_with_masks)
         self._behaviour = policy.behaviour
+        columns, space = policy.behaviour.columns, policy.behaviour.action
+        self._columns = ColumnReader(space, columns.action) if columns else None
 
     @property
     def behaviour(self) -> Behaviour:
@@ -69,7 +72,8 @@ class Agent:
         """Return an action from the environment's action space, and the memory for the next call.
 
         Args:
-            observation: One observation, as the environment gave it.
+            observation: One observation, as the environment gave it. An agent that was trained
+                from a table also takes a row of one: a dict by column name, or a DataFrame's row.
             memory: What the previous call returned, or None at the start of an episode. It stays
                 None for a policy without memory.
             mask: Which discrete actions are allowed. By default the observation's own
@@ -152,6 +156,7 @@ class Agent:
         chosen, codec = self._host_policies[bool(deterministic)](*inputs, key), self.behaviour.codec
         split, width = codec.continuous, codec.width
         actions = codec.decode(chosen[:, :split], chosen[:, split:width])
+        actions = self._columns.with_words(actions) if self._columns else actions
         return actions, chosen[:, width:] if chosen.shape[1] > width else None
 
     def __reduce__(self) -> tuple[object, ...]:

@@ -151,6 +151,7 @@ def _metadata(contract: Contract, provenance: Provenance) -> dict[str, object]:
         **({"packages": contract.format.packages} if isinstance(contract, UnityContract) else {}),
         **contract.graph.description(),
         "action_repeat": contract.policy.behaviour.action_repeat,
+        **contract.policy.behaviour.column_places,
         **provenance.model_dump(),
     }
 
@@ -258,7 +259,7 @@ def _gap(leaf: Leaf, expected: np.ndarray, distance: np.ndarray) -> np.ndarray:
     most one floating-point step counts as 0.
     """
     if leaf.kind == "discrete":
-        return (distance != 0).astype(float)
+        return (distance > 1e-6 * np.abs(expected) * (expected % 1 != 0)).astype(float)
     low, high = leaf.bounds
     span = np.where(high - low < FINITE_LIMIT, high - low, np.maximum(np.abs(expected), 2))
     # Far from zero, one floating-point step can be a large share of a narrow range.

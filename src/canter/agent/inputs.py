@@ -5,6 +5,7 @@ from collections.abc import Container, Mapping
 import numpy as np
 from numpy.typing import ArrayLike
 
+from canter.agent.columns import ColumnReader
 from canter.core.behaviour import Behaviour
 from canter.core.errors import UsageError
 from canter.core.masks import MASK_KEY, as_mask, check_open, unbatch
@@ -28,6 +29,8 @@ class InputReader:
         self._behaviour, self._memory_size = policy.behaviour, policy.memory.size
         self._unseen, self._needs_mask = () if for_critic else policy.unseen, needs_mask
         self._planar = {x.name for x in policy.seen if x.form == "image" and x.channels_first}
+        columns, space = self._behaviour.columns, self._behaviour.observation
+        self._columns = ColumnReader(space, columns.observation) if columns else None
 
     def __call__(
         self, observation: object, memory: ArrayLike | None, mask: object, *, batched: bool
@@ -53,6 +56,8 @@ class InputReader:
                 "mask=env.action_masks(). To allow every action, pass a mask of ones."
             )
         try:
+            if self._columns:
+                observation = self._columns(observation, batched=batched)
             leaves = _observation(behaviour, observation, batched, self._unseen, self._planar)
             count = len(next(iter(leaves.values())))
             masks = _masks(behaviour, mask if batched or mask is None else [mask], count)
@@ -64,6 +69,8 @@ class InputReader:
 def as_action(behaviour: Behaviour, actions: object, count: int) -> Action:
     """Convert a batch of `count` actions in the environment's form to an `Action`."""
     try:
+        if columns := behaviour.columns:
+            actions = ColumnReader(behaviour.action, columns.action)(actions, batched=True)
         continuous, discrete = behaviour.codec.encode(behaviour.action.split(actions), count)
     except ValueError as error:
         raise UsageError(str(error)) from None

@@ -12,10 +12,11 @@ from canter.config.layers import SettingLayers
 from canter.config.resolve import resolve
 from canter.config.targets import YAML_SUFFIXES
 from canter.core.errors import UsageError, import_extra
-from canter.core.recording import refuse_lfs_pointer
-from canter.core.settings import Values
+from canter.core.recording import Recording, refuse_lfs_pointer
+from canter.core.settings import Values, validated
 from canter.demos.finding import holds_demonstrations, locate, read_recording
 from canter.demos.minari_files import data_folder
+from canter.demos.tables.settings import DataSettings
 from canter.experience.demonstrations import DemoSettings
 from canter.runs.folder import RunFolder
 from canter.runs.metrics import read_rows
@@ -48,9 +49,24 @@ def inspect_path(path: Path) -> Values:
     if path.suffix.lower() == ".onnx":
         return _model(path)
     raise UsageError(
-        f"{path} is no run or dataset, and no .safetensors, .onnx, .yaml, .demo, .bvh, .glb, "
-        ".gltf, .fbx or .txt file."
+        f"{path} is no run or dataset, and no .safetensors, .onnx, .yaml, .csv, .parquet, "
+        ".demo, .bvh, .glb, .gltf, .fbx or .txt file."
     )
+
+
+def inspect_table(path: Path, layers: SettingLayers) -> Values:
+    """Describe a table: as the `data` section of `layers` says, or without one column by column."""
+    inspection = import_extra("canter.demos.tables.inspection", "demos")
+    for key in layers.values.keys() - {"data"}:
+        raise UsageError(f"--set {key}: only the keys of `data` say how a table is read.")
+    with layers.locating():
+        data = validated(DataSettings, layers.get("data") or {}, "data")
+        try:
+            if data.roles():
+                return inspection.describe_table(path, data)
+            return inspection.list_columns(path, data.decimal)
+        except OSError as error:
+            raise UsageError(f"cannot read {path}: {error.strerror}") from None
 
 
 def _model(path: Path) -> Values:
@@ -75,6 +91,7 @@ def _model(path: Path) -> Values:
 
 def _demonstrations(name: str) -> Values:
     recording = read_recording(DemoSettings(demos=name, interleaved=False))  # No pixel is shown.
+    assert isinstance(recording, Recording)
     rows, episodes = len(recording.first), int(recording.first.sum())
     leaves = recording.observation_space.leaves | recording.action_space.leaves
     is_dataset = data_folder(locate(name)) is not None
@@ -125,6 +142,7 @@ def _agent(path: Path) -> Values:
         **provenance.model_dump(),
         "parameters": sum(leaf.size for leaf in jax.tree.leaves(policy.weights)),
         "spaces": {name: str(leaf) for name, leaf in leaves.items()},
+        **behaviour.column_places,
         "masked": behaviour.masked,
         "action_repeat": behaviour.action_repeat,
         "frame_stack": behaviour.frame_stack,

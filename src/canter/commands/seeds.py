@@ -18,6 +18,7 @@ from canter.commands.processes import run_side_by_side
 from canter.commands.start import Caller, load_plugins, open_run, train_run
 from canter.config.file import layers_text
 from canter.config.layers import SettingLayers
+from canter.config.paths import table_copies
 from canter.config.resolve import provisional_settings
 from canter.core.errors import RunError, UsageError, resume_hint
 from canter.core.ranks import rank_count
@@ -105,7 +106,9 @@ def resume_seeds(parent: SeedFolder, changes: SettingLayers, caller: Caller) -> 
             processes = _processes_for(first, caller, runs[0])
             for folder in folders:
                 with folder.locked():
-                    folder.write_config(texts[folder.path])
+                    folder.write_config(
+                        texts[folder.path], table_copies(changed[folder.path].values)
+                    )
             return _train_stored(parent, processes, caller)
 
 
@@ -131,7 +134,8 @@ def _write_seeds(
         with replacing_run(parent.path) as replacement:
             for seed in seeds:
                 (staged := replacement.staged(runs[seed])).begin()
-                staged.write_config(layers_text(layers.values | {"seed": seed}, runs[seed].path))
+                text = layers_text(layers.values | {"seed": seed}, runs[seed].path)
+                staged.write_config(text, table_copies(layers.values))
             SeedFolder(replacement.staging).write(seeds)
 
 

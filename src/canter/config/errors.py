@@ -76,6 +76,6 @@ def _unknown(path: list[str], kind: str, curriculum: object) -> str:
 def _keys(kind: str, curriculum: str = "lessons") -> list[str]:
     """Every dotted key that exists with these kinds of learner and curriculum."""
     settings = default_settings(
-        kind, hindsight={}, cloning={}, self_play={}, curriculum={"kind": curriculum}
+        kind, hindsight={}, cloning={}, data={}, self_play={}, curriculum={"kind": curriculum}
     )
     return [key for key, _, _ in each_setting(settings)]

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from canter.config.paths import map_paths, relative
+from canter.config.paths import map_paths, stored
 from canter.config.settings import OPTIONAL_SECTIONS, VERSION, Settings
 from canter.core.errors import SettingError
 from canter.core.settings import Values
@@ -18,7 +18,7 @@ def plain_settings(settings: Settings, folder: Path) -> Values:
             del values[section]
     if names_humanoid(settings.env.id):  # Without the key, it would get its default curriculum.
         values.setdefault("curriculum", None)
-    return map_paths(values, relative, folder)
+    return map_paths(values, stored, folder)
 
 
 def config_text(settings: Settings, folder: Path) -> str:
@@ -32,9 +32,7 @@ def layers_text(values: Values, folder: Path) -> str:
 
     It is for a run that has not yet opened its environment. Paths are made relative to `folder`.
     """
-    return format_yaml(
-        map_paths(_storable_section(values | {"version": VERSION}), relative, folder)
-    )
+    return format_yaml(map_paths(_storable_section(values | {"version": VERSION}), stored, folder))
 
 
 def _storable_section(section: Values, path: tuple[str, ...] = ()) -> Values:

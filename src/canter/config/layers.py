@@ -15,8 +15,9 @@ from canter.config.settings import (
     OPTIONAL_SECTIONS,
 )
 from canter.config.spelling import with_canonical_kinds
-from canter.core.errors import SettingError, UsageError
+from canter.core.errors import SettingError, UsageError, import_extra
 from canter.core.settings import Values, merge
+from canter.demos.tables.sources import is_table_object
 from canter.envs.building.references import load_file
 from canter.envs.errors import blamed_on
 from canter.runs.stored_settings import stored_settings
@@ -34,12 +35,14 @@ class SettingLayers:
     Attributes:
         values: All layers merged, as nested dicts.
         file: The settings file that was added, if any.
+        has_data_target: Whether the command's target is the data in `cloning.demos`.
     """
 
     def __init__(self) -> None:
         self.values: Values = {}
         self._places: dict[KeyPath, str] = {}
         self.file: Path | None = None
+        self.has_data_target = False
         self._additions: list[tuple[Values, str]] = []
 
     def over(self, base: Path | Values) -> "SettingLayers":
@@ -94,10 +97,11 @@ class SettingLayers:
         """
         if not isinstance(values, Mapping):
             raise UsageError(f"{place} should be a dict, not {type(values).__name__}.")
-        self._additions.append((dict(values), place))
+        values = {key: _native(x, tuple(str(key).split("."))) for key, x in values.items()}
+        self._additions.append((values, place))
         for key, value in values.items():
             path = tuple(str(key).split("."))
-            nested: Values = {path[-1]: _native(value, depth=len(path))}
+            nested: Values = {path[-1]: value}
             for name in reversed(path[:-1]):
                 nested = {name: nested}
             self.values = merge(self.values, self._anchored(nested, Path.cwd()))
@@ -192,14 +196,20 @@ def _spelt_out(values: Values) -> Values:
     return values | {"network": network | {"inputs": inputs}}
 
 
-def _native(value: object, depth: int) -> object:
-    """Return `value` with NumPy scalars as Python scalars, and with paths as strings."""
-    if depth > MAX_DEPTH:
+def _native(value: object, path: KeyPath) -> object:
+    """Return the `value` at `path` with NumPy scalars as Python scalars, and paths as strings.
+
+    A table that is given as demonstrations is written to a file, whose path takes its place.
+    """
+    if len(path) > MAX_DEPTH:
         raise UsageError(f"the settings are nested deeper than the limit of {MAX_DEPTH} levels.")
+    is_demos = path[-1] == "demos" and path[0] in ("cloning", "replay", "rewards")
+    if is_demos and path != ("rewards", "demos") and is_table_object(value):
+        value = import_extra("canter.demos.tables.objects", "demos").write_copy(value)
     if isinstance(value, Mapping):
-        return {key: _native(item, depth + 1) for key, item in value.items()}
+        return {key: _native(item, (*path, str(key))) for key, item in value.items()}
     if type(value) is list or type(value) is tuple:
-        return type(value)(_native(item, depth + 1) for item in value)
+        return type(value)(_native(item, (*path, "")) for item in value)
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     return value.item() if isinstance(value, np.generic) else value

@@ -7,6 +7,7 @@ from pathlib import Path
 from canter.core.settings import Values
 from canter.demos.finding import is_dataset_id
 from canter.envs.building.references import reference_to, split_file_reference
+from canter.runs.table_copies import is_copy
 from canter.tasks import file_argument
 from canter.unity.settings import EDITOR, PREFIX
 
@@ -74,6 +75,23 @@ def map_paths(
     if isinstance(plugins := values.get("plugins"), list | tuple):
         values["plugins"] = [convert(Path(x), folder) if isinstance(x, str) else x for x in plugins]
     return values
+
+
+def table_copies(values: Values) -> list[Path]:
+    """The copies of Python tables that `values` names, which a folder keeps with those settings."""
+    paths: list[Path] = []
+
+    def note(path: Path, folder: Path) -> str:
+        paths.append(path)
+        return str(path)
+
+    map_paths(values, note, Path())
+    return list(filter(is_copy, paths))
+
+
+def stored(path: Path, folder: Path) -> str:
+    """Like `relative`, for a settings file in a folder that keeps its `table_copies`."""
+    return path.name if is_copy(path) else relative(path, folder)
 
 
 def absolute(path: Path, folder: Path) -> str:

@@ -11,6 +11,7 @@ from canter.core.behaviour import Behaviour
 from canter.core.errors import SettingError
 from canter.core.settings import Count, Section, Values, merge, setting
 from canter.curricula.settings import KINDS, CurriculumSettings
+from canter.demos.tables.settings import DataSettings
 from canter.envs.settings import EnvSettings
 from canter.experience.demonstrations import DemoSettings
 from canter.experience.settings import ReplaySettings
@@ -28,7 +29,7 @@ from canter.selfplay.settings import SelfPlaySettings
 VERSION = SETTINGS_VERSION
 DEFAULT_STEPS = 1_000_000
 MOST_THREADS = 4096
-OPTIONAL_SECTIONS = ("replay", "hindsight", "cloning", "curriculum", "self_play")
+OPTIONAL_SECTIONS = ("replay", "hindsight", "cloning", "curriculum", "self_play", "data")
 
 
 class CheckpointSettings(Section):
@@ -95,6 +96,7 @@ class Settings(Section):
     hindsight: HindsightSettings | None = None
     rewards: dict[str, Stream]
     cloning: CloningSettings | None = None
+    data: DataSettings | None = None
     curriculum: SerializeAsAny[CurriculumSettings] | None = None
     self_play: SelfPlaySettings | None = None
     evaluation: EvaluationSettings = EvaluationSettings()

@@ -6,6 +6,7 @@ range, and one zero-based choice for each discrete branch. Either of the two may
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from types import ModuleType
 
 import numpy as np
@@ -19,6 +20,7 @@ class ActionPart:
 
     `columns` indexes the continuous vector for a Box leaf, and the discrete choices otherwise. The
     environment's value is `offset + scale * column`, rounded to a whole number if `rounded`.
+    For a leaf with levels, that is the value's index in `levels`.
     """
 
     leaf: Leaf
@@ -26,6 +28,17 @@ class ActionPart:
     offset: np.ndarray
     scale: np.ndarray
     rounded: bool
+
+    @cached_property
+    def levels(self) -> np.ndarray:
+        """The levels of all the leaf's elements, end to end."""
+        return np.concatenate(self.leaf.levels)
+
+    def chosen(self, choices: Array, xp: ModuleType = np) -> Array:
+        """The environment's values for a discrete leaf's `choices[batch, size]`."""
+        if self.leaf.levels:
+            return xp.asarray(self.levels)[(choices + self.offset).astype(np.int32)]
+        return choices if self.leaf.low == (0,) else choices + self.offset  # Skip adding zero.
 
 
 class ActionCodec:
@@ -73,8 +86,7 @@ class ActionCodec:
         for name, part in self.parts.items():
             leaf = part.leaf
             if leaf.kind == "discrete":
-                value = discrete[:, part.columns]
-                value = value if leaf.low == (0,) else value + part.offset  # Skip adding zero.
+                value = part.chosen(discrete[:, part.columns], xp)
             else:
                 value = continuous[:, part.columns] * part.scale + part.offset
                 value = xp.round(value) if part.rounded else value
@@ -96,7 +108,8 @@ class ActionCodec:
             leaf, value = part.leaf, np.asarray(values[name], np.float64)
             if value.size != batch * leaf.size:
                 raise ValueError(f"{name} should hold {batch} value(s) of shape {leaf.shape}")
-            columns = value.reshape(batch, leaf.size) - part.offset
+            value = value.reshape(batch, leaf.size)
+            columns = leaf.level_numbers(value) if leaf.levels else value - part.offset
             if leaf.kind == "box":
                 continuous[:, part.columns] = columns / np.where(part.scale > 0, part.scale, 1)
             elif ((columns >= 0) & (columns < leaf.choices) & (columns % 1 == 0)).all():
@@ -110,8 +123,9 @@ class ActionCodec:
         if leaf.kind == "discrete":
             columns = slice(len(self.branches), len(self.branches) + leaf.size)
             self.branches += leaf.choices
+            offset = np.cumsum([0, *leaf.choices[:-1]]) if leaf.levels else low
             return ActionPart(
-                leaf, columns, low.astype(np.int32), np.ones(leaf.size), rounded=False
+                leaf, columns, offset.astype(np.int32), np.ones(leaf.size), rounded=False
             )
 
         has_low, has_high = low > -FINITE_LIMIT, high < FINITE_LIMIT

@@ -8,6 +8,7 @@ import numpy as np
 
 from canter.core.actions import ActionCodec
 from canter.core.atari import AtariSettings
+from canter.core.columns import TableColumns
 from canter.core.masks import MASK_KEY
 from canter.core.spaces import Leaf, Space
 
@@ -40,10 +41,26 @@ class Behaviour:
     """The `env.image_size` by which large images were shrunk."""
     atari: AtariSettings | None = None
     """The preprocessing that gives the policy's observations, if it plays an Atari game."""
+    columns: TableColumns | None = None
+    """The columns behind the spaces, if the policy was first trained from a table alone."""
+    wider_action: Space | None = None
+    """The environment's own action space, if `action` is the part of it that `columns` cover."""
 
     @cached_property
     def codec(self) -> ActionCodec:
         return ActionCodec(self.action)
+
+    @property
+    def env_action(self) -> Space:
+        """The action space as the environment declares it."""
+        return self.wider_action or self.action
+
+    @property
+    def column_places(self) -> dict[str, object]:
+        """Under the key `columns`, where each column of a table lies in the spaces. Or else {}."""
+        if not self.columns:
+            return {}
+        return {"columns": self.columns.places(self.observation, self.action)}
 
     @property
     def mask_size(self) -> int:
@@ -70,6 +87,7 @@ class Behaviour:
             "drop": self.dropped,
             "keep_normalizers": self.keeps_normalizers,
             "offsets": self.observation.offsets,
+            **({"columns": self.columns.model_dump()} if self.columns else {}),
         }
 
     def conflict_with(self, other: "Behaviour", ignoring: Container[str] = ()) -> str | None:
@@ -80,10 +98,13 @@ class Behaviour:
         if _comparable_leaves(self.observation, ignoring) != _comparable_leaves(
             other.observation, ignoring
         ):
-            return _describe_difference(self.observation, other.observation)
+            advice = "\nTo train in this environment's spaces, name it beside the table, as env.id."
+            difference = _describe_difference(self.observation, other.observation)
+            return difference + advice * bool(self.columns and other.wider_action)
         if self.observation.offsets != other.observation.offsets:
             return f"it needs env.offsets to be {self.observation.offsets}."
-        if self.action != other.action:
+        # Equal columns give equal actions, however an environment's space groups them.
+        if self.action != other.action and not (self.columns and self.columns == other.columns):
             return _describe_difference(self.action, other.action)
         return None
 

@@ -61,6 +61,8 @@ class Leaf:
     """The factor by which that image's height and width are shrunk."""
     words: tuple[str, ...] = ()
     """The vocabulary, if the environment gives text. It is stored as `words.numbered` says."""
+    levels: tuple[tuple[float, ...], ...] = ()
+    """For each element of a discrete action, the numbers that its choices stand for, or none."""
 
     def __post_init__(self) -> None:
         if self.dtype not in _LEAF_DTYPES:
@@ -71,6 +73,8 @@ class Leaf:
             raise ValueError(f"{self.shape} is not a shape of rows")
         if self.words and (self.kind != "discrete" or len(self.shape) != 1):
             raise ValueError("words are stored as one row of discrete values")
+        if self.levels and (self.kind != "discrete" or self.choices != (*map(len, self.levels),)):
+            raise ValueError("levels need a discrete leaf, and a number for each of its choices")
         if not {len(self.low), len(self.high)} <= {1, self.size}:
             raise ValueError(f"the bounds do not fit shape {self.shape}")
         if self.offset and (len(self.offset) != self.size or self.ragged or not self.is_real):
@@ -144,6 +148,16 @@ class Leaf:
         low, high = self.bounds
         return tuple((high - low + 1).astype(int).tolist())
 
+    def level_numbers(self, values: np.ndarray) -> np.ndarray:
+        """The choices that stand for `values[batch, size]`, with -1 for a value that is none."""
+        numbers = np.full(values.shape, -1)
+        for element, levels in enumerate(self.levels):
+            for number, level in enumerate(levels):
+                # A fraction may have been rounded to float32.
+                is_level = np.isclose(values[:, element], level, 1e-6 * bool(level % 1), 0)
+                numbers[is_level, element] = number
+        return numbers
+
     @cached_property
     def stored_dtype(self) -> np.dtype:
         """The type in which observations of this leaf are kept."""
@@ -163,6 +177,9 @@ class Leaf:
         if self.words:
             numbers = ", ".join(f"{n} {word}" for n, word in enumerate(self.words, 1))
             return f"{self.size} words, as numbers: 0 after the last word, {numbers}"
+        if self.levels:
+            each = "; ".join(", ".join(f"{x:.10g}" for x in levels) for levels in self.levels)
+            return f"discrete {self.dtype}{list(self.shape)} among {each}"
         low, high = min(self.low, default=0), max(self.high, default=0)
         return f"{self.kind} {self.dtype}{list(self.given_shape)} from {low:g} to {high:g}"
 
@@ -235,10 +252,14 @@ class Space:
         """A copy in which the leaves in `names` are marked as the padded rows of a `Sequence`."""
 
         def marked(path: str, node: Leaf | Nest) -> Leaf | Nest:
-            is_named = f"{self.name}.{path}".rstrip(".") in names
+            is_named = self._name_at(path) in names
             return replace(node, ragged=True) if is_named and isinstance(node, Leaf) else node
 
         return self._rebuilt(marked)
+
+    def with_leaves(self, leaves: Mapping[str, Leaf]) -> "Space":
+        """A copy in which `leaves` take the place of those with the same names."""
+        return self._rebuilt(lambda path, node: leaves.get(self._name_at(path), node))
 
     def with_offsets(self, offsets: Offsets) -> "Space":
         """A copy whose leaves have `offsets`. Raises a `ValueError` for a wrong name or size."""
@@ -246,7 +267,7 @@ class Space:
             raise ValueError(f"there is no entry {min(unknown)}, only {', '.join(self.leaves)}")
 
         def shifted(path: str, node: Leaf | Nest) -> Leaf | Nest:
-            offset = offsets.get(f"{self.name}.{path}".rstrip("."))
+            offset = offsets.get(self._name_at(path))
             return (
                 replace(node, offset=tuple(offset)) if offset and isinstance(node, Leaf) else node
             )
@@ -276,6 +297,9 @@ class Space:
             return Nest(node.kind, tuple(pair for pair in children if pair[1] is not None))
 
         return Space(self.name, rebuilt(self.root, ()))
+
+    def _name_at(self, path: str) -> str:
+        return f"{self.name}.{path}" if path else self.name
 
     def _name_of(self, path: tuple[Key, ...]) -> str:
         return ".".join(map(str, (self.name, *path)))

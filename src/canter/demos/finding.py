@@ -1,9 +1,10 @@
-"""Resolves a `demos` setting to .demo files or a Minari dataset, and reads them."""
+"""Resolves a `demos` setting to a table, .demo files or a Minari dataset, and reads them."""
 
 import dataclasses
 import os
 import re
 from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
 
 import jax
 import numpy as np
@@ -11,7 +12,14 @@ import numpy as np
 from canter.core.errors import UsageError, import_extra, suggest
 from canter.core.recording import Recording
 from canter.demos.minari_files import data_folder, read_dataset
+from canter.demos.tables.settings import DataSettings
+from canter.demos.tables.sources import is_table
 from canter.experience.demonstrations import DemoSettings
+
+if TYPE_CHECKING:
+    from canter.demos.tables.reading import TableRecording
+
+AnyRecording: TypeAlias = "Recording | TableRecording"
 
 _MINARI_ID = re.compile(r"([\w-]+/)*[\w-]+-v\d+")
 
@@ -29,28 +37,42 @@ def locate(name: str) -> Path:
 
 
 def holds_demonstrations(name: str) -> bool:
-    """Whether `name` is a .demo file, a folder of such files, or a Minari dataset."""
+    """Whether `name` is a table, a .demo file, a folder of .demo files, or a Minari dataset."""
     path = locate(name)
-    return is_demo(path) or data_folder(path) is not None or bool(_demo_files(path))
+    return is_table(path) or is_demo(path) or bool(data_folder(path) or _demo_files(path))
+
+
+def has_rewards(name: str, reward_column: object) -> bool:
+    """Whether the data called `name` has rewards. Of a table, only its `data.reward` is asked."""
+    if data := data_folder(locate(name)):
+        return read_dataset(data, name, until_reward=True).has_rewards
+    if is_demo(path := locate(name)) or _demo_files(path):
+        return read_recording(DemoSettings(demos=name, interleaved=False)).has_rewards
+    return reward_column is not None
 
 
 def is_demo(path: Path) -> bool:
     return path.suffix.lower() == ".demo" and not path.is_dir()
 
 
-def read_recording(settings: DemoSettings, *, presumed: bool | None = None) -> Recording:
+def read_recording(
+    settings: DemoSettings, *, presumed: bool | None = None, data: DataSettings | None = None
+) -> AnyRecording:
     """Read the demonstrations that `settings.demos` names, joining the files of a folder.
 
     `presumed` is whether uncompressed images are taken to be interleaved, where neither
-    `settings.interleaved` nor the images themselves say.
+    `settings.interleaved` nor the images themselves say. `data` says what the columns of a table
+    mean.
     """
     name = str(settings.demos)
     path = locate(name)
     try:
-        if data := data_folder(path):
-            return read_dataset(data, name)
-        if path.is_file() and (data := data_folder(path.parent)):
-            raise UsageError(f"{path} is part of a Minari dataset. Name its folder, {data}.")
+        if is_table(path):
+            return import_extra("canter.demos.tables.reading", "demos").read_table(path, data)
+        if folder := data_folder(path):
+            return read_dataset(folder, name)
+        if path.is_file() and (folder := data_folder(path.parent)):
+            raise UsageError(f"{path} is part of a Minari dataset. Name its folder, {folder}.")
         if not (files := [path] if path.is_file() else _demo_files(path)):
             raise UsageError(_why_none(name, path))
         reader, shift = import_extra("canter.unity.demo", "demos"), settings.action_shift

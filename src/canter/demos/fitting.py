@@ -1,7 +1,7 @@
 """Converts a recording into tape rows, in the spaces and dtypes of a behaviour."""
 
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import numpy as np
@@ -9,19 +9,23 @@ import numpy as np
 from canter.core.behaviour import Behaviour
 from canter.core.errors import SettingError, UsageError, suggest
 from canter.core.offsets import offsets_for
-from canter.core.recording import Recording
+from canter.core.recording import Columns, Recording
 from canter.core.records import INFO, Action, PolicyInput, Rows
 from canter.core.spaces import FINITE_LIMIT, Leaf, Space
 from canter.core.trees import PyTree
+from canter.demos.finding import AnyRecording
 from canter.envs.describe import with_offsets
 from canter.envs.settings import EnvSettings
 from canter.envs.step_info import InfoEntry
+from canter.experience.held_out import Split
 
 _OFFSET_ROWS = 1000
 
 
-def behaviour_of(recording: Recording, settings: EnvSettings) -> Behaviour:
+def behaviour_of(recording: AnyRecording, settings: EnvSettings) -> Behaviour:
     """The behaviour that a recording implies, for offline learning with no environment."""
+    if not isinstance(recording, Recording):
+        return recording.behaviour(settings)
     asked = [path.removeprefix("observation.") for path in settings.drop]
     paths = recording.observation_space.paths.values()
     known = {".".join(map(str, keys[: n + 1])) for keys in paths for n in range(len(keys))}
@@ -45,16 +49,18 @@ def behaviour_of(recording: Recording, settings: EnvSettings) -> Behaviour:
     )
 
 
-def rows_for(behaviour: Behaviour, recording: Recording, info: Mapping[str, InfoEntry]) -> Rows:
+def rows_for(behaviour: Behaviour, recording: AnyRecording, info: Mapping[str, InfoEntry]) -> Rows:
     """The recording as `Rows` of NumPy arrays `[row, ...]`, with memories of width zero.
 
     `info` names the `info` keys to include, with their shapes. A key that was not recorded is
     filled with zeros. Raises a `UsageError` if the recording does not fit `behaviour`.
     """
+    if not isinstance(recording, Recording):
+        return rows_and_split(behaviour, recording, info, None)[0]
     _check_fit(behaviour, recording)
     count, codec = len(recording.first), behaviour.codec
     observation = {
-        name: _as_leaf(recording.observation[name], recording.observation_space.leaves[name], leaf)
+        name: as_leaf(recording.observation[name], recording.observation_space.leaves[name], leaf)
         for name, leaf in behaviour.observation.leaves.items()
     }
     try:
@@ -62,16 +68,46 @@ def rows_for(behaviour: Behaviour, recording: Recording, info: Mapping[str, Info
     except ValueError as error:
         raise UsageError(f"{recording.label}: {error}.") from None
     _check_values(recording, [*observation.values(), continuous, recording.reward])
+    masks = _masks(behaviour, recording, discrete)
+    timeline = recording.reward, recording.first, recording.last, recording.terminal
+    return as_rows(observation, masks, (continuous, discrete), timeline, info, recording.info)
+
+
+def rows_and_split(
+    behaviour: Behaviour,
+    recording: AnyRecording,
+    info: Mapping[str, InfoEntry],
+    split: Split | None,
+) -> tuple[Rows, Split | None]:
+    """Return what `rows_for` does, and what is left to do of `split`.
+
+    A table's rows are written in the order of `split` at once, so that they are never copied.
+    """
+    if isinstance(recording, Recording):
+        return rows_for(behaviour, recording, info), split
+    from canter.demos.tables.rows import table_rows  # It needs PyArrow.
+
+    rows = table_rows(behaviour, recording, info, split or Split(0))
+    return rows, split and Split(split.held_from, split.held_steps)
+
+
+def as_rows(
+    observation: Columns,
+    masks: np.ndarray,
+    action: Sequence[np.ndarray],
+    timeline: Sequence[np.ndarray],
+    info: Mapping[str, InfoEntry],
+    recorded_info: Columns,
+) -> Rows:
+    """Assemble `Rows`. `action` has its two halves, and `timeline` the reward and the flags."""
     extras = {
-        INFO + name: np.broadcast_to(recording.info.get(name, np.float32(0)), (count, *x.shape))
+        INFO + name: np.broadcast_to(recorded_info.get(name, np.float32(0)), (len(masks), *x.shape))
         for name, x in info.items()
     }
-    no_memory = np.zeros((count, 0), np.float32)
-    fields: PyTree = (
-        PolicyInput(observation, _masks(behaviour, recording, discrete), no_memory),  # type: ignore[arg-type]
-        Action(continuous, discrete),  # type: ignore[arg-type]
-        *(recording.reward, recording.first, recording.last, recording.terminal, no_memory, extras),
-    )
+    no_memory = np.zeros((len(masks), 0), np.float32)
+    seen: PyTree = observation, masks, no_memory
+    halves: PyTree = action
+    fields: PyTree = PolicyInput(*seen), Action(*halves), *timeline, no_memory, extras
     return Rows(*fields)
 
 
@@ -87,7 +123,7 @@ def _check_fit(behaviour: Behaviour, recording: Recording) -> None:
     recorded = recording.observation_space.without(behaviour.dropped)
     for ours, theirs, fits in (
         (behaviour.observation, recorded, _reads_alike),
-        (behaviour.action, recording.action_space, _acts_alike),
+        (behaviour.env_action, recording.action_space, _acts_alike),
     ):
         if not _all_fit(ours, theirs, fits):
             raise UsageError(
@@ -116,10 +152,10 @@ def _reads_alike(ours: Leaf, theirs: Leaf) -> bool:
     if "discrete" in (ours.kind, theirs.kind):
         return ours.shape == theirs.shape and _acts_alike(ours, theirs)
     is_convertible = _is_rescaled(ours, theirs) or ours.is_real or not theirs.is_real
-    return is_convertible and _order(theirs.shape, ours.given_shape) is not None
+    return is_convertible and axis_order(theirs.shape, ours.given_shape) is not None
 
 
-def _order(recorded: tuple[int, ...], wanted: tuple[int, ...]) -> tuple[int, ...] | None:
+def axis_order(recorded: tuple[int, ...], wanted: tuple[int, ...]) -> tuple[int, ...] | None:
     """The axis order that transposes the shape `recorded` into `wanted`, or None if none does.
 
     Only an image's channel axis may move, from first to last or from last to first.
@@ -133,9 +169,9 @@ def _is_rescaled(one: Leaf, other: Leaf) -> bool:
     return len(one.shape) > 1 and {max(x.high, default=0) for x in (one, other)} == {1, 255}
 
 
-def _as_leaf(values: np.ndarray, recorded: Leaf, leaf: Leaf) -> np.ndarray:
+def as_leaf(values: np.ndarray, recorded: Leaf, leaf: Leaf) -> np.ndarray:
     """Convert recorded values to the axis order, scale, type and size of the run's `leaf`."""
-    order = _order(values.shape[1:], leaf.given_shape) or ()
+    order = axis_order(values.shape[1:], leaf.given_shape) or ()
     values = values.transpose(0, *(axis + 1 for axis in order))
     if _is_rescaled(recorded, leaf):
         values = values * np.float32(max(leaf.high)) / np.float32(max(recorded.high))

@@ -36,8 +36,11 @@ def data_folder(path: Path) -> Path | None:
     return next((x for x in (path / "data", path) if (x / _METADATA).is_file()), None)
 
 
-def read_dataset(data: Path, label: str) -> Recording:
-    """Read the dataset in the folder `data`. Nothing that the dataset names is imported or run."""
+def read_dataset(data: Path, label: str, *, until_reward: bool = False) -> Recording:
+    """Read the dataset in the folder `data`. Nothing that the dataset names is imported or run.
+
+    With `until_reward`, the episodes after the first one that has a reward are left out.
+    """
     minari = import_extra("minari", "demos")
     for file in (*data.glob("*.*"), *data.glob("0/*.*")):
         refuse_lfs_pointer(file)
@@ -46,7 +49,7 @@ def read_dataset(data: Path, label: str) -> Recording:
         if not {"observation_space", "action_space"} <= metadata.keys():
             # Minari would build the environment that the file names, to ask it.
             raise ValueError("it does not state its spaces")
-        return _recording(minari.MinariDataset(data), metadata, label)
+        return _recording(minari.MinariDataset(data), metadata, label, until_reward)
     except ImportError as error:
         raise UsageError(f"{label} cannot be read: {error}. {install_hint('demos')}") from None
     except CanterError:
@@ -56,7 +59,7 @@ def read_dataset(data: Path, label: str) -> Recording:
         raise UsageError(f"{label} is not a whole Minari dataset: {problem}") from None
 
 
-def _recording(dataset: Any, metadata: Values, label: str) -> Recording:
+def _recording(dataset: Any, metadata: Values, label: str, until_reward: bool) -> Recording:
     space, actions = (
         _in_stored_order(getattr(dataset, name), json.loads(metadata[name]))
         for name in ("observation_space", "action_space")
@@ -72,6 +75,8 @@ def _recording(dataset: Any, metadata: Values, label: str) -> Recording:
             episodes.append(_columns(episode, behaviour.observation, behaviour.codec))
         except ValueError as error:
             raise ValueError(f"in episode {episode.id}, {error}") from None
+        if until_reward and episode.rewards.any():
+            break
     if not episodes:
         raise UsageError(f"{label} holds no episodes. Record some.")
     shared = set.intersection(*(set(episode["info"]) for episode in episodes))

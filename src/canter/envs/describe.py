@@ -14,6 +14,7 @@ from canter.core.masks import MASK_KEY
 from canter.core.spaces import Bounds, Key, Leaf, Nest, Offsets, Space
 from canter.envs.errors import refuse_old_space
 from canter.envs.missions import is_fixed_mission, is_mission, mission_leaf
+from canter.envs.narrowing import narrowed
 from canter.envs.settings import EnvSettings
 
 
@@ -27,7 +28,7 @@ def describe(
     """
     action_space = action_codec(action).space
     masked = masked and has_choices(action)
-    return Behaviour(
+    behaviour = Behaviour(
         observation=describe_observation(observation, settings, masked=masked),
         action=action_space,
         masked=masked,
@@ -37,6 +38,7 @@ def describe(
         keeps_normalizers=settings.keep_normalizers,
         image_size=settings.image_size,
     )
+    return narrowed(behaviour, settings.columns) if settings.columns else behaviour
 
 
 def describe_observation(

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field, model_validator
 
 from canter.core.atari import AtariSettings
+from canter.core.columns import TableColumns
 from canter.core.settings import Count, Number, Section, Values, parse_count_or_auto, setting
 
 Placement = Literal["unchecked", "any", "unproven", "own process", "alone"]
@@ -92,6 +93,11 @@ class EnvSettings(Section):
         "Values subtracted from float64 observations, by entry. Null: measured for the entries "
         "that are too far from zero for float32.",
         fixed=True,
+    )
+    columns: TableColumns | None = setting(
+        None,
+        "Written by a run from a table alone: its columns' words and bounds. An environment's "
+        "actions are narrowed to those.",
     )
     agents: dict[Label, AgentSettings] = setting(
         {}, "For PettingZoo: the behaviour, team and group of agents, by names such as `red_*`.",

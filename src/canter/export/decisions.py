@@ -81,17 +81,26 @@ def decide(
 def in_env_units(part: ActionPart, action: GraphAction) -> Value:
     """Convert one leaf of `action` to the environment's units, as `ActionCodec.decode` does.
 
-    The result is `[batch, size]`: int64 for a discrete or rounded leaf, and otherwise float32.
+    The result is `[batch, size]`: of the type that `output_type` gives.
     """
     leaf, half = part.leaf, action.discrete if part.leaf.kind == "discrete" else action.continuous
     assert half
     value = half.slice(part.columns.start, part.columns.stop)
     if leaf.kind == "discrete":
-        return value + value.graph.constant(part.offset, np.int64) if part.offset.any() else value
+        value = value + value.graph.constant(part.offset, np.int64) if part.offset.any() else value
+        if not leaf.levels:
+            return value
+        return value.graph.constant(part.levels, output_type(part)).op("Gather", value, rank=2)
     value = value * part.scale + part.offset
     low, high = (np.clip(bound, -_LARGEST, _LARGEST) for bound in leaf.bounds)
     value = (_rounded(value) if part.rounded else value).op("Max", low).op("Min", high)
     return value.astype(np.int64) if part.rounded else value
+
+
+def output_type(part: ActionPart) -> type:
+    """int64 for an action of whole numbers, and otherwise float32."""
+    has_fractions = part.leaf.kind == "box" or part.leaf.levels
+    return np.float32 if has_fractions and np.dtype(part.leaf.dtype).kind == "f" else np.int64
 
 
 def _rounded(value: Value) -> Value:

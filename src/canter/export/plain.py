@@ -7,7 +7,7 @@ import numpy as np
 from canter.core.masks import MASK_KEY
 from canter.core.spaces import Leaf
 from canter.export.contracts import BATCH, Arrays, Contract, ModelOutput
-from canter.export.decisions import decide, in_env_units
+from canter.export.decisions import decide, in_env_units, output_type
 from canter.export.graph import Port, Value
 from canter.export.preprocessing import shrunk, without_offset
 
@@ -51,9 +51,8 @@ class PlainContract(Contract):
         decision = decide(policy, observation, mask, memory)
         for name, part in ((name, part) for name, part in codec.parts.items() if part.leaf.size):
             value = in_env_units(part, decision.mode).reshape(-1, *part.leaf.shape)
-            dtype = np.int64 if part.rounded or part.leaf.kind == "discrete" else np.float32
             meaning = f"the most likely action, in the environment's units: {part.leaf}"
-            graph.output(name, value, Port(dtype, (BATCH, *part.leaf.shape), meaning))
+            graph.output(name, value, Port(output_type(part), (BATCH, *part.leaf.shape), meaning))
         if size:
             port = Port(np.float32, (BATCH, size), "the memory for the next decision")
             graph.output("next_memory", decision.next_memory(decision.mode), port)

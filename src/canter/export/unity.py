@@ -58,7 +58,7 @@ class UnityContract(Contract):
             if part.leaf.size and part.leaf.kind == "box":
                 action[name] = outputs[f"{DETERMINISTIC}continuous_actions"][:, part.columns]
             elif part.leaf.size:
-                action[name] = self._best_choices(outputs)[:, part.columns] + part.offset
+                action[name] = part.chosen(self._best_choices(outputs)[:, part.columns])
         return ModelOutput(
             action, outputs["recurrent_out"][:, 0] if self.policy.memory.size else None
         )

@@ -3,7 +3,7 @@
 import json
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from canter.core.settings import Values
 from canter.runs.checkpoints import Checkpoints
 from canter.runs.files import remove, remove_partial_files, replacing
 from canter.runs.metrics import EVENT_FILES, METRICS_FILE, read_rows
+from canter.runs.table_copies import copies_in, keep_copies
 from canter.runs.yaml_files import read_yaml
 
 VERSION = 1
@@ -168,7 +169,9 @@ class RunFolder:
             if other.is_run():
                 other.clear()
 
-    def write_config(self, text: str) -> None:
+    def write_config(self, text: str, tables: Iterable[Path] = ()) -> None:
+        """Write `config.yaml`, after the copies of Python `tables` that it names."""
+        keep_copies(tables, self.path)
         with replacing(self.config) as scratch:
             scratch.write_text(text, encoding="utf-8")
 
@@ -185,7 +188,8 @@ class RunFolder:
     def _results_and_settings(self) -> list[Path]:
         # Videos are removed first, since the settings and metrics may be needed to find them.
         metrics = [self.path / METRICS_FILE, *self.path.glob(EVENT_FILES)]
-        return [*self._clip_files(), self.config, self.result, self.agent, self.best, *metrics]
+        results = [self.result, self.agent, self.best, *metrics]
+        return [*self._clip_files(), self.config, *results, *copies_in(self.path)]
 
     def _clip_files(self) -> list[Path]:
         found = [x for x in self.videos.glob("*") if re.fullmatch(r"\d+\.(mp4|gif)", x.name)]

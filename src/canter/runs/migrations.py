@@ -35,6 +35,7 @@ ADDED_IN_VERSION_2: Values = {
 ADDED_TO_LEARNERS_IN_VERSION_2: dict[str, Values] = {
     "gae_lambda": {"hold": 1, "hold_until": None, "hold_share": None},
     "value_clip": {"adaptive_kl": None, "final_gae_lambda": None, "wait_for_reward": False},
+    "held_out": {"held_out_part": "last"},
     "schedule": {"final_rate_share": 0.0},
     "updates_per_step": {"hold": 1, "hold_until": None, "hold_share": None},
     "initial_temperature": {"critic_optimiser": "adam", "atoms": None},

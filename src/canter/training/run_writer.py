@@ -149,6 +149,7 @@ def fixed_settings(settings: Settings) -> Values:
     """The settings that cannot change on resume, as plain data by dotted key."""
     fixed: Values = {"rewards": list(settings.streams)}
     fixed |= {name: "on" if getattr(settings, name) else None for name in OPTIONAL_SECTIONS}
+    del fixed["data"]  # It shapes no tensor, and a resume may take its demonstrations elsewhere.
     fixed |= {key: value for key, field, value in each_setting(settings) if is_fixed(field)}
     # The whole section, so that a critic that comes or goes changes a key that both runs have.
     fixed["network.critic"] = settings.network.critic_overrides or None

@@ -1,0 +1,1 @@
+"""Tables of logged steps as demonstrations: CSV, Parquet, Arrow, and Python objects."""
