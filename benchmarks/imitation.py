@@ -13,8 +13,9 @@ import numpy as np
 from harness import CANTER, HERE, print_header, print_row, run, score, steady_rate, train
 
 from canter.demos.finding import read_recording
-from canter.experience.demonstrations import DemoSettings, held_out_from
-from canter.learners.bc import BCSettings
+from canter.experience.demonstrations import DemoSettings
+from canter.experience.held_out import last_episodes
+from canter.learners.settings import OfflineLearnerSettings
 
 EXPERTS = {
     "CartPole-v1": {"steps": 50_000},
@@ -135,7 +136,7 @@ def _random_return(name: str, episodes: int = 50) -> float:
 
 def _commonest_share(file: Path) -> float:
     recording = read_recording(DemoSettings(demos=str(file)))
-    start = held_out_from(recording.first, BCSettings().held_out)
+    start = last_episodes(recording.first, OfflineLearnerSettings().held_out).held_from
     actions = recording.action["action"][start:][~recording.first[start:]]
     return np.bincount(actions).max() / len(actions)
 

@@ -9,10 +9,12 @@ from canter.tasks import register_tasks
 if TYPE_CHECKING:
     from canter.agent.agent import Agent, load
     from canter.commands.compose import compose
+    from canter.commands.estimate import estimate
     from canter.commands.evaluate import evaluate
     from canter.commands.load_critic import load_critic
     from canter.commands.train import resume, train
     from canter.core.errors import CanterError, RunError, UsageError
+    from canter.evaluation.estimates import Estimate
     from canter.evaluation.scores import Score
     from canter.report.document import make_report
     from canter.sb3.importing import import_sb3
@@ -22,12 +24,14 @@ if TYPE_CHECKING:
 __all__ = [
     "Agent",
     "CanterError",
+    "Estimate",
     "Report",
     "RunError",
     "Score",
     "SearchResult",
     "UsageError",
     "compose",
+    "estimate",
     "evaluate",
     "import_sb3",
     "load",
@@ -42,12 +46,14 @@ __all__ = [
 _HOMES = {
     "Agent": "agent.agent",
     "CanterError": "core.errors",
+    "Estimate": "evaluation.estimates",
     "Report": "training.reports",
     "RunError": "core.errors",
     "Score": "evaluation.scores",
     "SearchResult": "tuning.tune",
     "UsageError": "core.errors",
     "compose": "commands.compose",
+    "estimate": "commands.estimate",
     "evaluate": "commands.evaluate",
     "import_sb3": "sb3.importing",
     "load": "agent.agent",

@@ -17,6 +17,7 @@ import canter
 from canter.demos.finding import read_recording
 from canter.demos.fitting import rows_for
 from canter.experience.demonstrations import Demonstrations, DemoSettings
+from canter.experience.held_out import last_episodes
 
 PIER = f"{DEMO_TASKS}:Pier"
 
@@ -125,9 +126,9 @@ def test_arrow_datasets_and_entries_that_the_agent_does_not_see(tmp_path):
 
 def test_whole_episodes_are_held_out_and_every_step_is_dealt_once(dives):
     rows = rows_in(Pier, dives)
+    assert last_episodes(rows.first, 0.2).held_from == np.flatnonzero(rows.first)[8]
+    assert last_episodes(rows.first, 0).held_from == len(rows.first)
     shown = Demonstrations.of(rows, frames=1)
-    assert shown.holding_out(0.2).held_from == np.flatnonzero(rows.first)[8]
-    assert shown.holding_out(0).held_from == len(rows.first)
     steps = shown.as_steps(0, shown.stretch(3) + 2, lanes=3)
     before, after = (
         x.observation["observation"][steps.decided] for x in (steps.before, steps.after)

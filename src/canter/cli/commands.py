@@ -9,6 +9,7 @@ import typer
 
 import canter
 from canter.cli import outcomes
+from canter.cli.evaluating import evaluate
 from canter.cli.help_text import PlainHelp
 from canter.cli.importing import import_command
 from canter.cli.options import (
@@ -72,12 +73,12 @@ def train(
         str,
         typer.Argument(
             metavar="TARGET",
-            help="A Gymnasium id, file.py:make, a YAML file, a Unity player, or demonstrations.",
+            help="A Gymnasium id, file.py:make, a YAML file, a Unity player, a table or a dataset.",
         ),
     ],
     algo: Annotated[
         str | None,
-        option("--algo", "KIND", "One of ppo, trpo, sac, td3, ddpg, dqn, pqn, softq, poca, bc."),
+        option("--algo", "KIND", "ppo, trpo, sac, td3, ddpg, dqn, pqn, softq, poca, bc or iql."),
     ] = None,
     steps: Steps = None,
     seed: Annotated[int | None, option("--seed", "S", "The seed of all randomness.")] = None,
@@ -102,6 +103,7 @@ def train(
     """Train an agent. Without --steps, until the environment's reward threshold or 1M steps."""
     from canter.commands.start import Caller, train_run
     from canter.config.layers import SettingLayers
+    from canter.config.offline import choose_learner_for_data
     from canter.config.targets import add_target
     from canter.runs.folder import RunFolder
     from canter.runs.seed_folder import SeedFolder
@@ -117,6 +119,7 @@ def train(
         "--from": ("warm_start", warm_start),
     }
     add_flags(layers, assignments, plugins, flags)
+    choose_learner_for_data(layers)
     if distributed and (seeds or not out):
         problem = "trains one seed. Drop --seeds" if seeds else "needs --out, which all ranks share"
         raise canter.UsageError(f"--distributed {problem}.")
@@ -176,62 +179,7 @@ def resume(
 app.command(cls=PlainHelp)(tune)
 
 
-@app.command("eval", cls=PlainHelp)
-def evaluate(
-    run: RunOrAgent,
-    episodes: Episodes = 20,
-    seed: FirstSeed = 0,
-    best: Best = False,
-    latest: Latest = False,
-    behaviour: BehaviourName = None,
-    sample: Sample = False,
-    assignments: EnvAssignments = None,
-    plugins: Plugins = None,
-    as_json: AsJson = False,
-    push: Annotated[
-        float | None, option("--push", "IMPULSE", "Push a character at random. In newton seconds.")
-    ] = None,
-    against: Annotated[
-        str | None, option("--against", "RUN|random", "Count wins against this opponent.")
-    ] = None,
-    video: Annotated[Path | None, option("--video", "FILE", "Write an .mp4 or .gif video.")] = None,
-    render: Annotated[bool, typer.Option("--render", help="Show episodes in a window.")] = False,
-    shown: Annotated[int, typer.Option(metavar="N", min=1, help="Episodes to film or show.")] = 1,
-    bvh: Annotated[Path | None, option("--bvh", "FILE", "Write a character's motion.")] = None,
-    gltf: Annotated[Path | None, option("--gltf", "FILE", "The same, as .glb or .gltf.")] = None,
-    skeleton: SkeletonName = None,
-) -> None:
-    """Score a run's agent over whole episodes."""
-    from canter.commands.evaluate import MotionFiles, score_agent
-    from canter.evaluation.video import RenderOptions
-    from canter.runs.seed_folder import SeedFolder
-    from canter.tasks import names_humanoid
-    from canter.training.display import Display
-
-    freeze_imports()
-    motion = MotionFiles(bvh, gltf, skeleton)
-
-    def score(path: Path) -> "canter.Score":
-        agent, layers = agent_to_play(
-            path, best, latest, behaviour, episodes, seed, assignments, plugins
-        )
-        if push is not None:
-            if not names_humanoid(layers.get("env.id")):
-                raise canter.UsageError("--push is for the character of canter/Mimic-v0.")
-            layers.add({"env.kwargs.push": push}, "--push")
-        with results_only(), Display():
-            others = other_policies(path, behaviour, against, latest=latest)
-            show = RenderOptions(video, render, shown) if video or render else None
-            return score_agent(agent, layers, None, show, others, motion, deterministic=not sample)
-
-    if (parent := SeedFolder(run)).exists and not (video or bvh or gltf):
-        runs = list(parent.runs.values())
-        begun = [each for each in runs if each.agent.exists()] or runs
-        scores = {each.path.name: score(each.path) for each in begun}
-        print(json.dumps(outcomes.pooled(scores)) if as_json else outcomes.of_scores(scores))
-    else:
-        result = score(run)
-        print(json.dumps(result.as_dict()) if as_json else outcomes.of_score(result))
+app.command("eval", cls=PlainHelp)(evaluate)
 
 
 @app.command(cls=PlainHelp)
@@ -269,23 +217,35 @@ def record(
     latest: Latest = False,
     behaviour: BehaviourName = None,
     sample: Sample = False,
+    replay: Annotated[
+        bool, typer.Option("--replay", help="Write all of the run's replay, and play nothing.")
+    ] = False,
     force: Annotated[bool, typer.Option("--force", help="Replace the dataset in --out.")] = False,
     assignments: EnvAssignments = None,
     plugins: Plugins = None,
 ) -> None:
     """Write an agent's episodes as a Minari dataset of demonstrations."""
-    from canter.commands.record import record_agent
+    from canter.agent.file import find_behaviour
+    from canter.commands.record import record_agent, record_replay
+    from canter.config.layers import SettingLayers
     from canter.training.display import Display
 
+    if replay:
+        if best or latest or sample or assignments or (episodes, seed) != (10, 0):
+            raise canter.UsageError(
+                "--replay writes what the run has played already. Leave out the options that "
+                "say how to play: --episodes, --seed, --best, --latest, --sample and --set."
+            )
+        load_plugins(SettingLayers(), plugins)
+        returns = record_replay(find_behaviour(run, behaviour), out, force=force)
+        return print(outcomes.of_dataset(out, returns))
     agent, layers = agent_to_play(
         run, best, latest, behaviour, episodes, seed, assignments, plugins
     )
     with results_only(), Display():
         others = other_policies(run, behaviour, None, latest=latest)
         played = record_agent(agent, layers, others, out, deterministic=not sample, force=force)
-    returns, cut = played.returns, int(played.cut.sum())
-    spread = f"{returns.mean():.5g} +- {returns.std():.3g}"
-    print(f"{out}: {len(returns):,} episodes, return {spread}" + f", {cut} cut short" * bool(cut))
+    return print(outcomes.of_dataset(out, played.returns, int(played.cut.sum())))
 
 
 @app.command(cls=PlainHelp)
@@ -356,14 +316,16 @@ def inspect(
     ] = None,
     skeleton: SkeletonName = None,
     assignments: Annotated[
-        list[str] | None, option("--set", "KEY=VALUE", "One of a clip's settings, as up=z.")
+        list[str] | None,
+        option("--set", "KEY=VALUE", "A clip's setting, as up=z, or a table's, as data.action=u."),
     ] = None,
     plugins: Plugins = None,
     as_json: AsJson = False,
 ) -> None:
-    """Describe a run, agent, model, settings, demonstrations or clip. Nothing it names is run."""
-    from canter.commands.inspect import inspect_path
+    """Describe a run, agent, model, settings, table, dataset or clip. Nothing it names is run."""
+    from canter.commands.inspect import inspect_path, inspect_table
     from canter.config.layers import SettingLayers
+    from canter.demos.tables.sources import is_table
     from canter.mlagents.inspection import inspect_trainer_file
     from canter.runs.yaml_files import format_yaml
     from canter.tasks import CLIP_SUFFIXES
@@ -376,9 +338,14 @@ def inspect(
 
             add_flags(layers := SettingLayers(), assignments, None, {})
             description = inspect_clip(path, layers.values, preview, skeleton)
+        elif is_table(path) and not (preview or skeleton):
+            add_flags(layers := SettingLayers(), assignments, None, {})
+            description = inspect_table(path, layers)
         elif preview or assignments or skeleton:
             flags = "--skeleton, --preview and --set"
-            raise canter.UsageError(f"{flags} are for motion clips, and not {path}.")
+            raise canter.UsageError(
+                f"{flags} are for motion clips, and not {path}. A table takes --set too."
+            )
         else:
             description = inspect_trainer_file(path) or inspect_path(path)
     print(json.dumps(description) if as_json else format_yaml(description).rstrip())

@@ -17,6 +17,13 @@ if TYPE_CHECKING:
     from canter.commands.evaluate import OtherPolicies
     from canter.config.layers import SettingLayers
 
+_FOR_PLAYING = (
+    r"env\b|evaluation\.(env|max_steps)\b",
+    "env.*, evaluation.env.* and evaluation.max_steps",
+)
+_FOR_DATA = r"data\b|rewards\.extrinsic\.gamma\b", "data.* and rewards.extrinsic.gamma"
+"""The keys that `--set` may change for a trained agent, as a pattern and in words."""
+
 
 def option(name: str, metavar: str, description: str) -> Any:
     """A Typer option whose help does not show its default."""
@@ -106,6 +113,32 @@ def load_plugins(layers: "SettingLayers", plugins: list[Path] | None) -> None:
         layers.load_plugins()
 
 
+def settings_beside(
+    run: Path, assignments: list[str] | None, plugins: list[Path] | None, *, has_data: bool = False
+) -> "SettingLayers":
+    """Return the settings of a run, or of the folder that an agent file is in, with the flags.
+
+    `--set` may change the environment or, with `has_data`, how that data is read and discounted.
+    """
+    from canter.config.layers import SettingLayers
+
+    layers = SettingLayers()
+    if (config := (run if run.is_dir() else run.parent) / "config.yaml").is_file():
+        layers.add_file(config)
+    load_plugins(layers, plugins)
+    pattern, keys = _FOR_DATA if has_data else _FOR_PLAYING
+    for text in assignments or []:
+        if not re.match(pattern, text.lstrip()):
+            raise UsageError(f"--set {text}: only {keys} can change here.")
+        layers.add_assignment(text)
+    return layers
+
+
+def names_env(layers: "SettingLayers") -> bool:
+    """Whether the settings name an environment that an agent could play."""
+    return layers.get("env.id") is not None or layers.get("evaluation.env.id") is not None
+
+
 def agent_to_play(
     run: Path,
     best: bool,
@@ -116,25 +149,13 @@ def agent_to_play(
     assignments: list[str] | None,
     plugins: list[Path] | None,
 ) -> tuple["canter.Agent", "SettingLayers"]:
-    """Load the agent for `eval` or `record`, and its run's settings with the flags applied.
-
-    `run` is a run folder, or an agent file, whose settings are read from the folder that it is in.
-    """
-    from canter.config.layers import SettingLayers
+    """Load the agent for `eval` or `record`, and its run's settings with the flags applied."""
     from canter.training.display import Display
 
-    layers = SettingLayers()
-    if (config := (run if run.is_dir() else run.parent) / "config.yaml").is_file():
-        layers.add_file(config)
-    load_plugins(layers, plugins)
-    for text in assignments or []:
-        if not re.match(r"\s*(env\b|evaluation\.(env|max_steps)\b)", text):
-            keys = "env.*, evaluation.env.* and evaluation.max_steps"
-            raise UsageError(f"--set {text}: only {keys} can change here.")
-        layers.add_assignment(text)
+    layers = settings_beside(run, assignments, plugins)
     with Display():
         agent = canter.load(run, best=best, latest=latest, behaviour=behaviour)
-    if layers.get("env.id") is None and layers.get("evaluation.env.id") is None:
+    if not names_env(layers):
         raise UsageError(f"{run} names no environment. Give one with --set env.id=ID.")
     layers.add({"evaluation.episodes": episodes, "seed": seed}, "")
     return agent, layers

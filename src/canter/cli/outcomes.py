@@ -1,12 +1,16 @@
 """Formats the results that the commands print when they are done."""
 
+import json
 import statistics
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from canter.agent.result import RunOutcome
+    from canter.evaluation.estimates import Estimate
     from canter.evaluation.scores import Score
 
 
@@ -47,6 +51,21 @@ def of_score(score: "Score") -> str:
     played += f" in {score.episodes} games" * (len(score.returns) != score.episodes)
     info = "".join(f"\n  info/{key} {value:.5g}" for key, value in score.info.items())
     return f"return {spread} over {played}{cut}{faults}{success}{info}"
+
+
+def of_estimates(estimates: Mapping[str, "Estimate"], *, as_json: bool) -> str:
+    """Format the estimate of each seed, by the name of its folder."""
+    if as_json:
+        return json.dumps({"seeds": {name: each.as_dict() for name, each in estimates.items()}})
+    return "\n".join(f"{name}: {each}" for name, each in estimates.items())
+
+
+def of_dataset(folder: Path, returns: "np.ndarray", cut: int = 0) -> str:
+    """Format the number of episodes that were written to `folder`, and their mean return."""
+    spread = f"{returns.mean():.5g} +- {returns.std():.3g}"
+    return f"{folder}: {len(returns):,} episodes, return {spread}" + f", {cut} cut short" * bool(
+        cut
+    )
 
 
 def pooled(scores: Mapping[str, "Score"]) -> dict[str, Any]:

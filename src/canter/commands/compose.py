@@ -1,6 +1,5 @@
 """Composing runs of soft Q-learning: a new sampler for the sum of their Q-functions."""
 
-import functools
 import logging
 import math
 import os
@@ -17,7 +16,9 @@ import numpy as np
 
 from canter.agent.agent import Agent
 from canter.agent.file import Provenance, find_agent, read_agent, write_agent
+from canter.commands.replays import read_replay
 from canter.config.file import config_text
+from canter.config.paths import table_copies
 from canter.config.resolve import resolve
 from canter.config.settings import Settings
 from canter.core.devices import weighted_mean
@@ -27,9 +28,7 @@ from canter.core.repetition import repeat
 from canter.core.seeds import Purpose, draw_keys, generator
 from canter.core.settings import parse_count
 from canter.core.system.runtime import configure_jax
-from canter.core.tensors import Tensors
 from canter.core.trees import PyTree, all_finite, as_key, take, to_device, updated
-from canter.distributed.layouts import separated
 from canter.experience.tape import Tape
 from canter.learners.softq import SoftQSettings, sampler_loss
 from canter.maths.optimiser import Adam
@@ -41,8 +40,7 @@ from canter.runs.folder import RunFolder
 from canter.runs.metrics import MetricsWriter
 from canter.runs.replacement import replacing_run
 from canter.training.display import Display
-from canter.training.pipeline import Pipeline, stored_lanes
-from canter.training.run_writer import COMPOSED, Manifest, read_config
+from canter.training.run_writer import COMPOSED, read_config
 
 log = logging.getLogger(__name__)
 
@@ -93,7 +91,8 @@ def compose(
             with replacing_run(folder.path) as replacement:
                 (staged := replacement.staged(folder)).begin()
                 write_agent(staged.agent, policy, provenance)
-                staged.write_config(config_text(parents[0].settings, folder.path))
+                tables = table_copies(parents[0].settings.model_dump())
+                staged.write_config(config_text(parents[0].settings, folder.path), tables)
                 with closing(MetricsWriter(staged.path, 0)) as metrics:
                     for row in rows:
                         metrics.append(row)
@@ -110,36 +109,12 @@ class ParentRun:
 
     @classmethod
     def read(cls, path: Path, policy: Policy) -> Self:
-        folder, prefix = RunFolder(path), f"{policy.behaviour.name}.tape."
-        shares = _replay_shares(folder, prefix) if path.is_dir() else []
-        filled = [share for share in shares if share[f"{prefix}ring.size"].max() >= 2]
-        if not filled:
+        if not (tapes := read_replay(path, policy.behaviour)):
             raise UsageError(
                 f"{path} kept no replay, on whose states the new sampler would be trained. "
                 "Give a run folder that has taken steps, with its checkpoints."
             )
-        settings = resolve(read_config(folder))
-        pipeline = Pipeline.create(settings, policy.behaviour, blank=True)
-        lanes, devices = stored_lanes(filled[0], policy.behaviour), len(shares)
-        empty = jax.jit(lambda: updated(pipeline, extras=()).empty_store(lanes, devices).tape)
-        return cls(settings, [empty().refilled(share, prefix) for share in filled])
-
-
-def _replay_shares(folder: RunFolder, prefix: str) -> list[Tensors]:
-    """Return each device's tape tensors, from the newest checkpoint that is intact on all ranks.
-
-    The list is empty if there is no such checkpoint.
-    """
-    newest = functools.partial(folder.checkpoints.newest, lambda name: prefix in name)
-    limit = None
-    while first := newest(at_most=limit):
-        layout = Manifest.model_validate(first.body).layout
-        others = [newest(rank=rank, at_most=first.step) for rank in range(1, layout.ranks)]
-        parts = [first, *filter(None, others)]
-        if (limit := min(part.step for part in parts)) == first.step:
-            each = layout.devices // layout.ranks
-            return [share for part in parts for share in separated(part.tensors, each)]
-    return []
+        return cls(resolve(read_config(RunFolder(path))), tapes)
 
 
 def _checked_arguments(

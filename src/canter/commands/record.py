@@ -1,22 +1,25 @@
-"""`canter record`: writing an agent's episodes as a Minari dataset."""
+"""`canter record`: writing an agent's episodes, or a run's replay, as a Minari dataset."""
 
 import dataclasses
 from contextlib import ExitStack
 from pathlib import Path
 
+import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 from canter.agent.agent import Agent
+from canter.agent.file import find_agent, read_agent
 from canter.collect.acting_policy import ActingPolicy
 from canter.collect.episodes import Episodes
 from canter.commands.evaluate import OtherPolicies, find_environment, open_runner
+from canter.commands.replays import episodes_in, read_replay
 from canter.config.layers import SettingLayers
-from canter.core.errors import RunError
+from canter.core.errors import RunError, UsageError
 from canter.demos.minari_files import check_free, dataset_writer
 from canter.envs.factory import EnvFactory
 from canter.evaluation.multiagent import SceneEpisodeRunner
 from canter.evaluation.play import play_episodes
-from canter.evaluation.recordings import EpisodeRecorder
+from canter.evaluation.recordings import EpisodeRecorder, episode_recording
 from canter.runs.files import restore_folder
 
 
@@ -55,6 +58,25 @@ def record_agent(
         if not played.lengths.any():
             raise RunError(f"{factory.label} gave NaN or infinity at once, in every episode.")
     return played.at(played.lengths > 0)
+
+
+def record_replay(run: Path, out: Path, *, force: bool) -> np.ndarray:
+    """Write the episodes in the replay of `run` to the folder `out`, and return their returns."""
+    restore_folder(out.resolve() / "data")
+    check_free(out, force=force)
+    policy, provenance = read_agent(find_agent(run))
+    if not (tapes := read_replay(run, policy.behaviour)):
+        raise UsageError(
+            f"{run} has no replay. Give the folder of a run that keeps one, such as sac or dqn, "
+            "with its checkpoints. Without --replay, the agent plays new episodes."
+        )
+    description = f"The replay of {provenance.learner} after {provenance.step:,} steps."
+    returns = []
+    with dataset_writer(out, None, description) as write:
+        for rows in episodes_in(tapes):
+            write(episode := episode_recording(policy.behaviour, run.name, rows))
+            returns.append(episode.returns)
+    return np.concatenate(returns)
 
 
 def _spec(factory: EnvFactory) -> EnvSpec | None:

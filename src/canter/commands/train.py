@@ -12,6 +12,7 @@ from canter.commands.continuation import Continuation
 from canter.commands.seeds import resume_seeds, start_seeds
 from canter.commands.start import Caller, train_run
 from canter.config.layers import SettingLayers
+from canter.config.offline import choose_learner_for_data
 from canter.config.targets import add_target
 from canter.core.errors import UsageError
 from canter.core.settings import Values
@@ -87,7 +88,8 @@ def train(
     Args:
         target: A Gymnasium id, `file.py:make`, a YAML settings file, a function or class that
             builds an environment, an environment, or demonstrations to clone.
-        algo: The learner. By default `ppo`, or for a goal environment one with hindsight.
+        algo: The learner. By default `ppo`, or for a goal environment one with hindsight. For data,
+            `iql` if it has rewards, and otherwise `bc`.
         steps: The run's total decisions. By default it ends when an evaluation reaches the
             environment's reward threshold, or at one million.
         seed: All randomness derives from it. 0 unless the settings name another.
@@ -121,6 +123,7 @@ def train(
     layers.add({} if settings is None else settings, "settings")
     named: Values = {"learner.kind": algo, "steps": steps, "seed": seed, "env.count": envs}
     layers.add_given(named | {"warm_start": warm_start})
+    choose_learner_for_data(layers)
     caller = Caller(given, callback, progress, _add_eval_env(layers, eval_env), track)
     folder = None if out is None else Path(out)
     if seeds is None:

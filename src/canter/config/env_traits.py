@@ -38,5 +38,7 @@ class EnvTraits:
     """The number of agents in the behaviour's largest group."""
     is_dataset: bool = False
     """Whether there is no environment, so that `behaviour` comes from demonstrations."""
+    can_estimate: bool = False
+    """Whether those demonstrations have rewards, and steps enough to hold some out."""
     row_bytes: Callable[[Settings], int] | None = None
     """Returns the bytes in one row of the tape, which also depends on the networks' memory."""

@@ -1,6 +1,6 @@
 """The `evaluation` section of the settings."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator
@@ -18,8 +18,15 @@ from canter.core.settings import (
 from canter.envs.settings import EnvSettings
 
 RETURN = "eval/mean_return"
+ESTIMATE = "eval/estimated_return"
+"""What a run with no environment has in place of `RETURN`."""
 _MAY_DIFFER = ("id", "backend", "kwargs", "wrappers", "max_steps", "scored_reward", "timeout")
 """The keys of `env` that evaluation may change. The others shape the agent or place instances."""
+
+
+def is_evaluation(row: Container[str]) -> bool:
+    """Whether a row of metrics holds the results of an evaluation."""
+    return RETURN in row or ESTIMATE in row
 
 
 def _as_format(value: object) -> object:
@@ -47,7 +54,9 @@ class EvaluationSettings(Section):
         None, "The keys of `env` that differ in evaluation, as in `{kwargs: {year: 2025}}`."
     )
     metric: str = setting(
-        RETURN, "The metric by which the best agent is picked, such as `eval/info/profit`."
+        RETURN,
+        "The metric by which the best agent is picked, such as `eval/info/profit`. With no "
+        "environment, `eval/estimated_return`.",
     )
     goal: Literal["max", "min"] = setting("max", "Whether a higher or a lower `metric` is better.")
     patience: Count | None = setting(

@@ -16,6 +16,7 @@ from typing import NamedTuple
 from canter.config import humanoid
 from canter.config.env_traits import EnvTraits
 from canter.config.layers import SettingLayers
+from canter.config.offline import offline_defaults
 from canter.config.presets import preset_defaults
 from canter.config.settings import Settings, problem_of
 from canter.config.validation import GOAL_LEARNER, asks_for_hindsight, validate
@@ -163,7 +164,7 @@ def _for_instances(sources: _Sources) -> Values:
 
     Unity and a user's own object default to one environment and no evaluation. A Unity player is
     slow to start. A user's object may be a robot or hold a connection, so it is copied only on
-    request. Self-play, and a dataset with no environment, default to no evaluation too.
+    request. Self-play defaults to no evaluation too.
     """
     layers, env, inherited = sources
     kind = _named_learner(layers, inherited)
@@ -172,8 +173,8 @@ def _for_instances(sources: _Sources) -> Values:
         # In self-play, the return does not measure progress.
         evaluates = not is_single and layers.get("self_play") is None
     else:
-        evaluates = not (env.is_dataset or (is_single and not layers.get("evaluation")))
-    evaluates |= bool(layers.get("evaluation.env")) and not env.is_dataset
+        evaluates = not is_single or bool(layers.get("evaluation"))
+    evaluates |= bool(layers.get("evaluation.env"))
     count = env.count or (1 if is_single and not (kind and is_offline(kind)) else None)
     return merge(
         {"env": {"count": count}} if count else {},
@@ -226,6 +227,10 @@ def _fit_learner(sources: _Sources, settings: Settings) -> Values:
     if learner.reads_groups and env.group_size > 1:
         return merge(defaults, {"learner": {"group_size": env.group_size}})
     return defaults
+
+
+def _fit_offline(sources: _Sources, settings: Settings) -> Values:
+    return offline_defaults(sources.env, settings)
 
 
 def _fit_cloning(sources: _Sources, settings: Settings) -> Values:
@@ -286,6 +291,7 @@ def _fit_replay(sources: _Sources, settings: Settings) -> Values:
 _FITTING_RULES = (
     _fit_instance_limit,
     _fit_learner,
+    _fit_offline,
     _fit_cloning,
     _fit_sequences,
     _fit_agents,

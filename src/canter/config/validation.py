@@ -40,6 +40,7 @@ def validate(layers: SettingLayers, defaults: Values) -> Settings:
     with layers.locating():
         _check_demonstrations(settings)
         _check_shifts(settings)
+        _check_anchor(settings)
         _check_rate_is_used(layers, settings)
         settings.evaluation.applied_to(settings.env)  # For its errors.
         _check_atari(layers, settings)
@@ -82,6 +83,16 @@ def _check_shifts(settings: Settings) -> None:
         raise SettingError(
             "replay.shift", f"{problem} Turn off this or network.subtract_background."
         )
+
+
+def _check_anchor(settings: Settings) -> None:
+    if not (settings.replay and settings.replay.anchor):
+        return
+    if not LEARNERS[kind := settings.learner.kind].follows_anchor:
+        raise SettingError("replay.anchor", f"{kind} has no such loss. Use sac, td3 or dqn.")
+    if not settings.warm_start:
+        fix = for_caller(command="--from", python="warm_start=")
+        raise SettingError("replay.anchor", f"there is no policy to stay near. Give one as {fix}.")
 
 
 def _check_rate_is_used(layers: SettingLayers, settings: Settings) -> None:

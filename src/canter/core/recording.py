@@ -48,6 +48,11 @@ class Recording:
         return np.append(self.first[1:], True)
 
     @property
+    def has_rewards(self) -> bool:
+        """Whether any step has a reward other than zero."""
+        return bool(np.any(self.reward, where=~self.first))
+
+    @property
     def returns(self) -> np.ndarray:
         """Each episode's undiscounted return, in the rewards that the file holds."""
         return np.bincount(np.cumsum(self.first) - 1, self.reward * ~self.first)

@@ -169,6 +169,15 @@ class Window(eqx.Module):
     """Shaped like `weights`: the weight of a behaviour-cloning loss on each transition, if any."""
 
 
+class Anchor(eqx.Module):
+    """The actions of an earlier policy, which a learner's own actions are to stay near."""
+
+    action: Action
+    """`[trained * batch]`: that policy's most likely action in each trained row of a batch."""
+    weight: jax.Array
+    """A scalar: the weight of the loss, as a multiple of the mean size of the Q-values."""
+
+
 class Batch(eqx.Module):
     """The input of a learner's update: the fields of a `Window`, plus rewards and discounts."""
 
@@ -180,3 +189,4 @@ class Batch(eqx.Module):
     """`float32[length, batch, stream]`: each stream's gamma, or zero where bootstrapping stops."""
     weights: jax.Array
     imitation: jax.Array | None = None
+    anchor: Anchor | None = None

@@ -9,8 +9,8 @@ import numpy as np
 from canter.collect.episodes import StepOutcomes
 from canter.core.behaviour import Behaviour
 from canter.core.recording import Recording
-from canter.core.records import INFO, Steps
-from canter.core.trees import take, updated
+from canter.core.records import INFO, Rows, Steps
+from canter.core.trees import PyTree, take, updated
 from canter.evaluation.play import PlayedSteps
 
 
@@ -31,6 +31,8 @@ class EpisodeRecorder:
 
     def on_steps(self, played: PlayedSteps) -> None:
         steps, outcomes = played.steps, StepOutcomes.of(played.steps)
+        # These are not recorded, and only the blocks in which an episode ends may have them.
+        steps = updated(steps, own_reward=None, ended_by=None, final_info={})
         kept, ends = np.asarray(steps.kept), outcomes.ends
         numbers = np.cumsum(outcomes.first, axis=0)  # 0 is the episode that a lane was already in.
         for lane in np.flatnonzero((outcomes.decided | outcomes.first).any(0)).tolist():
@@ -60,25 +62,32 @@ class EpisodeRecorder:
 
         The first row holds the initial observation, with a zero action and reward.
         """
-        behaviour, leaves = self._behaviour, self._behaviour.observation.leaves
         inputs = jax.tree.map(lambda x, y: np.concatenate([x[:1], y]), steps.before, steps.after)
-        rows = jax.tree.map(
+        led = jax.tree.map(
             lambda x: np.insert(x, 0, 0, axis=0), updated(steps, before=None, after=None)
         )
-        info = {name.removeprefix(INFO): column for name, column in rows.extras.items()}
+        extras = dict(led.extras)
         if steps.last[-1] and steps.success[-1] >= 0:
-            info.setdefault("is_success", rows.last & (rows.success > 0))
-        return Recording(
-            self._label,
-            behaviour.observation.with_image_size(None),
-            behaviour.action,
-            {name: leaves[name].as_given(x) for name, x in inputs.observation.items()},
-            behaviour.codec.decode(rows.action.continuous, rows.action.discrete),
-            rows.reward,
-            first=np.arange(len(rows.reward)) == 0,
-            terminal=rows.terminal,
-            mask=inputs.mask if behaviour.masked else None,
-            info=info,
-            action_repeat=behaviour.action_repeat,
-            dropped=behaviour.dropped,
-        )
+            extras.setdefault(INFO + "is_success", led.last & (led.success > 0))
+        flags = led.first, led.last, led.terminal
+        rows = Rows(inputs, led.action, led.reward, *flags, inputs.memory, extras)
+        return episode_recording(self._behaviour, self._label, rows)
+
+
+def episode_recording(behaviour: Behaviour, label: str, rows: PyTree) -> Recording:
+    """Convert the `Rows` of one episode, as `[row]` NumPy arrays, to the environment's form."""
+    leaves, seen = behaviour.observation.leaves, rows.policy_input
+    return Recording(
+        label,
+        behaviour.observation.with_image_size(None),
+        behaviour.env_action,
+        {name: leaves[name].as_given(x) for name, x in seen.observation.items()},
+        behaviour.codec.decode(rows.action.continuous, rows.action.discrete),
+        rows.reward,
+        first=np.arange(len(rows.reward)) == 0,
+        terminal=rows.terminal,
+        mask=seen.mask if behaviour.masked else None,
+        info={name.removeprefix(INFO): column for name, column in rows.extras.items()},
+        action_repeat=behaviour.action_repeat,
+        dropped=behaviour.dropped,
+    )

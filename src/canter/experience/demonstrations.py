@@ -9,16 +9,17 @@ import numpy as np
 
 from canter.core.records import Rows, Steps
 from canter.core.settings import Section, setting
-from canter.core.trees import take, updated
+from canter.core.trees import take
+from canter.experience.held_out import Split
 from canter.experience.ring import Ring
-from canter.experience.tape import Tape
+from canter.experience.tape import Tape, copied_in_pieces
 
 
 class DemoSettings(Section):
     """The settings shared by every section that reads demonstrations."""
 
     demos: str | None = setting(
-        None, "A Minari dataset's folder or id, a .demo file, or a folder of .demo files."
+        None, "A table, a Minari dataset's folder or id, a .demo file, or a folder of .demo files."
     )
     action_shift: bool | Literal["auto"] = setting(
         "auto",
@@ -37,29 +38,43 @@ class Demonstrations(eqx.Module):
 
     tape: Tape
     held_from: jax.Array
-    """The position of the first row that behavioural cloning holds out for validation."""
+    """The position of the first row that an offline learner does not train on."""
 
     @classmethod
-    def of(cls, rows: Rows, frames: int, pads_with_zeros: bool = False) -> Self:
-        """Build demonstrations from `rows` with one leading axis, with none held out.
+    def of(
+        cls, rows: Rows, frames: int, pads_with_zeros: bool = False, split: Split | None = None
+    ) -> Self:
+        """Build demonstrations from `rows` with one leading axis, in the order of `split`.
 
-        `frames` and `pads_with_zeros` say how observations are stacked, as in `Tape`.
+        `frames` and `pads_with_zeros` say how observations are stacked, as in `Tape`. Without a
+        `split`, nothing is held out.
         """
         count = len(rows.first)
+        order = split or Split(count)
+
+        def on_device(column: np.ndarray) -> jax.Array:
+            if len(order.starts) == 1:  # In order. A CPU then shares an aligned array's memory.
+                return jax.device_put(column[:, None])
+
+            def piece(positions: slice) -> np.ndarray:
+                return column[order.rows(np.arange(*positions.indices(count))), None]
+
+            empty = jnp.zeros((count, 1, *column.shape[1:]), column.dtype)
+            return copied_in_pieces(empty, piece, count)
+
         ring = Ring(jnp.zeros(1, jnp.int32), jnp.full(1, count, jnp.int32), count)
-        tape = Tape(jax.device_put(take(rows, np.s_[:, None])), ring, frames, pads_with_zeros)
-        return cls(tape, jnp.int32(count))
+        tape = Tape(jax.tree.map(on_device, rows), ring, frames, pads_with_zeros)
+        return cls(tape, jnp.int32(order.held_from))
 
     def __str__(self) -> str:
-        first = np.asarray(self.tape.rows.first)[:, 0]
-        held = (~first[int(self.held_from) + 1 :]).sum()
+        first, held = np.asarray(self.tape.rows.first), self.held_steps
         counts = f"{(~first).sum():,} demonstrated steps in {first.sum():,} episodes"
         return counts + f", of which {held:,} steps are held out" * bool(held)
 
-    def holding_out(self, share: float) -> Self:
-        """A copy that holds out about this `share` of the rows, taken from the end."""
-        first = np.asarray(self.tape.rows.first)[:, 0]
-        return updated(self, held_from=jnp.int32(held_out_from(first, share)))
+    @property
+    def held_steps(self) -> int:
+        """The number of held-out transitions."""
+        return int((~np.asarray(self.tape.rows.first)[int(self.held_from) + 1 :]).sum())
 
     def as_steps(self, start: int, ticks: int, lanes: int) -> Steps:
         """Return some of the demonstrations as a collector's `Steps`, `[ticks, lanes]`.
@@ -89,15 +104,3 @@ class Demonstrations(eqx.Module):
     def stretch(self, lanes: int) -> int:
         """How many ticks `as_steps` needs to cover all steps with this many `lanes`."""
         return -(-(self.tape.ring.capacity - 1) // lanes)
-
-
-def held_out_from(first: np.ndarray, share: float) -> int:
-    """Return the position from which to hold out about `share` of the rows.
-
-    `first` flags the rows that start an episode. The position is an episode's start, because
-    neighbouring steps are nearly alike. An episode is split only if there is no other episode.
-    """
-    wanted, episode_starts = round((1 - share) * len(first)), np.flatnonzero(first)
-    before = np.cumsum(~first)[episode_starts]
-    edges = episode_starts[(before > 0) & (before < (~first).sum())]
-    return edges[np.abs(edges - wanted).argmin()] if len(edges) and share else max(wanted, 2)

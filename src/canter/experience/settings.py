@@ -10,6 +10,7 @@ class ReplaySettings(DemoSettings):
     """The replay buffer's size and sampling.
 
     If `demos` is set, the buffer starts with their steps, which are overwritten like any others.
+    With a `demo_share`, they are kept apart instead.
     """
 
     size: Count = setting(
@@ -40,3 +41,19 @@ class ReplaySettings(DemoSettings):
     final_importance: Number | None = setting(
         1.0, "`importance` moves linearly to this. Null keeps it constant.", traced=True, ge=0, le=1
     )
+    demo_share: Number | None = setting(
+        None,
+        "The share of each batch that is drawn from `demos`, which then stay out of the buffer. "
+        "After an offline run, 0.5.",
+        gt=0,
+        lt=1,
+    )
+    anchor: Number = setting(
+        0.0,
+        "The first weight of a loss that keeps the actions near those of the `warm_start` policy, "
+        "as a multiple of the size of the Q-values. After an offline run, 10.",
+        fixed=True,
+        traced=True,
+        ge=0,
+    )
+    anchor_half_life: Count = setting(1000, "The gradient steps in which that weight halves.", ge=1)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Self
 
 import equinox as eqx
@@ -14,7 +15,7 @@ from canter.core.tensors import Tensors, from_tensors, static, stored, to_tensor
 from canter.core.trees import concatenated, merge_leading, select, take, to_device, updated
 from canter.experience.ring import Ring
 
-_PIECE_BYTES = 2**24
+_PIECE_BYTES, _PIECE_ROWS = 2**24, 2**18
 
 
 class Tape(eqx.Module):
@@ -143,12 +144,22 @@ _write_from = jax.jit(
 
 
 def _refill(column: jax.Array, saved: np.ndarray) -> jax.Array:
-    """Copy `saved` into `column` piece by piece, so that a large replay is never held twice."""
-    if not saved.size:
+    return copied_in_pieces(column, saved.__getitem__, len(saved))
+
+
+def copied_in_pieces(
+    column: jax.Array, piece: Callable[[slice], np.ndarray], count: int
+) -> jax.Array:
+    """Return `column` with its first `count` rows replaced. `piece` gives a slice of the new rows.
+
+    `column` is donated, and the rows are copied a few at a time, so a large one is not held twice.
+    """
+    if not column.size:
         return column
-    rows = max(_PIECE_BYTES // saved[0].nbytes, 1)
-    for start in range(0, len(saved), rows):
-        column = _write_from(column, np.asarray(saved[start : start + rows]), start)
+    rows = min(max(_PIECE_BYTES * len(column) // column.nbytes, 1), _PIECE_ROWS)
+    for start in range(0, count, rows):
+        column = _write_from(column, np.asarray(piece(slice(start, start + rows))), start)
+        column.block_until_ready()  # Or else all the pieces could wait in memory at once.
     return column
 
 

@@ -130,6 +130,10 @@ class Learner(eqx.Module):
     """Whether the learner needs groups of agents. Rows then hold the columns of `core.groups`."""
     offline: ClassVar[bool] = False
     """Whether the learner trains on the demonstrations in `cloning.demos` alone, and never acts."""
+    needs_rewards: ClassVar[bool] = False
+    """Whether an offline learner refuses demonstrations whose rewards are all zero."""
+    follows_anchor: ClassVar[bool] = False
+    """Whether a replay learner has a loss for `Transitions.anchor`, as `replay.anchor` needs."""
 
     policy: eqx.AbstractVar[Policy]
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from canter.core.devices import per_device, weighted_mean, weighted_means
-from canter.core.hyperparameters import traced
+from canter.core.hyperparameters import is_nonzero, traced
 from canter.core.records import Action, Metrics, Rows, Window
 from canter.core.repetition import repeat
 from canter.core.settings import Count, Number, setting
@@ -19,6 +19,10 @@ from canter.learners.settings import LearnerSettings
 from canter.maths.optimiser import Adam
 from canter.networks.body import Dropout
 from canter.networks.policy import Policy
+from canter.networks.preprocessing import Inputs
+
+_MOST_ASSESSED = 2048
+"""At most this many held-out decisions are scored. A larger set is subsampled evenly."""
 
 
 class CloningSettings(DemoSettings):
@@ -85,19 +89,26 @@ def draw_demonstrated(
 
 
 def cloning_terms(
-    policy: Policy, rows: Rows, valid: jax.Array, dropout: Dropout | None = None
+    policy: Policy,
+    inputs: Inputs,
+    rows: Rows,
+    action: Action,
+    valid: jax.Array,
+    dropout: Dropout | None = None,
 ) -> dict[str, jax.Array]:
     """Return each step's cloning losses and accuracy by name, each `[time * batch]`.
+
+    `action[time * batch]` was taken in the `rows`, and `inputs` is `policy.read(rows)`.
 
     `loss` is the squared error of the most likely continuous action, plus the cross-entropy of the
     discrete choices. `width_loss` fits the Gaussian's standard deviation to that error, and trains
     no other weights. `accuracy` is whether every discrete branch is predicted correctly. All three
     are zero where a step is not `valid`.
     """
-    decided, action, actor = take(rows, slice(-1)), _actions(rows), policy.actor
+    actor = policy.actor
     action = updated(action, continuous=action.continuous.clip(*policy.behaviour.codec.limits))
-    features, _ = actor.trunk(policy.read(decided), decided.policy_input.memory[0])
-    hidden, mask = actor.body(features, dropout), merge_leading(decided.policy_input.mask)
+    features, _ = actor.trunk(inputs, rows.policy_input.memory[0])
+    hidden, mask = actor.body(features, dropout), merge_leading(rows.policy_input.mask)
     distribution, held = actor.head(hidden, mask), actor.head(jax.lax.stop_gradient(hidden), mask)
     gaussian = updated(held.continuous, mean=jax.lax.stop_gradient(held.continuous.mean))
     terms = {
@@ -106,6 +117,44 @@ def cloning_terms(
         "accuracy": (distribution.discrete.mode() == action.discrete).all(-1),
     }
     return {name: jnp.where(valid.ravel(), term, 0) for name, term in terms.items()}
+
+
+def window_terms(
+    policy: Policy, rows: Rows, valid: jax.Array, dropout: Dropout | None = None
+) -> dict[str, jax.Array]:
+    """Return the `cloning_terms` of a window's transitions, given its `[time + 1, batch]` rows."""
+    decided = take(rows, slice(-1))
+    return cloning_terms(policy, policy.read(decided), decided, _actions(rows), valid, dropout)
+
+
+def cloning_metrics(
+    policy: Policy, prefix: str, terms: dict[str, jax.Array], weights: jax.Array
+) -> Metrics:
+    """Return the mean loss of `cloning_terms` and, with discrete actions, the mean accuracy."""
+    names = ["loss", *["accuracy"] * bool(policy.behaviour.codec.branches)]
+    return weighted_means({prefix + name: terms[name] for name in names}, weights.ravel())
+
+
+def held_out_metrics(learner: Learner, demos: Demonstrations) -> Metrics:
+    """Return the cloning loss and accuracy on the held-out rows, or NaN if there are none."""
+    length, rows = learner.policy.settings.window[1], demos.tape.ring.capacity
+    count = -(-min(rows, _MOST_ASSESSED) // length)
+    stride = jnp.maximum((rows - demos.held_from) / count, length)
+    starts = demos.held_from + (stride * jnp.arange(count)).astype(jnp.int32)
+    window = demo_windows(learner, demos, starts, length)
+    terms = window_terms(learner.policy, window.rows, window.valid)
+    metrics = cloning_metrics(learner.policy, "cloning/held_out_", terms, window.weights)
+    return {name: jnp.where(window.valid.any(), x, jnp.nan) for name, x in metrics.items()}
+
+
+def dropout_of(share: float, key: jax.Array) -> Dropout | None:
+    """Return a dropout that zeroes this `share` of each layer's units, or None if that is zero."""
+
+    def dropout(layer: int, units: jax.Array) -> jax.Array:
+        is_kept = jax.random.bernoulli(jax.random.fold_in(key, layer), 1 - share, units.shape)
+        return units * is_kept / (1 - share)
+
+    return dropout if is_nonzero(share) else None
 
 
 def _actions(rows: Rows) -> Action:
@@ -170,7 +219,7 @@ class Cloner(eqx.Module):
             metrics = weighted_means({"cloning/kept_share": is_kept}, weights)
 
         def loss(trained: PyTree) -> jax.Array:
-            terms = cloning_terms(policy.with_weights(trained), window.rows, is_kept)
+            terms = window_terms(policy.with_weights(trained), window.rows, is_kept)
             return weighted_mean(terms["loss"], weights)
 
         metrics["cloning/loss"], gradient = jax.value_and_grad(loss)(policy.weights)

@@ -11,15 +11,21 @@ from canter.core.records import Batch, Metrics
 from canter.core.repetition import trailed
 from canter.core.settings import Count, Number, Values, merge, setting
 from canter.core.tensors import stored
-from canter.core.trees import updated
+from canter.core.trees import merge_leading, updated
 from canter.learners import replay_defaults
 from canter.learners.base import Problem, Update
 from canter.learners.q_learner import QLearner, QLearnerSettings, QNetwork
 from canter.learners.settings import ReplayLearnerSettings
 from canter.learners.transitions import Transitions
+from canter.maths.distributions import best_choices, one_hot
 from canter.maths.optimiser import Adam
 from canter.networks.layers import Initialiser
 from canter.networks.policy import Policy
+
+_MARGIN = 0.01
+"""By how much an anchor's choice is to lead, as a share of the mean size of the Q-values."""
+_MARGIN_WEIGHT = 0.01
+"""TD errors are far smaller than Q-values, so an unscaled margin loss would drown the TD loss."""
 
 
 class DQNSettings(QLearnerSettings, ReplayLearnerSettings):
@@ -38,6 +44,7 @@ class DQN(QLearner):
     """Double DQN, with epsilon-greedy exploration and a target network."""
 
     Settings = DQNSettings
+    follows_anchor = True
     defaults = merge(
         replay_defaults.DEFAULTS,
         {
@@ -101,7 +108,9 @@ class DQN(QLearner):
     def _loss(
         self, network: QNetwork, transitions: Transitions, targets: jax.Array
     ) -> tuple[jax.Array, tuple[jax.Array, Metrics]]:
-        values = self._chosen_values(network, transitions.rows, transitions.action)
+        rows = transitions.rows
+        all_values = network.over(updated(self.policy, shared=network.shared).read(rows), rows)
+        values = self._of(all_values, transitions.action.discrete)
         errors, limit = values - targets, self.settings.huber
         losses = jnp.square(errors) / 2
         if limit is not None:  # Huber's loss, whose slope stops growing at the limit.
@@ -109,4 +118,26 @@ class DQN(QLearner):
             losses = jnp.where(sizes > limit, limit * (sizes - limit / 2), losses)
         loss = weighted_mean(losses.mean(-1), transitions.weights)
         value = weighted_mean(values.sum(-1), transitions.weights)
-        return loss, (jnp.abs(errors).sum(-1), {"critic/loss": loss, "critic/value": value})
+        metrics = {"critic/loss": loss, "critic/value": value}
+        if transitions.anchor:
+            loss += weighted_mean(
+                self._margin_loss(all_values.sum(1), transitions), transitions.weights
+            )
+        return loss, (jnp.abs(errors).sum(-1), metrics)
+
+    def _margin_loss(self, values: jax.Array, transitions: Transitions) -> jax.Array:
+        """Return a loss `[sample]` that keeps the anchor's choices the best (Hester et al. 2018).
+
+        `values` is `[sample, choice]`. The loss is how far the best other choice of each branch
+        leads the anchor's, which is asked to lead by a margin.
+        """
+        assert transitions.anchor
+        branches = self.policy.behaviour.codec.branches
+        anchored = one_hot(transitions.anchor.action.discrete, branches)
+        own = (values * anchored).sum(-1) / len(branches)
+        margin = _MARGIN * jax.lax.stop_gradient(weighted_mean(jnp.abs(own), transitions.weights))
+        handicapped = values + margin * (1 - anchored)
+        mask = merge_leading(transitions.rows.policy_input.mask)
+        best = one_hot(best_choices(handicapped, branches, mask), branches)
+        lead = (handicapped * (best - anchored)).sum(-1) / len(branches)
+        return transitions.anchor_loss(_MARGIN_WEIGHT * lead, own)

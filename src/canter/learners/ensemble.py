@@ -14,11 +14,10 @@ from canter.core.tensors import stored
 from canter.core.trees import PyTree, blended, filled, updated
 from canter.learners.settings import ActorCriticSettings
 from canter.learners.transitions import Transitions
-from canter.maths.distributions import one_hot
 from canter.maths.muon import new_optimiser
 from canter.maths.optimiser import Adam
 from canter.maths.return_distributions import Returns, projected
-from canter.networks.critic import QCritic, QInput
+from canter.networks.critic import QCritic, QInput, action_inputs
 from canter.networks.layers import Initialiser
 from canter.networks.policy import Policy
 from canter.networks.preprocessing import Inputs
@@ -104,7 +103,9 @@ class Ensemble(eqx.Module):
         If `action` is None, the policy's most likely action is valued.
         """
         action = policy.actor.over(inputs, rows).mode() if action is None else action
-        return self.least(self._features(self.critics, inputs, rows), *_as_inputs(action, policy))
+        return self.least(
+            self._features(self.critics, inputs, rows), *action_inputs(action, policy)
+        )
 
     def n_step_targets(
         self, policy: Policy, transitions: Transitions, bootstrap: Bootstrap
@@ -211,7 +212,7 @@ class Ensemble(eqx.Module):
         self, critics: Sequence[QCritic], policy: Policy, inputs: Inputs, transitions: Transitions
     ) -> list[QInput]:
         """Each critic's input for the replayed actions."""
-        action = _as_inputs(transitions.action, policy)
+        action = action_inputs(transitions.action, policy)
         return [QInput(x, *action) for x in self._features(critics, inputs, transitions.rows)]
 
     def _at_ends(
@@ -239,12 +240,3 @@ def _lower(first: Returns, second: Returns) -> Returns:
 
 def _cross_entropy(wanted: jax.Array, probs: jax.Array) -> jax.Array:
     return -(wanted * jnp.log(probs + 1e-18)).sum(-1)
-
-
-def _as_inputs(action: Action, policy: Policy) -> tuple[jax.Array, jax.Array]:
-    """Return an action as critics take it: the continuous vector clipped, the choices one-hot.
-
-    The clipping, to [-1, 1], matches the action that the environment received.
-    """
-    choices = one_hot(action.discrete, policy.behaviour.codec.branches)
-    return jnp.clip(action.continuous, -1, 1), choices

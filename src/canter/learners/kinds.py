@@ -19,6 +19,7 @@ LEARNERS = Registry[type[Learner]](
         "softq": "canter.learners.softq:SoftQ",
         "poca": "canter.learners.poca:POCA",
         "bc": "canter.learners.bc:BC",
+        "iql": "canter.learners.iql:IQL",
     },
 )
 

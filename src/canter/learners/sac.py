@@ -70,6 +70,7 @@ class SAC(Learner):
     """
 
     Settings = SACSettings
+    follows_anchor = True
     defaults = merge(
         replay_defaults.DEFAULTS,
         {"learner": {"policy_delay": 1}, "network": {"deviation": "state", "squash": True}},
@@ -168,6 +169,8 @@ class SAC(Learner):
             distribution, actor = actor.in_training(fit.inputs, transitions.rows)
             action, entropies = _draw(distribution, key)
             values = self.ensemble.least(fit.features, *action).sum(-1)
+            if anchor := transitions.anchor:
+                values -= transitions.anchor_loss(distribution.distance_to(anchor.action), values)
             if transitions.imitation is not None:
                 mode = distribution.continuous.mode()
                 values -= transitions.imitation_loss(mode, distribution.discrete)

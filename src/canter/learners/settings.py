@@ -164,6 +164,21 @@ class OfflineLearnerSettings(LearnerSettings):
         ge=0,
         lt=1,
     )
+    held_out_part: Literal["last", "random"] = setting(
+        "last", "Which episodes are held out: the `last` ones, or `random` ones.", fixed=True
+    )
+
+
+class ClonedPolicySettings(OfflineLearnerSettings):
+    """The settings that cloning and IQL share."""
+
+    dropout: Number = setting(
+        0.0,
+        "The share of the policy's hidden units that dropout zeroes in training.",
+        traced="unless zero",
+        ge=0,
+        lt=1,
+    )
 
 
 class ReplayLearnerSettings(ExploringLearnerSettings):

@@ -63,6 +63,7 @@ class TD3(Learner):
     """A deterministic actor with twin critics, delayed actor updates and smoothed targets."""
 
     Settings = TD3Settings
+    follows_anchor = True
     # At a constant learning rate a deterministic policy's return keeps oscillating, and the run may
     # end in a dip.
     defaults = merge(
@@ -149,6 +150,9 @@ class TD3(Learner):
             action = distribution.mode()
             value = self.ensemble.least(fit.features[:1], action.continuous, action.discrete)
             penalty = settings.action_penalty * jnp.square(action.continuous).mean(-1)
+            if anchor := transitions.anchor:
+                distances = distribution.distance_to(anchor.action)
+                penalty += transitions.anchor_loss(distances, value.sum(-1))
             if transitions.imitation is not None:
                 penalty += transitions.imitation_loss(action.continuous)
             return weighted_mean(penalty - value.sum(-1), transitions.weights), actor

@@ -6,7 +6,8 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from canter.core.records import Action, Batch, Rows
+from canter.core.devices import weighted_mean
+from canter.core.records import Action, Anchor, Batch, Rows
 from canter.core.trees import merge_leading, take
 from canter.maths.distributions import ActionDistribution, Branches, mean_squared_error
 from canter.maths.returns import n_step_sums
@@ -41,6 +42,8 @@ class Transitions(eqx.Module):
     """
     ends: jax.Array | None
     """The index of each bootstrap row in the flattened `later`, or None if it has no other rows."""
+    anchor: Anchor | None = None
+    """What `anchor_loss` pulls towards, or None if the run has no `replay.anchor`."""
 
     @classmethod
     def of(cls, batch: Batch) -> Self:
@@ -56,7 +59,7 @@ class Transitions(eqx.Module):
             ends = None
         action = take(batch.rows.action, slice(1, length + 1))
         flat = merge_leading((action, batch.weights, total, discount, batch.imitation))
-        return cls(take(batch.rows, slice(length)), *flat, later, ends)
+        return cls(take(batch.rows, slice(length)), *flat, later, ends, batch.anchor)
 
     @property
     def end_mask(self) -> jax.Array:
@@ -96,6 +99,16 @@ class Transitions(eqx.Module):
         # A padding step holds a placeholder action, which the action mask may forbid.
         loss = mean_squared_error(continuous, self.action.continuous.clip(-1, 1)) + surprise
         return jnp.where(self.weights > 0, self.imitation * loss, 0)
+
+    def anchor_loss(self, distances: jax.Array, values: jax.Array) -> jax.Array:
+        """Return the anchor's loss `[sample]`, given the policy's `distances` from its actions.
+
+        The loss is in proportion to the Q-`values[sample]`, so that one weight suits every scale
+        of rewards (Fujimoto and Gu 2021).
+        """
+        assert self.anchor
+        size = jax.lax.stop_gradient(weighted_mean(jnp.abs(values), self.weights))
+        return jnp.where(self.weights > 0, self.anchor.weight * size * distances, 0)
 
     def _at_ends(self, values: jax.Array) -> jax.Array:
         return values if self.ends is None else values[self.ends]

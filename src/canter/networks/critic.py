@@ -11,6 +11,7 @@ from canter.core.errors import SettingError
 from canter.core.records import Action, Rows
 from canter.core.tensors import static, stored
 from canter.core.trees import PyTree, merge_leading, updated
+from canter.maths.distributions import one_hot
 from canter.maths.return_distributions import Returns, scaled_logits, unit_atoms
 from canter.networks.attention import Attention
 from canter.networks.body import Body, new_body
@@ -124,6 +125,15 @@ class QCritic(eqx.Module):
         if self.atoms == 1:
             return Returns(outputs, jnp.ones_like(outputs))
         return Returns(jnp.broadcast_to(unit_atoms(self.atoms), outputs.shape), outputs)
+
+
+def action_inputs(action: Action, policy: Policy) -> tuple[jax.Array, jax.Array]:
+    """Return an action as a `QCritic` takes it: the continuous vector, and the choices one-hot.
+
+    The vector is clipped to the action space, as it was when the environment received it.
+    """
+    codec = policy.behaviour.codec
+    return jnp.clip(action.continuous, *codec.limits), one_hot(action.discrete, codec.branches)
 
 
 def over_choices(values: jax.Array, choices: jax.Array, branches: int) -> jax.Array:

@@ -21,7 +21,10 @@ from canter.runs.metrics import CUT_SHORT_METRICS
 from canter.training.counters import PHASES
 from canter.training.diagnosis.checks import findings, time_shares
 
-_SCORES = ("eval/mean_return", "eval/success_rate", "episode/return", "episode/success_rate")
+_SCORES = (
+    *("eval/mean_return", "eval/success_rate", "episode/return", "episode/success_rate"),
+    *("eval/estimated_return", "eval/logged_return"),
+)
 _TOTALS = ("step", "seconds", "updates", "episodes", "faults")
 _UNCHARTED = (*_TOTALS, "eval/faults", "eval/cut", "eval/reward_threshold")
 _INFO = "From the environment's info"

@@ -188,8 +188,9 @@ class RunFolder:
     def _results_and_settings(self) -> list[Path]:
         # Videos are removed first, since the settings and metrics may be needed to find them.
         metrics = [self.path / METRICS_FILE, *self.path.glob(EVENT_FILES)]
+        tables = copies_in(self.path) if self.is_run() else []  # A search's folder has them too.
         results = [self.result, self.agent, self.best, *metrics]
-        return [*self._clip_files(), self.config, *results, *copies_in(self.path)]
+        return [*self._clip_files(), self.config, *tables, *results]
 
     def _clip_files(self) -> list[Path]:
         found = [x for x in self.videos.glob("*") if re.fullmatch(r"\d+\.(mp4|gif)", x.name)]

@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from canter.collect.base import Block
 from canter.collect.episodes import Episodes, EpisodeTracker, StepOutcomes
+from canter.config.evaluation import RETURN, is_evaluation
 from canter.core.statistics import Statistic
 from canter.envs.env_info import EnvInfo
 from canter.envs.multiagent.base import UNKNOWABLE
@@ -36,7 +37,7 @@ class Counters(BaseModel):
     reported_seconds: float = 0.0
     evaluated_step: int = 0
     score: float | None = None
-    """The mean return of the evaluation at `evaluated_step`."""
+    """The mean return of the evaluation at `evaluated_step`. None if that was an estimate."""
     score_cut: int = 0
     """How many of that evaluation's episodes a limit ended before the task did."""
     score_faults: int = 0
@@ -113,8 +114,8 @@ class Counters(BaseModel):
         If `measured` holds an evaluation's metrics, they are stored as the latest score.
         """
         self.reported_step, self.reported_seconds, self.sums = self.step, self.seconds, {}
-        if "eval/mean_return" in measured:
-            self.evaluated_step, self.score = self.step, measured["eval/mean_return"]
+        if is_evaluation(measured):
+            self.evaluated_step, self.score = self.step, measured.get(RETURN)
             self.score_cut = int(measured.get("eval/cut", 0))
             self.score_faults = int(measured.get("eval/faults", 0))
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Mapping
 from typing import Self
 
-from canter.config.evaluation import RETURN
+from canter.config.evaluation import ESTIMATE, RETURN, is_evaluation
 from canter.core.system.logs import pass_on_unless_console
 from canter.runs.metrics import CUT_SHORT_METRICS
 from canter.selfplay.league import RATING
@@ -18,6 +18,8 @@ _SECONDS_BETWEEN_LINES = 5.0
 _SHOWN = (
     ("return", "episode/return", CUT_SHORT_METRICS["episode"]),
     ("eval", "eval/mean_return", CUT_SHORT_METRICS["eval"]),
+    ("estimate", ESTIMATE, ()),
+    ("logged", "eval/logged_return", ()),
     ("Elo", RATING, ()),
 )
 """For each displayed number: its label, its metric, and the metrics that mark it "cut short"."""
@@ -97,7 +99,7 @@ class Display(logging.Handler):
         is_due = time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES
         if self._bar:
             self._bar.update(int(row["step"]), self._status(int(row["step"])))
-        elif not self._quiet and (is_due or is_last or "eval/mean_return" in row):
+        elif not self._quiet and (is_due or is_last or is_evaluation(row)):
             self._last_line = time.monotonic()
             self._print(self._status(int(row["step"])))
 

@@ -15,8 +15,8 @@ from canter.collect.jax import JaxCollector
 from canter.collect.multiagent.collector import MultiAgentCollector
 from canter.config.file import config_text
 from canter.config.layers import SettingLayers
+from canter.config.paths import table_copies
 from canter.config.presets import check_preset_fits
-from canter.config.validation import DEFAULT_LEARNER
 from canter.core.errors import SettingError, setting_hint
 from canter.core.ranks import gather, rank, rank_count
 from canter.core.settings import Values
@@ -104,7 +104,7 @@ class JobBuilder:
             folder = self._staged.replacement.staged(folder)
         if rank() == 0:
             folder.begin()
-            folder.write_config(config)
+            folder.write_config(config, table_copies(parts.settings.model_dump()))
         return self._writing_to(job, folder)
 
     def resumed_job(
@@ -127,7 +127,7 @@ class JobBuilder:
             job = self._started(parts, options, warm)
         config, job.interrupts = config_text(job.settings, folder.path), self.interrupts
         if rank() == 0:
-            folder.write_config(config)
+            folder.write_config(config, table_copies(job.settings.model_dump()))
             folder.checkpoints.set_aside_after(job.counters.step)
         return self._writing_to(job, folder)
 
@@ -227,9 +227,9 @@ def read_warm_start(layers: SettingLayers, behaviour: str = "") -> tuple[WarmSta
         return None, {}
     own = RunFolder(Path(path)).others.get(folder_name(behaviour))
     warm = WarmStart.read(own.path if own else Path(path))
-    # An agent trained offline continues with the default learner, unless `cloning.demos` is set.
+    # An agent trained offline goes online, unless `cloning.demos` is set.
     is_done = is_offline(warm.learner) and not layers.get("cloning.demos")
-    kind = layers.get("learner.kind") or (DEFAULT_LEARNER if is_done else warm.learner)
+    kind = layers.get("learner.kind") or (warm.online_learner if is_done else warm.learner)
     inherited = warm.defaults(str(kind), layers)
     with layers.locating():
         check_preset_fits(layers, inherited)

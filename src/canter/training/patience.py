@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from canter.config.evaluation import RETURN, EvaluationSettings
+from canter.config.evaluation import EvaluationSettings, is_evaluation
 from canter.selfplay.league import RATING
 
 
@@ -24,7 +24,7 @@ class Patience:
             merit = row.get(RATING, merit)
         if merit is not None and (self.record is None or merit > self.record):
             self.record, self._evaluations_without_gain = merit, 0
-        elif self.record is not None and RETURN in row:
+        elif self.record is not None and is_evaluation(row):
             self._evaluations_without_gain += 1
 
     @property

@@ -20,6 +20,7 @@ from canter.core.seeds import Purpose, generator
 from canter.core.tensors import Tensors, from_tensors, static, stored, to_tensors
 from canter.core.trees import all_finite, as_key, take, updated
 from canter.envs.step_info import InfoLayout
+from canter.experience.demonstrations import Demonstrations
 from canter.experience.store import Store
 from canter.experience.tape import Tape, rows_of
 from canter.hindsight.dynamics import Dynamics
@@ -66,6 +67,8 @@ class Pipeline(eqx.Module):
     rewards: RewardStreams = stored("rewards")
     hindsight: Hindsight | None = stored("hindsight")
     cloner: Cloner | None = stored("cloning")
+    anchor: Policy | None = stored("anchor")
+    """With `replay.anchor`, the policy as it was when the run began."""
     extras: tuple[tuple[str, jax.ShapeDtypeStruct], ...] = static()
     """The name, shape and type of each further column that the tape must store."""
 
@@ -108,7 +111,9 @@ class Pipeline(eqx.Module):
             }
         if learner.mates:
             extras |= group_columns(behaviour, policy.memory.recurrent, learner.mates)
-        return cls(replay_updater, learner, rewards, hindsight, cloner, tuple(extras.items()))
+        anchor = learner.policy if settings.replay and settings.replay.anchor else None
+        parts = learner, rewards, hindsight, cloner, anchor
+        return cls(replay_updater, *parts, tuple(extras.items()))
 
     @property
     def policy(self) -> Policy:
@@ -177,7 +182,7 @@ class Pipeline(eqx.Module):
             store = self._appended(store, steps)
             pipeline, metrics = self._after_seeing(steps, store.tape, args)
             learner, store, more = self.replay_updater.learn(
-                self.learner, pipeline.rewards, store, args
+                self.learner, pipeline.rewards, store, args, anchor=self.anchor
             )
         else:
             tape, window = self._rollout(store.tape, steps)
@@ -257,7 +262,7 @@ class Pipeline(eqx.Module):
         new_rewards = plan.goal_rewards.reward
         rewards = pipeline.rewards.including_rewards(new_rewards, new_rewards != 0)
         learner, store, metrics = pipeline.replay_updater.learn(
-            pipeline.learner, rewards, store, args, (pipeline.hindsight, plan)
+            pipeline.learner, rewards, store, args, (pipeline.hindsight, plan), self.anchor
         )
         pipeline, metrics = updated(pipeline, rewards=rewards)._with_learner(learner, args, metrics)
         return unbind(pipeline), store, metrics | pipeline.vitals
@@ -286,6 +291,11 @@ class Pipeline(eqx.Module):
         store = self._appended(store, updated(steps, before=before, after=after))
         rewards = self.rewards.including_rewards(steps.reward, steps.kept)
         return updated(self, rewards=rewards).normalising(before.observation, steps.kept), store
+
+    def having_read(self, demos: Demonstrations) -> Self:
+        """Add the rewards of `demos`, which stay out of the replay, to the reward statistics."""
+        rows = demos.tape.rows
+        return updated(self, rewards=self.rewards.including_rewards(rows.reward, ~rows.first))
 
     def _with_preprocessor(self, preprocessor: Preprocessor) -> Self:
         policy = updated(self.policy, preprocessor=preprocessor)

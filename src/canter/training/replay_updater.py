@@ -9,11 +9,11 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from canter.core.devices import device_count, per_device
+from canter.core.devices import device_count, per_device, weighted_mean
 from canter.core.errors import SettingError
 from canter.core.goals import GoalBatch, GoalRewards
 from canter.core.hyperparameters import traced
-from canter.core.records import Metrics, Window
+from canter.core.records import Anchor, Metrics, Window
 from canter.core.repetition import repeat
 from canter.core.tensors import static
 from canter.core.trees import PyTree, Tree, as_key, take, updated
@@ -23,7 +23,9 @@ from canter.experience.store import Store, WindowStarts
 from canter.experience.tape import Tape
 from canter.hindsight.relabelling import GoalLabels, Hindsight
 from canter.learners.base import Learner
+from canter.learners.cloning import demo_windows
 from canter.maths.schedules import anneal
+from canter.networks.policy import Policy
 from canter.networks.shifts import with_shifted_images
 from canter.rewards.streams import RewardStreams
 
@@ -37,6 +39,7 @@ class KeyUse(IntEnum):
     REWARDS = 2
     CLONING = 3
     SHIFTS = 4
+    DEMONSTRATIONS = 5
 
 
 class UpdateArgs(NamedTuple):
@@ -91,8 +94,14 @@ class ReplayUpdater(eqx.Module):
 
     @property
     def windows(self) -> int:
-        """The number of windows in one update on one device."""
-        return per_device(self.batch // self.trained)
+        """The number of windows that one update draws from one device's replay."""
+        return max(per_device(self.batch // self.trained) - self.demo_windows, 1)
+
+    @property
+    def demo_windows(self) -> int:
+        """The number of further windows that it draws from the demonstrations."""
+        share = self.replay.demos and self.replay.demo_share
+        return max(round(share * per_device(self.batch // self.trained)), 1) if share else 0
 
     def most_updates(self, decisions: int) -> int:
         """Return the most updates that can fall due when each device has collected `decisions`."""
@@ -117,11 +126,13 @@ class ReplayUpdater(eqx.Module):
         store: Store,
         args: UpdateArgs,
         planned: tuple[Hindsight, HindsightPlan] | None = None,
+        anchor: Policy | None = None,
     ) -> tuple[Learner, Store, Metrics]:
         """Run `args.updates` updates. Return the learner, the store and the mean metrics.
 
         The returned store has updated priorities. With hindsight, the windows and goals come from
-        the `HindsightPlan` in `planned`, and are not drawn here.
+        the `HindsightPlan` in `planned`, and are not drawn here. `anchor` is the policy that
+        `replay.anchor` keeps the actions near.
         """
 
         # The tape stays out of the loop's state, where XLA might copy it.
@@ -137,7 +148,10 @@ class ReplayUpdater(eqx.Module):
                 exponent = anneal(*exponents, "linear", args.progress)
                 importance = jnp.where(starts.chance > 0, starts.chance**-exponent, 0)
                 window = updated(window, weights=window.weights * importance)
-            batch = rewards(window)  # Learned rewards were trained on images without shifts.
+            mixed = self._with_demonstrations(learner, window, args, index)
+            batch = rewards(mixed)  # Learned rewards were trained on images without shifts.
+            if anchor:
+                batch = updated(batch, anchor=self._anchor(anchor, mixed, learner.updates))
             if most := self.replay.shift:
                 key = jax.random.fold_in(args.key_for(KeyUse.SHIFTS), index)
                 batch = updated(
@@ -148,6 +162,32 @@ class ReplayUpdater(eqx.Module):
 
         state, metrics = repeat(step, (learner, store.priorities), args.updates)
         return state[0], updated(store, priorities=state[1]), metrics
+
+    def _with_demonstrations(
+        self, learner: Learner, window: Window, args: UpdateArgs, index: jax.Array
+    ) -> Window:
+        """Return the replayed windows of update number `index`, followed by demonstrated ones."""
+        if not self.demo_windows:
+            return window
+        demos, key = args.demonstrations["replay"], args.key_for(KeyUse.DEMONSTRATIONS)
+        starts, _ = demos.tape.ring.draw(jax.random.fold_in(key, index), self.demo_windows)
+        shown = demo_windows(learner, demos, starts, self.length)
+        # Importance weights have any scale, and must not change the share.
+        usual = weighted_mean(window.weights, window.weights > 0)
+        weights = shown.weights[: self.trained] * jnp.where(usual > 0, usual, 1)
+        # Demonstrations keep their own goals, and no loss reads hindsight's columns.
+        imitation = None if window.imitation is None else jnp.zeros_like(weights)
+        shown = updated(shown, weights=weights, imitation=imitation)
+        both = (updated(x, rows=updated(x.rows, extras={})) for x in (window, shown))
+        return jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), *both)
+
+    def _anchor(self, policy: Policy, window: Window, updates: jax.Array) -> Anchor:
+        """Return what `policy` would do in the window, with the weight after `updates`."""
+        rows, replay = take(window.rows, slice(self.trained)), self.replay
+        halvings = updates / replay.anchor_half_life
+        return Anchor(
+            policy.actor.over(policy.read(rows), rows).mode(), replay.anchor / 2**halvings
+        )
 
     def _share(self, plan: HindsightPlan, index: jax.Array) -> HindsightPlan:
         """Return the part of `plan` that belongs to the update with this `index`."""
@@ -186,5 +226,6 @@ class ReplayUpdater(eqx.Module):
         if errors is None:
             problem = "this learner gives no TD errors to draw by. Use none."
             raise SettingError("replay.priority", problem)
-        errors, valid = errors.reshape(self.trained, -1), window.valid[: self.trained]
+        valid = window.valid[: self.trained]
+        errors = errors.reshape(self.trained, -1)[:, : valid.shape[1]]  # The rest are of `demos`.
         return store.with_errors(starts, errors, valid, self.replay.priority_exponent)

@@ -46,8 +46,9 @@ def check_changes(layers: SettingLayers, manifest: Manifest, stored: SettingLaye
             "so no stream can come or go. Beside others, extrinsic goes at weight 0: give it a "
             "tiny one instead.",
         )
-    # A checkpoint from before `network.critic` existed lacks the key, and had no such section.
-    _refuse_changed({"network.critic": None} | manifest.fixed, fixed_settings(settings))
+    # A checkpoint from before these settings existed lacks their keys, and had no such parts.
+    unused = {"network.critic": None, "replay.anchor": 0.0}
+    _refuse_changed(unused | manifest.fixed, fixed_settings(settings))
     if settings.total_steps < manifest.counters.step and settings.steps != stored.get("steps"):
         raise SettingError(
             "steps",

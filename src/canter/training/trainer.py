@@ -62,7 +62,8 @@ class Trainer:
         self._hyperparameters = self.shards.replicate(hyperparameters)
         self._initial, self._acting_device = pipeline.with_lanes(self._width), parts.actor
         demonstrations = dict(parts.demonstrations.tapes)
-        self._replay_demonstrations = demonstrations.pop("replay", None)
+        is_seeded = not (parts.settings.replay and parts.settings.replay.demo_share)
+        self._replay_demonstrations = demonstrations.pop("replay", None) if is_seeded else None
         self._demonstrations = self.shards.replicate(demonstrations)
         self._prefix, self._refilled_from = f"{parts.env_info.behaviour.name}.", 0
         # A scene's behaviours share the run's seed, and must not draw the same noise.
@@ -208,6 +209,10 @@ class Trainer:
     def _start_from(self, pipeline: Pipeline) -> None:
         self.pipeline = self.shards.build(lambda _: to_device(pipeline))
         self.store = self.shards.build(lambda _: self._empty_store())
+        if kept_apart := self._demonstrations.get("replay"):
+            self.pipeline = self.shards.compile(Pipeline.having_read, (0,))(
+                self.pipeline, kept_apart
+            )
         if not (demonstrations := self._replay_demonstrations):
             return
         lanes = self._width * self.shards.count

@@ -13,6 +13,7 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
+from canter.config.evaluation import ESTIMATE
 from canter.config.layers import SettingLayers
 from canter.core.errors import UsageError, for_caller, nearest, setting_hint
 from canter.core.settings import Values
@@ -34,6 +35,14 @@ _SLOWEST_OTHER = 3
 _MAY_COME_LATER = ("eval/info/", "eval/success_rate", "episode/", "info/")
 """Metrics that an untrained agent's first episodes may lack."""
 _CHANGES_SCORES = ("env.kwargs", "env.wrappers", "env.max_steps", "env.scored_reward")
+_CHANGES_ESTIMATES = (
+    recipes.GAMMA,
+    "learner.held_out",
+    "cloning.demos",
+    "data.reward",
+    "data.episode",
+    "data.termination",
+)
 
 
 class Planner:
@@ -53,6 +62,8 @@ class Planner:
             )
         usual = self._all("describe", [{}], True)[0].result()
         _check_evaluates(usual)
+        if usual.settings["evaluation.metric"] == ESTIMATE:
+            self._check_estimates_compare()
         if usual.is_exclusive:
             self._pool.size = 1
         described = self._learners(usual)
@@ -79,6 +90,14 @@ class Planner:
             is_exclusive=usual.is_exclusive,
             worker_bytes=self._pool.worker_bytes,
         )
+
+    def _check_estimates_compare(self) -> None:
+        for key in self._request.space or ():
+            if key.startswith(_CHANGES_ESTIMATES):
+                raise UsageError(
+                    f"{self._request.places[key]}: {key}: this changes what the estimate measures, "
+                    "so trials could not be compared. Remove it, or name an environment to play in."
+                )
 
     def _learners(self, usual: Description) -> dict[str, Description]:
         """Return the learners to search, led by the one that `canter train` would take."""

@@ -5,6 +5,7 @@ Every setting here is declared `traced`, so all trials of a learner share one co
 
 from collections.abc import Collection, Mapping
 
+from canter.config.evaluation import ESTIMATE
 from canter.core.settings import Values
 from canter.tuning.space import LEARNER, Range, Space, overlap
 
@@ -17,6 +18,7 @@ _LAMBDA, _FINAL_LAMBDA = "learner.gae_lambda", "learner.final_gae_lambda"
 _ENTROPY, _CLIP, _KL = "learner.entropy", "learner.clip", "learner.adaptive_kl"
 _TAU, _NOISE, _TEMPERATURE = "learner.tau", "learner.action_noise", "learner.initial_temperature"
 _EXPLORATION, _EPSILON = "learner.exploration", "learner.final_epsilon"
+_EXPECTILE, _BETA = "learner.expectile", "learner.beta"
 
 _RANGES = {
     GAMMA: Range(low=0.9, high=0.9999, log="complement"),
@@ -33,6 +35,8 @@ _RANGES = {
     _NOISE: Range(low=0.05, high=0.6, log=True),
     _EXPLORATION: Range(low=0.03, high=0.8, log=True),
     _EPSILON: Range(low=0.002, high=0.2, log=True),
+    _EXPECTILE: Range(low=0.5, high=0.95),
+    _BETA: Range(low=0.3, high=10.0, log=True),
     "learner.dropout": Range(low=0.0, high=0.5),
 }
 """A learner's space has those of these settings that it has, and whose default is not null."""
@@ -45,11 +49,11 @@ _RECIPES: dict[str, dict[str, float]] = {
     # Near the small, steady steps of the learners' own papers.
     "cautious": {
         **{_RATE: 3e-4, _CRITIC_RATE: 3e-4, _FINAL_LAMBDA: 0.95, _ENTROPY: 1e-4},
-        **{_KL: 0.01, _TAU: 0.005},
+        **{_KL: 0.01, _TAU: 0.005, _BETA: 0.5},
     },
     "bold": {
         **{_RATE: 2e-3, _CRITIC_RATE: 3e-3, _CLIP: 0.3, _KL: 0.05},
-        **{_TAU: 0.03, _EXPLORATION: 0.1},
+        **{_TAU: 0.03, _EXPLORATION: 0.1, _EXPECTILE: 0.9, _BETA: 5.0},
     },
     "exploring": {
         **{_ENTROPY: 0.04, _TEMPERATURE: 1.0, _NOISE: 0.4},
@@ -70,7 +74,8 @@ def default_space(defaults: Mapping[str, object], fixed: Collection[str]) -> Spa
     space: Space = {}
     if isinstance(defaults.get("learner.schedule"), tuple):  # Its points replace the rate.
         fixed = [*fixed, _RATE]
-    if defaults.get(LEARNER) == "bc":  # It reads no rewards.
+    # Cloning reads no rewards, and estimates at different discounts cannot be compared.
+    if defaults.get(LEARNER) == "bc" or defaults.get("evaluation.metric") == ESTIMATE:
         fixed = [*fixed, GAMMA]
     for key, usual in _RANGES.items():
         value = defaults.get(key)

@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING
 
 from canter.config.file import layers_text
 from canter.config.layers import SettingLayers
+from canter.config.offline import choose_learner_for_data
+from canter.config.paths import table_copies
 from canter.config.targets import add_target
 from canter.core.errors import UsageError, for_caller, import_extra
 from canter.core.settings import Values
@@ -21,6 +23,7 @@ from canter.core.system.machine import core_count
 from canter.runs.files import replacing
 from canter.runs.folder import RunFolder
 from canter.runs.seed_folder import SeedFolder
+from canter.runs.table_copies import keep_copies
 from canter.training.display import Display
 from canter.tuning import text
 from canter.tuning.planning import Planner
@@ -113,6 +116,7 @@ def request_of(
     layers: SettingLayers, fixed: SettingLayers, factory: object, space: object
 ) -> Request:
     """`fixed` holds those of the settings in `layers` that flags or arguments gave."""
+    choose_learner_for_data(layers)
     keys = [key for key, value in flattened(fixed.values) if value != {}]
     if space is None:
         return Request(layers, keys, factory)
@@ -213,6 +217,7 @@ def _result(request: Request, search: SearchRecord, folder: Path | None) -> Sear
         lines = textwrap.wrap(f"The winner of a search. {verdict.summary}", 98)
         content = "".join(f"# {line}\n" for line in lines) + layers_text(values, folder)
         with locked(file), replacing(file) as scratch:
+            keep_copies(table_copies(values), folder)
             scratch.write_text(content, encoding="utf-8")
     columns = {"number", "name", "state", "score", "seed", "seconds", "error"}
     rows = [trial.model_dump(include=columns) | trial.changes for trial in search.trials]

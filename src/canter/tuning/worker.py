@@ -14,7 +14,7 @@ from typing import NamedTuple
 import psutil
 
 from canter.commands.start import Caller, open_run
-from canter.config.evaluation import RETURN
+from canter.config.evaluation import is_evaluation
 from canter.config.layers import SettingLayers
 from canter.config.settings import each_setting
 from canter.core.errors import RunError
@@ -137,10 +137,10 @@ class TrialWorker(Worker):
             if self._is_stopped:
                 return None
             job = executor.jobs[0]
-            score, evaluating = _timed_score(job)
+            metrics, evaluating = _timed_evaluation(job)
             if seconds and evaluating < _LONGEST_COMPILING:
-                score, evaluating = _timed_score(job)
-        names.update(score.metrics)
+                metrics, evaluating = _timed_evaluation(job)
+        names.update(metrics)
         counters = job.counters
         # The second update may compile too. A very short run has nothing better than its total.
         first, last = (0, 0.0), (counters.step, counters.seconds)
@@ -167,10 +167,10 @@ class TrialWorker(Worker):
                 return True
             if (metric := job.settings.evaluation.metric) in row:
                 values.append(row[metric])
-            if RETURN not in row:
+            if not is_evaluation(row):
                 return self._tell(Progress(report.step, None))
             # A metric of training has a value in many rows between two evaluations.
-            value = statistics.fmean(values) if values and not row["eval/faults"] else None
+            value = statistics.fmean(values) if values and not row.get("eval/faults") else None
             scores.append(None if value is None else Outcome(value, "eval/cut" in row))
             values.clear()
             return self._tell(Progress(report.step, value))
@@ -227,9 +227,11 @@ def _outcome(job: Job, scores: list[Outcome | None], *, is_final: bool) -> Outco
     return Outcome(statistics.fmean(x.score for x in last), any(x.is_cut for x in last))
 
 
-def _timed_score(job: Job) -> tuple[Score, float]:
-    began = time.perf_counter()
-    return _fresh_score(job), time.perf_counter() - began
+def _timed_evaluation(job: Job) -> tuple[dict[str, float], float]:
+    """Evaluate an ended job once more, and return the metrics and the seconds that it took."""
+    began, estimator = time.perf_counter(), job.parts.estimator
+    result = estimator.estimate(job.trainer.policy) if estimator else _fresh_score(job)
+    return result.metrics, time.perf_counter() - began
 
 
 def _fresh_score(job: Job) -> Score:

@@ -17,10 +17,10 @@ from canter.core.behaviour import Behaviour
 from canter.core.errors import CanterError, SettingError
 from canter.core.goals import ACHIEVED, DESIRED, Goals, check_has_goals
 from canter.core.ranks import rank_count
-from canter.core.recording import Recording
 from canter.core.settings import Values
 from canter.core.system.runtime import configure_jax
 from canter.curricula.base import Curriculum
+from canter.demos.finding import AnyRecording
 from canter.demos.fitting import behaviour_of
 from canter.envs.checks.instances import check_instances
 from canter.envs.describe import describe, has_mask_entry
@@ -34,6 +34,7 @@ from canter.envs.opening import Envs, open_envs
 from canter.evaluation.scores import evaluation_lanes
 from canter.learners.kinds import LEARNERS, is_offline
 from canter.training.build.curriculum import open_curriculum
+from canter.training.build.demonstrations import held_out_split
 from canter.training.build.findings import (
     checked_factory,
     take_over_normalizers,
@@ -154,14 +155,16 @@ def open_for_offline(
     return OpenedEnv(envs.env_info, traits, envs, factory)
 
 
-def describe_dataset(settings: Settings, recording: Recording, traits: EnvTraits) -> OpenedEnv:
+def describe_dataset(settings: Settings, recording: AnyRecording, traits: EnvTraits) -> OpenedEnv:
     """Take the spaces from the demonstrations, for an offline run that names no environment."""
-    if settings.evaluation.every:
-        raise SettingError("evaluation.every", "there is no environment to play. Give env.id.")
     behaviour = behaviour_of(recording, settings.env)
     inputs = {k: x for k, x in recording.inputs.items() if k in behaviour.observation.leaves}
     env_info = EnvInfo(behaviour, Path(recording.label).name)
-    return OpenedEnv(env_info, dataclasses.replace(traits, inputs=inputs))
+    split = held_out_split(recording, settings)
+    can_estimate = bool(split and split.held_steps) and recording.has_rewards
+    return OpenedEnv(
+        env_info, dataclasses.replace(traits, inputs=inputs, can_estimate=can_estimate)
+    )
 
 
 def check_suits_one_agent(settings: Settings) -> None:

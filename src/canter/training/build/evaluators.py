@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
 
+from canter.config.env_traits import EnvTraits
 from canter.config.settings import Settings
 from canter.core.errors import SettingError, UsageError, setting_hint
 from canter.core.ranks import gather, rank
@@ -16,12 +17,14 @@ from canter.envs.factory import EnvFactory
 from canter.envs.host.workers import WorkerEnvs
 from canter.envs.kinds import is_env_object
 from canter.envs.opening import Envs, open_envs
+from canter.evaluation.estimates import Estimator
 from canter.evaluation.play import EpisodeRunner
 from canter.evaluation.runners import episode_runner
 from canter.evaluation.scores import Evaluator, evaluation_lanes
 from canter.evaluation.video import RenderOptions, VideoRecorder, check_renders
 from canter.learners.kinds import is_offline
 from canter.networks.policy import Policy
+from canter.training.build.demonstrations import DemoData
 
 log = logging.getLogger(__name__)
 
@@ -105,6 +108,19 @@ def open_evaluator(
         return episode_runner(stack.enter_context(closing(open_envs(whole, lanes, fresh=True))))
 
     return Evaluator(episode_runner(envs), settings.evaluation.max_steps, open_without_step_limit)
+
+
+def estimator_for(settings: Settings, data: DemoData, traits: EnvTraits) -> Estimator | None:
+    """Return the estimator of a run that has no environment, or None if it does not evaluate."""
+    if not settings.evaluation.every:
+        return None
+    if settings.evaluation.env or not traits.can_estimate:
+        raise SettingError(
+            "evaluation.env" if settings.evaluation.env else "evaluation.every",
+            "there is no environment to play. Give env.id. Without one, evaluations are "
+            "estimates, which need rewards in the data and a learner.held_out above 0.",
+        )
+    return Estimator(data.tapes["cloning"], settings.rewards["extrinsic"].gamma)
 
 
 def _checked(factory: EnvFactory, lanes: int) -> tuple[EnvFactory, int]:

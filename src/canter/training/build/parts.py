@@ -11,19 +11,20 @@ from canter.config.layers import SettingLayers
 from canter.config.resolve import resolve
 from canter.config.settings import Settings
 from canter.core.errors import SettingError
-from canter.core.recording import Recording
 from canter.core.settings import Values
 from canter.curricula.base import Curriculum
+from canter.demos.finding import AnyRecording
 from canter.distributed.shards import Shards
 from canter.envs.env_info import EnvInfo
 from canter.envs.factory import EnvFactory
 from canter.envs.jax.jax_envs import JaxEnvs
 from canter.envs.multiagent.base import BehaviourInfo, MultiAgentEnv
 from canter.envs.opening import Envs
+from canter.evaluation.estimates import Estimator
 from canter.evaluation.scores import Evaluator
 from canter.evaluation.video import VideoRecorder
 from canter.experience.tape import row_bytes
-from canter.learners.kinds import is_offline
+from canter.learners.kinds import LEARNERS, is_offline
 from canter.training.build.demonstrations import DemoData, fit_recordings, read_recordings
 from canter.training.build.environments import (
     OpenedEnv,
@@ -34,6 +35,7 @@ from canter.training.build.environments import (
     single_agent_traits,
 )
 from canter.training.build.evaluators import (
+    estimator_for,
     evaluation_factory,
     evaluation_info,
     open_evaluator,
@@ -58,6 +60,8 @@ class JobParts:
     """This rank's training environments, or one behaviour of a scene. None for an offline run."""
     shards: Shards
     evaluator: Evaluator | None
+    estimator: Estimator | None
+    """What evaluates a run that has no environment, if it is evaluated."""
     pipeline: Pipeline
     """The learner's pipeline, with newly initialised weights."""
     demonstrations: DemoData
@@ -89,6 +93,8 @@ def build_parts(
     settings = resolve(layers, traits, inherited)
     check_suits_one_agent(settings)
     recordings = read_recordings(settings)
+    if LEARNERS[kind := settings.learner.kind].needs_rewards:
+        _check_has_rewards(recordings["cloning"], kind)
     if factory is None:
         opened = describe_dataset(settings, recordings["cloning"], traits)
     elif is_offline(settings.learner.kind):
@@ -123,7 +129,7 @@ def _build(
     layers: SettingLayers,
     opened: OpenedEnv,
     inherited: Values,
-    recordings: dict[str, Recording],
+    recordings: dict[str, AnyRecording],
     stack: ExitStack,
     eval_env: object = None,
 ) -> JobParts:
@@ -159,11 +165,21 @@ def _build(
         envs,
         shards,
         evaluator,
+        None if opened.envs else estimator_for(settings, demonstrations, traits),
         pipeline,
         demonstrations,
         video_recorder,
         opened.curriculum,
     )
+
+
+def _check_has_rewards(recording: AnyRecording, kind: str) -> None:
+    if not recording.has_rewards:
+        raise SettingError(
+            "learner.kind",
+            f"{kind} learns from rewards, and {recording.label} has none but zeros. For a table, "
+            "name their column as data.reward. To imitate the data, use bc.",
+        )
 
 
 def _check_replay_holds_windows(settings: Settings, lanes: int) -> None:

@@ -8,6 +8,8 @@ from typing import Self
 from canter.agent.file import find_agent, read_agent
 from canter.config.humanoid import env_of_agent
 from canter.config.layers import SettingLayers
+from canter.config.offline import going_online
+from canter.config.validation import DEFAULT_LEARNER
 from canter.core.errors import SettingError, UsageError, setting_hint
 from canter.core.settings import Values, merge
 from canter.core.tensors import Tensors, from_tensors, to_tensors
@@ -85,6 +87,16 @@ class WarmStart:
         critic = fixed.get("network.critic")
         return cls(path, policy, learner, tensors, reward_scale, critic, head, own)
 
+    @property
+    def online_learner(self) -> str:
+        """The learner that goes on from an offline run, if the user names none."""
+        codec = self.policy.behaviour.codec
+        if not LEARNERS[self.learner].needs_rewards:
+            return DEFAULT_LEARNER
+        if not codec.continuous:
+            return "dqn"
+        return "sac" if self.policy.settings.squash else DEFAULT_LEARNER
+
     def defaults(self, kind: str, layers: SettingLayers) -> Values:
         """Return the settings that a new run with a learner of this `kind` inherits as defaults."""
         behaviour, network = self.policy.behaviour, self.policy.settings.model_dump()
@@ -102,6 +114,13 @@ class WarmStart:
         rewards = {"extrinsic": self.reward_scale if kind == self.learner else {}}
         env = env_of_agent(layers, behaviour)
         inherited = {"learner": learner, "network": network, "env": env, "rewards": rewards}
+        if (
+            {kind, self.learner} <= set(LEARNERS)
+            and is_offline(self.learner)
+            and LEARNERS[kind].follows_anchor
+        ):
+            stored = read_config(RunFolder(self.path)) if self.path.is_dir() else None
+            inherited |= going_online(stored)
         return merge(inherited, self.hyperparameters if kind == self.learner else {})
 
     def apply(self, pipeline: Pipeline, kind: str) -> Pipeline:
@@ -141,7 +160,8 @@ class WarmStart:
         what = "weights" if any(not name.startswith(_POLICY) for name in taken) else "policy"
         log.info(f"Starting from the {what} of {self.path}.")
         pipeline = from_tensors(pipeline, tensors | taken)
-        return updated(pipeline, learner=pipeline.learner.with_targets_level())
+        anchor = pipeline.anchor and pipeline.policy
+        return updated(pipeline, learner=pipeline.learner.with_targets_level(), anchor=anchor)
 
     def _has_critics_for(self, network: NetworkSettings) -> bool:
         """Whether the stored critics have the sizes that `network` asks for. Warns if not."""

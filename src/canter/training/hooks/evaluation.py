@@ -10,12 +10,13 @@ import numpy as np
 
 from canter.agent.file import Provenance
 from canter.collect.acting_policy import ActingPolicy
-from canter.config.evaluation import RETURN
+from canter.config.evaluation import is_evaluation
 from canter.core.errors import CanterError, suggest
 from canter.core.ranks import gather, rank
 from canter.core.seeds import Purpose, episode_seed
 from canter.core.tensors import Tensors
 from canter.evaluation.action_variation import ActionVariation
+from canter.evaluation.estimates import Estimate
 from canter.evaluation.multiagent import NoAgentsError
 from canter.evaluation.scores import Evaluator, Score
 from canter.networks.policy import Policy
@@ -54,6 +55,7 @@ class EvaluationHook(Hook):
                 self._patience.add(row)
         self._check_patience()
         self._scored: Provenance | None = None
+        self._estimate: Estimate | None = None
         self._has_no_agents = self._has_missed_metric = False
 
     def on_iteration(self, job: Job, iteration: Iteration) -> None:
@@ -66,6 +68,10 @@ class EvaluationHook(Hook):
     def measure(self, job: Job) -> Mapping[str, float]:
         if self._has_no_agents or not self._is_due(job):
             return {}
+        if estimator := job.parts.estimator:
+            with job.timing("evaluating"), self._evaluating():
+                self._estimate = estimator.estimate(job.trainer.policy)
+            return gather(self._estimate.metrics)[0]
         variation = ActionVariation(job.parts.env_info.behaviour.codec)
         try:
             if self._doubts_best:
@@ -95,7 +101,7 @@ class EvaluationHook(Hook):
         if not job.settings.evaluation.goes_by_return:  # The callback may have logged the metric.
             self._offer(report)
         self._patience.add(report.metrics)
-        if RETURN in report.metrics:
+        if is_evaluation(report.metrics):
             self._check_patience()
             self._check_has_metric(report)
 
@@ -104,6 +110,8 @@ class EvaluationHook(Hook):
         return {_COMPARABLE_AFTER: np.array(self._comparable_after)} if is_needed else {}
 
     def on_end(self, job: Job) -> None:
+        if self._estimate and job.counters.evaluated_step == job.counters.step:
+            log.info(f"{job.parts.env_info.label}: {self._estimate}")
         # A stored comparison may have been played beside other agents of the other behaviours.
         has_companions = bool(job.options.runner and len(job.options.runner.participants) > 1)
         afresh = has_companions or self._is_held_out
