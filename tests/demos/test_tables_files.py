@@ -119,6 +119,7 @@ BAD = {
     "row 6, column 'note': the cell opens a quote": LOG.replace(",e\n", ',"e\n'),
     "row 5, column 'room_temp': '18.5' is not a number": GERMAN.replace("18,5", "18.5"),
     "If '.' separates thousands, add": GERMAN.replace("1600", "1.600"),
+    "row 3, column 'flow': '1.600' is not": re.sub(r";1([^5]00);", r";1.\1;", GERMAN),
     "If ',' separates thousands, add": LOG.replace("1600", '"1,600"'),
     "Its columns are: run, room_temp, flux, valve, reward, done, note": LOG.replace("flow", "flux"),
     "are each called 'flow'": LOG.replace("note", "flow"),

@@ -35,9 +35,9 @@ def box(*shape, low=-1.0, high=1.0):
 
 def test_rows_with_no_episode_column_end_only_where_a_flag_says():
     table = steps(r=[1, 2, 4, 8, 16, 32], done=[0, 1, 0, 0, 0, 0], limit=[0, 1, 0, 1, 0, 0])
-    assert recording_of(table, **XU).returns.tolist() == [63]
+    assert recording_of(table, **XU).mean_return == 63
     data = XU | {"termination": "done", "truncation": "limit"}
-    assert recording_of(table, **data).returns.tolist() == [3, 12, 48]
+    assert recording_of(table, **data).mean_return == 63 / 3
     rows = read(table, **data)[1]
     assert seen(rows) == [0, 0.5, 0.5, 1, 1.5, 2, 2.5]
     assert rows.reward.tolist() == [0, 1, 2, 0, 4, 0, 16]
@@ -47,7 +47,7 @@ def test_rows_with_no_episode_column_end_only_where_a_flag_says():
 def test_a_termination_within_an_id_starts_another_episode_and_single_rows_count():
     table = steps(r=[1, 2, 4, 8, 16, 32], e=[7, 7, 7, 7, 8, 9], done=[0, 1, 0, 0, 0, 1])
     data = XU | {"episode": "e", "termination": "done"}
-    assert recording_of(table, **data).returns.tolist() == [3, 12, 16, 32]
+    assert recording_of(table, **data).mean_return == 63 / 4
     rows = read(table, **data)[1]
     assert np.flatnonzero(rows.first).tolist() == [0, 3, 5, 6]
     assert rows.reward[~rows.first].tolist() == [1, 2, 4, 32]
@@ -62,10 +62,10 @@ def test_a_termination_within_an_id_starts_another_episode_and_single_rows_count
             f"2024-03-01T{x}"
             for x in ("02:00Z", "10:00Z", "03:00+02:00", "03:00Z", "00:00Z", "04:00Z")
         ],
-        ["02:00:00", "10:00:00", "01:00:00", "03:00:00", "00:00:00", "04:00:00"],
+        ["03.01.2024", "01.06.2024", "02.01.2024", "01.02.2024", "31.12.2023", "01.03.2024"],
         np.array([2, 10, 1, 3, 0, 4], "datetime64[s]"),
     ],
-    ids=["numbers", "times", "zones", "clock", "typed"],
+    ids=["numbers", "times", "zones", "day first", "typed"],
 )
 def test_a_column_orders_each_episodes_rows(times):
     table = steps(x=np.arange(6), e=["b", "a"] * 3, t=times)
@@ -98,6 +98,7 @@ def test_a_split_table_gives_the_tape_that_splitting_its_rows_does():
         ([0.5, 1.5] * 3, {"bounds": [-2, 2]}, "box float32[1] from -2 to 2"),
         (np.arange(6) + 2.0**30 + 0.5, {}, "box float64[1] from 1.07374e+09 to 1.07374e+09"),
         ([[0, 1], [2, 0]] * 3, {}, "discrete int64[2] from 0 to 2"),
+        ([[0, 50], [50, 0]] * 3, {}, "discrete int64[2] among 0, 50; 0, 50"),
         ([[0.5, 1], [2, 0]] * 3, {}, "box float32[2] from 0 to 2"),
     ],
 )
@@ -203,6 +204,8 @@ def test_a_dataframes_empty_rows_are_skipped():
         ({"x": [[1, 2]] * 5 + [[1, np.inf]]}, {}, "row 5 (counted from 0), column 'x'"),
         ({"x": ["eco", "Eco"] * 3}, {}, "'Eco' is nearly 'eco'"),
         ({"x": ["a", "b", "c", "7", "a", "b"]}, {}, "row 3 (counted from 0), column 'x': '7' is"),
+        ({"x": ["a", "b", "NA"] * 2}, {}, "row 2 (counted from 0), column 'x': 'NA' is not"),
+        ({"t": ["23:59", "00:01"] * 3}, {"order": "t"}, "'23:59' is neither"),
         ({"x": ["a", None] * 3}, {}, "row 1 (counted from 0), column 'x': the cell is empty"),
         ({"x": [{"a": 1}] * 6}, {}, "cannot be read. Convert the column"),
         ({"x": np.arange(7)}, {}, "'x' has 7 rows, and other columns have 6"),
@@ -240,6 +243,15 @@ def test_columns_fill_an_environments_entries_by_name_or_else_in_order():
     assert seen(rows, "observation.gear") == [2, 1] * 3
     np.testing.assert_allclose(rows.action.continuous[1:, 0], table["u"][:5] / 2, rtol=1e-6)
     assert rows.action.discrete[1:, 0].tolist() == [3, 0, 3, 0, 3]
+
+
+def test_words_are_not_fitted_to_numbers_that_start_elsewhere():
+    table, data = steps(u=["a", "b"] * 3), XU | {"words": {"u": ["a", "b"]}}
+    action = spaces.Discrete(3, start=-1)
+    with pytest.raises(UsageError, match="numbered from 0"):
+        read(table, env_behaviour(box(1), action), **data)
+    with pytest.raises(UsageError, match="numbered from 0"):
+        env_behaviour(box(1), action, **read(table, **data)[0].env_settings)
 
 
 def test_an_image_takes_the_environments_axes_and_scale():

@@ -174,3 +174,19 @@ def test_a_replay_needs_the_rewards_named():
     settings = tiny("sac", data=SWING | {"reward": None}) | {"replay.demos": swing_log()}
     with pytest.raises(canter.UsageError, match=r"data\.reward: a replay learns from"):
         canter.train("Pendulum-v1", settings=settings)
+
+
+def test_an_agent_needs_no_column_that_only_critics_read():
+    settings = tiny("bc", data=PLANT, network={"inputs": {"mode": {"critic_only": True}}})
+    agent = canter.train(plant_log(), steps=512, settings=settings)
+    assert agent.act({"temp": 20})[0] == agent.act({"temp": 20, "mode": "eco"})[0]
+
+
+def test_a_search_keeps_the_table_beside_its_winner(tmp_path):
+    arguments = {"space": {"learner.dropout": [0.0, 0.1]}, "seeds": 2, "workers": 1, "trials": 1}
+    arguments |= {"steps": 512, "settings": tiny("bc", data=SWING), "out": tmp_path}
+    del arguments["settings"]["evaluation"]
+    result = canter.tune(swing_log(), **arguments)
+    (copy,) = tmp_path.glob("*.arrow")
+    assert f"demos: {copy.name}" in result.file.read_text()
+    assert canter.tune(swing_log(), **arguments).scores == result.scores

@@ -1,6 +1,6 @@
 """Observations and actions by a table's column names, for an agent that was trained from one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
@@ -13,8 +13,13 @@ from canter.core.spaces import Space, SpaceValue
 class ColumnReader:
     """Converts rows of a table, and words, to the values of one space."""
 
-    def __init__(self, space: Space, columns: Sequence[Column]) -> None:
-        self._space, self._columns, self._shares = space, columns, spread(space, columns)
+    def __init__(
+        self, space: Space, columns: Sequence[Column], ignoring: Container[str] = ()
+    ) -> None:
+        """The leaves that `ignoring` names are not read, and so their columns may be missing."""
+        self._space, self._ignored = space, ignoring
+        self._shares = {k: x for k, x in spread(space, columns).items() if k not in ignoring}
+        self._columns = [x for x in columns if any(x in own for own in self._shares.values())]
 
     def __call__(self, value: Any, *, batched: bool) -> SpaceValue:
         """Return `value` in the form of the space, with numbers in place of words.
@@ -27,13 +32,13 @@ class ColumnReader:
         if cells is None:
             if len(self._shares) > 1 and not isinstance(value, Mapping | tuple):
                 raise ValueError(f"the {self._space.name} should be a dict of {self._names}")
-            parts = self._space.split(value)
+            parts = self._space.split(value, self._ignored)
             for name, own in self._shares.items():
                 if len(own) == 1 and own[0].words:
                     parts[name] = _numbers(own[0], parts[name])
         else:
             parts = {name: self._joined(name, cells, batched) for name in self._shares}
-        return self._space.join(parts, gap=0)
+        return self._space.join(dict.fromkeys(self._space.leaves) | parts, gap=0)
 
     def with_words(self, parts: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Return a batch of values by leaf name, with words for the numbers of text columns."""
@@ -54,7 +59,7 @@ class ColumnReader:
         found = {x.name: places_of(x.name, names) for x in self._columns}
         if not (missing := [name for name, places in found.items() if len(places) != 1]):
             return {name: row[keys[places[0]]] for name, places in found.items()}
-        if all(path and path[0] in keys for path in self._space.paths.values()):
+        if all(set(self._space.paths[name][:1]) & set(keys) for name in self._shares):
             return None
         raise ValueError(
             f"the {self._space.name} has no single entry '{missing[0]}'. It needs {self._names}"

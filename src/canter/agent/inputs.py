@@ -30,7 +30,7 @@ class InputReader:
         self._unseen, self._needs_mask = () if for_critic else policy.unseen, needs_mask
         self._planar = {x.name for x in policy.seen if x.form == "image" and x.channels_first}
         columns, space = self._behaviour.columns, self._behaviour.observation
-        self._columns = ColumnReader(space, columns.observation) if columns else None
+        self._columns = ColumnReader(space, columns.observation, self._unseen) if columns else None
 
     def __call__(
         self, observation: object, memory: ArrayLike | None, mask: object, *, batched: bool

@@ -88,7 +88,9 @@ class TableColumns(Section):
                 for column, start in zip(own, starts_of(own), strict=True):
                     place: Values = {"entry": name} | ({"index": start} if len(own) > 1 else {})
                     words = {word: number for number, word in enumerate(column.words)}
-                    found[column.name] = place | ({"words": words} if words else {})
+                    place |= {"words": words} if words else {}
+                    place |= {"values": list(column.levels)} if column.levels else {}
+                    found[column.name] = place
         return found
 
 
@@ -112,7 +114,7 @@ def leaf_of(columns: Sequence[Column], shape: tuple[int, ...]) -> Leaf:
 def choices_of(column: Column) -> list[tuple[float, ...]]:
     """The values that each element of a discrete column can take."""
     if column.levels:
-        return [column.levels]
+        return [column.levels] * column.size
     low, high = (np.broadcast_to(x, column.size).astype(int) for x in (column.low, column.high))
     return [
         tuple(map(float, range(least, most + 1))) for least, most in zip(low, high, strict=True)
@@ -159,8 +161,9 @@ def plain_name(name: str) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def plain_word(word: str) -> str:
-    """A cell's text without letter case, extra spaces and a final full stop."""
-    return " ".join(unicodedata.normalize("NFKC", word).casefold().split()).removesuffix(".")
+    """A cell's text without letter case, extra spaces, control characters and a final stop."""
+    visible = "".join(x if x.isprintable() else " " for x in unicodedata.normalize("NFKC", word))
+    return " ".join(visible.casefold().split()).removesuffix(".")
 
 
 def places_of(

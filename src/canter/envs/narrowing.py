@@ -58,6 +58,8 @@ def _narrowed_leaf(leaf: Leaf, columns: Sequence[Column]) -> Leaf:
     own = replace(leaf_of(columns, leaf.shape), dtype=leaf.dtype)
     if own.kind == "box" and leaf.kind == "discrete":
         raise ValueError(f"{names} was taken for continuous, and its action is {leaf}")
+    if leaf.kind == "discrete" and any(leaf.low) and any(x.words for x in columns):
+        raise ValueError(f"the words of {names} are numbered from 0, and its action is {leaf}")
     low, high = own.bounds
     values = [x for column in columns if column.kind == "discrete" for x in choices_of(column)]
     if values:

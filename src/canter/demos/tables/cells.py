@@ -1,6 +1,7 @@
 """One column of one batch of rows, read as numbers, words, flags or times."""
 
 import math
+import re
 import unicodedata
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -15,7 +16,10 @@ from canter.demos.tables.table import Batch, Table
 
 _FLAGS = dict.fromkeys(("true", "t", "yes", "y"), 1.0)
 _FLAGS |= dict.fromkeys(("false", "f", "no", "n"), 0.0)
-_EMPTY = "the cell is empty. Fill it in, or remove the row."
+_ISO_DAY = re.compile(r"\d{4}-")
+_OTHER_DAYS = {r"^(\d{4})/(\d\d)/(\d\d)": r"\1-\2-\3", r"^(\d\d)\.(\d\d)\.(\d{4})": r"\3-\2-\1"}
+"""The other ways to write a date in which the day and the month cannot be mistaken."""
+_EMPTY = "the cell is empty. Fill it in, or remove the row and begin a new episode after it."
 
 
 @dataclass(frozen=True)
@@ -135,7 +139,8 @@ class Cells:
         values = self.values
         if is_text(values) and np.isnan(self.notation.parse(self.text()[:1])[0]):
             values = self._as_timestamps()
-        if not pa.types.is_temporal(values.type):
+        # A time of day would put the rows after midnight first.
+        if pa.types.is_time(values.type) or not pa.types.is_temporal(values.type):
             return self.single(self.numbers()).astype(np.float64)
         self.require(np.asarray(values.is_valid()), "is no time.")
         ticks = values.view(pa.int64() if values.type.bit_width == 64 else pa.int32())
@@ -143,14 +148,17 @@ class Cells:
 
     def _as_timestamps(self) -> pa.Array:
         text = pc.utf8_trim_whitespace(self.text())
-        text = pc.replace_substring_regex(text, r"^(\d\d:\d\d)", r"1970-01-01 \1")
+        if not _ISO_DAY.match(self.shown(0)):
+            for written, meant in _OTHER_DAYS.items():
+                text = pc.replace_substring_regex(text, written, meant)
         good = 0
         for kind in (pa.timestamp("ns"), pa.timestamp("ns", "UTC")):
             with suppress(pa.ArrowInvalid):
                 return text.cast(kind)
             good = max(good, _castable(text, kind))
-        problem = "is neither a number nor a time like 2024-03-01 13:30:00, as in ISO 8601."
-        raise self.error(good, f"'{self.shown(good):.60}' {problem} Write all cells in one way.")
+        problem = "is neither a number nor a time like 2024-03-01 13:30:00."
+        fix = "Write all cells so, or leave out data.order if the rows are in order."
+        raise self.error(good, f"'{self.shown(good):.60}' {problem} {fix}")
 
     def _flat(self) -> tuple[pa.Array, tuple[int, ...]]:
         """Return the values of all cells end to end, and the shape of one cell."""

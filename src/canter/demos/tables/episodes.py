@@ -22,10 +22,6 @@ class Timeline(NamedTuple):
     """`int32[table row]`: the row of the recording that holds this row's observation."""
     first: np.ndarray
     terminal: np.ndarray
-    reward: np.ndarray
-    """`float32[row]`: the reward that led to each observation."""
-    last_rewards: np.ndarray
-    """`float32`: the reward in the last row of each episode that a time limit ended."""
 
 
 class EpisodeIds:
@@ -80,7 +76,7 @@ def _natural(text: str) -> list[tuple[int, str]]:
 def timeline_of(count: int, columns: dict[str, np.ndarray]) -> Timeline:
     """Arrange `count` rows. `columns` is emptied, so that each array is freed once it is used.
 
-    Its keys are those of `data` that are set: `episode` (whole numbers), `order`, `reward`,
+    Its keys are those of `data` that are set: `episode` (whole numbers), `order`,
     `termination` and `truncation`. Rows that nothing orders stay in the table's order.
     """
     order = _sorted_rows(columns.get("episode"), columns.pop("order", None))
@@ -99,12 +95,9 @@ def timeline_of(count: int, columns: dict[str, np.ndarray]) -> Timeline:
     terminal[places[terminated] + 1] = True
     last = terminal.copy()
     last[~terminal] = is_cut
-    first = np.roll(last, 1)
     if order is not None:
         places[order] = places.copy()
-    rewards, led = take("reward", np.float32), np.zeros(len(first), np.float32)
-    led[~first] = rewards[~is_cut]
-    return Timeline(places, first, terminal, led, rewards[is_cut])
+    return Timeline(places, np.roll(last, 1), terminal)
 
 
 def _are_last(ids: np.ndarray) -> np.ndarray:

@@ -65,7 +65,7 @@ def describe_table(path: Path, data: DataSettings) -> Values:
         "transitions": rows - episodes,
         "episodes": episodes,
         "terminations": int(timeline.terminal.sum()),
-        "mean_return": None if data.reward is None else float(recording.returns.mean()),
+        "mean_return": recording.mean_return,
         "spaces": {name: str(leaf) for name, leaf in leaves.items()},
         "columns": places,
         "masked": behaviour.masked,

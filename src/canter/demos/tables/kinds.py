@@ -60,9 +60,9 @@ def _is_discrete_action(survey: Survey, data: DataSettings) -> bool:
         return True
     if is_listed(survey.name, data.continuous) or not survey.is_whole or survey.values is None:
         return False
-    if not (survey.bounds or survey.shape):
+    if not survey.bounds:
         return len(survey.values) <= FEW_VALUES
-    low, high = survey.bounds or (survey.low.min(), survey.high.max())
+    low, high = survey.bounds
     return high - low < FEW_VALUES and low % 1 == high % 1 == 0
 
 
@@ -91,16 +91,17 @@ def _action(survey: Survey, is_discrete: bool, mask_size: int) -> Column:
         raise SettingError("data.action", f"'{survey.name}' reaches {FINITE_LIMIT:g}. Scale it.")
     if not is_discrete:
         return _continuous(survey)
-    if survey.bounds or survey.shape:
+    if survey.bounds:
         return _of_range(survey)
     values = _values(survey)
-    if survey.is_whole and values[0] >= 0 and values[-1] < mask_size:
+    if survey.is_whole and values[0] >= 0 and values[-1] < mask_size and survey.low.size == 1:
         return _of_range(survey, (0, mask_size - 1))
     if survey.is_whole and values[-1] - values[0] == len(values) - 1 and abs(values[0]) < 2**30:
         return _of_range(survey)
     levels = tuple(dict.fromkeys(float(word_for(value)) for value in values))
     own: Values = {"dtype": "int64" if survey.is_whole else "float32", "levels": levels}
-    return Column(name=survey.name, kind="discrete", low=(0,), high=(len(levels) - 1,), **own)
+    own |= {"low": (0,), "high": (len(levels) - 1,)}
+    return Column(name=survey.name, shape=survey.shape, kind="discrete", **own)
 
 
 def _continuous(survey: Survey) -> Column:
@@ -108,8 +109,8 @@ def _continuous(survey: Survey) -> Column:
     is_narrow = ((low < high) & (high - low < _NARROW_ACTION * np.abs(high))).any()
     own: Values = {"dtype": "float64" if is_narrow else "float32", "is_stated": bool(survey.bounds)}
     # Rounded as the values will be, so that CSV and Parquet give the same bounds.
-    low, high = (tuple(x.astype(own["dtype"]).tolist()) for x in (low, high))
-    return Column(name=survey.name, shape=survey.shape, low=low, high=high, **own)
+    own["low"], own["high"] = (x.astype(own["dtype"]).tolist() for x in (low, high))
+    return Column(name=survey.name, shape=survey.shape, **own)
 
 
 def _of_words(name: str, words: tuple[str, ...], is_stated: bool) -> Column:
@@ -128,8 +129,8 @@ def _of_range(survey: Survey, bounds: tuple[float, float] | None = None) -> Colu
             f"'{survey.name}' goes from {low.min():g} to {high.max():g}, and should hold whole "
             f"numbers of 32 bits, less than {MOST_CHOICES:,} apart. Take it off this list.",
         )
-    low, high = (tuple(x.astype(int).tolist()) for x in (low, high))
-    own: Values = {"low": low, "high": high, "is_stated": bool(bounds)}
+    own: Values = {"is_stated": bool(bounds)}
+    own["low"], own["high"] = (x.astype(int).tolist() for x in (low, high))
     return Column(name=survey.name, shape=survey.shape, kind="discrete", dtype="int64", **own)
 
 

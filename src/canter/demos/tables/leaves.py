@@ -146,6 +146,8 @@ def _check_leaf(name: str, leaf: Leaf, columns: Mapping[Column, Survey]) -> None
                 f"'{survey.name}' holds text, such as '{survey.words[0]}', and the {name} is "
                 f"{leaf}. {fix if leaf.kind == 'discrete' else 'Name a column of numbers'}"
             )
+        if column.words and leaf.kind == "discrete" and any(leaf.low):
+            raise ValueError(f"words are numbered from 0, and the {name} is {leaf}. Log numbers")
         sides = [tuple(n for n in shape if n > 1) for shape in (survey.shape, leaf.given_shape)]
         is_same = sides[0] == sides[1] or axis_order(survey.shape, leaf.given_shape)
         if len(columns) == 1 and min(map(len, sides)) > 1 and not is_same:

@@ -1,6 +1,6 @@
 """The first of two passes over a table: checking every cell, and finding episodes and spaces.
 
-The observations and actions are read in the second, by `rows`, once the behaviour is known. So
+The second pass, in `rows`, stores observations, actions and rewards once the behaviour is known. So
 they are only ever held in the form in which they are learnt from.
 """
 
@@ -17,7 +17,6 @@ from canter.core.columns import TableColumns, places_of, plain_word, spread
 from canter.core.errors import SettingError, UsageError, for_caller, suggest
 from canter.core.offsets import offsets_for
 from canter.core.recording import refuse_lfs_pointer
-from canter.core.spaces import FINITE_LIMIT
 from canter.demos.tables import sources
 from canter.demos.tables.cells import Cells
 from canter.demos.tables.csv_files import CsvTable
@@ -25,13 +24,14 @@ from canter.demos.tables.episodes import EpisodeIds, Timeline, timeline_of
 from canter.demos.tables.kinds import columns_of, is_listed
 from canter.demos.tables.notation import Notation, notation_of
 from canter.demos.tables.settings import DataSettings
-from canter.demos.tables.survey import Survey
+from canter.demos.tables.survey import RewardSurvey, Survey
 from canter.demos.tables.table import ArrowTable, ParquetTable, Table
 from canter.envs.describe import with_offsets
 from canter.envs.settings import EnvSettings
 from canter.runs.table_copies import is_copy
 
-_DTYPES = {"episode": np.int32, "order": np.float64, "reward": np.float32}
+_DTYPES = {"episode": np.int32, "order": np.float64, "termination": bool, "truncation": bool}
+"""The columns that decide the episodes, by their settings. The first pass keeps only these."""
 _MAY_SHARE = ({"observation", "order"}, {"observation", "episode"}, {"observation", "mask"})
 """The roles that one column may have at once. Any other pair would give the agent the answer."""
 
@@ -45,6 +45,7 @@ class TableRecording:
     notation: Notation
     observation: list[Survey]
     action: list[Survey]
+    rewards: RewardSurvey | None
     masks: dict[int, int]
     """The number of flags in each column of action masks, by its place in the header."""
     timeline: Timeline
@@ -61,15 +62,12 @@ class TableRecording:
 
     @property
     def has_rewards(self) -> bool:
-        return bool(self.timeline.reward.any())
+        return bool(self.rewards and self.rewards.has_any)
 
     @property
-    def returns(self) -> np.ndarray:
-        """Each episode's undiscounted return: the sum of the rewards in all of its rows."""
-        _, first, terminal, reward, last_rewards = self.timeline
-        returns = np.bincount(np.cumsum(first) - 1, reward)
-        returns[~terminal[np.roll(first, -1)]] += last_rewards
-        return returns
+    def mean_return(self) -> float | None:
+        """The mean over episodes of the sum of the rewards in all their rows, if there are any."""
+        return self.rewards.total / int(self.first.sum()) if self.rewards else None
 
     @functools.cached_property
     def columns(self) -> TableColumns:
@@ -125,22 +123,26 @@ def read_table(path: Path, data: DataSettings | None) -> TableRecording:
     places = _places(table, data)
     observation, action = (_surveys(key, data, places[key]) for key in ("observation", "action"))
     _check_options(data, [*observation, *action])
-    numeric = [x.place for x in (*observation, *action) if not x.words]
-    notation = notation_of(table, sorted({*numeric, *places["reward"]}), data.decimal)
+    used = set().union(*places.values())
+    labels = {*places["episode"], *(x.place for x in (*observation, *action) if x.words)}
+    notation = notation_of(table, sorted(used - labels), data.decimal)
+    rewards = RewardSurvey(places["reward"][0]) if places["reward"] else None
     ids, count, masks = EpisodeIds(), 0, {}
     # A bytearray grows in place, whereas pieces would be held twice while they are joined.
-    gathered = {key: bytearray() for key in (*_DTYPES, "termination", "truncation") if places[key]}
-    for batch in table.batches(sorted(set().union(*places.values()))):
+    gathered = {key: bytearray() for key in _DTYPES if places[key]}
+    for batch in table.batches(sorted(used)):
         cells = {place: Cells.of(table, batch, place, notation) for place in batch.columns}
         for survey in (*observation, *action):
             survey.add(cells[survey.place])
+        if rewards:
+            rewards.add(cells[rewards.place])
         for key, values in gathered.items():
             values += _per_row(key, cells[places[key][0]], ids).tobytes()
         masks = {place: cells[place].flags()[0].size for place in places["mask"]}
         count += len(batch.rows)
     if not count:
         raise UsageError(f"{table.label} has a header, but no rows. Save it again with its steps.")
-    columns = {x: np.frombuffer(gathered.pop(x), _DTYPES.get(x, bool)) for x in list(gathered)}
+    columns = {x: np.frombuffer(gathered.pop(x), _DTYPES[x]) for x in list(gathered)}
     if data.episode is not None:
         where = f"{table.label}, column '{data.episode}'"
         columns["episode"] = ids.sorted(columns["episode"], where)
@@ -150,7 +152,7 @@ def read_table(path: Path, data: DataSettings | None) -> TableRecording:
             f"every episode of {table.label} has one row and no termination, so no step leads "
             "anywhere. Check data.episode, or name a data.termination."
         )
-    return TableRecording(table, data, notation, observation, action, masks, timeline)
+    return TableRecording(table, data, notation, observation, action, rewards, masks, timeline)
 
 
 def _places(table: Table, data: DataSettings) -> Mapping[str, list[int]]:
@@ -219,10 +221,4 @@ def _per_row(key: str, cells: Cells, ids: EpisodeIds) -> np.ndarray:
     """The one value in each of `cells`, for the setting `data.{key}`."""
     if key == "episode":
         return ids.numbers(cells)
-    if key == "order":
-        return cells.times()
-    if key != "reward":
-        return cells.single(cells.flags())
-    rewards = cells.single(cells.numbers()).astype(np.float64)
-    cells.require(np.abs(rewards) < FINITE_LIMIT, "is too large to learn from. Correct it.")
-    return rewards.astype(np.float32)
+    return cells.times() if key == "order" else cells.single(cells.flags())

@@ -33,6 +33,7 @@ def table_rows(
     writer = _RowWriter(behaviour, recording, split)
     table, places, start = recording.table, recording.timeline.places, 0
     used = {x.place for x in (*recording.observation, *recording.action)} | recording.masks.keys()
+    used |= {recording.rewards.place} if recording.rewards else set()
     for batch in table.batches(sorted(used)):
         own = places[start : start + len(batch.rows)]  # A log may have grown since the first pass.
         kept = Batch(
@@ -68,22 +69,22 @@ class _RowWriter:
             _zeros((count, codec.continuous), np.float32),
             _zeros((count, len(codec.branches)), np.int32),
         )
-        reward, first, terminal = (
-            _in_order(x, split) for x in (timeline.reward, timeline.first, timeline.terminal)
-        )
-        last = _zeros((count,), bool)
+        first, terminal = (_in_order(x, split) for x in (timeline.first, timeline.terminal))
+        reward, last = _zeros((count,), np.float32), _zeros((count,), bool)
         last[:-1], last[-1] = first[1:], True
         self.timeline = reward, first, last, terminal
 
     def write(self, cells: Mapping[int, Cells], places: np.ndarray) -> None:
         """Write one batch. `places` are its rows' in the recording, before that is reordered."""
-        places, (_, _, last, terminal) = self._moved(places), self.timeline
+        places, (reward, _, last, terminal) = self._moved(places), self.timeline
         following = (places + 1) % len(last)
         has_step, ends = ~last[places], terminal[following]
         actions = {x.name: x.action(cells) for x in self._readers["action"]}
         action = self._behaviour.codec.encode(actions, len(places))
         for column, values in zip(self.action, action, strict=True):
             column[following[has_step]] = values[has_step]
+        if rewards := self._recording.rewards:
+            reward[following[has_step]] = rewards.read(cells[rewards.place])[has_step]
         seen = [
             (self.observation[x.name], x.observation(cells)) for x in self._readers["observation"]
         ]

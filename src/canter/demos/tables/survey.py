@@ -1,4 +1,4 @@
-"""What one column of observations or actions holds, gathered while the table is first read."""
+"""What a column of observations, actions or rewards holds, as the first pass finds it."""
 
 import re
 
@@ -6,12 +6,13 @@ import numpy as np
 
 from canter.core.columns import Column, plain_word, word_for
 from canter.core.errors import UsageError, for_caller
+from canter.core.spaces import FINITE_LIMIT
 from canter.demos.tables.cells import Cells
 
 MOST_CHOICES = 1000
 """The most values that a discrete column may have."""
-_LIKE_A_NUMBER = re.compile(r"\W*\d.*|[+-]?(nan|inf|infinity)|#.*", re.IGNORECASE)
-"""Such as 12 kg, $5, a date or a spreadsheet's #DIV/0!: a measurement, and not a choice."""
+_LIKE_A_NUMBER = re.compile(r"\W*\d.*|[+-]?(nan|inf|infinity)|n/?a|null|#.*", re.IGNORECASE)
+"""Such as 12 kg, a date, n/a or #DIV/0!: a measurement or a gap in one, and not a choice."""
 
 
 class Survey:
@@ -59,7 +60,8 @@ class Survey:
         if not self._first_word:
             self._add_numbers(cells, numbers)
         elif self.low.size or is_number.any():
-            if not self.low.size and (len(self.words) > 1 or is_number.mean() < 0.5):
+            is_rare = not self.low.size and (len(self.words) > 1 or is_number.mean() < 0.5)
+            if is_rare and not _LIKE_A_NUMBER.fullmatch(cells.shown(int(is_number.argmin()))):
                 cells.require(
                     ~is_number, f"is a number among words. Correct it.{self._words_advice}"
                 )
@@ -109,6 +111,25 @@ class Survey:
                 problem = f"the column has over {MOST_CHOICES:,} different words. Leave it out."
             raise cells.error(index, problem)
         self.words = tuple(sorted(known.values(), key=plain_word))
+
+
+class RewardSurvey:
+    """The sum of a table's rewards, and whether any of them is not zero."""
+
+    def __init__(self, place: int) -> None:
+        self.place, self.total, self.has_any = place, 0.0, False
+
+    def add(self, cells: Cells) -> None:
+        rewards = self.read(cells)
+        self.total += float(rewards.sum())
+        self.has_any |= bool(rewards.any())
+
+    @staticmethod
+    def read(cells: Cells) -> np.ndarray:
+        """Return `float64[cell]`."""
+        rewards = cells.single(cells.numbers()).astype(np.float64)
+        cells.require(np.abs(rewards) < FINITE_LIMIT, "is too large to learn from. Correct it.")
+        return rewards
 
 
 def word_numbers(cells: Cells, column: Column) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import abc
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -41,10 +41,11 @@ class Table(abc.ABC):
     def __init__(self, path: Path, label: str) -> None:
         self.path, self.label = path, label
 
-    def batches(self, columns: Sequence[int]) -> Iterator[Batch]:
+    def batches(self, columns: Sequence[int]) -> Generator[Batch, None, None]:
         """Read these columns from the first row to the last. No batch is empty."""
         with self._reading():
             yield from (batch for batch in self._batches(columns) if len(batch.rows))
+        pa.default_memory_pool().release_unused()
 
     def row_name(self, row: int) -> str:
         return f"row {row} (counted from 0)"
