@@ -26,7 +26,7 @@ class Case(NamedTuple):
 
 
 FEATURES = {
-    "learner": ["ppo", "trpo", "sac", "td3", "ddpg", "dqn", "pqn", "softq"],
+    "learner": ["ppo", "trpo", "sac", "td3", "ddpg", "dqn", "pqn", "softq", "iql"],
     "actions": ["continuous", "discrete", "branches", "hybrid"],
     "observation": ["vector", "cameras", "entities", "goal"],
     "memory": ["none", "lstm", "stack"],
@@ -56,7 +56,7 @@ REFUSED = {
     *itertools.product(_CONTINUOUS_LEARNERS, _CONTINUOUS_ONLY),
     *itertools.product(_DISCRETE_LEARNERS, [("actions", "continuous"), ("actions", "hybrid")]),
     *itertools.product(
-        [("learner", "ppo"), ("learner", "trpo"), ("learner", "pqn")], [("priorities", True)]
+        [("learner", kind) for kind in ("ppo", "trpo", "pqn", "iql")], [("priorities", True)]
     ),
 }
 MEANINGLESS = set(
@@ -97,4 +97,8 @@ CASES = [
     Case("softq", "continuous", "cameras"),
     Case("softq", "continuous", "entities"),
     Case("softq", "continuous", "goal", "stack"),
+    Case("iql", "hybrid", "vector", "lstm", mask=True),
+    Case("iql", "discrete", "cameras", mask=True),
+    Case("iql", "continuous", "entities"),
+    Case("iql", "branches", "goal", "stack"),
 ]

@@ -8,6 +8,7 @@ from matrix import CASES, FEATURES, MEANINGLESS, REFUSED, Case
 from riddle import Riddle
 
 import canter
+from canter.commands.record import record_replay
 from canter.core.settings import merge
 
 SOLVED = 0.95
@@ -20,7 +21,7 @@ def settings_for(case):
     is_on_policy = case.learner in ("ppo", "trpo", "pqn")
     delay = {"none": 0, "stack": 1, "lstm": 2}[case.memory]
     riddle = {"observation": case.observation, "actions": case.actions, "mask": case.mask}
-    steps = (6144 if is_on_policy else 2560) * (1 + delay)
+    steps = (6144 if is_on_policy else 20_480 if case.learner == "iql" else 2560) * (1 + delay)
     settings = tiny(
         case.learner,
         steps=steps,
@@ -65,6 +66,14 @@ def settings_for(case):
     return settings
 
 
+def random_play(settings, folder):
+    """A dataset of uniformly random actions, from which cloning would learn nothing."""
+    random = tiny("sac", env=settings["env"], learner={"warmup": 10_000})
+    canter.train(RIDDLE, steps=settings["steps"] // 10, out=folder / "run", settings=random)
+    record_replay(folder / "run", folder / "data", force=False)
+    return folder / "data"
+
+
 def score(agent, settings):
     # More entities than training ever showed, which only attention can carry over to.
     crowded = merge(settings["env"], {"kwargs": {"crowd": 3, "crowd_first": True}})
@@ -79,8 +88,10 @@ def test_the_cases_cover_every_sound_pair():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES, ids=str)
-def test_a_case_is_learned_saved_exported_and_resumed(case, tmp_path):
+def test_a_case_is_learned_saved_exported_and_resumed(case, tmp_path, tmp_path_factory):
     settings = settings_for(case)
+    if case.learner == "iql":
+        settings["cloning"] = {"demos": random_play(settings, tmp_path_factory.mktemp("random"))}
     agent = canter.train(RIDDLE, out=tmp_path, settings=settings)
     scored = score(agent, settings)
     assert scored.success_rate >= SOLVED

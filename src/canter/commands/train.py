@@ -87,7 +87,7 @@ def train(
 
     Args:
         target: A Gymnasium id, `file.py:make`, a YAML settings file, a function or class that
-            builds an environment, an environment, or demonstrations to clone.
+            builds an environment, an environment, or data to learn from, such as a table.
         algo: The learner. By default `ppo`, or for a goal environment one with hindsight. For data,
             `iql` if it has rewards, and otherwise `bc`.
         steps: The run's total decisions. By default it ends when an evaluation reaches the

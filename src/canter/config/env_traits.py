@@ -38,7 +38,9 @@ class EnvTraits:
     """The number of agents in the behaviour's largest group."""
     is_dataset: bool = False
     """Whether there is no environment, so that `behaviour` comes from demonstrations."""
+    data_steps: int = 0
+    """The number of transitions that an offline learner has to learn from."""
     can_estimate: bool = False
-    """Whether those demonstrations have rewards, and steps enough to hold some out."""
+    """Whether the data of a run with no environment has rewards, and held-out steps."""
     row_bytes: Callable[[Settings], int] | None = None
     """Returns the bytes in one row of the tape, which also depends on the networks' memory."""

@@ -13,10 +13,12 @@ from canter.experience.demonstrations import DemoSettings
 from canter.learners.kinds import LEARNERS, is_offline, keeps_replay
 from canter.learners.settings import OfflineLearnerSettings
 
+_PASSES, _STEPS = 100, (5_000_000, 30_000_000)
+"""IQL draws each step this often, within these totals. For longer, it would memorise a small log."""
 _EVALUATIONS, _LEAST_GAP = 10, 500_000
 """An offline run evaluates this often, but only once in this many samples, which are cheap."""
-_GOING_ONLINE: Values = {"anchor": 10.0}
-_DEMO_SHARE = 0.5
+_GOING_ONLINE: Values = {"anchor": 0.1}
+_DEMO_SHARE, _WARMUP = 0.5, 1000
 
 
 def choose_learner_for_data(layers: SettingLayers) -> None:
@@ -57,7 +59,14 @@ def _needs_environment(kind: str) -> str:
     )
 
 
-def offline_defaults(env: EnvTraits, settings: Settings) -> Values:
+def offline_steps(env: EnvTraits, settings: Settings) -> Values:
+    """Return the default length of a run that learns from the rewards in its data."""
+    if not LEARNERS[settings.learner.kind].needs_rewards:
+        return {}
+    return {"steps": min(max(_PASSES * env.data_steps, _STEPS[0]), _STEPS[1])}
+
+
+def offline_evaluation(env: EnvTraits, settings: Settings) -> Values:
     """Return how an offline run is evaluated: in its environment, or else from held-out data."""
     learner, every = settings.learner, max(settings.total_steps // _EVALUATIONS, _LEAST_GAP)
     if not isinstance(learner, OfflineLearnerSettings):
@@ -82,4 +91,5 @@ def going_online(offline: SettingLayers | None) -> Values:
     source = {name: offline.get(f"cloning.{name}") for name in DemoSettings.model_fields}
     kept = {name: value for name, value in source.items() if value is not None}
     columns = {"data": data} if (data := offline.get("data")) else {}
-    return {"replay": _GOING_ONLINE | kept | {"demo_share": _DEMO_SHARE}} | columns
+    replay = _GOING_ONLINE | kept | {"demo_share": _DEMO_SHARE}
+    return {"replay": replay, "learner": {"warmup": _WARMUP}} | columns

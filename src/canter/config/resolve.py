@@ -16,7 +16,7 @@ from typing import NamedTuple
 from canter.config import humanoid
 from canter.config.env_traits import EnvTraits
 from canter.config.layers import SettingLayers
-from canter.config.offline import offline_defaults
+from canter.config.offline import offline_evaluation, offline_steps
 from canter.config.presets import preset_defaults
 from canter.config.settings import Settings, problem_of
 from canter.config.validation import GOAL_LEARNER, asks_for_hindsight, validate
@@ -37,14 +37,15 @@ ROWS_PER_ROLLOUT_STEP = 4
 tape's copy of each."""
 _STEPS_PER_AGENT = 32
 """About twice as far as GAE looks ahead with the default `gamma` and `gae_lambda`."""
-_FOLLOWERS = {
-    "learner.learning_rate": "critic_learning_rate",
-    "learner.schedule": "final_rate_share",
-    "learner.entropy": "final_entropy",
-    "learner.gae_lambda": "final_gae_lambda",
-    "learner.hold": "hold_share",
-    "network.hidden": "image_features",
-}
+_FOLLOWERS = [
+    ("learner.learning_rate", "critic_learning_rate"),
+    ("learner.schedule", "final_rate_share"),
+    ("learner.entropy", "final_entropy"),
+    ("learner.gae_lambda", "final_gae_lambda"),
+    ("learner.hold", "hold_share"),
+    ("network.hidden", "image_features"),
+    ("network.hidden", "critic"),
+]
 """If the user gives one of these settings, the learner's default for the other key of the same
 section would partly override that choice, and so is not applied."""
 
@@ -214,7 +215,7 @@ def _fit_learner(sources: _Sources, settings: Settings) -> Values:
     defaults = learner.defaults_for(problem)
     if settings.learner.kind == "ppo" and names_humanoid(settings.env.id):
         defaults = merge(defaults, humanoid.ppo_defaults(problem))
-    for key, follower in _FOLLOWERS.items():
+    for key, follower in _FOLLOWERS:
         if layers.get(key) is not None:
             defaults.get(key.partition(".")[0], {}).pop(follower, None)
     if not isinstance(settings.learner.schedule, str):  # Points stand for `learning_rate`.
@@ -227,10 +228,6 @@ def _fit_learner(sources: _Sources, settings: Settings) -> Values:
     if learner.reads_groups and env.group_size > 1:
         return merge(defaults, {"learner": {"group_size": env.group_size}})
     return defaults
-
-
-def _fit_offline(sources: _Sources, settings: Settings) -> Values:
-    return offline_defaults(sources.env, settings)
 
 
 def _fit_cloning(sources: _Sources, settings: Settings) -> Values:
@@ -290,8 +287,9 @@ def _fit_replay(sources: _Sources, settings: Settings) -> Values:
 
 _FITTING_RULES = (
     _fit_instance_limit,
+    lambda sources, settings: offline_steps(sources.env, settings),
     _fit_learner,
-    _fit_offline,
+    lambda sources, settings: offline_evaluation(sources.env, settings),
     _fit_cloning,
     _fit_sequences,
     _fit_agents,

@@ -65,7 +65,7 @@ class Settings(Section):
     steps: Count | None = setting(
         None,
         "The run's total decisions. Null: until the reward threshold, or 1M. For Atari 1.5M, and "
-        "for the humanoid 5M.",
+        "for the humanoid 5M. For `iql`, 100 for each step of the data, from 5M to 30M.",
         ge=1,
     )
     seed: Count = setting(

@@ -22,7 +22,9 @@ from canter.networks.layers import Dense
 from canter.networks.settings import NetworkSettings
 
 _NETWORK = NetworkSettings(hidden=(64, 64), activation="relu", layer_norm=True)
-_BATCH, _RATE, _UPDATES = 256, 3e-3, 4000
+_BATCH, _RATE = 256, 3e-3
+_UPDATES_PER_STEP, _UPDATES = 20, (1000, 4000)
+"""A fit takes this many updates for each step of the longest return, within these limits."""
 _BACKUPS_PER_STEP = 0.5
 """How many times the target network is renewed over a fit, for each step of the longest return."""
 _NEGLIGIBLE = 1e-3
@@ -104,9 +106,10 @@ def _fit(
             q(network, rows, steps.chosen[rows], left), sums.min((0, 1)), sums.max((0, 1))
         )
 
-    tau = jnp.clip(_BACKUPS_PER_STEP * longest / _UPDATES, 0.02, 1)
+    updates = jnp.clip(_UPDATES_PER_STEP * longest, *_UPDATES)
+    tau = jnp.clip(_BACKUPS_PER_STEP * longest / updates, 0.04, 1)
 
-    def update(state: PyTree, index: jax.Array) -> tuple[PyTree, None]:
+    def update(index: jax.Array, state: PyTree) -> PyTree:
         network, target, optimiser = state
         keys = jax.random.split(jax.random.fold_in(as_key(jnp.zeros(2, jnp.uint32)), index))
         drawn = jax.random.randint(keys[0], (_BATCH,), 0, len(sources))
@@ -117,11 +120,9 @@ def _fit(
             errors = q(network, rows, steps.taken[rows + 1], left) - wanted
             return jnp.square(errors / scale.unit).mean()
 
-        rate = anneal(_RATE, 0.0, "linear", index / _UPDATES)
+        rate = anneal(_RATE, 0.0, "linear", index / updates)
         network, optimiser = optimiser.step(network, jax.grad(loss)(network), rate)
-        return (network, blended(target, network, tau), optimiser), None
+        return network, blended(target, network, tau), optimiser
 
-    (_, target, _), _ = jax.lax.scan(
-        update, (network, network, Adam(network)), jnp.arange(_UPDATES)
-    )
+    _, target, _ = jax.lax.fori_loop(0, updates, update, (network, network, Adam(network)))
     return value(target, starts, horizons)

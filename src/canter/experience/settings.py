@@ -50,10 +50,13 @@ class ReplaySettings(DemoSettings):
     )
     anchor: Number = setting(
         0.0,
-        "The first weight of a loss that keeps the actions near those of the `warm_start` policy, "
-        "as a multiple of the size of the Q-values. After an offline run, 10.",
+        "The weight of a loss that keeps the actions near those of the anchor, a slow average of "
+        "the policy that begins as the `warm_start` one. After an offline run, 0.1.",
         fixed=True,
         traced=True,
         ge=0,
     )
-    anchor_half_life: Count = setting(1000, "The gradient steps in which that weight halves.", ge=1)
+    anchor_tau: Number = setting(
+        0.0003, "How far each gradient step moves the anchor towards the policy.",
+        traced=True, ge=0, le=1,
+    )  # fmt: skip

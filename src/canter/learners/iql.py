@@ -12,27 +12,22 @@ import jax.numpy as jnp
 from canter.core.devices import weighted_mean, weighted_means
 from canter.core.hyperparameters import traced
 from canter.core.records import Action, Batch, Metrics, Rows
-from canter.core.settings import Number, Values, setting
+from canter.core.settings import Number, Values, merge, setting
 from canter.core.tensors import stored
-from canter.core.trees import blended, updated
+from canter.core.trees import Tree, blended, filled, updated
 from canter.experience.demonstrations import Demonstrations
 from canter.learners.base import Learner, Problem, Update
 from canter.learners.cloning import cloning_terms, dropout_of, held_out_metrics
 from canter.learners.settings import ClonedPolicySettings
 from canter.learners.transitions import Transitions
 from canter.maths.optimiser import Adam
+from canter.maths.outliers import NEGLIGIBLE
 from canter.maths.value_scale import ValueScale
 from canter.networks.critic import Critic, QCritic, action_inputs
 from canter.networks.layers import Initialiser
 from canter.networks.policy import Actor, Policy
 from canter.networks.preprocessing import Inputs
 from canter.networks.trunk import Encoders, Trunk
-
-_LEAST_ADVANTAGE = 0.01
-"""The least size that advantages are divided by, in `ValueScale.unit`.
-
-Where no action is better than another, advantages are only the critics' errors.
-"""
 
 
 class IQLSettings(ClonedPolicySettings):
@@ -47,7 +42,7 @@ class IQLSettings(ClonedPolicySettings):
         lt=1,
     )
     beta: Number = setting(
-        2.0,
+        3.0,
         "A logged action's weight is exp(`beta` times its advantage), with advantages scaled to a "
         "mean size of 1. At 0, IQL is cloning.",
         traced=True,
@@ -85,7 +80,6 @@ class IQL(Learner):
             "held_out_part": "random",
         },
         "network": {"hidden": [128, 128], "activation": "relu", "layer_norm": True, "burn_in": 16},
-        "steps": 10_000_000,
         "metrics": {"every": 65_536},
         "checkpoint": {"every": 1_000_000},
     }
@@ -101,19 +95,24 @@ class IQL(Learner):
 
     @classmethod
     def defaults_for(cls, problem: Problem) -> Values:
-        # SAC and TD3 need squashed actions, and may go on from this policy.
         codec = problem.behaviour.codec
-        defaults = {"network": {"squash": bool(codec.continuous and not codec.unbounded)}}
-        return defaults | (
-            {"steps": 1_000_000, "learner": {"batch": 64}} if problem.has_images else {}
-        )
+        for_images = {"steps": 1_000_000, "learner": {"batch": 64}} if problem.has_images else {}
+        if not codec.continuous:
+            return for_images
+        # Of continuous actions, a log has one for each state. A high expectile and large critics
+        # then pick out their own errors.
+        learner = {"expectile": 0.55, "beta": 4.0, "tau": 0.03}
+        sizes = {"hidden": [256, 256], "layer_norm": False, "critic": {"hidden": [128, 128]}}
+        # SAC and TD3 need squashed actions, and may go on from this policy.
+        network = sizes | {"squash": not codec.unbounded}
+        return merge({"learner": learner, "network": network}, for_images)
 
     @classmethod
     def create(
         cls, settings: IQLSettings, problem: Problem, policy: Policy, rng: Initialiser
     ) -> Self:
-        q = [QCritic(policy, problem.streams, rng) for _ in range(2)]
-        v = Critic(policy, problem.streams, rng)
+        q = [_at_zero(QCritic(policy, problem.streams, rng)) for _ in range(2)]
+        v = _at_zero(Critic(policy, problem.streams, rng))
         return cls(
             policy=policy,
             q_critics=q,
@@ -213,7 +212,9 @@ class IQL(Learner):
         """Return how much each logged action `[sample]` counts in cloning: equation 7."""
         advantages = jax.lax.stop_gradient(advantages)
         size = weighted_mean(jnp.abs(advantages), present)
-        exponents = self.settings.beta * advantages / jnp.maximum(size, _LEAST_ADVANTAGE)
+        # Where no action can be better than another, advantages are only the critics' errors.
+        beta = jnp.where(self.scale.is_flat, 0, self.settings.beta)
+        exponents = beta * advantages / jnp.maximum(size, NEGLIGIBLE)
         return jnp.exp(jnp.minimum(exponents, jnp.log(self.settings.max_weight)))
 
     def _q_values(
@@ -229,3 +230,9 @@ class IQL(Learner):
     def _memories(self, rows: Rows) -> list[jax.Array]:
         """The state of each of `critic_trunks` before the window's first row."""
         return jnp.split(rows.critic_memory[0], len(self.critic_trunks), axis=-1)
+
+
+def _at_zero(critic: Tree) -> Tree:
+    """Return a new critic with outputs of zero, since random ones would pass for advantages."""
+    assert isinstance(critic, Critic | QCritic)
+    return updated(critic, head=updated(critic.head, weight=filled(0, *critic.head.weight.shape)))

@@ -104,10 +104,13 @@ class Transitions(eqx.Module):
         """Return the anchor's loss `[sample]`, given the policy's `distances` from its actions.
 
         The loss is in proportion to the Q-`values[sample]`, so that one weight suits every scale
-        of rewards (Fujimoto and Gu 2021).
+        of rewards (Fujimoto and Gu 2021). A new critic's values are still near zero, so their size
+        is taken to be at least that of the batch's rewards, summed over a return.
         """
         assert self.anchor
-        size = jax.lax.stop_gradient(weighted_mean(jnp.abs(values), self.weights))
+        sizes = jnp.abs(values), jnp.abs(self.total).sum(-1), 1 - self.discount.max(-1)
+        value, reward, loss = weighted_mean(jnp.stack(sizes, -1), self.weights)
+        size = jax.lax.stop_gradient(jnp.maximum(value, reward / jnp.maximum(loss, 1e-3)))
         return jnp.where(self.weights > 0, self.anchor.weight * size * distances, 0)
 
     def _at_ends(self, values: jax.Array) -> jax.Array:

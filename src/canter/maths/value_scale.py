@@ -12,7 +12,7 @@ from canter.maths.moments import RunningMoments
 
 _LONGEST_HORIZON = 1000.0
 """With a discount of 1 and no terminations, values have no mean. This many steps stand in."""
-_RESOLUTION = 1e-4
+_RESOLUTION = 1e-5
 """Rewards that vary by less than this share of their size count as constant."""
 
 
@@ -48,8 +48,16 @@ class ValueScale(eqx.Module):
     @property
     def unit(self) -> jax.Array:
         """`[stream]`: the deviation that returns would have if the steps were independent."""
-        least = _RESOLUTION * jnp.abs(self.steps.mean[0])
-        return jnp.maximum(self.errors.deviation, least) * jnp.sqrt(self.horizon)
+        return jnp.maximum(self.errors.deviation, self._resolution) * jnp.sqrt(self.horizon)
+
+    @property
+    def is_flat(self) -> jax.Array:
+        """Whether all states have the same value, as when every step pays alike and none ends."""
+        return (self.errors.deviation <= self._resolution).all()
+
+    @property
+    def _resolution(self) -> jax.Array:
+        return _RESOLUTION * jnp.abs(self.steps.mean[0])
 
     def including(self, rewards: jax.Array, discounts: jax.Array, present: jax.Array) -> Self:
         """Return the scale after more transitions, `[sample, stream]`, where `present[sample]`."""

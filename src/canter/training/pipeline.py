@@ -18,7 +18,7 @@ from canter.core.records import INFO, Metrics, Observation, Rows, Steps, Window
 from canter.core.repetition import repeat
 from canter.core.seeds import Purpose, generator
 from canter.core.tensors import Tensors, from_tensors, static, stored, to_tensors
-from canter.core.trees import all_finite, as_key, take, updated
+from canter.core.trees import all_finite, as_key, blended, take, updated
 from canter.envs.step_info import InfoLayout
 from canter.experience.demonstrations import Demonstrations
 from canter.experience.store import Store
@@ -68,7 +68,7 @@ class Pipeline(eqx.Module):
     hindsight: Hindsight | None = stored("hindsight")
     cloner: Cloner | None = stored("cloning")
     anchor: Policy | None = stored("anchor")
-    """With `replay.anchor`, the policy as it was when the run began."""
+    """With `replay.anchor`, a slow average of the policy, from the one that the run began with."""
     extras: tuple[tuple[str, jax.ShapeDtypeStruct], ...] = static()
     """The name, shape and type of each further column that the tape must store."""
 
@@ -332,14 +332,17 @@ class Pipeline(eqx.Module):
         self, learner: Learner, args: UpdateArgs, metrics: Metrics
     ) -> tuple[Self, Metrics]:
         """Return the pipeline with the updated `learner`, after any cloning steps that are due."""
-        metrics = self.rewards.named(metrics)
+        metrics, anchor = self.rewards.named(metrics), self.anchor
+        if anchor and self.replay_updater:
+            kept = (1 - self.replay_updater.replay.anchor_tau) ** args.updates
+            anchor = blended(anchor, learner.policy, 1 - kept)
         if not self.cloner:
-            return updated(self, learner=learner), metrics
+            return updated(self, learner=learner, anchor=anchor), metrics
         demos, updates = args.demonstrations["cloning"], (self.learner.updates, learner.updates)
         cloner, learner, more = self.cloner.update(
             learner, demos, updates, args.progress, args.key_for(KeyUse.CLONING)
         )
-        return updated(self, learner=learner, cloner=cloner), metrics | more
+        return updated(self, learner=learner, cloner=cloner, anchor=anchor), metrics | more
 
     def _with_critic_memory(self, tape: Tape, present: jax.Array) -> Tape:
         """Compute the critics' memory for the new rows. Acting does not run the critics."""

@@ -29,6 +29,12 @@ from canter.networks.policy import Policy
 from canter.networks.shifts import with_shifted_images
 from canter.rewards.streams import RewardStreams
 
+_ANCHOR_BOOST, _BOOST_HALF_LIFE = 200, 600
+"""The anchor's weight starts this much higher, and the excess halves in this many gradient steps.
+
+That holds the policy still until the new critics are worth following.
+"""
+
 
 class KeyUse(IntEnum):
     """What a random key is derived for. Other numbers would change every seed's results."""
@@ -151,7 +157,8 @@ class ReplayUpdater(eqx.Module):
             mixed = self._with_demonstrations(learner, window, args, index)
             batch = rewards(mixed)  # Learned rewards were trained on images without shifts.
             if anchor:
-                batch = updated(batch, anchor=self._anchor(anchor, mixed, learner.updates))
+                anchored = self._anchor(anchor, mixed, learner.updates, args.progress)
+                batch = updated(batch, anchor=anchored)
             if most := self.replay.shift:
                 key = jax.random.fold_in(args.key_for(KeyUse.SHIFTS), index)
                 batch = updated(
@@ -181,13 +188,14 @@ class ReplayUpdater(eqx.Module):
         both = (updated(x, rows=updated(x.rows, extras={})) for x in (window, shown))
         return jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), *both)
 
-    def _anchor(self, policy: Policy, window: Window, updates: jax.Array) -> Anchor:
-        """Return what `policy` would do in the window, with the weight after `updates`."""
-        rows, replay = take(window.rows, slice(self.trained)), self.replay
-        halvings = updates / replay.anchor_half_life
-        return Anchor(
-            policy.actor.over(policy.read(rows), rows).mode(), replay.anchor / 2**halvings
-        )
+    def _anchor(
+        self, policy: Policy, window: Window, updates: jax.Array, progress: jax.Array
+    ) -> Anchor:
+        """Return what `policy` would do in the window, and the weight at this point of the run."""
+        rows = take(window.rows, slice(self.trained))
+        boost = 1 + _ANCHOR_BOOST * 0.5 ** (updates / _BOOST_HALF_LIFE)
+        weight = self.replay.anchor * boost * (1 - progress)
+        return Anchor(policy.actor.over(policy.read(rows), rows).mode(), weight)
 
     def _share(self, plan: HindsightPlan, index: jax.Array) -> HindsightPlan:
         """Return the part of `plan` that belongs to the update with this `index`."""

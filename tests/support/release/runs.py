@@ -25,6 +25,12 @@ RELEASED = TESTS / "released"
 NARROW = {"hidden": [4]}
 GOAL_AND_ENTITIES = {"attention": 4, "hypernetwork": 2, "inputs": {"goal": {"goal": True}}}
 LESSONS = [{"value": 0, "until": {"progress": 0.3}}, {"value": {"uniform": [0, 1]}}]
+DATA = {
+    "observation": ["x", "y", "speed"],
+    "action": "torque",
+    "reward": "reward",
+    "episode": "day",
+}
 RUNS = {
     "senses": tiny(
         env={"id": "senses.py:Senses", "frame_stack": 2, "max_entities": 2},
@@ -49,6 +55,15 @@ RUNS = {
         cloning={"demos": "shown"},
     ),
     "bc": tiny("bc", env={"id": "FrozenLake-v1"}, cloning={"demos": "shown"}),
+    "pqn": tiny("pqn", env={"id": "FrozenLake-v1"}),
+    "residual": tiny("sac", env={"id": "Pendulum-v1", "max_steps": 20}, network={"residual": True}),
+    "iql": tiny("iql", cloning={"demos": "log.csv"}, data=DATA, evaluation={"every": 256}),
+    "online": tiny("sac", env={"id": "Pendulum-v1", "max_steps": 20}, warm_start="runs/iql"),
+    "words": tiny(
+        "iql",
+        cloning={"demos": "log.csv"},
+        data=DATA | {"observation": ["x", "mode"], "action": ["torque", "gear"]},
+    ),
     "softq": tiny("softq", env={"id": "canter/MultiGoal-v0"}),
     "self_play": tiny(
         env={"id": "pettingzoo:classic/tictactoe-v3"}, self_play={"snapshot_every": 100}
@@ -93,6 +108,15 @@ def probe(agent):
     return [float(x) for part in parts for x in np.ravel(part)]
 
 
+def write_log(file):
+    """A table of random numbers and words, whose numbers fit Pendulum-v1."""
+    lines = ["day,x,y,speed,torque,reward,mode,gear"]
+    for row, numbers in enumerate(np.random.default_rng(0).uniform(-1, 1, (60, 5))):
+        words = ("eco", "boost")[row % 2], ("low", "high")[row % 3 == 0]
+        lines.append(",".join([str(row // 6), *(f"{x:.4f}" for x in numbers), *words]))
+    file.write_text("\n".join(lines) + "\n")
+
+
 def command(*words):
     subprocess.run([sys.executable, "-m", "canter", *map(str, words)], check=True)
 
@@ -101,6 +125,7 @@ def store_runs():
     """Into the working folder."""
     shutil.copy(TESTS.parent / "examples/sacrifice.py", ".")
     Path("senses.py").write_text(SENSES)
+    write_log(Path("log.csv"))
     small = {"steps": 256, "network": NARROW, "checkpoint": {"keep": 1}}
     for name, settings in RUNS.items():
         file = write_settings(Path("settings.yaml"), merge(settings, small))

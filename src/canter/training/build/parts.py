@@ -95,6 +95,7 @@ def build_parts(
     recordings = read_recordings(settings)
     if LEARNERS[kind := settings.learner.kind].needs_rewards:
         _check_has_rewards(recordings["cloning"], kind)
+        traits = dataclasses.replace(traits, data_steps=int((~recordings["cloning"].first).sum()))
     if factory is None:
         opened = describe_dataset(settings, recordings["cloning"], traits)
     elif is_offline(settings.learner.kind):

@@ -15,6 +15,7 @@ from canter.core.settings import Values, merge
 from canter.core.tensors import Tensors, from_tensors, to_tensors
 from canter.core.trees import updated
 from canter.learners.kinds import LEARNERS, is_offline
+from canter.learners.settings import ActorCriticSettings
 from canter.networks.policy import Policy
 from canter.networks.settings import NetworkSettings
 from canter.runs.folder import RunFolder
@@ -120,7 +121,10 @@ class WarmStart:
             and LEARNERS[kind].follows_anchor
         ):
             stored = read_config(RunFolder(self.path)) if self.path.is_dir() else None
-            inherited |= going_online(stored)
+            inherited = merge(inherited, going_online(stored))
+            if issubclass(LEARNERS[kind].Settings, ActorCriticSettings):
+                # Layer norms keep new critics from overvaluing unseen actions (Ball et al. 2023).
+                inherited["network"]["critic"] = (self.critic or {}) | {"layer_norm": True}
         return merge(inherited, self.hyperparameters if kind == self.learner else {})
 
     def apply(self, pipeline: Pipeline, kind: str) -> Pipeline:
