@@ -122,7 +122,7 @@ def test_the_estimate_reads_only_the_held_out_episodes():
 def test_a_search_compares_its_trials_by_the_estimate():
     settings = tiny("iql", data=DATA, metrics={"every": 8192})
     del settings["evaluation"]
-    log, space = log_of(Corridor(), forward=0.4), {"learner.beta": [0.0]}
+    log, space = log_of(Corridor(), forward=0.4), {"learner.beta": [0.0, 1e-3]}
     found = canter.tune(
         log, steps=60_000, trials=2, seeds=2, space=space, settings=settings, workers=1
     )

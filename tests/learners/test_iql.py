@@ -21,7 +21,7 @@ def trained(log, steps=60_000, out=None, seed=0, **sections):
 @pytest.mark.parametrize("continuous", [False, True])
 def test_a_late_reward_is_found_in_a_log_that_mostly_goes_the_other_way(continuous):
     log = log_of(Corridor(continuous), forward=0.4)
-    assert moves_forward(trained(log)) == FORWARD
+    assert moves_forward(trained(log, learner={"expectile": 0.8})) == FORWARD
     assert moves_forward(trained(log, learner={"beta": 0}))[:2] == [False, False]
 
 

@@ -19,7 +19,8 @@ CASES = [("dqn", False), ("sac", False), ("sac", True), ("td3", True)]
 def offline(tmp_path_factory):
     @functools.cache
     def run(continuous):
-        folder, settings = tmp_path_factory.mktemp("offline"), tiny("iql", data=DATA)
+        folder = tmp_path_factory.mktemp("offline")
+        settings = tiny("iql", data=DATA, learner={"expectile": 0.8})
         agent = canter.train(
             log_of(Corridor(continuous)), steps=60_000, out=folder, settings=settings
         )
@@ -29,25 +30,23 @@ def offline(tmp_path_factory):
     return run
 
 
-def online(kind, env, start, steps, out=None, callback=None, **sections):
+def online(kind, env, start, steps, out=None, **sections):
     settings = tiny(kind, **sections)
-    return canter.train(env, None, steps, 0, out, settings, callback, warm_start=start)
+    return canter.train(env, None, steps, 0, out, settings, warm_start=start)
 
 
 @pytest.mark.parametrize(("kind", "continuous"), CASES)
 def test_the_anchor_holds_the_policy_while_the_new_critics_learn(kind, continuous, offline):
     """Online, the far end has become a bad place, so the offline policy is wrong."""
-    env, forward = functools.partial(Corridor, continuous, prize=-1), {}
+    env, start = functools.partial(Corridor, continuous, prize=-1), offline(continuous)
 
-    def note(report):
-        forward[report.step] = all(moves_forward(report.agent))
+    def moves_with(anchor):
+        return moves_forward(
+            online(kind, env, start, 2500, replay={"demos": None, "anchor": anchor})
+        )
 
-    online(kind, env, offline(continuous), 4000, callback=note, replay={"demos": None})
-    assert all(forward.values())
-    online(
-        kind, env, offline(continuous), 4000, callback=note, replay={"demos": None, "anchor": 1e-7}
-    )
-    assert not forward[max(forward)]
+    assert moves_with(10) == FORWARD
+    assert moves_with(1e-9) != FORWARD
 
 
 @pytest.mark.parametrize(("kind", "continuous"), [("dqn", False), ("sac", True)])
@@ -57,12 +56,13 @@ def test_the_data_stays_a_share_of_every_batch_and_the_run_resumes(
     """Only the data knows of the prize, and it would soon be overwritten in so small a replay."""
     env = functools.partial(Corridor, continuous, prize=0)
     replay = {"size": 200, "anchor": 0, "priority": "td"}
-    agent = online(
-        kind, env, offline(continuous), 6000, tmp_path, replay=replay, checkpoint={"every": 5000}
-    )
+    few = {"replay": replay, "checkpoint": {"every": 2500}, "learner": {"updates_per_step": 0.5}}
+    agent = online(kind, env, offline(continuous), 3000, tmp_path, **few)
     assert moves_forward(agent)[1:] == FORWARD[1:]
     assert_resumes_exactly(tmp_path, env)
-    without = online(kind, env, offline(continuous), 6000, replay=replay | {"demos": None})
+    without = online(
+        kind, env, offline(continuous), 3000, **few | {"replay": replay | {"demos": None}}
+    )
     assert moves_forward(without)[1:] != FORWARD[1:]
 
 

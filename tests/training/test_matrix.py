@@ -32,6 +32,9 @@ def settings_for(case):
         if is_on_policy
         else {"rollout": 2, "batch": 32, "updates_per_step": 0.25, "learning_rate": 0.003},
     )
+    if case.learner == "iql":
+        settings["learner"] = {"kind": "iql", "rollout": 8, "batch": 64, "learning_rate": 0.005}
+        settings["metrics"] = {"every": 4096}
     if case.memory == "stack":
         settings["env"]["frame_stack"] = 2
     if case.memory == "lstm":

@@ -14,7 +14,7 @@ from canter.learners.kinds import LEARNERS, is_offline, keeps_replay
 from canter.learners.settings import OfflineLearnerSettings
 
 _PASSES, _STEPS = 100, (5_000_000, 30_000_000)
-"""IQL draws each step this often, within these totals. For longer, it would memorise a small log."""
+"""IQL draws a step this often, within these totals. With more, it would memorise a small log."""
 _EVALUATIONS, _LEAST_GAP = 10, 500_000
 """An offline run evaluates this often, but only once in this many samples, which are cheap."""
 _GOING_ONLINE: Values = {"anchor": 0.1}

@@ -39,11 +39,12 @@ DOCUMENTED_MEMBERS = {
     "Policy": "actor read weights with_weights",
     "Problem": "streams",
     "QCritic": "",
-    "Report": "agent log metrics step stop",
+    "Report": "agent behaviour log metrics seed step stop",
     "Reward": "__call__ create including settings trained",
     "Rollout": "of whole",
     "Score": (
-        "by_team draws episodes faults losses mean_return returns std_return success_rate wins"
+        "by_team cut draws episodes faults info losses mean_return returns std_return success_rate "
+        "wins"
     ),
     "SideChannel": "id receive send",
     "Steps": "",
