@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 from gymnasium import spaces
-from table_logs import logged_actions, read, recording_of, steps
+from table_logs import logged_actions, read, recording_of, steps, write
 
 from canter import UsageError
 from canter.demos.fitting import behaviour_of, rows_and_split
@@ -319,3 +319,11 @@ def test_an_agent_from_an_environment_is_still_refused_on_wider_bounds():
     trained = env_behaviour(box(1), box(1))
     wider = env_behaviour(box(1), box(1, low=-2, high=2), **trained.env_settings)
     assert "the action spaces differ" in trained.conflict_with(wider)
+
+
+@pytest.mark.parametrize("typed", ["O", "10"])
+def test_a_mistyped_id_does_not_join_the_steps_around_it(typed, tmp_path):
+    ids = ["0", "0", "0", typed, "0", "0", "1", "1"]
+    lines = ["day,x,u", *(f"{day},{n},{n / 4}" for n, day in enumerate(ids))]
+    with pytest.raises(UsageError, match=f"row 5, column 'day': no other row has the id '{typed}'"):
+        read(write(tmp_path, "\n".join(lines)), observation="x", action="u", episode="day")

@@ -143,3 +143,30 @@ def test_an_evaluation_with_nothing_to_estimate_from_is_refused():
             canter.train(log, settings=asked | lack)
     with pytest.raises(canter.UsageError, match="has no rewards"):
         canter.estimate(player(True), log, settings={"data": DATA | {"reward": None}})
+
+
+def test_a_log_that_pays_every_step_alike_is_not_estimated(capsys):
+    log = log_of(Corridor(scale=0, offset=1), episodes=20)
+    agent = canter.train(log, steps=1, settings={"data": DATA, "network.hidden": [4]})
+    assert "eval/estimated_return" not in agent.history[-1]
+    assert "name that column as data.termination" in capsys.readouterr().err
+    with pytest.raises(canter.UsageError, match="pays every step alike"):
+        canter.estimate(agent, log, settings=SETTINGS)
+
+
+def test_a_changed_or_moved_log_is_not_taken_for_the_runs_own(cli, tmp_path):
+    def write(episodes):
+        log = log_of(Corridor(), episodes=episodes)
+        lines = [log, *(map(str, row) for row in zip(*log.values(), strict=True))]
+        (tmp_path / "log.csv").write_text("\n".join(map(",".join, lines)))
+
+    write(15)
+    canter.train("log.csv", steps=1, out="run", settings=tiny("iql", data=DATA))
+    assert "from 3 episodes" in cli("eval", "run").out
+    write(20)
+    assert "has changed since the run" in cli("eval", "run").err
+    assert "from 20 episodes" in cli("eval", "run", "--data", "log.csv").out
+    (tmp_path / "log.csv").unlink()
+    assert "--data PATH" in cli("eval", "run").err
+    with pytest.raises(canter.UsageError, match="data is kept by default"):
+        canter.train(Corridor, warm_start="run/agent.safetensors")

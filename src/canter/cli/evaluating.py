@@ -90,7 +90,8 @@ def evaluate(
     if (parent := SeedFolder(run)).exists and not (video or bvh or gltf):
         runs = list(parent.runs.values())
         seeds = {x.path.name: x.path for x in [x for x in runs if x.agent.exists()] or runs}
-    plays = sample or render or any(x is not None for x in (push, against, video, *motion))
+    plays = sample or render or (episodes, seed) != (20, 0)
+    plays |= any(x is not None for x in (push, against, video, *motion))
     if data and plays:
         raise canter.UsageError("--data plays no episodes. Leave out the options that say how to.")
     if data or (

@@ -41,6 +41,6 @@ class EnvTraits:
     data_steps: int = 0
     """The number of transitions that an offline learner has to learn from."""
     can_estimate: bool = False
-    """Whether the data of a run with no environment has rewards, and held-out steps."""
+    """Whether the data of a run with no environment has rewards that vary, and held-out steps."""
     row_bytes: Callable[[Settings], int] | None = None
     """Returns the bytes in one row of the tape, which also depends on the networks' memory."""

@@ -48,6 +48,12 @@ class Recording:
         return np.append(self.first[1:], True)
 
     @property
+    def pays_alike(self) -> bool:
+        """Whether all steps have one reward and none terminates, so that no action is better."""
+        rewards = self.reward[~self.first]
+        return not self.terminal.any() and bool((rewards == rewards[:1]).all())
+
+    @property
     def has_rewards(self) -> bool:
         """Whether any step has a reward other than zero."""
         return bool(np.any(self.reward, where=~self.first))

@@ -78,19 +78,20 @@ def _fit(
     horizons: jax.Array,
     gamma: jax.Array,
 ) -> jax.Array:
+    """Fit `network`, and return its values at the `starts`. `left` counts the steps to go."""
     features = steps.features - steps.features.mean(0)
     features /= jnp.maximum(features.std(0), 1e-2)
     rewards, discounts = steps.reward[sources + 1], gamma * ~steps.terminal[sources + 1]
     everywhere, longest = jnp.ones(len(sources), bool), horizons.max()
     scale = ValueScale(1).including(rewards[:, None], discounts[:, None], everywhere)
-    ends = steps.terminal.any()
-    extremes = jnp.stack([rewards.min(), rewards.max()])
+    ends, lowest, highest = steps.terminal.any(), rewards.min(), rewards.max()
 
     def share_of(left: jax.Array) -> jax.Array:
         """The part of an endless return that its first `left` steps make up, on average."""
         return jnp.where(left > 0, 1 - (1 - 1 / scale.horizon) ** left, 0)
 
     def q(network: _QNetwork, rows: jax.Array, actions: jax.Array, left: jax.Array) -> jax.Array:
+        """The network gives only the difference from the mean return of `left` steps."""
         share = share_of(left)
         clock = 2 * share / share_of(longest) - 1
         hidden = network.body(jnp.concatenate([features[rows], actions, clock[:, None]], -1))
@@ -99,12 +100,10 @@ def _fit(
     def value(network: _QNetwork, rows: jax.Array, left: jax.Array) -> jax.Array:
         """The policy's value, within what the logged rewards could add up to in `left` steps."""
         counted = jnp.where(gamma < 1, (1 - gamma**left) / (1 - gamma), left)
-        sums = (
-            extremes[:, None] * jnp.stack([counted, jnp.where(ends, counted > 0, counted)])[:, None]
-        )
-        return jnp.clip(
-            q(network, rows, steps.chosen[rows], left), sums.min((0, 1)), sums.max((0, 1))
-        )
+        fewest = jnp.where(ends, counted > 0, counted)  # A termination may come after one step.
+        low = jnp.minimum(lowest * counted, lowest * fewest)
+        high = jnp.maximum(highest * counted, highest * fewest)
+        return jnp.clip(q(network, rows, steps.chosen[rows], left), low, high)
 
     updates = jnp.clip(_UPDATES_PER_STEP * longest, *_UPDATES)
     tau = jnp.clip(_BACKUPS_PER_STEP * longest / updates, 0.04, 1)

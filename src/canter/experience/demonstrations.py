@@ -68,7 +68,9 @@ class Demonstrations(eqx.Module):
 
     def __str__(self) -> str:
         first, held = np.asarray(self.tape.rows.first), self.held_steps
-        counts = f"{(~first).sum():,} demonstrated steps in {first.sum():,} episodes"
+        episodes = int(first.sum())
+        counts = f"{(~first).sum():,} demonstrated steps in {episodes:,} episode"
+        counts += "s" * (episodes != 1)
         return counts + f", of which {held:,} steps are held out" * bool(held)
 
     @property

@@ -57,6 +57,6 @@ class ReplaySettings(DemoSettings):
         ge=0,
     )
     anchor_tau: Number = setting(
-        0.0003, "How far each gradient step moves the anchor towards the policy.",
+        0.0001, "How far each gradient step moves the anchor towards the policy.",
         traced=True, ge=0, le=1,
     )  # fmt: skip

@@ -99,8 +99,8 @@ class IQL(Learner):
         for_images = {"steps": 1_000_000, "learner": {"batch": 64}} if problem.has_images else {}
         if not codec.continuous:
             return for_images
-        # Of continuous actions, a log has one for each state. A high expectile and large critics
-        # then pick out their own errors.
+        # A log has only one continuous action for each state. With a high expectile or large
+        # critics, the critics' own errors would decide which actions look best.
         learner = {"expectile": 0.55, "beta": 4.0, "tau": 0.03}
         sizes = {"hidden": [256, 256], "layer_norm": False, "critic": {"hidden": [128, 128]}}
         # SAC and TD3 need squashed actions, and may go on from this policy.
@@ -145,10 +145,8 @@ class IQL(Learner):
             transitions.total, transitions.discount, transitions.weights > 0
         )
         learner = updated(self, scale=scale)
-        actor, critics = (
-            self.policy.actor,
-            Critics(self.policy.shared, self.q_critics, self.v_critic),
-        )
+        actor = self.policy.actor
+        critics = Critics(self.policy.shared, self.q_critics, self.v_critic)
         gradients, metrics = jax.grad(learner._loss, (0, 1), has_aux=True)(
             actor, critics, transitions, learner.targets(transitions), key
         )
@@ -221,10 +219,8 @@ class IQL(Learner):
         self, critics: Sequence[QCritic], inputs: Inputs, rows: Rows, action: Action
     ) -> jax.Array:
         """Return each critic's scaled values of `action`, `[sample, critic, stream]`."""
-        taken, pairs = (
-            action_inputs(action, self.policy),
-            zip(critics, self._memories(rows), strict=False),
-        )
+        taken = action_inputs(action, self.policy)
+        pairs = zip(critics, self._memories(rows)[:-1], strict=True)
         return jnp.stack([q(q.trunk(inputs, memory)[0], *taken) for q, memory in pairs], 1)
 
     def _memories(self, rows: Rows) -> list[jax.Array]:

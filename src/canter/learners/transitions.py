@@ -109,8 +109,8 @@ class Transitions(eqx.Module):
         """
         assert self.anchor
         sizes = jnp.abs(values), jnp.abs(self.total).sum(-1), 1 - self.discount.max(-1)
-        value, reward, loss = weighted_mean(jnp.stack(sizes, -1), self.weights)
-        size = jax.lax.stop_gradient(jnp.maximum(value, reward / jnp.maximum(loss, 1e-3)))
+        value, reward, decay = weighted_mean(jnp.stack(sizes, -1), self.weights)
+        size = jax.lax.stop_gradient(jnp.maximum(value, reward / jnp.maximum(decay, 1e-3)))
         return jnp.where(self.weights > 0, self.anchor.weight * size * distances, 0)
 
     def _at_ends(self, values: jax.Array) -> jax.Array:

@@ -29,7 +29,7 @@ from canter.networks.policy import Policy
 from canter.networks.shifts import with_shifted_images
 from canter.rewards.streams import RewardStreams
 
-_ANCHOR_BOOST, _BOOST_HALF_LIFE = 200, 600
+_ANCHOR_BOOST, _BOOST_HALF_LIFE = 200, 1500
 """The anchor's weight starts this much higher, and the excess halves in this many gradient steps.
 
 That holds the policy still until the new critics are worth following.

@@ -19,7 +19,8 @@ _FLAGS |= dict.fromkeys(("false", "f", "no", "n"), 0.0)
 _ISO_DAY = re.compile(r"\d{4}-")
 _OTHER_DAYS = {r"^(\d{4})/(\d\d)/(\d\d)": r"\1-\2-\3", r"^(\d\d)\.(\d\d)\.(\d{4})": r"\3-\2-\1"}
 """The other ways to write a date in which the day and the month cannot be mistaken."""
-_EMPTY = "the cell is empty. Fill it in, or remove the row and begin a new episode after it."
+_REMOVE = "remove the row and begin a new episode after it."
+_EMPTY = f"the cell is empty. Fill it in, or {_REMOVE}"
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ class Cells:
             return self.error(index, _EMPTY)
         what = "is not a number" if self.holds_text else "has a value that is missing or infinite"
         advice = self.notation.advice(shown) or advice
-        return self.error(index, f"'{shown:.60}' {what}. Correct it, or remove the row.{advice}")
+        return self.error(index, f"'{shown:.60}' {what}. Correct it, or {_REMOVE}{advice}")
 
     def single(self, values: np.ndarray) -> np.ndarray:
         """Return `values[cell, ...]` as `[cell]`, for a column that must have one in each cell."""

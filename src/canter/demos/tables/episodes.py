@@ -73,6 +73,20 @@ def _natural(text: str) -> list[tuple[int, str]]:
     return [(len(x.lstrip("0")), x.lstrip("0")) if n % 2 else (0, x) for n, x in enumerate(parts)]
 
 
+def stray_row(ids: np.ndarray, terminated: np.ndarray | None) -> int | None:
+    """Return a row whose id looks mistyped, which would join the steps on its two sides, or None.
+
+    Such an id has one row, which does not terminate, between four rows of one other id.
+    """
+    before, own = ids[1:-3], ids[2:-2]
+    is_inside = (own != before) & (before == ids[3:-1]) & (before == ids[:-4]) & (before == ids[4:])
+    rows = np.flatnonzero(is_inside if terminated is None else is_inside & ~terminated[2:-2]) + 2
+    if not len(rows):
+        return None
+    suspects, counts = np.unique(ids[np.isin(ids, ids[rows])], return_counts=True)
+    return next(iter(rows[np.isin(ids[rows], suspects[counts == 1])].tolist()), None)
+
+
 def timeline_of(count: int, columns: dict[str, np.ndarray]) -> Timeline:
     """Arrange `count` rows. `columns` is emptied, so that each array is freed once it is used.
 

@@ -7,6 +7,7 @@ they are only ever held in the form in which they are learnt from.
 import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -20,7 +21,7 @@ from canter.core.recording import refuse_lfs_pointer
 from canter.demos.tables import sources
 from canter.demos.tables.cells import Cells
 from canter.demos.tables.csv_files import CsvTable
-from canter.demos.tables.episodes import EpisodeIds, Timeline, timeline_of
+from canter.demos.tables.episodes import EpisodeIds, Timeline, stray_row, timeline_of
 from canter.demos.tables.kinds import columns_of, is_listed
 from canter.demos.tables.notation import Notation, notation_of
 from canter.demos.tables.settings import DataSettings
@@ -62,7 +63,14 @@ class TableRecording:
 
     @property
     def has_rewards(self) -> bool:
-        return bool(self.rewards and self.rewards.has_any)
+        return bool(self.rewards and (self.rewards.low or self.rewards.high))
+
+    @property
+    def pays_alike(self) -> bool:
+        """As for a `Recording`."""
+        return not (
+            self.timeline.terminal.any() or (self.rewards and self.rewards.low < self.rewards.high)
+        )
 
     @property
     def mean_return(self) -> float | None:
@@ -146,13 +154,29 @@ def read_table(path: Path, data: DataSettings | None) -> TableRecording:
     if data.episode is not None:
         where = f"{table.label}, column '{data.episode}'"
         columns["episode"] = ids.sorted(columns["episode"], where)
+        if (row := stray_row(columns["episode"], columns.get("termination"))) is not None:
+            raise _stray_id_error(table, places["episode"][0], row, notation)
     timeline = timeline_of(count, columns)
     if timeline.first.all():
         raise UsageError(
             f"every episode of {table.label} has one row and no termination, so no step leads "
-            "anywhere. Check data.episode, or name a data.termination."
+            "anywhere. Check data.episode, or name a data.termination. If each row is a whole "
+            "task, add a column that is true in every row, and name that."
         )
     return TableRecording(table, data, notation, observation, action, rewards, masks, timeline)
+
+
+def _stray_id_error(table: Table, place: int, row: int, notation: Notation) -> UsageError:
+    """The error for the id in `row`, which is counted over the table's steps from 0."""
+    with closing(table.batches([place])) as batches:
+        while row >= len((batch := next(batches)).rows):
+            row -= len(batch.rows)
+    cells = Cells.of(table, batch, place, notation)
+    return cells.error(
+        row,
+        f"no other row has the id '{cells.shown(row):.60}', and this one lies inside another "
+        "episode. Correct the id, or remove the row if it is no step of that episode.",
+    )
 
 
 def _places(table: Table, data: DataSettings) -> Mapping[str, list[int]]:

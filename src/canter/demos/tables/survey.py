@@ -114,15 +114,15 @@ class Survey:
 
 
 class RewardSurvey:
-    """The sum of a table's rewards, and whether any of them is not zero."""
+    """The sum of a table's rewards, and the least and the greatest of them."""
 
     def __init__(self, place: int) -> None:
-        self.place, self.total, self.has_any = place, 0.0, False
+        self.place, self.total, self.low, self.high = place, 0.0, np.inf, -np.inf
 
     def add(self, cells: Cells) -> None:
         rewards = self.read(cells)
         self.total += float(rewards.sum())
-        self.has_any |= bool(rewards.any())
+        self.low, self.high = rewards.min(initial=self.low), rewards.max(initial=self.high)
 
     @staticmethod
     def read(cells: Cells) -> np.ndarray:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from canter.config.settings import Settings
-from canter.core.errors import SettingError, UsageError
+from canter.core.errors import SettingError, UsageError, setting_hint
 from canter.demos.finding import AnyRecording, read_recording
 from canter.demos.fitting import checksum, rows_and_split
 from canter.demos.tables.sources import is_table
@@ -42,16 +42,22 @@ def read_recordings(settings: Settings, interleaved: bool | None = None) -> dict
         if not origin.demos:
             problem = "name some: a table, a Minari dataset's folder or id, or Unity's .demo files."
             raise SettingError(f"{key}.demos", problem)
-        with _blaming(key):
+        is_inherited = key == "replay" and settings.warm_start
+        with _blaming(key, _inherited_advice() if is_inherited else ""):
             if origin not in read:
                 read[origin] = read_recording(origin, presumed=interleaved, data=settings.data)
     _check_data(settings, [key for key, x in origins.items() if is_table(Path(str(x.demos)))])
     return {key: read[origin] for key, origin in origins.items()}
 
 
+def _inherited_advice() -> str:
+    moved, without = (setting_hint("replay.demos", value) for value in ("PATH", None))
+    return f" An offline run's data is kept by default. Name it with {moved}, or give {without}."
+
+
 def _check_data(settings: Settings, tables: list[str]) -> None:
     """Check the `data` section against the settings sections whose demonstrations are `tables`."""
-    if settings.data and not tables:
+    if settings.data and not (tables or settings.warm_start):  # A warm start may bring the section.
         log.warning("The data section is not used, since no `demos` setting names a table.")
     if settings.data and settings.data.reward is None and "replay" in tables:
         raise SettingError(
@@ -105,11 +111,11 @@ def report_changes(before: Mapping[str, int], now: Mapping[str, int], settings: 
 
 
 @contextmanager
-def _blaming(key: str) -> Iterator[None]:
+def _blaming(key: str, advice: str = "") -> Iterator[None]:
     """Re-raise a `UsageError` in this block as a `SettingError` for the setting `{key}.demos`."""
     try:
         yield
     except SettingError:  # It names a setting already, such as `data.action`.
         raise
     except UsageError as error:
-        raise SettingError(f"{key}.demos", str(error)) from None
+        raise SettingError(f"{key}.demos", f"{error}{advice}") from None

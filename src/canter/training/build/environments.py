@@ -161,7 +161,9 @@ def describe_dataset(settings: Settings, recording: AnyRecording, traits: EnvTra
     inputs = {k: x for k, x in recording.inputs.items() if k in behaviour.observation.leaves}
     env_info = EnvInfo(behaviour, Path(recording.label).name)
     split = held_out_split(recording, settings)
-    can_estimate = bool(split and split.held_steps) and recording.has_rewards
+    can_estimate = (
+        bool(split and split.held_steps) and recording.has_rewards and not recording.pays_alike
+    )
     return OpenedEnv(
         env_info, dataclasses.replace(traits, inputs=inputs, can_estimate=can_estimate)
     )

@@ -118,7 +118,8 @@ def estimator_for(settings: Settings, data: DemoData, traits: EnvTraits) -> Esti
         raise SettingError(
             "evaluation.env" if settings.evaluation.env else "evaluation.every",
             "there is no environment to play. Give env.id. Without one, evaluations are "
-            "estimates, which need rewards in the data and a learner.held_out above 0.",
+            "estimates, which need rewards in the data and a learner.held_out above 0. The rewards "
+            "must vary, or some episodes terminate.",
         )
     return Estimator(data.tapes["cloning"], settings.rewards["extrinsic"].gamma)
 

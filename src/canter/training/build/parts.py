@@ -1,6 +1,7 @@
 """Building a job's parts: its environments, final settings, learner and evaluator."""
 
 import dataclasses
+import logging
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -45,6 +46,8 @@ from canter.training.build.findings import store_game_placement
 from canter.training.build.memory import check_memory
 from canter.training.build.placement import acting_device, shards_for
 from canter.training.pipeline import Pipeline
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -180,6 +183,13 @@ def _check_has_rewards(recording: AnyRecording, kind: str) -> None:
             "learner.kind",
             f"{kind} learns from rewards, and {recording.label} has none but zeros. For a table, "
             "name their column as data.reward. To imitate the data, use bc.",
+        )
+    if recording.pays_alike:
+        log.warning(
+            f"Every step of {recording.label} has the same reward, and no episode terminates, so "
+            f"nothing tells good actions from bad. {kind} will only clone it, and its return "
+            "cannot be estimated. If episodes did end in failure, name that column as "
+            "data.termination."
         )
 
 

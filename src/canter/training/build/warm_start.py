@@ -115,17 +115,23 @@ class WarmStart:
         rewards = {"extrinsic": self.reward_scale if kind == self.learner else {}}
         env = env_of_agent(layers, behaviour)
         inherited = {"learner": learner, "network": network, "env": env, "rewards": rewards}
-        if (
-            {kind, self.learner} <= set(LEARNERS)
-            and is_offline(self.learner)
-            and LEARNERS[kind].follows_anchor
-        ):
-            stored = read_config(RunFolder(self.path)) if self.path.is_dir() else None
-            inherited = merge(inherited, going_online(stored))
-            if issubclass(LEARNERS[kind].Settings, ActorCriticSettings):
-                # Layer norms keep new critics from overvaluing unseen actions (Ball et al. 2023).
-                inherited["network"]["critic"] = (self.critic or {}) | {"layer_norm": True}
+        if kind in LEARNERS and LEARNERS[kind].follows_anchor and self._was_offline:
+            inherited = merge(inherited, self._going_online(kind))
         return merge(inherited, self.hyperparameters if kind == self.learner else {})
+
+    @property
+    def _was_offline(self) -> bool:
+        return self.learner in LEARNERS and is_offline(self.learner)
+
+    def _going_online(self, kind: str) -> Values:
+        """Return the further defaults of a replay learner that starts from an offline policy."""
+        folder = RunFolder(self.path if self.path.is_dir() else self.path.parent)
+        is_in_run = self.path in (folder.path, folder.agent, folder.best) and folder.config.exists()
+        defaults = going_online(read_config(folder) if is_in_run else None)
+        if not issubclass(LEARNERS[kind].Settings, ActorCriticSettings):
+            return defaults
+        # Layer norms keep new critics from overvaluing unseen actions (Ball et al. 2023).
+        return defaults | {"network": {"critic": (self.critic or {}) | {"layer_norm": True}}}
 
     def apply(self, pipeline: Pipeline, kind: str) -> Pipeline:
         """Return the new run's `pipeline` with the inherited weights. `kind` is its learner's kind.
