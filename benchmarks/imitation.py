@@ -70,7 +70,8 @@ class Bench:
             raise SystemExit("Give --unity, a folder with the .demo files of ML-Agents' examples.")
         print_header("Recording", "Commonest action", "Held-out accuracy for each seed")
         for file in (self.unity / f"Expert{name}.demo" for name in ("PushBlock", "Hallway")):
-            finals = [train(file, self.out, {"seed": seed})[1][-1] for seed in self.seeds]
+            runs = ({"learner.kind": "bc", "seed": seed} for seed in self.seeds)
+            finals = [train(file, self.out, settings)[1][-1] for settings in runs]
             each = "; ".join(f"{row['cloning/held_out_accuracy']:.2f}" for row in finals)
             print_row([file.name, f"{_commonest_share(file):.2f}", each])
 

@@ -110,7 +110,7 @@ def test_a_cloned_gaussian_is_as_wide_as_the_demonstrations(tmp_path):
 @pytest.mark.parametrize("name", ["PushBlock", "Hallway"])
 def test_a_clone_of_a_real_recording_beats_its_commonest_action(name, tmp_path):
     file = shared(f"mlagents/demos/Expert{name}.demo")
-    canter.train(file, steps=50_000, out=tmp_path)
+    canter.train(file, "bc", steps=50_000, out=tmp_path)
     recording = read_recording(DemoSettings(demos=str(file)))
     actions = recording.action["action"][~recording.first]
     held = actions[-len(actions) // 10 :]
@@ -191,7 +191,11 @@ def test_demonstrations_move_with_their_project_and_a_change_is_reported(tmp_pat
         ("bc", {"cloning.until": 1}, "cloning.until: bc learns from demonstrations alone"),
         ("bc", {"rewards.rnd": {}}, "rewards.rnd: bc learns from demonstrations alone"),
         ("bc", {"cloning.demos": None}, "cloning.demos: name some"),
-        ("bc", {"env.id": None, "evaluation.every": 9}, "no environment to play"),
+        (
+            "bc",
+            {"env.id": None, "evaluation.every": 9, "learner.held_out": 0},
+            "no environment to play",
+        ),
         ("sac", {"replay.size": 20}, "replay.size: the demonstrations do not fit"),
     ],
 )

@@ -15,7 +15,7 @@ from canter.config.settings import each_setting
 from canter.core.hyperparameters import bind, split_hyperparameters, unbind
 from canter.core.settings import merge
 from canter.core.tensors import to_tensors
-from canter.learners.kinds import LEARNERS, keeps_replay
+from canter.learners.kinds import LEARNERS, is_offline, keeps_replay
 from canter.training.pipeline import Pipeline
 from canter.training.replay_updater import UpdateArgs
 
@@ -111,13 +111,13 @@ def test_every_real_number_of_the_built_in_parts_is_traced(kind):
         sections["cloning"] = {}
     if keeps_replay(kind) and kind != "dqn":
         sections["hindsight"] = {"strategy": "model"}
-    settings = tiny(kind, **({} if kind == "bc" else sections))
+    settings = tiny(kind, **({} if is_offline(kind) else sections))
     layers = SettingLayers()
     layers.add(settings, "")
     changed = SettingLayers()
     changed.add(settings, "")
     for key, _, value in each_setting(resolve(layers)):
-        is_refused = kind == "bc" and key.startswith("cloning.")
+        is_refused = is_offline(kind) and key.startswith("cloning.")
         is_read = key.startswith(SECTIONS) and key not in HOST_ONLY and not is_refused
         if is_read and isinstance(value, float):
             changed.add({key: 0.9 * value}, "")

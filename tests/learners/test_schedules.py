@@ -35,7 +35,8 @@ def used(run):
 @pytest.mark.parametrize("kind", [kind for kind in LEARNERS.built_in if kind != "bc"])
 def test_every_learner_falls_to_a_final_rate(kind):
     learner = {"kind": kind, "learning_rate": 0.3, "final_learning_rate": 0.1}
-    assert rates_of(layers_of(learner), 0, 5e5, 1e6) == [approx([0.3, 0.2, 0.1])] * 2
+    (layers := layers_of(learner)).add({"steps": 1_000_000}, "")
+    assert rates_of(layers, 0, 5e5, 1e6) == [approx([0.3, 0.2, 0.1])] * 2
 
 
 @pytest.mark.parametrize(

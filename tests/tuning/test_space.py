@@ -68,7 +68,8 @@ def test_a_learners_own_space_has_the_discount_and_compiles_nothing(kind):
     defaults = {key: value for key, (_, value) in fields.items()}
     space = recipes.default_space(defaults, fixed=[])
     assert recipes.GAMMA in space
-    assert all(tracing_of(fields[key][0]) is True for key in space)
+    # Dropout is one program at zero, and another at every other value.
+    assert all(tracing_of(fields[key][0]) is True for key in space.keys() - {"learner.dropout"})
     points = recipes.starting_points(space, defaults)
     assert points["defaults"] == {key: defaults[key] for key in space}
     assert len(points) >= 4

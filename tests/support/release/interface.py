@@ -39,7 +39,7 @@ DOCUMENTED_MEMBERS = {
     "Policy": "actor read weights with_weights",
     "Problem": "streams",
     "QCritic": "",
-    "Report": "agent behaviour log metrics seed step stop",
+    "Report": "agent log metrics step stop",
     "Reward": "__call__ create including settings trained",
     "Rollout": "of whole",
     "Score": (
