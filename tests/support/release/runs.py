@@ -105,7 +105,8 @@ def probe(agent):
     mask = np.ones(agent.behaviour.mask_size, bool) if agent.behaviour.mask_size else None
     action, memory = agent.act(space.join(seen), mask=mask)
     parts = [*agent.behaviour.action.split(action).values(), [] if memory is None else memory]
-    return [float(x) for part in parts for x in np.ravel(part)]
+    values = [x for part in parts for x in np.ravel(part)]
+    return [float(sum(x.encode()) if isinstance(x, str) else x) for x in values]  # A word's bytes.
 
 
 def write_log(file):
