@@ -127,13 +127,13 @@ def test_what_unity_would_pass_over_is_named_or_done_here(tmp_path, caplog, monk
 @pytest.fixture
 def recordings(monkeypatch):
     """Those that a run has been given."""
-    found, rows_for = [], demonstrations.rows_for
+    found, fitted = [], demonstrations.rows_and_split
 
-    def spy(behaviour, recording, info):
+    def spy(behaviour, recording, *rest):
         found.append(recording)
-        return rows_for(behaviour, recording, info)
+        return fitted(behaviour, recording, *rest)
 
-    monkeypatch.setattr(demonstrations, "rows_for", spy)
+    monkeypatch.setattr(demonstrations, "rows_and_split", spy)
     return found
 
 

@@ -55,9 +55,9 @@ def estimate_agent(agent: Agent, layers: SettingLayers, data: object | None) -> 
     demos = fitted.tapes["cloning"]
     if data is not None:
         demos = updated(demos, held_from=jnp.int32(0))
+    has_changed = data is None and _has_changed(layers, fitted)
     lacks = {
-        "has changed since the run, whose held-out episodes are now unknown": data is None
-        and _has_changed(layers, fitted),
+        "has changed since the run, whose held-out episodes are now unknown": has_changed,
         "has no rewards": not recording.has_rewards,
         "pays every step alike, and has no termination": recording.pays_alike,
         "has no held-out steps": not demos.held_steps,

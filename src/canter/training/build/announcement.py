@@ -45,9 +45,7 @@ def announce(parts: JobParts, *, is_resumed: bool = False) -> None:
         lines += ["rewards: " + ", ".join(f"{name} times {x.weight:g}" for name, x in streams)]
     lines += [f"{key}: {tape}" for key, tape in parts.demonstrations.tapes.items()]
     if not (parts.envs or settings.env.id or settings.evaluation.every):
-        lines += ["there are no evaluations, nor estimates from held-out steps"] * (
-            not parts.evaluator
-        )
+        lines += ["there are no evaluations, nor estimates from held-out steps"]
     plan = parts.pipeline.policy.preprocessor.plan
     lines += [str(x) for x in plan if x.form != "vector" or _is_customised(x.settings)]
     advice = slow_steps_advice(parts, expected_step_interval(parts))
