@@ -26,7 +26,9 @@ def write_copy(value: Any) -> Path:
     table, folder = _as_table(value), Path(_temporary_folder().name)
     rows = max(4 * BATCH_CELLS * len(table) // max(table.nbytes, 1), 16)
     with writing(folder), tempfile.TemporaryDirectory(dir=folder) as scratch:
-        with pa.ipc.new_file(str(file := Path(scratch, "table")), table.schema) as writer:
+        file = Path(scratch, "table")
+        # Given a path, the writer would leave the file open, and Windows could not rename it.
+        with pa.OSFile(str(file), "wb") as sink, pa.ipc.new_file(sink, table.schema) as writer:
             writer.write_table(table, max_chunksize=rows)
         with file.open("rb") as stream:
             copy = folder / copy_name(hashlib.file_digest(stream, "sha256").hexdigest())
